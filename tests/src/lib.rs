@@ -1,0 +1,1 @@
+//! Support for the real-process tests.
