@@ -1,0 +1,185 @@
+//! Disks and snapshots. Both are made, tracked and destroyed alike, so both are *assets*.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, OperationKey, ProfileName,
+    Record, Site, Size, Time, is_default,
+};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum AssetKind {
+    Disk,
+    Snapshot,
+}
+
+impl AssetKind {
+    /// What the plugin calls the thing that we record.
+    pub fn backend_noun(self) -> &'static str {
+        match self {
+            Self::Disk => "volume",
+            Self::Snapshot => "snapshot",
+        }
+    }
+}
+
+/// Names one record, and not a later one that reuses its name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AssetRef {
+    pub kind: AssetKind,
+    pub name: AssetName,
+    pub id: AssetId,
+}
+
+impl fmt::Display for AssetRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum AssetState {
+    Creating,
+    Ready,
+    Destroying,
+    Missing,
+}
+
+/// How a volume was asked for. A snapshot keeps its disk's, as the default for a restore.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub profile: Option<ProfileName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub access: Access,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Map,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Asset {
+    pub at: AssetRef,
+    pub site: Site,
+    pub state: AssetState,
+    pub created_by: OperationKey,
+    pub created_at: Time,
+    /// When the state or size last changed. What was seen earlier says nothing about it.
+    pub changed_at: Time,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backend_id: Option<BackendId>,
+    /// An adopted disk has none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub csi_name: Option<CsiName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size: Option<Size>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spec: Spec,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<AssetRef>,
+    /// The plugin's volume context, passed back unchanged.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Map,
+    /// Where the volume can be reached from; empty means anywhere.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topology: Vec<Map>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mutable_parameters: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protected: bool,
+    /// The volume has grown, and a node has yet to follow.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_expansion_due: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stall: Option<Box<Stall>>,
+}
+
+impl Asset {
+    pub fn key_of(kind: AssetKind, name: &AssetName) -> String {
+        format!("{kind}/{name}")
+    }
+
+    pub fn framework(&self) -> Option<&FrameworkName> {
+        self.created_by.framework.as_ref()
+    }
+}
+
+impl Record for Asset {
+    const TABLE: &'static str = "assets";
+
+    fn key(&self) -> String {
+        Self::key_of(self.at.kind, &self.at.name)
+    }
+}
+
+/// A CreateVolume or CreateSnapshot request, less its secrets. Every replay sends exactly this.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    pub csi_name: CsiName,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameters: Map,
+    pub item: Item,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Item {
+    Volume {
+        size: Size,
+        access: Access,
+        placement: Placement,
+        source: Option<Source>,
+    },
+    Snapshot {
+        source: Source,
+    },
+}
+
+impl Order {
+    pub fn kind(&self) -> AssetKind {
+        match self.item {
+            Item::Volume { .. } => AssetKind::Disk,
+            Item::Snapshot { .. } => AssetKind::Snapshot,
+        }
+    }
+
+    pub fn source(&self) -> Option<&Source> {
+        match &self.item {
+            Item::Volume { source, .. } => source.as_ref(),
+            Item::Snapshot { source } => Some(source),
+        }
+    }
+}
+
+/// What a snapshot, restore or clone reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub asset: AssetRef,
+    pub id: BackendId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// To be fixed before the first send, when the plugin has said where this node is.
+    ThisNode,
+    Anywhere,
+    Within(Map),
+}
+
+/// An attempt to create whose end we never saw. It may yet land, even after a delete.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stall {
+    pub order: Order,
+    pub at: Time,
+}

@@ -1,0 +1,209 @@
+//! Calls to a plugin and their outcomes, free of generated CSI types.
+
+use std::{fmt, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Access, AssetKind, BackendId, Map, Order, Size, Slot, Text};
+
+/// Which call an intent makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Create(AssetKind),
+    Delete(AssetKind),
+    Validate,
+    Attach,
+    Stage,
+    Publish(Slot),
+    Unpublish(Slot),
+    Unstage,
+    Detach,
+    Expand,
+    NodeExpand,
+    Modify,
+}
+
+impl Step {
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Create(AssetKind::Disk) => "CreateVolume",
+            Self::Create(AssetKind::Snapshot) => "CreateSnapshot",
+            Self::Delete(AssetKind::Disk) => "DeleteVolume",
+            Self::Delete(AssetKind::Snapshot) => "DeleteSnapshot",
+            Self::Validate => "ValidateVolumeCapabilities",
+            Self::Attach => "ControllerPublishVolume",
+            Self::Stage => "NodeStageVolume",
+            Self::Publish(_) => "NodePublishVolume",
+            Self::Unpublish(_) => "NodeUnpublishVolume",
+            Self::Unstage => "NodeUnstageVolume",
+            Self::Detach => "ControllerUnpublishVolume",
+            Self::Expand => "ControllerExpandVolume",
+            Self::NodeExpand => "NodeExpandVolume",
+            Self::Modify => "ControllerModifyVolume",
+        }
+    }
+}
+
+/// A volume, with what most calls must repeat about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    pub id: BackendId,
+    pub access: Access,
+    pub context: Map,
+}
+
+/// A whole request, less its secrets.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Call {
+    Create(Order),
+    Delete {
+        kind: AssetKind,
+        id: BackendId,
+    },
+    Validate {
+        volume: Volume,
+    },
+    Attach {
+        volume: Volume,
+        node_id: String,
+        read_only: bool,
+    },
+    Stage {
+        volume: Volume,
+        publish_context: Map,
+        staging: PathBuf,
+    },
+    Publish {
+        volume: Volume,
+        publish_context: Map,
+        staging: Option<PathBuf>,
+        target: PathBuf,
+        read_only: bool,
+    },
+    Unpublish {
+        id: BackendId,
+        target: PathBuf,
+    },
+    Unstage {
+        id: BackendId,
+        staging: PathBuf,
+    },
+    Detach {
+        id: BackendId,
+        node_id: String,
+    },
+    Expand {
+        volume: Volume,
+        size: Size,
+    },
+    NodeExpand {
+        volume: Volume,
+        size: Size,
+        staging: Option<PathBuf>,
+        target: PathBuf,
+    },
+    Modify {
+        id: BackendId,
+        parameters: Map,
+    },
+}
+
+pub type Outcome = Result<Reply, Failure>;
+
+#[derive(Clone, Debug)]
+pub enum Reply {
+    /// A volume or snapshot, made or looked up.
+    Exists(Description),
+    Attached {
+        publish_context: Map,
+    },
+    Expanded {
+        size: Option<Size>,
+        node_expansion_required: bool,
+    },
+    /// With a warning if something was left behind.
+    Done(Option<Text>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub id: BackendId,
+    pub size: Option<Size>,
+    pub context: Map,
+    pub topology: Vec<Map>,
+    /// What the plugin says it was filled from.
+    pub source: Option<BackendId>,
+    /// False for a snapshot that is cut but not yet usable.
+    pub ready: bool,
+}
+
+impl Description {
+    pub fn of(id: BackendId) -> Self {
+        Self {
+            id,
+            size: None,
+            context: Map::new(),
+            topology: Vec::new(),
+            source: None,
+            ready: true,
+        }
+    }
+}
+
+/// Who says that a call failed matters as much as the code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The call provably never left.
+    NotSent(Text),
+    /// The transport or the gRPC library made this status; the plugin may have succeeded.
+    Transport(Code, Text),
+    /// The plugin answered this.
+    Plugin(Code, Text),
+    /// The plugin answered OK, but not what OK promises: no id, or no mount.
+    Unusable(Text),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotSent(why) => write!(f, "not sent: {why}"),
+            Self::Transport(code, why) => write!(f, "{code} (no answer from the plugin): {why}"),
+            Self::Plugin(code, why) => write!(f, "{code}: {why}"),
+            Self::Unusable(why) => write!(f, "OK, but {why}"),
+        }
+    }
+}
+
+/// The sixteen gRPC codes other than OK.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::FromRepr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+#[repr(i32)]
+pub enum Code {
+    Cancelled = 1,
+    Unknown,
+    InvalidArgument,
+    DeadlineExceeded,
+    NotFound,
+    AlreadyExists,
+    PermissionDenied,
+    ResourceExhausted,
+    FailedPrecondition,
+    Aborted,
+    OutOfRange,
+    Unimplemented,
+    Internal,
+    Unavailable,
+    DataLoss,
+    Unauthenticated,
+}

@@ -1,0 +1,140 @@
+//! What the configuration tells the rules: plugins' policies and profiles.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Map, PluginName, ProfileName, Site, is_default};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Catalog {
+    pub plugins: BTreeMap<PluginName, Offer>,
+    pub profiles: BTreeMap<ProfileName, Profile>,
+    pub mount_root: PathBuf,
+}
+
+/// One configured plugin.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    /// Where the volumes that this member makes with it live.
+    pub site: Site,
+    pub policy: Policy,
+}
+
+/// How patient we are with a plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub retry_initial: Duration,
+    pub retry_max: Duration,
+    pub give_up_after: Duration,
+    pub settle_window: Duration,
+    pub park_after: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            retry_initial: Duration::from_millis(200),
+            retry_max: Duration::from_mins(1),
+            give_up_after: Duration::from_mins(2),
+            settle_window: Duration::from_mins(10),
+            park_after: Duration::from_hours(24),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    pub plugin: PluginName,
+    pub access: Access,
+    pub parameters: Map,
+    pub snapshot_parameters: Map,
+    /// `None` means this node's.
+    pub topology: Option<Map>,
+    /// Used instead of the plugin's.
+    pub secrets_file: Option<PathBuf>,
+}
+
+/// How a volume is used: CSI's volume capability.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Access {
+    #[serde(skip_serializing_if = "is_default")]
+    pub mode: AccessMode,
+    #[serde(skip_serializing_if = "is_default")]
+    pub form: Form,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    Mount {
+        fs_type: Option<String>,
+        flags: MountFlags,
+    },
+    Block,
+}
+
+impl Default for Form {
+    fn default() -> Self {
+        Self::Mount {
+            fs_type: None,
+            flags: MountFlags::default(),
+        }
+    }
+}
+
+/// Mount flags can hold credentials, so they are never shown.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct MountFlags(pub Vec<String>);
+
+impl fmt::Debug for MountFlags {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "<{} hidden>", self.0.len())
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+pub enum AccessMode {
+    #[default]
+    SingleNodeWriter,
+    SingleNodeReaderOnly,
+    MultiNodeReaderOnly,
+    MultiNodeSingleWriter,
+    MultiNodeMultiWriter,
+    SingleNodeSingleWriter,
+    SingleNodeMultiWriter,
+}
+
+impl AccessMode {
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::SingleNodeReaderOnly | Self::MultiNodeReaderOnly)
+    }
+
+    pub fn spans_nodes(self) -> bool {
+        matches!(
+            self,
+            Self::MultiNodeReaderOnly | Self::MultiNodeSingleWriter | Self::MultiNodeMultiWriter
+        )
+    }
+
+    /// Whether CSI allows a second target path on one node.
+    pub fn allows_several_targets(self) -> bool {
+        self.spans_nodes() || self == Self::SingleNodeMultiWriter
+    }
+}

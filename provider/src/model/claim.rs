@@ -1,0 +1,69 @@
+//! The one index of backend ids. Disks, deletes and adoptions all go through it,
+//! so that no two of them can disagree about a volume.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AssetKind, AssetRef, BY_SETTLEMENT, BackendId, IntentId, Record, Site, Time, is_default,
+};
+
+/// One volume or snapshot of one plugin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    pub site: Site,
+    pub kind: AssetKind,
+    pub id: BackendId,
+}
+
+impl Object {
+    pub fn prefix(site: &Site, kind: AssetKind) -> String {
+        format!("{site}/{kind}/")
+    }
+
+    pub fn key(&self) -> String {
+        Self::prefix(&self.site, self.kind) + &*self.id.key()
+    }
+}
+
+impl std::fmt::Display for Object {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {}", self.kind.backend_noun(), self.id)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub object: Object,
+    pub standing: Standing,
+    /// An operator once adopted, forgot or ignored it, so no clean-up may delete it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spared: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Held(AssetRef),
+    Deleting(IntentId),
+    Deleted(Time),
+    /// No record holds it any more, and it is not ours to delete.
+    Released,
+    /// Somebody else's, and not to be reported.
+    Ignored,
+}
+
+impl Record for Claim {
+    const TABLE: &'static str = "claims";
+    const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+
+    fn key(&self) -> String {
+        self.object.key()
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        vec![match self.standing {
+            Standing::Deleted(at) if !self.spared => Some(format!("{}/{}", at.key(), self.key())),
+            _ => None,
+        }]
+    }
+}

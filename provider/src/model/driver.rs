@@ -1,0 +1,104 @@
+//! What a plugin says about itself, and what we remember of it.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Map, Record, Site, Text, Time};
+
+/// The CSI capabilities that we act on, under the specification's names.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Capability {
+    ControllerService,
+    /// Not one of CSI's: the plugin answers NodeGetInfo.
+    NodeService,
+    VolumeAccessibilityConstraints,
+    OnlineExpansion,
+    CreateDeleteVolume,
+    PublishUnpublishVolume,
+    PublishReadonly,
+    ListVolumes,
+    GetVolume,
+    GetCapacity,
+    CreateDeleteSnapshot,
+    ListSnapshots,
+    GetSnapshot,
+    CloneVolume,
+    ExpandVolume,
+    ModifyVolume,
+    SingleNodeMultiWriter,
+    StageUnstageVolume,
+    GetVolumeStats,
+    NodeExpandVolume,
+}
+
+pub type Capabilities = BTreeSet<Capability>;
+
+/// What a plugin told us when we last connected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Facts {
+    pub driver: Text,
+    pub version: Text,
+    pub capabilities: Capabilities,
+    pub node: Option<NodeFacts>,
+}
+
+impl Facts {
+    pub fn has(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeFacts {
+    /// Never empty: a detach with an empty id would mean every node.
+    pub id: String,
+    pub topology: Map,
+}
+
+/// The driver that a site's records came from. Another driver would answer OK to our deletes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Driver {
+    pub site: Site,
+    pub name: Text,
+    /// Lets us refuse the impossible at once, even while the plugin is down.
+    pub capabilities: Capabilities,
+}
+
+impl Record for Driver {
+    const TABLE: &'static str = "drivers";
+
+    fn key(&self) -> String {
+        self.site.to_string()
+    }
+}
+
+/// While this exists, no intent calls the site's plugin.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pause {
+    pub site: Site,
+    pub why: Text,
+    pub since: Time,
+}
+
+impl Record for Pause {
+    const TABLE: &'static str = "pauses";
+
+    fn key(&self) -> String {
+        self.site.to_string()
+    }
+}

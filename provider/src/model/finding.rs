@@ -1,0 +1,45 @@
+//! A difference between what a plugin has and what we have on record.
+
+use serde::{Deserialize, Serialize};
+
+use super::{AssetRef, Object, Record, Size, Time};
+
+/// Leftovers are reported as findings too, but are stored as intents.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub object: Object,
+    pub difference: Difference,
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Difference {
+    /// The plugin has it and we do not.
+    Untracked {
+        size: Option<Size>,
+    },
+    /// Unknown, but a create that has not settled may have made it.
+    Unsettled {
+        size: Option<Size>,
+    },
+    Missing {
+        asset: AssetRef,
+    },
+    Resized {
+        asset: AssetRef,
+        recorded: Size,
+        listed: Size,
+    },
+    /// We deleted it and it is still listed.
+    Undeleted,
+}
+
+impl Record for Finding {
+    const TABLE: &'static str = "findings";
+
+    fn key(&self) -> String {
+        self.object.key()
+    }
+}

@@ -1,0 +1,71 @@
+//! Frameworks, and the status updates that they are owed.
+
+use serde::{Deserialize, Serialize};
+
+use super::{BY_SETTLEMENT, FrameworkName, OperationId, OperationState, Record, Time, UpdateId};
+
+/// One leader of a framework. A later leader has a higher epoch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Leader {
+    pub framework: FrameworkName,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Framework {
+    pub name: FrameworkName,
+    /// The highest seen.
+    pub epoch: u64,
+    pub next_sequence: u64,
+    pub unacknowledged: u64,
+    pub retired: bool,
+}
+
+impl Record for Framework {
+    const TABLE: &'static str = "frameworks";
+
+    fn key(&self) -> String {
+        self.name.to_string()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Update {
+    pub id: UpdateId,
+    pub framework: FrameworkName,
+    pub sequence: u64,
+    pub operation: OperationId,
+    pub state: OperationState,
+    pub at: Time,
+    /// It is kept afterwards, to tell a second acknowledgement from a mistaken one.
+    pub acknowledged_at: Option<Time>,
+}
+
+impl Update {
+    /// The unacknowledged ones, by framework and in order.
+    pub const BY_QUEUE: &str = "queue";
+
+    pub fn key_of(framework: &FrameworkName, id: UpdateId) -> String {
+        format!("{framework}/{id}")
+    }
+
+    pub fn queue_position(&self) -> String {
+        format!("{}/{:016x}", self.framework, self.sequence)
+    }
+}
+
+impl Record for Update {
+    const TABLE: &'static str = "updates";
+    const INDEXES: &'static [&'static str] = &[Self::BY_QUEUE, BY_SETTLEMENT];
+
+    fn key(&self) -> String {
+        Self::key_of(&self.framework, self.id)
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        match self.acknowledged_at {
+            None => vec![Some(self.queue_position()), None],
+            Some(at) => vec![None, Some(format!("{}/{}", at.key(), self.key()))],
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! An intent: unfinished work, on disk before any call is made for it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, Map, MemberName, Object,
+    OperationKey, Order, ProfileName, Record, Site, Size, Stall, Step, Text, Time, is_default,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Intent {
+    pub id: IntentId,
+    pub site: Site,
+    pub created_at: Time,
+    /// Absent only when an untracked volume is deleted.
+    pub asset: Option<AssetRef>,
+    /// The intents of one asset run one at a time, lowest position first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub position: u64,
+    /// Whose secrets to send.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub profile: Option<ProfileName>,
+    /// The pending operation that waits for it, if one does.
+    pub operation: Option<OperationKey>,
+    /// The only member that can do it, if it is not for any member.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<MemberName>,
+    /// The only process that may call the plugin for it.
+    pub owner: Option<Incarnation>,
+    pub work: Work,
+    #[serde(default)]
+    pub progress: Progress,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    Create(Order),
+    Settle(Leftover),
+    Delete(Deletion),
+    Adopt { volume_id: BackendId },
+    Mount(Mount),
+    Unmount { holder: HolderName, force: bool },
+    Expand { size: Size, on: Side },
+    Modify { parameters: Map },
+}
+
+/// Which of a plugin's services does the next part of an expansion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Controller,
+    Node,
+}
+
+/// A create that nobody wants any more, but that may have made something.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leftover {
+    pub order: Order,
+    /// The create's operation.
+    pub origin: OperationKey,
+    /// For a final leftover, the end of the settle window, which may be yet to come.
+    pub since: Time,
+    /// The last check for a create that landed after its delete.
+    pub is_final: bool,
+    pub found: Option<Found>,
+}
+
+/// What a leftover's create made. Its id is claimed for deletion.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub id: BackendId,
+    pub at: Time,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Deletion {
+    pub object: Object,
+    /// A create that could still land after this delete.
+    pub stall: Option<Box<Stall>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mount {
+    pub holder: HolderName,
+    /// This publish added to the hold's count, and takes that back if it fails.
+    pub counted: bool,
+    /// This intent has seen NodePublishVolume succeed.
+    pub published: bool,
+}
+
+/// How the attempts have gone.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    /// A call that may be under way. It is written before the call is made.
+    #[serde(skip_serializing_if = "is_default")]
+    pub flight: Option<Flight>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub schedule: Schedule,
+    /// An attempt at the present step may have taken effect. Only a success clears it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub doubt: bool,
+    /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub stalled_at: Option<Time>,
+    /// Attempts since the last success, which set the back-off.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub failing_since: Option<Time>,
+    /// The first answer that counts towards `give_up_after`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub patience_from: Option<Time>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_error: Option<Text>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flight {
+    pub step: Step,
+    pub since: Time,
+}
+
+/// When the next attempt is made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Schedule {
+    #[default]
+    Now,
+    At(Time),
+    /// Not until an operator asks.
+    Parked,
+}
+
+impl Intent {
+    pub const BY_LANE: &str = "lane";
+    /// By the asset that it reads.
+    pub const BY_SOURCE: &str = "source";
+    /// Those that may have made something whose id we lack, by site and oldest first.
+    pub const BY_UNSETTLED: &str = "unsettled";
+
+    pub fn prefix(asset: AssetId) -> String {
+        format!("{asset}/")
+    }
+
+    pub fn leftover(&self) -> Option<&Leftover> {
+        match &self.work {
+            Work::Settle(leftover) => Some(leftover),
+            _ => None,
+        }
+    }
+
+    /// The create that it sends, or may come to replay.
+    pub fn order(&self) -> Option<&Order> {
+        match &self.work {
+            Work::Create(order) | Work::Settle(Leftover { order, .. }) => Some(order),
+            Work::Delete(deletion) => deletion.stall.as_ref().map(|stall| &stall.order),
+            Work::Adopt { .. }
+            | Work::Mount(_)
+            | Work::Unmount { .. }
+            | Work::Expand { .. }
+            | Work::Modify { .. } => None,
+        }
+    }
+}
+
+impl Record for Intent {
+    const TABLE: &'static str = "intents";
+    const INDEXES: &'static [&'static str] = &[Self::BY_LANE, Self::BY_SOURCE, Self::BY_UNSETTLED];
+
+    fn key(&self) -> String {
+        self.id.to_string()
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        let (id, order) = (self.id, self.order());
+        vec![
+            self.asset
+                .as_ref()
+                .map(|asset| format!("{}/{:016x}", asset.id, self.position)),
+            order
+                .and_then(Order::source)
+                .map(|source| format!("{}/{id}", source.asset.id)),
+            order.map(|order| {
+                let prefix = Object::prefix(&self.site, order.kind());
+                format!("{prefix}{}/{id}", self.created_at.key())
+            }),
+        ]
+    }
+}

@@ -1,0 +1,34 @@
+//! Names, records and errors: the words that every other module shares.
+
+mod asset;
+mod call;
+mod catalog;
+mod claim;
+mod driver;
+mod error;
+mod finding;
+mod framework;
+mod intent;
+mod member;
+mod names;
+mod operation;
+mod publication;
+mod records;
+mod request;
+mod size;
+mod text;
+mod time;
+
+pub use self::{
+    asset::*, call::*, catalog::*, claim::*, driver::*, error::*, finding::*, framework::*,
+    intent::*, member::*, names::*, operation::*, publication::*, records::*, request::*, size::*,
+    text::*, time::*,
+};
+
+/// String pairs, ordered so that equal maps are stored and sent alike.
+pub type Map = std::collections::BTreeMap<String, String>;
+
+/// Lets stored records leave out what is unset.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

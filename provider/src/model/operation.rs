@@ -1,0 +1,176 @@
+//! An operation: one request, and what became of it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AssetRef, BackendId, CsiName, FrameworkName, IntentId, OperationId, Record, Request, Site,
+    Text, Time, is_default,
+};
+
+/// The history keeps its first entries, which hold the cause, and its latest.
+const HISTORY_HEAD: usize = 8;
+const HISTORY_LIMIT: usize = 32;
+
+/// Operation ids are scoped to their framework.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OperationKey {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub framework: Option<FrameworkName>,
+    pub id: OperationId,
+}
+
+impl OperationKey {
+    pub fn key(&self) -> String {
+        let framework = self.framework.as_ref().map_or("", FrameworkName::as_str);
+        format!("{framework}/{}", self.id)
+    }
+}
+
+impl fmt::Display for OperationKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.framework {
+            Some(framework) => write!(f, "{} of framework {framework}", self.id),
+            None => self.id.fmt(f),
+        }
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum OperationState {
+    Pending,
+    Finished,
+    Failed,
+    Cancelled,
+    /// Never submitted, and now it cannot be.
+    Dropped,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Operation {
+    pub key: OperationKey,
+    /// A dropped id has none.
+    pub request: Option<Request>,
+    pub state: OperationState,
+    pub submitted_at: Time,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ended_at: Option<Time>,
+    /// The intent that carries it out, while it is pending.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub intent: Option<IntentId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub site: Option<Site>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asset: Option<AssetRef>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backend_id: Option<BackendId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub csi_name: Option<CsiName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leftover: Option<IntentId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attempts: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_error: Option<Text>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_error: Option<Text>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: Option<Text>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<HistoryEntry>,
+    /// What it made still exists, as a disk, a snapshot or a leftover.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kept: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unacknowledged: u32,
+    /// When it last changed. Retention counts from here.
+    pub touched_at: Time,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HistoryEntry {
+    pub at: Time,
+    pub text: Text,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repeats: u32,
+}
+
+impl Operation {
+    /// Newest first.
+    pub const BY_RECENCY: &str = "recency";
+
+    pub fn new(key: OperationKey, request: Option<Request>, now: Time) -> Self {
+        Self {
+            key,
+            request,
+            state: OperationState::Pending,
+            submitted_at: now,
+            ended_at: None,
+            intent: None,
+            site: None,
+            asset: None,
+            backend_id: None,
+            csi_name: None,
+            leftover: None,
+            attempts: 0,
+            first_error: None,
+            last_error: None,
+            message: None,
+            history: Vec::new(),
+            kept: false,
+            unacknowledged: 0,
+            touched_at: now,
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        self.request.as_ref().map_or("UNKNOWN", Into::into)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.state == OperationState::Pending
+    }
+
+    /// Adds a line to the history.
+    pub fn note(&mut self, at: Time, text: impl AsRef<str>) {
+        let text = Text::new(text);
+        self.touched_at = at;
+        match self.history.last_mut() {
+            Some(last) if last.text == text => last.repeats = last.repeats.saturating_add(1),
+            _ => self.history.push(HistoryEntry {
+                at,
+                text,
+                repeats: 0,
+            }),
+        }
+        if self.history.len() > HISTORY_LIMIT {
+            self.history.remove(HISTORY_HEAD);
+        }
+    }
+}
+
+/// The index of the records that retention may prune, oldest first.
+pub const BY_SETTLEMENT: &str = "settled";
+
+impl Record for Operation {
+    const TABLE: &'static str = "operations";
+    const INDEXES: &'static [&'static str] = &[Self::BY_RECENCY, BY_SETTLEMENT];
+
+    fn key(&self) -> String {
+        self.key.key()
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        let key = self.key();
+        let settled = !self.is_pending() && !self.kept && self.unacknowledged == 0;
+        vec![
+            Some(format!("{}/{key}", Time(!self.submitted_at.0).key())),
+            settled.then(|| format!("{}/{key}", self.touched_at.key())),
+        ]
+    }
+}

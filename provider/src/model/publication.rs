@@ -1,0 +1,99 @@
+//! A disk's presence on one node: who holds it there, and which steps stand.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Tenure, Time};
+
+/// What we know of one step: attach, stage or publish.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    /// Never done, or seen undone.
+    #[default]
+    Down,
+    /// Must be redone or undone before anything relies on it.
+    Unknown,
+    /// Seen done since the node last booted.
+    Up,
+}
+
+/// Tells a publication's target paths apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Slot(pub u32);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Publication {
+    pub disk: AssetRef,
+    pub node: MemberName,
+    /// Fixed at the first publish, so that a change of `mount_root` strands no mount.
+    pub dir: PathBuf,
+    /// The CSI node id that attach was called with, and that detach must be.
+    pub node_id: Option<String>,
+    pub attach: Mark,
+    pub publish_context: Map,
+    pub stage: Mark,
+    pub targets: BTreeMap<Slot, Target>,
+    pub holds: BTreeMap<HolderName, Hold>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Target {
+    pub read_only: bool,
+    pub mark: Mark,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hold {
+    pub slot: Slot,
+    pub tenure: Tenure,
+    /// Zero while it is being released.
+    pub count: u32,
+    pub since: Time,
+}
+
+impl Publication {
+    pub const BY_NODE: &str = "node";
+
+    pub fn key_of(disk: AssetId, node: &MemberName) -> String {
+        format!("{disk}/{node}")
+    }
+
+    pub fn staging_path(&self) -> PathBuf {
+        self.dir.join("staging")
+    }
+
+    pub fn target_path(&self, slot: Slot) -> PathBuf {
+        match slot.0 {
+            0 => self.dir.join("target"),
+            n => self.dir.join(format!("target-{n}")),
+        }
+    }
+
+    /// The holds that are not being released.
+    pub fn active(&self) -> impl Iterator<Item = (&HolderName, &Hold)> {
+        self.holds.iter().filter(|(_, hold)| hold.count > 0)
+    }
+
+    /// The holder's path, only if it has been seen published since the last boot.
+    pub fn path_for(&self, holder: &HolderName) -> Option<PathBuf> {
+        let hold = self.holds.get(holder).filter(|hold| hold.count > 0)?;
+        let target = self.targets.get(&hold.slot)?;
+        (target.mark == Mark::Up).then(|| self.target_path(hold.slot))
+    }
+}
+
+impl Record for Publication {
+    const TABLE: &'static str = "publications";
+    const INDEXES: &'static [&'static str] = &[Self::BY_NODE];
+
+    fn key(&self) -> String {
+        Self::key_of(self.disk.id, &self.node)
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        vec![Some(format!("{}/{}", self.node, self.disk.id))]
+    }
+}

@@ -1,0 +1,146 @@
+//! What the rules need of a store: typed records in ordered tables, inside one
+//! serializable transaction. SQLite, PostgreSQL and the simulator all provide it.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{FrameworkName, IntentId, OperationKey, PluginName, Result};
+
+/// The column that holds every record's [`Record::key`].
+pub const KEY: &str = "key";
+
+const PAGE: usize = 500;
+
+/// A row of the ledger. Keys are paths, such as `disk/data`, and sort bytewise.
+pub trait Record: Clone + Serialize + DeserializeOwned + Send + 'static {
+    const TABLE: &'static str;
+    /// The names of the further unique keys.
+    const INDEXES: &'static [&'static str] = &[];
+
+    fn key(&self) -> String;
+
+    /// One value for each of [`Self::INDEXES`]; `None` keeps the record out of that index.
+    fn indexes(&self) -> Vec<Option<String>> {
+        Vec::new()
+    }
+}
+
+/// A run of one index.
+#[derive(Clone, Copy, Debug)]
+pub struct Range<'a> {
+    pub index: &'static str,
+    pub prefix: &'a str,
+    /// Start after this value of the index.
+    pub after: Option<&'a str>,
+    pub limit: usize,
+}
+
+impl<'a> Range<'a> {
+    /// The first page of the values that start with `prefix`.
+    pub fn of(index: &'static str, prefix: &'a str) -> Self {
+        Self {
+            index,
+            prefix,
+            after: None,
+            limit: PAGE,
+        }
+    }
+
+    pub fn after(self, after: Option<&'a str>) -> Self {
+        Self { after, ..self }
+    }
+
+    pub fn limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// The inclusive start and exclusive end. Keys hold no NUL, and no prefix ends in DEL.
+    pub fn bounds(&self) -> (String, String) {
+        let start = match self.after {
+            Some(after) if after >= self.prefix => format!("{after}\u{1}"),
+            _ => self.prefix.to_owned(),
+        };
+        let mut end = self.prefix.to_owned();
+        let next = end
+            .pop()
+            .and_then(|last| char::from_u32(u32::from(last) + 1));
+        end.push(next.unwrap_or(char::MAX));
+        (start, end)
+    }
+}
+
+/// Some records of a range, and where to go on if there may be more.
+pub struct Page<T> {
+    pub items: Vec<T>,
+    pub next: Option<String>,
+}
+
+pub trait Read {
+    fn get<R: Record>(&self, key: &str) -> Result<Option<R>>;
+
+    /// Records in the order of the index, each with its value of that index.
+    fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>>;
+
+    fn page<R: Record>(&self, range: Range<'_>) -> Result<Page<R>> {
+        let rows = self.scan::<R>(range)?;
+        let last = rows.last().filter(|_| rows.len() == range.limit);
+        let next = last.map(|(at, _)| at.clone());
+        Ok(Page {
+            items: rows.into_iter().map(|(_, record)| record).collect(),
+            next,
+        })
+    }
+
+    fn first<R: Record>(&self, index: &'static str, prefix: &str) -> Result<Option<R>> {
+        let mut rows = self.scan(Range::of(index, prefix).limit(1))?;
+        Ok(rows.pop().map(|(_, record)| record))
+    }
+
+    /// Visits a whole range while holding one page of it.
+    fn each<R: Record>(
+        &self,
+        index: &'static str,
+        prefix: &str,
+        mut visit: impl FnMut(R) -> Result<()>,
+    ) -> Result<()> {
+        let mut after = None;
+        loop {
+            let page = self.page(Range::of(index, prefix).after(after.as_deref()))?;
+            page.items.into_iter().try_for_each(&mut visit)?;
+            after = page.next;
+            if after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A whole range, for those that are small by nature.
+    fn all<R: Record>(&self, index: &'static str, prefix: &str) -> Result<Vec<R>> {
+        let mut records = Vec::new();
+        self.each(index, prefix, |record| {
+            records.push(record);
+            Ok(())
+        })?;
+        Ok(records)
+    }
+}
+
+pub trait Write: Read {
+    fn put<R: Record>(&mut self, record: &R) -> Result<()>;
+
+    fn delete<R: Record>(&mut self, key: &str) -> Result<()>;
+
+    /// Tells every member, if and when the transaction commits.
+    fn signal(&mut self, signal: Signal);
+}
+
+/// A hint to look at a record again. Acting on one twice is harmless.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, serde::Deserialize)]
+pub enum Signal {
+    /// The intent may have something to do.
+    Intent(IntentId),
+    Operation(OperationKey),
+    /// The framework has a new update or a new leader.
+    Framework(FrameworkName),
+    /// The plugin was paused or resumed.
+    Plugin(PluginName),
+}

@@ -1,0 +1,203 @@
+//! What callers can ask for. A request is kept as it was made, so that a repeat can be recognised.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Leader, Map, OperationId,
+    PluginName, ProfileName, Size, is_default,
+};
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    pub caller: Caller,
+    pub id: OperationId,
+    pub request: Request,
+}
+
+/// On whose behalf a request is made, which decides whose disks it may touch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// May touch any disk.
+    Operator,
+    /// May touch the disks that belong to no framework.
+    ContainerEngine,
+    /// May touch its own disks, and is sent status updates.
+    Framework(Leader),
+}
+
+impl Caller {
+    pub fn framework(&self) -> Option<&FrameworkName> {
+        match self {
+            Self::Framework(leader) => Some(&leader.framework),
+            Self::Operator | Self::ContainerEngine => None,
+        }
+    }
+}
+
+/// The variant's name, in capitals, is the operation's kind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Request {
+    CreateDisk(CreateDisk),
+    DestroyDisk {
+        name: AssetName,
+        if_volume_id: Option<BackendId>,
+    },
+    PublishDisk(PublishDisk),
+    UnpublishDisk {
+        name: AssetName,
+        holder: HolderName,
+        release: Release,
+    },
+    ExpandDisk {
+        name: AssetName,
+        size: Size,
+    },
+    ModifyDisk {
+        name: AssetName,
+        parameters: Map,
+    },
+    CreateSnapshot {
+        name: AssetName,
+        disk: AssetName,
+        parameters: Map,
+    },
+    DestroySnapshot {
+        name: AssetName,
+    },
+    ProtectDisk {
+        name: AssetName,
+    },
+    UnprotectDisk {
+        name: AssetName,
+    },
+    AdoptDisk(AdoptDisk),
+    ForgetDisk {
+        name: AssetName,
+    },
+    ForgetSnapshot {
+        name: AssetName,
+    },
+    DeleteUntracked(Untracked),
+    IgnoreUntracked(Untracked),
+    RetryLeftover {
+        id: IntentId,
+    },
+    SettleLeftover {
+        id: IntentId,
+        found: BackendId,
+    },
+    DismissLeftover {
+        id: IntentId,
+    },
+    PausePlugin {
+        name: PluginName,
+    },
+    ResumePlugin {
+        name: PluginName,
+    },
+    RetireFramework {
+        name: FrameworkName,
+    },
+}
+
+impl Request {
+    /// Whether it is a repair or an override, which takes an operator.
+    pub fn is_repair(&self) -> bool {
+        match self {
+            Self::UnpublishDisk { release, .. } => *release == Release::Force,
+            Self::CreateDisk(_)
+            | Self::DestroyDisk { .. }
+            | Self::PublishDisk(_)
+            | Self::ExpandDisk { .. }
+            | Self::ModifyDisk { .. }
+            | Self::CreateSnapshot { .. }
+            | Self::DestroySnapshot { .. }
+            | Self::ProtectDisk { .. } => false,
+            Self::UnprotectDisk { .. }
+            | Self::AdoptDisk(_)
+            | Self::ForgetDisk { .. }
+            | Self::ForgetSnapshot { .. }
+            | Self::DeleteUntracked(_)
+            | Self::IgnoreUntracked(_)
+            | Self::RetryLeftover { .. }
+            | Self::SettleLeftover { .. }
+            | Self::DismissLeftover { .. }
+            | Self::PausePlugin { .. }
+            | Self::ResumePlugin { .. }
+            | Self::RetireFramework { .. } => true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CreateDisk {
+    pub name: AssetName,
+    /// `None` takes the source's.
+    pub size: Option<Size>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub choice: Choice,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parameters: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<(AssetKind, AssetName)>,
+    /// A front end's own notes, kept with the disk and never sent to the plugin.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Map,
+}
+
+/// Which plugin and profile a new disk uses. What is left out is inferred.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choice {
+    pub plugin: Option<PluginName>,
+    pub profile: Option<ProfileName>,
+    pub block: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PublishDisk {
+    pub name: AssetName,
+    pub holder: HolderName,
+    pub read_only: bool,
+    pub tenure: Tenure,
+    /// Where to put `staging` and `target`, for a scheduler that dictates it.
+    pub dir: Option<PathBuf>,
+}
+
+/// How long a hold lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tenure {
+    /// Until it is unpublished, across reboots. Publishing twice holds once.
+    Lasting,
+    /// A container's: each publish counts, and a reboot ends them all.
+    Counted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Release {
+    /// Undoes one publish of a counted hold.
+    Once,
+    All,
+    /// As `All`, but a step that fails is passed over.
+    Force,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdoptDisk {
+    pub name: AssetName,
+    pub volume_id: BackendId,
+    pub choice: Choice,
+    pub context: Map,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Untracked {
+    pub plugin: Option<PluginName>,
+    pub kind: AssetKind,
+    pub id: BackendId,
+}

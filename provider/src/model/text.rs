@@ -1,0 +1,65 @@
+//! Text from outside, made safe to store, log and print.
+
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+const MAX_BYTES: usize = 2048;
+
+/// One bounded line, in which nothing can steer a terminal or forge a log entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Text(Arc<str>);
+
+impl Text {
+    pub fn new(raw: impl AsRef<str>) -> Self {
+        let mut line = String::with_capacity(raw.as_ref().len().min(MAX_BYTES));
+        for c in raw.as_ref().chars() {
+            if line.len() >= MAX_BYTES {
+                line.push('…');
+                break;
+            } else if steers(c) {
+                line.extend(c.escape_default());
+            } else {
+                line.push(c);
+            }
+        }
+        Self(line.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Control characters, line separators and the marks that reorder text.
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn escapes_are_shown_not_obeyed() {
+        assert_eq!(Text::new("a\n\x1b[2Jé").as_str(), "a\\n\\u{1b}[2Jé");
+    }
+
+    proptest! {
+        #[test]
+        fn any_input_becomes_one_bounded_line(raw in "(?s).{0,3000}") {
+            let text = Text::new(raw);
+            prop_assert!(text.as_str().len() <= MAX_BYTES + 16);
+            prop_assert!(!text.as_str().chars().any(char::is_control));
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The messages and gRPC stubs of the `diskward.v1` API.
+
+#![allow(clippy::large_enum_variant, reason = "generated")]
+
+tonic::include_proto!("diskward.v1");
+
+/// The metadata key of a refusal's stable word.
+pub(crate) const CODE_KEY: &str = "diskward-code";
+/// The metadata key that marks a refusal as "not now", and says when to try again.
+pub(crate) const RETRY_AFTER_KEY: &str = "diskward-retry-after-ms";
+/// The metadata key of the current epoch, on a `stale_epoch` refusal.
+pub(crate) const EPOCH_KEY: &str = "diskward-epoch";
+
+pub(crate) const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("diskward");
