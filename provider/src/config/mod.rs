@@ -1,8 +1,40 @@
 //! The configuration file, and the other files that people write for us.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
+pub mod file;
+mod plugins;
+mod profiles;
+pub mod secrets;
+#[cfg(test)]
+mod tests;
+mod value;
 
-use crate::model::{Catalog, Map, PluginName};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use self::file::{Document, Value};
+pub use self::{
+    file::Error,
+    plugins::{Command, PluginConfig, Scope},
+};
+use crate::model::{Catalog, Offer, PluginName, Policy, Site};
+
+pub const DEFAULT_SOCKET: &str = "/run/diskward/api.sock";
+const DEFAULT_STATE_DIR: &str = "/var/lib/diskward";
+
+const KEYS: &[&str] = &[
+    "state_dir",
+    "socket",
+    "reconcile_interval",
+    "retention",
+    "mount_root",
+    "metrics_listen",
+    "plugins",
+    "profiles",
+];
 
 /// A checked configuration. Every path in it is absolute.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,26 +49,106 @@ pub struct Config {
     pub catalog: Catalog,
 }
 
-/// How to reach a plugin, and perhaps run it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PluginConfig {
-    pub endpoint: PathBuf,
-    pub node_endpoint: Option<PathBuf>,
-    pub command: Option<Command>,
-    /// The driver name to expect, in place of the one that the records came from.
-    pub driver: Option<String>,
-    pub rpc_timeout: Duration,
-    /// By CSI method name.
-    pub rpc_timeouts: BTreeMap<String, Duration>,
-    pub max_in_flight: usize,
-    pub secrets_file: Option<PathBuf>,
-    /// Whether a published target must be a mount point, a device or a link.
-    pub verify_mounts: bool,
+/// Reads and checks a configuration file. It touches no other file.
+pub fn load(path: &Path) -> Result<Config, Error> {
+    Config::parse(&Document::read(path)?)
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Command {
-    pub program: PathBuf,
-    pub args: Vec<String>,
-    pub env: Map,
+impl Config {
+    /// The configuration of `serve --dev`: one supervised fake plugin.
+    pub fn dev(state_dir: PathBuf, socket: PathBuf, fake_plugin: PathBuf) -> Result<Self, Error> {
+        let absolute = |path: PathBuf| {
+            std::path::absolute(&path)
+                .map_err(|error| Error::new(&path, None, format!("{error}; give an absolute path")))
+        };
+        let mut config = Self::new(absolute(state_dir)?, absolute(socket)?);
+        let refuse = |problem: String| Error::new(&config.socket, None, problem);
+        let name: PluginName = "fake".parse().map_err(|why| refuse(format!("{why}")))?;
+        value::check_socket_length(&config.socket).map_err(refuse)?;
+        let endpoint = plugins::endpoint_beside(&config.socket, &name).map_err(refuse)?;
+        let is_path = fake_plugin.components().count() > 1;
+        let command = Command {
+            program: if is_path {
+                absolute(fake_plugin)?
+            } else {
+                fake_plugin
+            },
+            args: vec!["--state-dir".into(), config.state_dir.join("fake").into()],
+            env: BTreeMap::new(),
+            dir: "/".into(),
+        };
+        let plugin = PluginConfig {
+            command: Some(command),
+            ..PluginConfig::at(endpoint)
+        };
+        config.add(name, plugin, Policy::default());
+        Ok(config)
+    }
+
+    /// Every default, and no plugin yet.
+    fn new(state_dir: PathBuf, socket: PathBuf) -> Self {
+        Self {
+            catalog: Catalog {
+                mount_root: state_dir.join("mounts"),
+                ..Catalog::default()
+            },
+            state_dir,
+            socket,
+            reconcile_interval: Duration::from_mins(1),
+            retention: Duration::from_hours(30 * 24),
+            metrics_listen: None,
+            plugins: BTreeMap::new(),
+        }
+    }
+
+    fn add(&mut self, name: PluginName, plugin: PluginConfig, policy: Policy) {
+        let site = Site {
+            plugin: name.clone(),
+            member: None,
+        };
+        self.catalog
+            .plugins
+            .insert(name.clone(), Offer { site, policy });
+        self.plugins.insert(name, plugin);
+    }
+
+    fn parse(document: &Document) -> Result<Self, Error> {
+        let root = document.table(KEYS)?;
+        let mut config = Self::new(
+            root.get("state_dir", Value::path)?
+                .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
+            root.get("socket", Value::socket)?
+                .unwrap_or_else(|| DEFAULT_SOCKET.into()),
+        );
+        root.set(
+            "reconcile_interval",
+            Value::duration,
+            &mut config.reconcile_interval,
+        )?;
+        root.set("retention", Value::duration, &mut config.retention)?;
+        root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
+        config.metrics_listen = root.get("metrics_listen", listen_address)?;
+
+        for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {
+            let (plugin, policy) = plugins::read(&name, &value, &config)?;
+            config.add(name, plugin, policy);
+        }
+        if config.plugins.is_empty() {
+            let problem = "no plugin is configured; add a [plugins.NAME] table with an endpoint";
+            return Err(root.error("plugins", problem));
+        }
+        for (name, value) in root.get("profiles", Value::entries)?.unwrap_or_default() {
+            let profile = profiles::read(&value, &config)?;
+            config.catalog.profiles.insert(name, profile);
+        }
+        Ok(config)
+    }
+}
+
+fn listen_address(value: &Value<'_>) -> Result<SocketAddr, Error> {
+    let address = value
+        .word()?
+        .replacen("localhost:", "127.0.0.1:", 1)
+        .parse();
+    address.map_err(|_| value.error("give an IP address and a port, such as \"127.0.0.1:9810\""))
 }

@@ -10,6 +10,7 @@ mod finding;
 mod framework;
 mod intent;
 mod member;
+mod method;
 mod names;
 mod operation;
 mod publication;
@@ -21,8 +22,8 @@ mod time;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, driver::*, error::*, finding::*, framework::*,
-    intent::*, member::*, names::*, operation::*, publication::*, records::*, request::*, size::*,
-    text::*, time::*,
+    intent::*, member::*, method::*, names::*, operation::*, publication::*, records::*,
+    request::*, size::*, text::*, time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

@@ -1,0 +1,196 @@
+//! Reads files as people save them, with errors that name the file and the line.
+//!
+//! An error never repeats a line of the file, which might hold a credential.
+
+use std::{
+    fmt,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use toml::de::{DeTable, DeValue};
+
+pub use super::value::{Table, Value};
+use crate::model::Text;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// What is wrong with a file, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    file: PathBuf,
+    line: Option<usize>,
+    problem: Text,
+}
+
+impl Error {
+    pub(super) fn new(file: &Path, line: Option<usize>, problem: impl AsRef<str>) -> Self {
+        Self {
+            file: file.to_owned(),
+            line,
+            problem: Text::new(problem),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.file.display())?;
+        if let Some(line) = self.line {
+            write!(f, ", line {line}")?;
+        }
+        write!(f, ": {}", self.problem)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A text file, decoded, with `\n` for every line ending.
+pub struct Document {
+    path: PathBuf,
+    text: String,
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| {
+                let problem = format!("cannot be read: {error}; check the path and permissions");
+                Error::new(path, None, problem)
+            })?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            let problem = "is larger than 16 MiB; check that it is the right file";
+            return Err(Error::new(path, None, problem));
+        }
+        Self::decode(path, &bytes)
+    }
+
+    /// Takes UTF-8 or UTF-16, with or without a byte-order mark.
+    pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let decoded = match bytes {
+            [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(bytes, u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(bytes, u16::from_be_bytes),
+            _ => utf8(bytes),
+        };
+        let text = decoded
+            .and_then(|text| match text.split_once('\0') {
+                Some((before, _)) => Err(before.to_owned()),
+                None => Ok(text),
+            })
+            .map_err(|before| {
+                let line = before.matches('\n').count() + 1;
+                let problem = "this is not UTF-8 or UTF-16 text; save the file as UTF-8";
+                Error::new(path, Some(line), problem)
+            })?;
+        let text = text.trim_start_matches('\u{feff}');
+        Ok(Self {
+            path: path.to_owned(),
+            text: text.replace("\r\n", "\n").replace('\r', "\n"),
+        })
+    }
+
+    /// Parses the file as TOML, refusing any top-level key but `keys`.
+    pub fn table(&self, keys: &[&str]) -> Result<Table<'_>, Error> {
+        let root = DeTable::parse(&self.text).map_err(|error| {
+            let problem = format!(
+                "this is not valid TOML: {}; write each key once, as key = \"value\"",
+                error.message()
+            );
+            self.error(error.span().map(|span| span.start), problem)
+        })?;
+        Value::new(self, String::new(), None, DeValue::Table(root.into_inner())).table(keys)
+    }
+
+    pub(super) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Makes `path` absolute, taking a relative one from the file's directory.
+    pub(super) fn resolve(&self, path: &str) -> std::io::Result<PathBuf> {
+        let file = std::path::absolute(&self.path)?;
+        let joined = file.parent().unwrap_or(&file).join(path);
+        Ok(joined.components().collect())
+    }
+
+    /// An error at a byte offset, or about the whole file.
+    pub(super) fn error(&self, offset: Option<usize>, problem: impl AsRef<str>) -> Error {
+        let line_at = |offset| {
+            self.text
+                .bytes()
+                .take(offset)
+                .filter(|b| *b == b'\n')
+                .count()
+                + 1
+        };
+        Error::new(&self.path, offset.map(line_at), problem)
+    }
+}
+
+/// Fails with the text that precedes the first bad byte.
+fn utf8(bytes: &[u8]) -> Result<String, String> {
+    str::from_utf8(bytes)
+        .map(str::to_owned)
+        .map_err(|error| String::from_utf8_lossy(&bytes[..error.valid_up_to()]).into_owned())
+}
+
+/// Fails with the text that precedes the first bad unit.
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, rest) = bytes.as_chunks();
+    let mut text = String::new();
+    for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
+        match decoded {
+            Ok(c) => text.push(c),
+            Err(_) => return Err(text),
+        }
+    }
+    if rest.is_empty() { Ok(text) } else { Err(text) }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<String, Error> {
+        Document::decode(Path::new("f"), bytes).map(|document| document.text)
+    }
+
+    #[test]
+    fn another_encoding_is_refused_at_its_line() {
+        let message = decode(b"a = 1\nb = \"caf\xe9\"\n").unwrap_err().to_string();
+        assert!(
+            message.starts_with("f, line 2: ") && message.contains("UTF-8"),
+            "{message}"
+        );
+        assert!(decode(b"\xff\xfe\0\0a\0\0\0").is_err(), "UTF-32");
+    }
+
+    proptest! {
+        #[test]
+        fn every_way_of_saving_reads_alike(
+            text in "[a-z#][ -~\né€😀]{0,60}",
+            mark in "\u{feff}?",
+            ending in "\n|\r\n|\r",
+        ) {
+            let saved = format!("{mark}{}", text.replace('\n', &ending));
+            let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [saved.as_bytes(), &little, &big] {
+                prop_assert_eq!(&decode(bytes).unwrap(), &text);
+            }
+        }
+
+        #[test]
+        fn any_bytes_are_read_or_refused_by_line(bytes: Vec<u8>) {
+            let read = Document::decode(Path::new("f"), &bytes)
+                .and_then(|document| document.table(&[]).map(drop));
+            if let Err(error) = read {
+                prop_assert!(error.line.is_some(), "{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! The `[plugins.NAME]` tables.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use strum::VariantNames;
+
+use super::{
+    Config, Error,
+    file::{Table, Value},
+    value::check_socket_length,
+};
+use crate::model::{Map, Method, PluginName, Policy};
+
+const MAX_DRIVER_BYTES: usize = 63;
+const MAX_IN_FLIGHT: usize = 65_536;
+
+const KEYS: &[&str] = &[
+    "endpoint",
+    "node_endpoint",
+    "command",
+    "env",
+    "driver",
+    "scope",
+    "rpc_timeout",
+    "rpc_timeouts",
+    "retry_initial",
+    "retry_max",
+    "give_up_after",
+    "settle_window",
+    "park_after",
+    "max_in_flight",
+    "secrets_file",
+    "verify_mounts",
+];
+
+/// How to reach a plugin, and perhaps run it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PluginConfig {
+    pub endpoint: PathBuf,
+    pub node_endpoint: Option<PathBuf>,
+    pub command: Option<Command>,
+    /// The driver name to expect, in place of the one that the records came from.
+    pub driver: Option<String>,
+    pub scope: Scope,
+    pub rpc_timeout: Duration,
+    /// By CSI method name.
+    pub rpc_timeouts: BTreeMap<String, Duration>,
+    pub max_in_flight: usize,
+    pub secrets_file: Option<PathBuf>,
+    /// Whether a published target must be a mount point, a device or a link.
+    pub verify_mounts: bool,
+}
+
+impl PluginConfig {
+    /// Every default.
+    pub fn at(endpoint: PathBuf) -> Self {
+        Self {
+            endpoint,
+            node_endpoint: None,
+            command: None,
+            driver: None,
+            scope: Scope::Node,
+            rpc_timeout: Duration::from_mins(1),
+            rpc_timeouts: BTreeMap::new(),
+            max_in_flight: 64,
+            secrets_file: None,
+            verify_mounts: true,
+        }
+    }
+
+    pub fn timeout(&self, method: Method) -> Duration {
+        *self
+            .rpc_timeouts
+            .get(method.name())
+            .unwrap_or(&self.rpc_timeout)
+    }
+
+    fn uses(&self, socket: &Path) -> bool {
+        self.endpoint == socket || self.node_endpoint.as_deref() == Some(socket)
+    }
+}
+
+/// Who may drive a plugin's volumes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Scope {
+    /// Only the member that made them.
+    Node,
+    /// Any member of the cluster.
+    Shared,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Command {
+    /// Absolute, or a bare name to look for on `PATH`.
+    pub program: PathBuf,
+    pub args: Vec<OsString>,
+    pub env: Map,
+    /// Where it runs, so that relative paths among its arguments start at the file too.
+    pub dir: PathBuf,
+}
+
+/// Arguments and the environment can hold credentials.
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Command")
+            .field("program", &self.program)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Reads one table. `config` has the plugins that precede it.
+pub(super) fn read(
+    name: &PluginName,
+    value: &Value<'_>,
+    config: &Config,
+) -> Result<(PluginConfig, Policy), Error> {
+    let table = value.table(KEYS)?;
+    let command = command(&table)?;
+    let endpoint = match (table.get("endpoint", Value::socket)?, &command) {
+        (Some(endpoint), _) => endpoint,
+        (None, Some(_)) => endpoint_beside(&config.socket, name).map_err(|why| value.error(why))?,
+        (None, None) => {
+            return Err(
+                value.error("there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\"")
+            );
+        }
+    };
+    let mut plugin = PluginConfig {
+        node_endpoint: table
+            .get("node_endpoint", Value::socket)?
+            .filter(|node| *node != endpoint),
+        command,
+        driver: table.get("driver", driver)?,
+        secrets_file: table.get("secrets_file", Value::path)?,
+        ..PluginConfig::at(endpoint)
+    };
+    table.set("scope", Value::choice, &mut plugin.scope)?;
+    table.set("rpc_timeout", Value::duration, &mut plugin.rpc_timeout)?;
+    table.set("rpc_timeouts", timeouts, &mut plugin.rpc_timeouts)?;
+    table.set(
+        "max_in_flight",
+        |v| v.count(MAX_IN_FLIGHT),
+        &mut plugin.max_in_flight,
+    )?;
+    table.set("verify_mounts", Value::boolean, &mut plugin.verify_mounts)?;
+
+    check_unshared(&table, "endpoint", &plugin.endpoint, config)?;
+    if let Some(socket) = &plugin.node_endpoint {
+        check_unshared(&table, "node_endpoint", socket, config)?;
+    }
+    Ok((plugin, policy(&table)?))
+}
+
+/// A supervised plugin's default socket. The state directory may be too deep for one.
+pub(super) fn endpoint_beside(api: &Path, name: &PluginName) -> Result<PathBuf, String> {
+    let endpoint = api.with_extension(format!("{name}.csi"));
+    check_socket_length(&endpoint).map(|()| endpoint)
+}
+
+/// Under two names, one plugin's volumes would each look untracked to the other name.
+fn check_unshared(
+    table: &Table<'_>,
+    key: &str,
+    socket: &Path,
+    config: &Config,
+) -> Result<(), Error> {
+    if socket == config.socket {
+        return Err(table.error(key, "this is diskward's own socket; give the plugin's"));
+    }
+    match config.plugins.iter().find(|(_, other)| other.uses(socket)) {
+        Some((other, _)) => Err(table.error(
+            key,
+            format!("the plugin {other} has the same socket; keep one plugin, and give it several profiles"),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn command(table: &Table<'_>) -> Result<Option<Command>, Error> {
+    match (
+        table.get("command", program)?,
+        table.get("env", environment)?,
+    ) {
+        (Some(command), Some(env)) => Ok(Some(Command { env, ..command })),
+        (None, Some(_)) => Err(table.error(
+            "env",
+            "it has no effect without a command; add one, or remove env",
+        )),
+        (command, None) => Ok(command),
+    }
+}
+
+fn program(value: &Value<'_>) -> Result<Command, Error> {
+    let words = value.strings()?;
+    let is_shell_line = value.word().is_ok_and(|line| line.contains(' '));
+    match words.split_first() {
+        Some((program, args)) if !program.is_empty() && !is_shell_line => Ok(Command {
+            program: if program.contains('/') {
+                value.resolve(program)?
+            } else {
+                program.into()
+            },
+            args: args.iter().map(OsString::from).collect(),
+            env: Map::new(),
+            dir: value.resolve(".")?,
+        }),
+        _ => Err(value
+            .error("give the program and its arguments as a list, such as [\"/opt/csi\", \"-v\"]")),
+    }
+}
+
+fn environment(value: &Value<'_>) -> Result<Map, Error> {
+    let env = value.map()?;
+    if env.contains_key("CSI_ENDPOINT") {
+        return Err(value.error("CSI_ENDPOINT is set from endpoint; remove it here"));
+    }
+    if env.keys().any(|key| key.contains('=')) {
+        return Err(value.error("a variable's name cannot hold `=`; write NAME = \"value\""));
+    }
+    Ok(env)
+}
+
+fn driver(value: &Value<'_>) -> Result<String, Error> {
+    let name = value.word()?;
+    value.within(name.len(), MAX_DRIVER_BYTES).map(|()| name)
+}
+
+fn timeouts(value: &Value<'_>) -> Result<BTreeMap<String, Duration>, Error> {
+    let mut timeouts = BTreeMap::new();
+    for (key, value) in value.entries::<String>()? {
+        let method: Method = key.replace(['_', '-'], "").parse().map_err(|_| {
+            value.error(format!(
+                "unknown CSI method; use one of {}",
+                Method::VARIANTS.join(", ")
+            ))
+        })?;
+        if timeouts
+            .insert(method.name().to_owned(), value.duration()?)
+            .is_some()
+        {
+            return Err(value.error("this method already has a timeout; keep one of the two"));
+        }
+    }
+    Ok(timeouts)
+}
+
+fn policy(table: &Table<'_>) -> Result<Policy, Error> {
+    let mut policy = Policy::default();
+    let initial = table.get("retry_initial", Value::duration)?;
+    let max = table.get("retry_max", Value::duration)?;
+    // A default gives way to what was written.
+    policy.retry_max = max.unwrap_or(policy.retry_max.max(initial.unwrap_or_default()));
+    policy.retry_initial = initial.unwrap_or(policy.retry_initial.min(policy.retry_max));
+    if policy.retry_initial > policy.retry_max {
+        return Err(table.error(
+            "retry_initial",
+            "it is longer than retry_max; shorten it, or raise retry_max",
+        ));
+    }
+    table.set("give_up_after", Value::duration, &mut policy.give_up_after)?;
+    table.set("settle_window", Value::duration, &mut policy.settle_window)?;
+    table.set("park_after", Value::duration, &mut policy.park_after)?;
+    Ok(policy)
+}

@@ -1,0 +1,220 @@
+use super::*;
+use crate::model::{AccessMode, Form, Method, MountFlags};
+
+const PLUGIN: &str = "[plugins.lvm]\nendpoint = '/run/lvm.sock'\n";
+
+fn parse(text: &str) -> Result<Config, Error> {
+    Config::parse(&Document::decode(
+        Path::new("/etc/dw/dw.toml"),
+        text.as_bytes(),
+    )?)
+}
+
+#[test]
+fn every_key_is_read() {
+    let config = parse(
+        r#"
+        state_dir = "state"
+        socket = "unix:api.sock"
+        reconcile_interval = "5M"
+        retention = "7d"
+        mount_root = "/mnt/dw"
+        metrics_listen = "localhost:9810"
+
+        [plugins.lvm]
+        endpoint = "unix:///run/lvm.sock"
+        node_endpoint = "unix:/run/node.sock"
+        command = ["bin/lvm-csi", "-v", 5]
+        env = { VG = "data", DEBUG = true }
+        driver = "lvm.csi.example"
+        scope = "Shared"
+        rpc_timeout = "30s"
+        rpc_timeouts = { create_volume = "10m" }
+        retry_initial = "1s"
+        retry_max = "2s"
+        give_up_after = "3s"
+        settle_window = "4s"
+        park_after = "5s"
+        max_in_flight = 1
+        secrets_file = "lvm.env"
+        verify_mounts = false
+
+        [profiles.fast]
+        access_mode = "MULTI_NODE_READER_ONLY"
+        fs_type = "xfs"
+        mount_flags = ["noatime"]
+        topology = { zone = "a" }
+        parameters = { version = 1.10 }
+        snapshot_parameters = { thin = true }
+        secrets_file = "/fast.env"
+
+        [profiles.raw]
+        plugin = "lvm"
+        block = true
+        "#,
+    )
+    .unwrap();
+    let pair = |key: &str, value: &str| (key.to_owned(), value.to_owned());
+    assert_eq!(config.state_dir, Path::new("/etc/dw/state"));
+    assert_eq!(config.socket, Path::new("/etc/dw/api.sock"));
+    assert_eq!(config.reconcile_interval, Duration::from_mins(5));
+    assert_eq!(config.retention, Duration::from_hours(7 * 24));
+    assert_eq!(config.catalog.mount_root, Path::new("/mnt/dw"));
+    assert_eq!(config.metrics_listen, "127.0.0.1:9810".parse().ok());
+
+    let lvm = "lvm".parse().unwrap();
+    let expected = PluginConfig {
+        endpoint: "/run/lvm.sock".into(),
+        node_endpoint: Some("/run/node.sock".into()),
+        command: Some(Command {
+            program: "/etc/dw/bin/lvm-csi".into(),
+            args: vec!["-v".into(), "5".into()],
+            env: [pair("VG", "data"), pair("DEBUG", "true")].into(),
+            dir: "/etc/dw".into(),
+        }),
+        driver: Some("lvm.csi.example".into()),
+        scope: Scope::Shared,
+        rpc_timeout: Duration::from_secs(30),
+        rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
+        max_in_flight: 1,
+        secrets_file: Some("/etc/dw/lvm.env".into()),
+        verify_mounts: false,
+    };
+    assert_eq!(config.plugins[&lvm], expected);
+    assert_eq!(
+        expected.timeout(Method::CreateVolume),
+        Duration::from_mins(10)
+    );
+    assert_eq!(
+        expected.timeout(Method::DeleteVolume),
+        Duration::from_secs(30)
+    );
+    let p = config.catalog.plugins[&lvm].policy;
+    let spans = [
+        p.retry_initial,
+        p.retry_max,
+        p.give_up_after,
+        p.settle_window,
+        p.park_after,
+    ];
+    assert_eq!(spans, [1, 2, 3, 4, 5].map(Duration::from_secs));
+
+    let fast = &config.catalog.profiles[&"fast".parse().unwrap()];
+    assert_eq!(fast.plugin, lvm);
+    assert_eq!(fast.access.mode, AccessMode::MultiNodeReaderOnly);
+    let form = Form::Mount {
+        fs_type: Some("xfs".into()),
+        flags: MountFlags(vec!["noatime".into()]),
+    };
+    assert_eq!(fast.access.form, form);
+    assert_eq!(fast.topology, Some([pair("zone", "a")].into()));
+    assert_eq!(fast.parameters, [pair("version", "1.10")].into());
+    assert_eq!(fast.snapshot_parameters, [pair("thin", "true")].into());
+    assert_eq!(fast.secrets_file, Some("/fast.env".into()));
+    assert_eq!(
+        config.catalog.profiles[&"raw".parse().unwrap()].access.form,
+        Form::Block
+    );
+}
+
+#[test]
+fn the_defaults_are_the_documented_ones() {
+    let written = format!(
+        "state_dir = '/var/lib/diskward'\nsocket = '/run/diskward/api.sock'\n\
+         reconcile_interval = '1m'\nretention = '30d'\nmount_root = '/var/lib/diskward/mounts'\n\
+         {PLUGIN}scope = 'node'\nrpc_timeout = '60s'\nretry_initial = '200ms'\nretry_max = '1m'\n\
+         give_up_after = '2m'\nsettle_window = '10m'\npark_after = '24h'\nmax_in_flight = 64\n\
+         verify_mounts = true"
+    );
+    assert_eq!(parse(PLUGIN).unwrap(), parse(&written).unwrap());
+}
+
+#[test]
+fn a_mistake_names_its_line_and_cause_but_no_credential() {
+    let long = "hunter2".repeat(600);
+    for (text, line, cause) in [
+        ("endpont = 'x'", 3, "plugins.lvm.endpont: unknown key"),
+        ("\n[dockr]", 4, "dockr: unknown key"),
+        ("endpoint = 'x'", 3, "duplicate"),
+        (
+            &format!("node_endpoint = '/{}'", "s".repeat(107)),
+            3,
+            "too long",
+        ),
+        ("rpc_timeout = '0s'", 3, "out of range"),
+        (
+            "retry_initial = '2s'\nretry_max = '1s'",
+            3,
+            "longer than retry_max",
+        ),
+        (
+            "rpc_timeouts = { MakeVolume = '1s' }",
+            3,
+            "unknown CSI method",
+        ),
+        ("max_in_flight = 0", 3, "from 1 to"),
+        ("env = { A = 'hunter2' }", 3, "without a command"),
+        ("command = 'csi --token hunter2'", 3, "as a list"),
+        (
+            "[plugins.b]\nendpoint = 'unix:/run//lvm.sock'",
+            4,
+            "lvm has the same socket",
+        ),
+        ("[plugins.b]", 3, "no endpoint"),
+        ("[plugins.'a b']", 3, "plugin name"),
+        ("[profiles.p]\nplugin = 'zfs'", 4, "no plugin zfs"),
+        (
+            "[plugins.b]\ncommand = 'b'\n[profiles.p]",
+            5,
+            "one of b, lvm",
+        ),
+        ("[profiles.p]\naccess_mode = 'rw'", 4, "single-node-writer"),
+        (
+            "[profiles.p]\nblock = true\nfs_type = 'xfs'",
+            4,
+            "not mounted",
+        ),
+        (
+            "[profiles.p]\nmount_flags = [password=hunter2]",
+            4,
+            "not valid TOML",
+        ),
+        (
+            "[profiles.p]\nmount_flags = [['hunter2']]",
+            4,
+            "expected a string",
+        ),
+        (
+            &format!("[profiles.p]\nmount_flags = ['{long}']"),
+            4,
+            "CSI allows 4096",
+        ),
+        (
+            &format!("[profiles.p]\nparameters.a = '{long}'"),
+            4,
+            "CSI allows 4096",
+        ),
+    ] {
+        let message = parse(&format!("{PLUGIN}{text}")).unwrap_err().to_string();
+        assert!(
+            message.starts_with(&format!("/etc/dw/dw.toml, line {line}: ")),
+            "{message}"
+        );
+        assert!(
+            message.contains(cause) && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
+    assert!(parse("").unwrap_err().to_string().contains("no plugin"));
+}
+
+#[test]
+fn the_dev_plugin_listens_beside_the_api_however_deep_the_state_is() {
+    let deep = PathBuf::from("/deep".repeat(40));
+    let config = Config::dev(deep.clone(), "/tmp/api.sock".into(), "/bin/fake".into()).unwrap();
+    let fake = &config.plugins[&"fake".parse().unwrap()];
+    assert_eq!(fake.endpoint, Path::new("/tmp/api.fake.csi"));
+    assert_eq!(fake.command.as_ref().unwrap().args[1], deep.join("fake"));
+    let refused = Config::dev(deep.clone(), deep.join("api.sock"), "/bin/fake".into());
+    assert!(refused.unwrap_err().to_string().contains("too long"));
+}

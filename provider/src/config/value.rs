@@ -1,0 +1,437 @@
+//! TOML values, read leniently where the meaning is plain and refused where it is not.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    ops::Range,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
+
+use jiff::{Span, SpanRelativeTo};
+use toml::de::DeValue;
+
+use super::file::{Document, Error};
+use crate::model::{Map, Size};
+
+/// CSI's limit on a map, and on all mount flags together.
+pub(super) const MAX_MAP_BYTES: usize = 4096;
+/// What `sun_path` holds, less its terminator.
+const MAX_SOCKET_BYTES: usize = 107;
+/// Short enough to be added to any clock.
+const MAX_DURATION: Duration = Duration::from_hours(36_500 * 24);
+
+/// A table whose keys are all known.
+pub struct Table<'a> {
+    whole: Value<'a>,
+    entries: BTreeMap<String, Value<'a>>,
+}
+
+impl<'a> Table<'a> {
+    /// Reads a key, if it is there: `table.get("size", Value::size)`.
+    pub fn get<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&Value<'a>) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.entries.get(key).map(read).transpose()
+    }
+
+    /// Reads a key over its default.
+    pub fn set<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&Value<'a>) -> Result<T, Error>,
+        setting: &mut T,
+    ) -> Result<(), Error> {
+        if let Some(value) = self.get(key, read)? {
+            *setting = value;
+        }
+        Ok(())
+    }
+
+    /// An error at the key's line, or at the table's if the key is absent.
+    pub fn error(&self, key: &str, problem: impl Display) -> Error {
+        self.entries.get(key).unwrap_or(&self.whole).error(problem)
+    }
+}
+
+/// One value, which knows where it was written.
+#[derive(Clone)]
+pub struct Value<'a> {
+    document: &'a Document,
+    /// The dotted path of keys that leads here.
+    name: String,
+    /// The whole file has none.
+    span: Option<Range<usize>>,
+    value: DeValue<'a>,
+}
+
+impl<'a> Value<'a> {
+    pub(super) fn new(
+        document: &'a Document,
+        name: String,
+        span: Option<Range<usize>>,
+        value: DeValue<'a>,
+    ) -> Self {
+        Self {
+            document,
+            name,
+            span,
+            value,
+        }
+    }
+
+    pub fn error(&self, problem: impl Display) -> Error {
+        match &self.span {
+            Some(span) => self
+                .document
+                .error(Some(span.start), format!("{}: {problem}", self.name)),
+            None => self.document.error(None, problem.to_string()),
+        }
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        self.error(format!(
+            "expected {what}, not a TOML {}",
+            self.value.type_str()
+        ))
+    }
+
+    /// A table that may have only these keys.
+    pub fn table(&self, keys: &[&str]) -> Result<Table<'a>, Error> {
+        let entries = self.entries::<String>()?;
+        if let Some((_, unknown)) = entries
+            .iter()
+            .find(|(key, _)| !keys.contains(&key.as_str()))
+        {
+            return Err(unknown.error(format!("unknown key; use one of {}", keys.join(", "))));
+        }
+        Ok(Table {
+            whole: self.clone(),
+            entries: entries.into_iter().collect(),
+        })
+    }
+
+    /// A table whose keys are names of the writer's choosing, in the file's order.
+    pub fn entries<K: FromStr<Err: Display>>(&self) -> Result<Vec<(K, Self)>, Error> {
+        let table = self
+            .value
+            .as_table()
+            .ok_or_else(|| self.expected("a table"))?;
+        let mut entries: Vec<_> = table.iter().collect();
+        entries.sort_by_key(|(key, _)| key.span().start);
+        let dot = if self.name.is_empty() { "" } else { "." };
+        entries
+            .into_iter()
+            .map(|(key, value)| {
+                let name = format!("{}{dot}{}", self.name, key.get_ref());
+                let value = Self::new(
+                    self.document,
+                    name,
+                    Some(value.span()),
+                    value.get_ref().clone(),
+                );
+                let key = key.get_ref().parse().map_err(|why| value.error(why))?;
+                Ok((key, value))
+            })
+            .collect()
+    }
+
+    /// A string; or a number, boolean or date exactly as it is spelled, so `1.10` stays `1.10`.
+    pub fn string(&self) -> Result<String, Error> {
+        let spelling = match &self.value {
+            DeValue::String(text) => Some(text.as_ref()),
+            DeValue::Integer(_)
+            | DeValue::Float(_)
+            | DeValue::Boolean(_)
+            | DeValue::Datetime(_) => self
+                .span
+                .clone()
+                .and_then(|span| self.document.text().get(span)),
+            DeValue::Array(_) => None,
+            DeValue::Table(_) => {
+                return Err(self.error(
+                    "expected a string, not a table; a key with dots needs quotes, as in \"a.b\" = \"c\"",
+                ));
+            }
+        };
+        spelling
+            .map(str::to_owned)
+            .ok_or_else(|| self.expected("a string"))
+    }
+
+    /// A string without the spaces around it, which must leave something.
+    pub fn word(&self) -> Result<String, Error> {
+        match self.string()?.trim() {
+            "" => Err(self.error("it is empty; give a value or remove the line")),
+            word => Ok(word.to_owned()),
+        }
+    }
+
+    pub fn parse<T: FromStr<Err: Display>>(&self) -> Result<T, Error> {
+        self.word()?.parse().map_err(|why| self.error(why))
+    }
+
+    /// One of a few kebab-case words, in any case and with `_` for `-`.
+    pub fn choice<T: FromStr + strum::VariantNames>(&self) -> Result<T, Error> {
+        let word = self.word()?;
+        let known = word.to_ascii_lowercase().replace(['_', ' '], "-").parse();
+        known.map_err(|_| {
+            self.error(format!(
+                "{word:?} is unknown; use one of {}",
+                T::VARIANTS.join(", ")
+            ))
+        })
+    }
+
+    pub fn boolean(&self) -> Result<bool, Error> {
+        let word = self.word()?.to_ascii_lowercase();
+        word.parse().map_err(|_| self.error("write true or false"))
+    }
+
+    /// A whole number in `1..=max`.
+    pub fn count(&self, max: usize) -> Result<usize, Error> {
+        let count = self.number()?.parse().ok();
+        count
+            .filter(|count| (1..=max).contains(count))
+            .ok_or_else(|| self.error(format!("give a whole number from 1 to {max}")))
+    }
+
+    pub fn size(&self) -> Result<Size, Error> {
+        self.number()?.parse().map_err(|why| self.error(why))
+    }
+
+    /// Like `word`, but an integer loses its separators.
+    fn number(&self) -> Result<String, Error> {
+        match &self.value {
+            DeValue::Integer(integer) if integer.radix() == 10 => Ok(integer.as_str().to_owned()),
+            _ => self.word(),
+        }
+    }
+
+    pub fn duration(&self) -> Result<Duration, Error> {
+        let text = self.word()?;
+        duration(&text).map_err(|why| self.error(format!("the duration {text:?} {why}")))
+    }
+
+    /// A list of strings. One string stands for a list of one.
+    pub fn strings(&self) -> Result<Vec<String>, Error> {
+        let Some(items) = self.value.as_array() else {
+            return Ok(vec![self.string()?]);
+        };
+        let item = |item: &toml::Spanned<DeValue<'a>>| {
+            Self::new(
+                self.document,
+                self.name.clone(),
+                Some(item.span()),
+                item.get_ref().clone(),
+            )
+            .string()
+        };
+        items.iter().map(item).collect()
+    }
+
+    pub fn map(&self) -> Result<Map, Error> {
+        let pair = |(key, value): (String, Self)| match key.as_str() {
+            "" => Err(value.error("the key is empty; name it or remove it")),
+            _ => Ok((key, value.string()?)),
+        };
+        self.entries()?.into_iter().map(pair).collect()
+    }
+
+    /// A map that is to be sent to a plugin.
+    pub fn parameters(&self) -> Result<Map, Error> {
+        let map = self.map()?;
+        self.within(
+            map.iter().map(|(key, value)| key.len() + value.len()).sum(),
+            MAX_MAP_BYTES,
+        )?;
+        Ok(map)
+    }
+
+    /// Holds the value to one of CSI's size limits.
+    pub(super) fn within(&self, bytes: usize, limit: usize) -> Result<(), Error> {
+        if bytes > limit {
+            return Err(self.error(format!(
+                "it is {bytes} bytes long and CSI allows {limit}; shorten it"
+            )));
+        }
+        Ok(())
+    }
+
+    /// An absolute path. A relative one starts at the file's directory.
+    pub fn path(&self) -> Result<PathBuf, Error> {
+        self.resolve(&self.word()?)
+    }
+
+    /// The path of a Unix socket: `unix:///p`, `unix:/p` or `/p`.
+    pub fn socket(&self) -> Result<PathBuf, Error> {
+        let text = self.word()?;
+        let path = self.resolve(socket_path(&text).map_err(|why| self.error(why))?)?;
+        check_socket_length(&path).map_err(|why| self.error(why))?;
+        Ok(path)
+    }
+
+    pub(super) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
+        if path.starts_with(['~', '$']) {
+            return Err(self.error("neither ~ nor $ is expanded; write the path in full"));
+        }
+        if path.contains('\0') {
+            return Err(self.error("a path cannot hold a NUL character; remove it"));
+        }
+        self.document.resolve(path).map_err(|error| {
+            self.error(format!(
+                "cannot find the current directory: {error}; name the file by its absolute path"
+            ))
+        })
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    const FORM: &str =
+        "is not a number and a unit; write it like \"200ms\", \"90s\", \"10m\", \"24h\" or \"30d\"";
+    if text.contains(',') {
+        return Err(
+            "has a comma, which could mean decimals or thousands; write \"1.5s\" or \"1500ms\"",
+        );
+    }
+    let span: Span = text.to_ascii_lowercase().parse().map_err(|_| FORM)?;
+    let signed = span
+        .to_duration(SpanRelativeTo::days_are_24_hours())
+        .map_err(|_| FORM)?;
+    Duration::try_from(signed)
+        .ok()
+        .filter(|duration| (Duration::from_millis(1)..=MAX_DURATION).contains(duration))
+        .ok_or("is out of range; give between \"1ms\" and \"36500d\"")
+}
+
+fn socket_path(text: &str) -> Result<&str, &'static str> {
+    let path = match text.split_once(':') {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => {
+            match rest.strip_prefix("//") {
+                Some(path) if path.starts_with(['/', '.']) => path,
+                // Programs disagree on whether this is absolute.
+                Some(_) => {
+                    return Err(
+                        "two slashes are ambiguous; write unix:///absolute/path or ./relative/path",
+                    );
+                }
+                None => rest,
+            }
+        }
+        Some((_, rest)) if rest.starts_with("//") || rest.parse::<u16>().is_ok() => {
+            return Err("only Unix sockets are supported; write unix:///path/to/socket");
+        }
+        _ => text,
+    };
+    if path.is_empty() || path.ends_with('/') {
+        return Err("this names no file; write unix:///path/to/socket");
+    }
+    Ok(path)
+}
+
+pub(super) fn check_socket_length(path: &Path) -> Result<(), String> {
+    match path.as_os_str().len() {
+        ..=MAX_SOCKET_BYTES => Ok(()),
+        bytes => Err(format!(
+            "the socket path {} is too long: {bytes} bytes, where Linux allows {MAX_SOCKET_BYTES}; \
+             use a shorter one, such as one under /run",
+            path.display()
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read<T>(
+        value: &str,
+        read: impl FnOnce(&Value<'_>) -> Result<T, Error>,
+    ) -> Result<T, String> {
+        let text = format!("# comment\nkey = {value}  # comment\n");
+        let document = Document::decode(Path::new("/etc/dw/f.toml"), text.as_bytes()).unwrap();
+        let read = document
+            .table(&["key"])
+            .and_then(|table| table.get("key", read));
+        read.map(Option::unwrap).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn every_spelling_of_a_socket_names_the_same_one() {
+        for text in [
+            "unix:///etc/dw/s",
+            "UNIX:/etc/dw/s",
+            "/etc/dw/s ",
+            "s",
+            "./s",
+            "unix:s",
+            "unix://./s",
+        ] {
+            let path = read(&format!("{text:?}"), |v| v.socket()).unwrap();
+            assert_eq!(path.as_os_str(), "/etc/dw/s", "{text}");
+        }
+        for text in [
+            "unix://etc/s",
+            "tcp://localhost:1",
+            "localhost:1",
+            "unix:",
+            "~/s",
+            "",
+        ] {
+            assert!(
+                read(&format!("{text:?}"), |v| v.socket()).is_err(),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_value_is_refused_with_file_line_and_cause() {
+        for (refused, cause) in [
+            (read("10", |v| v.size()).unwrap_err(), "no unit"),
+            (read("'1,5GiB'", |v| v.size()).unwrap_err(), "comma"),
+            (read("60", |v| v.duration()).unwrap_err(), "unit"),
+            (read("'1,500s'", |v| v.duration()).unwrap_err(), "comma"),
+            (read("'0s'", |v| v.duration()).unwrap_err(), "out of range"),
+            (read("'-1s'", |v| v.duration()).unwrap_err(), "out of range"),
+            (read("'1 month'", |v| v.duration()).unwrap_err(), "30d"),
+            (
+                read("{ a.b = 1 }", |v| v.map()).unwrap_err(),
+                "needs quotes",
+            ),
+            (read("10GiB", |v| v.size()).unwrap_err(), "not valid TOML"),
+        ] {
+            assert!(refused.starts_with("/etc/dw/f.toml, line 2: "), "{refused}");
+            assert!(refused.contains(cause), "{refused}");
+        }
+    }
+
+    #[test]
+    fn an_integer_may_have_separators() {
+        assert_eq!(read("2_097_152", |v| v.size()).unwrap().bytes(), 2 << 20);
+    }
+
+    proptest! {
+        #[test]
+        fn a_scalar_keeps_its_spelling(
+            text in "[+-]?[1-9](_?[0-9]){0,25}(\\.[0-9]{1,4})?([eE][0-9])?|0x[0-9a-fA-F]{1,8}|true|false|2026-01-0[1-9]"
+        ) {
+            prop_assert_eq!(read(&text, |v| v.string()).unwrap(), text);
+        }
+
+        #[test]
+        fn a_duration_reads_in_any_case(count in 1..5000u64, unit in 0..6usize, space in " ?", upper: bool) {
+            let (unit, millis) = [
+                ("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000), ("w", 604_800_000),
+            ][unit];
+            let text = format!("{count}{space}{unit}");
+            let text = if upper { text.to_uppercase() } else { text };
+            prop_assert_eq!(duration(&text), Ok(Duration::from_millis(count * millis)));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The CSI methods that we call.
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[strum(ascii_case_insensitive)]
+pub enum Method {
+    GetPluginInfo,
+    GetPluginCapabilities,
+    Probe,
+    CreateVolume,
+    DeleteVolume,
+    ControllerPublishVolume,
+    ControllerUnpublishVolume,
+    ValidateVolumeCapabilities,
+    ListVolumes,
+    GetCapacity,
+    ControllerGetCapabilities,
+    CreateSnapshot,
+    DeleteSnapshot,
+    ListSnapshots,
+    GetSnapshot,
+    ControllerExpandVolume,
+    ControllerGetVolume,
+    ControllerModifyVolume,
+    NodeStageVolume,
+    NodeUnstageVolume,
+    NodePublishVolume,
+    NodeUnpublishVolume,
+    NodeGetVolumeStats,
+    NodeExpandVolume,
+    NodeGetCapabilities,
+    NodeGetInfo,
+}
+
+impl Method {
+    /// As the specification spells it.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
