@@ -1,0 +1,243 @@
+//! Staging and publishing volumes on a node.
+
+use std::path::Path;
+
+use csi_proto as csi;
+use tonic::Status;
+
+use super::{
+    Context, Reply, attach,
+    checks::{self, Use, passed_back, required},
+    context::not_found,
+};
+use crate::{Access, Capability, Publication, Quirk, Staging, Volume, backend::Usage, state::Map};
+
+/// The checks that staging and publishing share.
+fn usable(
+    cx: &mut Context<'_>,
+    id: &str,
+    wanted: Use,
+    (volume_context, publish_context): (&Map, &Map),
+) -> Reply<(Volume, Usage)> {
+    let (volume, usage, node) = (cx.volume(id)?, cx.backend.usage(id), cx.node.id.clone());
+    wanted.suits(&volume)?;
+    passed_back(
+        "volume_context",
+        volume_context,
+        &cx.settings.volume_context,
+    )?;
+    if !cx.has(Capability::PublishUnpublishVolume) {
+        let elsewhere = usage.describe_mounts(|other| other != node);
+        if let Some(mounted) = elsewhere.filter(|_| !wanted.is_multi_node()) {
+            cx.out_of_order(format!("{id} is still {mounted} on another node"))?;
+        }
+    } else if usage.attachments.iter().any(|it| it.node == node) {
+        let given = attach::publish_context(id, &node);
+        passed_back("publish_context", publish_context, &given)?;
+    } else {
+        cx.out_of_order(format!("{id} is not attached to {node}"))?;
+    }
+    cx.data.provide(&volume)?;
+    Ok((volume, usage))
+}
+
+/// Refuses a path that another volume or node has. The nodes share one kernel.
+fn check_unshared(cx: &Context<'_>, id: &str, path: &Path) -> Reply<()> {
+    for (other, usage) in &cx.backend.usages {
+        let stagings = usage.stagings.iter().map(|it| (&it.path, &it.node));
+        let mut paths = stagings.chain(usage.publications.iter().map(|it| (&it.path, &it.node)));
+        if paths.any(|(taken, node)| taken == path && (other != id || *node != cx.node.id)) {
+            let message = format!("{} is in use for {other}", path.display());
+            return Err(Status::already_exists(message));
+        }
+    }
+    Ok(())
+}
+
+fn check_directory(directory: &Path) -> Reply<()> {
+    if directory.is_dir() {
+        return Ok(());
+    }
+    let message = format!("the host must create {}", directory.display());
+    Err(Status::failed_precondition(message))
+}
+
+/// Teardown works for a volume that has been removed under its mounts.
+fn volume_to_release(cx: &Context<'_>, id: &str) -> Reply<Volume> {
+    if cx.backend.volumes.get(id).is_none() {
+        cx.already_gone("volume", id)?;
+    }
+    let volume = cx.backend.volumes.get_even_deleted(id);
+    volume.cloned().ok_or_else(|| not_found("volume", id))
+}
+
+pub(super) fn stage(
+    cx: &mut Context<'_>,
+    request: &csi::NodeStageVolumeRequest,
+) -> Reply<csi::NodeStageVolumeResponse> {
+    let id = &request.volume_id;
+    let path = checks::path("staging_target_path", &request.staging_target_path)?;
+    let wanted = Use::of(cx, request.volume_capability.as_ref())?;
+    let contexts = (&request.volume_context, &request.publish_context);
+    let (volume, before) = usable(cx, id, wanted, contexts)?;
+    check_directory(path)?;
+    check_unshared(cx, id, path)?;
+
+    let staging = Staging {
+        volume_id: id.clone(),
+        node: cx.node.id.clone(),
+        path: path.into(),
+    };
+    let mut usage = before.clone();
+    if !usage.stagings.contains(&staging) {
+        if let Some(other) = usage.stagings.iter().find(|it| it.node == staging.node) {
+            cx.out_of_order(format!(
+                "{id} is already staged at {}",
+                other.path.display()
+            ))?;
+        }
+        usage.lost_stagings.retain(|it| it.node != staging.node);
+        usage.stagings.push(staging);
+        cx.commit_usage(id, &usage)?;
+    }
+    if let Err(error) = cx.mounter.stage(&volume, path) {
+        cx.commit_usage(id, &before)?;
+        return Err(error.into());
+    }
+    Ok(csi::NodeStageVolumeResponse {})
+}
+
+pub(super) fn unstage(
+    cx: &mut Context<'_>,
+    request: &csi::NodeUnstageVolumeRequest,
+) -> Reply<csi::NodeUnstageVolumeResponse> {
+    let (id, node) = (&request.volume_id, cx.node.id.clone());
+    required("volume_id", id)?;
+    let path = checks::path("staging_target_path", &request.staging_target_path)?;
+    volume_to_release(cx, id)?;
+
+    let mut usage = cx.backend.usage(id);
+    let meant = |it: &Staging| it.node == node && it.path == path;
+    if usage.stagings.iter().any(meant) {
+        if let Some(left) = usage.publications.iter().find(|it| it.node == node) {
+            cx.out_of_order(format!(
+                "{id} is still published at {}",
+                left.path.display()
+            ))?;
+        }
+        cx.mounter.unstage(path)?;
+    }
+    usage.stagings.retain(|it| !meant(it));
+    usage.lost_stagings.retain(|it| !meant(it));
+    cx.commit_usage(id, &usage)?;
+    Ok(csi::NodeUnstageVolumeResponse {})
+}
+
+/// Returns the staging directory if it has lost its mount. Like most real
+/// drivers, this one then publishes whatever is there, and answers OK.
+fn bare_staging<'a>(
+    cx: &mut Context<'_>,
+    volume: &Volume,
+    usage: &Usage,
+    path: &'a Path,
+) -> Reply<Option<&'a Path>> {
+    if !cx.has(Capability::StageUnstageVolume) {
+        return Ok(None);
+    }
+    let meant = |it: &Staging| it.node == cx.node.id && it.path == path;
+    let recorded = usage.stagings.iter().any(meant);
+    if recorded && cx.mounter.is_staged(volume, path) {
+        return Ok(None);
+    }
+    if volume.access == Access::Mount && (recorded || usage.lost_stagings.iter().any(meant)) {
+        cx.notes.out_of_order = true;
+        return Ok(Some(path));
+    }
+    cx.out_of_order(format!("{} is not staged at {path:?}", volume.id))?;
+    Ok(None)
+}
+
+pub(super) fn publish(
+    cx: &mut Context<'_>,
+    request: &csi::NodePublishVolumeRequest,
+) -> Reply<csi::NodePublishVolumeResponse> {
+    let (id, node) = (&request.volume_id, cx.node.id.clone());
+    let target = checks::path("target_path", &request.target_path)?;
+    let wanted = Use::of(cx, request.volume_capability.as_ref())?;
+    let contexts = (&request.volume_context, &request.publish_context);
+    let (volume, before) = usable(cx, id, wanted, contexts)?;
+    let bare = bare_staging(
+        cx,
+        &volume,
+        &before,
+        Path::new(&request.staging_target_path),
+    )?;
+    check_directory(target.parent().unwrap_or(target))?;
+    check_unshared(cx, id, target)?;
+
+    let attached_read_only = (before.attachments.iter()).any(|it| it.node == node && it.read_only);
+    let publication = Publication {
+        volume_id: id.clone(),
+        node: node.clone(),
+        path: target.into(),
+        read_only: request.readonly || wanted.is_read_only() || attached_read_only,
+        hollow: bare.is_some(),
+    };
+    let mut usage = before.clone();
+    match before.publications.iter().find(|it| it.path == target) {
+        Some(existing) if existing.read_only != publication.read_only => {
+            let message = format!("{id} is published there with another readonly flag");
+            return Err(Status::already_exists(message));
+        }
+        // Something is mounted there, which is all that a real driver looks for.
+        Some(existing) if existing.hollow != publication.hollow => {
+            return Ok(csi::NodePublishVolumeResponse {});
+        }
+        Some(_) => {}
+        None => {
+            let other = before.publications.iter().find(|it| it.node == node);
+            if let Some(other) = other.filter(|_| !wanted.allows_several_targets()) {
+                cx.out_of_order(format!(
+                    "{id} is already published at {}",
+                    other.path.display()
+                ))?;
+            }
+            usage.publications.push(publication.clone());
+            cx.commit_usage(id, &usage)?;
+        }
+    }
+    if let Err(error) = cx.mounter.publish(&volume, &publication, bare) {
+        if usage != before {
+            cx.mounter.unpublish(target)?;
+            cx.mounter.free_devices(&volume, &before.publications)?;
+            cx.commit_usage(id, &before)?;
+        }
+        return Err(error.into());
+    }
+    Ok(csi::NodePublishVolumeResponse {})
+}
+
+pub(super) fn unpublish(
+    cx: &mut Context<'_>,
+    request: &csi::NodeUnpublishVolumeRequest,
+) -> Reply<csi::NodeUnpublishVolumeResponse> {
+    let id = &request.volume_id;
+    required("volume_id", id)?;
+    let target = checks::path("target_path", &request.target_path)?;
+    let volume = volume_to_release(cx, id)?;
+
+    let mut usage = cx.backend.usage(id);
+    let meant = |it: &Publication| it.node == cx.node.id && it.path == target;
+    let Some(index) = usage.publications.iter().position(meant) else {
+        cx.mounter.remove_placeholder(target);
+        return Ok(csi::NodeUnpublishVolumeResponse {});
+    };
+    usage.publications.remove(index);
+    cx.mounter.unpublish(target)?;
+    cx.mounter.free_devices(&volume, &usage.publications)?;
+    if cx.quirks.has(&Quirk::LeaveFiles) {
+        cx.mounter.litter(target)?;
+    }
+    cx.commit_usage(id, &usage)?;
+    Ok(csi::NodeUnpublishVolumeResponse {})
+}

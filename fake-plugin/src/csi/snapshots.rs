@@ -1,0 +1,122 @@
+//! Creating, polling and deleting snapshots.
+
+use csi_proto as csi;
+use jiff::Timestamp;
+use tonic::Status;
+
+use super::{
+    Context, Reply,
+    checks::{self, required},
+    context::not_found,
+};
+use crate::{Deleter, Snapshot, backend::Change};
+
+pub(super) fn describe(snapshot: &Snapshot) -> csi::Snapshot {
+    csi::Snapshot {
+        size_bytes: snapshot.size_bytes,
+        snapshot_id: snapshot.id.clone(),
+        source_volume_id: snapshot.source_volume_id.clone(),
+        creation_time: Some(prost_types::Timestamp {
+            seconds: snapshot.created_at.as_second(),
+            nanos: snapshot.created_at.subsec_nanosecond(),
+        }),
+        ready_to_use: snapshot.polls_until_ready == 0,
+        group_snapshot_id: String::new(),
+    }
+}
+
+/// Describes a snapshot to a caller who asked for it, which counts as a poll.
+pub(super) fn poll(cx: &mut Context<'_>, mut snapshot: Snapshot) -> Reply<csi::Snapshot> {
+    let described = describe(&snapshot);
+    if snapshot.polls_until_ready > 0 {
+        snapshot.polls_until_ready -= 1;
+        cx.commit(Change::Snapshot(snapshot))?;
+    }
+    Ok(described)
+}
+
+pub(super) fn create(
+    cx: &mut Context<'_>,
+    request: &csi::CreateSnapshotRequest,
+) -> Reply<csi::CreateSnapshotResponse> {
+    checks::name(&request.name)?;
+    required("source_volume_id", &request.source_volume_id)?;
+    let snapshot = if let Some(snapshot_id) = cx.wrong_id(&cx.backend.snapshots, &request.name)? {
+        csi::Snapshot {
+            snapshot_id,
+            ..describe(&plan(cx, request)?)
+        }
+    } else {
+        let snapshot = match cx.replayed(&cx.backend.snapshots, &request.name)? {
+            Some(existing) => existing,
+            None => cut(cx, request)?,
+        };
+        if snapshot.source_volume_id != request.source_volume_id
+            || snapshot.parameters != request.parameters
+        {
+            let message = format!("{} exists with another source or parameters", request.name);
+            return Err(Status::already_exists(message));
+        }
+        csi::Snapshot {
+            snapshot_id: cx.announce(snapshot.id.clone()),
+            ..poll(cx, snapshot)?
+        }
+    };
+    Ok(csi::CreateSnapshotResponse {
+        snapshot: Some(snapshot),
+    })
+}
+
+fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Snapshot> {
+    let source = cx.volume(&request.source_volume_id)?;
+    let generated = cx.backend.new_id("snap");
+    Ok(Snapshot {
+        data_path: cx.data.path(&generated),
+        id: cx.chosen_id(&cx.backend.snapshots, generated)?,
+        name: request.name.clone(),
+        source_volume_id: source.id,
+        access: source.access,
+        size_bytes: source.capacity_bytes,
+        parameters: request.parameters.clone(),
+        created_at: Timestamp::now(),
+        polls_until_ready: cx.settings.snapshot_polls,
+    })
+}
+
+fn cut(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Snapshot> {
+    let snapshot = plan(cx, request)?;
+    let source = cx.volume(&request.source_volume_id)?;
+    (cx.data.copy(&source.data_path, &snapshot.data_path))
+        .inspect_err(|_| cx.data.remove(&snapshot.data_path))?;
+    cx.commit(Change::Snapshot(snapshot.clone()))?;
+    Ok(snapshot)
+}
+
+pub(super) fn delete(
+    cx: &mut Context<'_>,
+    request: &csi::DeleteSnapshotRequest,
+) -> Reply<csi::DeleteSnapshotResponse> {
+    let id = &request.snapshot_id;
+    required("snapshot_id", id)?;
+    match cx.backend.snapshots.get(id).map(|it| it.data_path.clone()) {
+        None => cx.already_gone("snapshot", id)?,
+        Some(data_path) => {
+            cx.commit(Change::SnapshotDeleted(id.clone(), Deleter::Host))?;
+            cx.data.remove(&data_path);
+        }
+    }
+    Ok(csi::DeleteSnapshotResponse {})
+}
+
+pub(super) fn get(
+    cx: &mut Context<'_>,
+    request: &csi::GetSnapshotRequest,
+) -> Reply<csi::GetSnapshotResponse> {
+    let id = &request.snapshot_id;
+    required("snapshot_id", id)?;
+    let snapshot = cx.backend.snapshots.get(id).cloned();
+    let snapshot = snapshot.ok_or_else(|| not_found("snapshot", id))?;
+    Ok(csi::GetSnapshotResponse {
+        snapshot: Some(poll(cx, snapshot)?),
+    })
+}

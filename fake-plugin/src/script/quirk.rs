@@ -1,0 +1,95 @@
+use serde::{Deserialize, Serialize};
+
+/// A departure from the specification, for one call or for all of them.
+/// A call that a quirk does not concern ignores it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Quirk {
+    /// Answer as usual, but change nothing.
+    SkipWork,
+    /// Add this many bytes to the reply, in a field that CSI does not define.
+    Pad(u32),
+    /// Send a reply that cannot be decoded.
+    Garble,
+    /// Take no lock, and look a name up on arrival: overlapping creates make
+    /// two volumes.
+    NoLock,
+    /// Lock the whole node: overlapping calls for one node get `ABORTED`.
+    LockNode,
+    /// Carry out calls that are out of order.
+    NoOrderChecks,
+
+    /// Create, but leave the id out of the reply.
+    NoId,
+    /// Create nothing, and answer with the id of some other volume or snapshot.
+    OtherId,
+    /// Create nothing, and answer with this id.
+    ReplyId(String),
+    /// Give the new volume or snapshot this id.
+    NewId(String),
+    /// Create or expand to this size, whatever was asked.
+    Capacity(i64),
+    /// Report a capacity of zero, which means unknown.
+    UnknownCapacity,
+    /// Create an empty volume instead of a restore or clone.
+    IgnoreSource,
+    /// Create again although the name exists.
+    Duplicate,
+    /// Answer `ALREADY_EXISTS` for any name that was ever deleted.
+    RefuseDeletedNames,
+    /// Answer `ALREADY_EXISTS` to the replay of a clone.
+    RefuseCloneReplay,
+
+    /// ControllerGetVolume answers OK and abnormal for a missing volume.
+    MissingIsAbnormal,
+    /// Teardown of something that is gone answers `NOT_FOUND`.
+    MissingIsNotFound,
+    /// NodeUnpublishVolume unmounts, but leaves a file in the target.
+    LeaveFiles,
+    /// Probe answers `ready = false`.
+    NotReady,
+    /// Probe leaves `ready` unset.
+    ReadyUnset,
+
+    /// List at most this many entries a page.
+    PageSize(usize),
+    /// List without regard to `max_entries`.
+    IgnoreMaxEntries,
+    /// Never give a token, so that a short page looks complete.
+    NoToken,
+    /// Answer `ABORTED` to any token.
+    RejectTokens,
+    /// Give a token on the last page that leads back to the first.
+    LoopTokens,
+    /// List every entry and capability twice.
+    RepeatEntries,
+    /// Leave this id out of listings.
+    Omit(String),
+    /// Go on listing what has been deleted.
+    ListDeleted,
+}
+
+/// The quirks that apply to one call: its fault's, then the plugin's.
+#[derive(Clone, Copy)]
+pub(crate) struct Quirks<'a>(pub [&'a [Quirk]; 2]);
+
+impl<'a> Quirks<'a> {
+    pub fn has(self, quirk: &Quirk) -> bool {
+        self.0.iter().any(|quirks| quirks.contains(quirk))
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = &'a Quirk> {
+        self.0.into_iter().flatten()
+    }
+}
+
+/// The value of the first quirk of one kind.
+macro_rules! quirk_value {
+    ($quirks:expr, $kind:ident) => {
+        $quirks.iter().find_map(|quirk| match quirk {
+            $crate::Quirk::$kind(value) => Some(value.clone()),
+            _ => None,
+        })
+    };
+}
+pub(crate) use quirk_value;
