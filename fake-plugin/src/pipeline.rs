@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use prost::{bytes::Bytes, encoding};
 use rustix::process::{Signal, getpid, kill_process};
-use tokio::{sync::Notify, task::block_in_place};
+use tokio::{sync::mpsc, task::block_in_place};
 use tonic::{Code, Status};
 
 use crate::{
@@ -26,7 +26,8 @@ const PADDING_FIELD: u32 = 99_999;
 pub(crate) struct Connection {
     pub plugin: Arc<Plugin>,
     pub node: Node,
-    pub hang_up: Notify,
+    /// A message closes the connection, and then the channel.
+    pub hang_up: mpsc::Sender<()>,
 }
 
 struct Arrival {
@@ -217,7 +218,11 @@ impl Arrival {
                 Step::Hang => self.wait_at(HANG).await,
                 Step::Crash => kill_process(getpid(), Signal::KILL)
                     .map_err(|error| Status::internal(format!("cannot crash: {error}")))?,
-                Step::Disconnect => self.connection.hang_up.notify_one(),
+                Step::Disconnect => {
+                    let _ = self.connection.hang_up.try_send(());
+                    // Or the reply could still slip out.
+                    self.connection.hang_up.closed().await;
+                }
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::bytes::{Buf, BufMut, Bytes};
 use tokio::{
     net::{UnixListener, UnixStream},
-    sync::Notify,
+    sync::mpsc,
 };
 use tonic::{
     Status,
@@ -56,12 +56,18 @@ pub(crate) async fn accept(listener: &UnixListener) -> UnixStream {
 pub(crate) async fn serve(listener: UnixListener, plugin: Arc<Plugin>, node: Node) {
     loop {
         let stream = accept(&listener).await;
+        let (hang_up, mut told_to) = mpsc::channel(1);
         let connection = Connection {
             plugin: Arc::clone(&plugin),
             node: node.clone(),
-            hang_up: Notify::new(),
+            hang_up,
         };
-        tokio::spawn(converse(stream, Arc::new(connection)));
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = told_to.recv() => {}
+                () = converse(stream, Arc::new(connection)) => {}
+            }
+        });
     }
 }
 
@@ -74,12 +80,8 @@ async fn converse(stream: UnixStream, connection: Arc<Connection>) {
         .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(1 << 16)
         .serve_connection(TokioIo::new(stream), service);
-    tokio::select! {
-        // The hang-up must win against the reply that follows it.
-        biased;
-        () = connection.hang_up.notified() => {}
-        _ = serving => {}
-    }
+    // How a client leaves is its own business.
+    let _ = serving.await;
 }
 
 async fn route(

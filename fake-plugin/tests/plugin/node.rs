@@ -1,0 +1,305 @@
+//! With the right to mount, these run with both mounts and symbolic links.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{Seek, SeekFrom, Write},
+    path::PathBuf,
+    process::Command,
+};
+
+use csi_proto::{node_client::NodeClient, *};
+use fake_plugin::{Access, Capability, Code, Fault, Quirk, Rpc};
+use tonic::transport::Channel;
+
+use crate::harness::{MIB, Plugin, at_least, capability, code};
+
+const MODES: [&[&str]; 2] = [&[], &["--symlinks"]];
+
+/// One volume as one node's host sees it.
+struct Host {
+    controller: controller_client::ControllerClient<Channel>,
+    client: NodeClient<Channel>,
+    node: String,
+    id: String,
+    access: Access,
+    publish_context: BTreeMap<String, String>,
+    staging: String,
+    target: String,
+}
+
+impl Host {
+    fn new(plugin: &Plugin, access: Access) -> Self {
+        let volume = plugin.control.create_volume("v", MIB, access).unwrap();
+        Self::on(plugin, "csi.sock", "fake-node", &volume.id, access)
+    }
+
+    fn on(plugin: &Plugin, socket: &str, node: &str, id: &str, access: Access) -> Self {
+        let path = |what| plugin.path(&format!("{node}/{what}")).display().to_string();
+        fs::create_dir_all(path("staging")).unwrap();
+        Self {
+            controller: plugin.controller(),
+            client: NodeClient::new(plugin.channel(socket)),
+            node: node.into(),
+            id: id.into(),
+            access,
+            publish_context: BTreeMap::new(),
+            staging: path("staging"),
+            target: path("target"),
+        }
+    }
+
+    async fn attach(&mut self) -> Code {
+        let request = ControllerPublishVolumeRequest {
+            volume_id: self.id.clone(),
+            node_id: self.node.clone(),
+            volume_capability: Some(capability(self.access)),
+            ..Default::default()
+        };
+        let reply = self.controller.controller_publish_volume(request).await;
+        code(reply.map(|it| self.publish_context = it.into_inner().publish_context))
+    }
+
+    async fn detach(&mut self) -> Code {
+        let request = ControllerUnpublishVolumeRequest {
+            volume_id: self.id.clone(),
+            node_id: self.node.clone(),
+            ..Default::default()
+        };
+        code(self.controller.controller_unpublish_volume(request).await)
+    }
+
+    async fn stage(&mut self) -> Code {
+        let request = NodeStageVolumeRequest {
+            volume_id: self.id.clone(),
+            publish_context: self.publish_context.clone(),
+            staging_target_path: self.staging.clone(),
+            volume_capability: Some(capability(self.access)),
+            ..Default::default()
+        };
+        code(self.client.node_stage_volume(request).await)
+    }
+
+    async fn unstage(&mut self) -> Code {
+        let request = NodeUnstageVolumeRequest {
+            volume_id: self.id.clone(),
+            staging_target_path: self.staging.clone(),
+        };
+        code(self.client.node_unstage_volume(request).await)
+    }
+
+    async fn publish(&mut self, readonly: bool) -> Code {
+        let request = NodePublishVolumeRequest {
+            volume_id: self.id.clone(),
+            publish_context: self.publish_context.clone(),
+            staging_target_path: self.staging.clone(),
+            target_path: self.target.clone(),
+            volume_capability: Some(capability(self.access)),
+            readonly,
+            ..Default::default()
+        };
+        code(self.client.node_publish_volume(request).await)
+    }
+
+    async fn unpublish(&mut self) -> Code {
+        let request = NodeUnpublishVolumeRequest {
+            volume_id: self.id.clone(),
+            target_path: self.target.clone(),
+        };
+        code(self.client.node_unpublish_volume(request).await)
+    }
+
+    async fn up(&mut self, readonly: bool) {
+        let codes = [
+            self.attach().await,
+            self.stage().await,
+            self.publish(readonly).await,
+        ];
+        assert_eq!(codes, [Code::Ok; 3]);
+    }
+
+    async fn down(&mut self) {
+        let codes = [
+            self.unpublish().await,
+            self.unstage().await,
+            self.detach().await,
+        ];
+        assert_eq!(codes, [Code::Ok; 3]);
+    }
+
+    fn file(&self) -> PathBuf {
+        match self.access {
+            Access::Mount => PathBuf::from(&self.target).join("file"),
+            Access::Block => PathBuf::from(&self.target),
+        }
+    }
+
+    fn write(&self) -> std::io::Result<()> {
+        let mut options = File::options();
+        let mut file = options
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .open(self.file())?;
+        file.write_all(b"data")?;
+        file.sync_all()
+    }
+
+    fn has_data(&self) -> bool {
+        fs::read(self.file()).is_ok_and(|bytes| bytes.starts_with(b"data"))
+    }
+}
+
+fn assert_nothing_mounted(plugin: &Plugin) {
+    let dir = plugin.path("").display().to_string();
+    assert!(
+        !fs::read_to_string("/proc/self/mountinfo")
+            .unwrap()
+            .contains(&dir)
+    );
+    if let Ok(devices) = Command::new("losetup").arg("--all").output() {
+        assert!(!String::from_utf8_lossy(&devices.stdout).contains(&dir));
+    }
+}
+
+#[tokio::test]
+async fn data_survives_teardown_and_every_step_can_be_repeated() {
+    for (mode, access) in MODES
+        .iter()
+        .flat_map(|it| [(it, Access::Mount), (it, Access::Block)])
+    {
+        let plugin = Plugin::start(mode);
+        let mut host = Host::new(&plugin, access);
+        host.up(false).await;
+        host.up(false).await;
+        host.write().unwrap();
+        host.down().await;
+        host.down().await;
+        assert!(fs::symlink_metadata(&host.target).is_err());
+
+        host.up(true).await;
+        assert!(host.has_data(), "{mode:?} {access:?}");
+        if !PathBuf::from(&host.target).is_symlink() {
+            host.write().unwrap_err();
+        }
+        assert_eq!(host.publish(false).await, Code::AlreadyExists);
+        host.down().await;
+        assert_nothing_mounted(&plugin);
+        assert!(plugin.control.calls().unwrap().out_of_order().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn calls_out_of_order_are_refused_and_marked() {
+    let plugin = Plugin::start(&["--disable", "ONLINE_EXPANSION"]);
+    let mut host = Host::new(&plugin, Access::Mount);
+    let mut refused = vec![host.stage().await];
+    host.attach().await;
+    refused.extend([host.publish(false).await, plugin.delete(&host.id).await]);
+    host.up(false).await;
+    refused.extend([host.unstage().await, host.detach().await]);
+    refused.push(plugin.expand(&host.id, 2 * MIB).await);
+    host.target.push('2');
+    refused.push(host.publish(false).await);
+    assert_eq!(refused, [Code::FailedPrecondition; 7]);
+    assert_eq!(plugin.control.calls().unwrap().out_of_order().len(), 7);
+}
+
+#[tokio::test]
+async fn a_volume_moves_between_nodes_only_by_detaching() {
+    let plugin = Plugin::start(&["--extra-endpoint", "DIR/b.sock,node=b,services=node"]);
+    let mut a = Host::new(&plugin, Access::Mount);
+    let mut b = Host::on(&plugin, "b.sock", "b", &a.id, Access::Mount);
+    a.up(false).await;
+    a.write().unwrap();
+    assert_eq!(b.attach().await, Code::FailedPrecondition);
+    a.down().await;
+    b.up(false).await;
+    plugin.control.reboot_node(Some("fake-node"), true).unwrap();
+    assert!(b.has_data());
+    b.controller = controller_client::ControllerClient::new(plugin.channel("b.sock"));
+    assert_eq!(b.attach().await, Code::Unimplemented);
+}
+
+#[tokio::test]
+async fn a_host_that_skips_staging_after_a_reboot_gets_an_empty_directory() {
+    for mode in MODES {
+        let plugin = Plugin::start(mode);
+        let mut host = Host::new(&plugin, Access::Mount);
+        host.up(false).await;
+        host.write().unwrap();
+        plugin.control.reboot().unwrap();
+        assert_nothing_mounted(&plugin);
+        assert_eq!(fs::read_dir(&host.target).unwrap().count(), 0);
+
+        assert_eq!(host.publish(false).await, Code::Ok);
+        assert!(!host.has_data());
+        assert!(plugin.control.state().unwrap().publications[0].hollow);
+        assert_eq!(plugin.control.calls().unwrap().out_of_order().len(), 1);
+
+        plugin.control.reboot().unwrap();
+        host.up(false).await;
+        assert!(host.has_data());
+    }
+}
+
+#[tokio::test]
+async fn a_dead_plugin_can_be_rebooted() {
+    let mut plugin = Plugin::start(&[]);
+    let mut host = Host::new(&plugin, Access::Block);
+    host.up(false).await;
+    host.write().unwrap();
+    plugin.kill();
+    assert!(host.has_data());
+    plugin.control.reboot().unwrap();
+    assert_nothing_mounted(&plugin);
+    plugin.restart();
+    let mut host = Host::on(&plugin, "csi.sock", "fake-node", &host.id, Access::Block);
+    host.attach().await;
+    assert_eq!(host.publish(false).await, Code::FailedPrecondition);
+    host.up(false).await;
+    assert!(host.has_data());
+}
+
+#[tokio::test]
+async fn a_device_grows_with_node_expansion() {
+    let plugin = Plugin::start(&[]);
+    let mut host = Host::new(&plugin, Access::Block);
+    host.up(false).await;
+    let request = NodeExpandVolumeRequest {
+        volume_id: host.id.clone(),
+        volume_path: host.target.clone(),
+        capacity_range: at_least(2 * MIB),
+        ..Default::default()
+    };
+    let early = host.client.node_expand_volume(request.clone()).await;
+    assert_eq!(code(early), Code::FailedPrecondition);
+    assert_eq!(plugin.expand(&host.id, 2 * MIB).await, Code::Ok);
+    assert_eq!(
+        plugin.control.state().unwrap().volumes[0].node_capacity_bytes,
+        MIB
+    );
+    host.client.node_expand_volume(request).await.unwrap();
+    let size = File::open(&host.target).unwrap().seek(SeekFrom::End(0));
+    assert_eq!(size.unwrap(), 2 << 20);
+}
+
+#[tokio::test]
+async fn unpublish_can_leave_the_mount_or_files_behind() {
+    let plugin = Plugin::start(&["--disable", "PUBLISH_UNPUBLISH_VOLUME"]);
+    plugin
+        .control
+        .disable(Capability::StageUnstageVolume)
+        .unwrap();
+    let mut host = Host::new(&plugin, Access::Mount);
+    assert_eq!(host.publish(false).await, Code::Ok);
+    host.write().unwrap();
+    for quirk in [Quirk::SkipWork, Quirk::LeaveFiles] {
+        plugin.inject(Fault::on(Rpc::NodeUnpublishVolume).times(1).quirk(quirk));
+    }
+    assert_eq!(host.unpublish().await, Code::Ok);
+    assert!(host.has_data());
+    assert_eq!(host.unpublish().await, Code::Ok);
+    assert_nothing_mounted(&plugin);
+    assert!(PathBuf::from(&host.target).join("left-behind").exists());
+}
