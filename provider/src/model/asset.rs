@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, OperationKey, ProfileName,
-    Record, Site, Size, Time, is_default,
+    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, Object, OperationKey,
+    ProfileName, Record, Site, Size, Time, is_default,
 };
 
 #[derive(
@@ -107,6 +107,21 @@ pub struct Asset {
 impl Asset {
     pub fn key_of(kind: AssetKind, name: &AssetName) -> String {
         format!("{kind}/{name}")
+    }
+
+    /// Its volume or snapshot, once the id is known.
+    pub fn object(&self) -> Option<Object> {
+        let id = self.backend_id.clone()?;
+        Some(Object {
+            site: self.site.clone(),
+            kind: self.at.kind,
+            id,
+        })
+    }
+
+    pub fn set_state(&mut self, state: AssetState, now: Time) {
+        self.state = state;
+        self.changed_at = now;
     }
 
     pub fn framework(&self) -> Option<&FrameworkName> {

@@ -11,6 +11,28 @@ pub struct Catalog {
     pub plugins: BTreeMap<PluginName, Offer>,
     pub profiles: BTreeMap<ProfileName, Profile>,
     pub mount_root: PathBuf,
+    pub limits: Limits,
+}
+
+/// Past one of these, new requests are refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub pending_operations: u64,
+    /// For each framework.
+    pub unacknowledged_updates: u64,
+    /// Open subscriptions and followed operations.
+    pub streams: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            pending_operations: 100_000,
+            unacknowledged_updates: 100_000,
+            streams: 10_000,
+        }
+    }
 }
 
 /// One configured plugin.

@@ -39,6 +39,8 @@ pub enum Reason {
     /// The framework has too many unacknowledged updates.
     Backlog,
     Forbidden,
+    /// A call that the request would race is under way.
+    Busy,
     Starting,
     ShuttingDown,
     Overloaded,
@@ -56,7 +58,7 @@ impl Reason {
     /// For a "not now": when the same request is worth sending again.
     pub fn retry_after(self) -> Option<Duration> {
         match self {
-            Self::Starting => Some(Duration::from_millis(100)),
+            Self::Starting | Self::Busy => Some(Duration::from_millis(100)),
             Self::ShuttingDown | Self::Overloaded | Self::LedgerUnavailable => {
                 Some(Duration::from_secs(1))
             }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Tenure, Time};
+use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time};
 
 /// What we know of one step: attach, stage or publish.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +63,28 @@ impl Publication {
 
     pub fn staging_path(&self) -> PathBuf {
         self.dir.join("staging")
+    }
+
+    /// The staging path, for a plugin that stages.
+    pub fn staged_at(&self) -> Option<PathBuf> {
+        (self.stage != Mark::Down).then(|| self.staging_path())
+    }
+
+    /// The mark that a step raises or lowers.
+    pub fn mark_of(&mut self, step: Step) -> Option<&mut Mark> {
+        match step {
+            Step::Attach | Step::Detach => Some(&mut self.attach),
+            Step::Stage | Step::Unstage => Some(&mut self.stage),
+            Step::Publish(slot) | Step::Unpublish(slot) => {
+                self.targets.get_mut(&slot).map(|target| &mut target.mark)
+            }
+            Step::Create(_)
+            | Step::Delete(_)
+            | Step::Validate
+            | Step::Expand
+            | Step::NodeExpand
+            | Step::Modify => None,
+        }
     }
 
     pub fn target_path(&self, slot: Slot) -> PathBuf {

@@ -1,9 +1,11 @@
 //! What the rules need of a store: typed records in ordered tables, inside one
 //! serializable transaction. SQLite, PostgreSQL and the simulator all provide it.
 
+use std::sync::Arc;
+
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{FrameworkName, IntentId, OperationKey, PluginName, Result};
+use super::{FrameworkName, IntentId, Operation, OperationKey, PluginName, Result};
 
 /// The column that holds every record's [`Record::key`].
 pub const KEY: &str = "key";
@@ -134,11 +136,14 @@ pub trait Write: Read {
 }
 
 /// A hint to look at a record again. Acting on one twice is harmless.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, serde::Deserialize)]
+#[derive(Clone, Debug)]
 pub enum Signal {
     /// The intent may have something to do.
     Intent(IntentId),
+    /// A pending operation has changed.
     Operation(OperationKey),
+    /// An operation has reached its terminal state.
+    Ended(Arc<Operation>),
     /// The framework has a new update or a new leader.
     Framework(FrameworkName),
     /// The plugin was paused or resumed.

@@ -1,0 +1,242 @@
+//! Turning a request into an operation, exactly once for each id.
+
+use std::sync::Arc;
+
+use super::{
+    Env, Next, adopt, create, destroy, drive, frameworks,
+    job::{self, Ending, Job},
+    leftover, lookup, members, mount, needs, plugins, repair, resize, unmount,
+};
+use crate::model::{
+    Asset, AssetKind, Operation, OperationKey, OperationState, Reason, Release, Request, Result,
+    Submission, Write, refuse,
+};
+
+pub struct Accepted {
+    pub operation: Arc<Operation>,
+    /// For the new intent, whose id is the nonce.
+    pub next: Option<Next>,
+}
+
+/// What a request comes to.
+pub enum Start {
+    /// New work, which the operation waits for.
+    Work(Box<Job>),
+    /// Work that was already under way, which the operation now waits for.
+    Follow(Box<Job>),
+    /// It is done in this transaction.
+    Done(Ending),
+    /// An earlier operation asked for the same.
+    Join(OperationKey),
+}
+
+impl From<Job> for Start {
+    fn from(job: Job) -> Self {
+        Self::Work(Box::new(job))
+    }
+}
+
+pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
+    members::check(tx, env)?;
+    let Submission {
+        caller,
+        id,
+        request,
+    } = submission;
+    let framework = frameworks::admit(tx, caller)?;
+    let key = OperationKey {
+        framework: caller.framework().cloned(),
+        id: id.clone(),
+    };
+    if let Some(earlier) = tx.get::<Operation>(&key.key())? {
+        return rejoin(earlier, request);
+    }
+    if let Some(framework) = &framework {
+        frameworks::check_backlog(env, framework)?;
+    }
+
+    let mut operation = Operation::new(key, Some(request.clone()), env.now);
+    let (mut job, is_new) = match start(tx, env, submission, &mut operation)? {
+        Start::Work(job) => (*job, true),
+        Start::Follow(job) => (*job, false),
+        Start::Done(ending) => {
+            return Ok(Accepted {
+                operation: job::end(tx, env, operation, ending)?,
+                next: None,
+            });
+        }
+        Start::Join(key) => {
+            return Ok(Accepted {
+                operation: lookup::operation(tx, &key)?.into(),
+                next: None,
+            });
+        }
+    };
+    frameworks::report(tx, env, &mut operation)?;
+    operation.intent = Some(job.intent.id);
+    let accepted = Arc::new(operation.clone());
+    job.attach(operation);
+    if !is_new {
+        job.hand_back(tx, job::Then::Continue)?;
+        return Ok(Accepted {
+            operation: accepted,
+            next: None,
+        });
+    }
+    needs::check_known(tx, env, &job.intent)?;
+    // The first attempt is recorded with the intent, so a create costs two commits.
+    Ok(Accepted {
+        operation: accepted,
+        next: drive::advance(tx, env, job, true)?,
+    })
+}
+
+fn rejoin(earlier: Operation, request: &Request) -> Result<Accepted> {
+    let key = &earlier.key;
+    if earlier.state == OperationState::Dropped {
+        refuse!(
+            Reason::Dropped,
+            "operation {key} was reported as dropped, so it can no longer start; submit it under a new id"
+        );
+    }
+    if earlier.request.as_ref() != Some(request) {
+        refuse!(
+            Reason::IdTaken,
+            "operation {key} is a different {} request; use a new id",
+            earlier.kind()
+        );
+    }
+    Ok(Accepted {
+        operation: earlier.into(),
+        next: None,
+    })
+}
+
+fn start(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    submission: &Submission,
+    operation: &mut Operation,
+) -> Result<Start> {
+    use AssetKind::{Disk, Snapshot};
+    let caller = &submission.caller;
+    let mut bind = |tx: &_, kind, name| -> Result<Asset> {
+        let asset = lookup::owned(tx, caller, kind, name)?;
+        bind(operation, &asset);
+        Ok(asset)
+    };
+    match &submission.request {
+        Request::CreateDisk(request) => create::disk(tx, env, caller, operation, request),
+        Request::CreateSnapshot {
+            name,
+            disk,
+            parameters,
+        } => create::snapshot(tx, env, caller, operation, name, disk, parameters),
+        Request::AdoptDisk(request) => adopt::start(tx, env, operation, request),
+        Request::DestroyDisk { name, if_volume_id } => {
+            let disk = bind(&*tx, Disk, name)?;
+            destroy::start(tx, env, operation, disk, if_volume_id.as_ref())
+        }
+        Request::DestroySnapshot { name } => {
+            let snapshot = bind(&*tx, Snapshot, name)?;
+            destroy::start(tx, env, operation, snapshot, None)
+        }
+        Request::PublishDisk(request) => {
+            let disk = bind(&*tx, Disk, &request.name)?;
+            mount::start(tx, env, &disk, request)
+        }
+        Request::UnpublishDisk {
+            name,
+            holder,
+            release,
+        } => {
+            let disk = bind(&*tx, Disk, name)?;
+            unmount::start(tx, env, &disk, holder, *release)
+        }
+        Request::ExpandDisk { name, size } => {
+            resize::expand(tx, env, &bind(&*tx, Disk, name)?, *size)
+        }
+        Request::ModifyDisk { name, parameters } => {
+            resize::modify(tx, env, &bind(&*tx, Disk, name)?, parameters)
+        }
+        Request::ProtectDisk { name } | Request::UnprotectDisk { name } => {
+            let disk = bind(&*tx, Disk, name)?;
+            repair::protect(
+                tx,
+                disk,
+                matches!(submission.request, Request::ProtectDisk { .. }),
+            )
+        }
+        Request::ForgetDisk { name } => {
+            let disk = bind(&*tx, Disk, name)?;
+            repair::forget(tx, env, &disk)
+        }
+        Request::ForgetSnapshot { name } => {
+            let snapshot = bind(&*tx, Snapshot, name)?;
+            repair::forget(tx, env, &snapshot)
+        }
+        Request::DeleteUntracked(untracked) => {
+            repair::delete_untracked(tx, env, operation, untracked)
+        }
+        Request::IgnoreUntracked(untracked) => {
+            repair::ignore_untracked(tx, env, operation, untracked)
+        }
+        Request::RetryLeftover { id } => leftover::retry(tx, env, operation, *id),
+        Request::SettleLeftover { id, found } => leftover::settle(tx, env, operation, *id, found),
+        Request::DismissLeftover { id } => leftover::dismiss(tx, env, operation, *id),
+        Request::PausePlugin { name } => plugins::pause(tx, env, operation, name),
+        Request::ResumePlugin { name } => plugins::resume(tx, env, operation, name),
+        Request::RetireFramework { name } => frameworks::retire(tx, env, name),
+    }
+}
+
+/// Ties an operation to a record, and not to its name.
+pub fn bind(operation: &mut Operation, asset: &Asset) {
+    operation.asset = Some(asset.at.clone());
+    operation.site = Some(asset.site.clone());
+    operation.backend_id = asset.backend_id.clone();
+}
+
+/// What an accepted operation would do, for a dry run.
+pub fn describe(operation: &Operation) -> String {
+    let (Some(request), Some(site)) = (&operation.request, &operation.site) else {
+        return match &operation.request {
+            Some(Request::RetireFramework { name }) => {
+                format!(
+                    "would retire framework {name} for good, and discard its unacknowledged updates"
+                )
+            }
+            _ => format!("would start {}", operation.kind()),
+        };
+    };
+    let asset = operation
+        .asset
+        .as_ref()
+        .map_or_else(String::new, ToString::to_string);
+    let object = match &operation.backend_id {
+        Some(id) => format!("{id} in plugin {site}"),
+        None => format!("whatever its create makes in plugin {site}"),
+    };
+    match request {
+        Request::DestroyDisk { .. } | Request::DestroySnapshot { .. } => {
+            format!("would destroy {asset} and delete {object}")
+        }
+        Request::ForgetDisk { .. } | Request::ForgetSnapshot { .. } => {
+            format!("would forget {asset} and leave {object} untracked")
+        }
+        Request::DeleteUntracked(_) | Request::SettleLeftover { .. } => {
+            format!("would delete {object}, with its data")
+        }
+        Request::DismissLeftover { .. } => {
+            format!("would stop the clean-up for {asset} and leave {object} untracked")
+        }
+        Request::UnpublishDisk {
+            holder,
+            release: Release::Force,
+            ..
+        } => {
+            format!("would release {asset} from {holder} even if it stays mounted or attached")
+        }
+        _ => format!("would start {} in plugin {site}", operation.kind()),
+    }
+}

@@ -1,0 +1,149 @@
+//! Stopping an operation short, and hurrying one along.
+
+use super::{
+    Env, create, destroy, frameworks,
+    job::{Ending, Job, Then},
+    lookup, members, mount,
+};
+use crate::model::{
+    Caller, Intent, Operation, OperationId, OperationKey, OperationState, Read, Reason, Result,
+    Schedule, Work, Write, refuse,
+};
+
+/// Against a success, the first commit wins. Cancelling twice is harmless.
+pub fn cancel(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    caller: &Caller,
+    id: &OperationId,
+) -> Result<Operation> {
+    let operation = find(tx, env, caller, id)?;
+    if operation.state == OperationState::Cancelled {
+        return Ok(operation);
+    }
+    let key = &operation.key;
+    let mut job = Job::load(tx, pending(tx, &operation)?)?;
+    match &job.intent.work {
+        Work::Delete(_) if job.may_have_taken_effect(env) => {
+            refuse!(
+                Reason::TooLate,
+                "operation {key} cannot be cancelled: its delete may already have taken effect"
+            )
+        }
+        Work::Settle(_) | Work::Unmount { .. } => {
+            refuse!(
+                Reason::TooLate,
+                "operation {key} cannot be cancelled: a teardown must finish once it has begun"
+            )
+        }
+        Work::Create(_)
+        | Work::Delete(_)
+        | Work::Adopt { .. }
+        | Work::Mount(_)
+        | Work::Expand { .. }
+        | Work::Modify { .. } => {}
+    }
+    job.intent.progress.schedule = Schedule::Now;
+    let then = withdraw(
+        tx,
+        env,
+        &mut job,
+        Ending::new(OperationState::Cancelled, "cancelled on request"),
+    )?;
+    job.hand_back(tx, then)?;
+    lookup::operation(tx, key)
+}
+
+/// Brings forward the next attempt of the operation, or of the work that it waits behind.
+pub fn retry(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    caller: &Caller,
+    id: &OperationId,
+) -> Result<Operation> {
+    let operation = find(tx, env, caller, id)?;
+    let intent = pending(tx, &operation)?;
+    let mut job = Job::load(tx, lookup::lane_head(tx, &intent)?.unwrap_or(intent))?;
+    job.intent.progress.schedule = Schedule::Now;
+    job.note(env, "retry requested");
+    job.hand_back(tx, Then::Continue)?;
+    lookup::operation(tx, &operation.key)
+}
+
+fn find(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    caller: &Caller,
+    id: &OperationId,
+) -> Result<Operation> {
+    members::check(tx, env)?;
+    frameworks::admit(tx, caller)?;
+    lookup::operation(
+        tx,
+        &OperationKey {
+            framework: caller.framework().cloned(),
+            id: id.clone(),
+        },
+    )
+}
+
+fn pending(tx: &impl Read, operation: &Operation) -> Result<Intent> {
+    match operation
+        .intent
+        .map(|id| tx.get(&id.to_string()))
+        .transpose()?
+        .flatten()
+    {
+        Some(intent) => Ok(intent),
+        None => refuse!(
+            Reason::TooLate,
+            "operation {} has already ended as {}, and that is final",
+            operation.key,
+            operation.state
+        ),
+    }
+}
+
+/// Ends an operation without success, whoever decided so, and leaves its intent to
+/// undo whatever the attempts may have done. An intent with a call under way stays
+/// until that call ends, which keeps to one call at a time for each volume.
+pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+    match &job.intent.work {
+        Work::Create(_) => {
+            let asset = lookup::asset_of(tx, &job.intent)?;
+            let then = create::abandon(tx, env, job, &asset, ending)?;
+            // A create that we give up on has just failed: do not replay it at once.
+            let progress = &job.intent.progress;
+            let just_failed =
+                progress.patience_from.is_some() && progress.schedule == Schedule::Now;
+            return Ok(if then == Then::Continue && just_failed {
+                job.back_off(env)
+            } else {
+                then
+            });
+        }
+        Work::Delete(_) => return destroy::call_off(tx, env, job, ending),
+        Work::Mount(_) => return mount::roll_back(tx, env, job, ending),
+        Work::Adopt { .. } => {
+            let asset = lookup::asset_of(tx, &job.intent)?;
+            let _ = create::discard(tx, env, job, &asset, ending)?;
+        }
+        Work::Expand { .. } | Work::Modify { .. } => {
+            let doubt = job.may_have_taken_effect(env);
+            job.end(
+                tx,
+                env,
+                if doubt {
+                    ending.and("an attempt may have taken effect; it is safe to ask again")
+                } else {
+                    ending
+                },
+            )?;
+        }
+        Work::Settle(_) | Work::Unmount { .. } => {
+            job.end(tx, env, ending)?;
+            return Ok(Then::Continue);
+        }
+    }
+    Ok(job.close_when_idle())
+}

@@ -1,0 +1,63 @@
+//! Claims on backend ids. Every delete and every record takes one first.
+
+use crate::model::{
+    Claim, Finding, IntentId, Object, Read, Reason, Result, Standing, Write, refuse,
+};
+
+pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
+    tx.get(&object.key())
+}
+
+/// Writes a claim. Any finding about its object described the old one.
+pub fn put(tx: &mut impl Write, object: &Object, standing: Standing, spared: bool) -> Result<()> {
+    tx.delete::<Finding>(&object.key())?;
+    tx.put(&Claim {
+        object: object.clone(),
+        standing,
+        spared,
+    })
+}
+
+/// Changes the standing alone.
+pub fn set(tx: &mut impl Write, object: &Object, standing: Standing) -> Result<()> {
+    let spared = get(tx, object)?.is_some_and(|claim| claim.spared);
+    put(tx, object, standing, spared)
+}
+
+/// Refuses if a record holds the object or a delete is under way.
+pub fn check_free(object: &Object, claim: Option<&Claim>) -> Result<()> {
+    match claim.map(|claim| &claim.standing) {
+        Some(Standing::Held(asset)) => refuse!(Reason::VolumeTaken, "{object} belongs to {asset}"),
+        Some(Standing::Deleting(_)) => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+        Some(Standing::Deleted(_) | Standing::Released | Standing::Ignored) | None => Ok(()),
+    }
+}
+
+/// Whether clean-up may delete an object.
+pub enum Doom {
+    /// The claim is now the intent's.
+    Granted,
+    /// Another delete is under way, and may yet be refused.
+    Later,
+    Never(String),
+}
+
+pub fn doom(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Doom> {
+    Ok(match get(tx, object)? {
+        Some(Claim {
+            standing: Standing::Held(asset),
+            ..
+        }) => Doom::Never(format!("{object} belongs to {asset}")),
+        Some(Claim { spared: true, .. }) => Doom::Never(format!(
+            "an operator once adopted, forgot or ignored {object}"
+        )),
+        Some(Claim {
+            standing: Standing::Deleting(_),
+            ..
+        }) => Doom::Later,
+        Some(_) | None => {
+            put(tx, object, Standing::Deleting(intent), false)?;
+            Doom::Granted
+        }
+    })
+}

@@ -1,0 +1,409 @@
+//! The one loop: commit the step, call the plugin, classify, commit the result.
+//! This file is the order of events; each kind of work supplies the decisions.
+
+use super::{
+    Env, adopt, cancel, create, destroy,
+    job::{Ending, Job, Then},
+    leftover, lookup, members, mount, needs, resize, unmount,
+    verdict::{Class, Verdict},
+};
+use crate::model::{
+    Call, Code, Error, Facts, Failure, Flight, Intent, IntentId, Outcome, Pause, Reply, Result,
+    Schedule, Signal, Step, Text, Time, Work, Write,
+};
+
+/// What the loop does next for an intent. Without one, it rests until a signal.
+#[derive(Debug)]
+pub struct Next {
+    pub intent: Intent,
+    pub plan: Plan,
+}
+
+#[derive(Debug)]
+pub enum Plan {
+    /// Make this call once the transaction is durable, then [`conclude`] it.
+    Call(Flight, Box<Call>),
+    /// [`begin`] again at this time.
+    Sleep(Time),
+    /// [`begin`] again when the plugin has room for a call.
+    AwaitRoom,
+}
+
+/// A failed attempt, judged.
+pub struct Setback {
+    pub step: Step,
+    pub class: Class,
+    pub verdict: Verdict,
+    pub error: Text,
+}
+
+/// Decides an intent's next move. The caller must have no call under way for it.
+pub fn begin(tx: &mut impl Write, env: &Env<'_>, id: IntentId) -> Result<Option<Next>> {
+    members::check(tx, env)?;
+    let Some(intent) = tx.get::<Intent>(&id.to_string())? else {
+        return Ok(None);
+    };
+    let mut job = Job::load(tx, intent)?;
+    let inherited = match &job.intent.owner {
+        Some(owner) if owner != env.me => {
+            if !is_mine(env, &job.intent) || members::is_live(tx, owner)? {
+                return Ok(None);
+            }
+            inherit(env, &mut job);
+            true
+        }
+        Some(_) | None => false,
+    };
+    let Some(flight) = job.intent.progress.flight else {
+        return advance(tx, env, job, inherited);
+    };
+    let lost = Text::new("the sidecar stopped while the call was under way");
+    land(
+        tx,
+        env,
+        job,
+        flight.step,
+        Err(Failure::Transport(Code::Unknown, lost)),
+    )
+}
+
+/// Records how a call ended, and decides the next move. Safe to repeat if the commit is in doubt.
+pub fn conclude(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    id: IntentId,
+    flight: Flight,
+    outcome: Outcome,
+) -> Result<Option<Next>> {
+    members::check(tx, env)?;
+    match tx.get::<Intent>(&id.to_string())? {
+        Some(intent)
+            if intent.owner.as_ref() == Some(env.me) && intent.progress.flight == Some(flight) =>
+        {
+            let job = Job::load(tx, intent)?;
+            land(tx, env, job, flight.step, outcome)
+        }
+        Some(_) => begin(tx, env, id),
+        None => Ok(None),
+    }
+}
+
+fn is_mine(env: &Env<'_>, intent: &Intent) -> bool {
+    match &intent.node {
+        Some(node) => *node == env.me.member,
+        None => env.host.proposes_me(intent),
+    }
+}
+
+/// Takes over from a process that died. Whatever it left unfinished is in doubt:
+/// even with no call on record, the ledger could be a restored copy.
+fn inherit(env: &Env<'_>, job: &mut Job) {
+    let previous = job.intent.owner.replace(env.me.clone());
+    match previous.filter(|previous| previous.member != env.me.member) {
+        Some(previous) => job.note(
+            env,
+            format!("taken over by {} from {}", env.me.member, previous.member),
+        ),
+        None => job.note(env, "resumed after a restart"),
+    }
+    let creating = match &job.intent.work {
+        Work::Create(_) => true,
+        Work::Settle(leftover) => leftover.found.is_none(),
+        _ => false,
+    };
+    let progress = &mut job.intent.progress;
+    progress.doubt = true;
+    if creating {
+        progress.stalled_at = Some(env.now);
+    }
+    // The clock may have been set back since these were stored.
+    for time in [&mut progress.failing_since, &mut progress.patience_from]
+        .into_iter()
+        .flatten()
+    {
+        *time = env.now.min(*time);
+    }
+    job.intent.created_at = env.now.min(job.intent.created_at);
+    leftover::redate(env, job);
+}
+
+fn land(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    mut job: Job,
+    step: Step,
+    outcome: Outcome,
+) -> Result<Option<Next>> {
+    let sent_at = job
+        .intent
+        .progress
+        .flight
+        .take()
+        .map_or(env.now, |flight| flight.since);
+    if let Some(operation) = job.operation() {
+        operation.attempts = operation.attempts.saturating_add(1);
+    }
+    let then = match outcome {
+        Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,
+        Err(failure) => failed(tx, env, &mut job, step, &failure)?,
+    };
+    match then {
+        Then::Continue => advance(tx, env, job, true),
+        Then::Close => job.write(tx, then).map(|_| None),
+    }
+}
+
+fn succeeded(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    step: Step,
+    sent_at: Time,
+    reply: Reply,
+) -> Result<Then> {
+    job.note(env, format!("{}: OK", step.method()));
+    if let (Reply::Done(Some(warning)), Some(operation)) = (&reply, job.operation()) {
+        operation.note(env.now, warning.as_str());
+        operation.message = Some(warning.clone());
+    }
+    match (step, reply) {
+        (Step::Create(_), Reply::Exists(made)) if job.intent.leftover().is_some() => {
+            leftover::learned(tx, env, job, made.id)
+        }
+        (Step::Create(_), Reply::Exists(made)) => create::made(tx, env, job, sent_at, made),
+        (Step::Validate, Reply::Exists(found)) => adopt::confirmed(tx, env, job, found),
+        (Step::Delete(_), _) if job.intent.leftover().is_some() => leftover::deleted(tx, env, job),
+        (Step::Delete(_), _) => destroy::deleted(tx, env, job),
+        (Step::Attach | Step::Stage | Step::Publish(_), reply) => {
+            mount::raised(tx, job, step, reply)
+        }
+        (Step::Unpublish(_) | Step::Unstage | Step::Detach, _) => unmount::lowered(tx, job, step),
+        (
+            Step::Expand | Step::NodeExpand,
+            Reply::Expanded {
+                size,
+                node_expansion_required,
+            },
+        ) => resize::expanded(tx, env, job, step, size, node_expansion_required),
+        (Step::Modify, _) => resize::modified(tx, env, job),
+        (Step::Create(_) | Step::Validate | Step::Expand | Step::NodeExpand, _) => failed(
+            tx,
+            env,
+            job,
+            step,
+            &Failure::Unusable(Text::new("the reply does not fit the call")),
+        ),
+    }
+}
+
+fn failed(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    step: Step,
+    failure: &Failure,
+) -> Result<Then> {
+    let setback = judge(env, job, step, failure);
+    mount::unsettle(tx, job, &setback)?;
+    match &job.intent.work {
+        Work::Settle(_) => leftover::set_back(tx, env, job, &setback),
+        Work::Unmount { .. } => unmount::set_back(tx, env, job, &setback),
+        Work::Mount(_) if step == Step::NodeExpand => {
+            mount::expansion_failed(tx, env, job, &setback)
+        }
+        // A remount has no operation to fail, and its holder still needs the disk.
+        Work::Mount(_) if job.intent.operation.is_none() => Ok(job.persist(env, setback.class)),
+        // A delete in doubt cannot be called off: the volume may be gone.
+        Work::Delete(_) if setback.verdict != Verdict::Fail => Ok(job.persist(env, setback.class)),
+        Work::Create(_)
+        | Work::Delete(_)
+        | Work::Adopt { .. }
+        | Work::Mount(_)
+        | Work::Expand { .. }
+        | Work::Modify { .. } => {
+            if setback.verdict == Verdict::Retry {
+                return Ok(job.back_off(env));
+            }
+            if setback.verdict == Verdict::Park {
+                job.intent.progress.schedule = Schedule::Parked;
+            }
+            cancel::withdraw(tx, env, job, Ending::failed(setback.error.as_str()))
+        }
+    }
+}
+
+/// Enters a failure in the job's progress and history.
+fn judge(env: &Env<'_>, job: &mut Job, step: Step, failure: &Failure) -> Setback {
+    let class = Class::of(step, failure);
+    let error = Text::new(format!("{}: {failure}", step.method()));
+    if let Some(operation) = job.operation() {
+        operation.note(env.now, error.as_str());
+        operation.first_error.get_or_insert_with(|| error.clone());
+        operation.last_error = Some(error.clone());
+    }
+    let patience = env.policy(&job.intent.site).give_up_after;
+    let progress = &mut job.intent.progress;
+    progress.failures = progress.failures.saturating_add(1);
+    progress.failing_since.get_or_insert(env.now);
+    progress.last_error = Some(error.clone());
+    if class.raises_doubt() {
+        progress.doubt = true;
+        if matches!(step, Step::Create(_)) {
+            progress.stalled_at = Some(env.now);
+        }
+    }
+    if class.tries_patience() {
+        progress.patience_from.get_or_insert(env.now);
+    }
+    let out_of_patience = progress
+        .patience_from
+        .is_some_and(|from| env.now >= from + patience);
+    // A validation changes nothing, so doubt about an earlier one is no reason to go on.
+    let doubt = progress.doubt && step != Step::Validate;
+    Setback {
+        step,
+        class,
+        verdict: class.verdict(doubt, out_of_patience),
+        error,
+    }
+}
+
+/// Takes the job as far as it can go without the plugin, and writes it if it has changed.
+pub fn advance(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    mut job: Job,
+    mut changed: bool,
+) -> Result<Option<Next>> {
+    let owner = is_mine(env, &job.intent).then(|| env.me.clone());
+    changed |= job.intent.owner != owner;
+    job.intent.owner = owner;
+    if job.intent.owner.is_none() {
+        if changed {
+            tx.signal(Signal::Intent(job.intent.id));
+            job.write(tx, Then::Continue)?;
+        }
+        return Ok(None);
+    }
+    let plan = loop {
+        match decide(tx, env, &mut job)? {
+            Decision::Moved(Then::Continue) => changed = true,
+            Decision::Moved(Then::Close) => return job.write(tx, Then::Close).map(|_| None),
+            Decision::Rest => break None,
+            Decision::Plan(plan) => break Some(plan),
+        }
+    };
+    let intent = if changed || matches!(plan, Some(Plan::Call(..))) {
+        job.write(tx, Then::Continue)?
+    } else {
+        Some(job.intent)
+    };
+    Ok(intent.zip(plan).map(|(intent, plan)| Next { intent, plan }))
+}
+
+enum Decision {
+    /// The job changed without a call; decide again.
+    Moved(Then),
+    /// It waits for its lane, its plugin or an operator, and will be signalled.
+    Rest,
+    Plan(Plan),
+}
+
+fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision> {
+    if lookup::lane_head(tx, &job.intent)?.is_some() {
+        return Ok(Decision::Rest);
+    }
+    if let Some(then) = without_call(tx, env, job)? {
+        return Ok(Decision::Moved(then));
+    }
+    let latest = env.now + job.longest_wait(env);
+    match job.intent.progress.schedule {
+        Schedule::Parked => return Ok(Decision::Rest),
+        Schedule::At(due) if due > latest => {
+            job.intent.progress.schedule = Schedule::At(latest);
+            return Ok(Decision::Moved(Then::Continue));
+        }
+        Schedule::At(due) if due > env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
+        Schedule::At(_) | Schedule::Now => {}
+    }
+
+    let plugin = job.intent.site.plugin.clone();
+    let paused = tx.get::<Pause>(&job.intent.site.to_string())?.is_some();
+    let Some(facts) = env.host.facts(&plugin).filter(|_| !paused) else {
+        return Ok(unmount::skip_if_forced(tx, env, job)?.map_or(Decision::Rest, Decision::Moved));
+    };
+    if !env.host.admit(&plugin) {
+        return Ok(Decision::Plan(Plan::AwaitRoom));
+    }
+    match next_call(tx, env, job, &facts) {
+        Ok(Some((step, call))) => {
+            let flight = Flight {
+                step,
+                since: env.now,
+            };
+            job.intent.progress.flight = Some(flight);
+            job.intent.progress.schedule = Schedule::Now;
+            Ok(Decision::Plan(Plan::Call(flight, Box::new(call))))
+        }
+        Ok(None) => Ok(Decision::Rest),
+        Err(Error::Refused(refusal)) => {
+            cancel::withdraw(tx, env, job, Ending::failed(refusal.message.as_str()))
+                .map(Decision::Moved)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Ends or changes work that turns out to need no further call.
+fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    match &job.intent.work {
+        Work::Create(_) | Work::Delete(_) => Ok(None),
+        Work::Adopt { .. } | Work::Modify { .. } | Work::Expand { .. }
+            if job.intent.operation.is_none() =>
+        {
+            Ok(Some(Then::Close))
+        }
+        Work::Adopt { .. } | Work::Modify { .. } => Ok(None),
+        Work::Expand { .. } => resize::deferred(tx, env, job),
+        Work::Settle(_) => leftover::close_if_certain(tx, env, job),
+        Work::Mount(_) => mount::finish_if_up(tx, env, job),
+        Work::Unmount { .. } => unmount::finish_if_down(tx, env, job),
+    }
+}
+
+/// `None` waits for the plugin to change; a refusal fails the operation.
+fn next_call(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    facts: &Facts,
+) -> Result<Option<(Step, Call)>> {
+    // A request accepted before the plugin was ever seen has not been checked against it.
+    if job
+        .operation()
+        .is_some_and(|operation| operation.attempts == 0)
+        && !job.intent.progress.doubt
+    {
+        needs::check(tx, &job.intent, &facts.capabilities, facts.node.as_ref())?;
+    }
+    Ok(Some(match &mut job.intent.work {
+        Work::Create(order) => create::call(order, facts),
+        Work::Settle(leftover) => leftover::call(leftover, facts),
+        Work::Delete(deletion) => destroy::call(deletion.object.kind, &deletion.object.id),
+        Work::Adopt { volume_id } => {
+            let id = volume_id.clone();
+            adopt::call(&lookup::asset_of(tx, &job.intent)?, id)
+        }
+        Work::Mount(_) => return mount::call(tx, &job.intent, facts),
+        Work::Unmount { .. } => return unmount::call(tx, &job.intent),
+        Work::Expand { size, on } => {
+            let (size, on) = (*size, *on);
+            resize::expand_call(tx, &job.intent, facts, size, on)?
+        }
+        Work::Modify { parameters } => {
+            let parameters = parameters.clone();
+            let id = lookup::volume_of(&job.intent, &lookup::asset_of(tx, &job.intent)?)?.id;
+            (Step::Modify, Call::Modify { id, parameters })
+        }
+    }))
+}

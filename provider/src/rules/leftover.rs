@@ -1,0 +1,367 @@
+//! Leftovers. A listing carries no names, so the only way to learn what an
+//! abandoned create made is to replay it, and then delete the id that comes back.
+
+use super::{
+    Env,
+    accept::Start,
+    claims::{self, Doom},
+    create, destroy,
+    drive::Setback,
+    job::{self, Ending, Job, Then},
+    lookup,
+    verdict::Verdict,
+};
+use crate::model::{
+    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, Operation,
+    OperationKey, Progress, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Time,
+    Work, Write, refuse,
+};
+
+/// Turns a create into a leftover and ends its operation, in one transaction.
+pub fn open(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    asset: &Asset,
+    ending: Ending,
+) -> Result<Then> {
+    let id = job.intent.id;
+    let order = job
+        .intent
+        .order()
+        .cloned()
+        .ok_or_else(|| lookup::lacks(&job.intent, "order"))?;
+    let name = order.csi_name.clone();
+    let origin = asset.created_by.clone();
+    job.intent.work = Work::Settle(Leftover {
+        order,
+        origin,
+        since: env.now,
+        is_final: false,
+        found: None,
+    });
+
+    let parked = job.intent.progress.schedule == Schedule::Parked && asset.backend_id.is_none();
+    if let Some(operation) = job.operation() {
+        operation.leftover = Some(id);
+    }
+    let noun = asset.at.kind.backend_noun();
+    let ending = ending.and(if parked {
+        format!("a {noun} named {name} may exist, and clean-up goes on as leftover {id}, which is parked for an operator")
+    } else {
+        format!("a {noun} named {name} may exist, and clean-up goes on as leftover {id}")
+    });
+    job.end(tx, env, ending)?;
+
+    let Some(object) = asset.object() else {
+        return Ok(Then::Continue);
+    };
+    claims::set(tx, &object, Standing::Released)?;
+    learned(tx, env, job, object.id)
+}
+
+fn of(intent: &Intent) -> Result<&Leftover> {
+    intent
+        .leftover()
+        .ok_or_else(|| lookup::lacks(intent, "leftover"))
+}
+
+fn object(intent: &Intent, id: BackendId) -> Result<Object> {
+    Ok(Object {
+        site: intent.site.clone(),
+        kind: of(intent)?.order.kind(),
+        id,
+    })
+}
+
+pub fn call(leftover: &mut Leftover, facts: &Facts) -> (Step, Call) {
+    match &leftover.found {
+        Some(found) => destroy::call(leftover.order.kind(), &found.id),
+        None => create::call(&mut leftover.order, facts),
+    }
+}
+
+/// A cancelled create whose every attempt was refused, or never sent, made nothing.
+pub fn close_if_certain(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    if job.intent.progress.doubt || of(&job.intent)?.found.is_some() {
+        return Ok(None);
+    }
+    close(tx, env, job, "no attempt had made anything").map(Some)
+}
+
+/// The replay answered with an id.
+pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId) -> Result<Then> {
+    if of(&job.intent)?.found.is_some() {
+        return Ok(Then::Continue);
+    }
+    let object = object(&job.intent, id)?;
+    match claims::doom(tx, &object, job.intent.id)? {
+        Doom::Granted => {
+            found(env, job, object.id);
+            Ok(Then::Continue)
+        }
+        Doom::Later => Ok(create::ask_again(env, job, &object)),
+        Doom::Never(why) => close(tx, env, job, &format!("nothing was deleted, because {why}")),
+    }
+}
+
+fn found(env: &Env<'_>, job: &mut Job, id: BackendId) {
+    if let Some(operation) = job.operation() {
+        operation.backend_id = Some(id.clone());
+    }
+    if let Work::Settle(leftover) = &mut job.intent.work {
+        leftover.found = Some(Found { id, at: env.now });
+    }
+    job.next_step();
+}
+
+pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
+    let Leftover {
+        order,
+        origin,
+        is_final,
+        found,
+        ..
+    } = of(&job.intent)?.clone();
+    let found = found.ok_or_else(|| lookup::lacks(&job.intent, "id to delete"))?;
+    // A final leftover never spawns another, or a plugin that is always slow would
+    // have us create and delete for ever.
+    let stall = job
+        .intent
+        .progress
+        .stalled_at
+        .filter(|_| !is_final)
+        .map(|at| Stall { order, at });
+    let object = object(&job.intent, found.id)?;
+    forget_asset(tx, job)?;
+    after_delete(tx, env, job, &object, found.at, Some(origin), stall)
+}
+
+/// Completes a delete that was first sent no earlier than `from`. A stalled create
+/// can land after it, so within the settle window a final leftover takes its place.
+pub fn after_delete(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    object: &Object,
+    from: Time,
+    origin: Option<OperationKey>,
+    stall: Option<Stall>,
+) -> Result<Then> {
+    claims::set(tx, object, Standing::Deleted(env.now))?;
+    job.end(tx, env, Ending::FINISHED)?;
+    let Some(origin) = origin else {
+        return Ok(Then::Close);
+    };
+    let window = env.policy(&object.site).settle_window;
+    let stall = stall.map(|stall| (stall.order, env.at_the_latest(stall.at) + window));
+    let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(env.now)) else {
+        job::annotate(tx, env, &origin, false, format!("{object} was deleted"))?;
+        return Ok(Then::Close);
+    };
+    let text = format!(
+        "{object} was deleted; an unanswered attempt could still make it again, so it will be checked at {due}"
+    );
+    job::annotate(tx, env, &origin, true, text)?;
+    job.intent.work = Work::Settle(Leftover {
+        order,
+        origin,
+        since: due,
+        is_final: true,
+        found: None,
+    });
+    job.intent.progress = Progress {
+        schedule: Schedule::At(due),
+        doubt: true,
+        ..Progress::default()
+    };
+    Ok(Then::Continue)
+}
+
+/// After a restart, keeps a clock that was set from stalling a leftover or cutting its window short.
+pub fn redate(env: &Env<'_>, job: &mut Job) {
+    let window = env.policy(&job.intent.site).settle_window;
+    let Work::Settle(leftover) = &mut job.intent.work else {
+        return;
+    };
+    let schedule = &mut job.intent.progress.schedule;
+    if leftover.is_final && *schedule == Schedule::At(leftover.since) {
+        leftover.since = leftover
+            .since
+            .max(env.clock_steady_since + window)
+            .min(env.now + window);
+        *schedule = Schedule::At(leftover.since);
+    } else {
+        leftover.since = leftover.since.min(env.now);
+    }
+}
+
+pub fn set_back(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    setback: &Setback,
+) -> Result<Then> {
+    let leftover = of(&job.intent)?;
+    let (origin, since, replaying) = (
+        leftover.origin.clone(),
+        leftover.since,
+        leftover.found.is_none(),
+    );
+    job::annotate(
+        tx,
+        env,
+        &origin,
+        true,
+        format!("clean-up: {}", setback.error),
+    )?;
+    let then = job.persist(env, setback.class);
+    if env.now >= since + env.policy(&job.intent.site).park_after {
+        job.intent.progress.schedule = Schedule::Parked;
+    }
+    let stuck = match (replaying, setback.verdict) {
+        (true, Verdict::Fail) => false,
+        (true, Verdict::GiveUp) => true,
+        _ => job.intent.progress.schedule == Schedule::Parked,
+    };
+    if stuck {
+        let id = job.intent.id;
+        if let Some(operation) = job.operation() {
+            operation.leftover = Some(id);
+        }
+        forget_asset(tx, job)?;
+        job.end(
+            tx,
+            env,
+            Ending::failed(format!(
+                "{}; clean-up goes on as leftover {id}",
+                setback.error
+            )),
+        )?;
+    }
+    Ok(then)
+}
+
+/// A disk destroyed while it was being created keeps its record for as long as the destroy is pending.
+fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
+    match job
+        .intent
+        .asset
+        .as_ref()
+        .map(|at| lookup::asset(tx, at))
+        .transpose()?
+        .flatten()
+    {
+        Some(asset) => tx.delete::<Asset>(&asset.key()),
+        None => Ok(()),
+    }
+}
+
+fn close(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &str) -> Result<Then> {
+    let origin = of(&job.intent)?.origin.clone();
+    job::annotate(tx, env, &origin, false, format!("leftover closed: {why}"))?;
+    forget_asset(tx, job)?;
+    job.end(tx, env, Ending::finished(why))?;
+    Ok(Then::Close)
+}
+
+/// The leftover that a repair names.
+fn subject(tx: &impl Read, operation: &mut Operation, id: IntentId) -> Result<Job> {
+    let Some(intent) = tx
+        .get::<Intent>(&id.to_string())?
+        .filter(|intent| intent.leftover().is_some())
+    else {
+        refuse!(
+            Reason::NotFound,
+            "there is no leftover {id}; it may have settled, and `diskward leftover list` shows the rest"
+        );
+    };
+    let leftover = of(&intent)?;
+    operation.site = Some(intent.site.clone());
+    operation.asset = intent.asset.clone();
+    operation.leftover = Some(id);
+    operation.csi_name = Some(leftover.order.csi_name.clone());
+    operation.backend_id = leftover.found.as_ref().map(|found| found.id.clone());
+    Job::load(tx, intent)
+}
+
+pub fn retry(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    let since = of(&job.intent)?.since;
+    if since > env.now {
+        refuse!(
+            Reason::WrongState,
+            "leftover {id} waits until {since} for a stalled create to land, and an earlier check could miss it"
+        );
+    }
+    job.intent.progress.schedule = Schedule::Now;
+    job.hand_back(tx, Then::Continue)?;
+    Ok(Start::Done(Ending::finished(
+        "the leftover will be tried again now",
+    )))
+}
+
+/// An operator has found what the create made.
+pub fn settle(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+    made: &BackendId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    job.check_idle()?;
+    let object = object(&job.intent, made.clone())?;
+    match &of(&job.intent)?.found {
+        Some(known) if known.id != *made => {
+            refuse!(
+                Reason::VolumeMismatch,
+                "the plugin says that leftover {id} made {}, not {made}",
+                known.id
+            )
+        }
+        Some(_) => job.intent.progress.schedule = Schedule::Now,
+        None => match claims::doom(tx, &object, id)? {
+            Doom::Granted => found(env, &mut job, made.clone()),
+            Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+            Doom::Never(why) => refuse!(
+                Reason::VolumeTaken,
+                "{why}, so it is not deleted as clean-up; `diskward leftover dismiss {id}` closes the leftover"
+            ),
+        },
+    }
+    operation.backend_id = Some(made.clone());
+    if job.operation().is_none() {
+        return Ok(Start::Follow(Box::new(job)));
+    }
+    job.hand_back(tx, Then::Continue)?;
+    Ok(Start::Done(Ending::finished(format!(
+        "{object} is being deleted"
+    ))))
+}
+
+/// An operator accepts a possible leak.
+pub fn dismiss(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    job.check_idle()?;
+    if let Some(found) = of(&job.intent)?.found.clone() {
+        claims::set(tx, &object(&job.intent, found.id)?, Standing::Released)?;
+    }
+    let why = format!("dismissed by operation {}", operation.key);
+    job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;
+    let then = close(tx, env, &mut job, &why)?;
+    job.hand_back(tx, then)?;
+    Ok(Start::Done(Ending::finished(
+        "whatever the create made is left in the plugin",
+    )))
+}

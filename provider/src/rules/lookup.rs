@@ -1,0 +1,150 @@
+//! Finding records, with the refusal to give when they are not there.
+
+use super::Env;
+use crate::model::{
+    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error, Intent,
+    KEY, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason, Result, Text,
+    Volume, refuse,
+};
+
+pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
+    match tx.get(&key.key())? {
+        Some(operation) => Ok(operation),
+        None => refuse!(
+            Reason::NotFound,
+            "there is no operation {key}; `diskward op list` shows those on record"
+        ),
+    }
+}
+
+pub fn named(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Asset> {
+    match tx.get(&Asset::key_of(kind, name))? {
+        Some(asset) => Ok(asset),
+        None => refuse!(
+            Reason::NotFound,
+            "there is no {kind} {name}; `diskward {kind} list` shows those on record"
+        ),
+    }
+}
+
+/// The named asset, if the caller may touch it.
+pub fn owned(tx: &impl Read, caller: &Caller, kind: AssetKind, name: &AssetName) -> Result<Asset> {
+    let asset = named(tx, kind, name)?;
+    if *caller == Caller::Operator || caller.framework() == asset.framework() {
+        return Ok(asset);
+    }
+    match asset.framework() {
+        Some(owner) => refuse!(
+            Reason::Forbidden,
+            "{} belongs to framework {owner}",
+            asset.at
+        ),
+        None => refuse!(
+            Reason::Forbidden,
+            "{} belongs to no framework, so no framework may use it",
+            asset.at
+        ),
+    }
+}
+
+/// The record itself, not a later one with its name.
+pub fn asset(tx: &impl Read, at: &AssetRef) -> Result<Option<Asset>> {
+    let found: Option<Asset> = tx.get(&Asset::key_of(at.kind, &at.name))?;
+    Ok(found.filter(|asset| asset.at.id == at.id))
+}
+
+/// The asset of work that cannot outlive it.
+pub fn asset_of(tx: &impl Read, intent: &Intent) -> Result<Asset> {
+    let found = intent.asset.as_ref().map(|at| asset(tx, at)).transpose()?;
+    found
+        .flatten()
+        .ok_or_else(|| lacks(intent, "disk or snapshot"))
+}
+
+pub fn volume_of(intent: &Intent, disk: &Asset) -> Result<Volume> {
+    let id = disk
+        .backend_id
+        .clone()
+        .ok_or_else(|| lacks(intent, "volume id"))?;
+    Ok(Volume {
+        id,
+        access: disk.spec.access.clone(),
+        context: disk.context.clone(),
+    })
+}
+
+pub fn lacks(intent: &Intent, what: &str) -> Error {
+    Error::Store(Text::new(format!(
+        "the ledger is inconsistent: intent {} has no {what}",
+        intent.id
+    )))
+}
+
+/// The backend id of an asset that is ready, or else why it is not.
+pub fn ready(asset: &Asset) -> Result<&BackendId> {
+    let at = &asset.at;
+    match (asset.state, &asset.backend_id) {
+        (AssetState::Ready, Some(id)) => Ok(id),
+        (AssetState::Creating | AssetState::Ready, _) => refuse!(
+            Reason::WrongState,
+            "{at} is still being created; wait with `diskward op wait {}`",
+            asset.created_by.id
+        ),
+        (AssetState::Destroying, _) => refuse!(Reason::WrongState, "{at} is being destroyed"),
+        (AssetState::Missing, _) => {
+            refuse!(
+                Reason::WrongState,
+                "{at} is missing from plugin {}; see `diskward reconcile`",
+                asset.site
+            )
+        }
+    }
+}
+
+pub fn publications(tx: &impl Read, disk: AssetId) -> Result<Vec<Publication>> {
+    tx.all(KEY, &format!("{disk}/"))
+}
+
+/// An asset's intents, in the order that they run.
+pub fn lane(tx: &impl Read, asset: AssetId) -> Result<Vec<Intent>> {
+    tx.all(Intent::BY_LANE, &Intent::prefix(asset))
+}
+
+/// The earlier intent that this one waits for, if any.
+pub fn lane_head(tx: &impl Read, intent: &Intent) -> Result<Option<Intent>> {
+    let Some(asset) = intent.asset.as_ref().filter(|_| intent.position > 0) else {
+        return Ok(None);
+    };
+    let head: Option<Intent> = tx.first(Intent::BY_LANE, &Intent::prefix(asset.id))?;
+    Ok(head.filter(|head| head.position < intent.position))
+}
+
+/// The named plugin, or the only one.
+pub fn offer<'a>(env: &Env<'a>, name: Option<&PluginName>) -> Result<&'a Offer> {
+    let plugins = &env.catalog.plugins;
+    let only = || plugins.values().next().filter(|_| plugins.len() == 1);
+    if let Some(offer) = name.map_or_else(only, |name| plugins.get(name)) {
+        return Ok(offer);
+    }
+    let known = listed(plugins.keys());
+    match name {
+        Some(name) => refuse!(
+            Reason::InvalidArgument,
+            "there is no plugin {name}; the configuration has: {known}"
+        ),
+        None => refuse!(
+            Reason::InvalidArgument,
+            "name a profile or a plugin; the plugins are: {known}"
+        ),
+    }
+}
+
+/// Names for a message.
+pub fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let names: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if names.is_empty() {
+        "none".to_owned()
+    } else {
+        names.join(", ")
+    }
+}

@@ -1,0 +1,82 @@
+//! Joining the ledger, and the check that keeps a superseded process from writing.
+
+use std::time::Duration;
+
+use super::{Env, unmount};
+use crate::model::{
+    Boot, Error, Incarnation, Member, MemberName, MemberState, Publication, Read, Result, Time,
+    Write,
+};
+
+/// The boot time moves by more than this only when somebody sets the clock.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
+
+/// A process that has joined.
+#[derive(Clone, Debug)]
+pub struct Joined {
+    pub me: Incarnation,
+    pub clock_steady_since: Time,
+    pub rebooted: bool,
+}
+
+/// Starts a new incarnation, which orphans the work of every earlier one. If the
+/// machine has rebooted, [`remount`] must follow in the same transaction.
+pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> Result<Joined> {
+    let earlier = tx.get::<Member>(name.as_str())?;
+    let rebooted = earlier
+        .as_ref()
+        .is_some_and(|member| member.boot.id != boot.id);
+    let clock_steady_since = earlier.as_ref().map_or(Time::default(), |member| {
+        let moved = member
+            .boot
+            .at
+            .since(boot.at)
+            .max(boot.at.since(member.boot.at));
+        if !rebooted && moved > CLOCK_TOLERANCE {
+            now
+        } else {
+            member.clock_steady_since.min(now)
+        }
+    });
+    let number = earlier.map_or(1, |member| member.incarnation + 1);
+    let state = MemberState::Active;
+    tx.put(&Member {
+        name: name.clone(),
+        incarnation: number,
+        state,
+        boot: boot.clone(),
+        clock_steady_since,
+    })?;
+    Ok(Joined {
+        me: Incarnation {
+            member: name.clone(),
+            number,
+        },
+        clock_steady_since,
+        rebooted,
+    })
+}
+
+/// Withdraws every path that this node published before it rebooted, and queues the work to restore them.
+pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
+    let publications =
+        tx.all::<Publication>(Publication::BY_NODE, &format!("{}/", env.me.member))?;
+    publications
+        .into_iter()
+        .try_for_each(|publication| unmount::after_reboot(tx, env, publication))
+}
+
+pub fn is_live(tx: &impl Read, incarnation: &Incarnation) -> Result<bool> {
+    let member = tx.get::<Member>(incarnation.member.as_str())?;
+    Ok(member.is_some_and(|member| {
+        member.incarnation == incarnation.number && member.state == MemberState::Active
+    }))
+}
+
+pub fn check(tx: &impl Read, env: &Env<'_>) -> Result<()> {
+    if is_live(tx, env.me)? {
+        Ok(())
+    } else {
+        Err(Error::Fenced)
+    }
+}

@@ -1,0 +1,88 @@
+//! Every decision, free of I/O, clocks and randomness.
+//!
+//! A rule is a function of one transaction and an [`Env`]. The engine and the
+//! simulator drive the same three: [`accept()`] records a request, [`begin`] records
+//! that a call is about to be made, and [`conclude`] records how it ended.
+//!
+//! Nothing is called that `begin` has not first made durable, so after a crash an
+//! attempt is found under way and is concluded as one whose answer was lost.
+
+mod accept;
+mod adopt;
+mod backoff;
+mod cancel;
+mod claims;
+mod create;
+mod destroy;
+mod drive;
+pub mod findings;
+pub mod frameworks;
+mod job;
+mod leftover;
+mod lookup;
+pub mod members;
+mod mount;
+mod needs;
+pub mod plugins;
+mod repair;
+mod resize;
+pub mod retention;
+mod unmount;
+mod verdict;
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+pub use self::{
+    accept::{Accepted, accept, describe},
+    cancel::{cancel, retry},
+    drive::{Next, Plan, begin, conclude},
+    lookup::{asset, lane_head, named, operation, publications},
+};
+use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};
+
+/// Everything a rule knows beyond the ledger.
+pub struct Env<'a> {
+    pub now: Time,
+    /// See [`crate::model::Member::clock_steady_since`].
+    pub clock_steady_since: Time,
+    pub me: &'a Incarnation,
+    pub catalog: &'a Catalog,
+    pub host: &'a dyn Host,
+    /// Never seen before. New ids are derived from it; a new intent's id is this.
+    pub nonce: Uuid,
+    /// Uniform in `0..1`.
+    pub jitter: f64,
+}
+
+/// What the process that runs the rules can do just now.
+pub trait Host {
+    /// What the plugin says of itself, if it is up.
+    fn facts(&self, plugin: &PluginName) -> Option<Arc<Facts>>;
+
+    /// Reserves room for one call, if there is any.
+    fn admit(&self, plugin: &PluginName) -> bool;
+
+    /// Whether this member should do an intent that any member could.
+    fn proposes_me(&self, intent: &Intent) -> bool;
+}
+
+impl Env<'_> {
+    fn policy(&self, site: &Site) -> Policy {
+        self.catalog
+            .plugins
+            .get(&site.plugin)
+            .map_or_else(Policy::default, |offer| offer.policy)
+    }
+
+    /// Further ids, for a rule that needs more than the nonce.
+    fn derive_id(&self, purpose: &str) -> Uuid {
+        Uuid::new_v5(&self.nonce, purpose.as_bytes())
+    }
+
+    /// A stored past time, moved later if the clock's having been set could shorten a window.
+    fn at_the_latest(&self, past: Time) -> Time {
+        past.max(self.clock_steady_since).min(self.now)
+    }
+}

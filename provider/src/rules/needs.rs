@@ -1,0 +1,145 @@
+//! What a request needs of its plugin, checked before anything is sent.
+
+use super::{Env, lookup};
+use crate::model::{
+    AccessMode, AssetKind, Capabilities, Capability, Driver, Intent, Item, Map, NodeFacts, Order,
+    Placement, Read, Reason, Result, Side, Work, refuse,
+};
+
+/// CSI's limit for a map.
+const MAX_MAP_BYTES: usize = 4096;
+
+pub fn check_map(what: &str, map: &Map) -> Result<()> {
+    let bytes: usize = map.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if bytes > MAX_MAP_BYTES {
+        refuse!(
+            Reason::InvalidArgument,
+            "the {what} come to {bytes} bytes, and CSI allows {MAX_MAP_BYTES}"
+        );
+    }
+    if map.contains_key("") {
+        refuse!(
+            Reason::InvalidArgument,
+            "one of the {what} has no key; write KEY=VALUE"
+        );
+    }
+    Ok(())
+}
+
+/// Checks against what the plugin says now or, if it is down, what it last said.
+pub fn check_known(tx: &impl Read, env: &Env<'_>, intent: &Intent) -> Result<()> {
+    let here = intent
+        .node
+        .as_ref()
+        .is_none_or(|node| *node == env.me.member);
+    if let Some(facts) = env.host.facts(&intent.site.plugin).filter(|_| here) {
+        return check(tx, intent, &facts.capabilities, facts.node.as_ref());
+    }
+    match tx.get::<Driver>(&intent.site.to_string())? {
+        Some(driver) => check(tx, intent, &driver.capabilities, None),
+        None => Ok(()),
+    }
+}
+
+pub fn check(
+    tx: &impl Read,
+    intent: &Intent,
+    advertised: &Capabilities,
+    node: Option<&NodeFacts>,
+) -> Result<()> {
+    let site = &intent.site;
+    let has = |capability| advertised.contains(&capability);
+    let need = |capability: Capability| match has(capability) {
+        true => Ok(()),
+        false => refuse!(
+            Reason::Unsupported,
+            "plugin {site} does not advertise {capability}, which this request needs"
+        ),
+    };
+    match &intent.work {
+        Work::Create(order) => for_order(order).into_iter().try_for_each(need),
+        Work::Delete(deletion) => need(to_make(deletion.object.kind)),
+        Work::Adopt { .. } => need(Capability::ControllerService),
+        Work::Modify { .. } => need(Capability::ModifyVolume),
+        Work::Mount(_) => {
+            need(Capability::NodeService)?;
+            let disk = lookup::asset_of(tx, intent)?;
+            match node {
+                Some(node) if !reaches(&node.topology, &disk.topology) => refuse!(
+                    Reason::WrongState,
+                    "{} can be reached from {:?}, but this node is in {:?}",
+                    disk.at,
+                    disk.topology,
+                    node.topology
+                ),
+                Some(_) | None => Ok(()),
+            }
+        }
+        Work::Expand {
+            on: Side::Controller,
+            ..
+        } if has(Capability::ExpandVolume) => {
+            let disk = lookup::asset_of(tx, intent)?;
+            let publications = lookup::publications(tx, disk.at.id)?;
+            // Only a publish ahead in the lane, or done, has put the volume on a node.
+            let holders: Vec<_> = (publications.iter().flat_map(|p| p.active()))
+                .filter(|(_, hold)| hold.since <= intent.created_at)
+                .map(|(holder, _)| holder)
+                .collect();
+            if !has(Capability::OnlineExpansion) && !holders.is_empty() {
+                refuse!(
+                    Reason::Held,
+                    "plugin {site} does not advertise ONLINE expansion, and {} is held by {}; unpublish it first",
+                    disk.at,
+                    lookup::listed(holders)
+                );
+            }
+            Ok(())
+        }
+        Work::Expand { .. } if has(Capability::NodeExpandVolume) => Ok(()),
+        Work::Expand { .. } => need(Capability::ExpandVolume),
+        Work::Settle(_) | Work::Unmount { .. } => Ok(()),
+    }
+}
+
+fn to_make(kind: AssetKind) -> Capability {
+    match kind {
+        AssetKind::Disk => Capability::CreateDeleteVolume,
+        AssetKind::Snapshot => Capability::CreateDeleteSnapshot,
+    }
+}
+
+fn for_order(order: &Order) -> Vec<Capability> {
+    let mut needs = vec![to_make(order.kind())];
+    if let Item::Volume {
+        access,
+        placement,
+        source,
+        ..
+    } = &order.item
+    {
+        needs.extend(source.as_ref().map(|source| match source.asset.kind {
+            AssetKind::Disk => Capability::CloneVolume,
+            AssetKind::Snapshot => Capability::CreateDeleteSnapshot,
+        }));
+        if matches!(placement, Placement::Within(_)) {
+            needs.push(Capability::VolumeAccessibilityConstraints);
+        }
+        if matches!(
+            access.mode,
+            AccessMode::SingleNodeSingleWriter | AccessMode::SingleNodeMultiWriter
+        ) {
+            needs.push(Capability::SingleNodeMultiWriter);
+        }
+    }
+    needs
+}
+
+/// Whether a node lies within one of a volume's topologies. Keys ignore case.
+fn reaches(node: &Map, volume: &[Map]) -> bool {
+    let has = |(key, value): (&String, &String)| {
+        node.iter()
+            .any(|(k, v)| k.eq_ignore_ascii_case(key) && v == value)
+    };
+    volume.is_empty() || node.is_empty() || volume.iter().any(|topology| topology.iter().all(has))
+}

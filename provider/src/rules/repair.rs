@@ -1,0 +1,142 @@
+//! An operator's repairs to disks and to volumes that no disk holds.
+
+use super::{
+    Env,
+    accept::Start,
+    claims,
+    job::{self, Ending, Job, Then},
+    lookup,
+};
+use crate::model::{
+    Asset, AssetState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason,
+    Record, Result, Standing, Untracked, Work, Write, refuse,
+};
+
+pub fn protect(tx: &mut impl Write, mut disk: Asset, protected: bool) -> Result<Start> {
+    if disk.state != AssetState::Missing {
+        lookup::ready(&disk)?;
+    }
+    disk.protected = protected;
+    tx.put(&disk)?;
+    Ok(Start::Done(Ending::FINISHED))
+}
+
+/// Drops the record and leaves the volume. It is also the way out of a destroy
+/// that cannot finish, or that a restored backup has brought back.
+pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start> {
+    let at = &asset.at;
+    if asset.state == AssetState::Creating {
+        refuse!(
+            Reason::WrongState,
+            "{at} is still being created; `diskward op cancel {}` stops that",
+            asset.created_by.id
+        );
+    }
+    let publications = lookup::publications(tx, at.id)?;
+    if !publications.is_empty() {
+        let holders = lookup::listed(
+            publications
+                .iter()
+                .flat_map(|publication| publication.holds.keys()),
+        );
+        refuse!(
+            Reason::Held,
+            "{at} is held by {holders}; unpublish it first, with --force if need be"
+        );
+    }
+    for intent in lookup::lane(tx, at.id)? {
+        if intent.leftover().is_some() {
+            refuse!(
+                Reason::WrongState,
+                "{at} was never finished; `diskward leftover dismiss {}` drops it",
+                intent.id
+            );
+        }
+        let mut job = Job::load(tx, intent)?;
+        job.check_idle()?;
+        job.end(tx, env, Ending::failed(format!("an operator forgot {at}")))?;
+        job.hand_back(tx, Then::Close)?;
+    }
+    if let Some(object) = asset.object() {
+        claims::put(tx, &object, Standing::Released, true)?;
+    }
+    tx.delete::<Asset>(&asset.key())?;
+    job::annotate(
+        tx,
+        env,
+        &asset.created_by,
+        false,
+        format!("{at} was forgotten"),
+    )?;
+    Ok(Start::Done(Ending::finished(format!(
+        "the {} was left in the plugin",
+        at.kind.backend_noun()
+    ))))
+}
+
+fn unclaimed(
+    tx: &impl Read,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    untracked: &Untracked,
+) -> Result<Object> {
+    let site = lookup::offer(env, untracked.plugin.as_ref())?.site.clone();
+    operation.site = Some(site.clone());
+    operation.backend_id = Some(untracked.id.clone());
+    let object = Object {
+        site,
+        kind: untracked.kind,
+        id: untracked.id.clone(),
+    };
+    claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    Ok(object)
+}
+
+pub fn delete_untracked(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    untracked: &Untracked,
+) -> Result<Start> {
+    let object = unclaimed(tx, env, operation, untracked)?;
+    let difference = tx
+        .get::<Finding>(&object.key())?
+        .map(|finding| finding.difference);
+    if !matches!(
+        difference,
+        Some(Difference::Untracked { .. } | Difference::Undeleted)
+    ) {
+        tx.each(Intent::BY_UNSETTLED, &Object::prefix(&object.site, object.kind), |intent: Intent| {
+            match (&intent.work, &intent.operation) {
+                (Work::Create(_), Some(key)) => refuse!(
+                    Reason::InUse,
+                    "{object} may be what operation {key} is creating; let that settle, and run `diskward reconcile` again"
+                ),
+                _ => Ok(()),
+            }
+        })?;
+    }
+    let job = Job::new(
+        env,
+        object.site.clone(),
+        Work::Delete(Deletion {
+            object: object.clone(),
+            stall: None,
+        }),
+    );
+    claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
+    Ok(job.into())
+}
+
+pub fn ignore_untracked(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    untracked: &Untracked,
+) -> Result<Start> {
+    let object = unclaimed(tx, env, operation, untracked)?;
+    claims::put(tx, &object, Standing::Ignored, true)?;
+    Ok(Start::Done(Ending::finished(format!(
+        "{object} will not be reported again"
+    ))))
+}

@@ -1,0 +1,190 @@
+//! Expanding and modifying disks.
+
+use super::{
+    Env,
+    accept::Start,
+    job::{Ending, Job, Then},
+    lookup, mount, needs,
+};
+use crate::model::{
+    Asset, Call, Capability, Facts, Finding, Intent, Map, Mark, Publication, Read, Reason, Result,
+    Side, Size, Slot, Step, Volume, Work, Write, refuse,
+};
+
+pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result<Start> {
+    lookup::ready(disk)?;
+    match disk.size {
+        Some(now) if size < now => refuse!(
+            Reason::InvalidArgument,
+            "{} holds {now}, and cannot shrink to {size}",
+            disk.at
+        ),
+        Some(now) if size == now && !disk.node_expansion_due => {
+            return Ok(Start::Done(Ending::finished(format!(
+                "{} already holds {size}",
+                disk.at
+            ))));
+        }
+        Some(_) | None => {}
+    }
+    let on = if disk.size == Some(size) {
+        Side::Node
+    } else {
+        Side::Controller
+    };
+    let mut job = Job::queued(tx, env, disk, Work::Expand { size, on })?;
+    // The node's part must run where the disk is mounted; this node is preferred.
+    let publications = lookup::publications(tx, disk.at.id)?;
+    if let Some(publication) = publications
+        .into_iter()
+        .max_by_key(|p| p.node == env.me.member)
+    {
+        job.intent.node = Some(publication.node);
+    }
+    Ok(job.into())
+}
+
+pub fn modify(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> Result<Start> {
+    lookup::ready(disk)?;
+    if parameters.is_empty() {
+        refuse!(
+            Reason::InvalidArgument,
+            "give at least one parameter to change"
+        );
+    }
+    needs::check_map("parameters", parameters)?;
+    Ok(Job::queued(
+        tx,
+        env,
+        disk,
+        Work::Modify {
+            parameters: parameters.clone(),
+        },
+    )?
+    .into())
+}
+
+/// A target that is mounted on the intent's node, and writable if any is.
+fn mounted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
+    Ok(mount::publication(tx, intent)?.and_then(|publication| {
+        let up = publication
+            .targets
+            .iter()
+            .filter(|(_, target)| target.mark == Mark::Up);
+        let slot = *up.min_by_key(|(_, target)| target.read_only)?.0;
+        Some((publication, slot))
+    }))
+}
+
+/// With nothing mounted, the node's part is left to the next publish.
+pub fn deferred(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    if !matches!(job.intent.work, Work::Expand { on: Side::Node, .. })
+        || mounted(tx, &job.intent)?.is_some()
+    {
+        return Ok(None);
+    }
+    job.end(
+        tx,
+        env,
+        Ending::finished(
+            "the volume has grown, and the node will follow when the disk is next published",
+        ),
+    )?;
+    Ok(Some(Then::Close))
+}
+
+pub fn expand_call(
+    tx: &impl Read,
+    intent: &Intent,
+    facts: &Facts,
+    size: Size,
+    on: Side,
+) -> Result<(Step, Call)> {
+    let disk = lookup::asset_of(tx, intent)?;
+    let volume = lookup::volume_of(intent, &disk)?;
+    // An expansion ahead in the lane may have gone further.
+    let size = disk.size.map_or(size, |now| now.max(size));
+    if on == Side::Controller && facts.has(Capability::ExpandVolume) {
+        return Ok((Step::Expand, Call::Expand { volume, size }));
+    }
+    match mounted(tx, intent)? {
+        Some((publication, slot)) => Ok(node_call(&publication, slot, volume, size)),
+        None => refuse!(
+            Reason::WrongState,
+            "plugin {} expands only a published disk; publish {} first",
+            intent.site,
+            disk.at
+        ),
+    }
+}
+
+pub fn node_call(
+    publication: &Publication,
+    slot: Slot,
+    volume: Volume,
+    size: Size,
+) -> (Step, Call) {
+    let (staging, target) = (publication.staged_at(), publication.target_path(slot));
+    (
+        Step::NodeExpand,
+        Call::NodeExpand {
+            volume,
+            size,
+            staging,
+            target,
+        },
+    )
+}
+
+/// The size is recorded even if the operation has meanwhile been cancelled.
+pub fn expanded(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    step: Step,
+    reported: Option<Size>,
+    node_too: bool,
+) -> Result<Then> {
+    let mut disk = lookup::asset_of(tx, &job.intent)?;
+    let node_can = env
+        .host
+        .facts(&disk.site.plugin)
+        .is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
+    disk.node_expansion_due =
+        step == Step::Expand && node_can && (node_too || disk.node_expansion_due);
+    job.next_step();
+    let Work::Expand { size: asked, on } = &mut job.intent.work else {
+        // This was the last step of a publish.
+        tx.put(&disk)?;
+        return Ok(Then::Continue);
+    };
+    // A node reports its file system, which is a little smaller than the volume.
+    let size = reported.filter(|_| step == Step::Expand).unwrap_or(*asked);
+    disk.size = disk.size.max(Some(size));
+    disk.changed_at = env.now;
+    tx.put(&disk)?;
+    if let Some(object) = disk.object() {
+        tx.delete::<Finding>(&object.key())?;
+    }
+    if size < *asked {
+        let ending = Ending::failed(format!(
+            "the plugin answered OK, but the volume holds {size} and not {asked}"
+        ));
+        job.end(tx, env, ending)?;
+        return Ok(Then::Close);
+    }
+    if disk.node_expansion_due {
+        *on = Side::Node;
+        return Ok(Then::Continue);
+    }
+    job.finish(tx, env)
+}
+
+pub fn modified(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
+    if let Work::Modify { parameters } = &job.intent.work {
+        let mut disk = lookup::asset_of(tx, &job.intent)?;
+        disk.mutable_parameters.extend(parameters.clone());
+        tx.put(&disk)?;
+    }
+    job.finish(tx, env)
+}
