@@ -10,8 +10,26 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out_dir.join("diskward.bin"), descriptors.encode_to_vec())?;
 
-    tonic_prost_build::configure()
+    // The messages are also the CLI's JSON, with times and states written for people.
+    let mut builder = tonic_prost_build::configure()
         .btree_map(".")
-        .compile_fds(descriptors)?;
+        .type_attribute(".", "#[derive(serde::Serialize)]")
+        .enum_attribute(".", "#[non_exhaustive]")
+        .enum_attribute(".", r#"#[serde(rename_all = "snake_case")]"#);
+    for message in descriptors.file.iter().flat_map(|file| &file.message_type) {
+        for field in &message.field {
+            let writer = match field.type_name() {
+                ".google.protobuf.Timestamp" => "json::time",
+                ".diskward.v1.OperationState" => "json::word::<OperationState, _>",
+                ".diskward.v1.AssetState" => "json::word::<AssetState, _>",
+                _ => continue,
+            };
+            builder = builder.field_attribute(
+                format!(".diskward.v1.{}.{}", message.name(), field.name()),
+                format!(r#"#[serde(serialize_with = "{writer}")]"#),
+            );
+        }
+    }
+    builder.compile_fds(descriptors)?;
     Ok(())
 }

@@ -1,5 +1,8 @@
 //! diskward hosts CSI storage plugins on machines without Kubernetes.
 
+#[doc(hidden)]
+pub mod cli;
+pub mod client;
 pub mod config;
 pub mod model;
 pub mod proto;

@@ -1,6 +1,11 @@
 //! The messages and gRPC stubs of the `diskward.v1` API.
+//!
+//! Any release may add fields to a message and variants to an enum. So that this breaks nobody,
+//! build messages with `..Default::default()` and take them apart with `..`.
 
 #![allow(clippy::large_enum_variant, reason = "generated")]
+
+mod json;
 
 tonic::include_proto!("diskward.v1");
 

@@ -1,0 +1,128 @@
+//! The file that `apply` reads.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    cli::{disk, output::optional},
+    config::{
+        Error,
+        file::{Document, Value},
+    },
+    model::{AssetName, PluginName, ProfileName, Size},
+    proto::{CreateDisk, create_disk::Source},
+};
+
+const KEYS: &[&str] = &[
+    "size",
+    "profile",
+    "plugin",
+    "parameters",
+    "block",
+    "from_snapshot",
+    "from_disk",
+];
+
+/// One `[disks.NAME]` table.
+pub struct Entry<'a> {
+    pub create: CreateDisk,
+    /// The index of the entry that this one clones.
+    pub source: Option<usize>,
+    /// How many clones of clones lead here. An entry is created after all shallower ones.
+    pub depth: usize,
+    /// Where it was written, for errors.
+    pub place: Value<'a>,
+}
+
+pub fn read(document: &Document) -> Result<Vec<Entry<'_>>, Error> {
+    let disks = document
+        .table(&["disks"])?
+        .get("disks", Value::entries::<AssetName>)?;
+    let mut entries = Vec::new();
+    for (name, place) in disks.unwrap_or_default() {
+        entries.push(Entry {
+            create: create(&name, &place)?,
+            source: None,
+            depth: 0,
+            place,
+        });
+    }
+    let indices: BTreeMap<_, _> = entries
+        .iter()
+        .map(|e| e.create.name.clone())
+        .zip(0..)
+        .collect();
+    for entry in &mut entries {
+        if let Some(Source::FromDisk(name)) = &entry.create.source {
+            entry.source = indices.get(name).copied();
+        }
+    }
+    for index in 0..entries.len() {
+        let sources = std::iter::successors(entries[index].source, |at| entries[*at].source);
+        let depth = sources.take(entries.len()).count();
+        if depth == entries.len() {
+            let problem = "from_disk leads round in a circle; clone a disk that can exist first";
+            return Err(entries[index].place.error(problem));
+        }
+        entries[index].depth = depth;
+    }
+    Ok(entries)
+}
+
+fn create(name: &AssetName, value: &Value<'_>) -> Result<CreateDisk, Error> {
+    let table = value.table(KEYS)?;
+    let size = table.get("size", Value::size)?;
+    let from_snapshot = table.get("from_snapshot", Value::parse)?;
+    let from_disk = table.get("from_disk", Value::parse)?;
+    if from_snapshot.is_some() && from_disk.is_some() {
+        return Err(table.error("from_disk", "give from_snapshot or from_disk, not both"));
+    }
+    let source = disk::source(from_snapshot, from_disk);
+    if size.is_none() && source.is_none() {
+        return Err(table.error("size", "it has no size; add a line like size = \"10GiB\""));
+    }
+    Ok(CreateDisk {
+        name: name.to_string(),
+        size_bytes: size.map_or(0, Size::bytes),
+        profile: optional(&table.get("profile", Value::parse::<ProfileName>)?),
+        plugin: optional(&table.get("plugin", Value::parse::<PluginName>)?),
+        parameters: table
+            .get("parameters", Value::parameters)?
+            .unwrap_or_default(),
+        block: table.get("block", Value::boolean)?.unwrap_or_default(),
+        source,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn depths(text: &str) -> Result<Vec<usize>, String> {
+        let document = Document::decode("f.toml".as_ref(), text.as_bytes()).unwrap();
+        let entries = read(&document).map_err(|error| error.to_string())?;
+        Ok(entries.iter().map(|entry| entry.depth).collect())
+    }
+
+    #[test]
+    fn a_clone_comes_after_its_source_wherever_it_is_written() {
+        let text = "[disks]\nc.from_disk = 'b'\nb.from_disk = 'a'\na.from_disk = 'elsewhere'";
+        assert_eq!(depths(text).unwrap(), [2, 1, 0]);
+    }
+
+    #[test]
+    fn a_bad_entry_is_refused_with_its_line_and_cause() {
+        for (entry, cause) in [
+            ("b.size = 10", "no unit"),
+            ("b.sise = '1GiB'", "unknown key"),
+            ("b.block = true", "no size"),
+            ("b.from_disk = 'b'", "circle"),
+            ("b = { from_disk = 'a', from_snapshot = 's' }", "not both"),
+        ] {
+            let message = depths(&format!("[disks]\na.size = '1GiB'\n{entry}")).unwrap_err();
+            assert!(
+                message.contains("line 3") && message.contains(cause),
+                "{message}"
+            );
+        }
+    }
+}

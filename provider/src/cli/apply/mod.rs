@@ -1,0 +1,183 @@
+//! `diskward apply`: checks every entry of a file, then creates the disks that are absent.
+
+mod file;
+mod step;
+
+use std::{collections::BTreeMap, num::NonZeroUsize, path::PathBuf};
+
+use tokio::task::JoinSet;
+
+use self::{
+    file::Entry,
+    step::{Row, Step, Verdict},
+};
+use super::{
+    Context, Exit, Failure, Outcome,
+    args::AsLeader,
+    output::{self, optional, word},
+    submit::{self, Wait},
+};
+use crate::{client::Client, config::file::Document};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// TOML with one table for each disk, under `disks`
+    file: PathBuf,
+    /// Check the file and say what would be created, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How many disks to work on at once
+    #[arg(long, short, default_value = "32", value_name = "N")]
+    jobs: NonZeroUsize,
+    /// Return as soon as every create is accepted
+    #[arg(long)]
+    no_wait: bool,
+    #[command(flatten)]
+    wait: Wait,
+    #[command(flatten)]
+    leader: AsLeader,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let document = Document::read(&self.file)?;
+        let entries = file::read(&document)?;
+        let client = context.client()?;
+        let deadline = self.wait.deadline();
+        let mut rows = self.compare(&client, &entries).await?;
+        if !self.dry_run {
+            tokio::select! {
+                created = self.create(&client, &entries, &mut rows) => created?,
+                () = submit::stop(deadline) => {}
+            }
+        }
+        context.show(&rows, |rows| self.describe(rows))?;
+        let any = |verdict| rows.iter().any(|row| row.result == verdict);
+        let unsettled = any(Verdict::Absent) || any(Verdict::Pending) && !self.no_wait;
+        if unsettled && !self.dry_run {
+            output::note(
+                "accepted creates go on; run the same command to follow them and start the rest",
+            );
+        }
+        Ok(if any(Verdict::Failed) || any(Verdict::Differs) {
+            Exit::Failed
+        } else if unsettled && !self.dry_run {
+            Exit::Unsettled
+        } else {
+            Exit::Done
+        })
+    }
+
+    /// One row for each entry, or every reason why the file cannot be applied.
+    async fn compare(&self, client: &Client, entries: &[Entry<'_>]) -> Result<Vec<Row>, Failure> {
+        let mut steps = entries.iter().enumerate().map(|(index, entry)| {
+            let compared = self.step(client, entry).compare(entry.source.is_some());
+            async move { (index, compared.await) }
+        });
+        let (mut rows, mut problems) = (BTreeMap::new(), BTreeMap::new());
+        let mut running = JoinSet::new();
+        while let Some((index, compared)) = self.next(&mut running, &mut steps).await? {
+            match compared {
+                Ok(row) => drop(rows.insert(index, row)),
+                Err(error) if matches!(error.code(), "invalid_argument" | "not_found") => {
+                    problems.insert(index, entries[index].place.error(error).to_string());
+                }
+                Err(error) => {
+                    let mut failure = Failure::from(error);
+                    failure.message = entries[index].place.error(&failure.message).to_string();
+                    return Err(failure);
+                }
+            }
+        }
+        if problems.is_empty() {
+            return Ok(rows.into_values().collect());
+        }
+        let problems = output::phrase(problems.into_values(), "\n");
+        Err(Failure::usage(format!("{problems}\nNothing was created.")))
+    }
+
+    /// Keeps `rows` true at every moment, because waiting may be cut short.
+    async fn create(
+        &self,
+        client: &Client,
+        entries: &[Entry<'_>],
+        rows: &mut [Row],
+    ) -> Result<(), Failure> {
+        let mut waves = BTreeMap::<_, Vec<_>>::new();
+        for (index, (entry, row)) in entries.iter().zip(&*rows).enumerate() {
+            if matches!(row.result, Verdict::Absent | Verdict::Pending) {
+                waves.entry(entry.depth).or_default().push(index);
+            }
+        }
+        let bar = output::live_line("creating {wide_bar} {pos}/{len} {elapsed}");
+        bar.set_length(waves.values().map(|wave| wave.len() as u64).sum());
+        bar.enable_steady_tick(submit::REDRAW);
+        while let Some((_, wave)) = waves.pop_first() {
+            // Clones need their sources ready, even with --no-wait.
+            let wait = !self.no_wait || !waves.is_empty();
+            let mut wave = wave.into_iter();
+            let mut running = JoinSet::new();
+            loop {
+                let mut steps = wave.by_ref().map(|index| {
+                    rows[index].result = Verdict::Pending;
+                    let created = self.step(client, &entries[index]).create(wait);
+                    async move { (index, created.await) }
+                });
+                let Some((index, row)) = self.next(&mut running, &mut steps).await? else {
+                    break;
+                };
+                // The sidecar is away, and every other entry would only wait to learn the same.
+                let turned_away = row.result == Verdict::Absent;
+                rows[index] = row;
+                bar.inc(1);
+                if turned_away {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts as many `steps` as `--jobs` allows, and returns the next result.
+    async fn next<T: Send + 'static>(
+        &self,
+        running: &mut JoinSet<T>,
+        steps: &mut impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
+    ) -> Result<Option<T>, Failure> {
+        for step in steps.take(self.jobs.get() - running.len()) {
+            running.spawn(step);
+        }
+        let result = running.join_next().await.transpose();
+        result.map_err(|error| Failure::io(format!("{error}; run the same command again")))
+    }
+
+    fn step(&self, client: &Client, entry: &Entry<'_>) -> Step {
+        Step {
+            client: client.clone(),
+            leader: self.leader.leader(),
+            create: entry.create.clone(),
+        }
+    }
+
+    fn describe(&self, rows: &[Row]) -> String {
+        let result = |verdict| match verdict {
+            Verdict::Absent if self.dry_run => "to create".to_owned(),
+            verdict => word(verdict),
+        };
+        let mut counts = BTreeMap::<_, usize>::new();
+        for row in rows {
+            *counts.entry(row.result).or_default() += 1;
+        }
+        if counts.is_empty() {
+            return "The file lists no disks.".to_owned();
+        }
+        let counts = counts
+            .into_iter()
+            .map(|(verdict, count)| format!("{}: {count}", result(verdict)));
+        let cells = rows
+            .iter()
+            .map(|row| [row.name.clone(), result(row.result), optional(&row.detail)]);
+        let table = output::table(["DISK", "RESULT", "DETAIL"], cells);
+        format!("{table}\n\n{}", output::phrase(counts, ", "))
+    }
+}

@@ -1,0 +1,219 @@
+//! What `apply` does for one disk: compare it, then create it.
+
+use serde::Serialize;
+
+use crate::{
+    cli::{
+        output::{self, flag, optional, phrase},
+        submit,
+    },
+    client::{Client, Error},
+    model::{Size, Text},
+    proto::{
+        AssetState, CreateDisk, Disk, Leader, Operation, OperationState, SubmitRequest,
+        create_disk::Source, submit_request::Request,
+    },
+};
+
+/// Stands in for the size of a source that does not exist yet.
+const TRIAL_SIZE_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Created,
+    Exists,
+    /// Not there, and not submitted.
+    Absent,
+    /// Submitted, or perhaps submitted, and not yet ended.
+    Pending,
+    Differs,
+    Failed,
+}
+
+/// How one disk stands.
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    pub result: Verdict,
+    pub detail: Option<String>,
+    pub operation: Option<String>,
+}
+
+impl Row {
+    pub fn new(name: &str, result: Verdict, detail: Option<String>) -> Self {
+        Self {
+            name: name.to_owned(),
+            result,
+            detail,
+            operation: None,
+        }
+    }
+}
+
+/// The work for one disk, owned so that it can run as a task.
+pub struct Step {
+    pub client: Client,
+    pub leader: Option<Leader>,
+    pub create: CreateDisk,
+}
+
+impl Step {
+    /// Finds out, by a dry run, what creating the disk would do.
+    pub async fn compare(mut self, source_is_listed: bool) -> Result<Row, Error> {
+        let Some(disk) = self.find(&self.create.name).await? else {
+            if let Some(Source::FromDisk(source)) = &self.create.source
+                && source_is_listed
+                && self
+                    .find(source)
+                    .await?
+                    .is_none_or(|disk| disk.state() == AssetState::Creating)
+            {
+                // The source comes first; everything else about the clone can be checked now.
+                self.create.source = None;
+                self.create.size_bytes = self.create.size_bytes.max(TRIAL_SIZE_BYTES);
+                // A clone that names no plugin goes to its source's.
+                if self.create.plugin.is_empty() && self.create.profile.is_empty() {
+                    return Ok(self.row(Verdict::Absent, None));
+                }
+            }
+            self.submit(true).await?;
+            return Ok(self.row(Verdict::Absent, None));
+        };
+        let refusal = match self.submit(true).await {
+            Ok(_) => None,
+            Err(error) if error.code() == "name_taken" => Some(error.to_string()),
+            Err(error) => return Err(error),
+        };
+        // An adopted or expanded disk may match the file though it came from another request.
+        let differences = flag(refusal.is_some(), &differences(&self.create, &disk));
+        Ok(match disk.state() {
+            _ if !differences.is_empty() => self.row(Verdict::Differs, Some(differences)),
+            AssetState::Ready => self.row(Verdict::Exists, None),
+            AssetState::Creating if refusal.is_some() => self.row(Verdict::Differs, refusal),
+            AssetState::Creating => self.row(Verdict::Pending, None),
+            state => {
+                let detail = format!("the disk is {}", output::word(state));
+                self.row(Verdict::Differs, Some(detail))
+            }
+        })
+    }
+
+    /// Creates the disk, or joins the create that an earlier run began.
+    pub async fn create(self, wait: bool) -> Row {
+        let operation = match self.submit(false).await {
+            Ok(operation) if wait => self.follow(operation).await,
+            other => other,
+        };
+        let operation = match operation {
+            Ok(operation) => operation,
+            Err(error) => {
+                let verdict = match &error {
+                    Error::Unconfirmed { .. } => Verdict::Pending,
+                    _ if error.is_transient() => Verdict::Absent,
+                    _ => Verdict::Failed,
+                };
+                return self.row(verdict, Some(error.to_string()));
+            }
+        };
+        let row = match operation.state() {
+            OperationState::Finished => self.row(Verdict::Created, None),
+            OperationState::Pending => self.row(Verdict::Pending, None),
+            state => {
+                let cause = operation.message.or(operation.last_error);
+                self.row(
+                    Verdict::Failed,
+                    Some(cause.unwrap_or_else(|| output::word(state))),
+                )
+            }
+        };
+        Row {
+            operation: Some(operation.id),
+            ..row
+        }
+    }
+
+    /// Waits for the end, and speaks up if that takes long or an attempt fails.
+    async fn follow(&self, mut operation: Operation) -> Result<Operation, Error> {
+        let mut following = self.client.follow((&operation).into());
+        let mut told = None;
+        while let Some(latest) = following.next().await? {
+            let is_heartbeat = latest == operation && told.is_some();
+            operation = latest;
+            let news = (operation.last_error.clone(), operation.waiting_on.clone());
+            let told = told.get_or_insert(None);
+            if operation.state() == OperationState::Pending
+                && (is_heartbeat || operation.last_error.is_some())
+                && told.replace(news.clone()) != Some(news)
+            {
+                let progress = submit::progress(&operation);
+                output::note(Text::new(format!("{}: {progress}", self.create.name)));
+            }
+        }
+        Ok(operation)
+    }
+
+    async fn submit(&self, dry_run: bool) -> Result<Operation, Error> {
+        let request = SubmitRequest {
+            leader: self.leader.clone(),
+            dry_run,
+            request: Some(Request::CreateDisk(self.create.clone())),
+            ..SubmitRequest::default()
+        };
+        self.client.submit(request).await
+    }
+
+    async fn find(&self, name: &str) -> Result<Option<Disk>, Error> {
+        match self.client.disk(name).await {
+            Err(error) if error.code() == "not_found" => Ok(None),
+            disk => disk.map(Some),
+        }
+    }
+
+    fn row(&self, result: Verdict, detail: Option<String>) -> Row {
+        Row::new(&self.create.name, result, detail)
+    }
+}
+
+/// Where a disk is not what the file asks for.
+fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
+    let compare = |what: &str, is: String, wanted: String| {
+        let show = |value: &str| if value.is_empty() { "none" } else { value }.to_owned();
+        flag(
+            is != wanted,
+            &format!("{what} is {}, the file says {}", show(&is), show(&wanted)),
+        )
+    };
+    let size = |bytes| optional(&Size::from_bytes(bytes));
+    let source = match &wanted.source {
+        Some(Source::FromSnapshot(name) | Source::FromDisk(name)) => name.clone(),
+        None => String::new(),
+    };
+    let made_from = optional(&disk.from_snapshot.as_ref().or(disk.from_disk.as_ref()));
+    // A profile may add to the parameters and choose the form, so then only what is written counts.
+    let plain = wanted.profile.is_empty();
+    let mut parameters = disk.parameters.clone();
+    parameters.retain(|key, _| plain || wanted.parameters.contains_key(key));
+    let differences = [
+        flag(
+            wanted.size_bytes > 0,
+            &compare("size", size(disk.size_bytes), size(wanted.size_bytes)),
+        ),
+        flag(
+            !wanted.plugin.is_empty(),
+            &compare("plugin", disk.plugin.clone(), wanted.plugin.clone()),
+        ),
+        compare("profile", optional(&disk.profile), wanted.profile.clone()),
+        flag(
+            plain || wanted.block,
+            &compare("block", disk.block.to_string(), wanted.block.to_string()),
+        ),
+        compare("source", made_from, source),
+        compare(
+            "parameters",
+            output::pairs(&parameters),
+            output::pairs(&wanted.parameters),
+        ),
+    ];
+    phrase(differences, "; ")
+}

@@ -1,0 +1,126 @@
+//! Arguments that several commands take, checked before anything is sent.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use jiff::SignedDuration;
+
+use super::{Failure, output::optional};
+use crate::{
+    model::{FrameworkName, Map, PluginName},
+    proto::{AssetState, Leader, ListRequest, Named},
+};
+
+/// Acts for a framework, or for nobody.
+#[derive(clap::Args)]
+pub struct AsLeader {
+    /// Act for this framework, which then gets the status updates
+    #[arg(long, requires = "epoch", value_name = "NAME")]
+    framework: Option<FrameworkName>,
+    /// The framework leader's epoch
+    #[arg(long, requires = "framework", value_name = "N")]
+    epoch: Option<u64>,
+}
+
+impl AsLeader {
+    pub fn leader(&self) -> Option<Leader> {
+        Some(Leader {
+            framework: self.framework.as_ref()?.to_string(),
+            epoch: self.epoch?,
+        })
+    }
+}
+
+/// Always acts for a framework.
+#[derive(clap::Args)]
+pub struct Leadership {
+    /// The framework
+    #[arg(long, value_name = "NAME")]
+    framework: FrameworkName,
+    /// Its leader's epoch; a higher one replaces all lower ones
+    #[arg(long, value_name = "N")]
+    epoch: u64,
+}
+
+impl Leadership {
+    pub fn leader(&self) -> Leader {
+        Leader {
+            framework: self.framework.to_string(),
+            epoch: self.epoch,
+        }
+    }
+}
+
+/// Narrows a list of disks or snapshots.
+#[derive(clap::Args)]
+pub struct AssetFilter {
+    /// Only this plugin's
+    #[arg(long)]
+    plugin: Option<PluginName>,
+    /// Only those in this state
+    #[arg(long, ignore_case = true)]
+    state: Option<State>,
+    /// Only this framework's
+    #[arg(long, value_name = "NAME")]
+    framework: Option<FrameworkName>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum State {
+    Creating = AssetState::Creating as isize,
+    Ready = AssetState::Ready as isize,
+    Destroying = AssetState::Destroying as isize,
+    Missing = AssetState::Missing as isize,
+}
+
+impl From<AssetFilter> for ListRequest {
+    fn from(filter: AssetFilter) -> Self {
+        Self {
+            plugin: optional(&filter.plugin),
+            state: filter.state.map_or(0, |state| state as i32),
+            framework: optional(&filter.framework),
+            ..Self::default()
+        }
+    }
+}
+
+pub fn named(name: impl ToString) -> Named {
+    Named {
+        name: name.to_string(),
+    }
+}
+
+pub type Pair = (String, String);
+
+pub fn pair(text: &str) -> Result<Pair, &'static str> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err("write it as KEY=VALUE"),
+    }
+}
+
+/// Refuses a key with two values, since either could be the one that was meant.
+pub fn map(pairs: Vec<Pair>) -> Result<Map, Failure> {
+    let mut map = Map::new();
+    for (key, value) in pairs {
+        if map
+            .insert(key.clone(), value.clone())
+            .is_some_and(|earlier| earlier != value)
+        {
+            return Err(Failure::usage(format!(
+                "the key {key:?} has two values; give it once"
+            )));
+        }
+    }
+    Ok(map)
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    if text == "0" {
+        return Ok(Duration::ZERO);
+    }
+    let duration = text.parse::<SignedDuration>().ok();
+    duration
+        .and_then(|duration| duration.try_into().ok())
+        .ok_or("write a number and a unit, like 500ms, 30s, 5m or 2h")
+}

@@ -1,0 +1,100 @@
+//! How a command ends: its exit code, and the error it reports.
+
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use super::output;
+use crate::{client, config, model::Text};
+
+/// Scripts rely on these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    Unsettled = 3,
+    Unreachable = 4,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+/// `Ok` once a command has printed its result, whatever that says.
+pub type Outcome = Result<Exit, Failure>;
+
+/// Why a command has no result to print.
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    pub code: String,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(exit: Exit, code: &str, message: impl Into<String>) -> Self {
+        Self {
+            exit,
+            code: code.to_owned(),
+            message: message.into(),
+        }
+    }
+
+    pub fn usage(message: impl Into<String>) -> Self {
+        Self::new(Exit::Usage, "invalid_argument", message)
+    }
+
+    pub fn io(message: impl Into<String>) -> Self {
+        Self::new(Exit::Failed, "io", message)
+    }
+
+    pub fn report(&self, json: bool) -> Exit {
+        let lines: Vec<_> = self
+            .message
+            .lines()
+            .map(|line| Text::new(line).to_string())
+            .collect();
+        output::note(format!("error: {}", lines.join("\n")));
+        if json {
+            self.print_json();
+        }
+        self.exit
+    }
+
+    pub fn print_json(&self) {
+        // The failure is already on standard error, and the exit code stays its own.
+        // It takes one line, because it may end the stream of `watch`.
+        output::print(json!({"error": {"code": self.code, "message": self.message}})).ok();
+    }
+}
+
+impl From<config::Error> for Failure {
+    fn from(error: config::Error) -> Self {
+        Self::usage(error.to_string())
+    }
+}
+
+impl From<client::Error> for Failure {
+    fn from(error: client::Error) -> Self {
+        use client::Error;
+        let (exit, remedy) = match &error {
+            _ if error.code() == "invalid_argument" => (Exit::Usage, String::new()),
+            Error::Refused { .. } | Error::Protocol(_) | Error::Setup(_) => {
+                (Exit::Failed, String::new())
+            }
+            Error::NotNow { .. } => (Exit::Unsettled, String::new()),
+            Error::Unreachable { .. } => (
+                Exit::Unreachable,
+                "; check that `diskward serve` runs there and that you may connect to it".into(),
+            ),
+            Error::Unconfirmed { id, last } => (
+                Self::from((**last).clone()).exit,
+                format!("; run the same command with `--id {id}` to join it or start it"),
+            ),
+        };
+        Self::new(exit, error.code(), format!("{error}{remedy}"))
+    }
+}

@@ -1,0 +1,207 @@
+//! The `diskward` command. Each group of commands is a module with its arguments and a `run`.
+
+mod apply;
+mod args;
+mod config;
+mod context;
+mod disk;
+mod exit;
+mod framework;
+mod op;
+mod output;
+mod plugin;
+mod reconcile;
+mod repair;
+mod snapshot;
+mod socket;
+mod status;
+mod submit;
+
+use std::{env, process::ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
+use tokio::runtime;
+
+use self::{
+    context::Context,
+    exit::{Exit, Failure, Outcome},
+};
+
+/// The examples at the end of a command's help.
+macro_rules! example {
+    ($($line:literal),+) => { concat!("Example:" $(, "\n  diskward ", $line)+) };
+}
+use example;
+
+/// Hosts CSI storage plugins without Kubernetes, and never loses track of a volume.
+#[derive(Parser)]
+#[command(name = "diskward", version, max_term_width = 100, after_help = concat!(
+    example!("disk create data --size 10GiB"),
+    "\n\nExit codes: 0 done, 1 failed or refused, 2 bad arguments, 3 not settled, 4 unreachable",
+))]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: context::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the health of the sidecar and its plugins
+    #[command(after_help = example!("status"))]
+    Status,
+    /// Create, publish, inspect and destroy disks
+    #[command(subcommand, after_help = example!("disk create data --size 10GiB"))]
+    Disk(disk::Command),
+    /// Create, list and destroy snapshots
+    #[command(subcommand, after_help = example!("snapshot create nightly --disk data"))]
+    Snapshot(snapshot::Command),
+    /// Create the disks that a TOML file lists; never destroys
+    #[command(after_help = example!("apply disks.toml --dry-run"))]
+    Apply(apply::Args),
+    /// Inspect, wait for, cancel and retry operations
+    #[command(subcommand, after_help = example!("op list --state pending"))]
+    Op(op::Command),
+    /// Compare the plugins' volumes with the records
+    #[command(after_help = example!("reconcile"))]
+    Reconcile(reconcile::Args),
+    /// Deal with abandoned creates that may have made a volume
+    #[command(subcommand, after_help = example!("leftover list"))]
+    Leftover(repair::Leftover),
+    /// Deal with volumes that a plugin has and the records do not
+    #[command(subcommand, after_help = example!("untracked ignore vol-0a1b"))]
+    Untracked(repair::Untracked),
+    /// List, pause and resume plugins
+    #[command(subcommand, after_help = example!("plugin list"))]
+    Plugin(plugin::Command),
+    /// Show remaining capacity
+    #[command(subcommand, after_help = example!("pool list"))]
+    Pool(plugin::Pool),
+    /// Check a configuration file
+    #[command(subcommand, after_help = example!("config check diskward.toml"))]
+    Config(config::Command),
+    /// Write a consistent copy of a live SQLite ledger
+    #[command(after_help = example!("backup /var/backups/diskward.db"))]
+    Backup(status::Backup),
+    /// List and retire frameworks
+    #[command(subcommand, after_help = example!("framework list"))]
+    Framework(framework::Command),
+    /// Print a framework's status updates as they come, across sidecar restarts
+    #[command(after_help = example!("watch --framework scheduler --epoch 7 --ack --json"))]
+    Watch(framework::Watch),
+    /// Acknowledge a status update, so that it is not sent again
+    #[command(after_help = example!("ack UPDATE_ID --framework scheduler --epoch 7"))]
+    Ack(framework::Ack),
+}
+
+impl Command {
+    async fn run(self, context: &Context) -> Outcome {
+        match self {
+            Self::Status => status::run(context).await,
+            Self::Disk(command) => command.run(context).await,
+            Self::Snapshot(command) => command.run(context).await,
+            Self::Apply(command) => command.run(context).await,
+            Self::Op(command) => command.run(context).await,
+            Self::Reconcile(command) => command.run(context).await,
+            Self::Leftover(command) => command.run(context).await,
+            Self::Untracked(command) => command.run(context).await,
+            Self::Plugin(command) => command.run(context).await,
+            Self::Pool(command) => command.run(context).await,
+            Self::Config(command) => command.run(context),
+            Self::Backup(command) => command.run(context).await,
+            Self::Framework(command) => command.run(context).await,
+            Self::Watch(command) => command.run(context).await,
+            Self::Ack(command) => command.run(context).await,
+        }
+    }
+
+    fn runtime(&self) -> Result<runtime::Runtime, Failure> {
+        let mut builder = runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().build();
+        runtime.map_err(|error| Failure::io(format!("cannot start the runtime: {error}")))
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let Cli { command, options } = match parse() {
+        Ok(cli) => cli,
+        Err(error) => return reject(&error).into(),
+    };
+    let context = Context::new(options);
+    let outcome = command.runtime().and_then(|runtime| {
+        let outcome = runtime.block_on(command.run(&context));
+        // A blocked name lookup must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome
+        .unwrap_or_else(|failure| failure.report(context.json()))
+        .into()
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let matches = Cli::command().try_get_matches()?;
+    let mut cli = Cli::from_arg_matches(&matches)?;
+    // An address that was typed beats one from the environment.
+    let typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+    match (typed("socket"), typed("server")) {
+        (true, true) => {
+            let conflict = clap::error::ErrorKind::ArgumentConflict;
+            return Err(Cli::command().error(conflict, "give --socket or --server, not both"));
+        }
+        (true, false) => cli.options.server = None,
+        (false, _) => {}
+    }
+    Ok(cli)
+}
+
+/// Prints help, the version, or what is wrong with the arguments.
+fn reject(error: &clap::Error) -> Exit {
+    // With the terminal gone there is nobody left to tell.
+    error.print().ok();
+    if !error.use_stderr() {
+        return Exit::Done;
+    }
+    if env::args_os().any(|argument| argument == "--json") {
+        let text = error.to_string();
+        let cause = text
+            .trim_start_matches("error: ")
+            .lines()
+            .take_while(|line| !line.is_empty());
+        Failure::usage(cause.map(str::trim).collect::<Vec<_>>().join(" ")).print_json();
+    }
+    Exit::Usage
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            let help = command
+                .get_after_help()
+                .map(ToString::to_string)
+                .unwrap_or_default();
+            let examples: Vec<_> = help
+                .lines()
+                .filter(|l| l.starts_with("  diskward "))
+                .collect();
+            assert!(
+                !examples.is_empty(),
+                "{} has no example",
+                command.get_name()
+            );
+            for example in examples {
+                if let Err(error) = Cli::try_parse_from(example.split_whitespace()) {
+                    panic!("{example}: {error}");
+                }
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Everything that reaches the terminal. Text from outside is made safe here.
+
+use std::{
+    env,
+    fmt::Display,
+    io::{self, Write},
+    sync::LazyLock,
+};
+
+use bytesize::ByteSize;
+use comfy_table::{Attribute, Cell, ColumnConstraint, ContentArrangement, Table, presets};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+
+use super::Failure;
+use crate::model::{Map, Text};
+
+const GAP: u16 = 2;
+/// The least width in which wrapped prose can be read.
+const MIN_PROSE_WIDTH: usize = 16;
+
+/// The live lines on standard error, which notes must not run into.
+static LIVE: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Writes a line to standard output, and says whether anybody still reads it.
+pub fn deliver(text: impl Display) -> Result<bool, Failure> {
+    let mut stdout = io::stdout().lock();
+    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Failure::io(format!(
+            "cannot write to standard output: {error}"
+        ))),
+    }
+}
+
+/// Writes text that is already safe to standard output. A closed pipe is no error.
+pub fn print(text: impl Display) -> Result<(), Failure> {
+    deliver(text).map(drop)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        Self::io(format!("cannot write JSON: {error}"))
+    }
+}
+
+/// Writes text that is already safe to standard error.
+pub fn note(text: impl Display) {
+    // There is nowhere to report that standard error is closed.
+    LIVE.suspend(|| writeln!(io::stderr(), "{text}").ok());
+}
+
+/// A line on standard error that is redrawn until dropped, and hidden unless on a terminal.
+pub fn live_line(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template);
+    let bar = ProgressBar::no_length()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
+        .with_finish(ProgressFinish::AndClear);
+    LIVE.add(bar)
+}
+
+pub fn colour_allowed() -> bool {
+    env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// Aligned columns. On a narrow terminal the last column wraps, and others only if they must.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.set_header(header.map(|title| match colour_allowed() {
+        true => Cell::new(title).add_attribute(Attribute::Bold),
+        false => Cell::new(title),
+    }));
+    for row in rows {
+        table.add_row(row.map(|cell| Text::new(if cell.is_empty() { "-" } else { &cell })));
+    }
+    render(table)
+}
+
+/// Labelled values, one a line. Empty ones are left out.
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let mut table = Table::new();
+    for (label, value) in fields.into_iter().filter(|(_, value)| !value.is_empty()) {
+        table.add_row([Text::new(label), Text::new(value)]);
+    }
+    render(table)
+}
+
+fn render(mut table: Table) -> String {
+    table
+        .load_style(presets::NOTHING)
+        .set_content_arrangement(ContentArrangement::Dynamic);
+    let mut widths = table.column_max_content_widths();
+    widths.pop();
+    let room = table.width().map_or(usize::MAX, usize::from);
+    let mut room = room.saturating_sub(MIN_PROSE_WIDTH);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, GAP));
+        // Names and ids come first, and are kept whole so that they can be copied.
+        let width = widths
+            .get(index)
+            .map(|width| usize::from(width.saturating_add(GAP)));
+        if let Some(left) = width.and_then(|width| room.checked_sub(width)) {
+            column.set_constraint(ColumnConstraint::ContentWidth);
+            room = left;
+        }
+    }
+    table.trim_fmt()
+}
+
+/// The word that JSON has for a state.
+pub fn word(state: impl Serialize) -> String {
+    let value = serde_json::to_value(state).unwrap_or_default();
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+pub fn optional(value: &Option<impl ToString>) -> String {
+    value.as_ref().map(ToString::to_string).unwrap_or_default()
+}
+
+/// `word` if `condition` holds, and otherwise nothing.
+pub fn flag(condition: bool, word: &str) -> String {
+    if condition { word } else { "" }.to_owned()
+}
+
+/// The parts that are not empty, as one phrase.
+pub fn phrase(parts: impl IntoIterator<Item = String>, separator: &str) -> String {
+    let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+    parts.join(separator)
+}
+
+pub fn pairs(map: &Map) -> String {
+    phrase(
+        map.iter().map(|(key, value)| format!("{key}={value}")),
+        ", ",
+    )
+}
+
+pub fn bytes(count: u64) -> String {
+    ByteSize(count).to_string()
+}
+
+/// A disk's or snapshot's size, of which zero means unknown.
+pub fn size(count: u64) -> String {
+    flag(count > 0, &bytes(count))
+}
+
+fn instant(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
+    time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())
+}
+
+pub fn time(time: Option<prost_types::Timestamp>) -> String {
+    instant(time)
+        .map(|time| format!("{time:.0}"))
+        .unwrap_or_default()
+}
+
+/// How long ago, as `5m`.
+pub fn age(time: Option<prost_types::Timestamp>) -> String {
+    instant(time)
+        .map(|time| span(Timestamp::now().duration_since(time)))
+        .unwrap_or_default()
+}
+
+/// When, as `5m ago` or `in 2s`.
+pub fn relative(time: Option<prost_types::Timestamp>) -> String {
+    match instant(time).map(|time| time.duration_since(Timestamp::now())) {
+        Some(ahead) if ahead.is_positive() => format!("in {}", span(ahead)),
+        Some(ahead) => format!("{} ago", span(ahead.abs())),
+        None => String::new(),
+    }
+}
+
+/// Both the time and how far off it is.
+pub fn moment(at: Option<prost_types::Timestamp>) -> String {
+    flag(at.is_some(), &format!("{} ({})", time(at), relative(at)))
+}
+
+fn span(duration: SignedDuration) -> String {
+    match duration.as_secs() {
+        ..1 => format!("{}ms", duration.as_millis().max(0)),
+        seconds @ 1..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", duration.as_mins()),
+        7200..172_800 => format!("{}h", duration.as_hours()),
+        _ => format!("{}d", duration.as_hours() / 24),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_cannot_steer_the_terminal_or_forge_a_row() {
+        let text = fields([("volume", "a\x1b[2J\nb".to_owned())]);
+        assert_eq!(text, "volume  a\\u{1b}[2J\\nb");
+    }
+
+    #[test]
+    fn a_narrow_table_wraps_prose_and_keeps_ids_whole() {
+        let id = "0193f1c2-7a00-7000-8000-0123456789ab";
+        let mut table = Table::new();
+        table
+            .set_width(70)
+            .add_row([id, "pending", &"word ".repeat(30)]);
+        let text = render(table);
+        assert!(text.contains(id), "{text}");
+        assert!(text.lines().all(|line| line.len() <= 70), "{text}");
+    }
+}

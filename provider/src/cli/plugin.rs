@@ -1,0 +1,90 @@
+//! `diskward plugin` and `diskward pool`.
+
+use clap::Subcommand;
+
+use super::{
+    Context, Outcome,
+    args::named,
+    example,
+    output::{self, optional},
+    status,
+    submit::Start,
+};
+use crate::{model::PluginName, proto::submit_request::Request};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the configured plugins
+    #[command(after_help = example!("plugin list"))]
+    List,
+    /// Stop calling a plugin; its operations are accepted and wait
+    #[command(after_help = example!("plugin pause lvm"))]
+    Pause {
+        /// The plugin's name in the configuration
+        plugin: PluginName,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Call a paused plugin again
+    #[command(after_help = example!("plugin resume lvm"))]
+    Resume {
+        /// The plugin's name in the configuration
+        plugin: PluginName,
+        #[command(flatten)]
+        start: Start,
+    },
+}
+
+impl Command {
+    pub async fn run(self, context: &Context) -> Outcome {
+        match self {
+            Self::List => {
+                let plugins = status::fetch(context).await?.plugins;
+                let header = ["NAME", "STATE", "DRIVER", "VERSION", "ENDPOINT"];
+                context.list(&plugins, header, |plugin| {
+                    [
+                        plugin.name.clone(),
+                        status::plugin_state(plugin),
+                        optional(&plugin.driver),
+                        optional(&plugin.driver_version),
+                        plugin.endpoint.clone(),
+                    ]
+                })
+            }
+            Self::Pause { plugin, start } => {
+                start
+                    .run(context, Request::PausePlugin(named(plugin)))
+                    .await
+            }
+            Self::Resume { plugin, start } => {
+                start
+                    .run(context, Request::ResumePlugin(named(plugin)))
+                    .await
+            }
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Pool {
+    /// Show what each profile has left
+    #[command(after_help = example!("pool list"))]
+    List,
+}
+
+impl Pool {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let Self::List = self;
+        let pools = context.client()?.pools().await?;
+        let header = ["PROFILE", "PLUGIN", "AVAILABLE", "LARGEST DISK", "NOTE"];
+        context.list(&pools, header, |pool| {
+            [
+                optional(&pool.profile),
+                pool.plugin.clone(),
+                optional(&pool.available_bytes.map(output::bytes)),
+                optional(&pool.maximum_disk_bytes.map(output::bytes)),
+                optional(&pool.error),
+            ]
+        })
+    }
+}

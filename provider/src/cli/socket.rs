@@ -1,0 +1,94 @@
+//! Where the sidecar's socket is when nobody says.
+
+use std::{
+    env, fs, io,
+    os::unix::{fs::MetadataExt, net::UnixStream},
+    path::{Path, PathBuf},
+};
+
+use rustix::process::geteuid;
+
+use super::{Exit, Failure};
+use crate::{client::check_socket_path, config::DEFAULT_SOCKET};
+
+/// Reads `unix:///p`, `unix:/p` or a bare path.
+pub fn parse(text: &str) -> Result<PathBuf, String> {
+    let path = text
+        .strip_prefix("unix://")
+        .or(text.strip_prefix("unix:"))
+        .unwrap_or(text);
+    if path.is_empty() {
+        return Err(format!("the path is empty; give one like {DEFAULT_SOCKET}"));
+    }
+    check_socket_path(Path::new(path)).map_err(|error| error.to_string())?;
+    Ok(path.into())
+}
+
+/// The first of the usual sockets on which something listens.
+pub fn discover() -> Result<PathBuf, Failure> {
+    let system_error = match UnixStream::connect(DEFAULT_SOCKET) {
+        Ok(_) => return Ok(DEFAULT_SOCKET.into()),
+        Err(error) => error,
+    };
+    let personal = personal();
+    match check_folder(&personal).and_then(|()| UnixStream::connect(&personal)) {
+        Ok(_) => Ok(personal),
+        Err(error) => Err(Failure::new(
+            Exit::Unreachable,
+            "unreachable",
+            format!(
+                "cannot reach a sidecar; tried\n  {DEFAULT_SOCKET}: {system_error}\n  {}: {error}\n\
+                 Start one with `diskward serve --dev`, or name its socket with --socket or \
+                 DISKWARD_SOCKET",
+                personal.display()
+            ),
+        )),
+    }
+}
+
+/// Where `serve --dev` listens: short, this user's own, and the same from any directory.
+fn personal() -> PathBuf {
+    // After `su`, the variable may still name another user's folder.
+    let runtime_dir = env::var_os("XDG_RUNTIME_DIR")
+        .map(PathBuf::from)
+        .filter(|dir| {
+            dir.is_absolute() && fs::metadata(dir).is_ok_and(|dir| dir.uid() == geteuid().as_raw())
+        });
+    let folder = match runtime_dir {
+        Some(dir) => dir.join("diskward"),
+        None => env::temp_dir().join(format!("diskward-{}", geteuid().as_raw())),
+    };
+    folder.join("api.sock")
+}
+
+/// Anybody can make a folder in the temporary directory, and pose as a sidecar in it.
+fn check_folder(socket: &Path) -> io::Result<()> {
+    let folder = fs::symlink_metadata(socket.parent().unwrap_or(socket))?;
+    if folder.is_dir() && folder.uid() == geteuid().as_raw() && folder.mode() & 0o022 == 0 {
+        return Ok(());
+    }
+    Err(io::Error::other(
+        "not trusted, because its folder is not yours alone",
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_folder_that_others_can_change_is_not_trusted() {
+        let dir = tempfile::tempdir().unwrap();
+        let chmod = |mode| fs::set_permissions(dir.path(), fs::Permissions::from_mode(mode));
+        chmod(0o700).unwrap();
+        check_folder(&dir.path().join("api.sock")).unwrap();
+
+        symlink(dir.path(), dir.path().join("link")).unwrap();
+        check_folder(&dir.path().join("link/api.sock")).unwrap_err();
+
+        chmod(0o777).unwrap();
+        check_folder(&dir.path().join("api.sock")).unwrap_err();
+    }
+}

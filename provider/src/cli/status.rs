@@ -1,0 +1,165 @@
+//! `diskward status` and `diskward backup`: the sidecar as a whole.
+
+use std::{path::PathBuf, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Context, Exit, Failure, Outcome,
+    context::PATIENCE,
+    output::{self, flag, optional, phrase},
+};
+use crate::{
+    model::Text,
+    proto::{PluginStatus, Status},
+};
+
+const STARTING_POLL: Duration = Duration::from_millis(50);
+
+pub async fn run(context: &Context) -> Outcome {
+    let status = fetch(context).await?;
+    context.show(&status, describe)?;
+    if status.healthy {
+        return Ok(Exit::Done);
+    }
+    if context.json() {
+        problems(&status).for_each(|problem| output::note(Text::new(problem)));
+    }
+    Ok(Exit::Unsettled)
+}
+
+/// The status, after giving a sidecar that has only just started a moment to get ready.
+pub async fn fetch(context: &Context) -> Result<Status, Failure> {
+    let client = context.client()?;
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let status = client.status().await?;
+        let started = status.started_at.map_or(0, |time| time.seconds);
+        let uptime = jiff::Timestamp::now().as_second().abs_diff(started);
+        if status.not_ready.is_none() || uptime > PATIENCE.as_secs() || Instant::now() >= deadline {
+            return Ok(status);
+        }
+        sleep(STARTING_POLL).await;
+    }
+}
+
+pub fn plugin_state(plugin: &PluginStatus) -> String {
+    let state = if plugin.up { "up" } else { "down" };
+    phrase(
+        [state.to_owned(), flag(plugin.paused.is_some(), "paused")],
+        ", ",
+    )
+}
+
+fn describe(status: &Status) -> String {
+    let health = if status.healthy {
+        "healthy"
+    } else {
+        "unhealthy"
+    };
+    let uptime = output::age(status.started_at);
+    let sidecar = [
+        (
+            "Sidecar",
+            format!("{health}, version {}, up {uptime}", status.version),
+        ),
+        ("Member", status.member.clone()),
+        ("Ledger", status.ledger.clone()),
+    ];
+    let front_ends = status.front_ends.iter().map(|front_end| {
+        let state = if front_end.up { "up" } else { "down" };
+        (
+            front_end.name.as_str(),
+            phrase([state.to_owned(), front_end.detail.clone()], ", "),
+        )
+    });
+    let header = [
+        "PLUGIN",
+        "STATE",
+        "RESTARTS",
+        "PENDING",
+        "OLDEST",
+        "LEFTOVERS",
+        "FINDINGS",
+        "RECONCILED",
+    ];
+    let plugins = status.plugins.iter().map(|plugin| {
+        let reconciled = plugin.reconciled.as_ref();
+        [
+            plugin.name.clone(),
+            plugin_state(plugin),
+            flag(plugin.supervised, &plugin.restarts.to_string()),
+            plugin.pending.to_string(),
+            output::age(plugin.oldest_pending_at),
+            plugin.leftovers.to_string(),
+            plugin.findings.to_string(),
+            optional(
+                &reconciled
+                    .map(|round| format!("{}, {}", output::relative(round.at), round.listing)),
+            ),
+        ]
+    });
+    let sections = [
+        output::fields(sidecar.into_iter().chain(front_ends)),
+        output::table(header, plugins),
+        phrase(
+            problems(status).map(|problem| Text::new(problem).to_string()),
+            "\n",
+        ),
+    ];
+    phrase(sections, "\n\n")
+}
+
+/// Whatever needs an operator's eye, one line each.
+fn problems(status: &Status) -> impl Iterator<Item = String> {
+    let not_ready = status
+        .not_ready
+        .iter()
+        .map(|why| format!("not ready: {why}"));
+    not_ready.chain(status.plugins.iter().flat_map(|plugin| {
+        let PluginStatus { name, endpoint, .. } = plugin;
+        let down = (!plugin.up).then(|| {
+            let since = flag(
+                plugin.since.is_some(),
+                &format!(" for {}", output::age(plugin.since)),
+            );
+            format!(
+                "plugin {name} at {endpoint} is down{since}: {}",
+                optional(&plugin.error)
+            )
+        });
+        let paused = plugin.paused.as_ref().map(|why| {
+            format!("plugin {name} is paused: {why}; `diskward plugin resume {name}` resumes it")
+        });
+        let stuck = plugin
+            .stuck
+            .iter()
+            .map(move |work| format!("plugin {name}: {work}"));
+        down.into_iter().chain(paused).chain(stuck)
+    }))
+}
+
+#[derive(clap::Args)]
+pub struct Backup {
+    /// The file to create, on the sidecar's machine
+    file: PathBuf,
+}
+
+impl Backup {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let file = &self.file;
+        // The sidecar has a working directory of its own.
+        let path = std::path::absolute(file)
+            .map_err(|error| Failure::usage(format!("cannot resolve {file:?}: {error}")))?;
+        let path = path.to_str().ok_or_else(|| {
+            Failure::usage(format!("the path {path:?} is not UTF-8; choose another"))
+        })?;
+        context.show(&context.client()?.backup(path).await?, |backup| {
+            format!(
+                "wrote {} ({})",
+                Text::new(&backup.path),
+                output::bytes(backup.size_bytes)
+            )
+        })
+    }
+}

@@ -1,0 +1,344 @@
+//! What every command that starts an operation does: ask, submit, wait and report.
+
+use std::{
+    future,
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep_until};
+use uuid::Uuid;
+
+use super::{
+    Context, Exit, Failure, Outcome,
+    args::{self, AsLeader},
+    op,
+    output::{self, flag, optional, phrase},
+};
+use crate::{
+    client::{self, Client},
+    model::{OperationId, Text},
+    proto::{Operation, OperationState, SubmitRequest, submit_request::Request},
+};
+
+pub const REDRAW: Duration = Duration::from_millis(120);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Operation")]
+pub struct Start {
+    /// The operation's id; repeating a command with the same id joins it
+    #[arg(long = "id", id = "operation_id", value_name = "ID")]
+    id: Option<OperationId>,
+    /// Return as soon as the operation is accepted
+    #[arg(long)]
+    no_wait: bool,
+    #[command(flatten)]
+    wait: Wait,
+    #[command(flatten)]
+    leader: AsLeader,
+    /// Check the request and say what would happen, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// [`Start`], for a command that destroys something.
+#[derive(clap::Args)]
+pub struct Destructive {
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    pub start: Start,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Wait {
+    /// Stop waiting after this long, like 30s; the operation goes on
+    #[arg(long, value_name = "DURATION", value_parser = args::duration)]
+    timeout: Option<Duration>,
+}
+
+impl Wait {
+    pub fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.timeout?)
+    }
+}
+
+impl Destructive {
+    /// Says what would happen and asks, then runs the operation.
+    pub async fn ask_and_run(self, context: &Context, request: Request) -> Outcome {
+        if !self.yes && !self.start.dry_run {
+            let unconfirmed = |message| Failure::new(Exit::Failed, "not_confirmed", message);
+            if !io::stdin().is_terminal() {
+                return Err(unconfirmed(
+                    "this cannot be undone, and there is no terminal to ask on; pass --yes to go \
+                     ahead, or --dry-run to see what it would do",
+                ));
+            }
+            let preview = SubmitRequest {
+                dry_run: true,
+                ..self.start.submission(request.clone())
+            };
+            output::note(forecast(&context.client()?.submit(preview).await?));
+            output::note("Go ahead? [y/N]");
+            let answer = io::stdin()
+                .lines()
+                .next()
+                .and_then(Result::ok)
+                .unwrap_or_default();
+            if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+                return Err(unconfirmed("not confirmed; nothing was changed"));
+            }
+        }
+        self.start.run(context, request).await
+    }
+}
+
+impl Start {
+    pub async fn run(self, context: &Context, request: Request) -> Outcome {
+        let client = context.client()?;
+        let publishes = matches!(request, Request::PublishDisk(_));
+        let submission = self.submission(request);
+        if self.dry_run {
+            return context.show(&client.submit(submission).await?, forecast);
+        }
+        let deadline = if self.no_wait {
+            Some(Instant::now())
+        } else {
+            self.wait.deadline()
+        };
+        let mut operation = tokio::select! {
+            accepted = accept(&client, &submission, deadline) => accepted?,
+            () = interrupt() => return Err(Failure::new(Exit::Unsettled, "unconfirmed", format!(
+                "interrupted; if the operation was accepted, it goes on. Run the same command \
+                 with `--id {}` to join it or start it",
+                submission.id
+            ))),
+        };
+        if !self.no_wait {
+            operation = wait(&client, operation, deadline).await?;
+        }
+        match (operation.state(), &operation.path) {
+            (OperationState::Pending, _) if self.no_wait => {
+                // A script that captures a publish's output must never get anything but a path.
+                if publishes && !context.json() {
+                    output::note(summary(&operation));
+                    return Ok(Exit::Done);
+                }
+                context.show(&operation, summary)
+            }
+            (OperationState::Finished, None) if publishes => Err(Failure::new(
+                Exit::Failed,
+                "not_published",
+                format!(
+                    "operation {} finished, but the disk is not published there now; publish it \
+                     again under a new id",
+                    operation.id
+                ),
+            )),
+            _ => report(context, &operation),
+        }
+    }
+
+    fn submission(&self, request: Request) -> SubmitRequest {
+        let id = self
+            .id
+            .clone()
+            .unwrap_or_else(|| OperationId::generated(Uuid::now_v7()));
+        SubmitRequest {
+            id: id.to_string(),
+            leader: self.leader.leader(),
+            dry_run: self.dry_run,
+            request: Some(request),
+            ..SubmitRequest::default()
+        }
+    }
+}
+
+/// Submits. Once the sidecar may have the request, only its answer or the deadline ends this.
+async fn accept(
+    client: &Client,
+    submission: &SubmitRequest,
+    deadline: Option<Instant>,
+) -> Result<Operation, client::Error> {
+    let mut unconfirmed = None;
+    loop {
+        match client.submit(submission.clone()).await {
+            Err(error @ client::Error::Unconfirmed { .. }) => unconfirmed = Some(error),
+            Err(error) if error.is_transient() && unconfirmed.is_some() => {}
+            answer => return answer,
+        }
+        if let Some(error) =
+            unconfirmed.take_if(|_| deadline.is_some_and(|at| at <= Instant::now()))
+        {
+            return Err(error);
+        }
+    }
+}
+
+/// Follows an operation, showing what it waits for. It is still pending if waiting was cut short.
+pub async fn wait(
+    client: &Client,
+    mut operation: Operation,
+    deadline: Option<Instant>,
+) -> Result<Operation, Failure> {
+    let mut following = client.follow((&operation).into());
+    let mut stop = std::pin::pin!(stop(deadline));
+    let line = output::live_line("{spinner} {elapsed} {wide_msg}");
+    let mut redraw = tokio::time::interval(REDRAW);
+    let mut told = None;
+    while operation.state() == OperationState::Pending {
+        let news = (
+            operation.attempts.max(1),
+            operation.last_error.clone(),
+            operation.waiting_on.clone(),
+        );
+        if line.is_hidden() && told.replace(news.clone()) != Some(news) {
+            output::note(Text::new(format!(
+                "{}: {}",
+                operation.id,
+                progress(&operation)
+            )));
+        }
+        // Redrawing must not restart the wait for the next message, or its heartbeat timer.
+        let mut next = std::pin::pin!(following.next());
+        let latest = loop {
+            tokio::select! {
+                latest = &mut next => break latest?,
+                () = &mut stop => break None,
+                _ = redraw.tick(), if !line.is_hidden() => {
+                    line.set_message(Text::new(progress(&operation)).to_string());
+                    line.tick();
+                }
+            }
+        };
+        let Some(latest) = latest else { break };
+        operation = latest;
+    }
+    Ok(operation)
+}
+
+/// Completes at the deadline, or on Ctrl-C.
+pub async fn stop(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::select! {
+            () = sleep_until(deadline) => {}
+            () = interrupt() => {}
+        },
+        None => interrupt().await,
+    }
+}
+
+async fn interrupt() {
+    // Without a handler, Ctrl-C still ends the process.
+    if tokio::signal::ctrl_c().await.is_err() {
+        future::pending().await
+    }
+}
+
+/// Prints an operation that was waited for, and gives the exit code of its outcome.
+pub fn report(context: &Context, operation: &Operation) -> Outcome {
+    let exit = match operation.state() {
+        OperationState::Finished => Exit::Done,
+        OperationState::Pending | OperationState::Unspecified => Exit::Unsettled,
+        OperationState::Failed | OperationState::Cancelled | OperationState::Dropped => {
+            Exit::Failed
+        }
+    };
+    match exit {
+        Exit::Done => {}
+        Exit::Unsettled => output::note(summary(operation)),
+        _ => output::note(format!("error: {}", summary(operation))),
+    }
+    if exit == Exit::Done || context.json() {
+        context.show(operation, |operation| match &operation.path {
+            Some(path) => Text::new(path).to_string(),
+            None => summary(operation),
+        })?;
+    }
+    Ok(exit)
+}
+
+/// What an operation is about, and how it stands.
+pub fn summary(operation: &Operation) -> String {
+    let state = operation.state();
+    let details = match state {
+        OperationState::Pending => {
+            let framework = operation
+                .framework
+                .as_ref()
+                .map(|name| format!(" --framework {name}"));
+            vec![
+                progress(operation),
+                format!(
+                    "the operation goes on; follow it with `diskward op wait {}{}`",
+                    operation.id,
+                    optional(&framework)
+                ),
+            ]
+        }
+        OperationState::Finished => vec![
+            labelled("volume", &operation.volume_id),
+            labelled("snapshot", &operation.snapshot_id),
+            optional(&operation.message),
+        ],
+        _ => vec![
+            optional(&operation.message.as_ref().or(operation.last_error.as_ref())),
+            optional(&operation.leftover.as_ref().map(|id| {
+                format!("leftover {id} tracks the clean-up; see `diskward leftover list`")
+            })),
+        ],
+    };
+    let headline = format!(
+        "{}: {} (operation {})",
+        title(operation),
+        output::word(state),
+        operation.id
+    );
+    let lines = [headline].into_iter().chain(details);
+    phrase(lines.map(|line| Text::new(line).to_string()), "\n  ")
+}
+
+/// The attempt, what it waits on, the next try and the last error, as far as they are known.
+pub fn progress(operation: &Operation) -> String {
+    let next = operation.next_attempt_at;
+    let parts = [
+        flag(
+            operation.attempts > 0,
+            &format!("attempt {}", operation.attempts),
+        ),
+        labelled("waiting on", &operation.waiting_on),
+        flag(
+            next.is_some(),
+            &format!("next try {}", output::relative(next)),
+        ),
+        labelled("last error:", &operation.last_error),
+    ];
+    let text = phrase(parts, "; ");
+    if text.is_empty() {
+        "accepted".to_owned()
+    } else {
+        text
+    }
+}
+
+fn forecast(operation: &Operation) -> String {
+    let would = || format!("would {}", title(operation));
+    Text::new(operation.message.clone().unwrap_or_else(would)).to_string()
+}
+
+/// Such as `create disk data`.
+fn title(operation: &Operation) -> String {
+    phrase(
+        [
+            operation.kind.to_lowercase().replace('_', " "),
+            op::subject(operation),
+        ],
+        " ",
+    )
+}
+
+fn labelled(label: &str, value: &Option<String>) -> String {
+    optional(&value.as_ref().map(|value| format!("{label} {value}")))
+}

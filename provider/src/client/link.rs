@@ -1,0 +1,244 @@
+//! The connection to a sidecar: opening it, retrying over it, and reporting its changes.
+
+use std::{
+    fmt,
+    os::unix::net::SocketAddr,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use hyper_util::rt::TokioIo;
+use tokio::{net::UnixStream, time::Instant};
+use tokio_retry::strategy::{ExponentialBackoff, jitter};
+use tonic::{
+    Response, Status,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+
+use super::{Error, error::root_cause};
+use crate::{model::Text, proto::diskward_client::DiskwardClient};
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_BACK_OFF: Duration = Duration::from_secs(2);
+const MAX_REPLY_BYTES: usize = 256 << 20;
+/// Pings, not deadlines, notice a dead peer, because a reconciliation may rightly take minutes.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub(super) type Stub = DiskwardClient<Channel>;
+
+/// A change in the connection, as told to [`Client::on_connection`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Connection {
+    /// The sidecar answers, for the first time or again.
+    Up,
+    /// An attempt failed, and another follows. Failures that end a call are returned instead.
+    #[non_exhaustive]
+    Retrying { cause: Error, after: Duration },
+}
+
+/// A handle on one sidecar. Clones share the connection, which is opened on first use.
+#[derive(Clone)]
+pub struct Client {
+    stub: Stub,
+    address: Arc<str>,
+    patience: Duration,
+    observer: Arc<dyn Fn(&Connection) + Send + Sync>,
+    contact: Arc<Contact>,
+}
+
+#[derive(Default)]
+struct Contact {
+    /// The sidecar has answered at least once, so the address is right.
+    made: AtomicBool,
+    up: AtomicBool,
+}
+
+impl Client {
+    /// A client of the sidecar on a unix socket. Call it inside a Tokio runtime.
+    pub fn unix(socket: impl AsRef<Path>) -> Result<Self, Error> {
+        let socket = socket.as_ref().to_owned();
+        check_socket_path(&socket)?;
+        let address = socket.display().to_string();
+        let connector = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+        });
+        let endpoint = with_pings(Endpoint::from_static("http://localhost"));
+        Ok(Self::new(
+            endpoint.connect_with_connector_lazy(connector),
+            &address,
+        ))
+    }
+
+    /// A client of the sidecar at `https://host:port`, with mutual TLS. The authority's
+    /// certificate, and the caller's certificate and key, are PEM. Call it inside a Tokio runtime.
+    pub fn tls(url: &str, ca: &[u8], certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
+        let endpoint = Endpoint::from_shared(url.to_owned())
+            .ok()
+            .filter(|endpoint| endpoint.uri().scheme_str() == Some("https"))
+            .ok_or_else(|| {
+                Error::Setup(format!(
+                    "{url:?} is no server address; write https://HOST:PORT"
+                ))
+            })?;
+        let tls = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(ca))
+            .identity(Identity::from_pem(certificate, key))
+            .timeout(PING_TIMEOUT);
+        let endpoint = with_pings(endpoint).tls_config(tls).map_err(|error| {
+            Error::Setup(format!(
+                "cannot set up TLS: {}; give PEM files, and the key that matches the certificate",
+                root_cause(&error)
+            ))
+        })?;
+        Ok(Self::new(endpoint.connect_lazy(), url))
+    }
+
+    fn new(channel: Channel, address: &str) -> Self {
+        Self {
+            stub: Stub::new(channel).max_decoding_message_size(MAX_REPLY_BYTES),
+            address: Text::new(address).as_str().into(),
+            patience: DEFAULT_PATIENCE,
+            observer: Arc::new(log),
+            contact: Arc::default(),
+        }
+    }
+
+    /// How long a call is retried through "not now" and lost connections; 30 seconds unless set.
+    /// Following an operation and subscribing have no such limit.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// Tells `observer` of every change in the connection. Without one they go to `tracing`.
+    #[must_use]
+    pub fn on_connection(mut self, observer: impl Fn(&Connection) + Send + Sync + 'static) -> Self {
+        self.observer = Arc::new(observer);
+        self
+    }
+
+    /// Makes a call that is safe to repeat, retrying while patience lasts.
+    pub(super) async fn call<Request: Clone, Reply, Call>(
+        &self,
+        request: Request,
+        send: impl Fn(Stub, Request) -> Call,
+    ) -> Result<Reply, Error>
+    where
+        Call: Future<Output = Result<Response<Reply>, Status>>,
+    {
+        let mut retries = Retries::new();
+        loop {
+            match self.attempt(send(self.stub(), request.clone())).await {
+                Err(error) if self.worth_retrying(&error, &mut retries) => {
+                    self.back_off(error, &mut retries).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub(super) async fn attempt<Reply>(
+        &self,
+        call: impl Future<Output = Result<Response<Reply>, Status>>,
+    ) -> Result<Reply, Error> {
+        let result = call.await.map_err(|status| self.error(&status));
+        if !matches!(result, Err(Error::Unreachable { .. })) {
+            self.contact.made.store(true, Ordering::Relaxed);
+        }
+        if result.as_ref().is_err_and(Error::is_transient) {
+            self.contact.up.store(false, Ordering::Relaxed);
+        } else if !self.contact.up.swap(true, Ordering::Relaxed) {
+            (self.observer)(&Connection::Up);
+        }
+        result.map(Response::into_inner)
+    }
+
+    pub(super) fn worth_retrying(&self, error: &Error, retries: &mut Retries) -> bool {
+        let failing_since = retries.failing_since.get_or_insert_with(Instant::now);
+        error.is_transient() && self.has_made_contact() && failing_since.elapsed() < self.patience
+    }
+
+    pub(super) async fn back_off(&self, cause: Error, retries: &mut Retries) {
+        let ceiling = retries.delays.next().unwrap_or(MAX_BACK_OFF);
+        let mut after = ceiling / 2 + jitter(ceiling / 2);
+        if let Error::NotNow { retry_after, .. } = cause {
+            after = after.max(retry_after);
+        }
+        self.contact.up.store(false, Ordering::Relaxed);
+        (self.observer)(&Connection::Retrying { cause, after });
+        tokio::time::sleep(after).await;
+    }
+
+    pub(super) fn has_made_contact(&self) -> bool {
+        self.contact.made.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn stub(&self) -> Stub {
+        self.stub.clone()
+    }
+
+    pub(super) fn error(&self, status: &Status) -> Error {
+        Error::from_status(status, &self.address)
+    }
+
+    pub(super) fn unreachable(&self, cause: impl AsRef<str>) -> Error {
+        Error::unreachable(&self.address, cause)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.address).finish()
+    }
+}
+
+/// One run of failed attempts.
+#[derive(Debug)]
+pub(super) struct Retries {
+    delays: ExponentialBackoff,
+    failing_since: Option<Instant>,
+}
+
+impl Retries {
+    pub(super) fn new() -> Self {
+        Self {
+            // Doubles from 50 ms.
+            delays: ExponentialBackoff::from_millis(2)
+                .factor(25)
+                .max_delay(MAX_BACK_OFF),
+            failing_since: None,
+        }
+    }
+}
+
+pub(crate) fn check_socket_path(socket: &Path) -> Result<(), Error> {
+    SocketAddr::from_pathname(socket).map(drop).map_err(|_| {
+        Error::Setup(format!(
+            "the socket path {socket:?} is too long at {} bytes; a unix socket's path holds at \
+             most 107, so choose a shorter one",
+            socket.as_os_str().len()
+        ))
+    })
+}
+
+fn with_pings(endpoint: Endpoint) -> Endpoint {
+    endpoint
+        .connect_timeout(PING_TIMEOUT)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+}
+
+fn log(change: &Connection) {
+    match change {
+        Connection::Up => tracing::info!("connected to the sidecar"),
+        Connection::Retrying { cause, after } => tracing::warn!(?after, "{cause}; retrying"),
+    }
+}

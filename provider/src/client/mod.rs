@@ -1,0 +1,33 @@
+//! A client of the sidecar that outlives its restarts and hides nothing from its caller.
+//!
+//! Calls are retried through "not now" answers and lost connections, and each retry is reported
+//! to [`Client::on_connection`]. Until the sidecar has answered once, an unreachable address is an
+//! error at once, as it is probably wrong; only a [`Subscription`] keeps trying from the start.
+//!
+//! ```no_run
+//! use diskward::{client::{Client, Error}, proto::{CreateDisk, SubmitRequest, submit_request::Request}};
+//!
+//! # async fn example() -> Result<(), Error> {
+//! let client = Client::unix("/run/diskward/api.sock")?;
+//! let create = CreateDisk { name: "data".into(), size_bytes: 10 << 30, ..Default::default() };
+//! let request = SubmitRequest { request: Some(Request::CreateDisk(create)), ..Default::default() };
+//! let accepted = client.submit(request).await?;
+//! let ended = client.follow((&accepted).into()).end().await?;
+//! println!("{:?}: {:?}", ended.state(), ended.volume_id);
+//! # Ok(()) }
+//! ```
+
+mod calls;
+mod error;
+mod link;
+mod streams;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::link::check_socket_path;
+pub use self::{
+    calls::Pages,
+    error::Error,
+    link::{Client, Connection},
+    streams::{Following, Subscription},
+};
