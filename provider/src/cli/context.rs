@@ -31,15 +31,12 @@ pub struct Options {
     pub server: Option<String>,
     /// The authority that signed the server's certificate (PEM)
     #[arg(long, global = true, env = "DISKWARD_TLS_CA", value_name = "FILE")]
-    #[arg(hide_short_help = true)]
     tls_ca: Option<PathBuf>,
     /// Your certificate (PEM)
     #[arg(long, global = true, env = "DISKWARD_TLS_CERT", value_name = "FILE")]
-    #[arg(hide_short_help = true)]
     tls_cert: Option<PathBuf>,
     /// Your certificate's key (PEM)
     #[arg(long, global = true, env = "DISKWARD_TLS_KEY", value_name = "FILE")]
-    #[arg(hide_short_help = true)]
     tls_key: Option<PathBuf>,
 }
 

@@ -190,8 +190,9 @@ fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
         None => String::new(),
     };
     let made_from = optional(&disk.from_snapshot.as_ref().or(disk.from_disk.as_ref()));
-    // A profile may add to the parameters and choose the form, so then only what is written counts.
-    let plain = wanted.profile.is_empty();
+    // A profile or a source brings parameters and a form of its own, so then only what is
+    // written counts.
+    let plain = wanted.profile.is_empty() && wanted.source.is_none();
     let mut parameters = disk.parameters.clone();
     parameters.retain(|key, _| plain || wanted.parameters.contains_key(key));
     let differences = [
@@ -203,7 +204,10 @@ fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
             !wanted.plugin.is_empty(),
             &compare("plugin", disk.plugin.clone(), wanted.plugin.clone()),
         ),
-        compare("profile", optional(&disk.profile), wanted.profile.clone()),
+        flag(
+            plain || !wanted.profile.is_empty(),
+            &compare("profile", optional(&disk.profile), wanted.profile.clone()),
+        ),
         flag(
             plain || wanted.block,
             &compare("block", disk.block.to_string(), wanted.block.to_string()),
