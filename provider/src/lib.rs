@@ -4,6 +4,8 @@
 pub mod cli;
 pub mod client;
 pub mod config;
+pub mod metrics;
 pub mod model;
+pub mod plugin;
 pub mod proto;
 pub mod rules;

@@ -1,0 +1,357 @@
+//! Prometheus metrics. Every label value is a configured plugin's name or a fixed word.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    hash::Hash,
+    sync::atomic::AtomicU64,
+    time::{Duration, SystemTime},
+};
+
+use prometheus_client::{
+    encoding::{EncodeLabelSet, EncodeLabelValue, LabelValueEncoder, text},
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+use strum::{VariantArray, VariantNames};
+
+use crate::model::{Code, Failure, Method, PluginName};
+
+const FINDING_KINDS: [&str; 6] = [
+    "untracked",
+    "unsettled",
+    "missing",
+    "resized",
+    "undeleted",
+    "leftover",
+];
+const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];
+const OK: &str = "OK";
+const NOT_SENT: &str = "NOT_SENT";
+
+type Count = Gauge<u64, AtomicU64>;
+type Seconds = Gauge<f64, AtomicU64>;
+
+/// One plugin's unfinished work.
+#[derive(Clone, Debug, Default)]
+pub struct Backlog {
+    pub pending: u64,
+    pub oldest_pending: Duration,
+    pub leftovers: u64,
+    pub parked: u64,
+    /// By kind. A kind that is absent counts as zero.
+    pub findings: BTreeMap<&'static str, u64>,
+}
+
+macro_rules! labels {
+    ($($name:ident { $($field:ident: $type:ty),* })*) => {$(
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+        struct $name { $($field: $type),* }
+    )*};
+}
+
+labels! {
+    ByOutcome { kind: &'static str, state: &'static str }
+    ByReason { reason: &'static str }
+    ByPlugin { plugin: PluginName }
+    ByKind { plugin: PluginName, kind: &'static str }
+    ByListing { plugin: PluginName, listing: &'static str }
+    ByMethod { plugin: PluginName, method: &'static str }
+    ByCode { plugin: PluginName, method: &'static str, code: &'static str }
+}
+
+impl EncodeLabelValue for PluginName {
+    fn encode(&self, encoder: &mut LabelValueEncoder) -> fmt::Result {
+        EncodeLabelValue::encode(&self.as_str(), encoder)
+    }
+}
+
+fn by(plugin: &PluginName) -> ByPlugin {
+    ByPlugin {
+        plugin: plugin.clone(),
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    operations: Family<ByOutcome, Counter>,
+    not_now: Family<ByReason, Counter>,
+    commit_seconds: Histogram,
+    transactions: Counter,
+    retries: Family<ByPlugin, Counter>,
+    pending: Family<ByPlugin, Count>,
+    oldest_pending: Family<ByPlugin, Seconds>,
+    leftovers: Family<ByPlugin, Count>,
+    parked: Family<ByPlugin, Count>,
+    findings: Family<ByKind, Count>,
+    reconciliations: Family<ByListing, Counter>,
+    reconciled_at: Family<ByPlugin, Seconds>,
+    rpcs: Family<ByCode, Counter>,
+    rpc_seconds: Family<ByMethod, Histogram>,
+    up: Family<ByPlugin, Count>,
+    restarts: Family<ByPlugin, Counter>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("diskward");
+        let r = &mut registry;
+        let commits = Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
+        let calls = Family::new_with_constructor(rpc_histogram as fn() -> Histogram);
+        Self {
+            operations: family(r, "operations", "Operations that reached a state"),
+            not_now: family(r, "not_now", "Requests that were told to come back later"),
+            commit_seconds: register(
+                r,
+                "commit_duration_seconds",
+                "Time to commit to the ledger",
+                commits,
+            ),
+            transactions: register(
+                r,
+                "transactions",
+                "Changes committed; one commit holds many",
+                Counter::default(),
+            ),
+            retries: family(r, "retries", "Attempts that are to be repeated"),
+            pending: family(r, "pending_operations", "Operations that have not ended"),
+            oldest_pending: family(
+                r,
+                "oldest_pending_seconds",
+                "Age of the oldest pending operation",
+            ),
+            leftovers: family(
+                r,
+                "leftovers",
+                "Unwanted creates that may have made something",
+            ),
+            parked: family(r, "parked_leftovers", "Leftovers that wait for an operator"),
+            findings: family(
+                r,
+                "findings",
+                "Differences between a plugin and the records",
+            ),
+            reconciliations: family(r, "reconciliations", "Rounds of reconciliation"),
+            reconciled_at: family(
+                r,
+                "last_reconciliation_timestamp_seconds",
+                "When the last round ended",
+            ),
+            rpcs: family(r, "rpcs", "Calls to a plugin"),
+            rpc_seconds: register(
+                r,
+                "rpc_duration_seconds",
+                "Time for a call to a plugin",
+                calls,
+            ),
+            up: family(r, "plugin_up", "Whether a plugin is connected and accepted"),
+            restarts: family(r, "plugin_restarts", "Restarts of a supervised plugin"),
+            registry,
+        }
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn encode(&self) -> String {
+        let mut page = String::new();
+        if let Err(error) = text::encode(&mut page, &self.registry) {
+            tracing::error!(%error, "cannot encode the metrics");
+        }
+        page
+    }
+
+    pub fn operation(&self, kind: &'static str, state: &'static str) {
+        self.operations
+            .get_or_create(&ByOutcome { kind, state })
+            .inc();
+    }
+
+    pub fn retry(&self, plugin: &PluginName) {
+        self.retries.get_or_create(&by(plugin)).inc();
+    }
+
+    pub fn commit(&self, took: Duration, transactions: usize) {
+        self.commit_seconds.observe(took.as_secs_f64());
+        self.transactions.inc_by(transactions as u64);
+    }
+
+    pub fn not_now(&self, reason: &'static str) {
+        self.not_now.get_or_create(&ByReason { reason }).inc();
+    }
+
+    pub fn set_backlog(&self, plugin: &PluginName, backlog: Backlog) {
+        let labels = by(plugin);
+        self.pending.get_or_create(&labels).set(backlog.pending);
+        self.oldest_pending
+            .get_or_create(&labels)
+            .set(backlog.oldest_pending.as_secs_f64());
+        self.leftovers.get_or_create(&labels).set(backlog.leftovers);
+        self.parked.get_or_create(&labels).set(backlog.parked);
+        for kind in FINDING_KINDS {
+            let count = backlog.findings.get(kind).copied().unwrap_or(0);
+            self.findings
+                .get_or_create(&ByKind {
+                    plugin: plugin.clone(),
+                    kind,
+                })
+                .set(count);
+        }
+    }
+
+    pub fn reconciled(&self, plugin: &PluginName, listing: &'static str) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.reconciled_at
+            .get_or_create(&by(plugin))
+            .set(now.as_secs_f64());
+        self.reconciliations
+            .get_or_create(&ByListing {
+                plugin: plugin.clone(),
+                listing,
+            })
+            .inc();
+    }
+
+    /// Drops the series of a plugin that is no longer configured, so that no alert hangs on it.
+    pub fn forget_plugin(&self, name: &PluginName) {
+        let (labels, plugin) = (by(name), || name.clone());
+        for counts in [&self.pending, &self.leftovers, &self.parked, &self.up] {
+            counts.remove(&labels);
+        }
+        self.oldest_pending.remove(&labels);
+        self.reconciled_at.remove(&labels);
+        self.retries.remove(&labels);
+        self.restarts.remove(&labels);
+        for kind in FINDING_KINDS {
+            self.findings.remove(&ByKind {
+                plugin: plugin(),
+                kind,
+            });
+        }
+        for listing in LISTINGS {
+            self.reconciliations.remove(&ByListing {
+                plugin: plugin(),
+                listing,
+            });
+        }
+        for &method in Method::VARIANTS {
+            self.rpc_seconds.remove(&ByMethod {
+                plugin: plugin(),
+                method,
+            });
+            for code in Code::VARIANTS.iter().map(Into::into).chain([OK, NOT_SENT]) {
+                self.rpcs.remove(&ByCode {
+                    plugin: plugin(),
+                    method,
+                    code,
+                });
+            }
+        }
+    }
+
+    pub(crate) fn rpc(
+        &self,
+        plugin: &PluginName,
+        method: Method,
+        failure: Option<&Failure>,
+        took: Duration,
+    ) {
+        let code = match failure {
+            None | Some(Failure::Unusable(_)) => OK,
+            Some(Failure::NotSent(_)) => NOT_SENT,
+            Some(Failure::Transport(code, _) | Failure::Plugin(code, _)) => code.into(),
+        };
+        let (plugin, method) = (plugin.clone(), method.name());
+        self.rpcs
+            .get_or_create(&ByCode {
+                plugin: plugin.clone(),
+                method,
+                code,
+            })
+            .inc();
+        self.rpc_seconds
+            .get_or_create(&ByMethod { plugin, method })
+            .observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn set_up(&self, plugin: &PluginName, up: bool) {
+        self.up.get_or_create(&by(plugin)).set(up.into());
+    }
+
+    /// Adding zero makes the series exist, so that its first increase can be seen.
+    pub(crate) fn add_restarts(&self, plugin: &PluginName, restarts: u64) {
+        self.restarts.get_or_create(&by(plugin)).inc_by(restarts);
+    }
+}
+
+/// From a millisecond to seventeen minutes.
+fn rpc_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 4.0, 11))
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn family<L: Clone + Hash + Eq, M: Default>(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+) -> Family<L, M>
+where
+    Family<L, M>: Metric,
+{
+    register(registry, name, help, Family::default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Text;
+
+    fn record_everything(metrics: &Metrics, plugin: &PluginName) {
+        let backlog = Backlog {
+            findings: [("missing", 2)].into(),
+            ..Backlog::default()
+        };
+        let failure = Failure::Plugin(Code::NotFound, Text::new(""));
+        metrics.set_backlog(plugin, backlog);
+        metrics.retry(plugin);
+        metrics.reconciled(plugin, "complete");
+        metrics.rpc(plugin, Method::Probe, None, Duration::ZERO);
+        metrics.rpc(plugin, Method::CreateVolume, Some(&failure), Duration::ZERO);
+        metrics.set_up(plugin, true);
+        metrics.add_restarts(plugin, 1);
+    }
+
+    #[test]
+    fn a_finding_that_is_gone_reads_zero() {
+        let (metrics, plugin) = (Metrics::new(), "lvm".parse().unwrap());
+        let series = r#"diskward_findings{plugin="lvm",kind="missing"}"#;
+        record_everything(&metrics, &plugin);
+        assert!(metrics.encode().contains(&format!("{series} 2\n")));
+        metrics.set_backlog(&plugin, Backlog::default());
+        assert!(metrics.encode().contains(&format!("{series} 0\n")));
+    }
+
+    #[test]
+    fn a_forgotten_plugin_leaves_no_series_and_takes_no_other() {
+        let (metrics, gone) = (Metrics::new(), "zfs".parse().unwrap());
+        record_everything(&metrics, &"lvm".parse().unwrap());
+        record_everything(&metrics, &gone);
+        metrics.forget_plugin(&gone);
+        let page = metrics.encode();
+        let kept = r#"diskward_rpcs_total{plugin="lvm",method="CreateVolume",code="NOT_FOUND"} 1"#;
+        assert!(page.contains(kept) && !page.contains("zfs"), "{page}");
+    }
+}

@@ -1,0 +1,303 @@
+//! The calls that intents make.
+
+use std::path::Path;
+
+use csi_proto as csi;
+
+use super::{
+    Plugin, convert, paths,
+    session::{Session, if_implemented},
+};
+use crate::model::{
+    AssetKind, Call, Capability, Code, Description, Failure, Item, Map, Order, Outcome, Placement,
+    Reply, Size, Text, Volume,
+};
+
+const DONE: Reply = Reply::Done(None);
+
+impl Plugin {
+    /// Makes one attempt, with the secrets in `secrets_file` or else the plugin's own.
+    pub async fn call(&self, call: &Call, secrets_file: Option<&Path>) -> Outcome {
+        let session = self.session()?;
+        let (controller, node) = (&session.controller, session.node());
+        // Lazy, so that an unreadable file does not hold up the calls that carry no secrets.
+        let secrets = self.secrets(secrets_file);
+        match call {
+            Call::Create(order) => self.create(&session, order, secrets.await?).await,
+            Call::Validate { volume } => self.validate(&session, volume, secrets.await?).await,
+            Call::Delete {
+                kind: AssetKind::Disk,
+                id,
+            } => {
+                let request = csi::DeleteVolumeRequest {
+                    volume_id: id.as_str().into(),
+                    secrets: secrets.await?,
+                };
+                self.send(controller, request).await.map(|_| DONE)
+            }
+            Call::Delete {
+                kind: AssetKind::Snapshot,
+                id,
+            } => {
+                let request = csi::DeleteSnapshotRequest {
+                    snapshot_id: id.as_str().into(),
+                    secrets: secrets.await?,
+                };
+                self.send(controller, request).await.map(|_| DONE)
+            }
+            Call::Attach {
+                volume,
+                node_id,
+                read_only,
+            } => {
+                let request = csi::ControllerPublishVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    node_id: node_id.clone(),
+                    volume_capability: Some(self.capability(&volume.access)),
+                    readonly: *read_only && session.facts.has(Capability::PublishReadonly),
+                    secrets: secrets.await?,
+                    volume_context: volume.context.clone(),
+                };
+                let publish_context = self.send(controller, request).await?.publish_context;
+                Ok(Reply::Attached { publish_context })
+            }
+            Call::Detach { node_id, .. } if node_id.is_empty() => Err(Failure::NotSent(Text::new(
+                "the node has no id, and a detach without one would mean every node",
+            ))),
+            Call::Detach { id, node_id } => {
+                let request = csi::ControllerUnpublishVolumeRequest {
+                    volume_id: id.as_str().into(),
+                    node_id: node_id.clone(),
+                    secrets: secrets.await?,
+                };
+                self.send(controller, request).await.map(|_| DONE)
+            }
+            Call::Stage {
+                volume,
+                publish_context,
+                staging,
+            } => {
+                let request = csi::NodeStageVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    publish_context: publish_context.clone(),
+                    staging_target_path: convert::path(staging)?,
+                    volume_capability: Some(self.capability(&volume.access)),
+                    secrets: secrets.await?,
+                    volume_context: volume.context.clone(),
+                };
+                paths::prepare(staging).await?;
+                self.send(node, request).await.map(|_| DONE)
+            }
+            Call::Publish {
+                volume,
+                publish_context,
+                staging,
+                target,
+                read_only,
+            } => {
+                let request = csi::NodePublishVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    publish_context: publish_context.clone(),
+                    staging_target_path: convert::optional_path(staging.as_deref())?,
+                    target_path: convert::path(target)?,
+                    volume_capability: Some(self.capability(&volume.access)),
+                    readonly: *read_only,
+                    secrets: secrets.await?,
+                    volume_context: volume.context.clone(),
+                };
+                if let Some(parent) = target.parent() {
+                    paths::prepare(parent).await?;
+                }
+                self.send(node, request).await?;
+                if self.config().verify_mounts {
+                    paths::verify(target).await?;
+                }
+                Ok(DONE)
+            }
+            Call::Unpublish { id, target } => {
+                let request = csi::NodeUnpublishVolumeRequest {
+                    volume_id: id.as_str().into(),
+                    target_path: convert::path(target)?,
+                };
+                self.send(node, request).await?;
+                paths::tidy(target).await
+            }
+            Call::Unstage { id, staging } => {
+                let request = csi::NodeUnstageVolumeRequest {
+                    volume_id: id.as_str().into(),
+                    staging_target_path: convert::path(staging)?,
+                };
+                self.send(node, request).await?;
+                paths::tidy(staging).await
+            }
+            Call::Expand { volume, size } => {
+                let request = csi::ControllerExpandVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    capacity_range: Some(convert::at_least(*size)),
+                    secrets: secrets.await?,
+                    volume_capability: Some(self.capability(&volume.access)),
+                };
+                let reply = self.send(controller, request).await?;
+                Ok(Reply::Expanded {
+                    size: Size::from_wire(reply.capacity_bytes),
+                    node_expansion_required: reply.node_expansion_required,
+                })
+            }
+            Call::NodeExpand {
+                volume,
+                size,
+                staging,
+                target,
+            } => {
+                let request = csi::NodeExpandVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    volume_path: convert::path(target)?,
+                    capacity_range: Some(convert::at_least(*size)),
+                    staging_target_path: convert::optional_path(staging.as_deref())?,
+                    volume_capability: Some(self.capability(&volume.access)),
+                    secrets: secrets.await?,
+                };
+                Ok(Reply::Expanded {
+                    size: Size::from_wire(self.send(node, request).await?.capacity_bytes),
+                    node_expansion_required: false,
+                })
+            }
+            Call::Modify { id, parameters } => {
+                let request = csi::ControllerModifyVolumeRequest {
+                    volume_id: id.as_str().into(),
+                    secrets: secrets.await?,
+                    mutable_parameters: parameters.clone(),
+                };
+                self.send(controller, request).await.map(|_| DONE)
+            }
+        }
+    }
+
+    async fn create(&self, session: &Session, order: &Order, secrets: Map) -> Outcome {
+        let (name, parameters) = (order.csi_name.as_str().into(), order.parameters.clone());
+        let made = match &order.item {
+            Item::Volume {
+                size,
+                access,
+                placement,
+                source,
+            } => {
+                let request = csi::CreateVolumeRequest {
+                    name,
+                    capacity_range: Some(convert::at_least(*size)),
+                    volume_capabilities: vec![self.capability(access)],
+                    parameters,
+                    secrets,
+                    volume_content_source: source.as_ref().map(convert::content_source),
+                    accessibility_requirements: requirement(placement)?,
+                    mutable_parameters: Map::new(),
+                };
+                self.send(&session.controller, request)
+                    .await?
+                    .volume
+                    .and_then(convert::volume)
+            }
+            Item::Snapshot { source } => {
+                let request = csi::CreateSnapshotRequest {
+                    source_volume_id: source.id.as_str().into(),
+                    name,
+                    secrets,
+                    parameters,
+                };
+                self.send(&session.controller, request)
+                    .await?
+                    .snapshot
+                    .and_then(convert::snapshot)
+            }
+        };
+        made.map(Reply::Exists).ok_or_else(|| {
+            Failure::Unusable(Text::new(format!(
+                "the reply has no {} id",
+                order.kind().backend_noun()
+            )))
+        })
+    }
+
+    async fn validate(&self, session: &Session, volume: &Volume, secrets: Map) -> Outcome {
+        let request = self.validation(volume, secrets);
+        let asked = convert::capability(&volume.access);
+        let reply = self.send(&session.controller, request).await?;
+        let confirmed = reply.confirmed.unwrap_or_default();
+        if !confirmed
+            .volume_capabilities
+            .iter()
+            .any(|given| convert::confirms(given, &asked))
+        {
+            let reason = if reply.message.is_empty() {
+                "it gave no reason"
+            } else {
+                &reply.message
+            };
+            let why = format!(
+                "the plugin did not confirm that the volume can be used as asked ({reason}); \
+                 check the profile, and whether it is a block volume"
+            );
+            return Err(Failure::Plugin(
+                Code::InvalidArgument,
+                self.scrubber.clean(&why),
+            ));
+        }
+        let found = self
+            .get_volume(session, volume)
+            .await?
+            .and_then(|reply| reply.volume);
+        let found = found
+            .and_then(convert::volume)
+            .filter(|found| found.id == volume.id);
+        let mut found = found.unwrap_or_else(|| Description::of(volume.id.clone()));
+        found.context.extend(volume.context.clone());
+        Ok(Reply::Exists(found))
+    }
+
+    pub(super) fn validation(
+        &self,
+        volume: &Volume,
+        secrets: Map,
+    ) -> csi::ValidateVolumeCapabilitiesRequest {
+        csi::ValidateVolumeCapabilitiesRequest {
+            volume_id: volume.id.as_str().into(),
+            volume_context: volume.context.clone(),
+            volume_capabilities: vec![self.capability(&volume.access)],
+            secrets,
+            ..Default::default()
+        }
+    }
+
+    /// `None` if the plugin has no ControllerGetVolume.
+    pub(super) async fn get_volume(
+        &self,
+        session: &Session,
+        volume: &Volume,
+    ) -> Result<Option<csi::ControllerGetVolumeResponse>, Failure> {
+        if !session.facts.has(Capability::GetVolume) {
+            return Ok(None);
+        }
+        let request = csi::ControllerGetVolumeRequest {
+            volume_id: volume.id.as_str().into(),
+        };
+        if_implemented(self.send(&session.controller, request).await)
+    }
+}
+
+fn requirement(placement: &Placement) -> Result<Option<csi::TopologyRequirement>, Failure> {
+    match placement {
+        Placement::Anywhere => Ok(None),
+        Placement::Within(segments) => {
+            Ok(
+                convert::topology(segments).map(|place| csi::TopologyRequirement {
+                    requisite: vec![place.clone()],
+                    preferred: vec![place],
+                }),
+            )
+        }
+        // Filling it in here would let a replay differ from the first attempt.
+        Placement::ThisNode => Err(Failure::NotSent(Text::new(
+            "the volume's topology is not yet fixed",
+        ))),
+    }
+}

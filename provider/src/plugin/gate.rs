@@ -1,0 +1,73 @@
+//! The `max_in_flight` limit, which can change while calls are in flight.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// Room for one call, until dropped.
+#[must_use]
+pub struct Permit {
+    _room: OwnedSemaphorePermit,
+}
+
+pub(super) struct Gate {
+    room: Arc<Semaphore>,
+    /// Permits to destroy as they come back, because the limit was lowered.
+    surplus: AtomicUsize,
+}
+
+impl Gate {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            room: Arc::new(Semaphore::new(limit)),
+            surplus: AtomicUsize::new(0),
+        }
+    }
+
+    pub async fn enter(&self) -> Permit {
+        loop {
+            let room = Arc::clone(&self.room).acquire_owned().await;
+            let room = room.expect("the semaphore is never closed");
+            match self
+                .surplus
+                .fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1))
+            {
+                Ok(_) => room.forget(),
+                Err(_) => return Permit { _room: room },
+            }
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.room.available_permits() > self.surplus.load(SeqCst)
+    }
+
+    pub fn resize(&self, old: usize, new: usize) {
+        self.surplus.fetch_add(old.saturating_sub(new), SeqCst);
+        self.room.add_permits(new.saturating_sub(old));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_changed_limit_counts_the_calls_already_in_flight() {
+        let gate = Gate::new(2);
+        let (first, second) = (gate.enter().await, gate.enter().await);
+        gate.resize(2, 1);
+        drop(first);
+        assert!(!gate.has_room());
+        drop(second);
+        assert!(gate.has_room());
+        let _only = gate.enter().await;
+        assert!(!gate.has_room());
+        gate.resize(1, 2);
+        let _another = gate.enter().await;
+        assert!(!gate.has_room());
+    }
+}

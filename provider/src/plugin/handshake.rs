@@ -1,0 +1,196 @@
+//! Connecting to a plugin and learning what it is.
+
+use std::{sync::Arc, time::Duration};
+
+use csi_proto::{
+    self as csi, controller_service_capability as controller, node_service_capability as node,
+    plugin_capability::{self as plugin, service, volume_expansion},
+};
+
+use super::{
+    BRIEF, Plugin,
+    connection::{Connection, Rpc},
+    session::{Session, if_implemented},
+};
+use crate::model::{Capabilities, Capability, Facts, Failure, Method, NodeFacts, Text};
+
+impl Plugin {
+    pub(super) async fn handshake(&self) -> Result<Session, Text> {
+        let config = self.config();
+        let controller = Connection::open(&config.endpoint).await?;
+        let node = match &config.node_endpoint {
+            Some(socket) => Some(Connection::open(socket).await?),
+            None => None,
+        };
+        self.check_ready(&controller, node.as_ref(), self.patience(Method::Probe))
+            .await?;
+
+        let info = self.identify(&controller).await?;
+        if let Some(node) = &node {
+            let other = self.identify(node).await?.name;
+            if other != info.name {
+                return Err(Text::new(format!(
+                    "endpoint is the driver {}, but node_endpoint is {other}; point both at one driver",
+                    info.name
+                )));
+            }
+        }
+        let mut capabilities = self.controller_capabilities(&controller).await?;
+        let node_facts = self
+            .node_facts(node.as_ref().unwrap_or(&controller), &mut capabilities)
+            .await?;
+        if node.is_some() && !capabilities.contains(&Capability::NodeService) {
+            return Err(Text::new(
+                "node_endpoint has no Node service; point it at the driver's node plugin",
+            ));
+        }
+        let facts = Arc::new(Facts {
+            driver: Text::new(info.name),
+            version: Text::new(info.vendor_version),
+            capabilities,
+            node: node_facts,
+        });
+        Ok(Session {
+            controller,
+            node,
+            facts,
+        })
+    }
+
+    pub(super) async fn check_ready(
+        &self,
+        controller: &Connection,
+        node: Option<&Connection>,
+        limit: Duration,
+    ) -> Result<(), Text> {
+        let probe = async |to: Option<&Connection>, who: &str| {
+            let Some(to) = to else { return Ok(()) };
+            match if_implemented(self.send_within(limit, to, csi::ProbeRequest {}).await) {
+                Ok(Some(csi::ProbeResponse { ready: Some(false) })) => Err(Text::new(format!(
+                    "{who} says that it is not ready; see its log if this lasts"
+                ))),
+                Ok(_) => Ok(()),
+                Err(failure) => Err(Text::new(format!("{who} failed its Probe: {failure}"))),
+            }
+        };
+        tokio::try_join!(
+            probe(Some(controller), "the plugin"),
+            probe(node, "the node plugin")
+        )
+        .map(drop)
+    }
+
+    /// A timeout that was shortened to hurry retries must not keep the plugin from coming up.
+    fn patience(&self, method: Method) -> Duration {
+        self.config.borrow().timeout(method).max(BRIEF)
+    }
+
+    /// `None` if the plugin lacks the method. Any other failure would leave us with false facts.
+    async fn inquire<R: Rpc + Default>(&self, to: &Connection) -> Result<Option<R::Reply>, Text> {
+        let failed =
+            |failure: Failure| Text::new(format!("{} failed: {failure}", R::METHOD.name()));
+        if_implemented(
+            self.send_within(self.patience(R::METHOD), to, R::default())
+                .await,
+        )
+        .map_err(failed)
+    }
+
+    async fn identify(&self, to: &Connection) -> Result<csi::GetPluginInfoResponse, Text> {
+        let info = self.inquire::<csi::GetPluginInfoRequest>(to).await?;
+        info.filter(|info| !info.name.is_empty()).ok_or_else(|| {
+            Text::new(
+                "GetPluginInfo gave no driver name; check that the socket is a CSI v1 plugin's",
+            )
+        })
+    }
+
+    async fn controller_capabilities(&self, to: &Connection) -> Result<Capabilities, Text> {
+        let general = self
+            .inquire::<csi::GetPluginCapabilitiesRequest>(to)
+            .await?
+            .unwrap_or_default();
+        let mut all: Capabilities = general.capabilities.iter().filter_map(of_plugin).collect();
+        // A driver's node plugin often advertises the controller that only its other half serves.
+        if all.remove(&Capability::ControllerService)
+            && let Some(reply) = self
+                .inquire::<csi::ControllerGetCapabilitiesRequest>(to)
+                .await?
+        {
+            all.insert(Capability::ControllerService);
+            all.extend(reply.capabilities.iter().filter_map(of_controller));
+        }
+        Ok(all)
+    }
+
+    async fn node_facts(
+        &self,
+        to: &Connection,
+        all: &mut Capabilities,
+    ) -> Result<Option<NodeFacts>, Text> {
+        let Some(info) = self.inquire::<csi::NodeGetInfoRequest>(to).await? else {
+            return Ok(None);
+        };
+        let reply = self
+            .inquire::<csi::NodeGetCapabilitiesRequest>(to)
+            .await?
+            .unwrap_or_default();
+        all.insert(Capability::NodeService);
+        all.extend(reply.capabilities.iter().filter_map(of_node));
+        Ok((!info.node_id.is_empty()).then(|| NodeFacts {
+            id: info.node_id,
+            topology: info.accessible_topology.unwrap_or_default().segments,
+        }))
+    }
+}
+
+// A value from a later version of CSI reads as `Unknown` in each of these.
+
+fn of_plugin(capability: &csi::PluginCapability) -> Option<Capability> {
+    match capability.r#type.as_ref()? {
+        plugin::Type::Service(offer) => match offer.r#type() {
+            service::Type::ControllerService => Some(Capability::ControllerService),
+            service::Type::VolumeAccessibilityConstraints => {
+                Some(Capability::VolumeAccessibilityConstraints)
+            }
+            service::Type::Unknown
+            | service::Type::GroupControllerService
+            | service::Type::SnapshotMetadataService => None,
+        },
+        plugin::Type::VolumeExpansion(offer) => (offer.r#type() == volume_expansion::Type::Online)
+            .then_some(Capability::OnlineExpansion),
+    }
+}
+
+fn of_controller(capability: &csi::ControllerServiceCapability) -> Option<Capability> {
+    use controller::rpc::Type;
+    let controller::Type::Rpc(rpc) = capability.r#type.as_ref()?;
+    Some(match rpc.r#type() {
+        Type::CreateDeleteVolume => Capability::CreateDeleteVolume,
+        Type::PublishUnpublishVolume => Capability::PublishUnpublishVolume,
+        Type::ListVolumes => Capability::ListVolumes,
+        Type::GetCapacity => Capability::GetCapacity,
+        Type::CreateDeleteSnapshot => Capability::CreateDeleteSnapshot,
+        Type::ListSnapshots => Capability::ListSnapshots,
+        Type::CloneVolume => Capability::CloneVolume,
+        Type::PublishReadonly => Capability::PublishReadonly,
+        Type::ExpandVolume => Capability::ExpandVolume,
+        Type::GetVolume => Capability::GetVolume,
+        Type::SingleNodeMultiWriter => Capability::SingleNodeMultiWriter,
+        Type::ModifyVolume => Capability::ModifyVolume,
+        Type::GetSnapshot => Capability::GetSnapshot,
+        Type::Unknown | Type::ListVolumesPublishedNodes | Type::VolumeCondition => return None,
+    })
+}
+
+fn of_node(capability: &csi::NodeServiceCapability) -> Option<Capability> {
+    use node::rpc::Type;
+    let node::Type::Rpc(rpc) = capability.r#type.as_ref()?;
+    Some(match rpc.r#type() {
+        Type::StageUnstageVolume => Capability::StageUnstageVolume,
+        Type::GetVolumeStats => Capability::GetVolumeStats,
+        Type::ExpandVolume => Capability::NodeExpandVolume,
+        Type::SingleNodeMultiWriter => Capability::SingleNodeMultiWriter,
+        Type::Unknown | Type::VolumeCondition | Type::VolumeMountGroup => return None,
+    })
+}

@@ -1,0 +1,215 @@
+//! One CSI plugin: its connection, its calls and, if we run it, its process.
+//!
+//! No generated CSI type leaves this module, and no text from a plugin leaves it unscrubbed.
+
+mod calls;
+mod connection;
+mod convert;
+mod gate;
+mod handshake;
+mod listing;
+mod monitor;
+mod paths;
+mod process;
+mod queries;
+mod reaper;
+mod scrub;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    path::Path,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use self::{gate::Gate, scrub::Scrubber, session::Session};
+pub use self::{
+    gate::Permit,
+    listing::{Coverage, Listing},
+    queries::{Capacity, Presence, Usage},
+};
+use crate::{
+    config::PluginConfig,
+    metrics::Metrics,
+    model::{Facts, PluginName, Text},
+};
+
+/// The longest that somebody who only asks a question is kept waiting.
+const BRIEF: Duration = Duration::from_secs(5);
+/// How long [`Plugin::settled`] waits for a plugin that is still starting.
+const START_GRACE: Duration = Duration::from_secs(10);
+
+/// Decides, after each handshake, whether the plugin that answered may be used.
+pub type Vet =
+    Arc<dyn Fn(Arc<Facts>) -> Pin<Box<dyn Future<Output = Result<(), Text>> + Send>> + Send + Sync>;
+
+#[derive(Clone, Debug)]
+pub struct Health {
+    /// When it last came up or went down.
+    pub since: SystemTime,
+    /// A new `Arc` for every connection, or why there is none.
+    pub facts: Result<Arc<Facts>, Text>,
+}
+
+pub struct Plugin {
+    name: PluginName,
+    config: watch::Sender<Arc<PluginConfig>>,
+    metrics: Arc<Metrics>,
+    scrubber: Arc<Scrubber>,
+    gate: Gate,
+    health: watch::Sender<Health>,
+    /// Set before `health` says up, and cleared before it says down.
+    session: watch::Sender<Option<Arc<Session>>>,
+    restarts: AtomicU64,
+    /// Asks for an attempt to connect, which `attempted` answers.
+    hurry: Notify,
+    attempted: Notify,
+    started_at: Instant,
+    settled: CancellationToken,
+    stopping: CancellationToken,
+    stopped: CancellationToken,
+}
+
+impl Plugin {
+    /// Returns at once. Whatever goes wrong shows in [`Self::health`].
+    pub fn start(
+        name: PluginName,
+        config: PluginConfig,
+        state_dir: &Path,
+        metrics: Arc<Metrics>,
+        vet: Vet,
+    ) -> Arc<Self> {
+        let record = state_dir.join("plugins").join(format!("{name}.pid"));
+        let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
+        metrics.set_up(&name, false);
+        metrics.add_restarts(&name, 0);
+        let plugin = Arc::new(Self {
+            name,
+            metrics,
+            scrubber: Arc::default(),
+            gate: Gate::new(config.max_in_flight),
+            health: watch::Sender::new(Health {
+                since: SystemTime::now(),
+                facts: Err(Text::new(format!(
+                    "{} has not answered yet",
+                    config.endpoint.display()
+                ))),
+            }),
+            config: watch::Sender::new(Arc::new(config)),
+            session: watch::Sender::new(None),
+            restarts: AtomicU64::new(0),
+            hurry: Notify::new(),
+            attempted: Notify::new(),
+            started_at: Instant::now(),
+            settled: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+        });
+        tokio::spawn(Arc::clone(&plugin).monitor(record, vet).instrument(span));
+        plugin
+    }
+
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    /// `None` while it is down.
+    pub fn facts(&self) -> Option<Arc<Facts>> {
+        self.health.borrow().facts.as_ref().ok().cloned()
+    }
+
+    pub fn config(&self) -> Arc<PluginConfig> {
+        Arc::clone(&self.config.borrow())
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.restarts.load(Ordering::Relaxed)
+    }
+
+    /// Waits until the plugin has had its first chance to come up.
+    pub async fn settled(&self) {
+        let _ = timeout_at(self.started_at + START_GRACE, self.settled.cancelled()).await;
+    }
+
+    /// Asks the plugin whether it is well. If it is down, tries to connect first.
+    pub async fn probe(&self) -> Result<(), Text> {
+        if let Ok(session) = self.session() {
+            return self
+                .check_ready(&session.controller, session.node.as_ref(), BRIEF)
+                .await;
+        }
+        // Twice, because the first attempt to end may have begun before we were asked.
+        let attempts = async {
+            for _ in 0..2 {
+                let attempted = self.attempted.notified();
+                if self.facts().is_some() {
+                    break;
+                }
+                self.hurry.notify_one();
+                attempted.await;
+            }
+        };
+        let _ = timeout(BRIEF, self.stopped.run_until_cancelled(attempts)).await;
+        self.health.borrow().facts.clone().map(drop)
+    }
+
+    /// Waits for room under `max_in_flight`.
+    pub async fn permit(&self) -> Permit {
+        self.gate.enter().await
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.gate.has_room()
+    }
+
+    /// Applies `new` in place, unless it needs another connection or process.
+    #[must_use]
+    pub fn reconfigure(&self, new: &PluginConfig) -> bool {
+        self.config.send_if_modified(|old| {
+            let is_same_plugin = old.endpoint == new.endpoint
+                && old.node_endpoint == new.node_endpoint
+                && old.command == new.command
+                && old.driver == new.driver;
+            if is_same_plugin {
+                self.gate.resize(old.max_in_flight, new.max_in_flight);
+                *old = Arc::new(new.clone());
+            }
+            is_same_plugin
+        })
+    }
+
+    /// Refuses further calls, and ends the plugin's process if we started it.
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.stopped.cancelled().await;
+    }
+}
+
+/// Runs file work off the async threads. A hung file system costs a thread, not the caller.
+async fn blocking<T: Send + 'static>(
+    what: &str,
+    limit: Duration,
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, Text> {
+    let result = match timeout(limit, tokio::task::spawn_blocking(work)).await {
+        Ok(Ok(result)) => result,
+        Ok(Err(error)) => Err(format!("{what} was interrupted: {error}")),
+        Err(_) => Err(format!(
+            "{what} took more than {limit:?}; look for a hung file system"
+        )),
+    };
+    result.map_err(Text::new)
+}

@@ -1,0 +1,248 @@
+//! Ends a supervised plugin, including one that outlived us.
+//!
+//! Each run has a file with its boot id, process id and start time, which together never name
+//! another process. We could be killed between starting the plugin and writing that, so the file
+//! is first locked and made the plugin's standard input: while it is empty, whoever holds it is
+//! the plugin. Nothing is synced, because a plugin does not outlive the machine.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
+    io::{self, ErrorKind, Read, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// How long each signal is given to work.
+const GRACE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(10);
+
+/// The locked file of a run that is about to start.
+pub(super) struct Record(File);
+
+impl Record {
+    /// Ends the run that the file at `path` describes, and puts an empty file in its place.
+    pub fn take_over(path: &Path) -> Result<Self, String> {
+        let unusable =
+            |error: io::Error| format!("cannot use {}: {error}; check state_dir", path.display());
+        match File::open(path) {
+            Ok(mut old) => {
+                let mut text = Vec::new();
+                old.read_to_end(&mut text).map_err(unusable)?;
+                end_recorded(&old, &String::from_utf8_lossy(&text))?;
+                // A new file, since a helper that the old run detached may keep this one locked.
+                fs::remove_file(path).map_err(unusable)?;
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(unusable(error)),
+        }
+        Self::create(path).map_err(unusable)
+    }
+
+    fn create(path: &Path) -> io::Result<Self> {
+        if let Some(dir) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        }
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)?;
+        file.try_lock()?;
+        Ok(Self(file))
+    }
+
+    /// It shares our lock, and our position at the end of the file, so it reads as empty.
+    pub fn as_stdin(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+
+    pub fn write(mut self, pid: u32) -> io::Result<()> {
+        match Task::read(pid) {
+            Some(task) => self.0.write_all(task.identity().as_bytes()),
+            None => Ok(()),
+        }
+    }
+}
+
+fn end_recorded(file: &File, record: &str) -> Result<(), String> {
+    let pid = record
+        .split(' ')
+        .next()
+        .and_then(|pid| pid.parse::<u32>().ok());
+    if let Some(pid) = pid.filter(|_| record.ends_with('\n')) {
+        // A wrapper script may have died and left the real plugin in its group.
+        let is_ours =
+            |task: Task| task.group == pid && (task.identity() == record || task.reads(file));
+        return if tasks().any(is_ours) {
+            end_group(pid)
+        } else {
+            Ok(())
+        };
+    }
+    let deadline = Instant::now() + GRACE;
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+        if Instant::now() > deadline {
+            return Err(
+                "an earlier copy of the plugin still runs, out of our reach; stop it by hand"
+                    .into(),
+            );
+        }
+        let leaders: Vec<_> = tasks()
+            .filter(|task| task.reads(file))
+            .map(|task| task.pid)
+            .collect();
+        end(|task| leaders.contains(&task.group) || task.reads(file))?;
+        sleep(POLL);
+    }
+    Ok(())
+}
+
+pub(super) fn end_group(group: u32) -> Result<(), String> {
+    end(|task| task.group == group)
+}
+
+/// SIGTERM, and SIGKILL for what that does not end.
+fn end(is_doomed: impl Fn(&Task) -> bool) -> Result<(), String> {
+    let mut survivors = Vec::new();
+    for signal in [Signal::TERM, Signal::KILL] {
+        let deadline = Instant::now() + GRACE;
+        let mut signalled = Vec::new();
+        while Instant::now() < deadline {
+            survivors = tasks().filter(&is_doomed).map(|task| task.pid).collect();
+            if survivors.is_empty() {
+                return Ok(());
+            }
+            for &pid in survivors.iter().filter(|pid| !signalled.contains(*pid)) {
+                // A failure shows as a survivor.
+                let _ = Pid::from_raw(pid.cast_signed()).map(|pid| kill_process(pid, signal));
+            }
+            signalled.clone_from(&survivors);
+            sleep(POLL);
+        }
+    }
+    Err(format!(
+        "the plugin's processes {survivors:?} outlived SIGKILL; look for a hung device or mount"
+    ))
+}
+
+/// A process that has not exited.
+struct Task {
+    pid: u32,
+    group: u32,
+    /// In ticks since the boot.
+    started: u64,
+}
+
+impl Task {
+    fn read(pid: u32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        // The fields of proc_pid_stat(5) from the third on. The second may hold anything.
+        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3).copied();
+        // A zombie's other threads may still hold its files.
+        let has_exited = matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1");
+        let (group, started) = (field(5)?.parse().ok()?, field(22)?.parse().ok()?);
+        (!has_exited).then_some(Self {
+            pid,
+            group,
+            started,
+        })
+    }
+
+    fn identity(&self) -> String {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        format!("{} {} {}\n", self.pid, self.started, boot.trim())
+    }
+
+    /// Whether `file` is its standard input.
+    fn reads(&self, file: &File) -> bool {
+        match (
+            fs::metadata(format!("/proc/{}/fd/0", self.pid)),
+            file.metadata(),
+        ) {
+            (Ok(stdin), Ok(file)) => (stdin.dev(), stdin.ino()) == (file.dev(), file.ino()),
+            _ => false,
+        }
+    }
+}
+
+fn tasks() -> impl Iterator<Item = Task> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| *pid != std::process::id())
+        .filter_map(Task::read)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::process::{CommandExt, ExitStatusExt},
+        process::{Child, Command, Stdio},
+    };
+
+    use super::*;
+
+    struct Sleeper(Child);
+
+    impl Sleeper {
+        fn start(stdin: impl Into<Stdio>) -> Self {
+            Self(
+                Command::new("sleep")
+                    .arg("600")
+                    .stdin(stdin)
+                    .process_group(0)
+                    .spawn()
+                    .unwrap(),
+            )
+        }
+
+        fn ending_signal(&mut self) -> Option<i32> {
+            self.0.try_wait().unwrap()?.signal()
+        }
+    }
+
+    impl Drop for Sleeper {
+        fn drop(&mut self) {
+            let _ = self.0.kill();
+            let _ = self.0.wait();
+        }
+    }
+
+    #[test]
+    fn a_recorded_copy_is_ended_even_if_it_let_go_of_the_lock() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("p.pid");
+        let mut old = Sleeper::start(Stdio::null());
+        Record::take_over(&path).unwrap().write(old.0.id()).unwrap();
+        Record::take_over(&path).unwrap();
+        assert_eq!(old.ending_signal(), Some(Signal::TERM.as_raw()));
+    }
+
+    #[test]
+    fn a_copy_that_we_died_too_soon_to_record_is_ended() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("p.pid");
+        let mut old = Sleeper::start(Record::take_over(&path).unwrap().as_stdin().unwrap());
+        Record::take_over(&path).unwrap();
+        assert_eq!(old.ending_signal(), Some(Signal::TERM.as_raw()));
+    }
+
+    #[test]
+    fn a_stranger_with_the_recorded_pid_is_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("p.pid");
+        let mut stranger = Sleeper::start(Stdio::null());
+        let mut earlier = Task::read(stranger.0.id()).unwrap();
+        earlier.started -= 1;
+        fs::write(&path, earlier.identity()).unwrap();
+        Record::take_over(&path).unwrap();
+        assert_eq!(stranger.0.try_wait().unwrap(), None);
+    }
+}

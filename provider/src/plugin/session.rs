@@ -1,0 +1,114 @@
+//! A session: the connections to one vetted run of a plugin. It is never repaired, only replaced.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    BRIEF, Plugin, blocking,
+    connection::{Connection, Rpc},
+};
+use crate::{
+    config::secrets::Secrets,
+    model::{Access, Code, Facts, Failure, Form, Map, Text},
+};
+
+pub(super) struct Session {
+    pub controller: Connection,
+    /// Only if the Node service has a socket of its own.
+    pub node: Option<Connection>,
+    pub facts: Arc<Facts>,
+}
+
+impl Session {
+    pub fn node(&self) -> &Connection {
+        self.node.as_ref().unwrap_or(&self.controller)
+    }
+
+    pub async fn closed(&self) {
+        tokio::select! {
+            () = self.controller.closed() => {}
+            () = self.node().closed() => {}
+        }
+    }
+}
+
+impl Plugin {
+    pub(super) fn session(&self) -> Result<Arc<Session>, Failure> {
+        let session = self.session.borrow().clone();
+        session.ok_or_else(|| {
+            let why = self.health.borrow().facts.clone().err();
+            Failure::NotSent(why.unwrap_or_else(|| Text::new("the connection has closed")))
+        })
+    }
+
+    /// Makes one call, with the timeout configured for its method.
+    pub(super) async fn send<R: Rpc>(
+        &self,
+        to: &Connection,
+        request: R,
+    ) -> Result<R::Reply, Failure> {
+        let limit = self.config.borrow().timeout(R::METHOD);
+        self.send_within(limit, to, request).await
+    }
+
+    /// Makes one call for somebody who is waiting.
+    pub(super) async fn ask<R: Rpc>(
+        &self,
+        to: &Connection,
+        request: R,
+    ) -> Result<R::Reply, Failure> {
+        let limit = self.config.borrow().timeout(R::METHOD).min(BRIEF);
+        self.send_within(limit, to, request).await
+    }
+
+    pub(super) async fn send_within<R: Rpc>(
+        &self,
+        limit: Duration,
+        to: &Connection,
+        request: R,
+    ) -> Result<R::Reply, Failure> {
+        let began = Instant::now();
+        let result = to.send(request, limit, &self.scrubber).await;
+        self.metrics.rpc(
+            &self.name,
+            R::METHOD,
+            result.as_ref().err(),
+            began.elapsed(),
+        );
+        result
+    }
+
+    /// Reads `file`, or else the plugin's own, and from now on scrubs what is in it.
+    pub(super) async fn secrets(&self, file: Option<&Path>) -> Result<Map, Failure> {
+        let file = file
+            .map(Path::to_owned)
+            .or_else(|| self.config.borrow().secrets_file.clone());
+        let Some(file) = file else {
+            return Ok(Map::new());
+        };
+        let read =
+            move || Secrets::read(&file).map_err(|error| format!("the secrets file {error}"));
+        let secrets = blocking("reading the secrets file", BRIEF, read)
+            .await
+            .map_err(Failure::NotSent)?;
+        self.scrubber.learn_secrets(secrets.expose());
+        Ok(secrets.expose().clone())
+    }
+
+    /// The capability to send, whose mount flags are scrubbed from now on.
+    pub(super) fn capability(&self, access: &Access) -> csi_proto::VolumeCapability {
+        if let Form::Mount { flags, .. } = &access.form {
+            self.scrubber.learn_flags(flags);
+        }
+        super::convert::capability(access)
+    }
+}
+
+/// Turns the plugin's UNIMPLEMENTED into `None`.
+pub(super) fn if_implemented<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+    match result {
+        Err(Failure::Plugin(Code::Unimplemented, _)) => Ok(None),
+        other => other.map(Some),
+    }
+}
