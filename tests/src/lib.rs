@@ -1,1 +1,3 @@
 //! Support for the real-process tests.
+
+pub mod harness;

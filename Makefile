@@ -1,0 +1,18 @@
+CARGO ?= cargo
+BIN := $(or $(CARGO_TARGET_DIR),target)/debug
+
+.PHONY: build test demo lint help
+
+build: ## Build every program, into target/debug
+	$(CARGO) build --locked --workspace
+
+test: build ## Run every test; ONLY=word runs those with the word in their name
+	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
+
+lint: ## Check formatting, clippy's lints and the API documentation
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

@@ -1,0 +1,5 @@
+//! Tests of the real binaries, a topic to a module. They share one executable to save link time.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod create;
