@@ -20,7 +20,7 @@ use crate::model::{Map, Method, PluginName, Policy};
 const MAX_DRIVER_BYTES: usize = 63;
 const MAX_IN_FLIGHT: usize = 65_536;
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "endpoint",
     "node_endpoint",
     "command",

@@ -10,7 +10,7 @@ use crate::model::{Access, Form, Map, MountFlags, PluginName, Profile};
 /// CSI's limit on a string.
 const MAX_STRING_BYTES: usize = 128;
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "plugin",
     "access_mode",
     "block",

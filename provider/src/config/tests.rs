@@ -218,3 +218,23 @@ fn the_dev_plugin_listens_beside_the_api_however_deep_the_state_is() {
     let refused = Config::dev(deep.clone(), deep.join("api.sock"), "/bin/fake".into());
     assert!(refused.unwrap_err().to_string().contains("too long"));
 }
+
+#[test]
+fn the_manual_has_every_key_and_its_examples_load() {
+    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
+    let manual = std::fs::read_to_string(manual).unwrap();
+    for key in [KEYS, plugins::KEYS, profiles::KEYS].concat() {
+        assert!(
+            manual.contains(&format!("`{key}`")) || manual.contains(&format!("[{key}")),
+            "{key}"
+        );
+    }
+    let examples: Vec<_> = manual
+        .split("```")
+        .filter_map(|block| block.strip_prefix("toml\n"))
+        .collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        parse(example).unwrap();
+    }
+}
