@@ -1,11 +1,31 @@
 //! diskward hosts CSI storage plugins on machines without Kubernetes.
+//!
+//! This crate is the `diskward` program and, in [`client`], the way to talk to it from Rust.
+
+pub mod client;
+pub mod proto;
 
 #[doc(hidden)]
 pub mod cli;
-pub mod client;
-pub mod config;
-pub mod metrics;
+
+mod api;
+mod config;
+mod engine;
+mod ledger;
+mod metrics;
+mod plugin;
+mod serve;
+mod sync;
+
+#[cfg(not(feature = "internals"))]
+mod model;
+#[cfg(not(feature = "internals"))]
+mod rules;
+
+// For the simulator, with no promise of compatibility.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
 pub mod model;
-pub mod plugin;
-pub mod proto;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
 pub mod rules;

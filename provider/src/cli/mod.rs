@@ -12,6 +12,7 @@ mod output;
 mod plugin;
 mod reconcile;
 mod repair;
+mod serve;
 mod snapshot;
 mod socket;
 mod status;
@@ -36,7 +37,7 @@ use example;
 /// Hosts CSI storage plugins without Kubernetes, and never loses track of a volume.
 #[derive(Parser)]
 #[command(name = "diskward", version, max_term_width = 100, after_help = concat!(
-    example!("disk create data --size 10GiB"),
+    example!("serve --dev", "disk create data --size 10GiB"),
     "\n\nExit codes: 0 done, 1 failed or refused, 2 bad arguments, 3 not settled, 4 unreachable",
 ))]
 struct Cli {
@@ -48,6 +49,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the sidecar
+    #[command(after_help = example!("serve --dev", "serve --config /etc/diskward/diskward.toml"))]
+    Serve(serve::Args),
     /// Show the health of the sidecar and its plugins
     #[command(after_help = example!("status"))]
     Status,
@@ -64,7 +68,7 @@ enum Command {
     #[command(subcommand, after_help = example!("op list --state pending"))]
     Op(op::Command),
     /// Compare the plugins' volumes with the records
-    #[command(after_help = example!("reconcile"))]
+    #[command(after_help = example!("reconcile", "reconcile --offline --config diskward.toml"))]
     Reconcile(reconcile::Args),
     /// Deal with abandoned creates that may have made a volume
     #[command(subcommand, after_help = example!("leftover list"))]
@@ -98,6 +102,7 @@ enum Command {
 impl Command {
     async fn run(self, context: &Context) -> Outcome {
         match self {
+            Self::Serve(command) => command.run(context).await,
             Self::Status => status::run(context).await,
             Self::Disk(command) => command.run(context).await,
             Self::Snapshot(command) => command.run(context).await,
@@ -117,7 +122,10 @@ impl Command {
     }
 
     fn runtime(&self) -> Result<runtime::Runtime, Failure> {
-        let mut builder = runtime::Builder::new_current_thread();
+        let mut builder = match self {
+            Self::Serve(_) => runtime::Builder::new_multi_thread(),
+            _ => runtime::Builder::new_current_thread(),
+        };
         let runtime = builder.enable_all().build();
         runtime.map_err(|error| Failure::io(format!("cannot start the runtime: {error}")))
     }

@@ -1,5 +1,7 @@
 //! `diskward reconcile`.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 
 use super::{
@@ -9,6 +11,7 @@ use super::{
 use crate::{
     model::{PluginName, Text},
     proto::{Finding, Listing},
+    serve,
 };
 
 #[derive(clap::Args)]
@@ -16,6 +19,12 @@ pub struct Args {
     /// Only this plugin
     #[arg(long)]
     plugin: Option<PluginName>,
+    /// Report while the sidecar is stopped, changing nothing
+    #[arg(long, requires = "config")]
+    offline: bool,
+    /// The stopped sidecar's configuration
+    #[arg(long, requires = "offline", value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -27,11 +36,16 @@ struct Report {
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let plugin = self.plugin.as_ref().map(PluginName::as_str);
-        let client = context.client()?;
-        let (mut plugins, mut findings) = (
-            client.reconcile(plugin).await?,
-            client.findings().all().await?,
-        );
+        let (mut plugins, mut findings) = match &self.config {
+            Some(config) => serve::reconcile_offline(config).await?,
+            None => {
+                let client = context.client()?;
+                (
+                    client.reconcile(plugin).await?,
+                    client.findings().all().await?,
+                )
+            }
+        };
         if let Some(plugin) = plugin {
             plugins.retain(|listing| listing.name == plugin);
             findings.retain(|finding| finding.plugin == plugin);

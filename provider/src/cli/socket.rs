@@ -2,7 +2,10 @@
 
 use std::{
     env, fs, io,
-    os::unix::{fs::MetadataExt, net::UnixStream},
+    os::unix::{
+        fs::{DirBuilderExt, MetadataExt},
+        net::UnixStream,
+    },
     path::{Path, PathBuf},
 };
 
@@ -44,6 +47,23 @@ pub fn discover() -> Result<PathBuf, Failure> {
             ),
         )),
     }
+}
+
+/// Makes the folder of the socket that `serve --dev` listens on, and returns the socket's path.
+pub fn prepare_personal() -> Result<PathBuf, Failure> {
+    let socket = personal();
+    check_socket_path(&socket)?;
+    let folder = socket.parent().unwrap_or(&socket);
+    let made = fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder);
+    made.and_then(|()| check_folder(&socket)).map_err(|error| {
+        Failure::io(format!(
+            "cannot listen on {socket:?}: {error}; choose another with --socket"
+        ))
+    })?;
+    Ok(socket)
 }
 
 /// Where `serve --dev` listens: short, this user's own, and the same from any directory.

@@ -18,9 +18,9 @@ use std::{
 use self::file::{Document, Value};
 pub use self::{
     file::Error,
-    plugins::{Command, PluginConfig, Scope},
+    plugins::{Command, PluginConfig},
 };
-use crate::model::{Catalog, Offer, PluginName, Policy, Site};
+use crate::model::{Catalog, Limits, Offer, PluginName, Policy, Site};
 
 pub const DEFAULT_SOCKET: &str = "/run/diskward/api.sock";
 const DEFAULT_STATE_DIR: &str = "/var/lib/diskward";
@@ -32,6 +32,7 @@ const KEYS: &[&str] = &[
     "retention",
     "mount_root",
     "metrics_listen",
+    "limits",
     "plugins",
     "profiles",
 ];
@@ -85,6 +86,18 @@ impl Config {
         Ok(config)
     }
 
+    /// The first setting that differs in `new` and that a running sidecar cannot change.
+    pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
+        let changes = [
+            ("state_dir", self.state_dir != new.state_dir),
+            ("socket", self.socket != new.socket),
+            ("metrics_listen", self.metrics_listen != new.metrics_listen),
+        ];
+        changes
+            .into_iter()
+            .find_map(|(key, changed)| changed.then_some(key))
+    }
+
     /// Every default, and no plugin yet.
     fn new(state_dir: PathBuf, socket: PathBuf) -> Self {
         Self {
@@ -128,6 +141,7 @@ impl Config {
         root.set("retention", Value::duration, &mut config.retention)?;
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
         config.metrics_listen = root.get("metrics_listen", listen_address)?;
+        root.set("limits", limits, &mut config.catalog.limits)?;
 
         for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {
             let (plugin, policy) = plugins::read(&name, &value, &config)?;
@@ -143,6 +157,20 @@ impl Config {
         }
         Ok(config)
     }
+}
+
+fn limits(value: &Value<'_>) -> Result<Limits, Error> {
+    let table = value.table(&["pending_operations", "unacknowledged_updates", "streams"])?;
+    let count = |value: &Value<'_>| Ok(value.count(100_000_000)? as u64);
+    let mut limits = Limits::default();
+    table.set("pending_operations", count, &mut limits.pending_operations)?;
+    table.set(
+        "unacknowledged_updates",
+        count,
+        &mut limits.unacknowledged_updates,
+    )?;
+    table.set("streams", count, &mut limits.streams)?;
+    Ok(limits)
 }
 
 fn listen_address(value: &Value<'_>) -> Result<SocketAddr, Error> {

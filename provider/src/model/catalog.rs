@@ -1,6 +1,11 @@
 //! What the configuration tells the rules: plugins' policies and profiles.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,9 +19,15 @@ pub struct Catalog {
     pub limits: Limits,
 }
 
+impl Catalog {
+    /// The secrets file that a profile uses in place of its plugin's.
+    pub fn secrets_for(&self, profile: Option<&ProfileName>) -> Option<&Path> {
+        self.profiles.get(profile?)?.secrets_file.as_deref()
+    }
+}
+
 /// Past one of these, new requests are refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub pending_operations: u64,
     /// For each framework.

@@ -58,6 +58,13 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// This node's topology, if the plugin may be told of it.
+    pub fn home(&self) -> Option<&Map> {
+        let topology = &self.node.as_ref()?.topology;
+        (self.has(Capability::VolumeAccessibilityConstraints) && !topology.is_empty())
+            .then_some(topology)
+    }
+
     pub fn has(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability)
     }

@@ -36,6 +36,15 @@ pub enum Difference {
     Undeleted,
 }
 
+impl Difference {
+    pub fn asset(&self) -> Option<&AssetRef> {
+        match self {
+            Self::Missing { asset } | Self::Resized { asset, .. } => Some(asset),
+            Self::Untracked { .. } | Self::Unsettled { .. } | Self::Undeleted => None,
+        }
+    }
+}
+
 impl Record for Finding {
     const TABLE: &'static str = "findings";
 

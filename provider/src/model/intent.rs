@@ -151,6 +151,12 @@ impl Intent {
         }
     }
 
+    /// A final leftover is not reported until it is due.
+    pub fn reported_leftover(&self, now: Time) -> Option<&Leftover> {
+        self.leftover()
+            .filter(|leftover| !leftover.is_final || leftover.since <= now)
+    }
+
     /// The create that it sends, or may come to replay.
     pub fn order(&self) -> Option<&Order> {
         match &self.work {

@@ -28,6 +28,8 @@ pub struct Member {
     pub incarnation: u64,
     pub state: MemberState,
     pub boot: Boot,
+    /// When it joined, or last made sure that it can write.
+    pub seen_at: Time,
     /// Times stored before this were read off a clock that has since been set.
     pub clock_steady_since: Time,
 }

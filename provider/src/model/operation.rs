@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetRef, BackendId, CsiName, FrameworkName, IntentId, OperationId, Record, Request, Site,
-    Text, Time, is_default,
+    AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, IntentId, MemberName,
+    OperationId, Record, Request, Site, Text, Time, is_default,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
@@ -65,6 +65,9 @@ pub struct Operation {
     pub intent: Option<IntentId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub site: Option<Site>,
+    /// The member that a publish put the disk on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<MemberName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub asset: Option<AssetRef>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -113,6 +116,7 @@ impl Operation {
             ended_at: None,
             intent: None,
             site: None,
+            node: None,
             asset: None,
             backend_id: None,
             csi_name: None,
@@ -130,6 +134,17 @@ impl Operation {
 
     pub fn kind(&self) -> &'static str {
         self.request.as_ref().map_or("UNKNOWN", Into::into)
+    }
+
+    /// The disk that it works on, or takes a snapshot of.
+    pub fn disk(&self) -> Option<&AssetName> {
+        match (&self.request, &self.asset) {
+            (Some(Request::CreateSnapshot { disk, .. }), _) => Some(disk),
+            (_, asset) => asset
+                .as_ref()
+                .filter(|asset| asset.kind == AssetKind::Disk)
+                .map(|asset| &asset.name),
+        }
     }
 
     pub fn is_pending(&self) -> bool {

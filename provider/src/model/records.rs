@@ -76,6 +76,45 @@ pub struct Page<T> {
     pub next: Option<String>,
 }
 
+impl<T> Page<T> {
+    pub fn filter_map<U>(self, convert: impl FnMut(T) -> Result<Option<U>>) -> Result<Page<U>> {
+        let items = self
+            .items
+            .into_iter()
+            .map(convert)
+            .filter_map(Result::transpose);
+        Ok(Page {
+            items: items.collect::<Result<_>>()?,
+            next: self.next,
+        })
+    }
+}
+
+/// Which page a caller wants.
+#[derive(Clone, Debug)]
+pub struct Paging {
+    /// The `next` of the page before.
+    pub after: Option<String>,
+    pub size: usize,
+}
+
+impl Default for Paging {
+    fn default() -> Self {
+        Self {
+            after: None,
+            size: PAGE,
+        }
+    }
+}
+
+impl Paging {
+    pub fn range<'a>(&'a self, index: &'static str, prefix: &'a str) -> Range<'a> {
+        Range::of(index, prefix)
+            .after(self.after.as_deref())
+            .limit(self.size)
+    }
+}
+
 pub trait Read {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>>;
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Leader, Map, OperationId,
-    PluginName, ProfileName, Size, is_default,
+    OperationKey, PluginName, ProfileName, Size, is_default,
 };
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,12 @@ pub struct Submission {
     pub caller: Caller,
     pub id: OperationId,
     pub request: Request,
+}
+
+impl Submission {
+    pub fn key(&self) -> OperationKey {
+        self.caller.key(self.id.clone())
+    }
 }
 
 /// On whose behalf a request is made, which decides whose disks it may touch.
@@ -28,6 +34,13 @@ pub enum Caller {
 }
 
 impl Caller {
+    pub fn key(&self, id: OperationId) -> OperationKey {
+        OperationKey {
+            framework: self.framework().cloned(),
+            id,
+        }
+    }
+
     pub fn framework(&self) -> Option<&FrameworkName> {
         match self {
             Self::Framework(leader) => Some(&leader.framework),

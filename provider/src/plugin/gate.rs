@@ -31,18 +31,31 @@ impl Gate {
         loop {
             let room = Arc::clone(&self.room).acquire_owned().await;
             let room = room.expect("the semaphore is never closed");
-            match self
-                .surplus
-                .fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1))
-            {
-                Ok(_) => room.forget(),
-                Err(_) => return Permit { _room: room },
+            if let Some(permit) = self.unless_surplus(room) {
+                return permit;
             }
         }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.room.available_permits() > self.surplus.load(SeqCst)
+    pub fn try_enter(&self) -> Option<Permit> {
+        loop {
+            let room = Arc::clone(&self.room).try_acquire_owned().ok()?;
+            if let Some(permit) = self.unless_surplus(room) {
+                return Some(permit);
+            }
+        }
+    }
+
+    fn unless_surplus(&self, room: OwnedSemaphorePermit) -> Option<Permit> {
+        if self
+            .surplus
+            .fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1))
+            .is_err()
+        {
+            return Some(Permit { _room: room });
+        }
+        room.forget();
+        None
     }
 
     pub fn resize(&self, old: usize, new: usize) {
@@ -61,13 +74,13 @@ mod tests {
         let (first, second) = (gate.enter().await, gate.enter().await);
         gate.resize(2, 1);
         drop(first);
-        assert!(!gate.has_room());
+        assert!(gate.try_enter().is_none());
         drop(second);
-        assert!(gate.has_room());
+        assert!(gate.try_enter().is_some());
         let _only = gate.enter().await;
-        assert!(!gate.has_room());
+        assert!(gate.try_enter().is_none());
         gate.resize(1, 2);
         let _another = gate.enter().await;
-        assert!(!gate.has_room());
+        assert!(gate.try_enter().is_none());
     }
 }

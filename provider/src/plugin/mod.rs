@@ -38,7 +38,7 @@ use tracing::Instrument;
 use self::{gate::Gate, scrub::Scrubber, session::Session};
 pub use self::{
     gate::Permit,
-    listing::{Coverage, Listing},
+    listing::Coverage,
     queries::{Capacity, Presence, Usage},
 };
 use crate::{
@@ -171,8 +171,8 @@ impl Plugin {
         self.gate.enter().await
     }
 
-    pub fn has_room(&self) -> bool {
-        self.gate.has_room()
+    pub fn try_permit(&self) -> Option<Permit> {
+        self.gate.try_enter()
     }
 
     /// Applies `new` in place, unless it needs another connection or process.

@@ -39,15 +39,10 @@ impl From<Job> for Start {
 pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
     members::check(tx, env)?;
     let Submission {
-        caller,
-        id,
-        request,
+        caller, request, ..
     } = submission;
     let framework = frameworks::admit(tx, caller)?;
-    let key = OperationKey {
-        framework: caller.framework().cloned(),
-        id: id.clone(),
-    };
+    let key = submission.key();
     if let Some(earlier) = tx.get::<Operation>(&key.key())? {
         return rejoin(earlier, request);
     }
@@ -143,6 +138,7 @@ fn start(
         }
         Request::PublishDisk(request) => {
             let disk = bind(&*tx, Disk, &request.name)?;
+            operation.node = Some(env.me.member.clone());
             mount::start(tx, env, &disk, request)
         }
         Request::UnpublishDisk {

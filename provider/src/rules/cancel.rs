@@ -6,8 +6,8 @@ use super::{
     lookup, members, mount,
 };
 use crate::model::{
-    Caller, Intent, Operation, OperationId, OperationKey, OperationState, Read, Reason, Result,
-    Schedule, Work, Write, refuse,
+    Caller, Intent, Operation, OperationId, OperationState, Read, Reason, Result, Schedule, Work,
+    Write, refuse,
 };
 
 /// Against a success, the first commit wins. Cancelling twice is harmless.
@@ -78,13 +78,7 @@ fn find(
 ) -> Result<Operation> {
     members::check(tx, env)?;
     frameworks::admit(tx, caller)?;
-    lookup::operation(
-        tx,
-        &OperationKey {
-            framework: caller.framework().cloned(),
-            id: id.clone(),
-        },
-    )
+    lookup::operation(tx, &caller.key(id.clone()))
 }
 
 fn pending(tx: &impl Read, operation: &Operation) -> Result<Intent> {

@@ -8,10 +8,10 @@ use super::{
     leftover, lookup, needs,
 };
 use crate::model::{
-    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Capability, Choice,
-    CreateDisk, CsiName, Description, Facts, Form, Item, Map, Object, Operation, Order, Placement,
-    Profile, Read, Reason, Record, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work,
-    Write, refuse,
+    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Choice, CreateDisk,
+    CsiName, Description, Facts, Form, Item, Map, Object, Operation, Order, Placement, Profile,
+    Read, Reason, Record, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work, Write,
+    refuse,
 };
 
 pub fn disk(
@@ -273,14 +273,10 @@ fn place(order: &mut Order, facts: &Facts) {
         ..
     } = &mut order.item
     {
-        let constrained = facts.has(Capability::VolumeAccessibilityConstraints);
-        let node = facts
-            .node
-            .as_ref()
-            .filter(|node| constrained && !node.topology.is_empty());
-        *placement = node.map_or(Placement::Anywhere, |node| {
-            Placement::Within(node.topology.clone())
-        });
+        *placement = facts
+            .home()
+            .cloned()
+            .map_or(Placement::Anywhere, Placement::Within);
     }
 }
 

@@ -335,7 +335,7 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
     if !env.host.admit(&plugin) {
         return Ok(Decision::Plan(Plan::AwaitRoom));
     }
-    match next_call(tx, env, job, &facts) {
+    match next_call(tx, job, &facts) {
         Ok(Some((step, call))) => {
             let flight = Flight {
                 step,
@@ -372,12 +372,7 @@ fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Opt
 }
 
 /// `None` waits for the plugin to change; a refusal fails the operation.
-fn next_call(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    facts: &Facts,
-) -> Result<Option<(Step, Call)>> {
+fn next_call(tx: &mut impl Write, job: &mut Job, facts: &Facts) -> Result<Option<(Step, Call)>> {
     // A request accepted before the plugin was ever seen has not been checked against it.
     if job
         .operation()

@@ -9,16 +9,16 @@ use super::{
 };
 use crate::model::{
     Caller, Framework, FrameworkName, Leader, Operation, OperationId, OperationKey, OperationState,
-    Reason, Result, Signal, Update, UpdateId, Write, refuse,
+    Read, Reason, Result, Signal, Update, UpdateId, Write, refuse,
 };
 
-/// Lets a leader act if its epoch is the highest seen, which it then is durably.
-pub fn lead(tx: &mut impl Write, leader: &Leader) -> Result<Framework> {
+/// Refuses a leader that has been replaced, or whose framework is retired.
+pub fn check_leader(tx: &impl Read, leader: &Leader) -> Result<Option<Framework>> {
     let Leader {
         framework: name,
         epoch,
     } = leader;
-    let framework = match tx.get::<Framework>(name.as_str())? {
+    match tx.get::<Framework>(name.as_str())? {
         Some(known) if known.retired => refuse!(
             Reason::Retired,
             "an operator has retired framework {name}; use another name"
@@ -27,6 +27,17 @@ pub fn lead(tx: &mut impl Write, leader: &Leader) -> Result<Framework> {
             Reason::StaleEpoch { current },
             "framework {name} has a newer leader: its epoch is {current}, and yours is {epoch}"
         ),
+        known => Ok(known),
+    }
+}
+
+/// Lets a leader act if its epoch is the highest seen, which it then is durably.
+pub fn lead(tx: &mut impl Write, leader: &Leader) -> Result<Framework> {
+    let Leader {
+        framework: name,
+        epoch,
+    } = leader;
+    let framework = match check_leader(tx, leader)? {
         Some(known) if known.epoch == *epoch => return Ok(known),
         Some(known) => Framework {
             epoch: *epoch,

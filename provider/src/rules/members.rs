@@ -45,6 +45,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
         incarnation: number,
         state,
         boot: boot.clone(),
+        seen_at: now,
         clock_steady_since,
     })?;
     Ok(Joined {
@@ -64,6 +65,18 @@ pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     publications
         .into_iter()
         .try_for_each(|publication| unmount::after_reboot(tx, env, publication))
+}
+
+/// A write with no other purpose, to learn whether the ledger takes writes.
+pub fn touch(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
+    check(tx, env)?;
+    let me = tx
+        .get::<Member>(env.me.member.as_str())?
+        .ok_or(Error::Fenced)?;
+    tx.put(&Member {
+        seen_at: env.now,
+        ..me
+    })
 }
 
 pub fn is_live(tx: &impl Read, incarnation: &Incarnation) -> Result<bool> {

@@ -53,43 +53,39 @@ pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> 
     sites.try_for_each(|site| hold(tx, site, &why, now))
 }
 
-/// Records what a plugin says of itself, unless records from another driver depend
-/// on the site. `confirmed` means that the configuration names this driver.
+/// Records what a plugin says of itself, if it passes [`check_driver`].
 pub fn greet(tx: &mut impl Write, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
+    check_driver(tx, site, facts, confirmed)?;
     let driver = Driver {
         site: site.clone(),
         name: facts.driver.clone(),
         capabilities: facts.capabilities.clone(),
     };
-    match tx.get::<Driver>(&site.to_string())? {
-        Some(known) if known == driver => return Ok(()),
-        Some(known) if known.name != driver.name && !confirmed => {
-            let refusal = || {
-                refuse!(
-                    Reason::Forbidden,
-                    "it answers as driver {new}, but our records came from {}; if the driver was only renamed, set driver = \"{new}\" in its configuration",
-                    known.name,
-                    new = driver.name
-                )
-            };
-            for_each_record(tx, site, refusal)?;
-        }
-        Some(_) | None => {}
+    if tx.get::<Driver>(&site.to_string())?.as_ref() == Some(&driver) {
+        Ok(())
+    } else {
+        tx.put(&driver)
     }
-    tx.put(&driver)
 }
 
-fn for_each_record(tx: &impl Read, site: &Site, visit: impl Fn() -> Result<()>) -> Result<()> {
-    tx.each(KEY, "", |intent: Intent| {
-        if intent.site == *site {
-            visit()
-        } else {
-            Ok(())
-        }
-    })?;
-    tx.each(
-        KEY,
-        "",
-        |asset: Asset| if asset.site == *site { visit() } else { Ok(()) },
-    )
+/// Refuses a driver while records from another depend on the site. `confirmed`
+/// means that the configuration names this one.
+pub fn check_driver(tx: &impl Read, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
+    let new = &facts.driver;
+    let Some(known) = tx
+        .get::<Driver>(&site.to_string())?
+        .filter(|known| known.name != *new && !confirmed)
+    else {
+        return Ok(());
+    };
+    let check = |of: &Site| match of == site {
+        true => refuse!(
+            Reason::Forbidden,
+            "it answers as driver {new}, but our records came from {}; if the driver was only renamed, set driver = \"{new}\" in its configuration",
+            known.name
+        ),
+        false => Ok(()),
+    };
+    tx.each(KEY, "", |intent: Intent| check(&intent.site))?;
+    tx.each(KEY, "", |asset: Asset| check(&asset.site))
 }

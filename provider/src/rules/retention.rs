@@ -6,8 +6,7 @@ use crate::model::{BY_SETTLEMENT, Claim, Operation, Range, Record, Result, Time,
 
 /// Prunes a bounded number of records, and says whether more are due.
 pub fn prune(tx: &mut impl Write, now: Time, retention: Duration) -> Result<bool> {
-    let retention = u64::try_from(retention.as_micros()).unwrap_or(u64::MAX);
-    let cutoff = Time(now.0.saturating_sub(retention)).key();
+    let cutoff = (now - retention).key();
     Ok(table::<Operation>(tx, &cutoff)?
         | table::<Update>(tx, &cutoff)?
         | table::<Claim>(tx, &cutoff)?)

@@ -1,0 +1,132 @@
+//! Readiness. The socket answers before the engine exists and after it has stopped,
+//! and every "not now" has a reason, a log line and a count.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
+};
+
+use tokio::sync::watch;
+
+use crate::{
+    engine::{Engine, shutting_down},
+    metrics::Metrics,
+    model::{Reason, Refusal, Time},
+    proto::FrontEndStatus,
+    sync::lock,
+};
+
+/// A crowd that retries is logged once in this long, for each reason.
+const LOG_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Gate {
+    phase: watch::Sender<Phase>,
+    metrics: Arc<Metrics>,
+    started_at: Time,
+    front_ends: Mutex<BTreeMap<String, FrontEndStatus>>,
+    /// When each reason was last logged, and how often it has been given since.
+    logged: Mutex<HashMap<&'static str, (Instant, u64)>>,
+}
+
+#[derive(Clone)]
+enum Phase {
+    Starting,
+    Open(Arc<Engine>),
+    Closing,
+    Closed,
+}
+
+impl Gate {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        let phase = watch::Sender::new(Phase::Starting);
+        Self {
+            phase,
+            metrics,
+            started_at: SystemTime::now().into(),
+            front_ends: Mutex::default(),
+            logged: Mutex::default(),
+        }
+    }
+
+    pub fn open(&self, engine: Arc<Engine>) {
+        self.phase.send_replace(Phase::Open(engine));
+    }
+
+    /// From now on every request is told that we are shutting down.
+    pub fn begin_closing(&self) {
+        self.phase.send_replace(Phase::Closing);
+    }
+
+    /// Lets the listeners end.
+    pub fn close(&self) {
+        self.phase.send_replace(Phase::Closed);
+    }
+
+    pub fn engine(&self) -> Result<Arc<Engine>, Refusal> {
+        match &*self.phase.borrow() {
+            Phase::Open(engine) => Ok(engine.clone()),
+            Phase::Starting => {
+                Err(Reason::Starting
+                    .because("the sidecar is starting, and its ledger is not open yet"))
+            }
+            Phase::Closing | Phase::Closed => Err(shutting_down()),
+        }
+    }
+
+    /// `None` if the sidecar stops without ever having opened.
+    pub async fn opened(&self) -> Option<Arc<Engine>> {
+        self.reach(|phase| !matches!(phase, Phase::Starting)).await;
+        self.engine().ok()
+    }
+
+    pub async fn closing(&self) {
+        self.reach(|phase| matches!(phase, Phase::Closing | Phase::Closed))
+            .await;
+    }
+
+    pub async fn closed(&self) {
+        self.reach(|phase| matches!(phase, Phase::Closed)).await;
+    }
+
+    async fn reach(&self, reached: impl FnMut(&Phase) -> bool) {
+        let _ = self.phase.subscribe().wait_for(reached).await;
+    }
+
+    pub fn started_at(&self) -> Time {
+        self.started_at
+    }
+
+    /// Sets what `status` says of a front end.
+    pub fn report(&self, front_end: FrontEndStatus) {
+        lock(&self.front_ends).insert(front_end.name.clone(), front_end);
+    }
+
+    pub fn front_ends(&self) -> Vec<FrontEndStatus> {
+        lock(&self.front_ends).values().cloned().collect()
+    }
+
+    /// Every front end passes its refusals through here.
+    pub fn refused(&self, call: &str, refusal: &Refusal) {
+        let code: &'static str = refusal.reason.into();
+        if refusal.reason.retry_after().is_none() {
+            match refusal.reason {
+                Reason::NotFound => tracing::debug!(call, code, "refused: {refusal}"),
+                _ => tracing::info!(call, code, "refused: {refusal}"),
+            }
+            return;
+        }
+        self.metrics.not_now(code);
+        let mut logged = lock(&self.logged);
+        match logged.get_mut(code) {
+            Some((at, unlogged)) if at.elapsed() < LOG_EVERY => *unlogged += 1,
+            earlier => {
+                let unlogged = earlier
+                    .map(|(_, unlogged)| *unlogged)
+                    .filter(|count| *count > 0);
+                tracing::warn!(call, code, unlogged, "not now: {refusal}");
+                logged.insert(code, (Instant::now(), 0));
+            }
+        }
+    }
+}

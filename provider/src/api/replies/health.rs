@@ -1,0 +1,86 @@
+//! Plugins' health, and how much a reconciliation saw.
+
+use super::{text, timestamp};
+use crate::{
+    engine::{Hosting, PluginStatus, Report},
+    plugin::Coverage,
+    proto,
+};
+
+pub fn plugin(
+    PluginStatus {
+        name,
+        hosting,
+        load,
+    }: PluginStatus,
+) -> proto::PluginStatus {
+    let unconfigured = proto::PluginStatus {
+        name: name.to_string(),
+        error: Some(
+            "it has unfinished work, but is not in the configuration; put it back".to_owned(),
+        ),
+        paused: text(load.paused.as_ref()),
+        pending: load.backlog.pending,
+        oldest_pending_at: load.oldest_pending_at.and_then(timestamp),
+        leftovers: load.backlog.leftovers,
+        findings: load.backlog.findings.values().sum(),
+        stuck: load.stuck,
+        ..Default::default()
+    };
+    let Some(Hosting {
+        config,
+        health,
+        probe,
+        restarts,
+        last_round,
+    }) = hosting
+    else {
+        return unconfigured;
+    };
+    let facts = health.facts.as_deref().ok();
+    proto::PluginStatus {
+        endpoint: format!("unix://{}", config.endpoint.display()),
+        up: probe.is_ok(),
+        error: text(probe.as_ref().err()),
+        since: timestamp(health.since.into()),
+        driver: text(facts.map(|facts| &facts.driver)),
+        driver_version: text(facts.map(|facts| &facts.version)),
+        node_id: facts.and_then(|facts| Some(facts.node.as_ref()?.id.clone())),
+        capabilities: facts
+            .iter()
+            .flat_map(|facts| &facts.capabilities)
+            .map(ToString::to_string)
+            .collect(),
+        supervised: config.command.is_some(),
+        restarts,
+        reconciled: last_round.map(listing),
+        ..unconfigured
+    }
+}
+
+pub fn listing(
+    Report {
+        plugin,
+        at,
+        volumes,
+        snapshots,
+    }: Report,
+) -> proto::Listing {
+    let detail = [&volumes, &snapshots]
+        .into_iter()
+        .find_map(|extent| match &extent.coverage {
+            Coverage::Incomplete(why) => Some(why.to_string()),
+            Coverage::Complete | Coverage::Unsupported => None,
+        });
+    proto::Listing {
+        name: plugin.to_string(),
+        listing: volumes.word().to_owned(),
+        snapshot_listing: snapshots.word().to_owned(),
+        detail,
+        volumes: volumes.listed,
+        snapshots: snapshots.listed,
+        checked_by_id: volumes.checked_by_id + snapshots.checked_by_id,
+        unchecked: volumes.unchecked + snapshots.unchecked,
+        at: timestamp(at),
+    }
+}

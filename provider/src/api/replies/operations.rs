@@ -1,0 +1,105 @@
+//! Operations and status updates.
+
+use super::{name_if, raw, text, timestamp};
+use crate::{
+    engine::OperationView,
+    model::{AssetKind, Framework, HistoryEntry, OperationState, Request, Update},
+    proto,
+};
+
+pub fn operation_state(state: OperationState) -> proto::OperationState {
+    match state {
+        OperationState::Pending => proto::OperationState::Pending,
+        OperationState::Finished => proto::OperationState::Finished,
+        OperationState::Failed => proto::OperationState::Failed,
+        OperationState::Cancelled => proto::OperationState::Cancelled,
+        OperationState::Dropped => proto::OperationState::Dropped,
+    }
+}
+
+/// With its history.
+pub fn operation(view: OperationView) -> proto::Operation {
+    let entry = |entry: &HistoryEntry| proto::HistoryEntry {
+        at: timestamp(entry.at),
+        text: entry.text.to_string(),
+        count: entry.repeats.saturating_add(1),
+    };
+    let history = view.operation.history.iter().map(entry).collect();
+    proto::Operation {
+        history,
+        ..summary(view)
+    }
+}
+
+pub fn summary(
+    OperationView {
+        operation,
+        wait,
+        path,
+    }: OperationView,
+) -> proto::Operation {
+    let asset = operation.asset.as_ref();
+    let of_snapshot = match &operation.request {
+        Some(Request::DeleteUntracked(untracked) | Request::IgnoreUntracked(untracked)) => {
+            untracked.kind == AssetKind::Snapshot
+        }
+        _ => asset.is_some_and(|asset| asset.kind == AssetKind::Snapshot),
+    };
+    let (wait, backend_id) = (wait.as_ref(), operation.backend_id.as_ref());
+    proto::Operation {
+        id: operation.key.id.to_string(),
+        framework: text(operation.key.framework.as_ref()),
+        kind: operation.kind().to_owned(),
+        state: operation_state(operation.state).into(),
+        disk: text(operation.disk()),
+        snapshot: name_if(AssetKind::Snapshot, asset),
+        plugin: text(operation.site.as_ref().map(|site| &site.plugin)),
+        attempts: operation
+            .attempts
+            .saturating_add(wait.is_some_and(|wait| wait.calling).into()),
+        first_error: text(operation.first_error.as_ref()),
+        last_error: text(
+            wait.and_then(|wait| wait.obstacle.as_ref())
+                .or(operation.last_error.as_ref()),
+        ),
+        next_attempt_at: wait.and_then(|wait| timestamp(wait.next_attempt_at?)),
+        waiting_on: wait.map(|wait| wait.on.clone()),
+        waiting_since: wait.and_then(|wait| timestamp(wait.since)),
+        message: text(operation.message.as_ref()),
+        volume_id: raw(backend_id.filter(|_| !of_snapshot)),
+        snapshot_id: raw(backend_id.filter(|_| of_snapshot)),
+        csi_name: text(operation.csi_name.as_ref()),
+        leftover: text(operation.leftover.as_ref()),
+        path: path.map(|path| path.display().to_string()),
+        submitted_at: timestamp(operation.submitted_at),
+        ended_at: operation.ended_at.and_then(timestamp),
+        history: Vec::new(),
+    }
+}
+
+pub fn update(update: &Update, latest: OperationView) -> proto::StatusUpdate {
+    proto::StatusUpdate {
+        update_id: update.id.to_string(),
+        operation: update.operation.to_string(),
+        state: operation_state(update.state).into(),
+        at: timestamp(update.at),
+        latest: Some(summary(latest)),
+    }
+}
+
+pub fn framework((framework, subscribed): (Framework, bool)) -> proto::Framework {
+    let Framework {
+        name,
+        epoch,
+        unacknowledged,
+        retired,
+        ..
+    } = framework;
+    proto::Framework {
+        name: name.to_string(),
+        epoch,
+        unacknowledged,
+        retired,
+        subscribed,
+    }
+}

@@ -1,0 +1,173 @@
+//! Findings and leftovers, each with the command that repairs it.
+
+use super::{name_if, raw, text, timestamp};
+use crate::{
+    engine::{LeftoverView, Problem},
+    model::{AssetKind, Difference, Finding, Object, Schedule},
+    proto,
+};
+
+pub fn leftover(
+    LeftoverView {
+        intent,
+        leftover,
+        wait,
+    }: LeftoverView,
+) -> proto::Leftover {
+    let state = match (intent.progress.schedule, &leftover.found) {
+        (Schedule::Parked, _) => "parked",
+        (_, Some(_)) => "deleting",
+        (_, None) => "replaying",
+    };
+    proto::Leftover {
+        id: intent.id.to_string(),
+        plugin: intent.site.plugin.to_string(),
+        disk: name_if(AssetKind::Disk, intent.asset.as_ref()),
+        snapshot: name_if(AssetKind::Snapshot, intent.asset.as_ref()),
+        csi_name: leftover.order.csi_name.to_string(),
+        state: state.to_owned(),
+        r#final: leftover.is_final,
+        volume_id: raw(leftover.found.as_ref().map(|found| &found.id)),
+        operation: leftover.origin.id.to_string(),
+        attempts: intent.progress.failures.saturating_add(wait.calling.into()),
+        last_error: text(
+            wait.obstacle
+                .as_ref()
+                .or(intent.progress.last_error.as_ref()),
+        ),
+        since: timestamp(leftover.since),
+        next_attempt_at: wait.next_attempt_at.and_then(timestamp),
+        waiting_on: wait.on,
+    }
+}
+
+pub fn problem(problem: Problem) -> proto::Finding {
+    match problem {
+        Problem::Finding(found) => finding(&found),
+        Problem::Leftover(view) => leftover_finding(view),
+    }
+}
+
+fn leftover_finding(view: LeftoverView) -> proto::Finding {
+    let kind = view.leftover.order.kind();
+    let proto::Leftover {
+        id,
+        plugin,
+        disk,
+        snapshot,
+        csi_name,
+        volume_id,
+        since,
+        waiting_on,
+        last_error,
+        ..
+    } = leftover(view);
+    let why = last_error.map_or_else(String::new, |error| format!(" ({error})"));
+    proto::Finding {
+        kind: "leftover".to_owned(),
+        plugin,
+        snapshot_id: volume_id.clone().filter(|_| kind == AssetKind::Snapshot),
+        volume_id: volume_id.filter(|_| kind == AssetKind::Disk),
+        disk,
+        snapshot,
+        since,
+        detail: format!(
+            "a {} named {csi_name} may exist; its clean-up waits for {waiting_on}{why}",
+            kind.backend_noun()
+        ),
+        repair: format!("diskward leftover retry {id}"),
+        leftover: Some(id),
+    }
+}
+
+fn finding(
+    Finding {
+        object,
+        difference,
+        since,
+    }: &Finding,
+) -> proto::Finding {
+    let Object { site, kind, id } = object;
+    let (plugin, word) = (&site.plugin, shell_word(id.as_str()));
+    let flag = if *kind == AssetKind::Snapshot {
+        " --snapshot"
+    } else {
+        ""
+    };
+    let dashes = if id.as_str().starts_with('-') {
+        "-- "
+    } else {
+        ""
+    };
+    let delete = format!("diskward untracked delete --plugin {plugin}{flag} {dashes}{word}");
+    let (detail, repair) = match difference {
+        Difference::Untracked { size } => {
+            let size = size.map_or_else(String::new, |size| format!(" ({size})"));
+            let detail = format!("the plugin has it{size}, and no record holds it");
+            match kind {
+                AssetKind::Disk => (
+                    format!("{detail}; adopt it, or use `diskward untracked delete` or `ignore`"),
+                    format!("diskward disk adopt NAME --plugin {plugin} --volume-id={word}"),
+                ),
+                AssetKind::Snapshot => (format!("{detail}; delete it, or use `diskward untracked ignore`"), delete),
+            }
+        }
+        Difference::Unsettled { .. } => (
+            "no record holds it, but a create that has not settled may have made it; let that settle first".to_owned(),
+            "diskward reconcile".to_owned(),
+        ),
+        Difference::Undeleted => ("the plugin answered OK to its delete, and still lists it".to_owned(), delete),
+        Difference::Missing { asset } => (
+            format!("the plugin no longer has it; if it returns, the {kind} is ready again"),
+            format!("diskward {kind} forget {}", asset.name),
+        ),
+        Difference::Resized { asset, recorded, listed } => {
+            let name = &asset.name;
+            let repair = match listed > recorded {
+                true => format!("diskward disk expand {name} --size {listed}"),
+                false => format!("diskward disk forget {name} && diskward disk adopt {name} --plugin {plugin} --volume-id={word}"),
+            };
+            (format!("the record says {recorded}, and the plugin {listed}"), repair)
+        }
+    };
+    proto::Finding {
+        kind: <&str>::from(difference).to_owned(),
+        plugin: plugin.to_string(),
+        volume_id: raw(Some(id).filter(|_| *kind == AssetKind::Disk)),
+        disk: name_if(AssetKind::Disk, difference.asset()),
+        snapshot_id: raw(Some(id).filter(|_| *kind == AssetKind::Snapshot)),
+        snapshot: name_if(AssetKind::Snapshot, difference.asset()),
+        leftover: None,
+        since: timestamp(*since),
+        detail,
+        repair,
+    }
+}
+
+/// People paste a repair into a shell, and the id in it comes from a plugin.
+fn shell_word(id: &str) -> String {
+    if id
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_./:@,+".contains(c))
+    {
+        return id.to_owned();
+    }
+    format!("'{}'", id.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_an_id_back_unchanged() {
+        for id in ["vol-1", "a b", "$(id) `id`; *", "it's", "#x", "~"] {
+            let script = format!("printf %s {}", shell_word(id));
+            let output = std::process::Command::new("sh")
+                .args(["-c", &script])
+                .output()
+                .unwrap();
+            assert_eq!(String::from_utf8_lossy(&output.stdout), id);
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Messages from callers, checked and turned into the model's words.
+
+use std::str::FromStr;
+
+use crate::{
+    model::{
+        AdoptDisk, AssetKind, BackendId, Caller, Choice, CreateDisk, Leader, Map, Paging,
+        PublishDisk, Reason, Refusal, Release, Request, Size, Tenure, Untracked, refuse,
+    },
+    proto::{self, submit_request::Request as Wire},
+};
+
+const MAX_PAGE: usize = 5000;
+const MAX_ID_BYTES: usize = 64 << 10;
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+/// proto3 says "absent" with the empty string.
+pub fn optional<T: FromStr<Err = Refusal>>(text: &str) -> Result<Option<T>> {
+    (!text.is_empty()).then(|| text.parse()).transpose()
+}
+
+pub fn leader(leader: Option<&proto::Leader>) -> Result<Leader> {
+    match leader {
+        Some(leader) => Ok(Leader {
+            framework: leader.framework.parse()?,
+            epoch: leader.epoch,
+        }),
+        None => refuse!(
+            Reason::InvalidArgument,
+            "this call needs a leader: a framework and its epoch"
+        ),
+    }
+}
+
+pub fn caller(named: Option<&proto::Leader>) -> Result<Caller> {
+    named.map_or(Ok(Caller::Operator), |named| {
+        leader(Some(named)).map(Caller::Framework)
+    })
+}
+
+pub fn paging(page: Option<proto::PageRequest>) -> Result<Paging> {
+    let proto::PageRequest {
+        page_size,
+        page_token,
+    } = page.unwrap_or_default();
+    if page_token.contains('\0') {
+        refuse!(
+            Reason::InvalidArgument,
+            "the page token is not one of ours; pass next_page_token back unchanged"
+        );
+    }
+    let size = if page_size == 0 {
+        Paging::default().size
+    } else {
+        (page_size as usize).min(MAX_PAGE)
+    };
+    Ok(Paging {
+        after: (!page_token.is_empty()).then_some(page_token),
+        size,
+    })
+}
+
+fn size(bytes: u64) -> Result<Size> {
+    Size::from_bytes(bytes).ok_or_else(|| {
+        Reason::InvalidArgument.because(format!(
+            "{bytes} bytes is no size; give more than zero and less than 8EiB"
+        ))
+    })
+}
+
+fn backend_id(id: &str) -> Result<BackendId> {
+    let id = BackendId::new(id).filter(|_| id.len() <= MAX_ID_BYTES);
+    id.ok_or_else(|| {
+        Reason::InvalidArgument.because(
+            "the volume id is empty or over 64 KiB; give it as `diskward reconcile` shows it",
+        )
+    })
+}
+
+fn choice(plugin: &str, profile: &str, block: bool) -> Result<Choice> {
+    Ok(Choice {
+        plugin: optional(plugin)?,
+        profile: optional(profile)?,
+        block,
+    })
+}
+
+fn untracked(wire: &proto::Untracked) -> Result<Untracked> {
+    let kind = if wire.snapshot {
+        AssetKind::Snapshot
+    } else {
+        AssetKind::Disk
+    };
+    Ok(Untracked {
+        plugin: optional(&wire.plugin)?,
+        kind,
+        id: backend_id(&wire.id)?,
+    })
+}
+
+fn create(wire: proto::CreateDisk) -> Result<CreateDisk> {
+    let source = match &wire.source {
+        Some(proto::create_disk::Source::FromSnapshot(name)) => {
+            Some((AssetKind::Snapshot, name.parse()?))
+        }
+        Some(proto::create_disk::Source::FromDisk(name)) => Some((AssetKind::Disk, name.parse()?)),
+        None => None,
+    };
+    Ok(CreateDisk {
+        name: wire.name.parse()?,
+        size: (wire.size_bytes != 0)
+            .then(|| size(wire.size_bytes))
+            .transpose()?,
+        choice: choice(&wire.plugin, &wire.profile, wire.block)?,
+        parameters: wire.parameters,
+        source,
+        labels: Map::new(),
+    })
+}
+
+pub fn request(wire: Option<Wire>) -> Result<Request> {
+    let Some(wire) = wire else {
+        refuse!(
+            Reason::InvalidArgument,
+            "the submission holds no request that this version knows, such as create_disk"
+        );
+    };
+    Ok(match wire {
+        Wire::CreateDisk(r) => Request::CreateDisk(create(r)?),
+        Wire::DestroyDisk(r) => Request::DestroyDisk {
+            name: r.name.parse()?,
+            if_volume_id: BackendId::new(&r.if_volume_id),
+        },
+        Wire::PublishDisk(r) => Request::PublishDisk(PublishDisk {
+            name: r.name.parse()?,
+            holder: r.holder.parse()?,
+            read_only: r.read_only,
+            tenure: Tenure::Lasting,
+            dir: None,
+        }),
+        Wire::UnpublishDisk(r) => {
+            let release = if r.force {
+                Release::Force
+            } else {
+                Release::All
+            };
+            Request::UnpublishDisk {
+                name: r.name.parse()?,
+                holder: r.holder.parse()?,
+                release,
+            }
+        }
+        Wire::ExpandDisk(r) => Request::ExpandDisk {
+            name: r.name.parse()?,
+            size: size(r.size_bytes)?,
+        },
+        Wire::ModifyDisk(r) => Request::ModifyDisk {
+            name: r.name.parse()?,
+            parameters: r.parameters,
+        },
+        Wire::CreateSnapshot(r) => Request::CreateSnapshot {
+            name: r.name.parse()?,
+            disk: r.disk.parse()?,
+            parameters: r.parameters,
+        },
+        Wire::DestroySnapshot(r) => Request::DestroySnapshot {
+            name: r.name.parse()?,
+        },
+        Wire::ProtectDisk(r) => Request::ProtectDisk {
+            name: r.name.parse()?,
+        },
+        Wire::UnprotectDisk(r) => Request::UnprotectDisk {
+            name: r.name.parse()?,
+        },
+        Wire::AdoptDisk(r) => Request::AdoptDisk(AdoptDisk {
+            name: r.name.parse()?,
+            volume_id: backend_id(&r.volume_id)?,
+            choice: choice(&r.plugin, &r.profile, r.block)?,
+            context: r.context,
+        }),
+        Wire::ForgetDisk(r) => Request::ForgetDisk {
+            name: r.name.parse()?,
+        },
+        Wire::ForgetSnapshot(r) => Request::ForgetSnapshot {
+            name: r.name.parse()?,
+        },
+        Wire::DeleteUntracked(r) => Request::DeleteUntracked(untracked(&r)?),
+        Wire::IgnoreUntracked(r) => Request::IgnoreUntracked(untracked(&r)?),
+        Wire::RetryLeftover(r) => Request::RetryLeftover { id: r.id.parse()? },
+        Wire::SettleLeftover(r) => Request::SettleLeftover {
+            id: r.id.parse()?,
+            found: backend_id(&r.volume_id)?,
+        },
+        Wire::DismissLeftover(r) => Request::DismissLeftover { id: r.id.parse()? },
+        Wire::PausePlugin(r) => Request::PausePlugin {
+            name: r.name.parse()?,
+        },
+        Wire::ResumePlugin(r) => Request::ResumePlugin {
+            name: r.name.parse()?,
+        },
+        Wire::RetireFramework(r) => Request::RetireFramework {
+            name: r.name.parse()?,
+        },
+    })
+}

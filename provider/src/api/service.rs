@@ -1,0 +1,448 @@
+//! The calls of `diskward.v1`. Each checks its message, asks the engine and words the answer.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use tonic::{Request, Response, Status};
+use uuid::Uuid;
+
+use super::{
+    Gate, errors, replies,
+    requests::{self, optional},
+    streams::{self, Stream, Streams},
+};
+use crate::{
+    engine::{Engine, Mode},
+    model::{
+        Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
+        Reason, Result, Submission, refuse,
+    },
+    proto::{self, diskward_server::Diskward},
+};
+
+const MAX_RECONCILED_IDS: usize = 1000;
+
+pub struct Service {
+    gate: Arc<Gate>,
+    streams: Streams,
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+impl Service {
+    pub fn new(gate: Arc<Gate>) -> Self {
+        Self {
+            gate,
+            streams: Streams::default(),
+        }
+    }
+
+    /// The one way in, so that no refusal goes untyped or unlogged.
+    async fn answer<M, T, F>(
+        &self,
+        call: &str,
+        request: Request<M>,
+        handle: impl FnOnce(Arc<Engine>, M) -> F,
+    ) -> Answer<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let answer = async { handle(self.gate.engine()?, request.into_inner()).await };
+        answer.await.map(Response::new).map_err(|error| {
+            let refusal = error.into();
+            self.gate.refused(call, &refusal);
+            errors::status(&refusal)
+        })
+    }
+}
+
+fn key(reference: &proto::OperationRef) -> Result<OperationKey> {
+    Ok(requests::caller(reference.leader.as_ref())?.key(reference.id.parse()?))
+}
+
+fn split<T, U>(page: Page<T>, convert: impl FnMut(T) -> U) -> (Vec<U>, String) {
+    (
+        page.items.into_iter().map(convert).collect(),
+        page.next.unwrap_or_default(),
+    )
+}
+
+fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + use<>> {
+    let (plugin, framework) = (
+        optional::<PluginName>(&request.plugin)?,
+        optional::<FrameworkName>(&request.framework)?,
+    );
+    let state = request.state();
+    Ok(move |asset: &Asset| {
+        plugin
+            .as_ref()
+            .is_none_or(|plugin| *plugin == asset.site.plugin)
+            && (framework.is_none() || framework.as_ref() == asset.framework())
+            && [
+                proto::AssetState::Unspecified,
+                replies::asset_state(asset.state),
+            ]
+            .contains(&state)
+    })
+}
+
+#[tonic::async_trait]
+impl Diskward for Service {
+    type FollowOperationStream = Stream<proto::Operation>;
+    type SubscribeStream = Stream<proto::Event>;
+
+    async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
+        self.answer("Submit", request, async |engine, message| {
+            let submission = Submission {
+                caller: requests::caller(message.leader.as_ref())?,
+                id: optional(&message.id)?
+                    .unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
+                request: requests::request(message.request)?,
+            };
+            let mode = if message.dry_run {
+                Mode::DryRun
+            } else {
+                Mode::Wait(Duration::from_millis(message.wait_ms.into()))
+            };
+            Ok(replies::operation(engine.submit(submission, mode).await?))
+        })
+        .await
+    }
+
+    async fn get_operation(
+        &self,
+        request: Request<proto::OperationRef>,
+    ) -> Answer<proto::Operation> {
+        self.answer("GetOperation", request, async |engine, message| {
+            Ok(replies::operation(engine.operation(key(&message)?).await?))
+        })
+        .await
+    }
+
+    async fn follow_operation(
+        &self,
+        request: Request<proto::OperationRef>,
+    ) -> Answer<Self::FollowOperationStream> {
+        self.answer("FollowOperation", request, async |engine, message| {
+            let place = self
+                .streams
+                .reserve(engine.config().catalog.limits.streams)?;
+            let key = key(&message)?;
+            let follower = engine.follow(key.clone());
+            let first = replies::operation(engine.operation(key).await?);
+            Ok(streams::open(self.gate.clone(), place, first, follower))
+        })
+        .await
+    }
+
+    async fn list_operations(
+        &self,
+        request: Request<proto::ListOperationsRequest>,
+    ) -> Answer<proto::ListOperationsResponse> {
+        self.answer("ListOperations", request, async |engine, message| {
+            let (framework, disk) = (
+                optional::<FrameworkName>(&message.framework)?,
+                optional::<AssetName>(&message.disk)?,
+            );
+            let state = message.state();
+            let wanted = move |operation: &Operation| {
+                (framework.is_none() || framework == operation.key.framework)
+                    && (disk.is_none() || disk.as_ref() == operation.disk())
+                    && [
+                        proto::OperationState::Unspecified,
+                        replies::operation_state(operation.state),
+                    ]
+                    .contains(&state)
+            };
+            let page = engine
+                .operations(None, requests::paging(message.page)?, wanted)
+                .await?;
+            let (operations, next_page_token) = split(page, replies::summary);
+            Ok(proto::ListOperationsResponse {
+                operations,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn cancel_operation(
+        &self,
+        request: Request<proto::OperationRef>,
+    ) -> Answer<proto::Operation> {
+        self.answer("CancelOperation", request, async |engine, message| {
+            let caller = requests::caller(message.leader.as_ref())?;
+            Ok(replies::operation(
+                engine.cancel(caller, message.id.parse()?).await?,
+            ))
+        })
+        .await
+    }
+
+    async fn retry_operation(
+        &self,
+        request: Request<proto::OperationRef>,
+    ) -> Answer<proto::Operation> {
+        self.answer("RetryOperation", request, async |engine, message| {
+            let caller = requests::caller(message.leader.as_ref())?;
+            Ok(replies::operation(
+                engine.retry(caller, message.id.parse()?).await?,
+            ))
+        })
+        .await
+    }
+
+    async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
+        self.answer("GetDisk", request, async |engine, message| {
+            let view = engine.disk(message.name.parse()?).await?;
+            let usage = engine.usage(&view).await.map(replies::usage);
+            Ok(proto::Disk {
+                usage,
+                ..replies::disk(view)
+            })
+        })
+        .await
+    }
+
+    async fn list_disks(
+        &self,
+        request: Request<proto::ListRequest>,
+    ) -> Answer<proto::ListDisksResponse> {
+        self.answer("ListDisks", request, async |engine, message| {
+            let wanted = asset_filter(&message)?;
+            let (disks, next_page_token) = split(
+                engine
+                    .disks(requests::paging(message.page)?, wanted)
+                    .await?,
+                replies::disk,
+            );
+            Ok(proto::ListDisksResponse {
+                disks,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<proto::ListRequest>,
+    ) -> Answer<proto::ListSnapshotsResponse> {
+        self.answer("ListSnapshots", request, async |engine, message| {
+            let wanted = asset_filter(&message)?;
+            let (snapshots, next_page_token) = split(
+                engine
+                    .snapshots(requests::paging(message.page)?, wanted)
+                    .await?,
+                replies::snapshot,
+            );
+            Ok(proto::ListSnapshotsResponse {
+                snapshots,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn list_leftovers(
+        &self,
+        request: Request<proto::PageRequest>,
+    ) -> Answer<proto::ListLeftoversResponse> {
+        self.answer("ListLeftovers", request, async |engine, page| {
+            let (leftovers, next_page_token) = split(
+                engine.leftovers(requests::paging(Some(page))?).await?,
+                replies::leftover,
+            );
+            Ok(proto::ListLeftoversResponse {
+                leftovers,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn list_pools(
+        &self,
+        request: Request<proto::ListPoolsRequest>,
+    ) -> Answer<proto::ListPoolsResponse> {
+        self.answer("ListPools", request, async |engine, _| {
+            Ok(proto::ListPoolsResponse {
+                pools: engine
+                    .pools()
+                    .await
+                    .into_iter()
+                    .map(replies::pool)
+                    .collect(),
+            })
+        })
+        .await
+    }
+
+    async fn get_status(&self, _: Request<proto::GetStatusRequest>) -> Answer<proto::Status> {
+        let mut status = proto::Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            started_at: replies::timestamp(self.gate.started_at()),
+            front_ends: self.gate.front_ends(),
+            ..Default::default()
+        };
+        match self.gate.engine() {
+            Ok(engine) => {
+                let (plugins, readable) = engine.status().await;
+                status.plugins = plugins.into_iter().map(replies::plugin).collect();
+                status.ledger = engine.ledger_location();
+                status.member = engine.member().to_string();
+                let unwritable = engine
+                    .ledger_fault()
+                    .map(|fault| format!("the ledger cannot be written: {fault}"));
+                status.not_ready = unwritable.or(readable
+                    .err()
+                    .map(|error| format!("the ledger cannot be read: {error}")));
+            }
+            Err(refusal) => status.not_ready = Some(refusal.to_string()),
+        }
+        status.healthy =
+            status.not_ready.is_none() && status.plugins.iter().all(|plugin| plugin.up);
+        Ok(Response::new(status))
+    }
+
+    async fn reconcile(
+        &self,
+        request: Request<proto::ReconcileRequest>,
+    ) -> Answer<proto::ReconcileResponse> {
+        self.answer("Reconcile", request, async |engine, message| {
+            let reports = engine
+                .reconcile(optional(&message.plugin)?.as_ref())
+                .await?;
+            Ok(proto::ReconcileResponse {
+                plugins: reports.into_iter().map(replies::listing).collect(),
+            })
+        })
+        .await
+    }
+
+    async fn list_findings(
+        &self,
+        request: Request<proto::PageRequest>,
+    ) -> Answer<proto::ListFindingsResponse> {
+        self.answer("ListFindings", request, async |engine, page| {
+            let (findings, next_page_token) = split(
+                engine.problems(requests::paging(Some(page))?).await?,
+                replies::problem,
+            );
+            Ok(proto::ListFindingsResponse {
+                findings,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn backup(
+        &self,
+        request: Request<proto::BackupRequest>,
+    ) -> Answer<proto::BackupResponse> {
+        self.answer("Backup", request, async |engine, proto::BackupRequest { path }| {
+            let to = PathBuf::from(&path);
+            if !to.is_absolute() {
+                refuse!(Reason::InvalidArgument, "{path:?} is relative, and the sidecar has another working directory; give an absolute path");
+            }
+            Ok(proto::BackupResponse { size_bytes: engine.back_up(to).await?, path })
+        })
+        .await
+    }
+
+    async fn subscribe(
+        &self,
+        request: Request<proto::SubscribeRequest>,
+    ) -> Answer<Self::SubscribeStream> {
+        self.answer("Subscribe", request, async |engine, message| {
+            let place = self
+                .streams
+                .reserve(engine.config().catalog.limits.streams)?;
+            let subscription = engine
+                .subscribe(requests::leader(message.leader.as_ref())?)
+                .await?;
+            Ok(streams::open(
+                self.gate.clone(),
+                place,
+                streams::subscribed(),
+                subscription,
+            ))
+        })
+        .await
+    }
+
+    async fn acknowledge(
+        &self,
+        request: Request<proto::AcknowledgeRequest>,
+    ) -> Answer<proto::AcknowledgeResponse> {
+        self.answer("Acknowledge", request, async |engine, message| {
+            engine
+                .acknowledge(
+                    requests::leader(message.leader.as_ref())?,
+                    message.update_id.parse()?,
+                )
+                .await?;
+            Ok(proto::AcknowledgeResponse {})
+        })
+        .await
+    }
+
+    async fn reconcile_operations(
+        &self,
+        request: Request<proto::ReconcileOperationsRequest>,
+    ) -> Answer<proto::ListOperationsResponse> {
+        self.answer("ReconcileOperations", request, async |engine, message| {
+            let leader = requests::leader(message.leader.as_ref())?;
+            if message.ids.len() > MAX_RECONCILED_IDS {
+                refuse!(
+                    Reason::InvalidArgument,
+                    "{} ids were given; ask about at most {MAX_RECONCILED_IDS} at a time",
+                    message.ids.len()
+                );
+            }
+            let page = if message.ids.is_empty() {
+                engine.lead(leader.clone()).await?;
+                engine
+                    .operations(
+                        Some(leader.framework),
+                        requests::paging(message.page)?,
+                        |_| true,
+                    )
+                    .await?
+            } else {
+                let ids = message
+                    .ids
+                    .iter()
+                    .map(|id| id.parse())
+                    .collect::<Result<_, _>>()?;
+                Page {
+                    items: engine.reconcile_operations(leader, ids).await?,
+                    next: None,
+                }
+            };
+            let (operations, next_page_token) = split(page, replies::summary);
+            Ok(proto::ListOperationsResponse {
+                operations,
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn list_frameworks(
+        &self,
+        request: Request<proto::PageRequest>,
+    ) -> Answer<proto::ListFrameworksResponse> {
+        self.answer("ListFrameworks", request, async |engine, page| {
+            let (frameworks, next_page_token) = split(
+                engine.frameworks(requests::paging(Some(page))?).await?,
+                replies::framework,
+            );
+            Ok(proto::ListFrameworksResponse {
+                frameworks,
+                next_page_token,
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,102 @@
+//! `diskward serve`, and its log.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use clap::ValueEnum;
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use super::{Context, Exit, Failure, Outcome, output, socket};
+use crate::serve::{self, Source};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file; --socket overrides the socket that it names
+    #[arg(long, value_name = "FILE", required_unless_present = "dev")]
+    config: Option<PathBuf>,
+    /// Try diskward with no configuration: a local ledger and the fake plugin
+    #[arg(long, conflicts_with = "config")]
+    dev: bool,
+    /// How log lines are written to standard error
+    #[arg(long, env = "DISKWARD_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(default_value = "text", ignore_case = true)]
+    log_format: Format,
+    /// error, warn, info, debug or trace; or by module, like warn,diskward=debug
+    #[arg(
+        long,
+        env = "DISKWARD_LOG",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
+    log_level: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        self.start_log()?;
+        let source = match (self.config, context.options.socket.clone()) {
+            (Some(path), socket) => Source::File { path, socket },
+            (None, Some(socket)) => Source::Dev { socket },
+            (None, None) => Source::Dev {
+                socket: socket::prepare_personal()?,
+            },
+        };
+        serve::run(source).await?;
+        Ok(Exit::Done)
+    }
+
+    fn start_log(&self) -> Result<(), Failure> {
+        let log = tracing_subscriber::fmt()
+            .with_env_filter(filter(&self.log_level)?)
+            .with_writer(io::stderr)
+            // Its report of a closed standard error would go there too, and panic.
+            .log_internal_errors(false)
+            .with_target(false)
+            .with_ansi(io::stderr().is_terminal() && output::colour_allowed());
+        match self.log_format {
+            Format::Text => log.try_init(),
+            Format::Json => log.json().flatten_event(true).try_init(),
+        }
+        .map_err(|error| Failure::io(format!("cannot start the log: {error}")))
+    }
+}
+
+fn filter(text: &str) -> Result<EnvFilter, Failure> {
+    let refuse = || {
+        Failure::usage(format!(
+            "the log level {text:?} is unknown; use error, warn, info, debug or trace"
+        ))
+    };
+    // A mistyped level would be taken for a module's name, and silence everything else.
+    let is_level = |part: &str| !part.is_empty() && part.parse::<LevelFilter>().is_ok();
+    if !text
+        .split(',')
+        .all(|part| part.contains('=') || is_level(part))
+    {
+        return Err(refuse());
+    }
+    // Below `info`, the HTTP/2 libraries drown our own lines.
+    let directives = match text.parse::<LevelFilter>() {
+        Ok(level) if level > LevelFilter::INFO => format!("info,diskward={level}"),
+        _ => text.to_owned(),
+    };
+    EnvFilter::try_new(directives).map_err(|_| refuse())
+}
+
+impl From<serve::Error> for Failure {
+    fn from(error: serve::Error) -> Self {
+        if error.is_usage() {
+            Self::usage(error.to_string())
+        } else {
+            Self::new(Exit::Failed, "failed", error.to_string())
+        }
+    }
+}

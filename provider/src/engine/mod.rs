@@ -1,0 +1,153 @@
+//! Runs the rules against the ledger and the plugins.
+//!
+//! A front end only asks: every change of more than one step belongs to a task of
+//! the engine, so a caller that hangs up interrupts nothing.
+
+mod clock;
+mod crash;
+mod hosting;
+mod inventory;
+mod operations;
+mod status;
+mod survey;
+mod transact;
+mod updates;
+mod upkeep;
+mod views;
+mod watchers;
+mod worker;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+pub use self::{
+    clock::Clock,
+    inventory::{Pool, Problem},
+    operations::{Follower, Mode},
+    status::{Hosting, PluginStatus},
+    survey::{Report, Survey},
+    updates::{Delivery, HEARTBEAT, Subscription},
+    views::{DiskView, LeftoverView, OperationView},
+};
+use self::{hosting::Hosted, watchers::Watchers};
+use crate::{
+    config::Config,
+    ledger::{Ledger, Store},
+    metrics::Metrics,
+    model::{
+        FrameworkName, MemberName, Operation, OperationKey, PluginName, Reason, Refusal, Result,
+        Text,
+    },
+    rules::members::Joined,
+    sync::lock,
+};
+
+pub struct Engine {
+    ledger: Ledger,
+    clock: Clock,
+    metrics: Arc<Metrics>,
+    setup: Mutex<Arc<Setup>>,
+    workers: worker::Registry,
+    intake: operations::Intake,
+    /// Hands an operation that has ended straight to those who wait for it.
+    operations: Watchers<OperationKey, Option<Arc<Operation>>>,
+    frameworks: Watchers<FrameworkName, ()>,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+}
+
+/// What a reload replaces. Each transaction sees one of these.
+#[derive(Clone)]
+struct Setup {
+    joined: Joined,
+    config: Arc<Config>,
+    plugins: BTreeMap<PluginName, Arc<Hosted>>,
+}
+
+impl Engine {
+    /// Joins the ledger. Unfinished work resumes in the background, so new work need not wait for it.
+    pub async fn start(
+        config: Config,
+        store: Arc<dyn Store>,
+        metrics: Arc<Metrics>,
+    ) -> Result<Arc<Self>> {
+        let (ledger, signals) = Ledger::start(store, metrics.clone())?;
+        let (clock, config) = (Clock::start(), Arc::new(config));
+        let joined =
+            transact::join(&ledger, clock, MemberName::standalone(), config.clone()).await?;
+        let engine = Arc::new(Self {
+            ledger,
+            clock,
+            metrics,
+            setup: Mutex::new(Arc::new(Setup {
+                joined,
+                config: config.clone(),
+                plugins: BTreeMap::new(),
+            })),
+            workers: worker::Registry::default(),
+            intake: operations::Intake::default(),
+            operations: Watchers::default(),
+            frameworks: Watchers::default(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+        engine.host(config).await;
+        engine.spawn(engine.clone().dispatch(signals));
+        engine.spawn(engine.clone().recover());
+        engine.spawn(engine.clone().prune());
+        Ok(engine)
+    }
+
+    /// Calls under way are dropped: each is on record, and is replayed after the next start.
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.ledger.close().await;
+        hosting::stop_all(self.setup().plugins.values().cloned()).await;
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.setup().config.clone()
+    }
+
+    pub fn member(&self) -> MemberName {
+        self.setup().joined.me.member.clone()
+    }
+
+    /// Why the ledger cannot be written, if it cannot.
+    pub fn ledger_fault(&self) -> Option<Text> {
+        self.ledger.fault().borrow().clone()
+    }
+
+    pub fn ledger_location(&self) -> String {
+        self.ledger.store().location()
+    }
+
+    fn setup(&self) -> Arc<Setup> {
+        lock(&self.setup).clone()
+    }
+
+    /// Runs a task until it ends or the engine stops.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks
+            .spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Waits for something that a stop would keep from ever happening.
+    async fn unless_stopping<T>(&self, wait: impl Future<Output = T>) -> Result<T, Refusal> {
+        self.stopping
+            .run_until_cancelled(wait)
+            .await
+            .ok_or_else(shutting_down)
+    }
+}
+
+pub fn shutting_down() -> Refusal {
+    Reason::ShuttingDown
+        .because("the sidecar is shutting down; accepted work resumes when it starts again")
+}

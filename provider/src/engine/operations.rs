@@ -1,0 +1,227 @@
+//! Starting operations, and waiting for them.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::{sync::oneshot, time::timeout};
+use uuid::Uuid;
+
+use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Watch, worker};
+use crate::{
+    ledger::Tx,
+    model::{
+        Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, Read, Reason,
+        Result, Submission, Text, refuse,
+    },
+    rules::{self, Accepted},
+};
+
+/// How far [`Engine::submit`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Changes nothing.
+    DryRun,
+    /// Waits up to this long for the terminal state.
+    Wait(Duration),
+}
+
+/// How many more intents may be taken on before they are counted again.
+#[derive(Default)]
+pub struct Intake(AtomicU64);
+
+/// An operation's changes, as they come.
+pub struct Follower {
+    engine: Arc<Engine>,
+    key: OperationKey,
+    changes: Watch<OperationKey, Option<Arc<Operation>>>,
+}
+
+impl Engine {
+    /// Starts an operation or joins it. By the time this returns, it is on disk.
+    pub async fn submit(
+        self: &Arc<Self>,
+        submission: Submission,
+        mode: Mode,
+    ) -> Result<OperationView> {
+        let Mode::Wait(patience) = mode else {
+            return self.rehearse(submission).await;
+        };
+        let key = submission.key();
+        self.check_intake(&submission).await?;
+        let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
+        let mut operation = self.accept(submission).await?;
+        if let Some(follower) = follower.as_mut().filter(|_| operation.is_pending()) {
+            let joined_another = operation.key != key;
+            if joined_another {
+                *follower = self.follow(operation.key.clone());
+            }
+            // Whatever cuts the wait short, the caller must still hear that it was accepted.
+            if let Ok(Ok(ended)) = timeout(patience, follower.end(joined_another)).await {
+                operation = ended;
+            }
+        }
+        Ok(self
+            .view(operation.clone())
+            .await
+            .unwrap_or_else(|_| OperationView::bare(operation)))
+    }
+
+    /// The task that commits the intent goes on as its worker, so that the work does
+    /// not depend on the caller, and the first call needs no further commit.
+    async fn accept(self: &Arc<Self>, submission: Submission) -> Result<Arc<Operation>> {
+        let nonce = Uuid::now_v7();
+        let worker = self
+            .enlist(IntentId(nonce))
+            .ok_or_else(|| Reason::Busy.because("two requests drew the same id"))?;
+        let (answer, answered) = oneshot::channel();
+        let engine = self.clone();
+        self.spawn(async move {
+            let context = engine.context(nonce, None);
+            let accepted = engine
+                .ledger
+                .write(context.bind(move |tx, env| rules::accept(tx, env, &submission)))
+                .await;
+            let room = context.take_room();
+            drop(context);
+            match accepted {
+                Ok(Accepted { operation, next }) => {
+                    crash::point("accepted");
+                    let _ = answer.send(Ok(operation));
+                    worker.run(next.map(|next| worker::turn(next, room))).await;
+                }
+                Err(error) => {
+                    drop(room);
+                    let may_have_committed =
+                        matches!(error, Error::Store(_)) && engine.ledger.store().is_shared();
+                    let _ = answer.send(Err(error));
+                    if may_have_committed {
+                        worker.resume().await
+                    } else {
+                        worker.run(None).await
+                    }
+                }
+            }
+        });
+        answered.await.map_err(|_| shutting_down())?
+    }
+
+    async fn rehearse(&self, submission: Submission) -> Result<OperationView> {
+        let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
+            let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
+            let is_new = operation.submitted_at == env.now;
+            let what = if is_new {
+                rules::describe(&operation)
+            } else {
+                format!("would join operation {}", operation.key)
+            };
+            operation.message = Some(Text::new(what));
+            Ok(operation)
+        };
+        let operation = self
+            .ledger
+            .rehearse(self.context(Uuid::now_v7(), None).bind(rule))
+            .await?;
+        Ok(OperationView::bare(operation.into()))
+    }
+
+    /// Repairs, and repeats of what was accepted, get through even past the limit.
+    async fn check_intake(&self, submission: &Submission) -> Result<()> {
+        let allowance = &self.intake.0;
+        if submission.request.is_repair()
+            || allowance
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| {
+                    left.checked_sub(1)
+                })
+                .is_ok()
+        {
+            return Ok(());
+        }
+        let key = submission.key().key();
+        let (pending, known) = self
+            .read(move |tx| Ok((tx.count::<Intent>()?, tx.get::<Operation>(&key)?.is_some())))
+            .await?;
+        let limit = self.config().catalog.limits.pending_operations;
+        if pending >= limit && !known {
+            refuse!(
+                Reason::Overloaded,
+                "{pending} operations and leftovers are unfinished, and the limit is {limit}; `diskward status` shows where"
+            );
+        }
+        // Half, because requests that are already past this check have not been counted.
+        allowance.store(limit.saturating_sub(pending + 1) / 2, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub async fn operation(&self, key: OperationKey) -> Result<OperationView> {
+        let viewer = self.viewer();
+        self.read(move |tx| viewer.operation(tx, rules::operation(tx, &key)?.into()))
+            .await
+    }
+
+    pub fn follow(self: &Arc<Self>, key: OperationKey) -> Follower {
+        Follower {
+            engine: self.clone(),
+            changes: self.operations.watch(key.clone()),
+            key,
+        }
+    }
+
+    pub async fn cancel(&self, caller: Caller, id: OperationId) -> Result<OperationView> {
+        let operation = self
+            .transact(move |tx, env| rules::cancel(tx, env, &caller, &id))
+            .await?;
+        self.view(operation.into()).await
+    }
+
+    pub async fn retry(&self, caller: Caller, id: OperationId) -> Result<OperationView> {
+        let operation = self
+            .transact(move |tx, env| rules::retry(tx, env, &caller, &id))
+            .await?;
+        self.view(operation.into()).await
+    }
+}
+
+impl Follower {
+    /// The operation after its next change, or after a heartbeat's time without one.
+    pub async fn next(&mut self) -> Result<OperationView> {
+        match self
+            .engine
+            .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
+            .await?
+        {
+            Ok(Some(ended)) => self.engine.view(ended).await,
+            Ok(None) | Err(_) => self.engine.operation(self.key.clone()).await,
+        }
+    }
+
+    /// Waits for the terminal state. `look_first` is for an operation that may have ended before it was followed.
+    pub async fn end(&mut self, mut look_first: bool) -> Result<Arc<Operation>> {
+        loop {
+            if look_first {
+                let key = self.key.clone();
+                let operation = self
+                    .engine
+                    .read(move |tx| rules::operation(tx, &key))
+                    .await?;
+                if !operation.is_pending() {
+                    return Ok(operation.into());
+                }
+            }
+            match self
+                .engine
+                .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
+                .await?
+            {
+                Ok(Some(ended)) => return Ok(ended),
+                // Only a shared ledger tells of an end without handing over the operation.
+                Ok(None) => look_first = self.engine.ledger.store().is_shared(),
+                Err(_) => look_first = true,
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Each plugin's health and backlog.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::task::JoinSet;
+
+use super::{Engine, Report};
+use crate::{
+    config::PluginConfig,
+    metrics::Backlog,
+    model::{Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time},
+    plugin::Health,
+    sync::lock,
+};
+
+/// How many failing intents without an operation are named.
+const STUCK_SHOWN: usize = 5;
+
+pub struct PluginStatus {
+    pub name: PluginName,
+    /// Absent for a plugin that has unfinished work but has left the configuration.
+    pub hosting: Option<Hosting>,
+    pub load: Load,
+}
+
+pub struct Hosting {
+    pub config: Arc<PluginConfig>,
+    pub health: Health,
+    pub probe: Result<(), Text>,
+    pub restarts: u64,
+    pub last_round: Option<Report>,
+}
+
+/// What the ledger holds for a plugin.
+#[derive(Default)]
+pub struct Load {
+    pub backlog: Backlog,
+    pub oldest_pending_at: Option<Time>,
+    pub paused: Option<Text>,
+    /// Failing work that no operation shows.
+    pub stuck: Vec<String>,
+}
+
+impl Engine {
+    /// Probes every plugin. A ledger that cannot be read leaves the loads empty, and gives its error.
+    pub async fn status(&self) -> (Vec<PluginStatus>, Result<()>) {
+        let mut probes = JoinSet::new();
+        for hosted in self.setup().plugins.values().cloned() {
+            probes.spawn(async move {
+                let plugin = &hosted.plugin;
+                let probe = plugin.probe().await;
+                let (health, last_round) = (
+                    plugin.health().borrow().clone(),
+                    lock(&hosted.last_round).clone(),
+                );
+                (
+                    hosted.site.plugin.clone(),
+                    Hosting {
+                        config: plugin.config(),
+                        health,
+                        probe,
+                        restarts: plugin.restarts(),
+                        last_round,
+                    },
+                )
+            });
+        }
+        let (loads, probed) = tokio::join!(self.loads(), probes.join_all());
+        let readable = loads.as_ref().map(drop).map_err(Clone::clone);
+        let mut loads = loads.unwrap_or_default();
+        let mut plugins = Vec::new();
+        for (name, hosting) in probed {
+            plugins.push(PluginStatus {
+                load: loads.remove(&name).unwrap_or_default(),
+                name,
+                hosting: Some(hosting),
+            });
+        }
+        loads.retain(|_, load| load.backlog.pending + load.backlog.leftovers > 0);
+        plugins.extend(loads.into_iter().map(|(name, load)| PluginStatus {
+            name,
+            hosting: None,
+            load,
+        }));
+        plugins.sort_by(|a, b| a.name.cmp(&b.name));
+        (plugins, readable)
+    }
+
+    /// Gauges are read from the ledger at each scrape, so they cost nothing in between.
+    pub async fn refresh_metrics(&self) -> Result<()> {
+        let mut loads = self.loads().await?;
+        for name in self.setup().plugins.keys() {
+            self.metrics
+                .set_backlog(name, loads.remove(name).unwrap_or_default().backlog);
+        }
+        Ok(())
+    }
+
+    async fn loads(&self) -> Result<BTreeMap<PluginName, Load>> {
+        let (now, me) = (self.clock.now(), self.member());
+        self.read(move |tx| {
+            let mut loads = BTreeMap::<PluginName, Load>::new();
+            // Another member's node-scoped plugin is not the one of that name here.
+            let here = |site: &Site| site.member.as_ref().is_none_or(|member| *member == me);
+            tx.each(KEY, "", |intent: Intent| {
+                if here(&intent.site) {
+                    loads
+                        .entry(intent.site.plugin.clone())
+                        .or_default()
+                        .count(&intent, now);
+                }
+                Ok(())
+            })?;
+            tx.each(
+                KEY,
+                "",
+                |Finding {
+                     object, difference, ..
+                 }| {
+                    if here(&object.site) {
+                        *loads
+                            .entry(object.site.plugin)
+                            .or_default()
+                            .backlog
+                            .findings
+                            .entry((&difference).into())
+                            .or_default() += 1;
+                    }
+                    Ok(())
+                },
+            )?;
+            for pause in tx
+                .all::<Pause>(KEY, "")?
+                .into_iter()
+                .filter(|pause| here(&pause.site))
+            {
+                loads.entry(pause.site.plugin).or_default().paused = Some(pause.why);
+            }
+            Ok(loads)
+        })
+        .await
+    }
+}
+
+impl Load {
+    fn count(&mut self, intent: &Intent, now: Time) {
+        if intent.reported_leftover(now).is_some() {
+            self.backlog.leftovers += 1;
+            self.backlog.parked += u64::from(intent.progress.schedule == Schedule::Parked);
+        }
+        if intent.leftover().is_some() && intent.operation.is_none() {
+            return;
+        }
+        self.backlog.pending += 1;
+        let oldest = self
+            .oldest_pending_at
+            .map_or(intent.created_at, |oldest| oldest.min(intent.created_at));
+        self.oldest_pending_at = Some(oldest);
+        self.backlog.oldest_pending = now.since(oldest);
+        if let (None, Some(asset), Some(error)) = (
+            &intent.operation,
+            &intent.asset,
+            &intent.progress.last_error,
+        ) && self.stuck.len() < STUCK_SHOWN
+        {
+            self.stuck.push(format!("{asset}: {error}"));
+        }
+    }
+}

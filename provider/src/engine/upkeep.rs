@@ -1,0 +1,150 @@
+//! The engine's standing tasks: passing on signals, resuming work and pruning history.
+
+use std::{sync::Arc, time::Duration};
+
+use tracing::field::display;
+
+use super::{Engine, worker::ledger_pauses};
+use crate::{
+    ledger::Signals,
+    model::{
+        AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Result, Signal,
+    },
+    rules,
+};
+
+impl Engine {
+    pub(super) async fn dispatch(self: Arc<Self>, mut commits: Signals) {
+        while let Some(signals) = commits.recv().await {
+            for signal in signals {
+                match signal {
+                    Signal::Intent(id) => self.wake(id),
+                    Signal::Operation(key) => self.operations.tell(&key, None),
+                    Signal::Ended(operation) => {
+                        self.operations
+                            .tell(&operation.key, Some(operation.clone()));
+                        self.metrics
+                            .operation(operation.kind(), operation.state.into());
+                        log_end(&operation);
+                    }
+                    Signal::Framework(name) => self.frameworks.tell(&name, ()),
+                    Signal::Plugin(name) => self.spawn(self.clone().sweep(Some(name))),
+                }
+            }
+        }
+    }
+
+    /// Resumes all unfinished work now, and again whenever the ledger comes back
+    /// from a fault, since a commit that seemed to fail told nobody of its changes.
+    pub(super) async fn recover(self: Arc<Self>) {
+        let mut fault = self.ledger.fault();
+        loop {
+            self.clone().sweep(None).await;
+            self.operations.tell_all();
+            self.frameworks.tell_all();
+            if fault.wait_for(Option::is_some).await.is_err() {
+                return;
+            }
+            // Only a write can show that the fault has passed, and there may be no other.
+            for pause in ledger_pauses() {
+                tokio::time::sleep(pause).await;
+                if self
+                    .transact(|tx, env| rules::members::touch(tx, env))
+                    .await
+                    .is_ok()
+                {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Wakes every intent, or every intent of one plugin.
+    pub(super) async fn sweep(self: Arc<Self>, plugin: Option<PluginName>) {
+        let mut after = None;
+        for pause in ledger_pauses() {
+            match self.sweep_from(plugin.as_ref(), &mut after).await {
+                Ok(()) => return,
+                Err(error) => tracing::error!(
+                    "cannot read the unfinished work, and will keep trying: {error}"
+                ),
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn sweep_from(
+        self: &Arc<Self>,
+        plugin: Option<&PluginName>,
+        after: &mut Option<String>,
+    ) -> Result<()> {
+        loop {
+            // A turn in the writer's queue: intents on their way in are then seen, and
+            // new work never waits behind more than a page of old.
+            self.ledger.write(|_| Ok(())).await?;
+            let from = after.clone();
+            let page = self
+                .read(move |tx| tx.page::<Intent>(Range::of(KEY, "").after(from.as_deref())))
+                .await?;
+            for intent in page
+                .items
+                .iter()
+                .filter(|intent| plugin.is_none_or(|name| *name == intent.site.plugin))
+            {
+                self.wake(intent.id);
+            }
+            *after = page.next;
+            if after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) async fn prune(self: Arc<Self>) {
+        loop {
+            let retention = self.config().retention;
+            match self
+                .transact(move |tx, env| rules::retention::prune(tx, env.now, retention))
+                .await
+            {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) => tracing::warn!("cannot prune old history: {error}"),
+            }
+            tokio::time::sleep(
+                (retention / 10).clamp(Duration::from_millis(100), Duration::from_hours(1)),
+            )
+            .await;
+        }
+    }
+}
+
+fn log_end(ended: &Operation) {
+    let name_of = |kind| {
+        ended
+            .asset
+            .as_ref()
+            .filter(|asset| asset.kind == kind)
+            .map(|asset| display(&asset.name))
+    };
+    macro_rules! log {
+        ($level:ident) => {
+            tracing::$level!(
+                operation = %ended.key.id,
+                framework = ended.key.framework.as_ref().map(display),
+                disk = name_of(AssetKind::Disk),
+                snapshot = name_of(AssetKind::Snapshot),
+                plugin = ended.site.as_ref().map(|site| display(&site.plugin)),
+                detail = ended.message.as_ref().map(display),
+                "{} {}",
+                ended.kind(),
+                ended.state
+            )
+        };
+    }
+    if ended.state == OperationState::Failed {
+        log!(warn)
+    } else {
+        log!(info)
+    }
+}

@@ -1,0 +1,224 @@
+//! Records joined with what they wait for, since whatever waits must say on what.
+
+use std::{path::PathBuf, sync::Arc};
+
+use super::{Engine, Setup};
+use crate::{
+    model::{
+        Asset, Intent, Leftover, Operation, OperationState, Pause, Publication, Read, Request,
+        Result, Schedule, Text, Time, Work,
+    },
+    rules,
+};
+
+pub struct OperationView {
+    pub operation: Arc<Operation>,
+    /// While it is pending.
+    pub wait: Option<Wait>,
+    /// Where a publish put its disk, if the disk is there now.
+    pub path: Option<PathBuf>,
+}
+
+impl OperationView {
+    pub(super) fn bare(operation: Arc<Operation>) -> Self {
+        Self {
+            operation,
+            wait: None,
+            path: None,
+        }
+    }
+}
+
+pub struct Wait {
+    pub on: String,
+    pub since: Time,
+    pub next_attempt_at: Option<Time>,
+    /// A call is under way.
+    pub calling: bool,
+    /// Why no call can be made.
+    pub obstacle: Option<Text>,
+}
+
+pub struct LeftoverView {
+    pub intent: Intent,
+    pub leftover: Leftover,
+    pub wait: Wait,
+}
+
+pub struct DiskView {
+    pub disk: Asset,
+    pub publications: Vec<Publication>,
+}
+
+/// What explaining a wait needs to know beyond the ledger.
+pub struct Viewer {
+    /// Absent when no sidecar runs.
+    setup: Option<Arc<Setup>>,
+    now: Time,
+}
+
+impl Engine {
+    pub(super) fn viewer(&self) -> Viewer {
+        Viewer {
+            setup: Some(self.setup()),
+            now: self.clock.now(),
+        }
+    }
+
+    pub(super) async fn view(&self, operation: Arc<Operation>) -> Result<OperationView> {
+        if !operation.is_pending() && !matches!(operation.request, Some(Request::PublishDisk(_))) {
+            return Ok(OperationView::bare(operation));
+        }
+        let viewer = self.viewer();
+        // Read afresh, so that the operation and its intent are of one moment.
+        self.read(move |tx| viewer.operation(tx, rules::operation(tx, &operation.key)?.into()))
+            .await
+    }
+}
+
+impl Viewer {
+    pub fn offline(now: Time) -> Self {
+        Self { setup: None, now }
+    }
+
+    pub fn operation(&self, tx: &impl Read, operation: Arc<Operation>) -> Result<OperationView> {
+        let intent = operation
+            .intent
+            .map(|id| tx.get::<Intent>(&id.to_string()))
+            .transpose()?
+            .flatten();
+        let mut wait = intent
+            .as_ref()
+            .map(|intent| self.wait(tx, intent))
+            .transpose()?;
+        if let (
+            Some(wait),
+            Some(Intent {
+                work: Work::Create(_),
+                progress,
+                ..
+            }),
+        ) = (&mut wait, &intent)
+            && operation.backend_id.is_some()
+            && progress.last_error.is_none()
+            && wait.next_attempt_at.is_some()
+        {
+            wait.on = "the snapshot to become ready to use".into();
+        }
+        let mut path = None;
+        if let (
+            Some(Request::PublishDisk(request)),
+            Some(disk),
+            Some(node),
+            OperationState::Finished,
+        ) = (
+            &operation.request,
+            &operation.asset,
+            &operation.node,
+            operation.state,
+        ) {
+            let publication = tx.get::<Publication>(&Publication::key_of(disk.id, node))?;
+            path = publication.and_then(|publication| publication.path_for(&request.holder));
+        }
+        Ok(OperationView {
+            operation,
+            wait,
+            path,
+        })
+    }
+
+    /// A final leftover is not reported until it is due.
+    pub fn leftover(&self, tx: &impl Read, intent: Intent) -> Result<Option<LeftoverView>> {
+        let Some(leftover) = intent.reported_leftover(self.now).cloned() else {
+            return Ok(None);
+        };
+        Ok(Some(LeftoverView {
+            wait: self.wait(tx, &intent)?,
+            intent,
+            leftover,
+        }))
+    }
+
+    fn wait(&self, tx: &impl Read, intent: &Intent) -> Result<Wait> {
+        let (site, progress) = (&intent.site, &intent.progress);
+        let since = progress.failing_since.unwrap_or(intent.created_at);
+        let on = |on: String, since| Wait {
+            on,
+            since,
+            next_attempt_at: None,
+            calling: false,
+            obstacle: None,
+        };
+        if let Some(flight) = progress.flight {
+            return Ok(Wait {
+                calling: true,
+                ..on(
+                    format!("plugin {site} to answer {}", flight.step.method()),
+                    flight.since,
+                )
+            });
+        }
+        if let Some(head) = rules::lane_head(tx, intent)? {
+            let ahead = self.wait(tx, &head)?;
+            let what = head.operation.map_or_else(
+                || "earlier work on the disk".into(),
+                |key| format!("operation {key}"),
+            );
+            let text = format!("{what}, which waits for {}", ahead.on);
+            return Ok(Wait {
+                next_attempt_at: ahead.next_attempt_at,
+                obstacle: head.progress.last_error.or(ahead.obstacle),
+                ..on(text, intent.created_at)
+            });
+        }
+        if progress.schedule == Schedule::Parked {
+            return Ok(on(
+                "an operator to put the cause right and ask for a retry".into(),
+                since,
+            ));
+        }
+        if let Some(pause) = tx.get::<Pause>(&site.to_string())? {
+            return Ok(on(
+                format!(
+                    "`diskward plugin resume {}`, because {}",
+                    site.plugin, pause.why
+                ),
+                pause.since,
+            ));
+        }
+        let Some(setup) = &self.setup else {
+            return Ok(on("the sidecar to start".into(), since));
+        };
+        let runner = intent
+            .node
+            .as_ref()
+            .or(intent.owner.as_ref().map(|owner| &owner.member));
+        let elsewhere = runner.filter(|member| **member != setup.joined.me.member);
+        let health = setup
+            .plugins
+            .get(&site.plugin)
+            .map(|hosted| hosted.plugin.health().borrow().clone());
+        Ok(
+            match (
+                elsewhere,
+                health.map(|health| (health.facts, health.since)),
+                progress.schedule,
+            ) {
+                (None, None, _) => on(
+                    format!("plugin {site} to be put back into the configuration"),
+                    since,
+                ),
+                (None, Some((Err(why), down_since)), _) => Wait {
+                    obstacle: Some(why),
+                    ..on(format!("plugin {site} to come up"), down_since.into())
+                },
+                (.., Schedule::At(due)) => Wait {
+                    next_attempt_at: Some(due),
+                    ..on("its next attempt".into(), since)
+                },
+                (Some(member), ..) => on(format!("member {member}"), since),
+                (None, ..) => on(format!("its turn among the calls to plugin {site}"), since),
+            },
+        )
+    }
+}

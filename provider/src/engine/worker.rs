@@ -1,0 +1,231 @@
+//! The one loop. An intent with something to do has exactly one task, which is
+//! what keeps its calls from overlapping.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::sync::mpsc;
+use tokio_retry::strategy::ExponentialBackoff;
+use tracing::{Instrument, Span, field::display};
+use uuid::Uuid;
+
+use super::{Engine, crash, transact::Room};
+use crate::{
+    ledger::Tx,
+    model::{AssetKind, Call, Error, Failure, Flight, Intent, IntentId, Outcome, Result, Text},
+    rules::{self, Env, Next, Plan},
+    sync::lock,
+};
+
+/// The intents that have a task, and how to wake each.
+#[derive(Default)]
+pub struct Registry(Mutex<HashMap<IntentId, mpsc::Sender<()>>>);
+
+/// The right to work on one intent.
+pub struct Worker {
+    engine: Arc<Engine>,
+    id: IntentId,
+    wakes: mpsc::Receiver<()>,
+}
+
+/// A committed decision, with the room for its call.
+pub type Turn = Option<(Next, Option<Room>)>;
+
+impl Engine {
+    /// Has the intent looked at again, whether or not it has a task.
+    pub(super) fn wake(self: &Arc<Self>, id: IntentId) {
+        if let Some(worker) = self.enlist(id) {
+            self.spawn(worker.resume());
+        }
+    }
+
+    /// `None` if the intent has a task already, which is then woken.
+    pub(super) fn enlist(self: &Arc<Self>, id: IntentId) -> Option<Worker> {
+        match lock(&self.workers.0).entry(id) {
+            Entry::Occupied(working) => {
+                let _ = working.get().try_send(());
+                None
+            }
+            Entry::Vacant(idle) => {
+                let (wake, wakes) = mpsc::channel(1);
+                idle.insert(wake);
+                Some(Worker {
+                    engine: self.clone(),
+                    id,
+                    wakes,
+                })
+            }
+        }
+    }
+}
+
+impl Worker {
+    pub async fn resume(mut self) {
+        let turn = self.begin(None).await;
+        self.run(turn).await;
+    }
+
+    pub async fn run(mut self, mut turn: Turn) {
+        loop {
+            turn = match turn {
+                Some((next, room)) => self.follow(next, room).await,
+                None if self.retire() => return,
+                None => self.begin(None).await,
+            };
+        }
+    }
+
+    /// Gives the intent up, unless it was woken since it was last read.
+    fn retire(&mut self) -> bool {
+        let mut registry = lock(&self.engine.workers.0);
+        let woken = self.wakes.try_recv().is_ok();
+        if !woken {
+            registry.remove(&self.id);
+        }
+        !woken
+    }
+
+    async fn follow(&mut self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
+        match plan {
+            Plan::Call(flight, call) => {
+                let outcome = self
+                    .call(&intent, flight, &call, room)
+                    .instrument(span(&intent))
+                    .await;
+                let id = self.id;
+                let turn = self
+                    .commit(None, move |tx, env| {
+                        rules::conclude(tx, env, id, flight, outcome.clone())
+                    })
+                    .await;
+                crash::point(format_args!("committed:{}", flight.step.method()));
+                turn
+            }
+            Plan::Sleep(due) => {
+                tokio::select! {
+                    () = self.engine.clock.sleep_until(due) => {}
+                    _ = self.wakes.recv() => {}
+                }
+                self.begin(None).await
+            }
+            Plan::AwaitRoom => {
+                let plugin = self
+                    .engine
+                    .setup()
+                    .plugins
+                    .get(&intent.site.plugin)?
+                    .plugin
+                    .clone();
+                let room = tokio::select! {
+                    permit = plugin.permit() => Some(Room { plugin: plugin.clone(), _permit: permit }),
+                    _ = self.wakes.recv() => None,
+                };
+                self.begin(room).await
+            }
+        }
+    }
+
+    async fn call(
+        &self,
+        intent: &Intent,
+        flight: Flight,
+        call: &Call,
+        room: Option<Room>,
+    ) -> Outcome {
+        let method = flight.step.method();
+        let room =
+            room.ok_or_else(|| Failure::NotSent(Text::new("the plugin had no room for the call")))?;
+        if intent.progress.last_error.is_some() {
+            self.engine.metrics.retry(&intent.site.plugin);
+        }
+        let config = self.engine.config();
+        crash::point(format_args!("before:{method}"));
+        let outcome = room
+            .plugin
+            .call(call, config.catalog.secrets_for(intent.profile.as_ref()))
+            .await;
+        crash::point(format_args!("after:{method}"));
+        match &outcome {
+            Ok(_) if intent.operation.is_some() => tracing::debug!("{method}: OK"),
+            Ok(_) => tracing::info!("{method}: OK"),
+            Err(failure) => tracing::warn!(
+                attempt = intent.progress.failures.saturating_add(1),
+                "{method}: {failure}"
+            ),
+        }
+        outcome
+    }
+
+    async fn begin(&mut self, room: Option<Room>) -> Turn {
+        // This read answers any wake so far.
+        let _ = self.wakes.try_recv();
+        let id = self.id;
+        self.commit(room, move |tx, env| rules::begin(tx, env, id))
+            .await
+    }
+
+    /// Waits out a ledger that cannot be written. No call goes out meanwhile, and an
+    /// answer that we hold is kept until it can be recorded.
+    async fn commit(
+        &self,
+        mut room: Option<Room>,
+        rule: impl Fn(&mut Tx<'_>, &Env<'_>) -> Result<Option<Next>> + Clone + Send + 'static,
+    ) -> Turn {
+        let engine = &self.engine;
+        let mut reported = false;
+        for pause in ledger_pauses() {
+            let context = engine.context(Uuid::now_v7(), room.take());
+            match engine.ledger.write(context.bind(rule.clone())).await {
+                Ok(next) => return next.map(|next| turn(next, context.take_room())),
+                Err(Error::Fenced) => break,
+                Err(error) if !reported && engine.ledger_fault().is_none() => {
+                    reported = true;
+                    tracing::error!(intent = %self.id, "cannot record progress, and will keep trying: {error}");
+                }
+                Err(Error::Store(_) | Error::Refused(_)) => {}
+            }
+            drop(context);
+            tokio::time::sleep(pause).await;
+        }
+        None
+    }
+}
+
+/// Room is held only for a call.
+pub fn turn(next: Next, room: Option<Room>) -> (Next, Option<Room>) {
+    let room = room.filter(|_| matches!(next.plan, Plan::Call(..)));
+    (next, room)
+}
+
+/// The waits between attempts on a ledger that is failing.
+pub fn ledger_pauses() -> impl Iterator<Item = Duration> {
+    let doubling = ExponentialBackoff::from_millis(2)
+        .factor(25)
+        .max_delay(Duration::from_secs(1));
+    doubling.map(|pause| pause + tokio_retry::strategy::jitter(pause))
+}
+
+fn span(intent: &Intent) -> Span {
+    let name_of = |kind| {
+        intent
+            .asset
+            .as_ref()
+            .filter(|asset| asset.kind == kind)
+            .map(|asset| display(&asset.name))
+    };
+    let operation = intent
+        .operation
+        .as_ref()
+        .or(intent.leftover().map(|leftover| &leftover.origin));
+    tracing::warn_span!(
+        "work",
+        operation = operation.map(|key| display(&key.id)),
+        disk = name_of(AssetKind::Disk),
+        snapshot = name_of(AssetKind::Snapshot),
+        plugin = %intent.site.plugin,
+        leftover = intent.leftover().map(|_| display(intent.id)),
+    )
+}

@@ -1,0 +1,115 @@
+//! Records as SQL rows.
+
+use std::{cell::RefCell, fmt::Write as _};
+
+use super::store::{Connection, Fault};
+use crate::model::{Error, KEY, Range, Read, Record, Result, Signal, Text, Write};
+
+/// An open transaction.
+pub struct Tx<'a> {
+    connection: &'a dyn Connection,
+    pub(super) signals: Vec<Signal>,
+    pub(super) writes: usize,
+    /// Kept here, so that a rule that drops an error cannot commit half a change.
+    pub(super) fault: RefCell<Option<Fault>>,
+}
+
+impl<'a> Tx<'a> {
+    pub(super) fn new(connection: &'a dyn Connection) -> Self {
+        Self {
+            connection,
+            signals: Vec::new(),
+            writes: 0,
+            fault: RefCell::new(None),
+        }
+    }
+
+    /// How many records a table holds. This reads the whole of its index.
+    pub fn count<R: Record>(&self) -> Result<u64> {
+        let mut count = 0;
+        let sql = format!("SELECT '', CAST(count(*) AS TEXT) FROM {}", R::TABLE);
+        self.check(
+            self.connection
+                .query(&sql, &[], &mut |_, text| count = text.parse().unwrap_or(0)),
+        )?;
+        Ok(count)
+    }
+
+    fn select<R: Record>(&self, sql: &str, parameters: &[&str]) -> Result<Vec<(String, R)>> {
+        let mut rows = Vec::new();
+        let mut decode = |at: &str, body: &str| {
+            rows.push(match serde_json::from_str(body) {
+                Ok(record) => Ok((at.to_owned(), record)),
+                Err(error) => Err(damaged::<R>(at, &error)),
+            });
+        };
+        self.check(self.connection.query(sql, parameters, &mut decode))?;
+        rows.into_iter().collect()
+    }
+
+    fn execute(&mut self, sql: &str, parameters: &[Option<&str>]) -> Result<()> {
+        self.writes += 1;
+        self.check(self.connection.execute(sql, parameters))
+    }
+
+    fn check(&self, result: Result<(), Fault>) -> Result<()> {
+        result.map_err(|fault| self.fault.borrow_mut().get_or_insert(fault).clone().into())
+    }
+}
+
+fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
+    Error::Store(Text::new(format!(
+        "record {key:?} of table {} is damaged: {error}",
+        R::TABLE
+    )))
+}
+
+impl Read for Tx<'_> {
+    fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
+        let sql = format!("SELECT {KEY}, body FROM {} WHERE {KEY} = $1", R::TABLE);
+        Ok(self.select(&sql, &[key])?.pop().map(|(_, record)| record))
+    }
+
+    fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>> {
+        let (table, Range { index, limit, .. }) = (R::TABLE, range);
+        let sql = format!(
+            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 ORDER BY {index} LIMIT {limit}"
+        );
+        let (start, end) = range.bounds();
+        self.select(&sql, &[&start, &end])
+    }
+}
+
+impl Write for Tx<'_> {
+    fn put<R: Record>(&mut self, record: &R) -> Result<()> {
+        let (key, indexes) = (record.key(), record.indexes());
+        let body = serde_json::to_string(record).map_err(|error| damaged::<R>(&key, &error))?;
+        let mut parameters = vec![Some(key.as_str()), Some(body.as_str())];
+        parameters.extend(indexes.iter().map(Option::as_deref));
+        self.execute(&upsert::<R>(), &parameters)
+    }
+
+    fn delete<R: Record>(&mut self, key: &str) -> Result<()> {
+        self.execute(
+            &format!("DELETE FROM {} WHERE {KEY} = $1", R::TABLE),
+            &[Some(key)],
+        )
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        self.signals.push(signal);
+    }
+}
+
+fn upsert<R: Record>() -> String {
+    let (mut columns, mut values, mut updates) = (String::new(), String::new(), String::new());
+    for (index, number) in R::INDEXES.iter().zip(3..) {
+        let _ = write!(columns, ", {index}");
+        let _ = write!(values, ", ${number}");
+        let _ = write!(updates, ", {index} = excluded.{index}");
+    }
+    format!(
+        "INSERT INTO {} ({KEY}, body{columns}) VALUES ($1, $2{values}) ON CONFLICT ({KEY}) DO UPDATE SET body = excluded.body{updates}",
+        R::TABLE
+    )
+}

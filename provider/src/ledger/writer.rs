@@ -1,0 +1,247 @@
+//! Group commit. One thread commits whatever has queued up as one transaction:
+//! no timer, so a lone write waits for nothing and a crowd shares one sync.
+
+use std::{sync::Arc, time::Instant};
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{
+    Tx, stopped,
+    store::{Access, Connection, Fault, Store},
+};
+use crate::{
+    metrics::Metrics,
+    model::{Error, Result, Signal, Text},
+};
+
+const MAX_BATCH: usize = 256;
+const MAX_CONFLICTS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Commit,
+    Undo,
+}
+
+trait Job: Send {
+    /// Runs the body and keeps its result.
+    fn run(&mut self, tx: &mut Tx<'_>) -> Fate;
+
+    /// Answers the caller, once the batch has committed or failed.
+    fn answer(self: Box<Self>, batch: Result<(), Fault>);
+}
+
+struct Queued<T, F> {
+    body: F,
+    fate: Fate,
+    result: Option<Result<T>>,
+    caller: oneshot::Sender<Result<T>>,
+}
+
+impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
+    fn run(&mut self, tx: &mut Tx<'_>) -> Fate {
+        let result = (self.body)(tx);
+        let fault = tx.fault.borrow().clone();
+        let result = fault.map_or(result, |fault| Err(fault.into()));
+        if self.result.insert(result).is_ok() {
+            self.fate
+        } else {
+            Fate::Undo
+        }
+    }
+
+    fn answer(self: Box<Self>, batch: Result<(), Fault>) {
+        let Self { result, caller, .. } = *self;
+        let result = batch
+            .map_err(Error::from)
+            .and_then(|()| result.unwrap_or_else(|| Err(stopped(()))));
+        let _ = caller.send(result);
+    }
+}
+
+enum Message {
+    Job(Box<dyn Job>),
+    Close,
+}
+
+pub struct Handle {
+    queue: mpsc::UnboundedSender<Message>,
+    fault: watch::Receiver<Option<Text>>,
+}
+
+impl Handle {
+    pub fn spawn(
+        store: Arc<dyn Store>,
+        signals: mpsc::UnboundedSender<Vec<Signal>>,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self> {
+        let (queue, messages) = mpsc::unbounded_channel();
+        let (report, fault) = watch::channel(None);
+        let writer = Writer {
+            store,
+            connection: None,
+            signals,
+            metrics,
+            fault: report,
+        };
+        let thread = std::thread::Builder::new()
+            .name("ledger".into())
+            .spawn(move || writer.run(messages));
+        thread.map_err(|error| {
+            Error::Store(Text::new(format!(
+                "cannot start the ledger's thread: {error}"
+            )))
+        })?;
+        Ok(Self { queue, fault })
+    }
+
+    pub async fn submit<T: Send + 'static>(
+        &self,
+        body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
+        fate: Fate,
+    ) -> Result<T> {
+        let (caller, answer) = oneshot::channel();
+        self.queue
+            .send(Message::Job(Box::new(Queued {
+                body,
+                fate,
+                result: None,
+                caller,
+            })))
+            .map_err(stopped)?;
+        answer.await.map_err(stopped)?
+    }
+
+    pub fn fault(&self) -> watch::Receiver<Option<Text>> {
+        self.fault.clone()
+    }
+
+    pub async fn close(&self) {
+        let _ = self.queue.send(Message::Close);
+        self.queue.closed().await;
+    }
+}
+
+struct Writer {
+    store: Arc<dyn Store>,
+    connection: Option<Box<dyn Connection>>,
+    signals: mpsc::UnboundedSender<Vec<Signal>>,
+    metrics: Arc<Metrics>,
+    fault: watch::Sender<Option<Text>>,
+}
+
+enum Pass {
+    Committed,
+    /// This job's writes must be undone, which takes running the others again without it.
+    Without(usize),
+}
+
+impl Writer {
+    fn run(mut self, mut queue: mpsc::UnboundedReceiver<Message>) {
+        let (mut messages, mut open) = (Vec::new(), true);
+        while open && queue.blocking_recv_many(&mut messages, MAX_BATCH) > 0 {
+            let mut jobs = Vec::with_capacity(messages.len());
+            for message in messages.drain(..) {
+                match message {
+                    Message::Job(job) => jobs.push(job),
+                    Message::Close => open = false,
+                }
+            }
+            self.commit(jobs);
+        }
+        // Closed before the queue is, which is what `close` waits for.
+        self.connection = None;
+    }
+
+    /// Refusals nearly always come before any write, so undoing a job by running the
+    /// batch again is cheaper than a savepoint for each. Even a refusal is answered only
+    /// after the commit, since it may rest on what an earlier job wrote.
+    fn commit(&mut self, mut jobs: Vec<Box<dyn Job>>) {
+        let mut undone = Vec::new();
+        let mut conflicts = 0;
+        let outcome = loop {
+            if jobs.is_empty() {
+                break Ok(());
+            }
+            match self.pass(&mut jobs) {
+                Ok(Pass::Committed) => break Ok(()),
+                Ok(Pass::Without(index)) => undone.push(jobs.remove(index)),
+                Err(fault) if fault.is_conflict && conflicts < MAX_CONFLICTS => conflicts += 1,
+                Err(fault) => break Err(fault),
+            }
+        };
+        for job in jobs.into_iter().chain(undone) {
+            job.answer(outcome.clone());
+        }
+    }
+
+    /// A connection that has failed is dropped: after a failed sync, nothing that it has cached can be trusted.
+    fn pass(&mut self, jobs: &mut [Box<dyn Job>]) -> Result<Pass, Fault> {
+        let connection = self
+            .connection
+            .take()
+            .map_or_else(|| self.store.connect(Access::Write), Ok);
+        let connection = connection.inspect_err(|fault| self.report(Some(fault)))?;
+        let pass = self.transact(&*connection, jobs);
+        let reusable = match &pass {
+            Ok(Pass::Committed) => true,
+            Ok(Pass::Without(_))
+            | Err(Fault {
+                is_conflict: true, ..
+            }) => connection.rollback().is_ok(),
+            Err(fault) => {
+                self.report(Some(fault));
+                false
+            }
+        };
+        self.connection = reusable.then_some(connection);
+        pass
+    }
+
+    fn transact(
+        &self,
+        connection: &dyn Connection,
+        jobs: &mut [Box<dyn Job>],
+    ) -> Result<Pass, Fault> {
+        let started = Instant::now();
+        connection.begin()?;
+        let mut tx = Tx::new(connection);
+        for (index, job) in jobs.iter_mut().enumerate() {
+            let (writes, signals) = (tx.writes, tx.signals.len());
+            let fate = job.run(&mut tx);
+            match tx.fault.take() {
+                Some(fault) if fault.is_conflict => return Err(fault),
+                // The fault may be this job's alone, and must not fail its neighbours for ever.
+                Some(fault) => {
+                    self.report(Some(&fault));
+                    return Ok(Pass::Without(index));
+                }
+                None if fate == Fate::Commit => {}
+                None if tx.writes > writes => return Ok(Pass::Without(index)),
+                None => tx.signals.truncate(signals),
+            }
+        }
+        connection.commit(&tx.signals)?;
+        if tx.writes > 0 {
+            self.metrics.commit(started.elapsed(), jobs.len());
+            self.report(None);
+        }
+        if !tx.signals.is_empty() {
+            let _ = self.signals.send(tx.signals);
+        }
+        Ok(Pass::Committed)
+    }
+
+    fn report(&self, fault: Option<&Fault>) {
+        let message = fault.map(|fault| fault.message.clone());
+        self.fault.send_if_modified(|known| {
+            match &message {
+                _ if *known == message => return false,
+                Some(message) => tracing::error!("the ledger cannot be written: {message}"),
+                None => tracing::info!("the ledger can be written again"),
+            }
+            *known = message;
+            true
+        });
+    }
+}

@@ -1,0 +1,145 @@
+//! The sidecar's life: take the state directory, open the socket, start the engine, stop on a signal.
+
+mod metrics;
+mod offline;
+mod socket;
+mod source;
+mod state_dir;
+
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    task::JoinSet,
+};
+
+pub use self::{offline::reconcile_offline, source::Source};
+use self::{socket::Socket, state_dir::StateDir};
+use crate::{
+    api::{self, Gate},
+    config::{self, Config},
+    engine::Engine,
+    ledger::sqlite::{OpenError, Sqlite},
+    metrics::Metrics,
+    model,
+};
+
+/// How long callers get to read their last answers at a stop.
+const DRAIN: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] config::Error),
+    #[error(
+        "`serve --dev` needs the program fake-csi-plugin, beside diskward or on the PATH; build it with `make build`"
+    )]
+    NoFakePlugin,
+    #[error("another diskward{by} is using {dir}; stop it first, or use another state_dir")]
+    Locked { dir: PathBuf, by: String },
+    #[error("cannot use the state directory {dir}: {source}; check state_dir and its permissions")]
+    StateDir { dir: PathBuf, source: io::Error },
+    #[error("cannot listen on {address}: {source}")]
+    Listen { address: String, source: io::Error },
+    #[error("cannot handle signals: {0}")]
+    Signals(io::Error),
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    #[error("cannot use the ledger: {0}")]
+    Ledger(#[from] model::Error),
+    #[error(transparent)]
+    Api(#[from] api::Error),
+}
+
+impl Error {
+    /// Whether the arguments or the configuration are at fault.
+    pub fn is_usage(&self) -> bool {
+        matches!(self, Self::Config(_))
+    }
+}
+
+/// What answers callers. Each runs until the gate closes, and one that fails stops the sidecar.
+type FrontEnds = JoinSet<Result<(), Error>>;
+
+pub async fn run(source: Source) -> Result<(), Error> {
+    let mut signals = Signals::listen().map_err(Error::Signals)?;
+    let config = source.load()?;
+    let _state_dir = StateDir::create(&config.state_dir)?;
+    let metrics = Arc::new(Metrics::new());
+    let gate = Arc::new(Gate::new(metrics.clone()));
+
+    let mut front_ends = FrontEnds::new();
+    let (_socket, listener) = Socket::bind(&config.socket)?;
+    let serving = api::serve(listener, gate.clone());
+    front_ends.spawn(async { Ok(serving.await?) });
+    if let Some(address) = config.metrics_listen {
+        front_ends.spawn(metrics::serve(
+            metrics::bind(address).await?,
+            metrics.clone(),
+            gate.clone(),
+        ));
+    }
+
+    let engine = tokio::select! {
+        engine = start(config, metrics) => engine?,
+        () = signals.stop.recv() => return Ok(()),
+    };
+    gate.open(engine.clone());
+    let socket = engine.config().socket.clone();
+    tracing::info!(socket = %socket.display(), ledger = %engine.ledger_location(), "diskward {} is ready", env!("CARGO_PKG_VERSION"));
+
+    let outcome = loop {
+        tokio::select! {
+            () = signals.stop.recv() => break Ok(()),
+            _ = signals.reload.recv() => source.reload(&engine).await,
+            Some(Ok(Err(error))) = front_ends.join_next() => break Err(error),
+        }
+    };
+    tracing::info!("shutting down");
+    gate.begin_closing();
+    engine.stop().await;
+    gate.close();
+    let _ = tokio::time::timeout(DRAIN, async {
+        while front_ends.join_next().await.is_some() {}
+    })
+    .await;
+    outcome
+}
+
+async fn start(config: Config, metrics: Arc<Metrics>) -> Result<Arc<Engine>, Error> {
+    // Opening can replay a long log, and the socket must answer meanwhile.
+    let store = tokio::task::block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
+    Ok(Engine::start(config, Arc::new(store), metrics).await?)
+}
+
+struct Signals {
+    stop: Stop,
+    reload: Signal,
+}
+
+struct Stop {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn listen() -> io::Result<Self> {
+        let stop = Stop {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        };
+        Ok(Self {
+            stop,
+            reload: signal(SignalKind::hangup())?,
+        })
+    }
+}
+
+impl Stop {
+    async fn recv(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The state directory: closed to other users, and used by one process at a time.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    path::Path,
+};
+
+use super::Error;
+
+const PRIVATE: u32 = 0o700;
+
+/// Holds the lock. The kernel releases it however the process ends.
+pub struct StateDir {
+    _lock: File,
+}
+
+impl StateDir {
+    pub fn create(dir: &Path) -> Result<Self, Error> {
+        let prepare = || {
+            dir.parent().map_or(Ok(()), fs::create_dir_all)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(PRIVATE)
+                .create(dir)?;
+            // So that a power cut cannot take the directory, and the ledger with it.
+            if let Some(Ok(parent)) = dir.parent().map(File::open) {
+                parent.sync_all()?;
+            }
+            let mode = fs::metadata(dir)?.permissions().mode();
+            // The sticky bit marks a directory that others share, such as /tmp.
+            if mode & 0o1000 != 0 {
+                return Err(io::Error::other(
+                    "it is shared with other users, and the ledger needs a directory of its own",
+                ));
+            }
+            if mode & 0o077 != 0 {
+                fs::set_permissions(dir, Permissions::from_mode(PRIVATE))?;
+            }
+            Ok(())
+        };
+        prepare().map_err(|source| Error::StateDir {
+            dir: dir.to_owned(),
+            source,
+        })?;
+        Self::lock(dir)
+    }
+
+    pub fn lock(dir: &Path) -> Result<Self, Error> {
+        let failed = |source| Error::StateDir {
+            dir: dir.to_owned(),
+            source,
+        };
+        let path = dir.join("lock");
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(&path)
+            .map_err(failed)?;
+        match file.try_lock() {
+            Ok(()) => {
+                // The process id is only for the message below, so a full disk is no reason to stop.
+                let _ = file
+                    .set_len(0)
+                    .and_then(|()| writeln!(file, "{}", std::process::id()));
+                Ok(Self { _lock: file })
+            }
+            Err(TryLockError::WouldBlock) => {
+                let pid = fs::read_to_string(&path)
+                    .ok()
+                    .and_then(|text| text.trim().parse::<u32>().ok());
+                Err(Error::Locked {
+                    dir: dir.to_owned(),
+                    by: pid.map_or_else(String::new, |pid| format!(" (process {pid})")),
+                })
+            }
+            Err(TryLockError::Error(source)) => Err(failed(source)),
+        }
+    }
+}
