@@ -30,7 +30,7 @@ pub struct Member {
     pub boot: Boot,
     /// When it joined, or last made sure that it can write.
     pub seen_at: Time,
-    /// Times stored before this were read off a clock that has since been set.
+    /// Times stored before this were read off a clock that may since have been set.
     pub clock_steady_since: Time,
 }
 

@@ -70,6 +70,12 @@ impl Publication {
         (self.stage != Mark::Down).then(|| self.staging_path())
     }
 
+    /// Whether any step may stand.
+    pub fn stands(&self) -> bool {
+        let targets = self.targets.values().map(|target| target.mark);
+        (targets.chain([self.attach, self.stage])).any(|mark| mark != Mark::Down)
+    }
+
     /// The mark that a step raises or lowers.
     pub fn mark_of(&mut self, step: Step) -> Option<&mut Mark> {
         match step {

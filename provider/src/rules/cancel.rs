@@ -17,6 +17,7 @@ pub fn cancel(
     caller: &Caller,
     id: &OperationId,
 ) -> Result<Operation> {
+    frameworks::admit(tx, caller)?;
     let operation = find(tx, env, caller, id)?;
     if operation.state == OperationState::Cancelled {
         return Ok(operation);
@@ -55,6 +56,7 @@ pub fn cancel(
 }
 
 /// Brings forward the next attempt of the operation, or of the work that it waits behind.
+/// That decides nothing, so it takes no leader: a retired framework's parked work needs it too.
 pub fn retry(
     tx: &mut impl Write,
     env: &Env<'_>,
@@ -70,14 +72,8 @@ pub fn retry(
     lookup::operation(tx, &operation.key)
 }
 
-fn find(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    caller: &Caller,
-    id: &OperationId,
-) -> Result<Operation> {
+fn find(tx: &impl Read, env: &Env<'_>, caller: &Caller, id: &OperationId) -> Result<Operation> {
     members::check(tx, env)?;
-    frameworks::admit(tx, caller)?;
     lookup::operation(tx, &caller.key(id.clone()))
 }
 
@@ -118,6 +114,8 @@ pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
         }
         Work::Delete(_) => return destroy::call_off(tx, env, job, ending),
         Work::Mount(_) => return mount::roll_back(tx, env, job, ending),
+        // It was cancelled while its call was under way, and its record has gone.
+        Work::Adopt { .. } if job.intent.operation.is_none() => {}
         Work::Adopt { .. } => {
             let asset = lookup::asset_of(tx, &job.intent)?;
             let _ = create::discard(tx, env, job, &asset, ending)?;

@@ -8,8 +8,9 @@ use super::{
     leftover, lookup,
 };
 use crate::model::{
-    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Intent, Operation, OperationState,
-    Range, Read, Reason, Record, Result, Schedule, Standing, Step, Work, Write, refuse,
+    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Intent, Object, Operation,
+    OperationState, Range, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work,
+    Write, refuse,
 };
 
 pub fn start(
@@ -65,13 +66,33 @@ pub fn start(
     };
     let deletion = Deletion {
         object: object.clone(),
-        stall: asset.stall.clone(),
+        stall: live_stall(tx, &asset)?,
     };
     let job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     asset.set_state(AssetState::Destroying, env.now);
     tx.put(&asset)?;
     Ok(job.into())
+}
+
+/// A stalled copy cannot land once its source is deleted, and no replay of it could succeed.
+fn live_stall(tx: &impl Read, asset: &Asset) -> Result<Option<Box<Stall>>> {
+    if let Some(source) = asset.stall.as_ref().and_then(|stall| stall.order.source()) {
+        let object = Object {
+            site: asset.site.clone(),
+            kind: source.asset.kind,
+            id: source.id.clone(),
+        };
+        // Only the claim of something deleted is ever pruned.
+        let standing = claims::get(tx, &object)?.map(|claim| claim.standing);
+        // A source with a final leftover of its own could yet come back.
+        if matches!(standing, None | Some(Standing::Deleted(_)))
+            && lookup::lane(tx, source.asset.id)?.is_empty()
+        {
+            return Ok(None);
+        }
+    }
+    Ok(asset.stall.clone())
 }
 
 fn is_destroy(intent: &Intent) -> bool {

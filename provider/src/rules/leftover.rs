@@ -292,6 +292,7 @@ pub fn retry(
     id: IntentId,
 ) -> Result<Start> {
     let mut job = subject(tx, operation, id)?;
+    redate(env, &mut job);
     let since = of(&job.intent)?.since;
     if since > env.now {
         refuse!(

@@ -32,7 +32,8 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
             .at
             .since(boot.at)
             .max(boot.at.since(member.boot.at));
-        if !rebooted && moved > CLOCK_TOLERANCE {
+        // Across a reboot, a clock that was set cannot be told from time that passed.
+        if rebooted || moved > CLOCK_TOLERANCE {
             now
         } else {
             member.clock_steady_since.min(now)

@@ -1,9 +1,9 @@
 //! What a request needs of its plugin, checked before anything is sent.
 
-use super::{Env, lookup};
+use super::{Env, lookup, resize};
 use crate::model::{
     AccessMode, AssetKind, Capabilities, Capability, Driver, Intent, Item, Map, NodeFacts, Order,
-    Placement, Read, Reason, Result, Side, Work, refuse,
+    Placement, Publication, Read, Reason, Result, Side, Work, refuse,
 };
 
 /// CSI's limit for a map.
@@ -79,22 +79,14 @@ pub fn check(
             on: Side::Controller,
             ..
         } if has(Capability::ExpandVolume) => {
+            // Holders who come after it is accepted wait behind it, and are no obstacle.
+            if has(Capability::OnlineExpansion) || intent.owner.is_some() {
+                return Ok(());
+            }
             let disk = lookup::asset_of(tx, intent)?;
             let publications = lookup::publications(tx, disk.at.id)?;
-            // Only a publish ahead in the lane, or done, has put the volume on a node.
-            let holders: Vec<_> = (publications.iter().flat_map(|p| p.active()))
-                .filter(|(_, hold)| hold.since <= intent.created_at)
-                .map(|(holder, _)| holder)
-                .collect();
-            if !has(Capability::OnlineExpansion) && !holders.is_empty() {
-                refuse!(
-                    Reason::Held,
-                    "plugin {site} does not advertise ONLINE expansion, and {} is held by {}; unpublish it first",
-                    disk.at,
-                    lookup::listed(holders)
-                );
-            }
-            Ok(())
+            let holds = publications.iter().flat_map(Publication::active);
+            resize::check_offline(&disk, holds.map(|(holder, _)| holder))
         }
         Work::Expand { .. } if has(Capability::NodeExpandVolume) => Ok(()),
         Work::Expand { .. } => need(Capability::ExpandVolume),

@@ -7,8 +7,8 @@ use super::{
     lookup, mount, needs,
 };
 use crate::model::{
-    Asset, Call, Capability, Facts, Finding, Intent, Map, Mark, Publication, Read, Reason, Result,
-    Side, Size, Slot, Step, Volume, Work, Write, refuse,
+    Asset, Call, Capability, Facts, Finding, HolderName, Intent, Map, Mark, Publication, Read,
+    Reason, Result, Side, Size, Slot, Step, Volume, Work, Write, refuse,
 };
 
 pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result<Start> {
@@ -105,6 +105,12 @@ pub fn expand_call(
     // An expansion ahead in the lane may have gone further.
     let size = disk.size.map_or(size, |now| now.max(size));
     if on == Side::Controller && facts.has(Capability::ExpandVolume) {
+        // A teardown ahead in the lane stops short if somebody has since asked to publish.
+        if !facts.has(Capability::OnlineExpansion) {
+            let mut publications = lookup::publications(tx, disk.at.id)?;
+            publications.retain(Publication::stands);
+            check_offline(&disk, publications.iter().flat_map(|p| p.holds.keys()))?;
+        }
         return Ok((Step::Expand, Call::Expand { volume, size }));
     }
     match mounted(tx, intent)? {
@@ -116,6 +122,24 @@ pub fn expand_call(
             disk.at
         ),
     }
+}
+
+/// For a plugin that expands only a volume that is on no node.
+pub fn check_offline<'a>(
+    disk: &Asset,
+    holders: impl Iterator<Item = &'a HolderName>,
+) -> Result<()> {
+    let mut holders = holders.peekable();
+    if holders.peek().is_some() {
+        refuse!(
+            Reason::Held,
+            "plugin {} does not advertise ONLINE expansion, and {} is held by {}; unpublish it first",
+            disk.site,
+            disk.at,
+            lookup::listed(holders)
+        );
+    }
+    Ok(())
 }
 
 pub fn node_call(

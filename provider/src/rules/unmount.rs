@@ -70,6 +70,13 @@ pub fn start(
         },
     )?;
     job.intent.node = Some(publication.node);
+    // A delete stays last. It has not begun, as the hold is still on record, and it may never
+    // end: an override must not wait for it, or for the final leftover that it can become.
+    let last = lookup::lane(tx, at.id)?.pop();
+    if let Some(mut delete) = last.filter(|last| matches!(last.work, Work::Delete(_))) {
+        std::mem::swap(&mut delete.position, &mut job.intent.position);
+        tx.put(&delete)?;
+    }
     Ok(job.into())
 }
 
