@@ -9,6 +9,11 @@ build: ## Build every program, into target/debug
 test: build ## Run every test; ONLY=word runs those with the word in their name
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
 
+.PHONY: soak
+soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
+	$(CARGO) run --locked --release -p diskward-tests --bin soak -- \
+		$(if $(SEED),replay $(SEED) $(MUTANT),run $(or $(SEEDS),1000000) $(FIRST))
+
 lint: ## Check formatting, clippy's lints and the API documentation
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings

@@ -1,3 +1,4 @@
 //! Support for the real-process tests.
 
 pub mod harness;
+pub mod sim;

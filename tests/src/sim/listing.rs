@@ -1,0 +1,148 @@
+//! Reconciliation, against listings that are no snapshot: pages are read at different
+//! times, omit and repeat volumes, and are applied long after they were read.
+
+use std::collections::BTreeMap;
+
+use diskward::{
+    model::{Asset, AssetKind, BackendId, Capability, Finding, Object, Time},
+    rules::findings::{self, Observation, Sighting},
+};
+
+use super::{Mutant, World, sidecar::site, world::trace};
+
+const PAGES: u8 = 2;
+
+struct Round {
+    node: usize,
+    from: Time,
+    until: Time,
+    /// The plugin can deny an id, so absence from the listing is not relied on.
+    by_id: bool,
+    seen: Vec<(Object, Sighting)>,
+}
+
+fn object(kind: AssetKind, id: &BackendId) -> Object {
+    Object {
+        site: site(),
+        kind,
+        id: id.clone(),
+    }
+}
+
+impl World {
+    /// Starts a round, unless one is under way.
+    pub(super) fn list(&mut self) {
+        let processes = self.machines.iter().flat_map(|machine| &machine.process);
+        if processes.into_iter().any(|process| process.listing) || !self.backend.is_up {
+            return;
+        }
+        let Some(node) = self.any_running() else {
+            return;
+        };
+        trace!(self, "node-{node} starts a listing");
+        self.set_listing(node, true);
+        let from = self.clock(node);
+        let round = Round {
+            node,
+            from,
+            until: from,
+            by_id: self.backend.has(Capability::GetVolume) || !self.can_list(),
+            seen: Vec::new(),
+        };
+        self.next(round, |world, round| world.read_page(round, 0));
+    }
+
+    pub(super) fn can_list(&self) -> bool {
+        self.backend.has(Capability::ListVolumes)
+    }
+
+    fn clock(&self, node: usize) -> Time {
+        self.machines[node].clock(self.now)
+    }
+
+    fn set_listing(&mut self, node: usize, listing: bool) {
+        if let Some(process) = &mut self.machines[node].process {
+            process.listing = listing;
+        }
+    }
+
+    fn next(&mut self, round: Round, step: impl FnOnce(&mut Self, Round) + 'static) {
+        let delay = self.any_pause() / 4;
+        self.in_process(round.node, delay, move |world| step(world, round));
+    }
+
+    fn sighting(&self, id: &BackendId) -> Sighting {
+        let made = self.backend.objects.get(id);
+        made.map_or(Sighting::Absent, |made| Sighting::Present(made.size))
+    }
+
+    fn read_page(&mut self, mut round: Round, page: u8) {
+        let flaws = self.climate.call_faults / 2;
+        let listed = self.backend.objects.iter().filter(|_| self.can_list());
+        for object in listed
+            .map(|(id, made)| object(made.kind, id))
+            .collect::<Vec<_>>()
+        {
+            let belongs = object.id.as_str().bytes().last().map(|b| b % PAGES) == Some(page);
+            let omitted = round.by_id && self.chance(flaws);
+            if (belongs && !omitted) || self.chance(flaws) {
+                let sighting = self.sighting(&object.id);
+                round.seen.push((object, sighting));
+            }
+        }
+        if page + 1 < PAGES {
+            self.next(round, move |world, round| world.read_page(round, page + 1));
+        } else {
+            self.next(round, Self::look_for_the_rest);
+        }
+    }
+
+    /// Whatever is on record and was not listed.
+    fn look_for_the_rest(&mut self, mut round: Round) {
+        let held = self.store.rows::<Asset>().filter_map(Asset::object);
+        let reported = self.store.rows::<Finding>().map(|f| f.object.clone());
+        let mut rest: BTreeMap<_, _> = held.chain(reported).map(|o| (o.id.clone(), o)).collect();
+        for (object, _) in &round.seen {
+            rest.remove(&object.id);
+        }
+        for (id, object) in rest {
+            let sighting = if round.by_id {
+                self.sighting(&id)
+            } else {
+                Sighting::Absent
+            };
+            round.seen.push((object, sighting));
+        }
+        round.until = self.clock(round.node);
+        self.next(round, Self::apply_round);
+    }
+
+    fn apply_round(&mut self, round: Round) {
+        trace!(self, "node-{} applies its listing", round.node);
+        let from = match self.is_mutant(Mutant::ListingIsAtomic) {
+            true => self.clock(round.node),
+            false => round.from,
+        };
+        if round
+            .seen
+            .iter()
+            .any(|(object, seen)| self.sighting(&object.id) != *seen)
+        {
+            self.reach("listing", "overtaken by a change");
+        }
+        let (node, until) = (round.node, round.until);
+        // A round that fails is made good by the next.
+        drop(self.transact(node, |tx, env| {
+            round.seen.into_iter().try_for_each(|(object, sighting)| {
+                let seen = Observation {
+                    object,
+                    sighting,
+                    from,
+                    until,
+                };
+                findings::apply(tx, &seen, env.now).map(drop)
+            })
+        }));
+        self.set_listing(node, false);
+    }
+}

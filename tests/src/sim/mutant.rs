@@ -1,0 +1,31 @@
+//! Deliberately broken rules, which show that the checks can fail. Each is the real
+//! rule given a false input, so the product carries no switch for them.
+
+/// The first three groups break promises 1, 2 and 3.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Mutant {
+    /// A timeout reaches the rules as the plugin's refusal.
+    TimeoutIsFinal,
+    /// The rules believe that no create can land late.
+    NoSettleWindow,
+
+    /// Clean-up does not see who holds the id that a replay returns.
+    CleanUpIgnoresClaims,
+    /// A request does not see a disk's holders.
+    DestroyIgnoresHolders,
+
+    /// The caller hears "accepted" although the commit failed.
+    AcceptsBeforeCommit,
+    /// A call's result is committed without its status update.
+    ResultWithoutUpdate,
+
+    /// An acknowledgement counts whatever its epoch.
+    AnyLeaderAcknowledges,
+    /// Mounts are taken to have survived a reboot.
+    RebootUnnoticed,
+    /// A listing is taken to be a snapshot of the moment when it is applied.
+    ListingIsAtomic,
+    /// Signals wake nobody.
+    NoWakeUps,
+}

@@ -1,0 +1,214 @@
+//! The second phase: the faults stop, and everything must come to an end. An operator
+//! steps in only for what the product says needs one, so no lost wake-up is covered up.
+
+use diskward::model::{
+    Asset, AssetState, Claim, Finding, Intent, Operation, Pause, Publication, PublishDisk, Release,
+    Request, Schedule, Standing, Update, Work,
+};
+
+use super::{
+    Climate, Guarantee, World,
+    climate::POLICY,
+    publish,
+    scheduler::{FRAMEWORK, Message},
+    sidecar::site,
+    unpublish,
+    world::trace,
+};
+
+const ROUNDS: u32 = 24;
+
+impl World {
+    pub fn settle(&mut self) {
+        trace!(self, "the faults stop");
+        self.climate = Climate {
+            call_faults: 0,
+            commit_faults: 0,
+            ..self.climate.clone()
+        };
+        for _ in 0..ROUNDS {
+            self.run_for(POLICY.settle_window);
+            if self.report.violation.is_some() || (!self.step_in() && self.is_quiet()) {
+                break;
+            }
+        }
+        self.list();
+        self.run_for(POLICY.settle_window);
+        self.prune();
+        if let Some((guarantee, detail)) = self.loose_end() {
+            self.violate(guarantee, detail);
+        }
+    }
+
+    /// Whether there was anything for an operator or a leader to do.
+    fn step_in(&mut self) -> bool {
+        let mut requests = Vec::new();
+        if self.store.rows::<Pause>().next().is_some() {
+            let name = site().plugin;
+            requests.push((0, Request::ResumePlugin { name }));
+        }
+        let mut hurried = Vec::new();
+        for intent in self.store.rows::<Intent>() {
+            let node = self
+                .machines
+                .iter()
+                .position(|m| Some(&m.name) == intent.node.as_ref());
+            match self.remedy(intent) {
+                Some(request) => requests.push((node.unwrap_or(0), request)),
+                None if self.is_stuck_behind_parked(intent) => {
+                    hurried.extend(intent.operation.clone())
+                }
+                None => {}
+            }
+        }
+        let resubscribe = self
+            .store
+            .rows()
+            .any(|update: &Update| update.acknowledged_at.is_none());
+        if resubscribe {
+            self.post(Message::Subscribe);
+        }
+        let acted = resubscribe || !requests.is_empty() || !hurried.is_empty();
+        for key in hurried {
+            self.hurry(0, &key);
+        }
+        for (node, request) in requests {
+            self.ask(node, request);
+        }
+        acted
+    }
+
+    fn is_stuck_behind_parked(&self, intent: &Intent) -> bool {
+        let is_parked_ahead = |other: &Intent| {
+            other.asset == intent.asset
+                && other.position <= intent.position
+                && other.progress.schedule == Schedule::Parked
+        };
+        self.store.rows().any(is_parked_ahead)
+    }
+
+    /// The repair for work that is parked, or that needs something which is gone.
+    fn remedy(&self, intent: &Intent) -> Option<Request> {
+        let is_parked = intent.progress.schedule == Schedule::Parked;
+        let is_gone = |id| !self.backend.objects.contains_key(id);
+        let disk = self
+            .store
+            .rows()
+            .find(|a: &&Asset| Some(&a.at) == intent.asset.as_ref());
+        let has_lost_volume = disk
+            .and_then(|disk| disk.backend_id.as_ref())
+            .is_some_and(is_gone);
+        let (id, name) = (intent.id, intent.asset.as_ref().map(|at| at.name.as_str()));
+        match &intent.work {
+            Work::Settle(leftover) if is_parked => {
+                let order = &leftover.order;
+                let is_hopeless = order.source().is_some_and(|source| is_gone(&source.id))
+                    && self.backend.id_of(&order.csi_name).is_none();
+                Some(match is_hopeless {
+                    true => Request::DismissLeftover { id },
+                    false => Request::RetryLeftover { id },
+                })
+            }
+            Work::Mount(mount) if has_lost_volume => {
+                Some(unpublish(name?, mount.holder.as_str(), Release::Force))
+            }
+            Work::Unmount {
+                holder,
+                force: false,
+            } if has_lost_volume => Some(unpublish(name?, holder.as_str(), Release::Force)),
+            Work::Unmount { holder, .. } if is_parked && intent.operation.is_none() => {
+                Some(unpublish(name?, holder.as_str(), Release::All))
+            }
+            Work::Mount(mount) if is_parked => {
+                let publication = self.store.rows().find(|p: &&Publication| {
+                    Some(&p.disk) == intent.asset.as_ref() && Some(&p.node) == intent.node.as_ref()
+                })?;
+                let slot = publication.holds.get(&mount.holder)?.slot;
+                Some(Request::PublishDisk(PublishDisk {
+                    read_only: publication.targets.get(&slot)?.read_only,
+                    ..publish(name?, mount.holder.as_str())
+                }))
+            }
+            _ => None,
+        }
+    }
+
+    fn loose_end(&self) -> Option<(Guarantee, String)> {
+        let store = &self.store;
+        let unsettled = |detail| Some((Guarantee::Settles, detail));
+        if let Some(intent) = store.rows::<Intent>().min_by_key(|intent| intent.position) {
+            return unsettled(format!("an intent remains: {intent:?}"));
+        }
+        if let Some(operation) = store.rows::<Operation>().find(|op| op.is_pending()) {
+            return unsettled(format!("operation {} is still pending", operation.key));
+        }
+        if let Some(id) = self
+            .scheduler
+            .unanswered()
+            .filter(|_| !self.is_retired(FRAMEWORK))
+        {
+            return Some((
+                Guarantee::NoLostAnswer,
+                format!("nobody heard how {id} ended"),
+            ));
+        }
+        for operation in store.rows::<Operation>().filter(|operation| operation.kept) {
+            if !store
+                .rows()
+                .any(|asset: &Asset| asset.created_by == operation.key)
+            {
+                return unsettled(format!("operation {} is kept for ever", operation.key));
+            }
+        }
+        for claim in store.rows::<Claim>() {
+            let is_stale = match &claim.standing {
+                Standing::Held(at) => !store.rows().any(|asset: &Asset| asset.at == *at),
+                Standing::Deleting(_) => true,
+                Standing::Deleted(_) | Standing::Released | Standing::Ignored => false,
+            };
+            if is_stale {
+                return unsettled(format!("a claim outlived its reason: {claim:?}"));
+            }
+        }
+        for publication in store.rows::<Publication>() {
+            if let Some(holder) = publication
+                .holds
+                .keys()
+                .find(|h| publication.path_for(h).is_none())
+            {
+                return unsettled(format!("{holder} holds {} with no path", publication.disk));
+            }
+        }
+        for asset in store.rows::<Asset>() {
+            let exists = (asset.backend_id.iter()).any(|id| self.backend.objects.contains_key(id));
+            let truth = if exists {
+                AssetState::Ready
+            } else {
+                AssetState::Missing
+            };
+            if asset.state != truth {
+                return unsettled(format!("{} is {}, not {truth}", asset.at, asset.state));
+            }
+        }
+        for (id, made) in &self.backend.objects {
+            let disk = store
+                .rows()
+                .find(|asset: &&Asset| asset.backend_id.as_ref() == Some(id));
+            let is_published = store
+                .rows()
+                .any(|p: &Publication| disk.is_some_and(|d| d.at == p.disk));
+            if made.is_on_a_node() && !is_published && !self.oracle.is_forced(id) {
+                return unsettled(format!("{id} was left mounted or attached"));
+            }
+            let is_ignored =
+                |claim: &Claim| claim.object.id == *id && claim.standing == Standing::Ignored;
+            let is_reported = store
+                .rows()
+                .any(|finding: &Finding| finding.object.id == *id);
+            if disk.is_none() && self.can_list() && !is_reported && !store.rows().any(is_ignored) {
+                return Some((Guarantee::NoOrphan, format!("{id} is not even reported")));
+            }
+        }
+        None
+    }
+}

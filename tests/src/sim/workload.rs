@@ -1,0 +1,331 @@
+//! What callers ask for. They look at the records to pick likely subjects, and
+//! pay no heed to whether the moment is a good one.
+
+use std::{fmt::Debug, str::FromStr, sync::Arc};
+
+use diskward::{
+    model::{
+        AdoptDisk, Asset, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk, Error,
+        Intent, IntentId, Leader, Map, Operation, OperationId, OperationKey, Publication,
+        PublishDisk, Record, Release, Request, Result, Size, Submission, Tenure, Untracked,
+    },
+    rules,
+};
+use fastrand::Rng;
+
+use super::{
+    Guarantee, Mutant, World,
+    climate::one_of,
+    scheduler::{FRAMEWORK, Message},
+    sidecar::{MODES, site},
+    world::trace,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wish {
+    Create,
+    Destroy,
+    Cancel,
+    Retry,
+    Publish,
+    Unpublish,
+    Force,
+    Snapshot,
+    Copy,
+    Expand,
+    Modify,
+    Protect,
+    Adopt,
+    Forget,
+    Untracked,
+    Leftover,
+    Pause,
+    Retire,
+}
+
+impl Wish {
+    /// Some of the themes, with each wish as often as it should come up.
+    pub fn mix(rng: &mut Rng) -> Vec<Self> {
+        use Wish::*;
+        let themes: [(u8, &[Self]); 8] = [
+            (70, &[Cancel, Cancel, Cancel, Retry]),
+            (50, &[Publish, Publish, Publish, Publish, Publish]),
+            (50, &[Publish, Publish, Unpublish, Unpublish, Unpublish]),
+            (20, &[Publish, Force]),
+            (40, &[Snapshot, Snapshot, Copy, Copy, Destroy]),
+            (40, &[Expand, Expand, Modify]),
+            (
+                35,
+                &[Adopt, Adopt, Forget, Protect, Untracked, Leftover, Leftover],
+            ),
+            (15, &[Pause, Pause, Retire]),
+        ];
+        let chosen = themes
+            .into_iter()
+            .filter(|(share, _)| rng.u8(..100) < *share);
+        let mut wishes = vec![Create, Create, Destroy, Destroy];
+        wishes.extend(chosen.flat_map(|(_, wishes)| wishes));
+        wishes
+    }
+}
+
+/// A name that is known to be well formed.
+pub fn name<N: FromStr<Err: Debug>>(text: impl ToString) -> N {
+    text.to_string().parse().expect("the name is well formed")
+}
+
+pub fn gibibytes(count: u64) -> Size {
+    Size::from_bytes(count << 30).expect("the count is positive")
+}
+
+pub fn create_disk(disk: &str) -> CreateDisk {
+    CreateDisk {
+        name: name(disk),
+        size: Some(gibibytes(1)),
+        choice: Choice::default(),
+        parameters: Map::new(),
+        source: None,
+        labels: Map::new(),
+    }
+}
+
+pub fn publish(disk: &str, holder: &str) -> PublishDisk {
+    PublishDisk {
+        name: name(disk),
+        holder: name(holder),
+        read_only: false,
+        tenure: Tenure::Lasting,
+        dir: None,
+    }
+}
+
+pub fn unpublish(disk: &str, holder: &str, release: Release) -> Request {
+    Request::UnpublishDisk {
+        name: name(disk),
+        holder: name(holder),
+        release,
+    }
+}
+
+impl World {
+    pub(super) fn make_a_wish(&mut self) {
+        let wish = match self.rng.choice(&self.climate.wishes) {
+            Some(wish) if self.store.rows::<Asset>().next().is_some() || self.rng.bool() => *wish,
+            _ => Wish::Create,
+        };
+        let Some(node) = self.any_running() else {
+            return;
+        };
+        if let Wish::Cancel | Wish::Retry = wish {
+            let pending = self.any(|op: &Operation| op.is_pending().then(|| op.key.clone()));
+            match (pending, wish) {
+                (Some(key), Wish::Cancel) if key.framework.is_some() => {
+                    self.post(Message::Cancel(key.id));
+                }
+                (Some(key), Wish::Cancel) => drop(self.cancel(node, &Caller::Operator, &key.id)),
+                (Some(key), _) => self.hurry(node, &key),
+                (None, _) => {}
+            }
+        } else if let Some(request) = self.request_for(wish) {
+            if !request.is_repair() && self.chance(self.climate.framework_share) {
+                self.order(request);
+            } else {
+                self.ask(node, request);
+            }
+        }
+    }
+
+    fn any<R: Record, T>(&mut self, pick: impl FnMut(&R) -> Option<T>) -> Option<T> {
+        let candidates: Vec<T> = self.store.rows().filter_map(pick).collect();
+        self.rng.choice(candidates)
+    }
+
+    fn any_asset(&mut self) -> Option<(AssetKind, AssetName)> {
+        self.any(|asset: &Asset| Some((asset.at.kind, asset.at.name.clone())))
+    }
+
+    fn any_disk(&mut self) -> Option<AssetName> {
+        self.any(|asset: &Asset| (asset.at.kind == AssetKind::Disk).then(|| asset.at.name.clone()))
+    }
+
+    /// Anything in the plugin, whether or not it is ours.
+    pub(super) fn any_object(&mut self) -> Option<(AssetKind, BackendId)> {
+        let (id, made) = self.rng.choice(&self.backend.objects)?;
+        Some((made.kind, id.clone()))
+    }
+
+    fn request_for(&mut self, wish: Wish) -> Option<Request> {
+        let new_name = one_of(&mut self.rng, ["a", "b", "c"]);
+        let holder = one_of(&mut self.rng, ["x", "y"]);
+        let heads = self.rng.bool();
+        Some(match wish {
+            Wish::Create => {
+                let mut request = create_disk(new_name);
+                request.choice.profile = heads.then(|| name(one_of(&mut self.rng, MODES)));
+                Request::CreateDisk(request)
+            }
+            Wish::Copy => Request::CreateDisk(CreateDisk {
+                size: None,
+                source: Some(self.any_asset()?),
+                ..create_disk(new_name)
+            }),
+            Wish::Snapshot => Request::CreateSnapshot {
+                name: name(new_name),
+                disk: self.any_disk()?,
+                parameters: Map::new(),
+            },
+            Wish::Destroy => match self.any_asset()? {
+                (AssetKind::Snapshot, name) => Request::DestroySnapshot { name },
+                (AssetKind::Disk, name) => Request::DestroyDisk {
+                    name,
+                    if_volume_id: None,
+                },
+            },
+            Wish::Forget => match self.any_asset()? {
+                (AssetKind::Snapshot, name) => Request::ForgetSnapshot { name },
+                (AssetKind::Disk, name) => Request::ForgetDisk { name },
+            },
+            Wish::Publish => Request::PublishDisk(PublishDisk {
+                read_only: self.chance(15),
+                tenure: if heads {
+                    Tenure::Lasting
+                } else {
+                    Tenure::Counted
+                },
+                ..publish(self.any_disk()?.as_str(), holder)
+            }),
+            Wish::Unpublish | Wish::Force => {
+                let disk = self.any(|p: &Publication| Some(p.disk.name.clone()))?;
+                let release = match (wish, heads) {
+                    (Wish::Force, _) => Release::Force,
+                    (_, true) => Release::Once,
+                    (_, false) => Release::All,
+                };
+                unpublish(disk.as_str(), holder, release)
+            }
+            Wish::Expand => Request::ExpandDisk {
+                name: self.any_disk()?,
+                size: gibibytes(self.rng.u64(1..6)),
+            },
+            Wish::Modify => Request::ModifyDisk {
+                name: self.any_disk()?,
+                parameters: [("tier".to_owned(), new_name.to_owned())].into(),
+            },
+            Wish::Protect => match self.any_disk()? {
+                name if self.chance(25) => Request::ProtectDisk { name },
+                name => Request::UnprotectDisk { name },
+            },
+            Wish::Adopt => Request::AdoptDisk(AdoptDisk {
+                name: name(new_name),
+                volume_id: self.any_object().filter(|o| o.0 == AssetKind::Disk)?.1,
+                choice: Choice::default(),
+                context: Map::new(),
+            }),
+            Wish::Untracked => {
+                let ((kind, id), plugin) = (self.any_object()?, None);
+                match (Untracked { plugin, kind, id }, self.chance(75)) {
+                    (untracked, true) => Request::DeleteUntracked(untracked),
+                    (untracked, false) => Request::IgnoreUntracked(untracked),
+                }
+            }
+            Wish::Leftover => self.leftover_repair()?,
+            Wish::Pause if heads => Request::PausePlugin {
+                name: site().plugin,
+            },
+            Wish::Pause => Request::ResumePlugin {
+                name: site().plugin,
+            },
+            Wish::Retire => Request::RetireFramework {
+                name: name(FRAMEWORK),
+            },
+            Wish::Cancel | Wish::Retry => return None,
+        })
+    }
+
+    fn leftover_repair(&mut self) -> Option<Request> {
+        let (id, csi_name): (IntentId, _) = self
+            .any(|intent: &Intent| Some((intent.id, intent.leftover()?.order.csi_name.clone())))?;
+        Some(match (self.rng.u8(..3), self.backend.id_of(&csi_name)) {
+            (0, Some(found)) => Request::SettleLeftover { id, found },
+            (1, _) => Request::DismissLeftover { id },
+            _ => Request::RetryLeftover { id },
+        })
+    }
+
+    /// An operator's request, under a new id. `None` if it was not accepted.
+    pub fn ask(&mut self, node: usize, request: Request) -> Option<Arc<Operation>> {
+        let submission = Submission {
+            caller: Caller::Operator,
+            id: name(format!("op{}", self.next_serial())),
+            request,
+        };
+        self.submit(node, &submission).ok()
+    }
+
+    pub fn submit(&mut self, node: usize, submission: &Submission) -> Result<Arc<Operation>> {
+        trace!(
+            self,
+            "node-{node} is asked {}: {}",
+            submission.id,
+            json(&submission.request)
+        );
+        if self.is_mutant(Mutant::DestroyIgnoresHolders)
+            && matches!(submission.request, Request::DestroyDisk { .. })
+        {
+            self.store.hidden = Some(Publication::TABLE);
+        }
+        let mut uncommitted = None;
+        let accepted = self.transact(node, |tx, env| {
+            let accepted = rules::accept(tx, env, submission)?;
+            uncommitted = Some(accepted.operation.clone());
+            Ok(accepted)
+        });
+        let operation = match (accepted, uncommitted) {
+            (Ok(accepted), _) => {
+                if let Some(next) = accepted.next {
+                    self.follow(node, next.intent.id, Some(next));
+                }
+                accepted.operation
+            }
+            (Err(_), Some(operation)) if self.is_mutant(Mutant::AcceptsBeforeCommit) => operation,
+            (Err(error), _) => return self.refused(error),
+        };
+        if self.store.row::<Operation>(&operation.key()).is_none() {
+            let detail = format!("{} was accepted, and is not on record", operation.key);
+            self.violate(Guarantee::NoLostAnswer, detail);
+        }
+        Ok(operation)
+    }
+
+    pub fn cancel(&mut self, node: usize, caller: &Caller, id: &OperationId) -> Result<Operation> {
+        trace!(self, "node-{node} is asked to cancel {id}");
+        self.transact(node, |tx, env| rules::cancel(tx, env, caller, id))
+            .or_else(|error| self.refused(error))
+    }
+
+    pub fn hurry(&mut self, node: usize, key: &OperationKey) {
+        trace!(self, "node-{node} is asked to retry {key}");
+        let caller = key.framework.clone().map_or(Caller::Operator, |framework| {
+            Caller::Framework(Leader {
+                framework,
+                epoch: 0,
+            })
+        });
+        let retried = self.transact(node, |tx, env| rules::retry(tx, env, &caller, &key.id));
+        drop(retried.or_else(|error| self.refused(error)));
+    }
+
+    pub(super) fn refused<T>(&mut self, error: Error) -> Result<T> {
+        if let Error::Refused(refusal) = &error {
+            trace!(self, "  refused: {refusal}");
+            self.reach("refusal", refusal.reason.into());
+        }
+        Err(error)
+    }
+}
+
+fn json(request: &Request) -> String {
+    serde_json::to_string(request)
+        .unwrap_or_default()
+        .replace('"', "")
+}

@@ -1,0 +1,188 @@
+//! Each fault that was once found in the rules, as the shortest story that shows it.
+
+use std::{sync::Arc, time::Duration};
+
+use diskward::model::{
+    AdoptDisk, AssetKind, Caller, Capability, Choice, Code, CreateDisk, Intent, Leader, Map,
+    Operation, OperationState, Record, Release, Request, Submission,
+};
+use diskward_tests::sim::{
+    Climate, Fate, Options, POLICY, World, create_disk, gibibytes, name, publish, unpublish,
+};
+
+const A_WHILE: Duration = Duration::from_secs(2);
+/// Lands near the end of the settle window.
+const STALLED: Fate = Fate::Stalled(Duration::from_secs(17));
+
+fn world(climate: Climate) -> World {
+    let options = Options {
+        trace: true,
+        through_json: true,
+        mutant: None,
+    };
+    World::new(1, climate, options)
+}
+
+/// Asks, lets the next calls meet these fates, and waits a while.
+#[track_caller]
+fn play(world: &mut World, request: Request, fates: &[Fate]) -> Arc<Operation> {
+    world.script.extend(fates);
+    let Some(operation) = world.ask(0, request) else {
+        panic!("{}", world.report.trace);
+    };
+    world.run_for(A_WHILE);
+    operation
+}
+
+fn create(disk: &str) -> Request {
+    Request::CreateDisk(create_disk(disk))
+}
+
+fn destroy(disk: &str) -> Request {
+    Request::DestroyDisk {
+        name: name(disk),
+        if_volume_id: None,
+    }
+}
+
+#[track_caller]
+fn assert_state(world: &World, operation: &Operation, state: OperationState) {
+    let stored = world.store.row::<Operation>(&operation.key());
+    let trace = &world.report.trace;
+    assert_eq!(stored.map(|stored| stored.state), Some(state), "{trace}");
+}
+
+/// Ends the story with every check passed, no operator needed, and so many volumes in the plugin.
+#[track_caller]
+fn assert_ends_with(mut world: World, volumes: usize) {
+    world.run_for(3 * POLICY.settle_window);
+    let unfinished = world.store.rows::<Intent>().count();
+    world.settle();
+    let trace = &world.report.trace;
+    assert_eq!(world.report.violation, None, "{trace}");
+    assert_eq!(unfinished, 0, "{trace}");
+    assert_eq!(world.backend.objects.len(), volumes, "{trace}");
+}
+
+#[test]
+fn a_clock_set_forward_during_a_reboot_cuts_no_settle_window_short() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[STALLED]);
+    play(&mut world, destroy("a"), &[]);
+    world.reboot(0);
+    world.set_clock(0, 86_400);
+    world.start(0);
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn a_retry_just_after_a_restart_cuts_no_settle_window_short() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[STALLED]);
+    play(&mut world, destroy("a"), &[]);
+    let id = world.store.rows::<Intent>().next().unwrap().id;
+    world.set_clock(0, 86_400);
+    world.start(0);
+    assert!(world.ask(0, Request::RetryLeftover { id }).is_none());
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn an_adoption_that_is_cancelled_and_then_refused_comes_to_an_end() {
+    let mut world = world(Climate::still());
+    world.make_behind_our_back();
+    let adopt = Request::AdoptDisk(AdoptDisk {
+        name: name("a"),
+        volume_id: world.backend.objects.keys().next().unwrap().clone(),
+        choice: Choice::default(),
+        context: Map::new(),
+    });
+    world.script.push_back(Fate::Refused(Code::NotFound));
+    let operation = world.ask(0, adopt).unwrap();
+    world
+        .cancel(0, &Caller::Operator, &operation.key.id)
+        .unwrap();
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn an_offline_expansion_is_not_sent_when_a_new_holder_keeps_the_disk_mounted() {
+    let mut climate = Climate::still();
+    climate.capabilities.remove(&Capability::OnlineExpansion);
+    let mut world = world(climate);
+    play(&mut world, create("a"), &[]);
+    play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    world.script.push_back(Fate::RequestLost);
+    world.ask(0, unpublish("a", "x", Release::All)).unwrap();
+    let expand = Request::ExpandDisk {
+        name: name("a"),
+        size: gibibytes(2),
+    };
+    let expand = world.ask(0, expand).unwrap();
+    world.run_for(A_WHILE / 10);
+    let second = play(&mut world, Request::PublishDisk(publish("a", "y")), &[]);
+    assert_state(&world, &expand, OperationState::Failed);
+    assert_state(&world, &second, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn an_override_does_not_wait_behind_the_destroy_that_it_unblocks() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[Fate::RequestLost]);
+    play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    world.ask(0, unpublish("a", "x", Release::All)).unwrap();
+    play(
+        &mut world,
+        destroy("a"),
+        &[Fate::Refused(Code::Unimplemented)],
+    );
+    let force = play(&mut world, unpublish("a", "x", Release::Force), &[]);
+    assert_state(&world, &force, OperationState::Finished);
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn destroying_a_copy_after_its_source_leaves_no_leftover_that_can_never_settle() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    let copy = Request::CreateDisk(CreateDisk {
+        source: Some((AssetKind::Disk, name("a"))),
+        ..create_disk("b")
+    });
+    play(&mut world, copy, &[STALLED]);
+    play(&mut world, destroy("a"), &[]);
+    play(&mut world, destroy("b"), &[]);
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn the_parked_destroy_of_a_retired_framework_can_be_retried() {
+    let mut world = world(Climate::still());
+    let leader = Leader {
+        framework: name("old"),
+        epoch: 1,
+    };
+    let submit = |world: &mut World, id, request| {
+        let submission = Submission {
+            caller: Caller::Framework(leader.clone()),
+            id: name(id),
+            request,
+        };
+        let operation = world.submit(0, &submission).unwrap();
+        world.run_for(A_WHILE);
+        operation
+    };
+    submit(&mut world, "create", create("a"));
+    let invalid = Fate::Refused(Code::InvalidArgument);
+    world.script.extend([Fate::RequestLost, invalid]);
+    let operation = submit(&mut world, "destroy", destroy("a"));
+    play(
+        &mut world,
+        Request::RetireFramework { name: name("old") },
+        &[],
+    );
+    assert_state(&world, &operation, OperationState::Pending);
+    world.hurry(0, &operation.key);
+    assert_ends_with(world, 0);
+}
