@@ -22,6 +22,8 @@ use crate::{
 };
 
 pub const REDRAW: Duration = Duration::from_millis(120);
+/// Work that goes well and ends within this writes no progress to a pipe.
+const QUIET: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Operation")]
@@ -187,30 +189,29 @@ pub async fn wait(
     let mut stop = std::pin::pin!(stop(deadline));
     let line = output::live_line("{spinner} {elapsed} {wide_msg}");
     let mut redraw = tokio::time::interval(REDRAW);
-    let mut told = None;
+    let (began, mut told) = (Instant::now(), None);
     while operation.state() == OperationState::Pending {
         let news = (
             operation.attempts.max(1),
             operation.last_error.clone(),
             operation.waiting_on.clone(),
         );
-        if line.is_hidden() && told.replace(news.clone()) != Some(news) {
-            output::note(Text::new(format!(
-                "{}: {}",
-                operation.id,
-                progress(&operation)
-            )));
-        }
         // Redrawing must not restart the wait for the next message, or its heartbeat timer.
         let mut next = std::pin::pin!(following.next());
         let latest = loop {
+            if !line.is_hidden() {
+                line.set_message(Text::new(progress(&operation)).to_string());
+                line.tick();
+            } else if (operation.last_error.is_some() || began.elapsed() >= QUIET)
+                && told.replace(news.clone()).as_ref() != Some(&news)
+            {
+                let progress = progress(&operation);
+                output::note(Text::new(format!("{}: {progress}", operation.id)));
+            }
             tokio::select! {
                 latest = &mut next => break latest?,
                 () = &mut stop => break None,
-                _ = redraw.tick(), if !line.is_hidden() => {
-                    line.set_message(Text::new(progress(&operation)).to_string());
-                    line.tick();
-                }
+                _ = redraw.tick(), if !line.is_hidden() || told.is_none() => {}
             }
         };
         let Some(latest) = latest else { break };
@@ -285,9 +286,10 @@ pub fn summary(operation: &Operation) -> String {
         ],
         _ => vec![
             optional(&operation.message.as_ref().or(operation.last_error.as_ref())),
-            optional(&operation.leftover.as_ref().map(|id| {
-                format!("leftover {id} tracks the clean-up; see `diskward leftover list`")
-            })),
+            flag(
+                operation.leftover.is_some(),
+                "`diskward leftover list` shows how the clean-up goes",
+            ),
         ],
     };
     let headline = format!(
