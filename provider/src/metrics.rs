@@ -18,9 +18,9 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
-use strum::{VariantArray, VariantNames};
+use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
-use crate::model::{Code, Failure, Method, PluginName};
+use crate::model::{Code, Failure, Method, PluginName, Reason};
 
 const FINDING_KINDS: [&str; 6] = [
     "untracked",
@@ -109,9 +109,16 @@ impl Metrics {
         let r = &mut registry;
         let commits = Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
         let calls = Family::new_with_constructor(rpc_histogram as fn() -> Histogram);
+        let not_now: Family<_, Counter> =
+            family(r, "not_now", "Requests that were told to come back later");
+        // A series must exist before its first increase, or no alert sees that.
+        for reason in Reason::iter().filter(|reason| reason.retry_after().is_some()) {
+            let reason = reason.into();
+            not_now.get_or_create(&ByReason { reason }).inc_by(0);
+        }
         Self {
             operations: family(r, "operations", "Operations that reached a state"),
-            not_now: family(r, "not_now", "Requests that were told to come back later"),
+            not_now,
             commit_seconds: register(
                 r,
                 "commit_duration_seconds",
