@@ -14,6 +14,9 @@ soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
 	$(CARGO) run --locked --release -p diskward-tests --bin soak -- \
 		$(if $(SEED),replay $(SEED) $(MUTANT),run $(or $(SEEDS),1000000) $(FIRST))
 
+demo: build ## Watch creates survive a timeout, a kill -9 and a cancel
+	@$(BIN)/demo
+
 lint: ## Check formatting, clippy's lints and the API documentation
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
