@@ -57,6 +57,10 @@ impl Sidecar {
         self.world.path(&self.name).join("state")
     }
 
+    pub fn ledger(&self) -> PathBuf {
+        self.state_dir().join("ledger.db")
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.world.path(&self.name).join("api.sock")
     }

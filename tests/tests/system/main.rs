@@ -2,4 +2,14 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod apply;
+mod backup;
+mod cancel;
 mod create;
+mod doubt;
+mod findings;
+mod hosting;
+mod observing;
+mod reconcile;
+mod recovery;
+mod serve;

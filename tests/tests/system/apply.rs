@@ -1,0 +1,89 @@
+//! Many disks from one file.
+
+use diskward_tests::harness::*;
+use fake_plugin::{Access, Fault, Rpc, Step};
+
+fn write_disks(sidecar: &Sidecar, count: usize) {
+    let disks = (0..count).map(|nth| format!("[disks.d{nth}]\nsize = '1GiB'\n"));
+    sidecar
+        .world()
+        .write("disks.toml", disks.collect::<String>());
+}
+
+#[test]
+fn apply_creates_what_is_absent_reports_what_differs_and_destroys_nothing() {
+    let (plugin, sidecar) = started();
+    for name in ["same", "grown", "unlisted"] {
+        sidecar.create(name);
+    }
+    sidecar.world().write(
+        "disks.toml",
+        "[disks]
+         same = { size = '1GiB' }
+         grown = { size = '2GiB' }
+         new = { size = '1GiB', block = true }",
+    );
+    let forecast = sidecar.run("apply disks.toml --dry-run").exits(1);
+    assert_eq!(forecast.column("result"), ["absent", "differs", "exists"]);
+    assert_eq!(plugin.volumes().len(), 3);
+
+    let rows = sidecar.run("apply disks.toml").exits(1);
+    assert_eq!(rows.column("result"), ["created", "differs", "exists"]);
+    let state = plugin.state();
+    let new = sidecar.run("disk show new").ok().text("volume_id");
+    assert_eq!(state.volume(&new).unwrap().access, Access::Block);
+    assert_eq!(state.volumes.len(), 4);
+    assert!(
+        state
+            .volumes
+            .iter()
+            .all(|volume| volume.capacity_bytes == 1 << 30)
+    );
+}
+
+#[test]
+fn one_bad_entry_means_that_nothing_is_created() {
+    let (plugin, sidecar) = started();
+    for bad in [
+        "size = 'lots'",
+        "size = '1GiB'\nprofile = 'nope'",
+        "sise = '1GiB'",
+    ] {
+        let file = format!("[disks.a]\nsize = '1GiB'\n[disks.z]\n{bad}");
+        sidecar.world().write("disks.toml", file);
+        let message = sidecar.run("apply disks.toml").error(2, "invalid_argument");
+        assert_contains(message, &["disks.toml, line "]);
+    }
+    assert!(plugin.calls(Rpc::CreateVolume).is_empty());
+}
+
+#[test]
+fn an_interrupted_apply_can_be_run_again() {
+    let (plugin, mut sidecar) = started();
+    write_disks(&sidecar, 12);
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .skip(3)
+            .after(Step::hold("made")),
+    );
+    let interrupted = sidecar.spawn("apply disks.toml --jobs 4");
+    plugin.control().wait_held("made", 4).unwrap();
+    drop(interrupted);
+    sidecar.restart();
+    plugin.heal();
+
+    sidecar.run("apply disks.toml").ok();
+    sidecar.assert_settled(&plugin);
+    assert_eq!(plugin.volumes().len(), 12);
+}
+
+#[test]
+fn lists_longer_than_a_page_are_whole() {
+    let (plugin, sidecar) = started();
+    write_disks(&sidecar, 520);
+    sidecar.run("apply disks.toml").ok();
+    assert_eq!(plugin.volumes().len(), 520);
+    sidecar.assert_settled(&plugin);
+    let operations = sidecar.run("op list").ok();
+    assert_eq!(operations.column("volume_id"), plugin.volumes());
+}
