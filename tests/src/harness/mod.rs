@@ -18,6 +18,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod needs;
 mod output;
 mod plugin;
 mod process;
@@ -29,6 +30,7 @@ pub use rustix::process::Signal;
 pub use serde_json::Value;
 
 pub use self::{
+    needs::{Need, need_root, not_run, not_run_even_under_ci},
     output::{Fields, Output, assert_contains},
     plugin::Plugin,
     process::Process,
