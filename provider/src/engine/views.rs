@@ -33,8 +33,8 @@ pub struct Wait {
     pub on: String,
     pub since: Time,
     pub next_attempt_at: Option<Time>,
-    /// A call is under way.
-    pub calling: bool,
+    /// If a call is under way, whether it is a retry.
+    pub calling: Option<bool>,
     /// Why no call can be made.
     pub obstacle: Option<Text>,
 }
@@ -146,12 +146,12 @@ impl Viewer {
             on,
             since,
             next_attempt_at: None,
-            calling: false,
+            calling: None,
             obstacle: None,
         };
         if let Some(flight) = progress.flight {
             return Ok(Wait {
-                calling: true,
+                calling: Some(progress.failures > 0),
                 ..on(
                     format!("plugin {site} to answer {}", flight.step.method()),
                     flight.since,

@@ -147,6 +147,11 @@ impl Operation {
         }
     }
 
+    /// The count of attempts once a call is made. A further step is no further attempt.
+    pub fn attempts_with_call(&self, is_retry: bool) -> u32 {
+        self.attempts.saturating_add(is_retry.into()).max(1)
+    }
+
     pub fn is_pending(&self) -> bool {
         self.state == OperationState::Pending
     }

@@ -140,8 +140,9 @@ fn land(
         .flight
         .take()
         .map_or(env.now, |flight| flight.since);
+    let is_retry = job.intent.progress.failures > 0;
     if let Some(operation) = job.operation() {
-        operation.attempts = operation.attempts.saturating_add(1);
+        operation.attempts = operation.attempts_with_call(is_retry);
     }
     let then = match outcome {
         Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,

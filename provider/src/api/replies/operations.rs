@@ -54,9 +54,11 @@ pub fn summary(
         disk: text(operation.disk()),
         snapshot: name_if(AssetKind::Snapshot, asset),
         plugin: text(operation.site.as_ref().map(|site| &site.plugin)),
-        attempts: operation
-            .attempts
-            .saturating_add(wait.is_some_and(|wait| wait.calling).into()),
+        attempts: wait
+            .and_then(|wait| wait.calling)
+            .map_or(operation.attempts, |is_retry| {
+                operation.attempts_with_call(is_retry)
+            }),
         first_error: text(operation.first_error.as_ref()),
         last_error: text(
             wait.and_then(|wait| wait.obstacle.as_ref())

@@ -29,7 +29,10 @@ pub fn leftover(
         r#final: leftover.is_final,
         volume_id: raw(leftover.found.as_ref().map(|found| &found.id)),
         operation: leftover.origin.id.to_string(),
-        attempts: intent.progress.failures.saturating_add(wait.calling.into()),
+        attempts: intent
+            .progress
+            .failures
+            .saturating_add(wait.calling.is_some().into()),
         last_error: text(
             wait.obstacle
                 .as_ref()
