@@ -9,6 +9,11 @@ build: ## Build every program, into target/debug
 test: build ## Run every test; ONLY=word runs those with the word in their name
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
 
+.PHONY: bench
+bench: ## Measure speed and memory into target/bench.json; ONLY=part runs one part
+	$(CARGO) build --locked --release --workspace
+	$(BIN)/../release/bench $(ONLY)
+
 .PHONY: soak
 soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
 	$(CARGO) run --locked --release -p diskward-tests --bin soak -- \

@@ -1,0 +1,58 @@
+//! The benchmarks behind `make bench`. Arguments name the parts to run; the default is all.
+//!
+//! Absolute figures swing with the machine, so each ratio is taken within one run,
+//! and every figure is the median of [`RUNS`] runs.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
+
+mod figures;
+mod load;
+mod rig;
+mod scale;
+mod speed;
+mod stress;
+
+use std::{env, process::ExitCode};
+
+use self::figures::Figures;
+
+const RUNS: usize = 5;
+
+type Part = (&'static str, fn(&mut Figures));
+
+const PARTS: &[Part] = &[
+    ("throughput", speed::throughput),
+    ("latency", speed::latency),
+    ("idle", speed::idle),
+    ("hung", stress::hung_neighbour),
+    ("recovery", stress::recovery),
+    ("reconcile", scale::reconcile),
+    ("large", scale::large_ledger),
+];
+
+fn main() -> ExitCode {
+    let wanted: Vec<String> = env::args().skip(1).collect();
+    if let Some(unknown) = wanted
+        .iter()
+        .find(|word| !PARTS.iter().any(|(name, _)| name == word))
+    {
+        let names: Vec<_> = PARTS.iter().map(|(name, _)| *name).collect();
+        eprintln!(
+            "there is no part {unknown:?}; the parts are {}",
+            names.join(", ")
+        );
+        return ExitCode::from(2);
+    }
+    if cfg!(debug_assertions) {
+        println!("This is a debug build, so its figures mean little; use `make bench`.");
+    }
+    let mut figures = Figures::default();
+    for (name, part) in PARTS {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            println!("\n{name}");
+            part(&mut figures);
+        }
+    }
+    println!("\nwrote {}", figures.save().display());
+    ExitCode::SUCCESS
+}

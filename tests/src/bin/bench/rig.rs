@@ -1,0 +1,69 @@
+//! An in-memory plugin, a sidecar for it, and what can be read off their processes.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use diskward_tests::harness::{Plugin, Sidecar, World};
+
+use crate::load::Caller;
+
+pub const PLUGIN: &str = "fake";
+
+pub fn plugin(world: &World, name: &str, flags: &str) -> Plugin {
+    let mut plugin = world.plugin(name);
+    plugin.flags(format!("--in-memory {flags}")).start();
+    plugin
+}
+
+/// Not started yet. It logs as by default, to a file.
+pub fn sidecar(world: &World, name: &str, plugin: &Plugin) -> Sidecar {
+    let mut sidecar = world.sidecar(name);
+    sidecar.attach(plugin);
+    sidecar
+}
+
+/// Starts it, and waits for its first reconciliation to end.
+pub fn start(sidecar: &mut Sidecar) -> Caller {
+    sidecar.start();
+    wait_reconciled(sidecar);
+    Caller::api(&sidecar.socket(), PLUGIN)
+}
+
+pub fn wait_reconciled(sidecar: &Sidecar) {
+    sidecar.wait_for("status", |status| {
+        !status["plugins"][0]["reconciled"].is_null()
+    });
+}
+
+/// A line of `/proc/PID/status`, such as `VmRSS`, in MiB.
+pub fn memory_mib(sidecar: &mut Sidecar, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", sidecar.process().pid())).unwrap();
+    number_after(&status, &format!("{field}:")) / 1024.0
+}
+
+/// The time that all its threads have spent on a processor.
+pub fn cpu_ms(sidecar: &mut Sidecar) -> f64 {
+    let threads = fs::read_dir(format!("/proc/{}/task", sidecar.process().pid())).unwrap();
+    let stats =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    stats.map(|stat| number_after(&stat, "") / 1e6).sum()
+}
+
+pub fn metric(port: u16, name: &str) -> f64 {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut page = String::new();
+    stream.read_to_string(&mut page).unwrap();
+    number_after(&page, name)
+}
+
+fn number_after(text: &str, start: &str) -> f64 {
+    let rest = text
+        .lines()
+        .find_map(|line| line.strip_prefix(start))
+        .unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
