@@ -4,6 +4,9 @@
 CREATE TABLE operations (key TEXT NOT NULL UNIQUE, recency TEXT NOT NULL UNIQUE, settled TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX operations_settled ON operations (settled) WHERE settled IS NOT NULL;
 
+-- Operation ids that joined another operation.
+CREATE TABLE aliases (key TEXT NOT NULL UNIQUE, settled TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
+
 -- Unfinished work only, so that start-up reads nothing else.
 CREATE TABLE intents (key TEXT NOT NULL UNIQUE, lane TEXT, source TEXT, unsettled TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX intents_lane ON intents (lane) WHERE lane IS NOT NULL;

@@ -194,3 +194,26 @@ impl Record for Operation {
         ]
     }
 }
+
+/// An id whose request joined an earlier operation. Without it, a repeat of that
+/// request would start afresh, and could act on a later disk with the same name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Alias {
+    pub key: OperationKey,
+    pub request: Request,
+    pub joined: OperationKey,
+    pub at: Time,
+}
+
+impl Record for Alias {
+    const TABLE: &'static str = "aliases";
+    const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+
+    fn key(&self) -> String {
+        self.key.key()
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        vec![Some(format!("{}/{}", self.at.key(), self.key()))]
+    }
+}

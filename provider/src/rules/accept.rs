@@ -8,7 +8,7 @@ use super::{
     leftover, lookup, members, mount, needs, plugins, repair, resize, unmount,
 };
 use crate::model::{
-    Asset, AssetKind, Operation, OperationKey, OperationState, Reason, Release, Request, Result,
+    Alias, Asset, AssetKind, Operation, OperationKey, Read, Reason, Release, Request, Result,
     Submission, Write, refuse,
 };
 
@@ -46,6 +46,10 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     if let Some(earlier) = tx.get::<Operation>(&key.key())? {
         return rejoin(earlier, request);
     }
+    if let Some(alias) = tx.get::<Alias>(&key.key())? {
+        check_same(&key, &alias.request, request)?;
+        return join(tx, &alias.joined);
+    }
     if let Some(framework) = &framework {
         frameworks::check_backlog(env, framework)?;
     }
@@ -60,11 +64,15 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
                 next: None,
             });
         }
-        Start::Join(key) => {
-            return Ok(Accepted {
-                operation: lookup::operation(tx, &key)?.into(),
-                next: None,
-            });
+        Start::Join(joined) => {
+            let alias = Alias {
+                key: operation.key,
+                request: request.clone(),
+                joined,
+                at: env.now,
+            };
+            tx.put(&alias)?;
+            return join(tx, &alias.joined);
         }
     };
     frameworks::report(tx, env, &mut operation)?;
@@ -88,23 +96,35 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
 
 fn rejoin(earlier: Operation, request: &Request) -> Result<Accepted> {
     let key = &earlier.key;
-    if earlier.state == OperationState::Dropped {
+    let Some(original) = &earlier.request else {
         refuse!(
             Reason::Dropped,
             "operation {key} was reported as dropped, so it can no longer start; submit it under a new id"
         );
-    }
-    if earlier.request.as_ref() != Some(request) {
-        refuse!(
-            Reason::IdTaken,
-            "operation {key} is a different {} request; use a new id",
-            earlier.kind()
-        );
-    }
+    };
+    check_same(key, original, request)?;
     Ok(Accepted {
         operation: earlier.into(),
         next: None,
     })
+}
+
+fn join(tx: &impl Read, key: &OperationKey) -> Result<Accepted> {
+    Ok(Accepted {
+        operation: lookup::operation(tx, key)?.into(),
+        next: None,
+    })
+}
+
+fn check_same(key: &OperationKey, original: &Request, request: &Request) -> Result<()> {
+    if original != request {
+        refuse!(
+            Reason::IdTaken,
+            "operation {key} is a different {} request; use a new id",
+            <&str>::from(original)
+        );
+    }
+    Ok(())
 }
 
 fn start(

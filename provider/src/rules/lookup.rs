@@ -2,13 +2,20 @@
 
 use super::Env;
 use crate::model::{
-    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error, Intent,
-    KEY, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason, Result, Text,
-    Volume, refuse,
+    Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error,
+    Intent, KEY, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason, Result,
+    Text, Volume, refuse,
 };
 
+/// The operation with this id, or the one that the id joined.
 pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
-    match tx.get(&key.key())? {
+    let mut found = tx.get(&key.key())?;
+    if found.is_none()
+        && let Some(alias) = tx.get::<Alias>(&key.key())?
+    {
+        found = tx.get(&alias.joined.key())?;
+    }
+    match found {
         Some(operation) => Ok(operation),
         None => refuse!(
             Reason::NotFound,

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::model::{
     AccessMode, Asset, Call, Capability, Facts, Hold, Intent, Map, Mark, Mount, Publication,
-    PublishDisk, Read, Reason, Reply, Result, Slot, Step, Target, Tenure, Work, Write, refuse,
+    PublishDisk, Read, Reason, Reply, Result, Schedule, Slot, Step, Target, Tenure, Work, Write,
+    refuse,
 };
 
 /// Bounds a publication's record.
@@ -104,6 +105,7 @@ pub fn start(
         hold.tenure = request.tenure;
     }
     tx.put(&publication)?;
+    hurry_lane(tx, disk)?;
     Ok(on_this_node(
         tx,
         env,
@@ -115,6 +117,20 @@ pub fn start(
         }),
     )?
     .into())
+}
+
+/// A publish must not sit out the back-off, or the parking, of a teardown that it has
+/// made needless or of a remount that nobody else can ask for.
+fn hurry_lane(tx: &mut impl Write, disk: &Asset) -> Result<()> {
+    let head = tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(disk.at.id))?;
+    let Some(mut head) = head.filter(|head| {
+        head.progress.schedule != Schedule::Now
+            && (head.operation.is_none() || matches!(head.work, Work::Unmount { .. }))
+    }) else {
+        return Ok(());
+    };
+    head.progress.schedule = Schedule::Now;
+    Job::load(tx, head)?.hand_back(tx, Then::Continue)
 }
 
 /// A publication counts until its teardown has finished, whether or not its node answers.

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use crate::model::{BY_SETTLEMENT, Claim, Operation, Range, Record, Result, Time, Update, Write};
+use crate::model::{
+    Alias, BY_SETTLEMENT, Claim, Operation, Range, Record, Result, Time, Update, Write,
+};
 
 /// Prunes a bounded number of records, and says whether more are due.
 pub fn prune(tx: &mut impl Write, now: Time, retention: Duration) -> Result<bool> {
     let cutoff = (now - retention).key();
     Ok(table::<Operation>(tx, &cutoff)?
+        | table::<Alias>(tx, &cutoff)?
         | table::<Update>(tx, &cutoff)?
         | table::<Claim>(tx, &cutoff)?)
 }

@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use diskward::model::{
-    Asset, AssetId, AssetState, BackendId, Call, CsiName, Difference, Finding, Framework, Intent,
-    Operation, OperationState, Order, Publication, Record, Release, Request, Schedule, Update,
-    UpdateId, Work,
+    Alias, Asset, AssetId, AssetState, BackendId, Call, CsiName, Difference, Finding, Framework,
+    Intent, Operation, OperationId, OperationState, Order, Publication, Record, Release, Request,
+    Schedule, Update, UpdateId, Work,
 };
 
 use super::{Guarantee, World, store::Change, world::trace};
@@ -26,6 +26,8 @@ pub struct Oracle {
     vanished: BTreeSet<BackendId>,
     /// An operator has overridden a teardown, so anything may still stand.
     forced: BTreeSet<BackendId>,
+    /// The operation that each accepted id stands for, until retention forgets it.
+    pub bound: BTreeMap<OperationId, OperationId>,
     /// The update that the transaction under way was asked to acknowledge.
     pub acknowledging: Option<UpdateId>,
 }
@@ -63,6 +65,11 @@ impl World {
                 (before, Some(after)) => self.audit_operation(before.as_deref(), &after),
                 (Some(pruned), None) => self.audit_pruning(&pruned),
                 (None, None) => {}
+            }
+        }
+        for revision in self.store.revisions::<Alias>(changes) {
+            if let (Some(pruned), None) = revision {
+                self.oracle.bound.remove(&pruned.key.id);
             }
         }
         for (before, after) in self.store.revisions::<Update>(changes) {
@@ -181,6 +188,7 @@ impl World {
         let key = &operation.key;
         self.reach("operation", "pruned");
         self.scheduler.forget_pruned(key);
+        self.oracle.bound.retain(|_, bound| *bound != key.id);
         let is_owed = |update: &Update| {
             key.framework.is_some()
                 && update.operation == key.id

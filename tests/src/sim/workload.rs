@@ -294,6 +294,15 @@ impl World {
             let detail = format!("{} was accepted, and is not on record", operation.key);
             self.violate(Guarantee::NoLostAnswer, detail);
         }
+        let (id, answer) = (&submission.id, &operation.key.id);
+        if id != answer {
+            self.reach("request", "joined another");
+        }
+        let earlier = self.oracle.bound.insert(id.clone(), answer.clone());
+        if let Some(earlier) = earlier.filter(|earlier| earlier != answer) {
+            let detail = format!("id {id} stood for {earlier}, and now for {answer}");
+            self.violate(Guarantee::NoLostAnswer, detail);
+        }
         Ok(operation)
     }
 

@@ -186,3 +186,32 @@ fn the_parked_destroy_of_a_retired_framework_can_be_retried() {
     world.hurry(0, &operation.key);
     assert_ends_with(world, 0);
 }
+
+#[test]
+fn repeating_a_destroy_that_joined_another_spares_a_later_disk_of_that_name() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    let first = world.ask(0, destroy("a")).unwrap();
+    let second = Submission {
+        caller: Caller::Operator,
+        id: name("second"),
+        request: destroy("a"),
+    };
+    assert_eq!(world.submit(0, &second).unwrap().key, first.key);
+    world.run_for(A_WHILE);
+    play(&mut world, create("a"), &[]);
+    assert_eq!(world.submit(0, &second).unwrap().key, first.key);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_publish_does_not_wait_behind_a_parked_teardown_that_it_makes_needless() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    let invalid = Fate::Refused(Code::InvalidArgument);
+    play(&mut world, unpublish("a", "x", Release::All), &[invalid]);
+    let again = play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    assert_state(&world, &again, OperationState::Finished);
+    assert_ends_with(world, 1);
+}

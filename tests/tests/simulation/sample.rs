@@ -48,6 +48,7 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("intent", "taken over, waited for room"),
     ("listing", "overtaken by a change"),
     ("operation", "pruned"),
+    ("request", "joined another"),
     ("reboot", "with a volume in use"),
     (
         "refusal",
