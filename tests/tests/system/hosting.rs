@@ -157,6 +157,26 @@ fn a_plugin_is_not_used_until_its_probe_says_ready() {
 }
 
 #[test]
+fn a_plugin_that_answers_nothing_hangs_neither_status_nor_another_plugin() {
+    let (plugin, mut sidecar) = prepared();
+    let mut steady = sidecar.world().plugin("steady");
+    steady.start();
+    sidecar.attach(&steady).start();
+    plugin.inject(Fault::on_any([]).on_arrival(Step::Hang));
+    sidecar.begin("disk create stuck --size 1GiB --plugin fake");
+    let round = sidecar.spawn("reconcile --plugin fake");
+
+    sidecar.create("data --plugin steady");
+    sidecar.run("reconcile --plugin steady").ok();
+    assert_contains(
+        sidecar.run("status").exits(3)["plugins"][0].text("error"),
+        &["Probe"],
+    );
+    sidecar.stop();
+    drop(round);
+}
+
+#[test]
 fn another_driver_on_our_socket_is_not_used() {
     let (mut plugin, sidecar) = started();
     let volume = sidecar.create("data");
