@@ -45,17 +45,12 @@ pub enum OpenError {
 impl Sqlite {
     /// Opens the directory's ledger, making one if there is none. The caller holds the directory's lock.
     pub fn open_or_create(state_dir: &Path) -> Result<Self, OpenError> {
-        let store = Self {
-            path: state_dir.join(FILE_NAME),
-        };
+        let path = state_dir.join(FILE_NAME);
         let unusable = |why: String| OpenError::Unusable {
-            path: store.path.clone(),
+            path: path.clone(),
             why,
         };
-        store
-            .set_aside_foreign_log()
-            .map_err(|error| unusable(error.to_string()))?;
-        if !store.path.exists() {
+        if !path.exists() {
             let create = |link: &Link| {
                 link.batch(&format!("BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"))
             };
@@ -65,7 +60,7 @@ impl Sqlite {
                     OpenFlags::SQLITE_OPEN_READ_WRITE,
                 )?)?)
             };
-            publish(&store.path, fill).map_err(|error| unusable(error.to_string()))?;
+            publish(&path, fill).map_err(|error| unusable(error.to_string()))?;
         }
         Self::open(state_dir)
     }
@@ -76,6 +71,10 @@ impl Sqlite {
         let path = state_dir.join(FILE_NAME);
         if !path.exists() {
             return Err(OpenError::Absent { path });
+        }
+        if let Err(error) = Self::set_aside_foreign_log(&path) {
+            let why = error.to_string();
+            return Err(OpenError::Unusable { path, why });
         }
         let header = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version";
         let read = rusqlite::Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)
@@ -108,17 +107,15 @@ impl Sqlite {
 
     /// A restored backup, or a new file, has never been in WAL mode. A log beside it
     /// belongs to the ledger that it replaced, and replaying that would corrupt it.
-    fn set_aside_foreign_log(&self) -> io::Result<()> {
+    fn set_aside_foreign_log(path: &Path) -> io::Result<()> {
         const WRITE_VERSION_AT: usize = 18;
         let mut header = [0; WRITE_VERSION_AT + 1];
-        let never_logged =
-            match File::open(&self.path).and_then(|mut file| file.read_exact(&mut header)) {
-                Ok(()) => header.starts_with(b"SQLite") && header[WRITE_VERSION_AT] == 1,
-                Err(error) => error.kind() == io::ErrorKind::NotFound,
-            };
-        let log = self.path.with_extension("db-wal");
+        let never_logged = File::open(path)?.read_exact(&mut header).is_ok()
+            && header.starts_with(b"SQLite")
+            && header[WRITE_VERSION_AT] == 1;
+        let log = path.with_extension("db-wal");
         if never_logged && log.exists() {
-            let aside = self.path.with_extension("db-wal.replaced");
+            let aside = path.with_extension("db-wal.replaced");
             tracing::warn!("moving the log of an earlier ledger to {}", aside.display());
             fs::rename(log, aside)?;
         }

@@ -18,10 +18,8 @@ fn a_restored_backup_calls_no_plugin_until_its_stale_work_is_reviewed() {
     );
     // The live ledger is not paused.
     let newer = sidecar.create("newer");
-    sidecar.stop();
+    sidecar.kill();
 
-    fs::rename(sidecar.state_dir(), sidecar.world().path("lost")).unwrap();
-    fs::create_dir(sidecar.state_dir()).unwrap();
     fs::copy(backup, sidecar.ledger()).unwrap();
     plugin.control().clear_faults().unwrap();
     sidecar.start();
@@ -47,6 +45,29 @@ fn a_restored_backup_calls_no_plugin_until_its_stale_work_is_reviewed() {
     }
     sidecar.assert_settled(&plugin);
     assert!(plugin.state().deleted_volumes.is_empty());
+}
+
+#[test]
+fn an_offline_round_sees_a_restored_backup_and_not_the_log_of_the_ledger_it_replaced() {
+    let (_plugin, mut sidecar) = started();
+    let backup = sidecar.run("backup copy.db").ok().text("path");
+    let newer = sidecar.create("newer");
+    sidecar.kill();
+    fs::copy(backup, sidecar.ledger()).unwrap();
+
+    let offline = format!(
+        "reconcile --offline --config {}",
+        sidecar.config_file().display()
+    );
+    assert_eq!(
+        sidecar.run(offline).exits(3)["findings"].column("volume_id"),
+        [newer]
+    );
+    sidecar.start();
+    assert_contains(
+        sidecar.run("plugin list").ok()[0].text("paused"),
+        &["backup"],
+    );
 }
 
 #[test]
