@@ -179,6 +179,14 @@ pub fn relative(time: Option<prost_types::Timestamp>) -> String {
     }
 }
 
+pub fn next_try(due: Option<prost_types::Timestamp>) -> String {
+    match instant(due) {
+        Some(at) if at > Timestamp::now() => format!("next try {}", relative(due)),
+        Some(_) => "next try now".to_owned(),
+        None => String::new(),
+    }
+}
+
 /// Both the time and how far off it is.
 pub fn moment(at: Option<prost_types::Timestamp>) -> String {
     flag(at.is_some(), &format!("{} ({})", time(at), relative(at)))

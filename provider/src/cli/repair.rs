@@ -76,7 +76,6 @@ impl Leftover {
 }
 
 fn row(leftover: &proto::Leftover) -> [String; 5] {
-    let next = leftover.next_attempt_at;
     let detail = [
         format!("{} on {}", leftover.csi_name, leftover.plugin),
         flag(leftover.r#final, "final check"),
@@ -84,10 +83,7 @@ fn row(leftover: &proto::Leftover) -> [String; 5] {
             !leftover.waiting_on.is_empty(),
             &format!("waiting on {}", leftover.waiting_on),
         ),
-        flag(
-            next.is_some(),
-            &format!("next try {}", output::relative(next)),
-        ),
+        output::next_try(leftover.next_attempt_at),
         optional(
             &leftover
                 .last_error

@@ -304,17 +304,13 @@ pub fn summary(operation: &Operation) -> String {
 
 /// The attempt, what it waits on, the next try and the last error, as far as they are known.
 pub fn progress(operation: &Operation) -> String {
-    let next = operation.next_attempt_at;
     let parts = [
         flag(
             operation.attempts > 0,
             &format!("attempt {}", operation.attempts),
         ),
         labelled("waiting on", &operation.waiting_on),
-        flag(
-            next.is_some(),
-            &format!("next try {}", output::relative(next)),
-        ),
+        output::next_try(operation.next_attempt_at),
         labelled("last error:", &operation.last_error),
     ];
     let text = phrase(parts, "; ");

@@ -69,7 +69,7 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         format!("{at} was forgotten"),
     )?;
     Ok(Start::Done(Ending::finished(format!(
-        "the {} was left in the plugin",
+        "the record was dropped, and no {} was deleted",
         at.kind.backend_noun()
     ))))
 }

@@ -37,6 +37,8 @@ pub enum Error {
     NoFakePlugin,
     #[error("another diskward{by} is using {dir}; stop it first, or use another state_dir")]
     Locked { dir: PathBuf, by: String },
+    #[error("the sidecar{by} is running; leave out --offline and --config to ask it instead")]
+    Running { by: String },
     #[error("cannot use the state directory {dir}: {source}; check state_dir and its permissions")]
     StateDir { dir: PathBuf, source: io::Error },
     #[error("cannot listen on {address}: {source}")]

@@ -19,7 +19,10 @@ pub async fn reconcile_offline(
 ) -> Result<(Vec<proto::Listing>, Vec<proto::Finding>), Error> {
     let config = config::load(config)?;
     // The lock also keeps us from starting a second copy of a supervised plugin.
-    let _state_dir = StateDir::lock(&config.state_dir)?;
+    let _state_dir = StateDir::lock(&config.state_dir).map_err(|error| match error {
+        Error::Locked { by, .. } => Error::Running { by },
+        error => error,
+    })?;
     let metrics = Arc::new(Metrics::new());
     let (ledger, _) = Ledger::start(Arc::new(Sqlite::open(&config.state_dir)?), metrics.clone())?;
     let ledger = Arc::new(ledger);

@@ -212,7 +212,7 @@ fn an_offline_round_runs_the_plugin_only_meanwhile_and_changes_nothing() {
     );
     assert_contains(
         sidecar.run(&offline).error(1, "failed"),
-        &["another diskward"],
+        &["running", "--offline"],
     );
     sidecar.stop();
     plugin.control().remove(&lost).unwrap();
