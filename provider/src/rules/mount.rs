@@ -329,10 +329,14 @@ pub fn roll_back(
         tx.put(&publication)?;
     }
     job.end(tx, env, ending)?;
-    job.intent.work = Work::Unmount {
-        holder,
-        force: false,
-    };
+    // An override that waits behind this covers the teardown that it now becomes.
+    let lane = lookup::lane(tx, lookup::asset_of(tx, &job.intent)?.at.id)?;
+    let force = lane.iter().any(|other| {
+        matches!(other.work, Work::Unmount { force: true, .. })
+            && other.node == job.intent.node
+            && other.position > job.intent.position
+    });
+    job.intent.work = Work::Unmount { holder, force };
     job.next_step();
     Ok(Then::Continue)
 }

@@ -32,8 +32,11 @@ impl World {
                 break;
             }
         }
-        self.list();
-        self.run_for(POLICY.settle_window);
+        // After the clock was set back, one round can take an old change for a racing one.
+        for _ in 0..2 {
+            self.list();
+            self.run_for(POLICY.settle_window);
+        }
         self.prune();
         if let Some((guarantee, detail)) = self.loose_end() {
             self.violate(guarantee, detail);

@@ -215,3 +215,21 @@ fn a_publish_does_not_wait_behind_a_parked_teardown_that_it_makes_needless() {
     assert_state(&world, &again, OperationState::Finished);
     assert_ends_with(world, 1);
 }
+
+#[test]
+fn an_override_covers_a_publish_ahead_of_it_that_turns_into_a_teardown() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    world.script.extend([Fate::Refused(Code::NotFound); 2]);
+    world
+        .ask(0, Request::PublishDisk(publish("a", "y")))
+        .unwrap();
+    let force = play(
+        &mut world,
+        unpublish("a", "x", Release::Force),
+        &[Fate::Refused(Code::Unimplemented)],
+    );
+    assert_state(&world, &force, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
