@@ -1,5 +1,6 @@
 CARGO ?= cargo
-BIN := $(or $(CARGO_TARGET_DIR),target)/debug
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BIN := $(TARGET)/debug
 
 .PHONY: build test demo lint help
 
@@ -12,7 +13,7 @@ test: build ## Run every test; ONLY=word runs those with the word in their name
 .PHONY: bench
 bench: ## Measure speed and memory into target/bench.json; ONLY=part runs one part
 	$(CARGO) build --locked --release --workspace
-	$(BIN)/../release/bench $(ONLY)
+	$(TARGET)/release/bench $(ONLY)
 
 .PHONY: soak
 soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
@@ -26,6 +27,8 @@ lint: ## Check formatting, clippy's lints and the API documentation
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
+
+include provider/dist/dist.mk
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

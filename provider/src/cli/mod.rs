@@ -7,6 +7,7 @@ mod context;
 mod disk;
 mod exit;
 mod framework;
+mod manual;
 mod op;
 mod output;
 mod plugin;
@@ -97,6 +98,12 @@ enum Command {
     /// Acknowledge a status update, so that it is not sent again
     #[command(after_help = example!("ack UPDATE_ID --framework scheduler --epoch 7"))]
     Ack(framework::Ack),
+    /// Print a shell's completion script
+    #[command(after_help = example!("completions bash"))]
+    Completions(manual::Completions),
+    /// Write a man page for every command
+    #[command(after_help = example!("man-pages /usr/local/share/man/man1"))]
+    ManPages(manual::ManPages),
 }
 
 impl Command {
@@ -118,6 +125,8 @@ impl Command {
             Self::Framework(command) => command.run(context).await,
             Self::Watch(command) => command.run(context).await,
             Self::Ack(command) => command.run(context).await,
+            Self::Completions(command) => command.run(),
+            Self::ManPages(command) => command.run(),
         }
     }
 

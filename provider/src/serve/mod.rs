@@ -5,6 +5,7 @@ mod offline;
 mod socket;
 mod source;
 mod state_dir;
+mod systemd;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -90,14 +91,21 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let socket = engine.config().socket.clone();
     tracing::info!(socket = %socket.display(), ledger = %engine.ledger_location(), "diskward {} is ready", env!("CARGO_PKG_VERSION"));
 
+    systemd::ready();
+
     let outcome = loop {
         tokio::select! {
             () = signals.stop.recv() => break Ok(()),
-            _ = signals.reload.recv() => source.reload(&engine).await,
+            _ = signals.reload.recv() => {
+                systemd::reloading();
+                source.reload(&engine).await;
+                systemd::ready();
+            }
             Some(Ok(Err(error))) = front_ends.join_next() => break Err(error),
         }
     };
     tracing::info!("shutting down");
+    systemd::stopping();
     gate.begin_closing();
     engine.stop().await;
     gate.close();

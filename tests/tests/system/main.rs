@@ -9,6 +9,7 @@ mod create;
 mod doubt;
 mod findings;
 mod hosting;
+mod install;
 mod observing;
 mod reconcile;
 mod recovery;

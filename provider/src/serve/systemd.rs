@@ -1,0 +1,28 @@
+//! Telling systemd how we are. Without `NOTIFY_SOCKET` these do nothing.
+
+use sd_notify::NotifyState;
+
+/// The ledger is open and work is accepted. Plugins may still be down.
+pub fn ready() {
+    notify(&[NotifyState::Ready]);
+}
+
+pub fn reloading() {
+    let now = NotifyState::monotonic_usec_now();
+    notify(
+        &[NotifyState::Reloading]
+            .into_iter()
+            .chain(now.ok())
+            .collect::<Vec<_>>(),
+    );
+}
+
+pub fn stopping() {
+    notify(&[NotifyState::Stopping]);
+}
+
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}

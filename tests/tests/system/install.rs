@@ -1,0 +1,132 @@
+//! An installed copy works away from the checkout, and speaks to systemd.
+
+use std::{
+    env, fs,
+    os::unix::net::UnixDatagram,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use diskward_tests::harness::{
+    Fields, Need, PATIENCE, Signal, World, assert_contains, binary, eventually, prepared,
+};
+
+#[track_caller]
+fn succeeds(world: &World, command: &mut Command) {
+    let output = world.spawn(command).wait();
+    assert_eq!(output.code(), Some(0), "{output}");
+}
+
+/// Runs one of the packaging targets on the programs under test.
+fn make(world: &World, target: &str, variable: &str, dir: &Path) {
+    let mut make = world.command("make");
+    make.arg("-C")
+        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
+        .arg(target)
+        .env_remove("MAKEFLAGS");
+    make.arg(format!(
+        "FROM={}",
+        binary("diskward").parent().unwrap().display()
+    ));
+    succeeds(world, make.arg(format!("{variable}={}", dir.display())));
+}
+
+/// As a new user would: nothing but these programs on the PATH, and no socket named.
+fn creates_a_disk(world: &World, bin: &Path) {
+    let diskward = |line: &str| {
+        let mut command = world.command(bin.join("diskward"));
+        command
+            .args(line.split(' '))
+            .env("PATH", bin)
+            .env("XDG_RUNTIME_DIR", world.path("run"));
+        command
+    };
+    let _sidecar = world.serve("sidecar", &mut diskward("serve --dev"));
+    let socket = world.path("run/diskward/api.sock");
+    eventually("the sidecar to listen", || socket.exists());
+    // Named, so that a sidecar installed on this machine is never reached.
+    let create = world.spawn(diskward("disk create data --size 1GiB --json --socket").arg(&socket));
+    let volume = create.wait().ok().text("volume_id");
+    assert!(world.path(".diskward/fake/data").join(volume).is_dir());
+}
+
+#[test]
+fn an_installed_copy_creates_a_disk() {
+    let world = World::new();
+    let staged = || {
+        make(&world, "stage", "DESTDIR", &world.path("root"));
+        world.path("root/usr/bin")
+    };
+    creates_a_disk(
+        &world,
+        &env::var_os("INSTALLED_BIN").map_or_else(staged, PathBuf::from),
+    );
+}
+
+#[test]
+fn the_debian_package_holds_all_that_an_operator_needs() {
+    if Need::new("dpkg-deb", "dpkg").meet().is_none() {
+        return;
+    }
+    let world = World::new();
+    make(&world, "deb", "OUT", &world.path("dist"));
+    let package = fs::read_dir(world.path("dist"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
+    succeeds(
+        &world,
+        world
+            .command("dpkg-deb")
+            .arg("--extract")
+            .arg(package)
+            .arg("root"),
+    );
+
+    let usr = world.path("root/usr");
+    let read = |file: &str| fs::read_to_string(usr.join(file)).unwrap();
+    assert_contains(
+        read("lib/systemd/system/diskward.service"),
+        &["Type=notify"],
+    );
+    assert_contains(
+        read("share/bash-completion/completions/diskward"),
+        &["--from-snapshot"],
+    );
+    assert!(
+        usr.join("share/man/man1/diskward-disk-create.1.gz")
+            .is_file()
+    );
+    let mut check = world.command(usr.join("bin/diskward"));
+    check
+        .args(["config", "check"])
+        .arg(usr.join("share/diskward/diskward.example.toml"));
+    succeeds(&world, &mut check);
+    creates_a_disk(&world, &usr.join("bin"));
+}
+
+#[test]
+fn systemd_hears_of_readiness_reload_and_stop() {
+    let (_plugin, mut sidecar) = prepared();
+    let path = sidecar.world().path("notify");
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    let hear = |news: &str| {
+        let mut message = [0; 256];
+        let length = systemd.recv(&mut message).unwrap();
+        assert_contains(String::from_utf8_lossy(&message[..length]), &[news]);
+    };
+
+    sidecar
+        .env("NOTIFY_SOCKET", path.to_str().unwrap())
+        .launch();
+    hear("READY=1");
+    assert!(sidecar.run("status").json().field("not_ready").is_null());
+    sidecar.signal(Signal::HUP);
+    hear("RELOADING=1");
+    hear("READY=1");
+    sidecar.stop();
+    hear("STOPPING=1");
+}
