@@ -9,20 +9,32 @@ pub mod proto;
 pub mod cli;
 
 mod api;
-mod config;
 mod engine;
-mod ledger;
-mod metrics;
 mod plugin;
 mod serve;
 mod sync;
 
 #[cfg(not(feature = "internals"))]
+mod config;
+#[cfg(not(feature = "internals"))]
+mod ledger;
+#[cfg(not(feature = "internals"))]
+mod metrics;
+#[cfg(not(feature = "internals"))]
 mod model;
 #[cfg(not(feature = "internals"))]
 mod rules;
 
-// For the simulator, with no promise of compatibility.
+// For the simulator and the tests, with no promise of compatibility.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod config;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod ledger;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod metrics;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod model;

@@ -95,6 +95,9 @@ pub struct Metrics {
     rpc_seconds: Family<ByMethod, Histogram>,
     up: Family<ByPlugin, Count>,
     restarts: Family<ByPlugin, Counter>,
+    ring_changes: Counter,
+    takeovers: Counter,
+    fenced_writes: Counter,
 }
 
 impl Default for Metrics {
@@ -164,6 +167,24 @@ impl Metrics {
             ),
             up: family(r, "plugin_up", "Whether a plugin is connected and accepted"),
             restarts: family(r, "plugin_restarts", "Restarts of a supervised plugin"),
+            ring_changes: register(
+                r,
+                "ring_changes",
+                "Changes to this member's ring",
+                Counter::default(),
+            ),
+            takeovers: register(
+                r,
+                "takeovers",
+                "Work taken over from a member that had gone",
+                Counter::default(),
+            ),
+            fenced_writes: register(
+                r,
+                "fenced_writes",
+                "Writes refused because this member had lost its lease",
+                Counter::default(),
+            ),
             registry,
         }
     }
@@ -185,6 +206,18 @@ impl Metrics {
 
     pub fn retry(&self, plugin: &PluginName) {
         self.retries.get_or_create(&by(plugin)).inc();
+    }
+
+    pub fn ring_changed(&self) {
+        self.ring_changes.inc();
+    }
+
+    pub fn took_over(&self) {
+        self.takeovers.inc();
+    }
+
+    pub fn fenced(&self) {
+        self.fenced_writes.inc();
     }
 
     pub fn commit(&self, took: Duration, transactions: usize) {

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::{
     engine::{Engine, shutting_down},
     metrics::Metrics,
-    model::{Reason, Refusal, Time},
+    model::{Reason, Refusal, Text, Time},
     proto::FrontEndStatus,
     sync::lock,
 };
@@ -31,7 +31,8 @@ pub struct Gate {
 
 #[derive(Clone)]
 enum Phase {
-    Starting,
+    /// With what it waits for, if that is known.
+    Starting(Option<Text>),
     Open(Arc<Engine>),
     Closing,
     Closed,
@@ -39,13 +40,20 @@ enum Phase {
 
 impl Gate {
     pub fn new(metrics: Arc<Metrics>) -> Self {
-        let phase = watch::Sender::new(Phase::Starting);
+        let phase = watch::Sender::new(Phase::Starting(None));
         Self {
             phase,
             metrics,
             started_at: SystemTime::now().into(),
             front_ends: Mutex::default(),
             logged: Mutex::default(),
+        }
+    }
+
+    pub fn still_starting(&self, why: Text) {
+        let earlier = self.phase.send_replace(Phase::Starting(Some(why.clone())));
+        if !matches!(earlier, Phase::Starting(Some(known)) if known == why) {
+            tracing::warn!("waiting for the database: {why}");
         }
     }
 
@@ -66,7 +74,10 @@ impl Gate {
     pub fn engine(&self) -> Result<Arc<Engine>, Refusal> {
         match &*self.phase.borrow() {
             Phase::Open(engine) => Ok(engine.clone()),
-            Phase::Starting => {
+            Phase::Starting(Some(why)) => Err(Reason::Starting.because(format!(
+                "the sidecar is starting, and waits for its database: {why}"
+            ))),
+            Phase::Starting(None) => {
                 Err(Reason::Starting
                     .because("the sidecar is starting, and its ledger is not open yet"))
             }
@@ -76,7 +87,8 @@ impl Gate {
 
     /// `None` if the sidecar stops without ever having opened.
     pub async fn opened(&self) -> Option<Arc<Engine>> {
-        self.reach(|phase| !matches!(phase, Phase::Starting)).await;
+        self.reach(|phase| !matches!(phase, Phase::Starting(_)))
+            .await;
         self.engine().ok()
     }
 

@@ -199,6 +199,20 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
         Wire::ResumePlugin(r) => Request::ResumePlugin {
             name: r.name.parse()?,
         },
+        Wire::DetachDisk(r) => Request::DetachDisk {
+            name: r.name.parse()?,
+            member: r.member.parse()?,
+            force: r.force,
+        },
+        Wire::DrainMember(r) => Request::DrainMember {
+            name: r.name.parse()?,
+        },
+        Wire::UndrainMember(r) => Request::UndrainMember {
+            name: r.name.parse()?,
+        },
+        Wire::RemoveMember(r) => Request::RemoveMember {
+            name: r.name.parse()?,
+        },
         Wire::RetireFramework(r) => Request::RetireFramework {
             name: r.name.parse()?,
         },

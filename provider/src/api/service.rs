@@ -429,6 +429,22 @@ impl Diskward for Service {
         .await
     }
 
+    async fn list_members(
+        &self,
+        request: Request<proto::ListMembersRequest>,
+    ) -> Answer<proto::ListMembersResponse> {
+        self.answer("ListMembers", request, async |engine, _| {
+            let members = engine
+                .members()
+                .await?
+                .into_iter()
+                .map(replies::member)
+                .collect();
+            Ok(proto::ListMembersResponse { members })
+        })
+        .await
+    }
+
     async fn list_frameworks(
         &self,
         request: Request<proto::PageRequest>,

@@ -10,9 +10,9 @@ use super::{
     submit::{Destructive, Start},
 };
 use crate::{
-    model::{AssetName, HolderName, PluginName, ProfileName, Size},
+    model::{AssetName, HolderName, MemberName, PluginName, ProfileName, Size},
     proto::{
-        AdoptDisk, CreateDisk, DestroyDisk, Disk, ExpandDisk, ModifyDisk, PublishDisk,
+        AdoptDisk, CreateDisk, DestroyDisk, DetachDisk, Disk, ExpandDisk, ModifyDisk, PublishDisk,
         UnpublishDisk, Usage, create_disk::Source, submit_request::Request,
     },
 };
@@ -156,6 +156,20 @@ pub enum Command {
         #[command(flatten)]
         destructive: Destructive,
     },
+    /// Take a disk off a member that is down, so that another can publish it
+    #[command(after_help = example!("disk detach data --member node-a"))]
+    Detach {
+        /// The disk's name
+        name: AssetName,
+        /// The member; make sure that its machine no longer writes to the disk
+        #[arg(long)]
+        member: MemberName,
+        /// Try the plugin's detach once, and go on whatever the answer
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        destructive: Destructive,
+    },
 }
 
 #[derive(clap::Args)]
@@ -279,6 +293,20 @@ impl Command {
                     context: args::map(volume_context)?,
                 };
                 (start, Request::AdoptDisk(adopt))
+            }
+            Self::Detach {
+                name,
+                member,
+                force,
+                destructive,
+            } => {
+                let (name, member) = (name.to_string(), member.to_string());
+                let request = Request::DetachDisk(DetachDisk {
+                    name,
+                    member,
+                    force,
+                });
+                return destructive.ask_and_run(context, request).await;
             }
             Self::Forget { name, destructive } => {
                 return destructive

@@ -2,6 +2,7 @@
 
 mod apply;
 mod args;
+mod cluster;
 mod config;
 mod context;
 mod disk;
@@ -104,6 +105,9 @@ enum Command {
     /// Write a man page for every command
     #[command(after_help = example!("man-pages /usr/local/share/man/man1"))]
     ManPages(manual::ManPages),
+    /// List, drain and remove the members of a cluster
+    #[command(subcommand, after_help = example!("cluster members"))]
+    Cluster(cluster::Command),
 }
 
 impl Command {
@@ -124,6 +128,7 @@ impl Command {
             Self::Backup(command) => command.run(context).await,
             Self::Framework(command) => command.run(context).await,
             Self::Watch(command) => command.run(context).await,
+            Self::Cluster(command) => command.run(context).await,
             Self::Ack(command) => command.run(context).await,
             Self::Completions(command) => command.run(),
             Self::ManPages(command) => command.run(),

@@ -7,9 +7,9 @@ use uuid::Uuid;
 use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, Disk, Finding, Framework, GetDiskRequest,
-    GetStatusRequest, Leader, Leftover, ListOperationsRequest, ListPoolsRequest, ListRequest,
-    Listing, Operation, OperationRef, PageRequest, Pool, ReconcileOperationsRequest,
-    ReconcileRequest, Snapshot, Status, SubmitRequest,
+    GetStatusRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
+    ListPoolsRequest, ListRequest, Listing, Member, Operation, OperationRef, PageRequest, Pool,
+    ReconcileOperationsRequest, ReconcileRequest, Snapshot, Status, SubmitRequest,
 };
 
 const MAX_IDS_PER_CALL: usize = 1000;
@@ -202,6 +202,13 @@ impl Client {
             operations.extend(ask(ids).all().await?);
         }
         Ok(operations)
+    }
+
+    /// The members of the cluster. A standalone sidecar lists itself.
+    pub async fn members(&self) -> Result<Vec<Member>, Error> {
+        Ok(call!(self, list_members, ListMembersRequest {})
+            .await?
+            .members)
     }
 
     /// Every framework that the sidecar has seen.

@@ -1,5 +1,6 @@
 //! The configuration file, and the other files that people write for us.
 
+mod cluster;
 pub mod file;
 mod plugins;
 mod profiles;
@@ -17,6 +18,7 @@ use std::{
 
 use self::file::{Document, Value};
 pub use self::{
+    cluster::{Authority, Cluster, Database, Trust},
     file::Error,
     plugins::{Command, PluginConfig},
 };
@@ -33,6 +35,7 @@ const KEYS: &[&str] = &[
     "mount_root",
     "metrics_listen",
     "limits",
+    "cluster",
     "plugins",
     "profiles",
 ];
@@ -45,6 +48,7 @@ pub struct Config {
     pub reconcile_interval: Duration,
     pub retention: Duration,
     pub metrics_listen: Option<SocketAddr>,
+    pub cluster: Option<Cluster>,
     pub plugins: BTreeMap<PluginName, PluginConfig>,
     /// Has the same plugins as `plugins`.
     pub catalog: Catalog,
@@ -92,6 +96,7 @@ impl Config {
             ("state_dir", self.state_dir != new.state_dir),
             ("socket", self.socket != new.socket),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
+            ("[cluster]", self.cluster != new.cluster),
         ];
         changes
             .into_iter()
@@ -110,14 +115,19 @@ impl Config {
             reconcile_interval: Duration::from_mins(1),
             retention: Duration::from_hours(30 * 24),
             metrics_listen: None,
+            cluster: None,
             plugins: BTreeMap::new(),
         }
     }
 
     fn add(&mut self, name: PluginName, plugin: PluginConfig, policy: Policy) {
+        let cluster = self
+            .cluster
+            .as_ref()
+            .filter(|_| plugin.scope == plugins::Scope::Node);
         let site = Site {
             plugin: name.clone(),
-            member: None,
+            member: cluster.map(|cluster| cluster.member.clone()),
         };
         self.catalog
             .plugins
@@ -141,6 +151,7 @@ impl Config {
         root.set("retention", Value::duration, &mut config.retention)?;
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
         config.metrics_listen = root.get("metrics_listen", listen_address)?;
+        config.cluster = root.get("cluster", cluster::read)?;
         root.set("limits", limits, &mut config.catalog.limits)?;
 
         for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {

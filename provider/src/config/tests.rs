@@ -223,7 +223,7 @@ fn the_dev_plugin_listens_beside_the_api_however_deep_the_state_is() {
 fn the_manual_has_every_key_and_its_examples_load() {
     let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
     let manual = std::fs::read_to_string(manual).unwrap();
-    for key in [KEYS, plugins::KEYS, profiles::KEYS].concat() {
+    for key in [KEYS, cluster::KEYS, plugins::KEYS, profiles::KEYS].concat() {
         assert!(
             manual.contains(&format!("`{key}`")) || manual.contains(&format!("[{key}")),
             "{key}"

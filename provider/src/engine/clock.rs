@@ -1,37 +1,70 @@
-//! The engine's clock: the date when it started, plus monotonic time since.
+//! The engine's clock: the store's date when this process joined, plus monotonic time since.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant, SystemTime},
+};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::model::{Boot, Error, Result, Text, Time};
+use crate::{
+    ledger::Tx,
+    model::{Boot, Error, Result, Text, Time},
+};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+/// The most that one correction moves the clock.
+const SLEW: Duration = Duration::from_millis(2);
 
-/// Setting the machine's clock neither stalls a retry nor cuts a window short.
-#[derive(Clone, Copy, Debug)]
+/// Setting the machine's clock, or the database's, neither stalls a retry nor cuts a window short.
+#[derive(Clone, Debug)]
 pub struct Clock {
-    date: Time,
+    /// The date at `started`.
+    date: Arc<AtomicU64>,
     started: Instant,
 }
 
 impl Clock {
     pub fn start() -> Self {
         Self {
-            date: SystemTime::now().into(),
+            date: Arc::new(Time::from(SystemTime::now()).0.into()),
             started: Instant::now(),
         }
     }
 
-    pub fn now(self) -> Time {
-        self.date + self.started.elapsed()
+    pub fn now(&self) -> Time {
+        Time(self.date.load(Ordering::Relaxed)) + self.started.elapsed()
     }
 
-    pub async fn sleep_until(self, due: Time) {
+    /// Takes the store's time, and returns it.
+    pub fn set(&self, tx: &Tx<'_>) -> Result<Time> {
+        let theirs = tx.clock()?;
+        self.date
+            .store((theirs - self.started.elapsed()).0, Ordering::Relaxed);
+        Ok(theirs)
+    }
+
+    /// Returns the store's time, and drifts towards it as far as this clock is surely wrong.
+    /// Members compare each other's times, so their clocks must not part.
+    pub(super) fn follow(&self, tx: &Tx<'_>) -> Result<Time> {
+        let (before, theirs, after) = (self.now(), tx.clock()?, self.now());
+        let (behind, ahead) = (
+            theirs.since(after).min(SLEW),
+            before.since(theirs).min(SLEW),
+        );
+        let date = Time(self.date.load(Ordering::Relaxed)) + behind - ahead;
+        self.date.store(date.0, Ordering::Relaxed);
+        Ok(theirs)
+    }
+
+    pub async fn sleep_until(&self, due: Time) {
         tokio::time::sleep(due.since(self.now())).await;
     }
 
-    pub(super) fn boot(self) -> Result<Boot> {
+    pub(super) fn boot(&self) -> Result<Boot> {
         let id =
             super::crash::imitated_boot_id().map_or_else(|| std::fs::read_to_string(BOOT_ID), Ok);
         let id = id.map_err(|error| {

@@ -9,7 +9,7 @@ use std::{
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{Engine, Report, Setup, Survey, survey::Cursors};
+use super::{Engine, Report, Survey, survey::Cursors};
 use crate::{
     config::Config,
     model::{PluginName, Reason, Result, Site, Text, refuse},
@@ -85,14 +85,8 @@ impl Engine {
                 hosted
             });
         }
-        {
-            let mut setup = lock(&self.setup);
-            *setup = Arc::new(Setup {
-                joined: setup.joined.clone(),
-                config,
-                plugins,
-            });
-        }
+        self.change_setup(|setup| (setup.config, setup.plugins) = (config, plugins));
+        self.roster_changed.notify_one();
         for hosted in started {
             let (engine, removed) = (self.clone(), hosted.removed.clone());
             self.spawn(async move {
@@ -110,6 +104,7 @@ impl Engine {
     async fn resume_on_connect(self: &Arc<Self>, hosted: &Hosted) {
         let mut health = hosted.plugin.health();
         loop {
+            self.roster_changed.notify_one();
             if health.borrow_and_update().facts.is_ok() {
                 self.clone().sweep(Some(hosted.site.plugin.clone())).await;
             }
@@ -124,6 +119,7 @@ impl Engine {
         let mut health = hosted.plugin.health();
         hosted.plugin.settled().await;
         loop {
+            self.turn_to_reconcile(&hosted.site).await;
             health.mark_unchanged();
             self.round(hosted).await;
             let connected = async {
@@ -138,17 +134,36 @@ impl Engine {
         }
     }
 
+    /// One member at a time reconciles a shared plugin, and starts as soon as that falls to it.
+    async fn turn_to_reconcile(&self, site: &Site) {
+        loop {
+            let changed = self.ring_changed.notified();
+            self.standing.held().await;
+            let setup = self.setup();
+            let is_shared = setup.config.cluster.is_some() && site.member.is_none();
+            if !is_shared || setup.ring.reconciler(&site.plugin) == Some(&setup.joined.me.member) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     async fn round(&self, hosted: &Hosted) -> Report {
         let mut cursors = hosted.round.lock().await;
         let config = self.config();
         let survey = Survey {
             ledger: &self.ledger,
-            clock: self.clock,
+            clock: &self.clock,
             catalog: &config.catalog,
             site: &hosted.site,
             plugin: &hosted.plugin,
         };
-        let report = survey.record(&mut cursors).await;
+        let report = self
+            .standing
+            .within(&self.me(), survey.record(self, &mut cursors))
+            .await;
+        let report =
+            report.unwrap_or_else(|| survey.cut_short("this member could not renew its lease"));
         self.metrics
             .reconciled(&hosted.site.plugin, report.volumes.word());
         *lock(&hosted.last_round) = Some(report.clone());
@@ -205,8 +220,7 @@ fn vet(engine: Weak<Engine>, site: Site, confirmed: bool) -> Vet {
         Box::pin(async move {
             let engine = engine.ok_or_else(|| super::shutting_down().message)?;
             let greeted = engine
-                .ledger
-                .write(move |tx| rules::plugins::greet(tx, &site, &facts, confirmed))
+                .transact(move |tx, _| rules::plugins::greet(tx, &site, &facts, confirmed))
                 .await;
             greeted.map_err(|error| Text::new(error.to_string()))
         })

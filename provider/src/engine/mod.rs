@@ -7,7 +7,9 @@ mod clock;
 mod crash;
 mod hosting;
 mod inventory;
+mod lease;
 mod operations;
+mod roster;
 mod status;
 mod survey;
 mod transact;
@@ -22,12 +24,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
     clock::Clock,
     inventory::{Pool, Problem},
     operations::{Follower, Mode},
+    roster::MemberView,
     status::{Hosting, PluginStatus},
     survey::{Report, Survey},
     updates::{Delivery, HEARTBEAT, Subscription},
@@ -39,10 +43,10 @@ use crate::{
     ledger::{Ledger, Store},
     metrics::Metrics,
     model::{
-        FrameworkName, MemberName, Operation, OperationKey, PluginName, Reason, Refusal, Result,
-        Text,
+        Error, FrameworkName, Incarnation, MemberName, OperationKey, PluginName, Reason, Refusal,
+        Result, Text,
     },
-    rules::members::Joined,
+    rules::{Ring, members::Joined},
     sync::lock,
 };
 
@@ -53,17 +57,21 @@ pub struct Engine {
     setup: Mutex<Arc<Setup>>,
     workers: worker::Registry,
     intake: operations::Intake,
-    /// Hands an operation that has ended straight to those who wait for it.
-    operations: Watchers<OperationKey, Option<Arc<Operation>>>,
+    standing: lease::Standing,
+    /// Has the members read again.
+    roster_changed: Notify,
+    ring_changed: Notify,
+    operations: Watchers<OperationKey, operations::Change>,
     frameworks: Watchers<FrameworkName, ()>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
 
-/// What a reload replaces. Each transaction sees one of these.
+/// What a reload, or a change in the cluster, replaces. Each transaction sees one of these.
 #[derive(Clone)]
 struct Setup {
     joined: Joined,
+    ring: Arc<Ring>,
     config: Arc<Config>,
     plugins: BTreeMap<PluginName, Arc<Hosted>>,
 }
@@ -77,14 +85,17 @@ impl Engine {
     ) -> Result<Arc<Self>> {
         let (ledger, signals) = Ledger::start(store, metrics.clone())?;
         let (clock, config) = (Clock::start(), Arc::new(config));
-        let joined =
-            transact::join(&ledger, clock, MemberName::standalone(), config.clone()).await?;
+        let (joined, until) = lease::first_join(&ledger, &clock, &config).await?;
         let engine = Arc::new(Self {
             ledger,
             clock,
             metrics,
+            standing: lease::Standing::new(&joined.me, until),
+            roster_changed: Notify::new(),
+            ring_changed: Notify::new(),
             setup: Mutex::new(Arc::new(Setup {
                 joined,
+                ring: Arc::default(),
                 config: config.clone(),
                 plugins: BTreeMap::new(),
             })),
@@ -95,6 +106,12 @@ impl Engine {
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
+        if let Some(lease) = config.cluster.as_ref().map(|cluster| cluster.lease) {
+            let express = Arc::new(engine.ledger.express()?);
+            engine.spawn(engine.clone().keep_lease(express.clone(), lease));
+            engine.spawn(engine.clone().watch_leases(express, lease));
+            engine.spawn(engine.clone().follow_roster(lease));
+        }
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().recover());
@@ -102,11 +119,14 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Calls under way are dropped: each is on record, and is replayed after the next start.
+    /// Calls under way are dropped: each is on record, and is replayed by its next owner.
     pub async fn stop(&self) {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        if self.config().cluster.is_some() {
+            self.leave().await;
+        }
         self.ledger.close().await;
         hosting::stop_all(self.setup().plugins.values().cloned()).await;
     }
@@ -121,7 +141,8 @@ impl Engine {
 
     /// Why the ledger cannot be written, if it cannot.
     pub fn ledger_fault(&self) -> Option<Text> {
-        self.ledger.fault().borrow().clone()
+        let lapse = self.standing.check().err();
+        (lapse.map(|error| Text::new(error.to_string()))).or(self.ledger.fault().borrow().clone())
     }
 
     pub fn ledger_location(&self) -> String {
@@ -130,6 +151,21 @@ impl Engine {
 
     fn setup(&self) -> Arc<Setup> {
         lock(&self.setup).clone()
+    }
+
+    fn change_setup(&self, change: impl FnOnce(&mut Setup)) {
+        change(Arc::make_mut(&mut lock(&self.setup)));
+    }
+
+    fn me(&self) -> Incarnation {
+        self.setup().joined.me.clone()
+    }
+
+    fn count_fenced<T>(&self, written: Result<T>) -> Result<T> {
+        if matches!(written, Err(Error::Fenced)) {
+            self.metrics.fenced();
+        }
+        written
     }
 
     /// Runs a task until it ends or the engine stops.

@@ -15,8 +15,8 @@ use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Wa
 use crate::{
     ledger::Tx,
     model::{
-        Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, Read, Reason,
-        Result, Submission, Text, refuse,
+        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Read, Reason, Result,
+        Submission, Text, refuse,
     },
     rules::{self, Accepted},
 };
@@ -38,7 +38,18 @@ pub struct Intake(AtomicU64);
 pub struct Follower {
     engine: Arc<Engine>,
     key: OperationKey,
-    changes: Watch<OperationKey, Option<Arc<Operation>>>,
+    changes: Watch<OperationKey, Change>,
+}
+
+/// What those who wait for an operation are told.
+#[derive(Clone, Default)]
+pub enum Change {
+    /// Only the ledger can say.
+    #[default]
+    Unknown,
+    StillPending,
+    /// It is handed over, which spares them a read.
+    Ended(Arc<Operation>),
 }
 
 impl Engine {
@@ -52,6 +63,7 @@ impl Engine {
             return self.rehearse(submission).await;
         };
         let key = submission.key();
+        self.standing.check()?;
         self.check_intake(&submission).await?;
         let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
         let mut operation = self.accept(submission).await?;
@@ -88,7 +100,7 @@ impl Engine {
                 .await;
             let room = context.take_room();
             drop(context);
-            match accepted {
+            match engine.count_fenced(accepted) {
                 Ok(Accepted { operation, next }) => {
                     crash::point("accepted");
                     let _ = answer.send(Ok(operation));
@@ -96,14 +108,9 @@ impl Engine {
                 }
                 Err(error) => {
                     drop(room);
-                    let may_have_committed =
-                        matches!(error, Error::Store(_)) && engine.ledger.store().is_shared();
                     let _ = answer.send(Err(error));
-                    if may_have_committed {
-                        worker.resume().await
-                    } else {
-                        worker.run(None).await
-                    }
+                    // If it committed all the same, the sweep after the fault finds it.
+                    worker.run(None).await;
                 }
             }
         });
@@ -111,6 +118,7 @@ impl Engine {
     }
 
     async fn rehearse(&self, submission: Submission) -> Result<OperationView> {
+        self.standing.check()?;
         let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
             let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
             let is_new = operation.submitted_at == env.now;
@@ -194,8 +202,10 @@ impl Follower {
             .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
             .await?
         {
-            Ok(Some(ended)) => self.engine.view(ended).await,
-            Ok(None) | Err(_) => self.engine.operation(self.key.clone()).await,
+            Ok(Change::Ended(ended)) => self.engine.view(ended).await,
+            Ok(Change::Unknown | Change::StillPending) | Err(_) => {
+                self.engine.operation(self.key.clone()).await
+            }
         }
     }
 
@@ -217,10 +227,9 @@ impl Follower {
                 .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
                 .await?
             {
-                Ok(Some(ended)) => return Ok(ended),
-                // Only a shared ledger tells of an end without handing over the operation.
-                Ok(None) => look_first = self.engine.ledger.store().is_shared(),
-                Err(_) => look_first = true,
+                Ok(Change::Ended(ended)) => return Ok(ended),
+                Ok(Change::StillPending) => look_first = false,
+                Ok(Change::Unknown) | Err(_) => look_first = true,
             }
         }
     }

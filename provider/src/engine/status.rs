@@ -8,7 +8,9 @@ use super::{Engine, Report};
 use crate::{
     config::PluginConfig,
     metrics::Backlog,
-    model::{Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time},
+    model::{
+        Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time, Work,
+    },
     plugin::Health,
     sync::lock,
 };
@@ -157,11 +159,13 @@ impl Load {
             .map_or(intent.created_at, |oldest| oldest.min(intent.created_at));
         self.oldest_pending_at = Some(oldest);
         self.backlog.oldest_pending = now.since(oldest);
-        if let (None, Some(asset), Some(error)) = (
-            &intent.operation,
-            &intent.asset,
-            &intent.progress.last_error,
-        ) && self.stuck.len() < STUCK_SHOWN
+        let asset = match &intent.work {
+            Work::Evict(eviction) => Some(&eviction.publication.disk),
+            _ => intent.asset.as_ref(),
+        };
+        if let (None, Some(asset), Some(error)) =
+            (&intent.operation, asset, &intent.progress.last_error)
+            && self.stuck.len() < STUCK_SHOWN
         {
             self.stuck.push(format!("{asset}: {error}"));
         }

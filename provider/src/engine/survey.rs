@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Clock, Problem, views::Viewer};
+use super::{Clock, Engine, Problem, views::Viewer};
 use crate::{
     ledger::Ledger,
     model::{
@@ -38,7 +38,7 @@ pub type Cursors = BTreeMap<AssetKind, String>;
 
 pub struct Survey<'a> {
     pub ledger: &'a Ledger,
-    pub clock: Clock,
+    pub clock: &'a Clock,
     pub catalog: &'a Catalog,
     pub site: &'a Site,
     pub plugin: &'a Plugin,
@@ -90,10 +90,10 @@ type Listed = Arc<BTreeMap<BackendId, Option<Size>>>;
 
 impl Survey<'_> {
     /// Reconciles, and records what it finds.
-    pub(super) async fn record(&self, cursors: &mut Cursors) -> Report {
+    pub(super) async fn record(&self, engine: &Engine, cursors: &mut Cursors) -> Report {
         let mut news = Vec::new();
         let mut report = self.observe(cursors, &mut news).await;
-        if let Err(error) = self.apply(news).await {
+        if let Err(error) = self.apply(engine, news).await {
             report
                 .volumes
                 .fall_short(format!("its findings could not be recorded: {error}"));
@@ -104,6 +104,17 @@ impl Survey<'_> {
             }
         }
         report
+    }
+
+    /// The report of a round that was given up.
+    pub(super) fn cut_short(&self, why: &str) -> Report {
+        let extent = Extent::of(Coverage::Incomplete(Text::new(why)), 0);
+        Report {
+            plugin: self.site.plugin.clone(),
+            at: self.clock.now(),
+            volumes: extent.clone(),
+            snapshots: extent,
+        }
     }
 
     /// Reconciles, and returns the findings and leftovers without writing anything.
@@ -335,7 +346,7 @@ impl Survey<'_> {
         observations: Vec<Observation>,
         keep: fn(&findings::Judgement) -> bool,
     ) -> Result<Vec<Observation>> {
-        let clock = self.clock;
+        let clock = self.clock.clone();
         let sift = self.ledger.read(move |tx| {
             let mut kept = Vec::new();
             for seen in observations {
@@ -348,7 +359,7 @@ impl Survey<'_> {
         sift.await
     }
 
-    async fn apply(&self, news: Vec<Observation>) -> Result<()> {
+    async fn apply(&self, engine: &Engine, news: Vec<Observation>) -> Result<()> {
         let grace_ends = Instant::now() + GRACE;
         let unsettled = |judged: &findings::Judgement| {
             matches!(
@@ -365,11 +376,11 @@ impl Survey<'_> {
             {
                 sleep(GRACE / 100).await;
             }
-            let (chunk, clock) = (chunk.to_vec(), self.clock);
-            let applied = self.ledger.write(move |tx| {
+            let chunk = chunk.to_vec();
+            let applied = engine.transact(move |tx, env| {
                 chunk
                     .iter()
-                    .map(|seen| findings::apply(tx, seen, clock.now()))
+                    .map(|seen| findings::apply(tx, seen, env.now))
                     .collect::<Result<Vec<_>>>()
             });
             for finding in applied

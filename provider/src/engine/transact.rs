@@ -10,8 +10,8 @@ use uuid::Uuid;
 use super::{Clock, Engine, Setup};
 use crate::{
     config::Config,
-    ledger::{Ledger, Tx},
-    model::{Facts, Intent, MemberName, PluginName, Result},
+    ledger::Tx,
+    model::{Facts, Intent, IntentId, PluginName, Result},
     plugin::{Permit, Plugin},
     rules::{self, Env, Host, members::Joined},
     sync::lock,
@@ -84,8 +84,8 @@ impl Host for Context {
         room.is_some()
     }
 
-    fn proposes_me(&self, _: &Intent) -> bool {
-        true
+    fn proposes_me(&self, intent: &Intent) -> bool {
+        self.setup.proposes_me(&intent.site.plugin, intent.id)
     }
 }
 
@@ -93,20 +93,23 @@ impl Engine {
     pub(super) fn context(&self, nonce: Uuid, room: Option<Room>) -> Arc<Context> {
         Arc::new(Context {
             setup: self.setup(),
-            clock: self.clock,
+            clock: self.clock.clone(),
             nonce,
             room: Mutex::new(room),
         })
     }
 
-    /// Commits a rule that makes no call.
+    /// Commits a rule that makes no call, unless this member has been fenced.
     pub async fn transact<T: Send + 'static>(
         &self,
-        rule: impl FnMut(&mut Tx<'_>, &Env<'_>) -> Result<T> + Send + 'static,
+        mut rule: impl FnMut(&mut Tx<'_>, &Env<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.ledger
-            .write(self.context(Uuid::now_v7(), None).bind(rule))
-            .await
+        self.standing.check()?;
+        let fenced = self.context(Uuid::now_v7(), None).bind(move |tx, env| {
+            rules::members::check(tx, env)?;
+            rule(tx, env)
+        });
+        self.count_fenced(self.ledger.write(fenced).await)
     }
 
     /// Reads one consistent view of the ledger.
@@ -114,40 +117,49 @@ impl Engine {
         &self,
         query: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.standing.check()?;
         self.ledger.read(query).await
     }
 }
 
-/// Starts this process's incarnation. After a reboot, no path is on record as
-/// published by the time that anybody can ask for one.
-pub async fn join(
-    ledger: &Ledger,
-    clock: Clock,
-    name: MemberName,
-    config: Arc<Config>,
-) -> Result<Joined> {
-    let boot = clock.boot()?;
-    let join = move |tx: &mut Tx<'_>| {
-        let joined = rules::members::join(tx, &name, &boot, clock.now())?;
-        if joined.rebooted {
-            let setup = Arc::new(Setup {
-                joined: joined.clone(),
-                config: config.clone(),
-                plugins: Default::default(),
-            });
-            let context = Context {
-                setup,
-                clock,
-                nonce: Uuid::now_v7(),
-                room: Mutex::default(),
-            };
-            context.run(|env| rules::members::remount(tx, env))?;
-        }
-        Ok(joined)
-    };
-    let joined = ledger.write(join).await?;
-    if joined.rebooted {
-        tracing::info!("the machine has rebooted; every held disk will be published again");
+impl Setup {
+    /// Whether the ring gives this member an intent that any member could do.
+    pub fn proposes_me(&self, plugin: &PluginName, intent: IntentId) -> bool {
+        self.config.cluster.is_none()
+            || self.ring.proposes(plugin, intent) == Some(&self.joined.me.member)
     }
-    Ok(joined)
+
+    /// Whether this member has the intent, or should have.
+    pub fn concerns_me(&self, intent: &Intent) -> bool {
+        let me = &self.joined.me;
+        match &intent.node {
+            Some(node) => *node == me.member,
+            None => {
+                intent.owner.as_ref() == Some(me)
+                    || self.proposes_me(&intent.site.plugin, intent.id)
+            }
+        }
+    }
+}
+
+/// Runs a rule for a process that is only just joining, and so has no plugins yet.
+pub fn before_start<T>(
+    joined: &Joined,
+    config: &Arc<Config>,
+    clock: &Clock,
+    rule: impl FnOnce(&Env<'_>) -> T,
+) -> T {
+    let setup = Arc::new(Setup {
+        joined: joined.clone(),
+        ring: Arc::default(),
+        config: config.clone(),
+        plugins: Default::default(),
+    });
+    let context = Context {
+        setup,
+        clock: clock.clone(),
+        nonce: Uuid::now_v7(),
+        room: Mutex::default(),
+    };
+    context.run(rule)
 }

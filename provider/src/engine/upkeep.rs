@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use tracing::field::display;
 
-use super::{Engine, worker::ledger_pauses};
+use super::{Engine, operations::Change, worker::ledger_pauses};
 use crate::{
-    ledger::Signals,
+    ledger::{News, Signals},
     model::{
         AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Result, Signal,
     },
@@ -15,20 +15,38 @@ use crate::{
 
 impl Engine {
     pub(super) async fn dispatch(self: Arc<Self>, mut commits: Signals) {
-        while let Some(signals) = commits.recv().await {
+        while let Some(news) = commits.recv().await {
+            let (signals, change) = match news {
+                News::Ours(signals) => (signals, Change::StillPending),
+                News::Theirs(signals) => (signals, Change::Unknown),
+                News::Missed => {
+                    self.operations.tell_all();
+                    self.frameworks.tell_all();
+                    (vec![Signal::Members], Change::Unknown)
+                }
+            };
             for signal in signals {
                 match signal {
                     Signal::Intent(id) => self.wake(id),
-                    Signal::Operation(key) => self.operations.tell(&key, None),
+                    Signal::Offered(plugin, id) if self.setup().proposes_me(&plugin, id) => {
+                        self.wake(id)
+                    }
+                    Signal::Offered(..) => {}
+                    Signal::TakenOver(intent, from) => {
+                        self.metrics.took_over();
+                        tracing::info!(%intent, %from, "took over");
+                    }
+                    Signal::Operation(key) => self.operations.tell(&key, change.clone()),
                     Signal::Ended(operation) => {
                         self.operations
-                            .tell(&operation.key, Some(operation.clone()));
+                            .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics
                             .operation(operation.kind(), operation.state.into());
                         log_end(&operation);
                     }
                     Signal::Framework(name) => self.frameworks.tell(&name, ()),
                     Signal::Plugin(name) => self.spawn(self.clone().sweep(Some(name))),
+                    Signal::Members => self.roster_changed.notify_one(),
                 }
             }
         }
@@ -39,10 +57,14 @@ impl Engine {
     pub(super) async fn recover(self: Arc<Self>) {
         let mut fault = self.ledger.fault();
         loop {
+            if fault.borrow_and_update().is_some() {
+                fault.mark_changed();
+            }
             self.clone().sweep(None).await;
             self.operations.tell_all();
             self.frameworks.tell_all();
-            if fault.wait_for(Option::is_some).await.is_err() {
+            // Any change shows a fault, even one that has passed already.
+            if fault.changed().await.is_err() {
                 return;
             }
             // Only a write can show that the fault has passed, and there may be no other.
@@ -59,10 +81,11 @@ impl Engine {
         }
     }
 
-    /// Wakes every intent, or every intent of one plugin.
+    /// Wakes every intent that concerns this member, or those of one plugin.
     pub(super) async fn sweep(self: Arc<Self>, plugin: Option<PluginName>) {
         let mut after = None;
         for pause in ledger_pauses() {
+            self.standing.held().await;
             match self.sweep_from(plugin.as_ref(), &mut after).await {
                 Ok(()) => return,
                 Err(error) => tracing::error!(
@@ -86,9 +109,11 @@ impl Engine {
             let page = self
                 .read(move |tx| tx.page::<Intent>(Range::of(KEY, "").after(from.as_deref())))
                 .await?;
+            let setup = self.setup();
             for intent in page
                 .items
                 .iter()
+                .filter(|intent| setup.concerns_me(intent))
                 .filter(|intent| plugin.is_none_or(|name| *name == intent.site.plugin))
             {
                 self.wake(intent.id);

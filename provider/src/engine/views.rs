@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Engine, Setup};
 use crate::{
     model::{
-        Asset, Intent, Leftover, Operation, OperationState, Pause, Publication, Read, Request,
-        Result, Schedule, Text, Time, Work,
+        Asset, Intent, Leftover, Member, MemberState, Operation, OperationState, Pause,
+        Publication, Read, Request, Result, Schedule, Text, Time, Work,
     },
     rules,
 };
@@ -149,6 +149,13 @@ impl Viewer {
             calling: None,
             obstacle: None,
         };
+        if let Some(node) = &intent.node
+            && let Some(member) = tx.get::<Member>(node.as_str())?
+            && member.state != MemberState::Active
+        {
+            let text = format!("member {node} to return; its state is {}", member.state);
+            return Ok(on(text, member.seen_at));
+        }
         if let Some(flight) = progress.flight {
             return Ok(Wait {
                 calling: Some(progress.failures > 0),
@@ -189,10 +196,26 @@ impl Viewer {
         let Some(setup) = &self.setup else {
             return Ok(on("the sidecar to start".into(), since));
         };
-        let runner = intent
-            .node
-            .as_ref()
-            .or(intent.owner.as_ref().map(|owner| &owner.member));
+        let runner = (intent.node.as_ref())
+            .or(intent.owner.as_ref().map(|owner| &owner.member))
+            .or(setup.ring.proposes(&site.plugin, intent.id));
+        if let Some(member) = runner
+            && let Some(eviction) = rules::eviction_ahead(tx, member, intent)?
+        {
+            return Ok(Wait {
+                obstacle: eviction.progress.last_error,
+                ..on(
+                    format!("member {member} to take down its stale mounts"),
+                    eviction.created_at,
+                )
+            });
+        }
+        if runner.is_none() && setup.config.cluster.is_some() {
+            return Ok(on(
+                format!("plugin {site} to be up on a member that is not drained"),
+                since,
+            ));
+        }
         let elsewhere = runner.filter(|member| **member != setup.joined.me.member);
         let health = setup
             .plugins

@@ -41,7 +41,7 @@ impl<K: Clone + Eq + Hash, V: Clone + Default> Watchers<K, V> {
     pub fn tell_all(&self) {
         lock(&self.0)
             .values()
-            .for_each(|sender| sender.send_modify(|_| ()));
+            .for_each(|sender| drop(sender.send_replace(V::default())));
     }
 
     pub fn is_watched(&self, key: &K) -> bool {

@@ -15,7 +15,9 @@ use uuid::Uuid;
 use super::{Engine, crash, transact::Room};
 use crate::{
     ledger::Tx,
-    model::{AssetKind, Call, Error, Failure, Flight, Intent, IntentId, Outcome, Result, Text},
+    model::{
+        AssetKind, Call, Code, Error, Failure, Flight, Intent, IntentId, Outcome, Result, Text,
+    },
     rules::{self, Env, Next, Plan},
     sync::lock,
 };
@@ -95,12 +97,7 @@ impl Worker {
                     .call(&intent, flight, &call, room)
                     .instrument(span(&intent))
                     .await;
-                let id = self.id;
-                let turn = self
-                    .commit(None, move |tx, env| {
-                        rules::conclude(tx, env, id, flight, outcome.clone())
-                    })
-                    .await;
+                let turn = self.conclude(intent, flight, outcome).await;
                 crash::point(format_args!("committed:{}", flight.step.method()));
                 turn
             }
@@ -143,10 +140,21 @@ impl Worker {
         }
         let config = self.engine.config();
         crash::point(format_args!("before:{method}"));
-        let outcome = room
-            .plugin
-            .call(call, config.catalog.secrets_for(intent.profile.as_ref()))
-            .await;
+        let (standing, mut sent) = (&self.engine.standing, false);
+        let calling = async {
+            sent = true;
+            let secrets = config.catalog.secrets_for(intent.profile.as_ref());
+            room.plugin.call(call, secrets).await
+        };
+        let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
+        let answer = standing.within(&owner, calling).await;
+        let outcome = answer.unwrap_or_else(|| {
+            let why = Text::new("this member could not renew its lease");
+            Err(match sent {
+                true => Failure::Transport(Code::Cancelled, why),
+                false => Failure::NotSent(why),
+            })
+        });
         crash::point(format_args!("after:{method}"));
         match &outcome {
             Ok(_) if intent.operation.is_some() => tracing::debug!("{method}: OK"),
@@ -163,23 +171,43 @@ impl Worker {
         // This read answers any wake so far.
         let _ = self.wakes.try_recv();
         let id = self.id;
-        self.commit(room, move |tx, env| rules::begin(tx, env, id))
-            .await
+        let begun = self
+            .commit(room, move |tx, env| rules::begin(tx, env, id))
+            .await;
+        // If this member was fenced, it sweeps when it has joined again.
+        begun.unwrap_or_default()
+    }
+
+    /// Only the incarnation that made a call may conclude it.
+    async fn conclude(&self, intent: Intent, flight: Flight, outcome: Outcome) -> Turn {
+        let attempt = Arc::new((intent, outcome));
+        let concluded = attempt.clone();
+        let conclude = move |tx: &mut Tx<'_>, env: &Env<'_>| match &*concluded {
+            (intent, _) if intent.owner.as_ref() != Some(env.me) => Err(Error::Fenced),
+            (intent, outcome) => rules::conclude(tx, env, intent.id, flight, outcome.clone()),
+        };
+        if let Ok(turn) = self.commit(None, conclude).await {
+            return turn;
+        }
+        let doubt = move |tx: &mut Tx<'_>, env: &Env<'_>| {
+            rules::record_doubt(tx, env, &attempt.0, &attempt.1).map(|()| None)
+        };
+        self.commit(None, doubt).await.unwrap_or_default()
     }
 
     /// Waits out a ledger that cannot be written. No call goes out meanwhile, and an
-    /// answer that we hold is kept until it can be recorded.
+    /// answer that we hold is kept until it can be recorded. Fails only if fenced.
     async fn commit(
         &self,
         mut room: Option<Room>,
         rule: impl Fn(&mut Tx<'_>, &Env<'_>) -> Result<Option<Next>> + Clone + Send + 'static,
-    ) -> Turn {
+    ) -> Result<Turn> {
         let engine = &self.engine;
         let mut reported = false;
         for pause in ledger_pauses() {
             let context = engine.context(Uuid::now_v7(), room.take());
-            match engine.ledger.write(context.bind(rule.clone())).await {
-                Ok(next) => return next.map(|next| turn(next, context.take_room())),
+            match engine.count_fenced(engine.ledger.write(context.bind(rule.clone())).await) {
+                Ok(next) => return Ok(next.map(|next| turn(next, context.take_room()))),
                 Err(Error::Fenced) => break,
                 Err(error) if !reported && engine.ledger_fault().is_none() => {
                     reported = true;
@@ -190,7 +218,7 @@ impl Worker {
             drop(context);
             tokio::time::sleep(pause).await;
         }
-        None
+        Err(Error::Fenced)
     }
 }
 

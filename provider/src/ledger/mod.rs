@@ -1,6 +1,7 @@
 //! Durable records. The rules see only [`Read`](crate::model::Read) and
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
+pub mod postgres;
 pub mod sqlite;
 mod store;
 mod tx;
@@ -18,9 +19,6 @@ use crate::{
     sync::lock,
 };
 
-/// The version of what is stored. A change to `schema.sql`, or one that an older
-/// release would misread in a record, raises it and adds a migration.
-const FORMAT: u32 = 1;
 const SCHEMA: &str = include_str!("schema.sql");
 
 const READERS: usize = 4;
@@ -28,27 +26,59 @@ const READERS: usize = 4;
 pub struct Ledger {
     store: Arc<dyn Store>,
     writer: writer::Handle,
+    news: mpsc::UnboundedSender<News>,
+    metrics: Arc<Metrics>,
     idle_readers: Arc<Mutex<Vec<Box<dyn Connection>>>>,
     reading: Arc<Semaphore>,
 }
 
-/// The signals of each commit.
-pub type Signals = mpsc::UnboundedReceiver<Vec<Signal>>;
+/// What there is to hear of commits.
+pub enum News {
+    Ours(Vec<Signal>),
+    /// Another member's. An operation's end comes as [`Signal::Operation`].
+    Theirs(Vec<Signal>),
+    /// Some signals may never come.
+    Missed,
+}
+
+pub type Signals = mpsc::UnboundedReceiver<News>;
+
+/// A queue and a connection for leases, which must not wait behind other writes.
+pub struct Express(writer::Handle);
+
+impl Express {
+    /// As [`Ledger::write`].
+    pub async fn write<T: Send + 'static>(
+        &self,
+        body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.submit(body, writer::Fate::Commit).await
+    }
+}
 
 impl Ledger {
     pub fn start(store: Arc<dyn Store>, metrics: Arc<Metrics>) -> Result<(Self, Signals)> {
-        let (signals, received) = mpsc::unbounded_channel();
-        let writer = writer::Handle::spawn(store.clone(), signals, metrics)?;
+        let (news, received) = mpsc::unbounded_channel();
+        let writer =
+            writer::Handle::spawn(store.clone(), Access::Write, news.clone(), metrics.clone())?;
+        store.listen(news.clone());
         let reading = Arc::new(Semaphore::new(READERS));
         Ok((
             Self {
                 store,
                 writer,
+                news,
+                metrics,
                 idle_readers: Arc::default(),
                 reading,
             },
             received,
         ))
+    }
+
+    pub fn express(&self) -> Result<Express> {
+        let (store, news) = (self.store.clone(), self.news.clone());
+        writer::Handle::spawn(store, Access::Lease, news, self.metrics.clone()).map(Express)
     }
 
     pub fn store(&self) -> &Arc<dyn Store> {

@@ -8,10 +8,11 @@ CREATE UNIQUE INDEX operations_settled ON operations (settled) WHERE settled IS 
 CREATE TABLE aliases (key TEXT NOT NULL UNIQUE, settled TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 
 -- Unfinished work only, so that start-up reads nothing else.
-CREATE TABLE intents (key TEXT NOT NULL UNIQUE, lane TEXT, source TEXT, unsettled TEXT, body TEXT NOT NULL);
+CREATE TABLE intents (key TEXT NOT NULL UNIQUE, lane TEXT, source TEXT, unsettled TEXT, eviction TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX intents_lane ON intents (lane) WHERE lane IS NOT NULL;
 CREATE UNIQUE INDEX intents_source ON intents (source) WHERE source IS NOT NULL;
 CREATE UNIQUE INDEX intents_unsettled ON intents (unsettled) WHERE unsettled IS NOT NULL;
+CREATE UNIQUE INDEX intents_eviction ON intents (eviction) WHERE eviction IS NOT NULL;
 
 -- Disks and snapshots.
 CREATE TABLE assets (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
@@ -35,3 +36,7 @@ CREATE TABLE drivers (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 CREATE TABLE pauses (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 
 CREATE TABLE members (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
+
+-- These two have rows only in a cluster.
+CREATE TABLE leases (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
+CREATE TABLE formats (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);

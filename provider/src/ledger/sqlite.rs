@@ -5,21 +5,24 @@ use std::{
     io::{self, Read as _},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use rusqlite::{OpenFlags, params_from_iter};
 
 use super::{
-    FORMAT, SCHEMA, Tx,
+    SCHEMA, Tx,
     store::{Access, Connection, Fault, Store},
 };
-use crate::model::{self, Error, Reason, Signal, Text, refuse};
+use crate::model::{self, Error, FORMAT, Reason, Signal, Text, Time, refuse};
 
 const FILE_NAME: &str = "ledger.db";
 /// "dskw", in the file's header.
 const APPLICATION_ID: u32 = 0x6473_6b77;
+/// "dskm", once the records have moved into a cluster.
+const RETIRED_ID: u32 = 0x6473_6b6d;
 
+#[derive(Clone)]
 pub struct Sqlite {
     path: PathBuf,
 }
@@ -34,6 +37,10 @@ pub enum OpenError {
         "the ledger {path} has format {found}, from a newer diskward; this one reads up to format {FORMAT}, so upgrade it"
     )]
     Newer { path: PathBuf, found: u32 },
+    #[error(
+        "the ledger {path} was moved into a cluster, and serving this copy would orphan volumes; configure [cluster], and if the import was cut short, run it again"
+    )]
+    Retired { path: PathBuf },
     #[error("there is no ledger at {path}; check state_dir")]
     Absent { path: PathBuf },
     #[error(
@@ -86,6 +93,7 @@ impl Sqlite {
         match read {
             Ok((APPLICATION_ID, FORMAT)) => Ok(Self { path }),
             Ok((APPLICATION_ID, found)) if found > FORMAT => Err(OpenError::Newer { path, found }),
+            Ok((RETIRED_ID, _)) => Err(OpenError::Retired { path }),
             Ok(_) => Err(OpenError::Corrupt {
                 path,
                 why: "its header is not ours".into(),
@@ -103,6 +111,30 @@ impl Sqlite {
                 },
             }),
         }
+    }
+
+    /// Opens even a retired ledger, and says whether it is.
+    pub fn open_to_move(state_dir: &Path) -> Result<(Self, bool), OpenError> {
+        match Self::open(state_dir) {
+            Err(OpenError::Retired { path }) => Ok((Self { path }, true)),
+            opened => Ok((opened?, false)),
+        }
+    }
+
+    /// A retired ledger keeps its records, and refuses to be opened.
+    pub fn set_retired(&self, retired: bool) -> model::Result<()> {
+        let id = if retired { RETIRED_ID } else { APPLICATION_ID };
+        let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        Ok(link.batch(&format!(
+            "PRAGMA synchronous = FULL; PRAGMA application_id = {id}"
+        ))?)
+    }
+
+    /// Reads one consistent view. Blocks.
+    pub fn view<T>(&self, body: impl FnOnce(&Tx<'_>) -> model::Result<T>) -> model::Result<T> {
+        let connection = self.connect(Access::Read)?;
+        connection.begin()?;
+        body(&Tx::new(&*connection))
     }
 
     /// A restored backup, or a new file, has never been in WAL mode. A log beside it
@@ -153,14 +185,14 @@ impl Store for Sqlite {
         self.path.display().to_string()
     }
 
-    fn is_shared(&self) -> bool {
-        false
+    fn batch_limit(&self) -> usize {
+        256
     }
 
     fn connect(&self, access: Access) -> Result<Box<dyn Connection>, Fault> {
         Ok(Box::new(match access {
             Access::Read => Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?,
-            Access::Write => {
+            Access::Write | Access::Lease => {
                 let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
                 link.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192")?;
                 link
@@ -223,6 +255,10 @@ impl Connection for Link {
 
     fn commit(&self, _: &[Signal]) -> Result<(), Fault> {
         self.execute("COMMIT", &[])
+    }
+
+    fn clock(&self) -> Result<Time, Fault> {
+        Ok(SystemTime::now().into())
     }
 
     fn rollback(&self) -> Result<(), Fault> {

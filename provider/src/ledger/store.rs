@@ -2,27 +2,26 @@
 
 use std::path::Path;
 
-use super::Tx;
-use crate::model::{Error, Reason, Result, Signal, Text, refuse};
+use tokio::sync::mpsc;
+
+use super::{News, Tx};
+use crate::model::{Error, Result, Signal, Text, Time};
 
 pub trait Store: Send + Sync {
     /// Where the records are, for people. Holds no password.
     fn location(&self) -> String;
 
-    /// Whether other processes write to it too.
-    fn is_shared(&self) -> bool;
+    /// The most writes that should share one commit.
+    fn batch_limit(&self) -> usize;
+
+    /// Passes on the signals of other processes, if any can write to it.
+    fn listen(&self, _news: mpsc::UnboundedSender<News>) {}
 
     /// Blocks, as every method of a connection does.
     fn connect(&self, access: Access) -> Result<Box<dyn Connection>, Fault>;
 
     /// Copies the ledger to a new file, lets `prepare` change the copy, and returns its size.
-    fn back_up(&self, _to: &Path, _prepare: &dyn Fn(&mut Tx<'_>) -> Result<()>) -> Result<u64> {
-        refuse!(
-            Reason::Unsupported,
-            "{} is backed up with its own tools",
-            self.location()
-        )
-    }
+    fn back_up(&self, to: &Path, prepare: &dyn Fn(&mut Tx<'_>) -> Result<()>) -> Result<u64>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,11 +30,21 @@ pub enum Access {
     Read,
     /// Transactions are serializable, and durable when `commit` returns.
     Write,
+    /// As `Write`, but it never waits for its turn, and gives up sooner.
+    Lease,
 }
 
 /// Statements number their parameters `$1`, `$2`, ... in the order of first use.
 pub trait Connection: Send {
     fn begin(&self) -> Result<(), Fault>;
+
+    /// Begins a transaction that has lost a race, so that it should not lose another.
+    fn begin_again(&self) -> Result<(), Fault> {
+        self.begin()
+    }
+
+    /// The time by the store's own clock.
+    fn clock(&self) -> Result<Time, Fault>;
 
     /// A shared store also passes the signals to the other members.
     fn commit(&self, signals: &[Signal]) -> Result<(), Fault>;

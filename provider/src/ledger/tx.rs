@@ -3,7 +3,7 @@
 use std::{cell::RefCell, fmt::Write as _};
 
 use super::store::{Connection, Fault};
-use crate::model::{Error, KEY, Range, Read, Record, Result, Signal, Text, Write};
+use crate::model::{Error, KEY, Range, Read, Record, Result, Signal, Text, Time, Write};
 
 /// An open transaction.
 pub struct Tx<'a> {
@@ -22,6 +22,11 @@ impl<'a> Tx<'a> {
             writes: 0,
             fault: RefCell::new(None),
         }
+    }
+
+    /// The time by the store's own clock.
+    pub fn clock(&self) -> Result<Time> {
+        self.check(self.connection.clock())
     }
 
     /// How many records a table holds. This reads the whole of its index.
@@ -52,7 +57,7 @@ impl<'a> Tx<'a> {
         self.check(self.connection.execute(sql, parameters))
     }
 
-    fn check(&self, result: Result<(), Fault>) -> Result<()> {
+    fn check<T>(&self, result: Result<T, Fault>) -> Result<T> {
         result.map_err(|fault| self.fault.borrow_mut().get_or_insert(fault).clone().into())
     }
 }

@@ -6,15 +6,14 @@ use std::{sync::Arc, time::Instant};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Tx, stopped,
+    News, Tx, stopped,
     store::{Access, Connection, Fault, Store},
 };
 use crate::{
     metrics::Metrics,
-    model::{Error, Result, Signal, Text},
+    model::{Error, Result, Text},
 };
 
-const MAX_BATCH: usize = 256;
 const MAX_CONFLICTS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,13 +71,15 @@ pub struct Handle {
 impl Handle {
     pub fn spawn(
         store: Arc<dyn Store>,
-        signals: mpsc::UnboundedSender<Vec<Signal>>,
+        access: Access,
+        signals: mpsc::UnboundedSender<News>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
         let (queue, messages) = mpsc::unbounded_channel();
         let (report, fault) = watch::channel(None);
         let writer = Writer {
             store,
+            access,
             connection: None,
             signals,
             metrics,
@@ -125,7 +126,8 @@ impl Handle {
 struct Writer {
     store: Arc<dyn Store>,
     connection: Option<Box<dyn Connection>>,
-    signals: mpsc::UnboundedSender<Vec<Signal>>,
+    access: Access,
+    signals: mpsc::UnboundedSender<News>,
     metrics: Arc<Metrics>,
     fault: watch::Sender<Option<Text>>,
 }
@@ -139,7 +141,7 @@ enum Pass {
 impl Writer {
     fn run(mut self, mut queue: mpsc::UnboundedReceiver<Message>) {
         let (mut messages, mut open) = (Vec::new(), true);
-        while open && queue.blocking_recv_many(&mut messages, MAX_BATCH) > 0 {
+        while open && queue.blocking_recv_many(&mut messages, self.store.batch_limit()) > 0 {
             let mut jobs = Vec::with_capacity(messages.len());
             for message in messages.drain(..) {
                 match message {
@@ -163,7 +165,7 @@ impl Writer {
             if jobs.is_empty() {
                 break Ok(());
             }
-            match self.pass(&mut jobs) {
+            match self.pass(&mut jobs, conflicts > 0) {
                 Ok(Pass::Committed) => break Ok(()),
                 Ok(Pass::Without(index)) => undone.push(jobs.remove(index)),
                 Err(fault) if fault.is_conflict && conflicts < MAX_CONFLICTS => conflicts += 1,
@@ -176,13 +178,13 @@ impl Writer {
     }
 
     /// A connection that has failed is dropped: after a failed sync, nothing that it has cached can be trusted.
-    fn pass(&mut self, jobs: &mut [Box<dyn Job>]) -> Result<Pass, Fault> {
+    fn pass(&mut self, jobs: &mut [Box<dyn Job>], again: bool) -> Result<Pass, Fault> {
         let connection = self
             .connection
             .take()
-            .map_or_else(|| self.store.connect(Access::Write), Ok);
+            .map_or_else(|| self.store.connect(self.access), Ok);
         let connection = connection.inspect_err(|fault| self.report(Some(fault)))?;
-        let pass = self.transact(&*connection, jobs);
+        let pass = self.transact(&*connection, jobs, again);
         let reusable = match &pass {
             Ok(Pass::Committed) => true,
             Ok(Pass::Without(_))
@@ -202,9 +204,13 @@ impl Writer {
         &self,
         connection: &dyn Connection,
         jobs: &mut [Box<dyn Job>],
+        again: bool,
     ) -> Result<Pass, Fault> {
         let started = Instant::now();
-        connection.begin()?;
+        match again {
+            true => connection.begin_again()?,
+            false => connection.begin()?,
+        }
         let mut tx = Tx::new(connection);
         for (index, job) in jobs.iter_mut().enumerate() {
             let (writes, signals) = (tx.writes, tx.signals.len());
@@ -222,17 +228,21 @@ impl Writer {
             }
         }
         connection.commit(&tx.signals)?;
-        if tx.writes > 0 {
+        if tx.writes > 0 && self.access == Access::Write {
             self.metrics.commit(started.elapsed(), jobs.len());
             self.report(None);
         }
         if !tx.signals.is_empty() {
-            let _ = self.signals.send(tx.signals);
+            let _ = self.signals.send(News::Ours(tx.signals));
         }
         Ok(Pass::Committed)
     }
 
     fn report(&self, fault: Option<&Fault>) {
+        // Whoever keeps the lease says why it cannot.
+        if self.access == Access::Lease {
+            return;
+        }
         let message = fault.map(|fault| fault.message.clone());
         self.fault.send_if_modified(|known| {
             match &message {

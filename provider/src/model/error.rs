@@ -98,7 +98,7 @@ pub enum Error {
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// This process no longer speaks for its member. Stop; do not retry.
-    #[error("another process has taken over this member's work")]
+    #[error("this member lost its lease, and others have taken over its work")]
     Fenced,
     /// The store failed, perhaps only for now.
     #[error("{0}")]

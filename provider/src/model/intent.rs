@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, Map, MemberName, Object,
-    OperationKey, Order, ProfileName, Record, Site, Size, Stall, Step, Text, Time, is_default,
+    OperationKey, Order, ProfileName, Publication, Record, Site, Size, Stall, Step, Text, Time,
+    is_default,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +44,15 @@ pub enum Work {
     Unmount { holder: HolderName, force: bool },
     Expand { size: Size, on: Side },
     Modify { parameters: Map },
+    Detach { member: MemberName, force: bool },
+    Evict(Box<Eviction>),
+}
+
+/// What a member still had of a disk when an operator detached it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Eviction {
+    pub volume: BackendId,
+    pub publication: Publication,
 }
 
 /// Which of a plugin's services does the next part of an expansion.
@@ -139,6 +149,8 @@ impl Intent {
     pub const BY_SOURCE: &str = "source";
     /// Those that may have made something whose id we lack, by site and oldest first.
     pub const BY_UNSETTLED: &str = "unsettled";
+    /// The evictions, by member.
+    pub const BY_EVICTION: &str = "eviction";
 
     pub fn prefix(asset: AssetId) -> String {
         format!("{asset}/")
@@ -166,14 +178,21 @@ impl Intent {
             | Work::Mount(_)
             | Work::Unmount { .. }
             | Work::Expand { .. }
-            | Work::Modify { .. } => None,
+            | Work::Modify { .. }
+            | Work::Detach { .. }
+            | Work::Evict(_) => None,
         }
     }
 }
 
 impl Record for Intent {
     const TABLE: &'static str = "intents";
-    const INDEXES: &'static [&'static str] = &[Self::BY_LANE, Self::BY_SOURCE, Self::BY_UNSETTLED];
+    const INDEXES: &'static [&'static str] = &[
+        Self::BY_LANE,
+        Self::BY_SOURCE,
+        Self::BY_UNSETTLED,
+        Self::BY_EVICTION,
+    ];
 
     fn key(&self) -> String {
         self.id.to_string()
@@ -192,6 +211,10 @@ impl Record for Intent {
                 let prefix = Object::prefix(&self.site, order.kind());
                 format!("{prefix}{}/{id}", self.created_at.key())
             }),
+            match &self.work {
+                Work::Evict(eviction) => Some(format!("{}/{id}", eviction.publication.node)),
+                _ => None,
+            },
         ]
     }
 }

@@ -1,9 +1,15 @@
 //! The sidecars that use a ledger. A standalone sidecar is a cluster of one, so
 //! recovery after a restart and takeover from a dead peer are the same thing.
 
+use std::{collections::BTreeSet, time::Duration};
+
 use serde::{Deserialize, Serialize};
 
-use super::{MemberName, Record, Time};
+use super::{MemberName, PluginName, Record, Text, Time, is_default};
+
+/// The version of what is stored. A change to the ledger's schema, or one that an older
+/// release would misread in a record, raises it and adds a migration.
+pub const FORMAT: u32 = 1;
 
 /// One run of one member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +38,39 @@ pub struct Member {
     pub seen_at: Time,
     /// Times stored before this were read off a clock that may since have been set.
     pub clock_steady_since: Time,
+    /// The newest format that it can read.
+    pub format: u32,
+    /// The shared plugins that are up on it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub plugins: BTreeSet<PluginName>,
+    /// An operator has taken it out of the ring. This outlasts a restart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draining: bool,
+    /// The row stays, so that the name never has the same incarnation twice.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub removed: bool,
+    /// Identifies the standalone ledger that it brought, by that ledger's `seen_at`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub imported: Option<Time>,
+}
+
+impl Member {
+    /// One that has never joined.
+    pub fn new(name: MemberName, boot: Boot) -> Self {
+        Self {
+            name,
+            incarnation: 0,
+            state: MemberState::Left,
+            boot,
+            seen_at: Time::default(),
+            clock_steady_since: Time::default(),
+            format: FORMAT,
+            plugins: BTreeSet::new(),
+            draining: false,
+            removed: false,
+            imported: None,
+        }
+    }
 }
 
 /// One boot of a machine.
@@ -47,5 +86,51 @@ impl Record for Member {
 
     fn key(&self) -> String {
         self.name.to_string()
+    }
+}
+
+/// An active member's lease in a cluster. It is written often, so it is kept apart from
+/// the member's own row, which every transaction reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub holder: Incarnation,
+    /// The boot and the state directory. One process at a time can lock that, so a
+    /// process in the same seat need not wait for the lease to end.
+    pub seat: Text,
+    pub length: Duration,
+    pub renewed_at: Time,
+    /// Since when it has been renewed with no long gap.
+    pub unbroken_since: Time,
+}
+
+impl Lease {
+    pub fn expires_at(&self) -> Time {
+        self.renewed_at + self.length
+    }
+}
+
+impl Record for Lease {
+    const TABLE: &'static str = "leases";
+
+    fn key(&self) -> String {
+        self.holder.member.to_string()
+    }
+}
+
+/// The format that a cluster's ledger is in, which may be older than its members'.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Format {
+    pub version: u32,
+}
+
+impl Format {
+    pub const KEY: &str = "ledger";
+}
+
+impl Record for Format {
+    const TABLE: &'static str = "formats";
+
+    fn key(&self) -> String {
+        Self::KEY.to_owned()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{FrameworkName, IntentId, Operation, OperationKey, PluginName, Result};
+use super::{FrameworkName, IntentId, MemberName, Operation, OperationKey, PluginName, Result};
 
 /// The column that holds every record's [`Record::key`].
 pub const KEY: &str = "key";
@@ -179,6 +179,10 @@ pub trait Write: Read {
 pub enum Signal {
     /// The intent may have something to do.
     Intent(IntentId),
+    /// The intent has no owner, and is for the member that the plugin's ring proposes.
+    Offered(PluginName, IntentId),
+    /// This member has taken the intent over from another. Peers are not told.
+    TakenOver(IntentId, MemberName),
     /// A pending operation has changed.
     Operation(OperationKey),
     /// An operation has reached its terminal state.
@@ -187,4 +191,6 @@ pub enum Signal {
     Framework(FrameworkName),
     /// The plugin was paused or resumed.
     Plugin(PluginName),
+    /// A member has come, gone or changed, and the ring with it.
+    Members,
 }

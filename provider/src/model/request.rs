@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Leader, Map, OperationId,
-    OperationKey, PluginName, ProfileName, Size, is_default,
+    AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Leader, Map, MemberName,
+    OperationId, OperationKey, PluginName, ProfileName, Size, is_default,
 };
 
 #[derive(Clone, Debug)]
@@ -115,6 +115,20 @@ pub enum Request {
     RetireFramework {
         name: FrameworkName,
     },
+    DetachDisk {
+        name: AssetName,
+        member: MemberName,
+        force: bool,
+    },
+    DrainMember {
+        name: MemberName,
+    },
+    UndrainMember {
+        name: MemberName,
+    },
+    RemoveMember {
+        name: MemberName,
+    },
 }
 
 impl Request {
@@ -141,7 +155,11 @@ impl Request {
             | Self::DismissLeftover { .. }
             | Self::PausePlugin { .. }
             | Self::ResumePlugin { .. }
-            | Self::RetireFramework { .. } => true,
+            | Self::RetireFramework { .. }
+            | Self::DetachDisk { .. }
+            | Self::DrainMember { .. }
+            | Self::UndrainMember { .. }
+            | Self::RemoveMember { .. } => true,
         }
     }
 }

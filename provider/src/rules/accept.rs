@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    Env, Next, adopt, create, destroy, drive, frameworks,
+    Env, Next, adopt, create, destroy, detach, drive, frameworks,
     job::{self, Ending, Job},
-    leftover, lookup, members, mount, needs, plugins, repair, resize, unmount,
+    leftover, lookup, members, mount, needs, plugins, repair, resize, roster, unmount,
 };
 use crate::model::{
     Alias, Asset, AssetKind, Operation, OperationKey, Read, Reason, Release, Request, Result,
@@ -203,6 +203,17 @@ fn start(
         Request::PausePlugin { name } => plugins::pause(tx, env, operation, name),
         Request::ResumePlugin { name } => plugins::resume(tx, env, operation, name),
         Request::RetireFramework { name } => frameworks::retire(tx, env, name),
+        Request::DetachDisk {
+            name,
+            member,
+            force,
+        } => {
+            let disk = bind(&*tx, Disk, name)?;
+            detach::start(tx, env, &disk, member, *force)
+        }
+        Request::DrainMember { name } => roster::drain(tx, name, true),
+        Request::UndrainMember { name } => roster::drain(tx, name, false),
+        Request::RemoveMember { name } => roster::remove(tx, name),
     }
 }
 
@@ -221,6 +232,9 @@ pub fn describe(operation: &Operation) -> String {
                 format!(
                     "would retire framework {name} for good, and discard its unacknowledged updates"
                 )
+            }
+            Some(Request::RemoveMember { name }) => {
+                format!("would remove member {name}, and give up on any stale mounts that it has")
             }
             _ => format!("would start {}", operation.kind()),
         };
@@ -253,6 +267,9 @@ pub fn describe(operation: &Operation) -> String {
         } => {
             format!("would release {asset} from {holder} even if it stays mounted or attached")
         }
+        Request::DetachDisk { member, .. } => format!(
+            "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
+        ),
         _ => format!("would start {} in plugin {site}", operation.kind()),
     }
 }

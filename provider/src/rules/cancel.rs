@@ -25,13 +25,13 @@ pub fn cancel(
     let key = &operation.key;
     let mut job = Job::load(tx, pending(tx, &operation)?)?;
     match &job.intent.work {
-        Work::Delete(_) if job.may_have_taken_effect(env) => {
+        Work::Delete(_) if job.may_have_taken_effect(tx)? => {
             refuse!(
                 Reason::TooLate,
                 "operation {key} cannot be cancelled: its delete may already have taken effect"
             )
         }
-        Work::Settle(_) | Work::Unmount { .. } => {
+        Work::Settle(_) | Work::Unmount { .. } | Work::Detach { .. } | Work::Evict(_) => {
             refuse!(
                 Reason::TooLate,
                 "operation {key} cannot be cancelled: a teardown must finish once it has begun"
@@ -121,7 +121,7 @@ pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
             let _ = create::discard(tx, env, job, &asset, ending)?;
         }
         Work::Expand { .. } | Work::Modify { .. } => {
-            let doubt = job.may_have_taken_effect(env);
+            let doubt = job.may_have_taken_effect(tx)?;
             job.end(
                 tx,
                 env,
@@ -132,7 +132,7 @@ pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
                 },
             )?;
         }
-        Work::Settle(_) | Work::Unmount { .. } => {
+        Work::Settle(_) | Work::Unmount { .. } | Work::Detach { .. } | Work::Evict(_) => {
             job.end(tx, env, ending)?;
             return Ok(Then::Continue);
         }

@@ -419,7 +419,7 @@ pub fn abandon(
     asset: &Asset,
     ending: Ending,
 ) -> Result<Then> {
-    if asset.backend_id.is_none() && !job.may_have_taken_effect(env) {
+    if asset.backend_id.is_none() && !job.may_have_taken_effect(tx)? {
         return discard(tx, env, job, asset, ending);
     }
     tx.delete::<Asset>(&asset.key())?;

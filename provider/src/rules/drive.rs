@@ -2,7 +2,7 @@
 //! This file is the order of events; each kind of work supplies the decisions.
 
 use super::{
-    Env, adopt, cancel, create, destroy,
+    Env, adopt, cancel, create, destroy, detach,
     job::{Ending, Job, Then},
     leftover, lookup, members, mount, needs, resize, unmount,
     verdict::{Class, Verdict},
@@ -48,6 +48,9 @@ pub fn begin(tx: &mut impl Write, env: &Env<'_>, id: IntentId) -> Result<Option<
         Some(owner) if owner != env.me => {
             if !is_mine(env, &job.intent) || members::is_live(tx, owner)? {
                 return Ok(None);
+            }
+            if owner.member != env.me.member {
+                tx.signal(Signal::TakenOver(id, owner.member.clone()));
             }
             inherit(env, &mut job);
             true
@@ -178,7 +181,10 @@ fn succeeded(
         (Step::Attach | Step::Stage | Step::Publish(_), reply) => {
             mount::raised(tx, job, step, reply)
         }
-        (Step::Unpublish(_) | Step::Unstage | Step::Detach, _) => unmount::lowered(tx, job, step),
+        (Step::Unpublish(_) | Step::Unstage | Step::Detach, _) => match job.intent.work {
+            Work::Detach { .. } | Work::Evict(_) => detach::lowered(tx, env, job, step),
+            _ => unmount::lowered(tx, job, step),
+        },
         (
             Step::Expand | Step::NodeExpand,
             Reply::Expanded {
@@ -209,6 +215,7 @@ fn failed(
     match &job.intent.work {
         Work::Settle(_) => leftover::set_back(tx, env, job, &setback),
         Work::Unmount { .. } => unmount::set_back(tx, env, job, &setback),
+        Work::Detach { .. } | Work::Evict(_) => detach::set_back(tx, env, job, &setback),
         Work::Mount(_) if step == Step::NodeExpand => {
             mount::expansion_failed(tx, env, job, &setback)
         }
@@ -281,7 +288,11 @@ pub fn advance(
     job.intent.owner = owner;
     if job.intent.owner.is_none() {
         if changed {
-            tx.signal(Signal::Intent(job.intent.id));
+            let Intent { id, site, node, .. } = &job.intent;
+            tx.signal(match node {
+                Some(_) => Signal::Intent(*id),
+                None => Signal::Offered(site.plugin.clone(), *id),
+            });
             job.write(tx, Then::Continue)?;
         }
         return Ok(None);
@@ -311,7 +322,9 @@ enum Decision {
 }
 
 fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision> {
-    if lookup::lane_head(tx, &job.intent)?.is_some() {
+    if lookup::lane_head(tx, &job.intent)?.is_some()
+        || detach::eviction_ahead(tx, &env.me.member, &job.intent)?.is_some()
+    {
         return Ok(Decision::Rest);
     }
     if let Some(then) = without_call(tx, env, job)? {
@@ -358,7 +371,7 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
 /// Ends or changes work that turns out to need no further call.
 fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
     match &job.intent.work {
-        Work::Create(_) | Work::Delete(_) => Ok(None),
+        Work::Create(_) | Work::Delete(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
         Work::Adopt { .. } | Work::Modify { .. } | Work::Expand { .. }
             if job.intent.operation.is_none() =>
         {
@@ -392,6 +405,7 @@ fn next_call(tx: &mut impl Write, job: &mut Job, facts: &Facts) -> Result<Option
         }
         Work::Mount(_) => return mount::call(tx, &job.intent, facts),
         Work::Unmount { .. } => return unmount::call(tx, &job.intent),
+        Work::Detach { .. } | Work::Evict(_) => return detach::call(tx, &job.intent),
         Work::Expand { size, on } => {
             let (size, on) = (*size, *on);
             resize::expand_call(tx, &job.intent, facts, size, on)?

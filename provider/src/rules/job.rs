@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Env, backoff, frameworks, lookup, verdict::Class};
+use super::{Env, backoff, frameworks, lookup, members, verdict::Class};
 use crate::model::{
     Asset, Intent, IntentId, Operation, OperationKey, OperationState, Progress, Read, Reason,
     Record, Result, Schedule, Signal, Site, Text, Work, Write, refuse,
@@ -100,19 +100,21 @@ impl Job {
         Ok(Then::Close)
     }
 
-    /// Work left by another process is in doubt even before it is taken over.
-    pub fn may_have_taken_effect(&self, env: &Env<'_>) -> bool {
-        let Intent {
-            progress, owner, ..
-        } = &self.intent;
-        progress.doubt
-            || progress.flight.is_some()
-            || owner.as_ref().is_some_and(|owner| owner != env.me)
+    /// Work left by a process that has gone is in doubt even before it is taken over.
+    pub fn may_have_taken_effect(&self, tx: &impl Read) -> Result<bool> {
+        let progress = &self.intent.progress;
+        Ok(progress.doubt || progress.flight.is_some() || self.has_lost_its_owner(tx)?)
     }
 
-    /// Keeps a repair from racing a call.
-    pub fn check_idle(&self) -> Result<()> {
+    fn has_lost_its_owner(&self, tx: &impl Read) -> Result<bool> {
+        let owner = self.intent.owner.as_ref();
+        owner.map_or(Ok(false), |owner| Ok(!members::is_live(tx, owner)?))
+    }
+
+    /// Keeps a repair from racing a call. That of a member that has gone may never be concluded.
+    pub fn check_idle(&self, tx: &impl Read) -> Result<()> {
         match self.intent.progress.flight {
+            Some(_) if self.has_lost_its_owner(tx)? => Ok(()),
             Some(flight) => refuse!(
                 Reason::Busy,
                 "{} has been under way since {}; try again when it ends, or hold further calls with `diskward plugin pause {}`",

@@ -316,7 +316,7 @@ pub fn settle(
     made: &BackendId,
 ) -> Result<Start> {
     let mut job = subject(tx, operation, id)?;
-    job.check_idle()?;
+    job.check_idle(tx)?;
     let object = object(&job.intent, made.clone())?;
     match &of(&job.intent)?.found {
         Some(known) if known.id != *made => {
@@ -354,7 +354,7 @@ pub fn dismiss(
     id: IntentId,
 ) -> Result<Start> {
     let mut job = subject(tx, operation, id)?;
-    job.check_idle()?;
+    job.check_idle(tx)?;
     if let Some(found) = of(&job.intent)?.found.clone() {
         claims::set(tx, &object(&job.intent, found.id)?, Standing::Released)?;
     }

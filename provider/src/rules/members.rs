@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Env, unmount};
 use crate::model::{
-    Boot, Error, Incarnation, Member, MemberName, MemberState, Publication, Read, Result, Time,
-    Write,
+    Boot, Error, FORMAT, Incarnation, Member, MemberName, MemberState, Publication, Read, Result,
+    Time, Write,
 };
 
 /// The boot time moves by more than this only when somebody sets the clock.
@@ -39,15 +39,18 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
             member.clock_steady_since.min(now)
         }
     });
-    let number = earlier.map_or(1, |member| member.incarnation + 1);
-    let state = MemberState::Active;
+    let earlier = earlier.unwrap_or_else(|| Member::new(name.clone(), boot.clone()));
+    let number = earlier.incarnation + 1;
     tx.put(&Member {
-        name: name.clone(),
         incarnation: number,
-        state,
+        state: MemberState::Active,
         boot: boot.clone(),
         seen_at: now,
         clock_steady_since,
+        format: FORMAT,
+        plugins: Default::default(),
+        removed: false,
+        ..earlier
     })?;
     Ok(Joined {
         me: Incarnation {

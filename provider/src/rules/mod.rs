@@ -14,10 +14,14 @@ mod cancel;
 mod claims;
 mod create;
 mod destroy;
+mod detach;
 mod drive;
+mod fenced;
 pub mod findings;
 pub mod frameworks;
+mod import;
 mod job;
+pub mod leases;
 mod leftover;
 mod lookup;
 pub mod members;
@@ -27,6 +31,8 @@ pub mod plugins;
 mod repair;
 mod resize;
 pub mod retention;
+mod ring;
+pub mod roster;
 mod unmount;
 mod verdict;
 
@@ -37,8 +43,12 @@ use uuid::Uuid;
 pub use self::{
     accept::{Accepted, accept, describe},
     cancel::{cancel, retry},
+    detach::eviction_ahead,
     drive::{Next, Plan, begin, conclude},
+    fenced::record_doubt,
+    import::import,
     lookup::{asset, lane_head, named, operation, publications},
+    ring::Ring,
 };
 use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};
 

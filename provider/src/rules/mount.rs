@@ -138,13 +138,21 @@ fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -
     let mode = disk.spec.access.mode;
     let writes = |other: &Publication| other.targets.values().any(|target| !target.read_only);
     let conflicts = |other: &&Publication| {
+        // What a detach has yet to cut off may be a writer.
         !mode.spans_nodes()
+            || (mode == AccessMode::MultiNodeSingleWriter && !read_only && other.holds.is_empty())
             || (mode == AccessMode::MultiNodeSingleWriter && !read_only && writes(other))
     };
     match elsewhere.iter().find(conflicts) {
+        Some(other) if other.holds.is_empty() => refuse!(
+            Reason::Held,
+            "{} is still being detached from member {}; `diskward op list --state pending` shows how that goes",
+            disk.at,
+            other.node
+        ),
         Some(other) => refuse!(
             Reason::Held,
-            "{} is {mode} and is held on member {} by {}; unpublish it there first",
+            "{} is {mode} and is held on member {} by {}; unpublish it first or, if that member is down, see `diskward disk detach`",
             disk.at,
             other.node,
             lookup::listed(other.holds.keys())

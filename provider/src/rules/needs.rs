@@ -90,7 +90,7 @@ pub fn check(
         }
         Work::Expand { .. } if has(Capability::NodeExpandVolume) => Ok(()),
         Work::Expand { .. } => need(Capability::ExpandVolume),
-        Work::Settle(_) | Work::Unmount { .. } => Ok(()),
+        Work::Settle(_) | Work::Unmount { .. } | Work::Detach { .. } | Work::Evict(_) => Ok(()),
     }
 }
 

@@ -53,7 +53,7 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
             );
         }
         let mut job = Job::load(tx, intent)?;
-        job.check_idle()?;
+        job.check_idle(tx)?;
         job.end(tx, env, Ending::failed(format!("an operator forgot {at}")))?;
         job.hand_back(tx, Then::Close)?;
     }

@@ -8,8 +8,8 @@ use super::{
     lookup, mount,
 };
 use crate::model::{
-    Asset, Call, HolderName, Intent, IntentId, Mark, Mount, OperationState, Publication, Reason,
-    Record, Release, Result, Schedule, Step, Tenure, Text, Work, Write, refuse,
+    Asset, BackendId, Call, HolderName, Intent, IntentId, Mark, Mount, OperationState, Publication,
+    Reason, Record, Release, Result, Schedule, Step, Tenure, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -70,14 +70,20 @@ pub fn start(
         },
     )?;
     job.intent.node = Some(publication.node);
-    // A delete stays last. It has not begun, as the hold is still on record, and it may never
-    // end: an override must not wait for it, or for the final leftover that it can become.
-    let last = lookup::lane(tx, at.id)?.pop();
+    keep_delete_last(tx, &mut job)?;
+    Ok(job.into())
+}
+
+/// A delete has not begun while a publication is on record, and it may never end: a new
+/// teardown must not wait for it, or for the final leftover that it can become.
+pub fn keep_delete_last(tx: &mut impl Write, teardown: &mut Job) -> Result<()> {
+    let disk = lookup::asset_of(tx, &teardown.intent)?;
+    let last = lookup::lane(tx, disk.at.id)?.pop();
     if let Some(mut delete) = last.filter(|last| matches!(last.work, Work::Delete(_))) {
-        std::mem::swap(&mut delete.position, &mut job.intent.position);
+        std::mem::swap(&mut delete.position, &mut teardown.intent.position);
         tx.put(&delete)?;
     }
-    Ok(job.into())
+    Ok(())
 }
 
 /// Calls off the holder's unfinished publishes, and hurries the teardowns ahead in the lane.
@@ -114,7 +120,7 @@ fn clear_the_way(
 }
 
 /// The last step that stands and that no holder needs.
-fn next_step(publication: &Publication) -> Option<Step> {
+pub fn next_step(publication: &Publication) -> Option<Step> {
     let needed = |slot| publication.active().any(|(_, hold)| hold.slot == slot);
     let spare = publication
         .targets
@@ -161,7 +167,11 @@ pub fn call(tx: &mut impl Write, intent: &Intent) -> Result<Option<(Step, Call)>
     }
     tx.put(&publication)?;
     let id = lookup::volume_of(intent, &lookup::asset_of(tx, intent)?)?.id;
-    let call = match step {
+    Ok(Some((step, undo(intent, publication, step, id)?)))
+}
+
+pub fn undo(intent: &Intent, publication: Publication, step: Step, id: BackendId) -> Result<Call> {
+    Ok(match step {
         Step::Unpublish(slot) => Call::Unpublish {
             id,
             target: publication.target_path(slot),
@@ -176,8 +186,7 @@ pub fn call(tx: &mut impl Write, intent: &Intent) -> Result<Option<(Step, Call)>
                 .node_id
                 .ok_or_else(|| lookup::lacks(intent, "node id"))?,
         },
-    };
-    Ok(Some((step, call)))
+    })
 }
 
 pub fn lowered(tx: &mut impl Write, job: &mut Job, step: Step) -> Result<Then> {

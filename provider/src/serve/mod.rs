@@ -5,6 +5,7 @@ mod offline;
 mod socket;
 mod source;
 mod state_dir;
+mod store;
 mod systemd;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
@@ -14,13 +15,13 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::{offline::reconcile_offline, source::Source};
+pub use self::{offline::reconcile_offline, source::Source, store::import};
 use self::{socket::Socket, state_dir::StateDir};
 use crate::{
     api::{self, Gate},
     config::{self, Config},
     engine::Engine,
-    ledger::sqlite::{OpenError, Sqlite},
+    ledger::{postgres, sqlite::OpenError},
     metrics::Metrics,
     model,
 };
@@ -48,6 +49,16 @@ pub enum Error {
     Signals(io::Error),
     #[error(transparent)]
     Open(#[from] OpenError),
+    #[error(transparent)]
+    Database(#[from] postgres::OpenError),
+    #[error(
+        "{0} has a standalone ledger, whose disks the cluster would not know of; move it there with `diskward cluster import --config FILE`, or use another state_dir"
+    )]
+    NotImported(PathBuf),
+    #[error("{0} has no [cluster] table; add one that names the database and this member")]
+    NoCluster(PathBuf),
+    #[error("the import was cut short: {0}; run it again, since the old ledger no longer serves")]
+    ImportCutShort(model::Error),
     #[error("cannot use the ledger: {0}")]
     Ledger(#[from] model::Error),
     #[error(transparent)]
@@ -57,7 +68,7 @@ pub enum Error {
 impl Error {
     /// Whether the arguments or the configuration are at fault.
     pub fn is_usage(&self) -> bool {
-        matches!(self, Self::Config(_))
+        matches!(self, Self::Config(_) | Self::NoCluster(_))
     }
 }
 
@@ -84,7 +95,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
     }
 
     let engine = tokio::select! {
-        engine = start(config, metrics) => engine?,
+        engine = start(config, metrics, &gate) => engine?,
         () = signals.stop.recv() => return Ok(()),
     };
     gate.open(engine.clone());
@@ -116,10 +127,9 @@ pub async fn run(source: Source) -> Result<(), Error> {
     outcome
 }
 
-async fn start(config: Config, metrics: Arc<Metrics>) -> Result<Arc<Engine>, Error> {
-    // Opening can replay a long log, and the socket must answer meanwhile.
-    let store = tokio::task::block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
-    Ok(Engine::start(config, Arc::new(store), metrics).await?)
+async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
+    let store = store::open_or_create(&config, gate).await?;
+    Ok(Engine::start(config, store, metrics).await?)
 }
 
 struct Signals {

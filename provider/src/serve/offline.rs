@@ -2,12 +2,12 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Error, StateDir};
+use super::{Error, StateDir, store};
 use crate::{
     api::replies,
     config,
     engine::{Clock, Survey},
-    ledger::{Ledger, sqlite::Sqlite},
+    ledger::Ledger,
     metrics::Metrics,
     model::{Site, Text},
     plugin::{Plugin, Vet},
@@ -24,8 +24,10 @@ pub async fn reconcile_offline(
         error => error,
     })?;
     let metrics = Arc::new(Metrics::new());
-    let (ledger, _) = Ledger::start(Arc::new(Sqlite::open(&config.state_dir)?), metrics.clone())?;
-    let ledger = Arc::new(ledger);
+    let (ledger, _) = Ledger::start(store::open(&config).await?, metrics.clone())?;
+    let (ledger, clock) = (Arc::new(ledger), Clock::start());
+    let setting = clock.clone();
+    ledger.read(move |tx| setting.set(tx)).await?;
 
     let (mut listings, mut findings) = (Vec::new(), Vec::new());
     for ((name, settings), offer) in config.plugins.iter().zip(config.catalog.plugins.values()) {
@@ -44,7 +46,7 @@ pub async fn reconcile_offline(
         plugin.settled().await;
         let survey = Survey {
             ledger: &ledger,
-            clock: Clock::start(),
+            clock: &clock,
             catalog: &config.catalog,
             site: &offer.site,
             plugin: &plugin,

@@ -291,11 +291,11 @@ impl World {
 
     fn deliver(&mut self, node: usize, signal: &Signal) {
         match signal {
-            Signal::Intent(_) if self.is_mutant(Mutant::NoWakeUps) => {}
-            Signal::Intent(id) => self.wake_soon(node, *id),
-            Signal::Plugin(_) => self.sweep(node),
+            Signal::Intent(_) | Signal::Offered(..) if self.is_mutant(Mutant::NoWakeUps) => {}
+            Signal::Intent(id) | Signal::Offered(_, id) => self.wake_soon(node, *id),
+            Signal::Plugin(_) | Signal::Members => self.sweep(node),
             Signal::Framework(_) => self.feed_soon(),
-            Signal::Operation(_) | Signal::Ended(_) => {}
+            Signal::Operation(_) | Signal::Ended(_) | Signal::TakenOver(..) => {}
         }
     }
 

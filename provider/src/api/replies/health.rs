@@ -1,8 +1,8 @@
-//! Plugins' health, and how much a reconciliation saw.
+//! Plugins' and members' health, and how much a reconciliation saw.
 
 use super::{text, timestamp};
 use crate::{
-    engine::{Hosting, PluginStatus, Report},
+    engine::{Hosting, MemberView, PluginStatus, Report},
     plugin::Coverage,
     proto,
 };
@@ -82,5 +82,27 @@ pub fn listing(
         checked_by_id: volumes.checked_by_id + snapshots.checked_by_id,
         unchecked: volumes.unchecked + snapshots.unchecked,
         at: timestamp(at),
+    }
+}
+
+pub fn member(
+    MemberView {
+        member,
+        lease_age,
+        share,
+        burden,
+    }: MemberView,
+) -> proto::Member {
+    proto::Member {
+        name: member.name.to_string(),
+        state: member.state.to_string(),
+        incarnation: member.incarnation,
+        lease_age_ms: lease_age.and_then(|age| age.as_millis().try_into().ok()),
+        share,
+        plugins: member.plugins.iter().map(ToString::to_string).collect(),
+        draining: member.draining,
+        work: burden.intents,
+        stale_disks: burden.evictions,
+        format: member.format,
     }
 }

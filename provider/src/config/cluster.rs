@@ -1,0 +1,159 @@
+//! The `[cluster]` table.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+
+use percent_encoding::percent_decode_str;
+use tokio_postgres::config::{Host, SslMode};
+
+use super::{Error, file::Value};
+use crate::model::MemberName;
+
+pub(super) const KEYS: &[&str] = &["postgres", "password_file", "member", "lease"];
+const LEASES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_hours(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cluster {
+    pub database: Database,
+    pub member: MemberName,
+    pub lease: Duration,
+}
+
+/// How to reach PostgreSQL. Neither `Debug` nor `Display` shows the password.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Database {
+    pub connection: tokio_postgres::Config,
+    pub password_file: Option<PathBuf>,
+    pub trust: Trust,
+}
+
+/// What is checked, and shown, if the link uses TLS.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trust {
+    /// Who must have signed the server's certificate.
+    pub authority: Option<Authority>,
+    pub checks_name: bool,
+    /// Our certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Authority {
+    System,
+    File(PathBuf),
+}
+
+pub(super) fn read(value: &Value<'_>) -> Result<Cluster, Error> {
+    let table = value.table(KEYS)?;
+    let missing = |what: &str| value.error(format!("a key is missing; add {what}"));
+    let database = table.get("postgres", database)?;
+    let database =
+        database.ok_or_else(|| missing("postgres = \"postgresql://USER@HOST/DATABASE\""))?;
+    let member = table.get("member", Value::parse)?;
+    let lease = table.get("lease", Value::duration)?;
+    if lease.is_some_and(|lease| !LEASES.contains(&lease)) {
+        return Err(table.error("lease", "it is out of range; give from 100ms to 1h"));
+    }
+    Ok(Cluster {
+        database: Database {
+            password_file: table.get("password_file", Value::path)?,
+            ..database
+        },
+        member: member
+            .ok_or_else(|| missing("member = \"NAME\", with a name that no other member has"))?,
+        lease: lease.unwrap_or(Duration::from_secs(5)),
+    })
+}
+
+/// The driver knows neither `verify-ca` and `verify-full` nor the files, so those are read here.
+fn database(value: &Value<'_>) -> Result<Database, Error> {
+    let url = value.word()?;
+    let refuse = |why: &dyn fmt::Display| {
+        value.error(format!(
+            "{why}; write postgresql://USER@HOST/DATABASE?sslmode=verify-full"
+        ))
+    };
+    if !url.starts_with("postgresql://") && !url.starts_with("postgres://") {
+        return Err(refuse(&"this is no PostgreSQL URL"));
+    }
+    let (base, query) = url.split_once('?').unwrap_or((&url, ""));
+    let (mut ours, mut theirs) = (BTreeMap::new(), Vec::new());
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        match pair.split_once('=') {
+            Some((key @ ("sslmode" | "sslrootcert" | "sslcert" | "sslkey"), text)) => {
+                ours.insert(key, percent_decode_str(text).decode_utf8_lossy());
+            }
+            _ => theirs.push(pair),
+        }
+    }
+    // The driver's own words could quote part of a password.
+    let parsed = format!("{base}?{}", theirs.join("&")).parse::<tokio_postgres::Config>();
+    let mut connection =
+        parsed.map_err(|_| refuse(&"the URL is malformed, or has an unknown parameter"))?;
+    if connection.get_hosts().is_empty() {
+        return Err(refuse(&"the URL names no host"));
+    }
+
+    let file = |key| ours.get(key).map(|path| value.resolve(path)).transpose();
+    let is_system = ours.get("sslrootcert").is_some_and(|it| it == "system");
+    let default = if is_system { "verify-full" } else { "prefer" };
+    let mode = ours.get("sslmode").map_or(default, |mode| mode);
+    connection.ssl_mode(match mode {
+        "disable" => SslMode::Disable,
+        "allow" | "prefer" => SslMode::Prefer,
+        "require" | "verify-ca" | "verify-full" => SslMode::Require,
+        _ => {
+            return Err(refuse(
+                &"sslmode must be disable, prefer, require, verify-ca or verify-full",
+            ));
+        }
+    });
+    let authority = match (mode, file("sslrootcert")?.filter(|_| !is_system)) {
+        ("disable", _) => None,
+        (_, Some(file)) => Some(Authority::File(file)),
+        ("verify-full", None) => Some(Authority::System),
+        // Anybody can get a certificate from a public authority.
+        (_, None) if is_system || mode == "verify-ca" => {
+            return Err(refuse(
+                &"the system's authorities prove nothing without the host's name",
+            ));
+        }
+        (_, None) => None,
+    };
+    let identity = match (file("sslcert")?, file("sslkey")?) {
+        (Some(certificate), Some(key)) => Some((certificate, key)),
+        (None, None) => None,
+        _ => return Err(value.error("sslcert and sslkey go together; give both")),
+    };
+    let checks_name = mode == "verify-full";
+    Ok(Database {
+        connection,
+        password_file: None,
+        trust: Trust {
+            authority,
+            checks_name,
+            identity,
+        },
+    })
+}
+
+impl fmt::Display for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (connection, ports) = (&self.connection, self.connection.get_ports());
+        f.write_str("postgresql://")?;
+        if let Some(user) = connection.get_user() {
+            write!(f, "{user}@")?;
+        }
+        for (nth, host) in connection.get_hosts().iter().enumerate() {
+            f.write_str(if nth > 0 { "," } else { "" })?;
+            match host {
+                Host::Tcp(name) => f.write_str(name)?,
+                Host::Unix(dir) => write!(f, "[{}]", dir.display())?,
+            }
+            if let Some(port) = ports.get(nth) {
+                write!(f, ":{port}")?;
+            }
+        }
+        write!(f, "/{}", connection.get_dbname().unwrap_or_default())
+    }
+}

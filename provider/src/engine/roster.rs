@@ -1,0 +1,105 @@
+//! Following the cluster's members, and listing them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::{sleep, timeout};
+
+use super::Engine;
+use crate::{
+    model::{Intent, KEY, Lease, Member, MemberName, Read, Result, Work},
+    rules::{Ring, roster},
+};
+
+/// Everything is read again after this many leases, in case a commit's signals were
+/// lost together with its answer.
+const REVIEW_EVERY: u32 = 12;
+
+pub struct MemberView {
+    pub member: Member,
+    /// Since its lease was last renewed, or since it left.
+    pub lease_age: Option<Duration>,
+    pub share: f64,
+    pub burden: Burden,
+}
+
+/// The intents that a member owns, or that wait for it.
+#[derive(Clone, Copy, Default)]
+pub struct Burden {
+    pub intents: u64,
+    pub evictions: u64,
+}
+
+impl Engine {
+    /// Work is looked at again after every change, since it may have lost or found an owner.
+    pub(super) async fn follow_roster(self: Arc<Self>, lease: Duration) {
+        loop {
+            self.standing.held().await;
+            if self.review_roster().await.is_err() {
+                sleep(lease / 10).await;
+                continue;
+            }
+            self.clone().sweep(None).await;
+            let _ = timeout(lease * REVIEW_EVERY, self.roster_changed.notified()).await;
+        }
+    }
+
+    async fn review_roster(&self) -> Result<()> {
+        let setup = self.setup();
+        let offered = (setup.plugins.iter())
+            .filter(|(_, hosted)| hosted.site.member.is_none() && hosted.plugin.facts().is_some());
+        let offered: BTreeSet<_> = offered.map(|(name, _)| name.clone()).collect();
+        self.transact(move |tx, env| roster::offer(tx, env, &offered))
+            .await?;
+
+        let ring = self
+            .read(|tx| Ok(Ring::of(&tx.all::<Member>(KEY, "")?)))
+            .await?;
+        if ring != *setup.ring {
+            self.metrics.ring_changed();
+            self.change_setup(|setup| setup.ring = Arc::new(ring));
+            self.ring_changed.notify_waiters();
+        }
+        Ok(())
+    }
+
+    pub async fn members(&self) -> Result<Vec<MemberView>> {
+        let is_alone = self.config().cluster.is_none();
+        self.read(move |tx| {
+            let mut work = BTreeMap::<MemberName, Burden>::new();
+            tx.each(KEY, "", |intent: Intent| {
+                if let Some(member) = intent.node.or(intent.owner.map(|owner| owner.member)) {
+                    let work = work.entry(member).or_default();
+                    work.intents += 1;
+                    work.evictions += u64::from(matches!(intent.work, Work::Evict(_)));
+                }
+                Ok(())
+            })?;
+            let leases = tx.all::<Lease>(KEY, "")?.into_iter();
+            let renewed: BTreeMap<_, _> =
+                leases.map(|it| (it.holder.member, it.renewed_at)).collect();
+            let (members, now) = (tx.all::<Member>(KEY, "")?, tx.clock()?);
+            let ring = Ring::of(&members);
+            let view = |member: Member| MemberView {
+                lease_age: (!is_alone)
+                    .then(|| now.since(*renewed.get(&member.name).unwrap_or(&member.seen_at))),
+                share: if is_alone {
+                    1.0
+                } else {
+                    ring.share(&member.name)
+                },
+                burden: work.get(&member.name).copied().unwrap_or_default(),
+                member,
+            };
+            Ok(members
+                .into_iter()
+                .filter(|it| !it.removed)
+                .map(view)
+                .collect())
+        })
+        .await
+    }
+}

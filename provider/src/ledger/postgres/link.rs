@@ -1,0 +1,242 @@
+//! One blocking connection. Every wait is bounded, so a cut link is an error and not a hang.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    runtime::{Builder, Runtime},
+    sync::mpsc,
+    time::timeout,
+};
+use tokio_postgres::{
+    Client, Error, Notification, Row, Statement,
+    error::SqlState,
+    types::{ToSql, Type},
+};
+
+use super::{OpenError, dial::Dialler, signals};
+use crate::{
+    ledger::store::{Access, Connection, Fault},
+    model::{Signal, Text, Time},
+};
+
+/// Scans name their limits, which callers choose.
+const MAX_STATEMENTS: usize = 128;
+
+pub struct Link {
+    dialler: Arc<Dialler>,
+    access: Access,
+    patience: Duration,
+    /// Absent once it has timed out, since nobody knows what state it is in.
+    session: RefCell<Option<Session>>,
+    /// Its own, so that the calling thread drives the socket, and a busy engine cannot
+    /// hold up a lease. Absent only while it is dropped.
+    runtime: Option<Runtime>,
+}
+
+struct Session {
+    client: Client,
+    statements: HashMap<String, Statement>,
+    /// The connection ends when this is dropped.
+    _notifications: mpsc::UnboundedReceiver<Notification>,
+}
+
+/// How a request failed, and whether that was only a lost race.
+struct Failed(OpenError, bool);
+
+impl Link {
+    pub fn open(dialler: Arc<Dialler>, access: Access) -> Result<Self, OpenError> {
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| away(format!("cannot connect: {error}")))?;
+        let link = Self {
+            // A renewal that hangs must leave time for another.
+            patience: match access {
+                Access::Lease => dialler.lease / 2,
+                Access::Read | Access::Write => dialler.patience(),
+            },
+            dialler,
+            access,
+            session: RefCell::new(None),
+            runtime: Some(runtime),
+        };
+        link.dial().map(|()| link)
+    }
+
+    fn dial(&self) -> Result<(), OpenError> {
+        let (client, _notifications) =
+            self.runtime()?.block_on(self.dialler.dial(self.patience))?;
+        self.session.replace(Some(Session {
+            client,
+            statements: HashMap::new(),
+            _notifications,
+        }));
+        Ok(())
+    }
+
+    fn runtime(&self) -> Result<&Runtime, OpenError> {
+        let runtime = self.runtime.as_ref();
+        runtime.ok_or_else(|| away("the connection is closed"))
+    }
+
+    fn wait<T>(
+        &self,
+        request: impl AsyncFnOnce(&mut Session) -> Result<T, Error>,
+    ) -> Result<T, Failed> {
+        let silent = || Failed(self.dialler.silent(self.patience), false);
+        let mut session = self.session.take().ok_or_else(silent)?;
+        let runtime = self.runtime().map_err(|error| Failed(error, false))?;
+        let answer =
+            runtime.block_on(async { timeout(self.patience, request(&mut session)).await });
+        let answer = answer.map_err(|_| silent())?;
+        self.session.replace(Some(session));
+        answer.map_err(|error| {
+            let races = [
+                SqlState::T_R_SERIALIZATION_FAILURE,
+                SqlState::T_R_DEADLOCK_DETECTED,
+                SqlState::LOCK_NOT_AVAILABLE,
+            ];
+            let is_conflict = error.code().is_some_and(|code| races.contains(code));
+            Failed(self.dialler.explain(&error), is_conflict)
+        })
+    }
+
+    fn batch(&self, sql: &str) -> Result<(), Failed> {
+        self.wait(async |session| session.client.batch_execute(sql).await)
+    }
+
+    fn rows(&self, sql: &str, values: &[Option<&str>]) -> Result<Vec<Row>, Failed> {
+        self.wait(
+            async |Session {
+                       client, statements, ..
+                   }| {
+                let statement = match statements.get(sql) {
+                    Some(statement) => statement.clone(),
+                    None => {
+                        if statements.len() >= MAX_STATEMENTS {
+                            statements.clear();
+                        }
+                        let types = vec![Type::TEXT; values.len()];
+                        let statement = client.prepare_typed(sql, &types).await?;
+                        statements.insert(sql.to_owned(), statement.clone());
+                        statement
+                    }
+                };
+                let values: Vec<_> = values.iter().map(|it| it as &(dyn ToSql + Sync)).collect();
+                client.query(&statement, &values).await
+            },
+        )
+    }
+
+    /// The server may have restarted since the connection was last used.
+    fn start(&self, sql: &str) -> Result<(), Fault> {
+        let asked = Instant::now();
+        if self.batch(sql).is_ok() {
+            return Ok(());
+        }
+        if asked.elapsed() >= self.patience {
+            return Err(self.dialler.silent(self.patience).into());
+        }
+        self.dial()?;
+        Ok(self.batch(sql)?)
+    }
+
+    /// Runs statements that open the ledger.
+    pub fn set_up(&self, sql: &str) -> Result<(), OpenError> {
+        self.batch(sql).map_err(|failed| failed.0)
+    }
+
+    /// The one text that a query selects.
+    pub fn value(&self, sql: &str) -> Result<String, OpenError> {
+        let rows = self.rows(sql, &[]).map_err(|failed| failed.0)?;
+        let value = rows.first().and_then(|row| row.try_get(0).ok());
+        value.ok_or_else(|| away(format!("the database has no answer to {sql}")))
+    }
+}
+
+fn away(why: impl AsRef<str>) -> OpenError {
+    OpenError::Away(Text::new(why))
+}
+
+/// Writers share a lock on the empty table `turns`, and one that has lost a race takes it
+/// alone. `LOCK` comes before the snapshot, so it then sees all that it waited for.
+impl Connection for Link {
+    fn begin(&self) -> Result<(), Fault> {
+        self.start(match self.access {
+            Access::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+            Access::Lease => "BEGIN ISOLATION LEVEL SERIALIZABLE",
+            // Waiting for a row nearly always ends in a conflict, or in a deadlock.
+            Access::Write => {
+                "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN ROW SHARE MODE; SET LOCAL lock_timeout = 50"
+            }
+        })
+    }
+
+    fn begin_again(&self) -> Result<(), Fault> {
+        match self.access {
+            Access::Read | Access::Lease => self.begin(),
+            Access::Write => {
+                self.start("BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN EXCLUSIVE MODE")
+            }
+        }
+    }
+
+    fn commit(&self, signals: &[Signal]) -> Result<(), Fault> {
+        for payload in signals::encode(self.dialler.sender, signals) {
+            let values = [Some(signals::CHANNEL), Some(&payload)];
+            self.rows("SELECT pg_notify($1, $2)", &values)?;
+        }
+        Ok(self.batch("SET LOCAL lock_timeout = 0; COMMIT")?)
+    }
+
+    fn rollback(&self) -> Result<(), Fault> {
+        Ok(self.batch("ROLLBACK")?)
+    }
+
+    fn clock(&self) -> Result<Time, Fault> {
+        let sql = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint::text";
+        let micros = self.value(sql)?.parse();
+        Ok(Time(micros.map_err(|_| {
+            away("the database's clock is before 1970")
+        })?))
+    }
+
+    fn execute(&self, sql: &str, parameters: &[Option<&str>]) -> Result<(), Fault> {
+        Ok(self.rows(sql, parameters).map(drop)?)
+    }
+
+    fn query(
+        &self,
+        sql: &str,
+        parameters: &[&str],
+        visit: &mut dyn FnMut(&str, &str),
+    ) -> Result<(), Fault> {
+        let values: Vec<_> = parameters.iter().copied().map(Some).collect();
+        for row in self.rows(sql, &values)? {
+            let text = |column: usize| row.try_get(column).map_err(|it| self.dialler.explain(&it));
+            visit(text(0)?, text(1)?);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Link {
+    /// A runtime that is simply dropped blocks, which an async caller may not.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl From<Failed> for Fault {
+    fn from(Failed(error, is_conflict): Failed) -> Self {
+        Self {
+            is_conflict,
+            ..error.into()
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Signals between members, over `NOTIFY`. They are hints: whoever may have missed one
+//! is told so, and looks at everything again.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+use uuid::Uuid;
+
+use super::dial::Dialler;
+use crate::{
+    ledger::News,
+    model::{OperationKey, Signal},
+};
+
+pub const CHANNEL: &str = "diskward";
+/// PostgreSQL's limit is 8000.
+const MAX_PAYLOAD: usize = 7900;
+
+/// Each payload is the sender and then a line for each signal. No name holds a space.
+pub fn encode(sender: Uuid, signals: &[Signal]) -> Vec<String> {
+    let line = |signal: &Signal| {
+        Some(match signal {
+            Signal::Intent(id) => format!("intent {id}"),
+            Signal::Offered(plugin, id) => format!("offered {plugin} {id}"),
+            Signal::Operation(key) => format!("operation {}", key.key()),
+            Signal::Ended(operation) => format!("operation {}", operation.key.key()),
+            Signal::Framework(name) => format!("framework {name}"),
+            Signal::Plugin(name) => format!("plugin {name}"),
+            Signal::Members => "members".to_owned(),
+            Signal::TakenOver(..) => return None,
+        })
+    };
+    let mut payloads = Vec::<String>::new();
+    for line in signals.iter().filter_map(line).collect::<BTreeSet<_>>() {
+        match payloads.last_mut() {
+            Some(last) if last.len() + line.len() < MAX_PAYLOAD => last.extend(["\n", &line]),
+            _ => payloads.push(format!("{sender}\n{line}")),
+        }
+    }
+    payloads
+}
+
+/// `None` for what this version does not know.
+fn decode(line: &str) -> Option<Signal> {
+    Some(match line.split(' ').collect::<Vec<_>>()[..] {
+        ["intent", id] => Signal::Intent(id.parse().ok()?),
+        ["offered", plugin, id] => Signal::Offered(plugin.parse().ok()?, id.parse().ok()?),
+        ["operation", key] => {
+            let (framework, id) = key.split_once('/')?;
+            let (framework, id) = (framework.parse().ok(), id.parse().ok()?);
+            Signal::Operation(OperationKey { framework, id })
+        }
+        ["framework", name] => Signal::Framework(name.parse().ok()?),
+        ["plugin", name] => Signal::Plugin(name.parse().ok()?),
+        ["members"] => Signal::Members,
+        _ => return None,
+    })
+}
+
+/// Runs for as long as anybody takes the news. The writers report an outage, so this does not.
+pub async fn listen(dialler: Arc<Dialler>, news: mpsc::UnboundedSender<News>) {
+    let relay_always = async {
+        loop {
+            relay(&dialler, &news).await;
+            sleep(dialler.lease / 10).await;
+        }
+    };
+    tokio::select! { () = relay_always => {}, () = news.closed() => {} }
+}
+
+/// Returns when the connection fails.
+async fn relay(dialler: &Dialler, news: &mpsc::UnboundedSender<News>) -> Option<()> {
+    let (client, mut notifications) = dialler.dial(dialler.patience()).await.ok()?;
+    let ask = async |sql: &str| {
+        let answer = timeout(dialler.patience(), client.batch_execute(sql)).await;
+        answer.ok()?.ok()
+    };
+    ask(&format!("LISTEN {CHANNEL}")).await?;
+    news.send(News::Missed).ok()?;
+    let me = dialler.sender.to_string();
+    loop {
+        // A link that is cut is as quiet as a cluster that is idle.
+        let Ok(notification) = timeout(dialler.lease, notifications.recv()).await else {
+            ask("SELECT 1").await?;
+            continue;
+        };
+        let notification = notification?;
+        let mut lines = notification.payload().lines();
+        if lines.next() != Some(&me) {
+            news.send(News::Theirs(lines.filter_map(decode).collect()))
+                .ok()?;
+        }
+    }
+}
