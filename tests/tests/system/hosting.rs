@@ -199,6 +199,19 @@ fn another_driver_on_our_socket_is_not_used() {
 }
 
 #[test]
+fn a_renamed_driver_is_used_once_the_configuration_names_it() {
+    let (mut plugin, mut sidecar) = started();
+    sidecar.create("data");
+    plugin.flags("--driver-name new.example").restart();
+    wait_down(&sidecar, "new.example");
+    sidecar
+        .configure("plugins.fake.driver = 'new.example'")
+        .signal(Signal::HUP);
+    sidecar.run("disk destroy data").ok();
+    assert!(plugin.volumes().is_empty());
+}
+
+#[test]
 fn capabilities_are_read_again_on_reconnecting() {
     let (mut plugin, sidecar) = started();
     assert_eq!(
