@@ -73,7 +73,7 @@ fn every_key_is_read() {
             dir: "/etc/dw".into(),
         }),
         driver: Some("lvm.csi.example".into()),
-        scope: Scope::Shared,
+        scope: plugins::Scope::Shared,
         rpc_timeout: Duration::from_secs(30),
         rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
         max_in_flight: 1,
