@@ -10,6 +10,7 @@ pub mod cli;
 
 mod api;
 mod engine;
+mod mesos;
 mod plugin;
 mod serve;
 mod sync;

@@ -267,7 +267,7 @@ impl Diskward for Service {
         self.answer("ListPools", request, async |engine, _| {
             Ok(proto::ListPoolsResponse {
                 pools: engine
-                    .pools()
+                    .pools(None)
                     .await
                     .into_iter()
                     .map(replies::pool)

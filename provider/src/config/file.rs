@@ -104,7 +104,11 @@ impl Document {
         Value::new(self, String::new(), None, DeValue::Table(root.into_inner())).table(keys)
     }
 
-    pub(super) fn text(&self) -> &str {
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn text(&self) -> &str {
         &self.text
     }
 

@@ -2,7 +2,9 @@
 
 mod cluster;
 pub mod file;
+pub mod mesos;
 mod plugins;
+mod profile_matrix;
 mod profiles;
 pub mod secrets;
 #[cfg(test)]
@@ -38,6 +40,7 @@ const KEYS: &[&str] = &[
     "cluster",
     "plugins",
     "profiles",
+    "mesos",
 ];
 
 /// A checked configuration. Every path in it is absolute.
@@ -52,9 +55,10 @@ pub struct Config {
     pub plugins: BTreeMap<PluginName, PluginConfig>,
     /// Has the same plugins as `plugins`.
     pub catalog: Catalog,
+    pub mesos: Option<mesos::Mesos>,
 }
 
-/// Reads and checks a configuration file. It touches no other file.
+/// Reads and checks a configuration file. The only other file that it reads is a profile mapping.
 pub fn load(path: &Path) -> Result<Config, Error> {
     Config::parse(&Document::read(path)?)
 }
@@ -92,7 +96,12 @@ impl Config {
 
     /// The first setting that differs in `new` and that a running sidecar cannot change.
     pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
+        let same_providers = match (&self.mesos, &new.mesos) {
+            (Some(old), Some(new)) => old.can_become(new),
+            (old, new) => old == new,
+        };
         let changes = [
+            ("the Mesos agent or a provider's identity", !same_providers),
             ("state_dir", self.state_dir != new.state_dir),
             ("socket", self.socket != new.socket),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
@@ -117,6 +126,7 @@ impl Config {
             metrics_listen: None,
             cluster: None,
             plugins: BTreeMap::new(),
+            mesos: None,
         }
     }
 
@@ -166,6 +176,7 @@ impl Config {
             let profile = profiles::read(&value, &config)?;
             config.catalog.profiles.insert(name, profile);
         }
+        config.mesos = root.get("mesos", |value| mesos::read(value, &mut config))?;
         Ok(config)
     }
 }

@@ -223,7 +223,16 @@ fn the_dev_plugin_listens_beside_the_api_however_deep_the_state_is() {
 fn the_manual_has_every_key_and_its_examples_load() {
     let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
     let manual = std::fs::read_to_string(manual).unwrap();
-    for key in [KEYS, cluster::KEYS, plugins::KEYS, profiles::KEYS].concat() {
+    for key in [
+        KEYS,
+        cluster::KEYS,
+        plugins::KEYS,
+        profiles::KEYS,
+        mesos::KEYS,
+        mesos::PROVIDER_KEYS,
+    ]
+    .concat()
+    {
         assert!(
             manual.contains(&format!("`{key}`")) || manual.contains(&format!("[{key}")),
             "{key}"
@@ -236,5 +245,32 @@ fn the_manual_has_every_key_and_its_examples_load() {
     assert!(!examples.is_empty());
     for example in examples {
         parse(example).unwrap();
+    }
+}
+
+#[test]
+fn what_mesos_would_discard_or_never_hear_is_refused() {
+    let agent = "agent = 'localhost:5051'\n";
+    assert!(parse(&format!("{PLUGIN}[mesos]\n{agent}")).is_ok());
+    for (lines, cause) in [
+        (String::new(), "add agent"),
+        ("agent = 'zk://a:2181'".into(), "give a URL"),
+        ("agent = 'http://a:70000'".into(), "give a URL"),
+        ("agent = 'http://me:pw@a'".into(), "credentials_file"),
+        (format!("{agent}ca_file = 'ca.pem'"), "https"),
+        (format!("{agent}providers.zfs.name = 'a'"), "no such plugin"),
+        (
+            format!("{agent}default_reservations.role = '*'"),
+            "this role",
+        ),
+        (
+            format!("{agent}default_reservations = [{{role = 'a'}}, {{role = 'b'}}]"),
+            "below",
+        ),
+    ] {
+        let message = parse(&format!("{PLUGIN}[mesos]\n{lines}"))
+            .unwrap_err()
+            .to_string();
+        assert!(message.contains(cause), "{message}");
     }
 }

@@ -216,10 +216,10 @@ impl<'a> Value<'a> {
         duration(&text).map_err(|why| self.error(format!("the duration {text:?} {why}")))
     }
 
-    /// A list of strings. One string stands for a list of one.
-    pub fn strings(&self) -> Result<Vec<String>, Error> {
+    /// The items of a list. One value stands for a list of one.
+    pub fn items(&self) -> Vec<Self> {
         let Some(items) = self.value.as_array() else {
-            return Ok(vec![self.string()?]);
+            return vec![self.clone()];
         };
         let item = |item: &toml::Spanned<DeValue<'a>>| {
             Self::new(
@@ -228,9 +228,12 @@ impl<'a> Value<'a> {
                 Some(item.span()),
                 item.get_ref().clone(),
             )
-            .string()
         };
         items.iter().map(item).collect()
+    }
+
+    pub fn strings(&self) -> Result<Vec<String>, Error> {
+        self.items().iter().map(Self::string).collect()
     }
 
     pub fn map(&self) -> Result<Map, Error> {

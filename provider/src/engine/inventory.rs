@@ -161,10 +161,14 @@ impl Engine {
         })
     }
 
-    pub async fn pools(&self) -> Vec<Pool> {
+    /// Of one plugin, or of all.
+    pub async fn pools(&self, only: Option<&PluginName>) -> Vec<Pool> {
         let setup = self.setup();
         let mut asking = JoinSet::new();
         for (name, hosted) in &setup.plugins {
+            if only.is_some_and(|only| only != name) {
+                continue;
+            }
             let profiles = setup
                 .config
                 .catalog

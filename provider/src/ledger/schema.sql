@@ -40,3 +40,6 @@ CREATE TABLE members (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 -- These two have rows only in a cluster.
 CREATE TABLE leases (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 CREATE TABLE formats (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
+
+-- What each member's Mesos resource providers have told their agent.
+CREATE TABLE mesos (key TEXT NOT NULL UNIQUE, body TEXT NOT NULL);

@@ -10,6 +10,7 @@ mod finding;
 mod framework;
 mod intent;
 mod member;
+mod mesos;
 mod method;
 mod names;
 mod operation;
@@ -22,7 +23,7 @@ mod time;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, driver::*, error::*, finding::*, framework::*,
-    intent::*, member::*, method::*, names::*, operation::*, publication::*, records::*,
+    intent::*, member::*, mesos::*, method::*, names::*, operation::*, publication::*, records::*,
     request::*, size::*, text::*, time::*,
 };
 

@@ -3,8 +3,8 @@
 use super::lookup;
 use crate::model::{
     Alias, Asset, Catalog, Claim, Driver, Finding, Framework, Intent, KEY, Member, MemberName,
-    MemberState, Operation, Pause, Publication, Read, Reason, Record, Result, Signal, Site, Update,
-    Work, Write, refuse,
+    MemberState, MesosRecord, Operation, Pause, Publication, Read, Reason, Record, Result, Signal,
+    Site, Update, Work, Write, refuse,
 };
 
 /// Copies every record, or refuses. Returns how many, or `None` if an earlier run copied them.
@@ -52,6 +52,7 @@ pub fn import(
     })?;
     count += copy(from, to, |it: &mut Claim| place(&mut it.object.site))?;
     count += copy(from, to, |it: &mut Publication| rename(&mut it.node))?;
+    count += copy(from, to, |it: &mut MesosRecord| rename(&mut it.member))?;
     count += copy(from, to, |_: &mut Alias| ())?;
     count += copy(from, to, |_: &mut Framework| ())?;
     count += copy(from, to, |_: &mut Update| ())?;

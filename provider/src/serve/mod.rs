@@ -22,6 +22,7 @@ use crate::{
     config::{self, Config},
     engine::Engine,
     ledger::{postgres, sqlite::OpenError},
+    mesos,
     metrics::Metrics,
     model,
 };
@@ -99,6 +100,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
         () = signals.stop.recv() => return Ok(()),
     };
     gate.open(engine.clone());
+    let mesos = tokio::spawn(mesos::serve(gate.clone(), engine.clone()));
     let socket = engine.config().socket.clone();
     tracing::info!(socket = %socket.display(), ledger = %engine.ledger_location(), "diskward {} is ready", env!("CARGO_PKG_VERSION"));
 
@@ -118,6 +120,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
     tracing::info!("shutting down");
     systemd::stopping();
     gate.begin_closing();
+    let _ = mesos.await;
     engine.stop().await;
     gate.close();
     let _ = tokio::time::timeout(DRAIN, async {

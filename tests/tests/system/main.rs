@@ -10,6 +10,7 @@ mod doubt;
 mod findings;
 mod hosting;
 mod install;
+mod mesos;
 mod observing;
 mod reconcile;
 mod recovery;

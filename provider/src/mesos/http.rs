@@ -1,0 +1,170 @@
+//! HTTP to the agent. Each request has a connection of its own, so none meets a stale one.
+
+use std::{fmt::Display, path::Path, sync::Arc};
+
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use http_body_util::Full;
+use hyper::{
+    Request, Response, Uri,
+    body::{Bytes, Incoming},
+    client::conn::http1,
+    header,
+};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+use tokio_rustls::{
+    TlsConnector,
+    rustls::{
+        ClientConfig, RootCertStore,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    },
+};
+
+use crate::config::{file::Document, mesos::Agent};
+
+pub const STREAM_ID: &str = "mesos-stream-id";
+const DEFAULT_PORT: u16 = 5051;
+/// Where Debian, Red Hat and SUSE keep the system's authorities.
+const SYSTEM_AUTHORITIES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
+
+pub struct Http {
+    url: Uri,
+    authorization: Option<String>,
+    tls: Option<TlsConnector>,
+}
+
+impl Http {
+    /// Reads the credentials and certificates.
+    pub fn new(agent: &Agent) -> Result<Self, String> {
+        let secure = agent.url.scheme_str() == Some("https");
+        Ok(Self {
+            url: agent.url.clone(),
+            authorization: (agent.credentials_file.as_deref().map(authorization)).transpose()?,
+            tls: secure.then(|| tls(agent)).transpose()?,
+        })
+    }
+
+    /// Dropping the response closes its connection.
+    pub async fn post(
+        &self,
+        path: &str,
+        stream_id: Option<&str>,
+        body: &impl Serialize,
+    ) -> Result<Response<Incoming>, String> {
+        let host = self.url.host().unwrap_or_default();
+        let port = self.url.port_u16().unwrap_or(DEFAULT_PORT);
+        let failed = |error: &dyn Display| format!("cannot reach {host}:{port}: {error}");
+
+        let mut request = Request::post(format!("{}{path}", self.url.path().trim_end_matches('/')))
+            .header(header::HOST, format!("{host}:{port}"))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::ACCEPT, "application/json");
+        if let Some(authorization) = &self.authorization {
+            request = request.header(header::AUTHORIZATION, authorization);
+        }
+        if let Some(stream_id) = stream_id {
+            request = request.header(STREAM_ID, stream_id);
+        }
+        let body = serde_json::to_vec(body).map_err(|error| failed(&error))?;
+        let request = (request.body(Full::from(body))).map_err(|error| failed(&error))?;
+
+        let name = host.trim_matches(['[', ']']);
+        let socket = (TcpStream::connect((name, port)).await)
+            .map_err(|error| failed(&format!("{error}; check that the agent is running")))?;
+        let _ = socket.set_nodelay(true);
+        let response = match &self.tls {
+            None => exchange(socket, request).await,
+            Some(tls) => {
+                let name = ServerName::try_from(name.to_owned()).map_err(|error| failed(&error))?;
+                let socket = tls.connect(name, socket).await.map_err(|error| {
+                    failed(&format!("TLS: {error}; check ca_file and the host's name"))
+                })?;
+                exchange(socket, request).await
+            }
+        };
+        response.map_err(|error| {
+            failed(&format!(
+                "{error}; the agent has stopped, or expects other TLS settings"
+            ))
+        })
+    }
+}
+
+async fn exchange(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<Full<Bytes>>,
+) -> hyper::Result<Response<Incoming>> {
+    let mut builder = http1::Builder::new();
+    let handshake = builder
+        .title_case_headers(true)
+        .handshake(TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await?;
+    tokio::spawn(connection);
+    sender.send_request(request).await
+}
+
+/// Takes the two forms of Mesos's own `--credential` file.
+fn authorization(path: &Path) -> Result<String, String> {
+    let file = Document::read(path).map_err(|error| error.to_string())?;
+    let json = serde_json::from_str::<Value>(file.text());
+    let pair = match (&json, &*file.text().split_whitespace().collect::<Vec<_>>()) {
+        (Ok(json), _) => json["principal"].as_str().zip(json["secret"].as_str()),
+        (Err(_), [principal, secret]) if !principal.starts_with('{') => Some((*principal, *secret)),
+        (Err(_), _) => None,
+    };
+    let (principal, secret) = pair.ok_or_else(|| {
+        let form = r#"{"principal": "NAME", "secret": "SECRET"}"#;
+        format!("{} holds no credential; write {form}", path.display())
+    })?;
+    let encoded = BASE64_STANDARD.encode(format!("{principal}:{secret}"));
+    Ok(format!("Basic {encoded}"))
+}
+
+fn tls(agent: &Agent) -> Result<TlsConnector, String> {
+    let system = || {
+        SYSTEM_AUTHORITIES
+            .map(Path::new)
+            .into_iter()
+            .find(|it| it.exists())
+    };
+    let ca_file = (agent.ca_file.as_deref().or_else(system))
+        .ok_or("this system has no certificate authorities; set ca_file")?;
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(ca_file)?);
+    #[allow(deprecated, reason = "it lacks only post-quantum exchanges")]
+    let provider = Arc::new(ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?
+        .with_root_certificates(roots);
+    let config = match &agent.identity {
+        None => builder.with_no_client_auth(),
+        Some((cert, key)) => {
+            let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| not_pem(key, error))?;
+            (builder.with_client_auth_cert(certificates(cert)?, secret))
+                .map_err(|error| format!("cannot use cert_file with key_file: {error}"))?
+        }
+    };
+    Ok(Arc::new(config).into())
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        Ok(all) if all.is_empty() => Err(not_pem(path, "it has no certificate")),
+        read => read.map_err(|error| not_pem(path, error)),
+    }
+}
+
+fn not_pem(path: &Path, error: impl Display) -> String {
+    format!("cannot read {}: {error}; give a PEM file", path.display())
+}

@@ -1,0 +1,127 @@
+//! The books in the ledger. Only what has changed is written.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use serde::{Serialize, de::DeserializeOwned};
+use uuid::Uuid;
+
+use super::books::Books;
+use crate::{
+    model::{
+        Error, Framework, FrameworkName, KEY, Leader, MemberName, MesosRecord, PluginName, Read,
+        Result, Text, Update, Write,
+    },
+    rules::{Env, frameworks, members},
+};
+
+const ACCOUNT: &str = "account";
+const DISKS: &str = "disk";
+const OPERATIONS: &str = "operation";
+
+/// Whose books.
+#[derive(Clone)]
+pub struct Owner {
+    pub member: MemberName,
+    pub plugin: PluginName,
+}
+
+impl Owner {
+    fn key(&self, name: &str) -> String {
+        MesosRecord::key_of(&self.member, &self.plugin, name)
+    }
+
+    /// The random end keeps it apart from any other framework, and from the providers
+    /// of other sidecars that are later imported into one cluster.
+    fn new_framework(&self) -> Result<FrameworkName> {
+        let (member, plugin, end) = (&self.member, &self.plugin, Uuid::new_v4().as_fields().0);
+        Ok(format!("mesos.{member:.50}.{plugin:.50}.{end:08x}").parse()?)
+    }
+
+    fn read<K: Ord + DeserializeOwned, V: DeserializeOwned>(
+        &self,
+        tx: &impl Read,
+        section: &str,
+    ) -> Result<BTreeMap<K, V>> {
+        let records = tx.all::<MesosRecord>(KEY, &self.key(&format!("{section}/")))?;
+        let pair = |record: MesosRecord| serde_json::from_value(record.body).map_err(damaged);
+        records.into_iter().map(pair).collect()
+    }
+
+    fn write<K: Ord + Display + Serialize, V: PartialEq + Serialize>(
+        &self,
+        tx: &mut impl Write,
+        section: &str,
+        old: &BTreeMap<K, V>,
+        new: &BTreeMap<K, V>,
+    ) -> Result<()> {
+        // A volume id may be too long for a key.
+        let digest = |id: &K| Uuid::new_v5(&Uuid::nil(), id.to_string().as_bytes());
+        let name = |id| format!("{section}/{}", digest(id));
+        for id in old.keys().filter(|id| !new.contains_key(id)) {
+            tx.delete::<MesosRecord>(&self.key(&name(id)))?;
+        }
+        for pair @ (id, _) in new.iter().filter(|(id, value)| old.get(id) != Some(value)) {
+            tx.put(&MesosRecord {
+                member: self.member.clone(),
+                plugin: self.plugin.clone(),
+                name: name(id),
+                body: serde_json::to_value(pair).map_err(damaged)?,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn damaged(error: serde_json::Error) -> Error {
+    Error::Store(Text::new(format!(
+        "a record of table mesos is damaged: {error}"
+    )))
+}
+
+pub fn load(tx: &impl Read, owner: &Owner) -> Result<Books> {
+    let Some((_, account)) = owner.read::<FrameworkName, _>(tx, ACCOUNT)?.pop_first() else {
+        return Ok(Books::new(owner.new_framework()?));
+    };
+    Ok(Books {
+        account,
+        disks: owner.read(tx, DISKS)?,
+        operations: owner.read(tx, OPERATIONS)?,
+    })
+}
+
+/// May be repeated. The engine's updates are acknowledged in the transaction that records
+/// what they say, so its operations are there to be joined for as long as ours are pending.
+pub fn save(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    owner: &Owner,
+    old: &Books,
+    new: &Books,
+) -> Result<()> {
+    members::check(tx, env)?;
+    let framework = &new.account.framework;
+    let account = [(framework.clone(), new.account.clone())].into();
+    owner.write(tx, ACCOUNT, &BTreeMap::new(), &account)?;
+    owner.write(tx, DISKS, &old.disks, &new.disks)?;
+    owner.write(tx, OPERATIONS, &old.operations, &new.operations)?;
+
+    let pending = new.operations.iter().filter(|(_, it)| it.ending.is_none());
+    let pending: Vec<_> = pending.map(|(uuid, _)| uuid.to_string()).collect();
+    let leader = leader(tx, framework)?;
+    for update in tx.all::<Update>(Update::BY_QUEUE, &format!("{framework}/"))? {
+        let id = update.operation.as_str();
+        if !pending.iter().any(|uuid| id.starts_with(uuid)) {
+            frameworks::acknowledge(tx, env, &leader, update.id)?;
+        }
+    }
+    Ok(())
+}
+
+/// A provider has no rival to fence off, so whichever epoch is on record is its own.
+pub fn leader(tx: &impl Read, framework: &FrameworkName) -> Result<Leader> {
+    let known = tx.get::<Framework>(framework.as_str())?;
+    Ok(Leader {
+        framework: framework.clone(),
+        epoch: known.map_or(1, |known| known.epoch),
+    })
+}
