@@ -248,7 +248,12 @@ pub fn report(context: &Context, operation: &Operation) -> Outcome {
         }
     };
     match exit {
-        Exit::Done => {}
+        Exit::Done => {
+            // Standard output has only the path.
+            if let (Some(_), Some(message)) = (&operation.path, &operation.message) {
+                output::note(format!("warning: {}", Text::new(message)));
+            }
+        }
         Exit::Unsettled => output::note(summary(operation)),
         _ => output::note(format!("error: {}", summary(operation))),
     }

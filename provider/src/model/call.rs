@@ -80,6 +80,8 @@ pub enum Call {
         staging: Option<PathBuf>,
         target: PathBuf,
         read_only: bool,
+        /// The staging is an earlier publish's, and may have been lost since.
+        staged_earlier: bool,
     },
     Unpublish {
         id: BackendId,

@@ -100,6 +100,10 @@ impl Publication {
         }
     }
 
+    pub fn is_read_only(&self, slot: Slot) -> bool {
+        (self.targets.get(&slot)).is_none_or(|target| target.read_only)
+    }
+
     /// The holds that are not being released.
     pub fn active(&self) -> impl Iterator<Item = (&HolderName, &Hold)> {
         self.holds.iter().filter(|(_, hold)| hold.count > 0)

@@ -77,16 +77,8 @@ impl Plugin {
                 publish_context,
                 staging,
             } => {
-                let request = csi::NodeStageVolumeRequest {
-                    volume_id: volume.id.as_str().into(),
-                    publish_context: publish_context.clone(),
-                    staging_target_path: convert::path(staging)?,
-                    volume_capability: Some(self.capability(&volume.access)),
-                    secrets: secrets.await?,
-                    volume_context: volume.context.clone(),
-                };
-                paths::prepare(staging).await?;
-                self.send(node, request).await.map(|_| DONE)
+                self.stage(&session, volume, publish_context, staging, secrets.await?)
+                    .await
             }
             Call::Publish {
                 volume,
@@ -94,7 +86,16 @@ impl Plugin {
                 staging,
                 target,
                 read_only,
+                staged_earlier,
             } => {
+                let secrets = secrets.await?;
+                // Drivers bind whatever is at the staging path, even a bare directory of the host.
+                if let Some(staging) = staging.as_ref().filter(|_| *staged_earlier)
+                    && !paths::any_stands([staging, target]).await?
+                {
+                    self.stage(&session, volume, publish_context, staging, secrets.clone())
+                        .await?;
+                }
                 let request = csi::NodePublishVolumeRequest {
                     volume_id: volume.id.as_str().into(),
                     publish_context: publish_context.clone(),
@@ -102,15 +103,13 @@ impl Plugin {
                     target_path: convert::path(target)?,
                     volume_capability: Some(self.capability(&volume.access)),
                     readonly: *read_only,
-                    secrets: secrets.await?,
+                    secrets,
                     volume_context: volume.context.clone(),
                 };
-                if let Some(parent) = target.parent() {
-                    paths::prepare(parent).await?;
-                }
-                self.send(node, request).await?;
+                let parent = target.parent().unwrap_or(target);
+                paths::with_directory(parent, self.send(node, request)).await?;
                 if self.config().verify_mounts {
-                    paths::verify(target).await?;
+                    return paths::verify(target, *read_only).await;
                 }
                 Ok(DONE)
             }
@@ -119,6 +118,8 @@ impl Plugin {
                     volume_id: id.as_str().into(),
                     target_path: convert::path(target)?,
                 };
+                // Not sent, but an error may repeat those of the publish, from before a restart.
+                let _ = secrets.await;
                 self.send(node, request).await?;
                 paths::tidy(target).await
             }
@@ -127,6 +128,7 @@ impl Plugin {
                     volume_id: id.as_str().into(),
                     staging_target_path: convert::path(staging)?,
                 };
+                let _ = secrets.await;
                 self.send(node, request).await?;
                 paths::tidy(staging).await
             }
@@ -171,6 +173,26 @@ impl Plugin {
                 self.send(controller, request).await.map(|_| DONE)
             }
         }
+    }
+
+    async fn stage(
+        &self,
+        session: &Session,
+        volume: &Volume,
+        publish_context: &Map,
+        staging: &Path,
+        secrets: Map,
+    ) -> Outcome {
+        let request = csi::NodeStageVolumeRequest {
+            volume_id: volume.id.as_str().into(),
+            publish_context: publish_context.clone(),
+            staging_target_path: convert::path(staging)?,
+            volume_capability: Some(self.capability(&volume.access)),
+            secrets,
+            volume_context: volume.context.clone(),
+        };
+        paths::with_directory(staging, self.send(session.node(), request)).await?;
+        Ok(DONE)
     }
 
     async fn create(&self, session: &Session, order: &Order, secrets: Map) -> Outcome {

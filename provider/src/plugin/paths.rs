@@ -9,42 +9,90 @@ use std::{
     io::{self, ErrorKind},
     os::unix::{
         ffi::OsStringExt,
-        fs::{DirBuilderExt, FileTypeExt, PermissionsExt},
+        fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
     },
     path::{Path, PathBuf},
     time::Duration,
 };
 
+use rustix::fs::{major, minor};
+
 use super::blocking;
-use crate::model::{Failure, Outcome, Reply, Text};
+use crate::model::{Code, Failure, Outcome, Reply, Text};
 
 const LIMIT: Duration = Duration::from_secs(10);
 /// A workload of another user can reach its own volume, but cannot list the others.
 const MODE: u32 = 0o711;
 
-pub(super) async fn prepare(dir: &Path) -> Result<(), Failure> {
+/// Makes a call that needs `dir`. A refused call is never undone, so what was made for it goes now.
+pub(super) async fn with_directory<T>(
+    dir: &Path,
+    call: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
     let dir = dir.to_owned();
-    let make = move || {
+    let prepare = move || {
         make(&dir)
             .map_err(|error| format!("cannot create {}: {error}; check mount_root", dir.display()))
     };
-    blocking("creating a directory", LIMIT, make)
+    let made = blocking("creating a directory", LIMIT, prepare)
+        .await
+        .map_err(Failure::NotSent)?;
+    let answer = call.await;
+    if let Err(Failure::Plugin(code, _)) = &answer
+        && !matches!(
+            code,
+            Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable | Code::Aborted
+        )
+    {
+        let remove = move || {
+            let mut own = made.iter().rev();
+            own.try_for_each(fs::remove_dir).map_err(|e| e.to_string())
+        };
+        let _ = blocking("removing a directory", LIMIT, remove).await;
+    }
+    answer
+}
+
+/// Whether a volume shows at any of the paths.
+pub(super) async fn any_stands(paths: [&PathBuf; 2]) -> Result<bool, Failure> {
+    let paths = paths.map(PathBuf::clone);
+    let check = move || {
+        paths.iter().try_fold(false, |found, path| {
+            Ok(found || !mounts_under(path)?.is_empty() || is_device_or_link(path))
+        })
+    };
+    blocking("checking the mount", LIMIT, check)
         .await
         .map_err(Failure::NotSent)
 }
 
-/// Keeps us from handing out an empty directory of the host as if it were the volume.
-pub(super) async fn verify(target: &Path) -> Result<(), Failure> {
+/// Keeps us from handing out an empty directory of the host as if it were the volume,
+/// or a writable mount as a read-only one.
+pub(super) async fn verify(target: &Path, read_only: bool) -> Outcome {
     let target = target.to_owned();
     let check = move || {
-        if mounts_under(&target)?.contains(&PathBuf::new()) || is_device_or_link(&target) {
-            return Ok(());
+        let shown = target.display();
+        let mounts = mounts_under(&target)?;
+        let mount = mounts.iter().rfind(|it| it.point.as_os_str().is_empty());
+        if mount.is_none() && !is_device_or_link(&target) {
+            return Err(format!(
+                "nothing is mounted at {shown}; if the plugin runs in a container, give it mount_root at the \
+                 same path with shared mount propagation; if it does not mount, set verify_mounts = false"
+            ));
         }
-        Err(format!(
-            "nothing is mounted at {}; if the plugin runs in a container, give it mount_root at the \
-             same path with shared mount propagation; if it does not mount, set verify_mounts = false",
-            target.display()
-        ))
+        if !read_only {
+            return Ok(Reply::Done(None));
+        }
+        // A read-only mount does not stop writes to a device, and few drivers do more.
+        match (device_is_writable(&target), mount) {
+            (Some(true), _) => Ok(Reply::Done(Some(Text::new(
+                "the plugin left the device writable, although read-only was asked for",
+            )))),
+            (None, Some(mount)) if !mount.read_only => Err(format!(
+                "{shown} is mounted read-write, although read-only was asked for; see the plugin's log"
+            )),
+            _ => Ok(Reply::Done(None)),
+        }
     };
     blocking("checking the mount", LIMIT, check)
         .await
@@ -76,20 +124,34 @@ pub(super) async fn tidy(path: &Path) -> Outcome {
         .map_err(Failure::Unusable)
 }
 
-fn make(dir: &Path) -> io::Result<()> {
+/// Returns the directories that it made, outermost first.
+fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let create = || DirBuilder::new().mode(MODE).create(dir);
-    let created = match (create(), dir.parent()) {
+    let (mut made, created) = match (create(), dir.parent()) {
         (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
-            make(parent).and_then(|()| create())
+            (make(parent)?, create())
         }
-        (created, _) => created,
+        (created, _) => (Vec::new(), created),
     };
     match created {
-        // Whatever the umask.
-        Ok(()) => fs::set_permissions(dir, Permissions::from_mode(MODE)),
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        Err(error) => Err(error),
+        Ok(()) => {
+            // Whatever the umask.
+            fs::set_permissions(dir, Permissions::from_mode(MODE))?;
+            made.push(dir.to_owned());
+        }
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        Err(error) => return Err(error),
     }
+    Ok(made)
+}
+
+/// `None` unless it is a block device.
+fn device_is_writable(path: &Path) -> Option<bool> {
+    let found = fs::metadata(path).ok()?;
+    let (major, minor) = (major(found.rdev()), minor(found.rdev()));
+    found.file_type().is_block_device().then(|| {
+        fs::read(format!("/sys/dev/block/{major}:{minor}/ro")).is_ok_and(|flag| flag == b"0\n")
+    })
 }
 
 fn is_device_or_link(path: &Path) -> bool {
@@ -112,8 +174,14 @@ fn remove_if_empty(path: &Path) -> io::Result<()> {
     }
 }
 
-/// The mount points at or below `path`, relative to it.
-fn mounts_under(path: &Path) -> Result<Vec<PathBuf>, String> {
+#[derive(Debug, PartialEq)]
+struct Mount {
+    point: PathBuf,
+    read_only: bool,
+}
+
+/// The mounts at or below `path`, relative to it, and the topmost last.
+fn mounts_under(path: &Path) -> Result<Vec<Mount>, String> {
     let unknown = |error| format!("cannot tell whether {} is mounted: {error}", path.display());
     // The table has real paths, and mount_root may lead through a link.
     let real = match (path.parent().map(fs::canonicalize), path.file_name()) {
@@ -122,34 +190,42 @@ fn mounts_under(path: &Path) -> Result<Vec<PathBuf>, String> {
         _ => return Ok(Vec::new()),
     };
     let table = fs::read("/proc/self/mountinfo").map_err(unknown)?;
-    let below =
-        mount_points(&table).filter_map(|point| Some(point.strip_prefix(&real).ok()?.to_owned()));
+    let below = mounts(&table).filter_map(|mount| {
+        let point = mount.point.strip_prefix(&real).ok()?.to_owned();
+        Some(Mount { point, ..mount })
+    });
     Ok(below.collect())
 }
 
-/// The fifth field of each line, in which a space, say, is written `\040`.
-fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    let fields = table
-        .split(|b| *b == b'\n')
-        .filter_map(|line| line.split(|b| *b == b' ').nth(4));
-    fields.map(|mut rest| {
-        let mut path = Vec::with_capacity(rest.len());
-        loop {
-            let (byte, tail) = match rest {
-                [
-                    b'\\',
-                    a @ b'0'..=b'3',
-                    b @ b'0'..=b'7',
-                    c @ b'0'..=b'7',
-                    tail @ ..,
-                ] => (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), tail),
-                [byte, tail @ ..] => (*byte, tail),
-                [] => return OsString::from_vec(path).into(),
-            };
-            path.push(byte);
-            rest = tail;
-        }
+/// The fifth field of a line is the mount point, the sixth its options, and the last the file system's.
+fn mounts(table: &[u8]) -> impl Iterator<Item = Mount> {
+    table.split(|b| *b == b'\n').filter_map(|line| {
+        let mut fields = line.split(|b| *b == b' ').skip(4);
+        let point = unescape(fields.next()?);
+        let options = [fields.next()?, fields.last()?];
+        let read_only = options.iter().any(|list| list.starts_with(b"ro"));
+        Some(Mount { point, read_only })
     })
+}
+
+/// In the mount table a space, say, is written `\040`.
+fn unescape(mut rest: &[u8]) -> PathBuf {
+    let mut path = Vec::with_capacity(rest.len());
+    loop {
+        let (byte, tail) = match rest {
+            [
+                b'\\',
+                a @ b'0'..=b'3',
+                b @ b'0'..=b'7',
+                c @ b'0'..=b'7',
+                tail @ ..,
+            ] => (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), tail),
+            [byte, tail @ ..] => (*byte, tail),
+            [] => return OsString::from_vec(path).into(),
+        };
+        path.push(byte);
+        rest = tail;
+    }
 }
 
 #[cfg(test)]
@@ -160,8 +236,11 @@ mod tests {
     fn the_mount_table_is_unescaped() {
         let table = b"36 35 98:0 / /mnt/a\\040b\\134 rw - ext3 /dev/root rw\n";
         assert_eq!(
-            mount_points(table).collect::<Vec<_>>(),
-            [Path::new("/mnt/a b\\")]
+            mounts(table).collect::<Vec<_>>(),
+            [Mount {
+                point: "/mnt/a b\\".into(),
+                read_only: false
+            }]
         );
     }
 
@@ -170,11 +249,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (plain, link) = (dir.path().join("plain"), dir.path().join("link"));
         std::os::unix::fs::symlink(&plain, &link).unwrap();
-        assert!(verify(&link).await.is_err());
-        prepare(&plain).await.unwrap();
-        assert!(matches!(verify(&plain).await, Err(Failure::Unusable(_))));
-        assert_eq!(verify(&link).await, Ok(()));
-        assert_eq!(verify(Path::new("/proc")).await, Ok(()));
+        assert!(verify(&link, false).await.is_err());
+        make(&plain).unwrap();
+        assert!(matches!(verify(&plain, false).await, Err(Failure::Unusable(_))));
+        assert!(verify(&link, false).await.is_ok());
+        assert!(verify(Path::new("/proc"), false).await.is_ok());
+        assert!(verify(Path::new("/proc"), true).await.is_err());
     }
 
     #[tokio::test]
@@ -182,7 +262,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let disk = root.path().join("mounts/disk");
         let (target, file) = (disk.join("target"), disk.join("target/data"));
-        prepare(&target).await.unwrap();
+        make(&target).unwrap();
         assert_eq!(disk.metadata().unwrap().permissions().mode() & 0o777, MODE);
         fs::write(&file, "precious").unwrap();
         assert!(matches!(tidy(&target).await, Ok(Reply::Done(Some(_)))));

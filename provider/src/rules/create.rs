@@ -62,6 +62,7 @@ pub fn disk(
     let asset = Asset {
         size: Some(size),
         labels: request.labels.clone(),
+        node_expansion_due: from.is_some_and(|from| from.node_expansion_due),
         ..record(env, operation, AssetKind::Disk, &request.name, site, spec)
     };
     order(tx, env, operation, asset, parameters, item)
@@ -95,6 +96,7 @@ pub fn snapshot(
     needs::check_map("parameters", &parameters)?;
     let asset = Asset {
         size: disk.size,
+        node_expansion_due: disk.node_expansion_due,
         ..record(
             env,
             operation,
@@ -193,6 +195,14 @@ pub fn resolve<'a>(
                 "{} is in plugin {}, and cannot be copied to {site}",
                 from.at,
                 from.site
+            );
+        }
+        // A driver formats a device on which it finds no file system.
+        if from.spec.access.form == Form::Block && spec.access.form != Form::Block {
+            refuse!(
+                Reason::InvalidArgument,
+                "{} is a block device, and mounting its copy could format it; add --block",
+                from.at
             );
         }
         site = from.site.clone();

@@ -59,6 +59,15 @@ pub fn start(
             dir.display()
         );
     }
+    if disk.spec.access.mode == AccessMode::SingleNodeSingleWriter
+        && let Some((other, _)) = publication.active().find(|(name, _)| *name != holder)
+    {
+        refuse!(
+            Reason::Held,
+            "{at} is {} and is held by {other}; unpublish it first",
+            disk.spec.access.mode
+        );
+    }
     let slot = match publication.holds.get(holder) {
         Some(hold) => hold.slot,
         None if publication.holds.len() >= MAX_HOLDERS => refuse!(
@@ -196,12 +205,15 @@ fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>
 }
 
 pub fn finish_if_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-    let Some((publication, _)) = wanted(tx, &job.intent)? else {
+    let Some((publication, slot)) = wanted(tx, &job.intent)? else {
         return roll_back(tx, env, job, Ending::failed("its hold was released")).map(Some);
     };
     let mount = of(&job.intent)?;
     let up = mount.published && publication.path_for(&mount.holder).is_some();
-    if !up || lookup::asset_of(tx, &job.intent)?.node_expansion_due {
+    // A read-only file system cannot grow, so that waits for a writer.
+    let must_grow =
+        !publication.is_read_only(slot) && lookup::asset_of(tx, &job.intent)?.node_expansion_due;
+    if !up || must_grow {
         return Ok(None);
     }
     job.finish(tx, env).map(Some)
@@ -209,7 +221,7 @@ pub fn finish_if_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result
 
 /// Every publish calls NodePublishVolume itself, so that no path is handed out unchecked.
 pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Option<(Step, Call)>> {
-    let (Some((mut publication, slot)), Some(node)) = (wanted(tx, intent)?, &facts.node) else {
+    let Some((mut publication, slot)) = wanted(tx, intent)? else {
         return Ok(None);
     };
     let disk = lookup::asset_of(tx, intent)?;
@@ -223,7 +235,15 @@ pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Optio
             .node_id
             .clone()
             .filter(|_| publication.attach != Mark::Down);
-        let node_id = earlier.unwrap_or_else(|| node.id.clone());
+        let node_id = match earlier.or_else(|| Some(facts.node.as_ref()?.id.clone())) {
+            Some(id) => id,
+            None if intent.operation.is_none() => return Ok(None),
+            None => refuse!(
+                Reason::Unsupported,
+                "plugin {} gives no id for this node, and attaching needs one; check its options",
+                intent.site
+            ),
+        };
         publication.node_id = Some(node_id.clone());
         tx.put(&publication)?;
         let read_only = volume.access.mode.is_read_only() && facts.has(Capability::PublishReadonly);
@@ -252,10 +272,8 @@ pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Optio
     {
         return Ok(Some(resize::node_call(&publication, slot, volume, size)));
     }
-    let read_only = publication
-        .targets
-        .get(&slot)
-        .is_none_or(|target| target.read_only);
+    let mut targets = publication.targets.values();
+    let staged_earlier = targets.any(|target| target.mark == Mark::Up);
     let (staging, target) = (publication.staged_at(), publication.target_path(slot));
     Ok(Some((
         Step::Publish(slot),
@@ -264,7 +282,8 @@ pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Optio
             publish_context,
             staging,
             target,
-            read_only,
+            read_only: publication.is_read_only(slot),
+            staged_earlier,
         },
     )))
 }

@@ -64,14 +64,11 @@ pub fn modify(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> 
     .into())
 }
 
-/// A target that is mounted on the intent's node, and writable if any is.
+/// A writable target that is mounted on the intent's node.
 fn mounted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
     Ok(mount::publication(tx, intent)?.and_then(|publication| {
-        let up = publication
-            .targets
-            .iter()
-            .filter(|(_, target)| target.mark == Mark::Up);
-        let slot = *up.min_by_key(|(_, target)| target.read_only)?.0;
+        let mut targets = publication.targets.iter();
+        let (&slot, _) = targets.find(|(_, it)| it.mark == Mark::Up && !it.read_only)?;
         Some((publication, slot))
     }))
 }
@@ -87,7 +84,7 @@ pub fn deferred(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Opt
         tx,
         env,
         Ending::finished(
-            "the volume has grown, and the node will follow when the disk is next published",
+            "the volume has grown, and the node will follow when the disk is next published read-write",
         ),
     )?;
     Ok(Some(Then::Close))
@@ -117,7 +114,7 @@ pub fn expand_call(
         Some((publication, slot)) => Ok(node_call(&publication, slot, volume, size)),
         None => refuse!(
             Reason::WrongState,
-            "plugin {} expands only a published disk; publish {} first",
+            "plugin {} expands only a published disk; publish {} read-write first",
             intent.site,
             disk.at
         ),
@@ -174,6 +171,8 @@ pub fn expanded(
         .host
         .facts(&disk.site.plugin)
         .is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
+    // A replay finds the volume grown already, and may then say that the node has nothing to do.
+    let node_too = node_too || job.intent.progress.doubt;
     disk.node_expansion_due =
         step == Step::Expand && node_can && (node_too || disk.node_expansion_due);
     job.next_step();

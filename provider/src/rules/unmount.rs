@@ -60,6 +60,13 @@ pub fn start(
 
     let force = release == Release::Force;
     clear_the_way(tx, env, &publication, holder, force)?;
+    // Leaving a shared path takes no call, so it need not wait for work that may be stuck.
+    let slot = publication.holds.get(holder).map(|hold| hold.slot);
+    if (publication.active()).any(|(_, other)| Some(other.slot) == slot) {
+        publication.holds.remove(holder);
+        tx.put(&publication)?;
+        return Ok(Start::Done(Ending::FINISHED));
+    }
     let mut job = Job::queued(
         tx,
         env,

@@ -65,10 +65,7 @@ fn holds(publication: &Publication) -> impl Iterator<Item = proto::Hold> {
             node: publication.node.to_string(),
             state: state.to_owned(),
             path: path.map(|path| path.display().to_string()),
-            read_only: publication
-                .targets
-                .get(&hold.slot)
-                .is_some_and(|target| target.read_only),
+            read_only: publication.is_read_only(hold.slot),
             count: hold.count,
             since: timestamp(hold.since),
         }
