@@ -128,6 +128,7 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
     };
     Ok(match wire {
         Wire::CreateDisk(r) => Request::CreateDisk(create(r)?),
+        Wire::CreateScratchDisk(r) => Request::CreateScratchDisk(create(r)?),
         Wire::DestroyDisk(r) => Request::DestroyDisk {
             name: r.name.parse()?,
             if_volume_id: BackendId::new(&r.if_volume_id),

@@ -345,6 +345,7 @@ fn describe(disk: &Disk) -> String {
         ("Disk", disk.name.clone()),
         ("State", word(disk.state())),
         ("Protected", flag(disk.protected, "yes")),
+        ("Scratch", flag(disk.scratch, "yes, from a plugin check")),
         ("Size", output::size(disk.size_bytes)),
         ("Usage", describe_usage(&usage)),
         ("Condition", optional(&usage.condition)),

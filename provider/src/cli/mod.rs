@@ -2,6 +2,7 @@
 
 mod apply;
 mod args;
+mod check;
 mod cluster;
 mod config;
 mod context;

@@ -5,7 +5,7 @@ use clap::Subcommand;
 use super::{
     Context, Outcome,
     args::named,
-    example,
+    check, example,
     output::{self, optional},
     status,
     submit::Start,
@@ -17,6 +17,9 @@ pub enum Command {
     /// List the configured plugins
     #[command(after_help = example!("plugin list"))]
     List,
+    /// Take a scratch disk through everything that a plugin advertises
+    #[command(after_help = example!("plugin check lvm", "plugin check lvm --profile fast --size 1GiB"))]
+    Check(check::Args),
     /// Stop calling a plugin; its operations are accepted and wait
     #[command(after_help = example!("plugin pause lvm"))]
     Pause {
@@ -51,6 +54,7 @@ impl Command {
                     ]
                 })
             }
+            Self::Check(args) => args.run(context).await,
             Self::Pause { plugin, start } => {
                 start
                     .run(context, Request::PausePlugin(named(plugin)))

@@ -97,6 +97,9 @@ pub struct Asset {
     pub labels: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub protected: bool,
+    /// Made to test the plugin: each call that succeeds for it is replayed once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scratch: bool,
     /// The volume has grown, and a node has yet to follow.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_expansion_due: bool,

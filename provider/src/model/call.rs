@@ -113,7 +113,8 @@ pub enum Call {
 
 pub type Outcome = Result<Reply, Failure>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Reply {
     /// A volume or snapshot, made or looked up.
     Exists(Description),
@@ -128,7 +129,7 @@ pub enum Reply {
     Done(Option<Text>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
     pub id: BackendId,
     pub size: Option<Size>,

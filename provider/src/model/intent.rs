@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, Map, MemberName, Object,
-    OperationKey, Order, ProfileName, Publication, Record, Site, Size, Stall, Step, Text, Time,
-    is_default,
+    OperationKey, Order, ProfileName, Publication, Record, Reply, Site, Size, Stall, Step, Text,
+    Time, is_default,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +28,9 @@ pub struct Intent {
     pub node: Option<MemberName>,
     /// The only process that may call the plugin for it.
     pub owner: Option<Incarnation>,
+    /// Its asset is a scratch one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scratch: bool,
     pub work: Work,
     #[serde(default)]
     pub progress: Progress,
@@ -124,6 +127,9 @@ pub struct Progress {
     pub patience_from: Option<Time>,
     #[serde(skip_serializing_if = "is_default")]
     pub last_error: Option<Text>,
+    /// A success that waits to be compared with the answer to its replay.
+    #[serde(skip_serializing_if = "is_default")]
+    pub answer: Option<Box<(Step, Reply)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, IntentId, MemberName,
-    OperationId, Record, Request, Site, Text, Time, is_default,
+    OperationId, Record, Request, Site, Step, Text, Time, is_default,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
@@ -86,6 +86,8 @@ pub struct Operation {
     pub message: Option<Text>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<HistoryEntry>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replays: Vec<Replay>,
     /// What it made still exists, as a disk, a snapshot or a leftover.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kept: bool,
@@ -101,6 +103,14 @@ pub struct HistoryEntry {
     pub text: Text,
     #[serde(default, skip_serializing_if = "is_default")]
     pub repeats: u32,
+}
+
+/// How a plugin answered a call that had already succeeded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Replay {
+    pub step: Step,
+    /// `None` if the answer was the same.
+    pub problem: Option<Text>,
 }
 
 impl Operation {
@@ -126,6 +136,7 @@ impl Operation {
             last_error: None,
             message: None,
             history: Vec::new(),
+            replays: Vec::new(),
             kept: false,
             unacknowledged: 0,
             touched_at: now,

@@ -55,6 +55,8 @@ impl Caller {
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Request {
     CreateDisk(CreateDisk),
+    /// See [`super::Asset::scratch`].
+    CreateScratchDisk(CreateDisk),
     DestroyDisk {
         name: AssetName,
         if_volume_id: Option<BackendId>,
@@ -137,6 +139,7 @@ impl Request {
         match self {
             Self::UnpublishDisk { release, .. } => *release == Release::Force,
             Self::CreateDisk(_)
+            | Self::CreateScratchDisk(_)
             | Self::DestroyDisk { .. }
             | Self::PublishDisk(_)
             | Self::ExpandDisk { .. }

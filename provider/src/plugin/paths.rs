@@ -251,7 +251,10 @@ mod tests {
         std::os::unix::fs::symlink(&plain, &link).unwrap();
         assert!(verify(&link, false).await.is_err());
         make(&plain).unwrap();
-        assert!(matches!(verify(&plain, false).await, Err(Failure::Unusable(_))));
+        assert!(matches!(
+            verify(&plain, false).await,
+            Err(Failure::Unusable(_))
+        ));
         assert!(verify(&link, false).await.is_ok());
         assert!(verify(Path::new("/proc"), false).await.is_ok());
         assert!(verify(Path::new("/proc"), true).await.is_err());

@@ -141,7 +141,9 @@ fn start(
         Ok(asset)
     };
     match &submission.request {
-        Request::CreateDisk(request) => create::disk(tx, env, caller, operation, request),
+        Request::CreateDisk(request) | Request::CreateScratchDisk(request) => {
+            create::disk(tx, env, caller, operation, request)
+        }
         Request::CreateSnapshot {
             name,
             disk,

@@ -10,8 +10,8 @@ use super::{
 use crate::model::{
     Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Choice, CreateDisk,
     CsiName, Description, Facts, Form, Item, Map, Object, Operation, Order, Placement, Profile,
-    Read, Reason, Record, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work, Write,
-    refuse,
+    Read, Reason, Record, Request, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work,
+    Write, refuse,
 };
 
 pub fn disk(
@@ -96,6 +96,7 @@ pub fn snapshot(
     needs::check_map("parameters", &parameters)?;
     let asset = Asset {
         size: disk.size,
+        scratch: disk.scratch,
         node_expansion_due: disk.node_expansion_due,
         ..record(
             env,
@@ -241,6 +242,7 @@ pub fn record(
         mutable_parameters: Map::new(),
         labels: Map::new(),
         protected: false,
+        scratch: matches!(operation.request, Some(Request::CreateScratchDisk(_))),
         node_expansion_due: false,
         stall: None,
     };
@@ -334,6 +336,9 @@ pub fn made(
     // The id is saved before anything is said against the volume.
     if asset.backend_id.as_ref() != Some(&made.id) {
         release_id(tx, &asset)?;
+        if let Some(earlier) = asset.backend_id.clone().filter(|_| asset.scratch) {
+            leftover::twin(tx, env, &job.intent, earlier)?;
+        }
         claims::put(
             tx,
             &object,
@@ -363,6 +368,10 @@ pub fn made(
         job.intent.progress.failures = polls;
         return Ok(job.back_off(env));
     }
+    if job.intent.progress.answer.is_some() {
+        tx.put(&asset)?;
+        return Ok(Then::Continue);
+    }
     asset.set_state(AssetState::Ready, env.now);
     asset.size = made.size.or(asset.size);
     asset.context = made.context;
@@ -381,6 +390,7 @@ pub fn ask_again(env: &Env<'_>, job: &mut Job, object: &Object) -> Then {
     job.note(env, format!("{object} is being deleted; asking again"));
     let progress = &mut job.intent.progress;
     progress.doubt = true;
+    progress.answer = None;
     progress.failures = progress.failures.saturating_add(1);
     job.back_off(env)
 }

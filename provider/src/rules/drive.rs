@@ -4,7 +4,7 @@
 use super::{
     Env, adopt, cancel, create, destroy, detach,
     job::{Ending, Job, Then},
-    leftover, lookup, members, mount, needs, resize, unmount,
+    leftover, lookup, members, mount, needs, replay, resize, unmount,
     verdict::{Class, Verdict},
 };
 use crate::model::{
@@ -147,7 +147,7 @@ fn land(
     if let Some(operation) = job.operation() {
         operation.attempts = operation.attempts_with_call(is_retry);
     }
-    let then = match outcome {
+    let then = match replay::compare(tx, env, &mut job, step, outcome)? {
         Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,
         Err(failure) => failed(tx, env, &mut job, step, &failure)?,
     };
@@ -175,6 +175,7 @@ fn succeeded(
             leftover::learned(tx, env, job, made.id)
         }
         (Step::Create(_), Reply::Exists(made)) => create::made(tx, env, job, sent_at, made),
+        _ if job.intent.progress.answer.is_some() => replay::again(tx, job, step),
         (Step::Validate, Reply::Exists(found)) => adopt::confirmed(tx, env, job, found),
         (Step::Delete(_), _) if job.intent.leftover().is_some() => leftover::deleted(tx, env, job),
         (Step::Delete(_), _) => destroy::deleted(tx, env, job),
@@ -211,7 +212,9 @@ fn failed(
     failure: &Failure,
 ) -> Result<Then> {
     let setback = judge(env, job, step, failure);
-    mount::unsettle(tx, job, &setback)?;
+    if setback.class.raises_doubt() {
+        mount::unsettle(tx, job, step)?;
+    }
     match &job.intent.work {
         Work::Settle(_) => leftover::set_back(tx, env, job, &setback),
         Work::Unmount { .. } => unmount::set_back(tx, env, job, &setback),

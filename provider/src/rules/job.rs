@@ -34,6 +34,7 @@ impl Job {
             node: site.member.clone(),
             site,
             owner: None,
+            scratch: false,
             work,
             progress: Progress::default(),
         };
@@ -48,6 +49,7 @@ impl Job {
         let mut job = Self::new(env, asset.site.clone(), work);
         job.intent.asset = Some(asset.at.clone());
         job.intent.profile = asset.spec.profile.clone();
+        job.intent.scratch = asset.scratch;
         job
     }
 

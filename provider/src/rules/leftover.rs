@@ -91,7 +91,10 @@ pub fn close_if_certain(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Re
 
 /// The replay answered with an id.
 pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId) -> Result<Then> {
-    if of(&job.intent)?.found.is_some() {
+    if let Some(found) = &of(&job.intent)?.found {
+        if found.id != id {
+            twin(tx, env, &job.intent, id)?;
+        }
         return Ok(Then::Continue);
     }
     let object = object(&job.intent, id)?;
@@ -102,6 +105,33 @@ pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId)
         }
         Doom::Later => Ok(create::ask_again(env, job, &object)),
         Doom::Never(why) => close(tx, env, job, &format!("nothing was deleted, because {why}")),
+    }
+}
+
+/// A replay of the intent's create made a second volume or snapshot, which nobody wants.
+pub fn twin(tx: &mut impl Write, env: &Env<'_>, of: &Intent, id: BackendId) -> Result<()> {
+    let origin = of.leftover().map(|leftover| &leftover.origin);
+    let (Some(order), Some(origin)) = (of.order(), origin.or(of.operation.as_ref())) else {
+        return Err(lookup::lacks(of, "order"));
+    };
+    let object = Object {
+        site: of.site.clone(),
+        kind: order.kind(),
+        id: id.clone(),
+    };
+    let leftover = Leftover {
+        order: order.clone(),
+        origin: origin.clone(),
+        since: env.now,
+        is_final: false,
+        found: Some(Found { id, at: env.now }),
+    };
+    let mut job = Job::new(env, of.site.clone(), Work::Settle(leftover));
+    job.intent.id = IntentId(env.derive_id(&object.key()));
+    job.intent.profile = of.profile.clone();
+    match claims::doom(tx, &object, job.intent.id)? {
+        Doom::Granted => job.hand_back(tx, Then::Continue),
+        Doom::Later | Doom::Never(_) => Ok(()),
     }
 }
 

@@ -29,6 +29,7 @@ mod mount;
 mod needs;
 pub mod plugins;
 mod repair;
+mod replay;
 mod resize;
 pub mod retention;
 mod ring;

@@ -307,12 +307,10 @@ pub fn raised(tx: &mut impl Write, job: &mut Job, step: Step, reply: Reply) -> R
 }
 
 /// A step that may have taken effect must be redone or undone before anything relies on it.
-pub fn unsettle(tx: &mut impl Write, job: &Job, setback: &Setback) -> Result<()> {
-    let raising = matches!(setback.step, Step::Attach | Step::Stage | Step::Publish(_));
-    if raising
-        && setback.class.raises_doubt()
+pub fn unsettle(tx: &mut impl Write, job: &Job, step: Step) -> Result<()> {
+    if matches!(step, Step::Attach | Step::Stage | Step::Publish(_))
         && let Some(mut publication) = publication(tx, &job.intent)?
-        && let Some(mark @ Mark::Down) = publication.mark_of(setback.step)
+        && let Some(mark @ Mark::Down) = publication.mark_of(step)
     {
         *mark = Mark::Unknown;
         tx.put(&publication)?;

@@ -39,6 +39,7 @@ pub fn disk(DiskView { disk, publications }: DiskView) -> proto::Disk {
         access_mode: disk.spec.access.mode.to_string(),
         fs_type,
         protected: disk.protected,
+        scratch: disk.scratch,
         framework: text(disk.framework()),
         csi_name: text(disk.csi_name.as_ref()),
         from_snapshot: name_if(AssetKind::Snapshot, disk.source.as_ref()),
@@ -102,6 +103,7 @@ pub fn snapshot(snapshot: Asset) -> proto::Snapshot {
         framework: text(snapshot.framework()),
         operation: snapshot.created_by.id.to_string(),
         created_at: timestamp(snapshot.created_at),
+        scratch: snapshot.scratch,
     }
 }
 

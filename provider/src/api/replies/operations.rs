@@ -76,6 +76,12 @@ pub fn summary(
         submitted_at: timestamp(operation.submitted_at),
         ended_at: operation.ended_at.and_then(timestamp),
         history: Vec::new(),
+        replays: (operation.replays.iter())
+            .map(|replay| proto::Replay {
+                method: replay.step.method().to_owned(),
+                problem: text(replay.problem.as_ref()),
+            })
+            .collect(),
     }
 }
 

@@ -1,0 +1,124 @@
+//! Removing scratch disks and snapshots, this check's and an interrupted one's.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Check, SCRATCH,
+    report::{Finding, Verdict},
+    tour,
+};
+use crate::{
+    cli::{Failure, args::named, output::phrase},
+    proto::{DestroyDisk, Disk, ListRequest, Snapshot, submit_request::Request},
+};
+
+/// How long clean-up under way is waited for. A final leftover can take far longer.
+const GRACE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(100);
+
+impl Check {
+    pub(super) async fn remove_earlier(&mut self) -> Result<(), Failure> {
+        if !self.remove(SCRATCH).await?.is_empty() {
+            let finding = Verdict::Ok.because("found what an interrupted check left");
+            self.report.add("earlier check", finding);
+        }
+        Ok(())
+    }
+
+    /// Copies go before their sources, which some drivers cannot delete first.
+    pub(super) async fn remove(
+        &self,
+        prefix: &str,
+    ) -> Result<Vec<(&'static str, Finding)>, Failure> {
+        let (disks, snapshots) = self.scratch(prefix).await?;
+        let is_copy = |disk: &&Disk| disk.from_snapshot.is_some() || disk.from_disk.is_some();
+        let (copies, originals): (Vec<_>, Vec<_>) = disks.iter().partition(is_copy);
+        let destroy = |disk: &Disk| {
+            let request = DestroyDisk {
+                name: disk.name.clone(),
+                ..DestroyDisk::default()
+            };
+            ("destroy", Request::DestroyDisk(request))
+        };
+        let held = disks.iter().filter(|disk| !disk.holders.is_empty());
+        let mut requests: Vec<_> = held
+            .map(|disk| ("unpublish", tour::unpublish(&disk.name)))
+            .collect();
+        requests.extend(copies.into_iter().map(destroy));
+        requests.extend((snapshots.iter()).map(|it| {
+            (
+                "destroy snapshot",
+                Request::DestroySnapshot(named(&it.name)),
+            )
+        }));
+        requests.extend(originals.into_iter().map(destroy));
+
+        let mut findings = Vec::new();
+        for (step, request) in requests {
+            findings.push((step, self.insist(request).await?));
+        }
+        Ok(findings)
+    }
+
+    /// A source is in use until the leftovers that read it have settled.
+    async fn insist(&self, request: Request) -> Result<Finding, Failure> {
+        let until = Instant::now() + GRACE.min(self.patience);
+        loop {
+            match self.operate(request.clone()).await? {
+                Err(refusal) if refusal.code() == "in_use" && Instant::now() < until => {
+                    sleep(POLL).await;
+                }
+                // A destroy that was already under way has ended.
+                Err(refusal) if refusal.code() == "not_found" => return Ok(Verdict::Ok.because("")),
+                Err(refusal) => return Ok(Verdict::Unsettled.because(refusal.to_string())),
+                answer => return Ok(Finding::of(&answer)),
+            }
+        }
+    }
+
+    /// Both the flag and the name must fit: a user may have taken a snapshot of a scratch disk.
+    async fn scratch(&self, prefix: &str) -> Result<(Vec<Disk>, Vec<Snapshot>), Failure> {
+        let filter = ListRequest {
+            plugin: self.plugin.name.clone(),
+            ..ListRequest::default()
+        };
+        let mut disks = self.client.disks(filter.clone()).all().await?;
+        disks.retain(|it| it.scratch && it.name.starts_with(prefix));
+        let mut snapshots = self.client.snapshots(filter).all().await?;
+        snapshots.retain(|it| it.scratch && it.name.starts_with(prefix));
+        Ok((disks, snapshots))
+    }
+
+    pub(super) async fn confirm_clean(&mut self) -> Result<(), Failure> {
+        let until = Instant::now() + GRACE.min(self.patience);
+        let mut leftovers = self.leftovers().await?;
+        while !leftovers.is_empty() && Instant::now() < until {
+            sleep(POLL).await;
+            leftovers = self.leftovers().await?;
+        }
+        let (disks, snapshots) = self.scratch(SCRATCH).await?;
+        let disks = disks.into_iter().map(|it| format!("disk {}", it.name));
+        let snapshots = snapshots.iter().map(|it| format!("snapshot {}", it.name));
+        let left = phrase(disks.chain(snapshots).chain(leftovers), ", ");
+        let finding = match left.is_empty() {
+            true => Verdict::Ok.because("nothing is left on record"),
+            false => Verdict::Unsettled.because(format!(
+                "still on record: {left}; the next check tries again to remove them"
+            )),
+        };
+        self.report.add("clean-up", finding);
+        Ok(())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>, Failure> {
+        let mut leftovers = self.client.leftovers().all().await?;
+        // A second volume from a replay was for no disk.
+        leftovers.retain(|it| {
+            let name = it.disk.as_ref().or(it.snapshot.as_ref());
+            it.plugin == self.plugin.name && name.is_none_or(|name| name.starts_with(SCRATCH))
+        });
+        Ok((leftovers.iter().map(|it| format!("leftover {}", it.id))).collect())
+    }
+}

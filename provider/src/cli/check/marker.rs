@@ -1,0 +1,68 @@
+//! The bytes that a check writes to a scratch disk, and looks for in its copies.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, ErrorKind, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    SCRATCH,
+    report::{Finding, Verdict},
+};
+
+pub struct Marker {
+    /// Different in each run, so that stale data cannot pass.
+    pub text: String,
+    /// It goes at the start of the device, and not into a file.
+    pub block: bool,
+}
+
+impl Marker {
+    pub fn write(&self, path: &Path) -> Finding {
+        match self.put(path) {
+            Ok(()) => Verdict::Ok.because(""),
+            Err(error) => failed("write", &error),
+        }
+    }
+
+    pub fn read(&self, path: &Path) -> Finding {
+        let mut found = vec![0; self.text.len()];
+        match File::open(self.place(path)).and_then(|mut file| file.read_exact(&mut found)) {
+            Ok(()) if found == self.text.as_bytes() => Verdict::Ok.because("data read back"),
+            Ok(()) => Verdict::Broken.because("the data is not what was written"),
+            Err(error) => failed("read", &error),
+        }
+    }
+
+    pub fn read_but_not_write(&self, path: &Path) -> Finding {
+        self.read(path).and(match self.put(path) {
+            Ok(()) => Verdict::Quirk.because("a write succeeded"),
+            Err(_) => Verdict::Ok.because(""),
+        })
+    }
+
+    fn put(&self, path: &Path) -> io::Result<()> {
+        let mut options = OpenOptions::new();
+        options.write(true).create(!self.block).truncate(false);
+        let mut file = options.open(self.place(path))?;
+        file.write_all(self.text.as_bytes())?;
+        file.sync_all()
+    }
+
+    fn place(&self, path: &Path) -> PathBuf {
+        match self.block {
+            true => path.to_owned(),
+            false => path.join(SCRATCH),
+        }
+    }
+}
+
+fn failed(verb: &str, error: &io::Error) -> Finding {
+    match error.kind() {
+        ErrorKind::PermissionDenied => Verdict::Skipped.because(format!(
+            "you may not {verb} the disk; run the check as root to test its data"
+        )),
+        _ => Verdict::Broken.because(format!("cannot {verb} the data: {error}")),
+    }
+}

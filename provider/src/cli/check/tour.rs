@@ -1,0 +1,270 @@
+//! One scratch disk's way through the lifecycle.
+
+use std::path::Path;
+
+use tokio::{task::spawn_blocking, time::timeout};
+use uuid::Uuid;
+
+use super::{
+    Check, SCRATCH, finished,
+    marker::Marker,
+    report::{Finding, Verdict},
+};
+use crate::{
+    cli::{Failure, output::optional},
+    model::Capability,
+    proto::{
+        AssetState, CreateDisk, CreateSnapshot, ExpandDisk, ModifyDisk, OperationState,
+        PublishDisk, UnpublishDisk, create_disk::Source, submit_request::Request,
+    },
+};
+
+struct Tour<'a> {
+    check: &'a mut Check,
+    disk: String,
+    block: bool,
+    /// The marker is on the disk.
+    written: bool,
+}
+
+type Touch = fn(&Marker, &Path) -> Finding;
+
+impl Check {
+    /// Says whether the disk was a block device, as the profile may have made it.
+    pub(super) async fn tour(&mut self, block: bool) -> Result<bool, Failure> {
+        let name = format!("{SCRATCH}-{:08x}", Uuid::now_v7().as_u128() as u32);
+        let create = CreateDisk {
+            name: name.clone(),
+            block,
+            ..self.template.clone()
+        };
+        let answer = self.operate(Request::CreateScratchDisk(create)).await?;
+        let mut finding = Finding::of(&answer);
+        // CSI has no capability for block devices: a driver without them just refuses.
+        let refused = (answer.as_ref())
+            .is_ok_and(|it| it.state() == OperationState::Failed && it.leftover.is_none());
+        if block && refused {
+            finding.result = Verdict::Skipped;
+        }
+        let made = finished(answer).is_some();
+        let block = block || (made && self.client.disk(&name).await?.block);
+        self.report.access = Some(if block { "block" } else { "mount" });
+        self.report.add("create", finding);
+        if made {
+            let tour = Tour {
+                check: self,
+                disk: name.clone(),
+                block,
+                written: false,
+            };
+            tour.run().await?;
+        }
+        for (step, finding) in self.remove(&name).await? {
+            self.report.add(step, finding);
+        }
+        self.report.access = None;
+        Ok(block)
+    }
+}
+
+impl Tour<'_> {
+    async fn run(mut self) -> Result<(), Failure> {
+        let disk = self.disk.clone();
+        let check = &self.check;
+        // Without the controller's part, expanding needs a mount whatever is advertised.
+        let online = check.has(Capability::OnlineExpansion) || !check.has(Capability::ExpandVolume);
+        let (mut finding, path) = self.publish(&disk, false).await?;
+        if let Some(path) = &path {
+            let written = self.touch(path, Marker::write).await;
+            self.written = written.result == Verdict::Ok;
+            finding = finding.and(written);
+        }
+        self.check.report.add("publish", finding);
+        if path.is_some() {
+            self.usage().await?;
+            if online {
+                self.expand("expand online").await?;
+            }
+            self.unpublish(&disk).await?;
+        }
+        if !online {
+            self.expand("expand offline").await?;
+        }
+        self.modify().await?;
+        if path.is_some() {
+            self.visit("publish again", &disk, false).await?;
+            self.visit("read-only", &disk, true).await?;
+        }
+        self.copy().await?;
+        self.list().await
+    }
+
+    fn skips(&mut self, name: &str, capability: Capability) -> bool {
+        let skipped = self.check.lacks(capability);
+        skipped.map(|it| self.check.report.add(name, it)).is_some()
+    }
+
+    async fn publish(
+        &self,
+        disk: &str,
+        read_only: bool,
+    ) -> Result<(Finding, Option<String>), Failure> {
+        if let Some(skipped) = self.check.lacks(Capability::NodeService) {
+            return Ok((skipped, None));
+        }
+        let publish = PublishDisk {
+            name: disk.into(),
+            holder: SCRATCH.into(),
+            read_only,
+        };
+        let answer = self.check.operate(Request::PublishDisk(publish)).await?;
+        let mut finding = Finding::of(&answer);
+        let published = finished(answer).unwrap_or_default();
+        // The disk is usable, but a step failed: growing it on the node.
+        if published.message.is_some() && published.last_error.is_some() {
+            finding = finding.and(Verdict::Broken.because(optional(&published.message)));
+        }
+        Ok((finding, published.path))
+    }
+
+    async fn unpublish(&mut self, disk: &str) -> Result<(), Failure> {
+        let answer = self.check.operate(unpublish(disk)).await?;
+        let mut finding = Finding::of(&answer);
+        if finished(answer).is_some_and(|it| it.message.is_some()) {
+            finding.result = Verdict::Quirk;
+        }
+        self.check.report.add("unpublish", finding);
+        Ok(())
+    }
+
+    /// Publishes a disk, looks for the marker, and unpublishes it.
+    async fn visit(&mut self, name: &str, disk: &str, read_only: bool) -> Result<(), Failure> {
+        let (finding, path) = self.publish(disk, read_only).await?;
+        self.check.report.add(name, finding);
+        let Some(path) = path else { return Ok(()) };
+        let finding = match (self.written, read_only) {
+            (false, _) => Verdict::Ok.because("data not compared, as none was written"),
+            (true, false) => self.touch(&path, Marker::read).await,
+            (true, true) => self.touch(&path, Marker::read_but_not_write).await,
+        };
+        self.check.report.add(name, finding);
+        self.unpublish(disk).await
+    }
+
+    /// On a thread of its own, since a bad mount can hang whoever touches it.
+    async fn touch(&self, path: &str, touch: Touch) -> Finding {
+        if !self.check.is_local {
+            return Verdict::Ok.because("data not written, as the disk is on another machine");
+        }
+        let (text, block, path) = (self.disk.clone(), self.block, path.to_owned());
+        let work = spawn_blocking(move || touch(&Marker { text, block }, Path::new(&path)));
+        match timeout(self.check.patience, work).await {
+            Ok(Ok(finding)) => finding,
+            Ok(Err(_)) | Err(_) => Verdict::Broken.because("the published path does not answer"),
+        }
+    }
+
+    async fn usage(&mut self) -> Result<(), Failure> {
+        if self.skips("usage", Capability::GetVolumeStats) {
+            return Ok(());
+        }
+        let usage = self.check.client.disk(&self.disk).await?.usage;
+        let usage = usage.unwrap_or_default();
+        let verdict = match (usage.total_bytes, &usage.condition) {
+            (Some(_), None) => Verdict::Ok,
+            (Some(_), Some(_)) => Verdict::Quirk,
+            (None, _) => Verdict::Broken,
+        };
+        let finding = verdict.because(optional(&usage.condition));
+        self.check.report.add("usage", finding);
+        Ok(())
+    }
+
+    async fn expand(&mut self, name: &str) -> Result<(), Failure> {
+        let on_node = self.check.has(Capability::NodeExpandVolume);
+        if !on_node && self.skips("expand", Capability::ExpandVolume) {
+            return Ok(());
+        }
+        let size = self.check.client.disk(&self.disk).await?.size_bytes;
+        let expand = ExpandDisk {
+            name: self.disk.clone(),
+            size_bytes: size.saturating_mul(2),
+        };
+        let request = Request::ExpandDisk(expand);
+        self.check.step(name, request).await.map(drop)
+    }
+
+    async fn modify(&mut self) -> Result<(), Failure> {
+        if self.skips("modify", Capability::ModifyVolume) {
+            return Ok(());
+        }
+        if self.check.modification.is_empty() {
+            let skipped = Verdict::Skipped.because("give a parameter with --modify KEY=VALUE");
+            self.check.report.add("modify", skipped);
+            return Ok(());
+        }
+        let request = Request::ModifyDisk(ModifyDisk {
+            name: self.disk.clone(),
+            parameters: self.check.modification.clone(),
+        });
+        self.check.step("modify", request).await.map(drop)
+    }
+
+    async fn copy(&mut self) -> Result<(), Failure> {
+        let mut sources = Vec::new();
+        if !self.skips("snapshot", Capability::CreateDeleteSnapshot) {
+            let request = Request::CreateSnapshot(CreateSnapshot {
+                name: self.disk.clone(),
+                disk: self.disk.clone(),
+                ..CreateSnapshot::default()
+            });
+            let taken = self.check.step("snapshot", request).await?;
+            sources.extend(taken.map(|_| ("restore", Source::FromSnapshot(self.disk.clone()))));
+        }
+        if !self.skips("clone", Capability::CloneVolume) {
+            sources.push(("clone", Source::FromDisk(self.disk.clone())));
+        }
+        for (name, source) in sources {
+            let copy = format!("{}-{name}", self.disk);
+            let request = Request::CreateScratchDisk(CreateDisk {
+                name: copy.clone(),
+                source: Some(source),
+                ..CreateDisk::default()
+            });
+            let made = self.check.step(name, request).await?.is_some();
+            if made && self.written {
+                self.visit(name, &copy, false).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn list(&mut self) -> Result<(), Failure> {
+        if self.skips("list", Capability::ListVolumes) {
+            return Ok(());
+        }
+        let client = &self.check.client;
+        let listing = client.reconcile(Some(&self.check.plugin.name)).await?.pop();
+        let listing = listing.unwrap_or_default();
+        let words = [&listing.listing, &listing.snapshot_listing];
+        let finding = if words.iter().any(|word| *word == "incomplete") {
+            Verdict::Broken.because(optional(&listing.detail))
+        } else if listing.volumes == 0 {
+            Verdict::Broken.because("the listing is empty, although the scratch disk exists")
+        } else if client.disk(&self.disk).await?.state() == AssetState::Missing {
+            Verdict::Broken.because("the plugin denies that the scratch disk exists")
+        } else {
+            Verdict::Ok.because("")
+        };
+        self.check.report.add("list", finding);
+        Ok(())
+    }
+}
+
+pub fn unpublish(disk: &str) -> Request {
+    Request::UnpublishDisk(UnpublishDisk {
+        name: disk.into(),
+        holder: SCRATCH.into(),
+        force: false,
+    })
+}
