@@ -103,7 +103,7 @@ pub(super) async fn verify(target: &Path, read_only: bool) -> Outcome {
 pub(super) async fn tidy(path: &Path) -> Outcome {
     let path = path.to_owned();
     let tidy = move || {
-        if !mounts_under(&path)?.is_empty() {
+        if !mounts_under(&path)?.is_empty() || (path.is_symlink() && path.exists()) {
             return Err(format!(
                 "{} is still mounted; see the plugin's log, or unmount it by hand",
                 path.display()

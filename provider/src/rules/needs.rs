@@ -67,10 +67,10 @@ pub fn check(
             match node {
                 Some(node) if !reaches(&node.topology, &disk.topology) => refuse!(
                     Reason::WrongState,
-                    "{} can be reached from {:?}, but this node is in {:?}",
+                    "{} can be reached from {}, but this node is in {}; publish it on a node there",
                     disk.at,
-                    disk.topology,
-                    node.topology
+                    lookup::listed(disk.topology.iter().map(spelled)),
+                    spelled(&node.topology)
                 ),
                 Some(_) | None => Ok(()),
             }
@@ -125,6 +125,11 @@ fn for_order(order: &Order) -> Vec<Capability> {
         }
     }
     needs
+}
+
+fn spelled(topology: &Map) -> String {
+    let segments: Vec<_> = (topology.iter().map(|(key, value)| format!("{key}={value}"))).collect();
+    segments.join(" ")
 }
 
 /// Whether a node lies within one of a volume's topologies. Keys ignore case.
