@@ -90,6 +90,8 @@ pub enum Call {
     Unstage {
         id: BackendId,
         staging: PathBuf,
+        /// Targets to unpublish once more first.
+        again: Vec<PathBuf>,
     },
     Detach {
         id: BackendId,

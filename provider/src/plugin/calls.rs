@@ -123,7 +123,15 @@ impl Plugin {
                 self.send(node, request).await?;
                 paths::tidy(target).await
             }
-            Call::Unstage { id, staging } => {
+            Call::Unstage { id, staging, again } => {
+                for target in again {
+                    let request = csi::NodeUnpublishVolumeRequest {
+                        volume_id: id.as_str().into(),
+                        target_path: convert::path(target)?,
+                    };
+                    // It has succeeded before, so only the answer to the unstage counts.
+                    let _ = self.send(node, request).await;
+                }
                 let request = csi::NodeUnstageVolumeRequest {
                     volume_id: id.as_str().into(),
                     staging_target_path: convert::path(staging)?,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::model::{
     Asset, BackendId, Call, HolderName, Intent, IntentId, Mark, Mount, OperationState, Publication,
-    Reason, Record, Release, Result, Schedule, Step, Tenure, Text, Work, Write, refuse,
+    Read, Reason, Record, Release, Result, Schedule, Step, Tenure, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -61,8 +61,7 @@ pub fn start(
     let force = release == Release::Force;
     clear_the_way(tx, env, &publication, holder, force)?;
     // Leaving a shared path takes no call, so it need not wait for work that may be stuck.
-    let slot = publication.holds.get(holder).map(|hold| hold.slot);
-    if (publication.active()).any(|(_, other)| Some(other.slot) == slot) {
+    if stays_for_another(tx, &publication, holder)? {
         publication.holds.remove(holder);
         tx.put(&publication)?;
         return Ok(Start::Done(Ending::FINISHED));
@@ -91,6 +90,21 @@ pub fn keep_delete_last(tx: &mut impl Write, teardown: &mut Job) -> Result<()> {
         tx.put(&delete)?;
     }
     Ok(())
+}
+
+/// Whether the holder's path has another holder, whom no failing publish can take away.
+fn stays_for_another(
+    tx: &impl Read,
+    publication: &Publication,
+    holder: &HolderName,
+) -> Result<bool> {
+    let slot = publication.holds.get(holder).map(|hold| hold.slot);
+    let lane = lookup::lane(tx, publication.disk.id)?;
+    let is_tentative = |name: &HolderName| {
+        let mut work = lane.iter().map(|intent| &intent.work);
+        work.any(|it| matches!(it, Work::Mount(mount) if mount.counted && mount.holder == *name))
+    };
+    Ok((publication.active()).any(|(name, hold)| Some(hold.slot) == slot && !is_tentative(name)))
 }
 
 /// Calls off the holder's unfinished publishes, and hurries the teardowns ahead in the lane.
@@ -186,6 +200,12 @@ pub fn undo(intent: &Intent, publication: Publication, step: Step, id: BackendId
         Step::Unstage => Call::Unstage {
             id,
             staging: publication.staging_path(),
+            // Some drivers count the publish after a reboot as a second one, and
+            // refuse to unstage until each has been undone.
+            again: (publication.targets.keys())
+                .filter(|_| intent.progress.failures > 0)
+                .map(|slot| publication.target_path(*slot))
+                .collect(),
         },
         _ => Call::Detach {
             id,
