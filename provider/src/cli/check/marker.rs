@@ -2,7 +2,7 @@
 
 use std::{
     fs::{File, OpenOptions},
-    io::{self, ErrorKind, Read, Write},
+    io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
@@ -10,6 +10,7 @@ use super::{
     SCRATCH,
     report::{Finding, Verdict},
 };
+use crate::cli::output;
 
 pub struct Marker {
     /// Different in each run, so that stale data cannot pass.
@@ -55,6 +56,19 @@ impl Marker {
             true => path.to_owned(),
             false => path.join(SCRATCH),
         }
+    }
+}
+
+/// Some drivers say that they have expanded a device, and leave it as it was.
+pub fn measure(device: &Path, expected: u64) -> Finding {
+    match File::open(device).and_then(|mut device| device.seek(SeekFrom::End(0))) {
+        Ok(real) if real >= expected => Verdict::Ok.because(output::bytes(real)),
+        Ok(real) => Verdict::Broken.because(format!(
+            "the plugin says {}, but the device holds {}",
+            output::bytes(expected),
+            output::bytes(real)
+        )),
+        Err(error) => failed("read", &error),
     }
 }
 

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{
     Check, SCRATCH, finished,
-    marker::Marker,
+    marker::{self, Marker},
     report::{Finding, Verdict},
 };
 use crate::{
@@ -26,8 +26,6 @@ struct Tour<'a> {
     /// The marker is on the disk.
     written: bool,
 }
-
-type Touch = fn(&Marker, &Path) -> Finding;
 
 impl Check {
     /// Says whether the disk was a block device, as the profile may have made it.
@@ -73,14 +71,12 @@ impl Tour<'_> {
         let check = &self.check;
         // Without the controller's part, expanding needs a mount whatever is advertised.
         let online = check.has(Capability::OnlineExpansion) || !check.has(Capability::ExpandVolume);
-        let (mut finding, path) = self.publish(&disk, false).await?;
+        let (finding, path) = self.publish(&disk, false).await?;
+        self.check.report.add("publish", finding);
         if let Some(path) = &path {
             let written = self.touch(path, Marker::write).await;
             self.written = written.result == Verdict::Ok;
-            finding = finding.and(written);
-        }
-        self.check.report.add("publish", finding);
-        if path.is_some() {
+            self.check.report.add("write", written);
             self.usage().await?;
             if online {
                 self.expand("expand online").await?;
@@ -148,13 +144,23 @@ impl Tour<'_> {
             (true, true) => self.touch(&path, Marker::read_but_not_write).await,
         };
         self.check.report.add(name, finding);
+        if self.block && self.written && !read_only && disk == self.disk {
+            let size = self.check.client.disk(disk).await?.size_bytes;
+            let measured = self.touch(&path, move |_, path| marker::measure(path, size));
+            let finding = measured.await;
+            self.check.report.add("device size", finding);
+        }
         self.unpublish(disk).await
     }
 
     /// On a thread of its own, since a bad mount can hang whoever touches it.
-    async fn touch(&self, path: &str, touch: Touch) -> Finding {
+    async fn touch(
+        &self,
+        path: &str,
+        touch: impl FnOnce(&Marker, &Path) -> Finding + Send + 'static,
+    ) -> Finding {
         if !self.check.is_local {
-            return Verdict::Ok.because("data not written, as the disk is on another machine");
+            return Verdict::Skipped.because("data not written, as the disk is on another machine");
         }
         let (text, block, path) = (self.disk.clone(), self.block, path.to_owned());
         let work = spawn_blocking(move || touch(&Marker { text, block }, Path::new(&path)));
