@@ -9,8 +9,10 @@ pub mod proto;
 pub mod cli;
 
 mod api;
+mod docker;
 mod engine;
 mod mesos;
+mod mount_table;
 mod plugin;
 mod serve;
 mod sync;

@@ -1,6 +1,7 @@
 //! The configuration file, and the other files that people write for us.
 
 mod cluster;
+mod docker;
 pub mod file;
 pub mod mesos;
 mod plugins;
@@ -21,6 +22,7 @@ use std::{
 use self::file::{Document, Value};
 pub use self::{
     cluster::{Authority, Cluster, Database, Trust},
+    docker::DockerConfig,
     file::Error,
     plugins::{Command, PluginConfig},
 };
@@ -41,6 +43,7 @@ const KEYS: &[&str] = &[
     "plugins",
     "profiles",
     "mesos",
+    "docker",
 ];
 
 /// A checked configuration. Every path in it is absolute.
@@ -56,6 +59,7 @@ pub struct Config {
     /// Has the same plugins as `plugins`.
     pub catalog: Catalog,
     pub mesos: Option<mesos::Mesos>,
+    pub docker: Option<DockerConfig>,
 }
 
 /// Reads and checks a configuration file. The only other file that it reads is a profile mapping.
@@ -96,12 +100,14 @@ impl Config {
 
     /// The first setting that differs in `new` and that a running sidecar cannot change.
     pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
+        let docker_socket = |config: &Self| config.docker.as_ref().map(|it| it.socket.clone());
         let same_providers = match (&self.mesos, &new.mesos) {
             (Some(old), Some(new)) => old.can_become(new),
             (old, new) => old == new,
         };
         let changes = [
             ("the Mesos agent or a provider's identity", !same_providers),
+            ("docker.socket", docker_socket(self) != docker_socket(new)),
             ("state_dir", self.state_dir != new.state_dir),
             ("socket", self.socket != new.socket),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
@@ -127,6 +133,7 @@ impl Config {
             cluster: None,
             plugins: BTreeMap::new(),
             mesos: None,
+            docker: None,
         }
     }
 
@@ -177,6 +184,7 @@ impl Config {
             config.catalog.profiles.insert(name, profile);
         }
         config.mesos = root.get("mesos", |value| mesos::read(value, &mut config))?;
+        config.docker = root.get("docker", |value| docker::read(value, &config))?;
         Ok(config)
     }
 }

@@ -226,6 +226,7 @@ fn the_manual_has_every_key_and_its_examples_load() {
     for key in [
         KEYS,
         cluster::KEYS,
+        docker::KEYS,
         plugins::KEYS,
         profiles::KEYS,
         mesos::KEYS,

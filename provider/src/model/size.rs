@@ -15,6 +15,8 @@ const PREFIXES: [&str; 6] = ["k", "m", "g", "t", "p", "e"];
 pub struct Size(u64);
 
 impl Size {
+    pub const GIB: Self = Self(1 << 30);
+
     pub fn from_bytes(bytes: u64) -> Option<Self> {
         (bytes > 0 && i64::try_from(bytes).is_ok()).then_some(Self(bytes))
     }

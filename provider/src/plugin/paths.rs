@@ -4,13 +4,9 @@
 //! looking at a dead one can hang.
 
 use std::{
-    ffi::OsString,
     fs::{self, DirBuilder, Permissions},
     io::{self, ErrorKind},
-    os::unix::{
-        ffi::OsStringExt,
-        fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
-    },
+    os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -18,7 +14,10 @@ use std::{
 use rustix::fs::{major, minor};
 
 use super::blocking;
-use crate::model::{Code, Failure, Outcome, Reply, Text};
+use crate::{
+    model::{Code, Failure, Outcome, Reply, Text},
+    mount_table,
+};
 
 const LIMIT: Duration = Duration::from_secs(10);
 /// A workload of another user can reach its own volume, but cannot list the others.
@@ -189,60 +188,19 @@ fn mounts_under(path: &Path) -> Result<Vec<Mount>, String> {
         (Some(Err(error)), _) if error.kind() != ErrorKind::NotFound => return Err(unknown(error)),
         _ => return Ok(Vec::new()),
     };
-    let table = fs::read("/proc/self/mountinfo").map_err(unknown)?;
-    let below = mounts(&table).filter_map(|mount| {
-        let point = mount.point.strip_prefix(&real).ok()?.to_owned();
-        Some(Mount { point, ..mount })
+    let table = fs::read(mount_table::OURS).map_err(unknown)?;
+    let below = mount_table::parse(&table).filter_map(|entry| {
+        Some(Mount {
+            point: entry.point.strip_prefix(&real).ok()?.to_owned(),
+            read_only: entry.read_only,
+        })
     });
     Ok(below.collect())
-}
-
-/// The fifth field of a line is the mount point, the sixth its options, and the last the file system's.
-fn mounts(table: &[u8]) -> impl Iterator<Item = Mount> {
-    table.split(|b| *b == b'\n').filter_map(|line| {
-        let mut fields = line.split(|b| *b == b' ').skip(4);
-        let point = unescape(fields.next()?);
-        let options = [fields.next()?, fields.last()?];
-        let read_only = options.iter().any(|list| list.starts_with(b"ro"));
-        Some(Mount { point, read_only })
-    })
-}
-
-/// In the mount table a space, say, is written `\040`.
-fn unescape(mut rest: &[u8]) -> PathBuf {
-    let mut path = Vec::with_capacity(rest.len());
-    loop {
-        let (byte, tail) = match rest {
-            [
-                b'\\',
-                a @ b'0'..=b'3',
-                b @ b'0'..=b'7',
-                c @ b'0'..=b'7',
-                tail @ ..,
-            ] => (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), tail),
-            [byte, tail @ ..] => (*byte, tail),
-            [] => return OsString::from_vec(path).into(),
-        };
-        path.push(byte);
-        rest = tail;
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_mount_table_is_unescaped() {
-        let table = b"36 35 98:0 / /mnt/a\\040b\\134 rw - ext3 /dev/root rw\n";
-        assert_eq!(
-            mounts(table).collect::<Vec<_>>(),
-            [Mount {
-                point: "/mnt/a b\\".into(),
-                read_only: false
-            }]
-        );
-    }
 
     #[tokio::test]
     async fn only_a_mount_device_or_live_link_counts_as_published() {

@@ -21,6 +21,7 @@ pub mod findings;
 pub mod frameworks;
 mod import;
 mod job;
+mod labels;
 pub mod leases;
 mod leftover;
 mod lookup;
@@ -48,7 +49,8 @@ pub use self::{
     drive::{Next, Plan, begin, conclude},
     fenced::record_doubt,
     import::import,
-    lookup::{asset, lane_head, named, operation, publications},
+    labels::unlabel,
+    lookup::{asset, lane_head, named, operation, publications, ready},
     ring::Ring,
 };
 use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};

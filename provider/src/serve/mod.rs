@@ -19,7 +19,8 @@ pub use self::{offline::reconcile_offline, source::Source, store::import};
 use self::{socket::Socket, state_dir::StateDir};
 use crate::{
     api::{self, Gate},
-    config::{self, Config},
+    config::{self, Config, DockerConfig},
+    docker,
     engine::Engine,
     ledger::{postgres, sqlite::OpenError},
     mesos,
@@ -94,6 +95,9 @@ pub async fn run(source: Source) -> Result<(), Error> {
             gate.clone(),
         ));
     }
+    let _docker_socket = (config.docker.clone())
+        .map(|docker| serve_docker(docker, &gate, &mut front_ends))
+        .transpose()?;
 
     let engine = tokio::select! {
         engine = start(config, metrics, &gate) => engine?,
@@ -128,6 +132,22 @@ pub async fn run(source: Source) -> Result<(), Error> {
     })
     .await;
     outcome
+}
+
+fn serve_docker(
+    config: DockerConfig,
+    gate: &Arc<Gate>,
+    front_ends: &mut FrontEnds,
+) -> Result<Socket, Error> {
+    let (socket, listener) = Socket::bind(&config.socket)?;
+    let address = config.socket.display().to_string();
+    let serving = docker::serve(listener, config, gate.clone());
+    front_ends.spawn(async {
+        serving
+            .await
+            .map_err(|source| Error::Listen { address, source })
+    });
+    Ok(socket)
 }
 
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {

@@ -18,11 +18,13 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod containers;
 mod needs;
 mod output;
 mod plugin;
 mod process;
 mod sidecar;
+mod volume_driver;
 mod wait;
 mod world;
 
@@ -30,11 +32,13 @@ pub use rustix::process::Signal;
 pub use serde_json::Value;
 
 pub use self::{
+    containers::ContainerEngine,
     needs::{Need, need_root, not_run, not_run_even_under_ci},
     output::{Fields, Output, assert_contains},
     plugin::Plugin,
     process::Process,
     sidecar::Sidecar,
+    volume_driver::VolumeDriver,
     wait::{PATIENCE, eventually, eventually_some},
     world::{World, binary, free_port},
 };

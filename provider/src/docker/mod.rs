@@ -1,0 +1,191 @@
+//! The volume plugin protocol of Docker and Podman, as a front end to the engine.
+//!
+//! A volume is a disk, and a mount is a counted hold. Both are in the ledger; what is
+//! kept here only lets a repeated Mount join its operation, and losing it errs towards
+//! keeping a disk mounted.
+
+mod holder;
+mod mounts;
+mod options;
+mod protocol;
+mod recent;
+mod root;
+mod stale;
+mod users;
+mod volumes;
+
+use std::{io, sync::Arc, time::Duration};
+
+use axum::serve::ListenerExt;
+use tokio::{
+    net::UnixListener,
+    sync::OnceCell,
+    time::{Instant, timeout, timeout_at},
+};
+use uuid::Uuid;
+
+use self::{recent::Recents, users::Sight};
+use crate::{
+    api::Gate,
+    config::DockerConfig,
+    engine::{Engine, Mode, OperationView},
+    model::{
+        Caller, Error, OperationId, OperationKey, OperationState, Reason, Refusal, Request,
+        Submission, Text,
+    },
+    proto::FrontEndStatus,
+};
+
+/// Well within the five seconds that Podman allows a call.
+const BRIEFLY: Duration = Duration::from_secs(2);
+
+/// Answers until the gate closes.
+pub async fn serve(
+    listener: UnixListener,
+    config: DockerConfig,
+    gate: Arc<Gate>,
+) -> io::Result<()> {
+    gate.report(FrontEndStatus {
+        name: "docker".into(),
+        up: true,
+        detail: format!("listening on {}", config.socket.display()),
+    });
+    let front = Arc::new(FrontEnd {
+        gate: gate.clone(),
+        config,
+        recents: OnceCell::new(),
+        sight: Arc::default(),
+    });
+    let sight = front.sight.clone();
+    let listener = listener.tap_io(move |peer| sight.note(peer));
+    let serving = axum::serve(listener, protocol::router(front.clone()))
+        .with_graceful_shutdown(async move { gate.closed().await });
+    tokio::select! {
+        served = serving => served,
+        never = stale::sweep_for_ever(&front) => match never {},
+    }
+}
+
+struct FrontEnd {
+    gate: Arc<Gate>,
+    /// As it was at the start. A reload can change all but the socket.
+    config: DockerConfig,
+    recents: OnceCell<Recents>,
+    sight: Arc<Sight>,
+}
+
+impl FrontEnd {
+    /// The engines do not retry a "not now", so a start is given a moment to finish.
+    async fn call(&self, patience: Duration) -> Result<Call<'_>> {
+        let deadline = Instant::now() + patience;
+        let _ = timeout(BRIEFLY, self.gate.opened()).await;
+        let engine = self.gate.engine()?;
+        let recents = self.recents.get_or_try_init(|| Recents::recover(&engine));
+        Ok(Call {
+            recents: recents.await?,
+            config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
+            sight: &self.sight,
+            engine,
+            deadline,
+        })
+    }
+}
+
+/// What answering one call needs.
+struct Call<'a> {
+    engine: Arc<Engine>,
+    config: DockerConfig,
+    recents: &'a Recents,
+    sight: &'a Sight,
+    /// When to stop waiting, and say what for.
+    deadline: Instant,
+}
+
+impl Call<'_> {
+    async fn submit(&self, id: OperationId, request: Request, mode: Mode) -> Result<OperationView> {
+        let submission = Submission {
+            caller: Caller::ContainerEngine,
+            id,
+            request,
+        };
+        Ok(self.engine.submit(submission, mode).await?)
+    }
+
+    fn until_deadline(&self) -> Mode {
+        Mode::Wait(self.deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Starts an operation or joins it, and waits for it to succeed.
+    async fn run(&self, request: Request) -> Result<()> {
+        succeeded(
+            &self
+                .submit(new_id(), request, self.until_deadline())
+                .await?,
+        )
+    }
+
+    /// Waits for an operation that is on record to succeed.
+    async fn join(&self, key: OperationKey) -> Result<()> {
+        let mut follower = self.engine.follow(key.clone());
+        if let Ok(ended) = timeout_at(self.deadline, follower.end(true)).await {
+            ended?;
+        }
+        succeeded(&self.engine.operation(key).await?)
+    }
+}
+
+fn new_id() -> OperationId {
+    OperationId::generated(Uuid::now_v7())
+}
+
+/// The protocol has no "pending", so that too is a failure.
+fn succeeded(view: &OperationView) -> Result<()> {
+    let operation = &view.operation;
+    let (id, kind) = (&operation.key.id, operation.kind());
+    let subject = (operation.disk()).map_or(kind.to_owned(), |disk| format!("{kind} of {disk}"));
+    let sentence = match (operation.state, &view.wait) {
+        (OperationState::Finished, _) => return Ok(()),
+        (OperationState::Pending, wait) => {
+            let on = wait.as_ref().map_or("its turn", |wait| &wait.on);
+            let obstacle = wait.as_ref().and_then(|wait| wait.obstacle.as_ref());
+            let why = (obstacle.or(operation.last_error.as_ref()))
+                .map_or_else(String::new, |why| format!(" ({why})"));
+            format!(
+                "{subject} is still waiting for {on}{why}; it goes on, so try again, or see `diskward op show {id}`"
+            )
+        }
+        (
+            state @ (OperationState::Failed | OperationState::Cancelled | OperationState::Dropped),
+            _,
+        ) => {
+            let why = (operation.message.as_ref().or(operation.last_error.as_ref()))
+                .map_or_else(String::new, |why| format!(": {why}"));
+            format!("{subject} ended as {state}{why}; see `diskward op show {id}`")
+        }
+    };
+    Err(Failure::Unfinished(Text::new(sentence)))
+}
+
+/// What the engine's user is told, in one sentence.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The work was accepted, and has failed or is not done yet.
+    #[error("{0}")]
+    Unfinished(Text),
+}
+
+type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.reason == Reason::NotFound)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.into())
+    }
+}

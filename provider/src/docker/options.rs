@@ -1,0 +1,75 @@
+//! A Create's options, which are all strings.
+
+use std::str::FromStr;
+
+use super::root::{self, Root};
+use crate::{
+    config::DockerConfig,
+    model::{AssetKind, AssetName, Catalog, Choice, CreateDisk, Map, Reason, Refusal, refuse},
+};
+
+const KNOWN: [&str; 5] = ["size", "profile", "plugin", "from-snapshot", "from-disk"];
+
+pub fn request(
+    name: AssetName,
+    options: &Map,
+    config: &DockerConfig,
+    catalog: &Catalog,
+) -> Result<CreateDisk, Refusal> {
+    let known = [&KNOWN[..], &root::KEYS].concat();
+    if let Some(unknown) = options.keys().find(|key| !known.contains(&key.as_str())) {
+        refuse!(
+            Reason::InvalidArgument,
+            "the option {unknown:?} is unknown; use any of {}",
+            known.join(", ")
+        );
+    }
+    let source = match (get(options, "from-snapshot")?, get(options, "from-disk")?) {
+        (Some(_), Some(_)) => refuse!(
+            Reason::InvalidArgument,
+            "a volume has one source; give from-snapshot or from-disk, not both"
+        ),
+        (Some(snapshot), None) => Some((AssetKind::Snapshot, snapshot)),
+        (None, Some(disk)) => Some((AssetKind::Disk, disk)),
+        (None, None) => None,
+    };
+    let root = Root::parse(options)?;
+    if root.is_some() && source.is_some() {
+        refuse!(
+            Reason::InvalidArgument,
+            "a copy keeps the owner and mode of its source; leave out uid, gid and mode"
+        );
+    }
+    let mut size = get(options, "size")?;
+    let mut choice = Choice {
+        plugin: get(options, "plugin")?,
+        profile: get(options, "profile")?,
+        block: false,
+    };
+    // A copy takes after its source instead.
+    if source.is_none() {
+        size = size.or(Some(config.default_size));
+        let suits = |name: &_| match (&choice.plugin, catalog.profiles.get(name)) {
+            (Some(plugin), Some(profile)) => profile.plugin == *plugin,
+            _ => true,
+        };
+        let default = config.default_profile.clone().filter(suits);
+        choice.profile = choice.profile.or(default);
+    }
+    Ok(CreateDisk {
+        name,
+        size,
+        choice,
+        parameters: Map::new(),
+        source,
+        labels: root.map(Root::labels).unwrap_or_default(),
+    })
+}
+
+fn get<T: FromStr<Err = Refusal>>(options: &Map, key: &str) -> Result<Option<T>, Refusal> {
+    let parse = |text: &String| {
+        (text.trim().parse())
+            .map_err(|why| Reason::InvalidArgument.because(format!("option {key}: {why}")))
+    };
+    options.get(key).map(parse).transpose()
+}

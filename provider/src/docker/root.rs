@@ -1,0 +1,114 @@
+//! The owner and mode of a new volume's root.
+//!
+//! They wait in the disk's labels for its first Mount, which sets them, syncs, removes
+//! the labels and only then answers. So a crash repeats the work only while no
+//! container has had the volume.
+
+use std::{
+    fs::{File, Permissions},
+    io,
+    os::unix::fs::{PermissionsExt, fchown},
+    path::Path,
+};
+
+use rustix::fs::{Dir, Mode, OFlags};
+
+use crate::model::{Map, Reason, Refusal};
+
+/// The names of the options, and of the labels.
+pub const KEYS: [&str; 3] = ["uid", "gid", "mode"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Root {
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: Option<u32>,
+}
+
+impl Root {
+    /// `None` if nothing is asked for.
+    pub fn parse(pairs: &Map) -> Result<Option<Self>, Refusal> {
+        let number = |key: &str, radix, max, remedy: &str| {
+            let parse = |text: &String| {
+                let number = u32::from_str_radix(text.trim(), radix).ok();
+                number.filter(|number| *number <= max).ok_or_else(|| {
+                    Reason::InvalidArgument
+                        .because(format!("option {key}: {text:?} is not {remedy}"))
+                })
+            };
+            pairs.get(key).map(parse).transpose()
+        };
+        // To chown, the last id means "unchanged".
+        let id = |key| number(key, 10, u32::MAX - 1, "a numeric id, such as 1000");
+        let root = Self {
+            uid: id("uid")?,
+            gid: id("gid")?,
+            mode: number("mode", 8, 0o7777, "an octal mode, such as 0750")?,
+        };
+        Ok((root != Self::default()).then_some(root))
+    }
+
+    /// In one spelling, so that equal requests join.
+    pub fn labels(self) -> Map {
+        let values = [
+            self.uid.map(|uid| uid.to_string()),
+            self.gid.map(|gid| gid.to_string()),
+            self.mode.map(|mode| format!("{mode:o}")),
+        ];
+        (KEYS.into_iter().zip(values))
+            .filter_map(|(key, value)| Some((key.to_owned(), value?)))
+            .collect()
+    }
+
+    /// Leaves alone a volume that some other holder has filled first.
+    pub fn apply(self, target: &Path) -> io::Result<()> {
+        if target.is_symlink() {
+            return Err(io::Error::other(
+                "the plugin published a link, which is not followed",
+            ));
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let root = File::from(rustix::fs::open(target, flags, Mode::empty())?);
+        for entry in Dir::read_from(&root)? {
+            if ![c".", c"..", c"lost+found"].contains(&entry?.file_name()) {
+                tracing::info!(path = %target.display(), "the volume has data, so it keeps its owner and mode");
+                return Ok(());
+            }
+        }
+        fchown(&root, self.uid, self.gid)?;
+        if let Some(mode) = self.mode {
+            root.set_permissions(Permissions::from_mode(mode))?;
+        }
+        match root.sync_all() {
+            // Some network file systems cannot sync a directory, and have no need to.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            synced => synced,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use super::*;
+
+    #[test]
+    fn only_an_empty_root_that_is_no_link_is_changed() {
+        let dir = tempfile::tempdir().unwrap();
+        let (volume, link) = (dir.path().join("volume"), dir.path().join("link"));
+        fs::create_dir_all(volume.join("lost+found")).unwrap();
+        symlink(&volume, &link).unwrap();
+        let mode = || volume.metadata().unwrap().permissions().mode() & 0o7777;
+        let root = |mode| Root {
+            mode: Some(mode),
+            ..Root::default()
+        };
+        root(0o1770).apply(&volume).unwrap();
+        assert_eq!(mode(), 0o1770);
+        root(0o777).apply(&link).unwrap_err();
+        fs::write(volume.join("data"), "").unwrap();
+        root(0o777).apply(&volume).unwrap();
+        assert_eq!(mode(), 0o1770);
+    }
+}

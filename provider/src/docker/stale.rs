@@ -1,0 +1,136 @@
+//! Releasing the mounts for which no Unmount will come.
+//!
+//! A mount is stale when no process has the volume in its mount table, and the last
+//! Mount is `release_after` old, which gives its container time to start.
+
+use std::{collections::HashSet, convert::Infallible, future::pending};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    BRIEFLY, Call, FrontEnd, Result, holder,
+    recent::{Recent, mounted_here},
+    users::Use,
+};
+use crate::{
+    engine::DiskView,
+    model::{AssetId, Hold, HolderName, Publication, Reason, Release, refuse},
+};
+
+pub async fn sweep_for_ever(front: &FrontEnd) -> Infallible {
+    let mut unused = HashSet::new();
+    let mut interval = front.config.release_after;
+    while front.gate.opened().await.is_some() {
+        let round = async {
+            let call = front.call(BRIEFLY).await?;
+            interval = call.config.release_after;
+            call.sweep(&unused).await
+        };
+        unused = round.await.unwrap_or_else(|failure| {
+            tracing::warn!("cannot look for stale container mounts: {failure}");
+            HashSet::new()
+        });
+        sleep(interval).await;
+    }
+    pending().await
+}
+
+impl Call<'_> {
+    /// Releases what the round before also found unused, so that a slow publish
+    /// stands for a while after it has finished. Returns what is unused now.
+    async fn sweep(&self, before: &HashSet<AssetId>) -> Result<HashSet<AssetId>> {
+        let mounted = mounted_here(&self.engine).await?;
+        self.recents.prune(&mounted, self.config.release_after);
+        let mut unused = HashSet::new();
+        if mounted.is_empty() {
+            return Ok(unused);
+        }
+        let looked_at = Instant::now();
+        let users = self.sight.look().await;
+        for here in mounted.iter().filter(|here| users.of(here) == Use::Unused) {
+            unused.insert(here.disk.id);
+            let turn = self.recents.of(here.disk.id);
+            if let Ok(mut recent) = turn.try_lock()
+                && before.contains(&here.disk.id)
+                && looked_at.duration_since(recent.mounted_at) >= self.config.release_after
+            {
+                for holder in holder::of_engines(here) {
+                    // Podman starts containers on a path that it was given, without asking again.
+                    if !holder::is_podman(holder) || recent.unanswered.contains_key(holder) {
+                        self.release_stale(here, holder, &mut recent).await?;
+                    }
+                }
+            }
+        }
+        Ok(unused)
+    }
+
+    /// An engine removes only a volume that none of its containers names. Whatever it
+    /// still has mounted is stale, then, but another engine's mount need not be.
+    pub(super) async fn release_for_removal(&self, view: &DiskView) -> Result<()> {
+        let at = &view.disk.at;
+        let turn = self.recents.of(at.id);
+        let Ok(mut recent) = timeout(BRIEFLY, turn.lock()).await else {
+            refuse!(
+                Reason::Held,
+                "{at} is being mounted for a container; remove that first"
+            );
+        };
+        let view = self.get(&at.name).await?;
+        let Some(here) = self.here(&view) else {
+            return Ok(());
+        };
+        let holders: Vec<_> = holder::of_engines(here).collect();
+        // With any other holder the destroy is refused, and must then have changed nothing.
+        let all = view
+            .publications
+            .iter()
+            .flat_map(Publication::active)
+            .count();
+        let Some(first) = holders.first().filter(|_| holders.len() == all) else {
+            return Ok(());
+        };
+        let by_hand = format!("`diskward disk unpublish {} --holder {first}`", at.name);
+        let is_unanswered =
+            |(holder, hold): (_, &Hold)| hold.count == 1 && recent.unanswered.contains_key(holder);
+        let grace = self
+            .config
+            .release_after
+            .saturating_sub(recent.mounted_at.elapsed());
+        match self.sight.look().await.of(here) {
+            Use::By(pid) => refuse!(
+                Reason::Held,
+                "{at} is in use by process {pid}; stop its container first"
+            ),
+            Use::Unknown(why) => refuse!(
+                Reason::Held,
+                "{at} is held by {first}, and may be in use ({why}); if it is not, {by_hand} releases it"
+            ),
+            Use::Unused | Use::Unpublished => {}
+        }
+        if !grace.is_zero() && !here.active().all(is_unanswered) {
+            refuse!(
+                Reason::Held,
+                "{at} is held by {first}, whose container may be starting; try again in {}s, or release it with {by_hand}",
+                grace.as_secs() + 1
+            );
+        }
+        for holder in holders {
+            self.release_stale(here, holder, &mut recent).await?;
+        }
+        Ok(())
+    }
+
+    async fn release_stale(
+        &self,
+        here: &Publication,
+        holder: &HolderName,
+        recent: &mut Recent,
+    ) -> Result<()> {
+        let name = here.disk.name.clone();
+        self.release(name, holder.clone(), Release::All).await?;
+        recent.unanswered.remove(holder);
+        tracing::info!(disk = %here.disk.name, %holder, "released a mount that no container uses");
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! Create, Remove, Get and List. The last two read only the ledger, so no plugin can delay them.
+
+use super::{Call, Failure, Result, options};
+use crate::{
+    engine::DiskView,
+    model::{
+        Asset, AssetKind, AssetName, AssetState, CreateDisk, Form, Map, MemberName, Paging,
+        Publication, Reason, Request, refuse,
+    },
+    rules,
+};
+
+/// A framework's disks are hidden, and so are those that only another member can reach.
+fn is_visible(disk: &Asset, me: &MemberName) -> bool {
+    disk.framework().is_none() && disk.site.member.as_ref().is_none_or(|home| home == me)
+}
+
+impl Call<'_> {
+    pub(super) async fn get(&self, name: &AssetName) -> Result<DiskView> {
+        match self.lookup(name).await? {
+            Some(view) if is_visible(&view.disk, &self.engine.member()) => Ok(view),
+            Some(_) | None => refuse!(
+                Reason::NotFound,
+                "no such volume: {name}; `volume ls` shows those that this engine can use"
+            ),
+        }
+    }
+
+    async fn lookup(&self, name: &AssetName) -> Result<Option<DiskView>> {
+        match self.engine.disk(name.clone()).await.map_err(Failure::from) {
+            Err(failure) if failure.is_not_found() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub(super) async fn list<T>(&self, show: impl Fn(&DiskView) -> T) -> Result<Vec<T>> {
+        let (mut shown, mut paging) = (Vec::new(), Paging::default());
+        loop {
+            let me = self.engine.member();
+            let visible = move |disk: &Asset| is_visible(disk, &me);
+            let page = self.engine.disks(paging.clone(), visible).await?;
+            shown.extend(page.items.iter().map(&show));
+            paging.after = page.next;
+            if paging.after.is_none() {
+                return Ok(shown);
+            }
+        }
+    }
+
+    pub(super) fn here<'a>(&self, view: &'a DiskView) -> Option<&'a Publication> {
+        let me = self.engine.member();
+        view.publications.iter().find(|it| it.node == me)
+    }
+
+    /// Whether a name means the same volume on every host, whichever plugin is chosen.
+    pub(super) fn is_global(&self) -> bool {
+        let config = self.engine.config();
+        let mut plugins = config.catalog.plugins.values();
+        config.cluster.is_some() && plugins.all(|offer| offer.site.member.is_none())
+    }
+
+    pub(super) async fn create(&self, name: AssetName, options: Map) -> Result<()> {
+        // With no options, the caller wants the volume of that name, however it was made.
+        if options.is_empty() {
+            match self.usable(&name).await {
+                Err(failure) if failure.is_not_found() => {}
+                existing => return existing.map(drop),
+            }
+        }
+        let request =
+            options::request(name, &options, &self.config, &self.engine.config().catalog)?;
+        self.check_mountable(&request).await?;
+        self.run(Request::CreateDisk(request)).await
+    }
+
+    /// Refuses now what every Mount would have to.
+    async fn check_mountable(&self, request: &CreateDisk) -> Result<()> {
+        let config = self.engine.config();
+        let access = match (&request.choice.profile, request.source.clone()) {
+            (Some(name), _) => config
+                .catalog
+                .profiles
+                .get(name)
+                .map(|it| it.access.clone()),
+            (None, Some((kind, name))) => Some(self.source(kind, name).await?.spec.access),
+            (None, None) => None,
+        };
+        let (name, access) = (&request.name, access.unwrap_or_default());
+        if access.form == Form::Block {
+            refuse!(
+                Reason::InvalidArgument,
+                "{name} would be a block device, which a container engine cannot mount; choose a profile or a source with a file system"
+            );
+        }
+        if access.mode.is_read_only() && !request.labels.is_empty() {
+            refuse!(
+                Reason::InvalidArgument,
+                "{name} would be {}, so its root cannot be changed; leave out uid, gid and mode",
+                access.mode
+            );
+        }
+        Ok(())
+    }
+
+    async fn source(&self, kind: AssetKind, name: AssetName) -> Result<Asset> {
+        let found = self.engine.read(move |tx| rules::named(tx, kind, &name));
+        Ok(found.await?)
+    }
+
+    /// The disk, once it is ready to be mounted.
+    pub(super) async fn usable(&self, name: &AssetName) -> Result<Asset> {
+        let mut disk = self.get(name).await?.disk;
+        if disk.spec.access.form == Form::Block {
+            refuse!(
+                Reason::WrongState,
+                "{} is a block device, which a container engine cannot mount; use `diskward disk publish`, and pass its path with --device",
+                disk.at
+            );
+        }
+        if disk.state == AssetState::Creating {
+            self.join(disk.created_by).await?;
+            disk = self.get(name).await?.disk;
+        }
+        rules::ready(&disk)?;
+        Ok(disk)
+    }
+
+    pub(super) async fn remove(&self, name: AssetName) -> Result<()> {
+        // A Remove that the engine gave up on may have finished since.
+        if self.lookup(&name).await?.is_none() {
+            return Ok(());
+        }
+        let view = self.get(&name).await?;
+        if !view.disk.protected {
+            self.release_for_removal(&view).await?;
+        }
+        let if_volume_id = view.disk.backend_id;
+        match self.run(Request::DestroyDisk { name, if_volume_id }).await {
+            Err(failure) if failure.is_not_found() => Ok(()),
+            destroyed => destroyed,
+        }
+    }
+}
