@@ -126,7 +126,13 @@ impl Diskward for Service {
             let place = self
                 .streams
                 .reserve(engine.config().catalog.limits.streams)?;
-            let key = key(&message)?;
+            // The id may be an alias, and changes are told under the operation's own.
+            let key = engine
+                .operation(key(&message)?)
+                .await?
+                .operation
+                .key
+                .clone();
             let follower = engine.follow(key.clone());
             let first = replies::operation(engine.operation(key).await?);
             Ok(streams::open(self.gate.clone(), place, first, follower))
@@ -420,7 +426,10 @@ impl Diskward for Service {
                     next: None,
                 }
             };
-            let (operations, next_page_token) = split(page, replies::summary);
+            let (mut operations, next_page_token) = split(page, replies::summary);
+            for (operation, asked) in operations.iter_mut().zip(message.ids) {
+                operation.alias = (asked != operation.id).then_some(asked);
+            }
             Ok(proto::ListOperationsResponse {
                 operations,
                 next_page_token,

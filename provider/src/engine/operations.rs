@@ -15,7 +15,7 @@ use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Wa
 use crate::{
     ledger::Tx,
     model::{
-        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Read, Reason, Result,
+        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result,
         Submission, Text, refuse,
     },
     rules::{self, Accepted},
@@ -149,9 +149,9 @@ impl Engine {
         {
             return Ok(());
         }
-        let key = submission.key().key();
+        let key = submission.key();
         let (pending, known) = self
-            .read(move |tx| Ok((tx.count::<Intent>()?, tx.get::<Operation>(&key)?.is_some())))
+            .read(move |tx| Ok((tx.count::<Intent>()?, rules::by_id(tx, &key)?.is_some())))
             .await?;
         let limit = self.config().catalog.limits.pending_operations;
         if pending >= limit && !known {

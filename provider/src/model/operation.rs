@@ -167,6 +167,11 @@ impl Operation {
         self.state == OperationState::Pending
     }
 
+    /// It has ended, and nobody is still to be told so.
+    pub fn is_delivered(&self) -> bool {
+        !self.is_pending() && self.unacknowledged == 0
+    }
+
     /// Adds a line to the history.
     pub fn note(&mut self, at: Time, text: impl AsRef<str>) {
         let text = Text::new(text);
@@ -198,7 +203,7 @@ impl Record for Operation {
 
     fn indexes(&self) -> Vec<Option<String>> {
         let key = self.key();
-        let settled = !self.is_pending() && !self.kept && self.unacknowledged == 0;
+        let settled = self.is_delivered() && !self.kept;
         vec![
             Some(format!("{}/{key}", Time(!self.submitted_at.0).key())),
             settled.then(|| format!("{}/{key}", self.touched_at.key())),
@@ -213,6 +218,7 @@ pub struct Alias {
     pub key: OperationKey,
     pub request: Request,
     pub joined: OperationKey,
+    /// Retention counts from here.
     pub at: Time,
 }
 

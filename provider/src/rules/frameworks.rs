@@ -5,7 +5,7 @@ use super::{
     Env,
     accept::Start,
     job::{self, Ending},
-    members,
+    lookup, members,
 };
 use crate::model::{
     Caller, Framework, FrameworkName, Leader, Operation, OperationId, OperationKey, OperationState,
@@ -166,7 +166,7 @@ pub fn reconcile(
             framework: Some(framework.name.clone()),
             id: id.clone(),
         };
-        operations.push(match tx.get::<Operation>(&key.key())? {
+        operations.push(match lookup::by_id(tx, &key)? {
             Some(operation) => operation,
             None => {
                 let ending = Ending::new(

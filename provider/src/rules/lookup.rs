@@ -8,14 +8,18 @@ use crate::model::{
 };
 
 /// The operation with this id, or the one that the id joined.
-pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
+pub fn by_id(tx: &impl Read, key: &OperationKey) -> Result<Option<Operation>> {
     let mut found = tx.get(&key.key())?;
     if found.is_none()
         && let Some(alias) = tx.get::<Alias>(&key.key())?
     {
         found = tx.get(&alias.joined.key())?;
     }
-    match found {
+    Ok(found)
+}
+
+pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
+    match by_id(tx, key)? {
         Some(operation) => Ok(operation),
         None => refuse!(
             Reason::NotFound,

@@ -50,7 +50,7 @@ pub use self::{
     fenced::record_doubt,
     import::import,
     labels::unlabel,
-    lookup::{asset, lane_head, named, operation, publications, ready},
+    lookup::{asset, by_id, lane_head, named, operation, publications, ready},
     ring::Ring,
 };
 use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};

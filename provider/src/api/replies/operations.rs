@@ -76,6 +76,7 @@ pub fn summary(
         submitted_at: timestamp(operation.submitted_at),
         ended_at: operation.ended_at.and_then(timestamp),
         history: Vec::new(),
+        alias: None,
         replays: (operation.replays.iter())
             .map(|replay| proto::Replay {
                 method: replay.step.method().to_owned(),
