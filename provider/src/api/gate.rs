@@ -3,6 +3,8 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    fmt::Display,
+    net::SocketAddr,
     sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
@@ -129,14 +131,27 @@ impl Gate {
             return;
         }
         self.metrics.not_now(code);
+        self.log_sparingly(code, |unlogged| {
+            tracing::warn!(call, code, unlogged, "not now: {refusal}");
+        });
+    }
+
+    /// A remote connection that never came to make a call.
+    pub fn turned_away(&self, code: &'static str, peer: Option<SocketAddr>, why: impl Display) {
+        self.log_sparingly(code, |unlogged| {
+            let peer = peer.map(tracing::field::display);
+            tracing::warn!(peer, code, unlogged, "refused a connection: {why}");
+        });
+    }
+
+    /// `log` is told how many lines were left out since the last, if any.
+    fn log_sparingly(&self, code: &'static str, log: impl FnOnce(Option<u64>)) {
         let mut logged = lock(&self.logged);
         match logged.get_mut(code) {
             Some((at, unlogged)) if at.elapsed() < LOG_EVERY => *unlogged += 1,
             earlier => {
-                let unlogged = earlier
-                    .map(|(_, unlogged)| *unlogged)
-                    .filter(|count| *count > 0);
-                tracing::warn!(call, code, unlogged, "not now: {refusal}");
+                let unlogged = earlier.map(|(_, unlogged)| *unlogged);
+                log(unlogged.filter(|count| *count > 0));
                 logged.insert(code, (Instant::now(), 0));
             }
         }

@@ -1,26 +1,38 @@
 //! The gRPC front end: `diskward.v1`, with health and reflection.
 
+mod access;
 mod errors;
 mod gate;
+mod remote;
 pub mod replies;
 mod requests;
 mod service;
 mod streams;
+#[cfg(test)]
+mod tests;
+pub mod tls;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{server::NamedService, transport::Server};
+use tonic::{
+    Request,
+    server::NamedService,
+    service::{InterceptorLayer, Routes},
+    transport::Server,
+};
 use tonic_health::ServingStatus;
 
-pub use self::gate::Gate;
-use self::service::Service;
+use self::{access::Role, service::Service};
+pub use self::{gate::Gate, tls::Tls};
 use crate::proto::{self, diskward_server::DiskwardServer};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The default of 20 closes a connection whose client abandons a burst of calls.
 const MAX_ABANDONED_CALLS: usize = 4096;
+/// A remote peer can vanish without closing its connection, and would hold its streams for ever.
+const PING_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,7 +43,11 @@ pub enum Error {
 }
 
 /// Serves until the gate has closed and the calls under way have been answered.
-pub async fn serve(listener: UnixListener, gate: Arc<Gate>) -> Result<(), Error> {
+pub async fn serve(
+    local: UnixListener,
+    remote: Option<(TcpListener, Arc<Tls>)>,
+    gate: Arc<Gate>,
+) -> Result<(), Error> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -54,13 +70,36 @@ pub async fn serve(listener: UnixListener, gate: Arc<Gate>) -> Result<(), Error>
     };
     let diskward = DiskwardServer::new(Service::new(gate.clone()))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
-    Server::builder()
-        .http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS))
-        .add_service(diskward)
+    let routes = Routes::new(diskward)
         .add_service(health)
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming_shutdown(UnixListenerStream::new(listener), life)
-        .await?;
+        .add_service(reflection().build_v1alpha()?);
+    let server = |role: fn(&Request<()>) -> Role| {
+        let identify = move |mut request: Request<()>| {
+            let role = role(&request);
+            request.extensions_mut().insert(role);
+            Ok(request)
+        };
+        Server::builder()
+            .http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS))
+            .layer(InterceptorLayer::new(identify))
+    };
+    let local = server(|_| Role::Operator)
+        .add_routes(routes.clone())
+        .serve_with_incoming_shutdown(UnixListenerStream::new(local), life);
+    let remote = async {
+        let Some((listener, tls)) = remote else {
+            return Ok(());
+        };
+        server(remote::role)
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .add_routes(routes)
+            .serve_with_incoming_shutdown(
+                remote::incoming(listener, tls, gate.clone()),
+                gate.closed(),
+            )
+            .await
+    };
+    tokio::try_join!(local, remote)?;
     Ok(())
 }

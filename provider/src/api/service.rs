@@ -6,7 +6,9 @@ use tonic::{Request, Response, Status};
 use uuid::Uuid;
 
 use super::{
-    Gate, errors, replies,
+    Gate,
+    access::{self, Confined, Role},
+    errors, replies,
     requests::{self, optional},
     streams::{self, Stream, Streams},
 };
@@ -14,7 +16,7 @@ use crate::{
     engine::{Engine, Mode},
     model::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
-        Reason, Result, Submission, refuse,
+        Reason, Refusal, Result, Submission, refuse,
     },
     proto::{self, diskward_server::Diskward},
 };
@@ -36,7 +38,7 @@ impl Service {
         }
     }
 
-    /// The one way in, so that no refusal goes untyped or unlogged.
+    /// Answers a call that takes an operator, as every call does until it is opened to frameworks.
     async fn answer<M, T, F>(
         &self,
         call: &str,
@@ -46,12 +48,42 @@ impl Service {
     where
         F: Future<Output = Result<T>>,
     {
-        let answer = async { handle(self.gate.engine()?, request.into_inner()).await };
-        answer.await.map(Response::new).map_err(|error| {
-            let refusal = error.into();
-            self.gate.refused(call, &refusal);
-            errors::status(&refusal)
-        })
+        self.admit(call, access::operator(request), handle).await
+    }
+
+    /// Answers a call that a framework's certificate may make, about what is its own.
+    async fn answer_confined<M: Confined, T, F>(
+        &self,
+        call: &str,
+        request: Request<M>,
+        handle: impl FnOnce(Arc<Engine>, M) -> F,
+    ) -> Answer<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.admit(call, access::confined(request), handle).await
+    }
+
+    /// The one way in, so that no refusal goes untyped or unlogged.
+    async fn admit<M, T, F>(
+        &self,
+        call: &str,
+        allowed: Result<M, Refusal>,
+        handle: impl FnOnce(Arc<Engine>, M) -> F,
+    ) -> Answer<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let answer = async {
+            let message = allowed?;
+            handle(self.gate.engine()?, message).await
+        };
+        (answer.await.map(Response::new)).map_err(|error| self.refuse(call, &error.into()))
+    }
+
+    fn refuse(&self, call: &str, refusal: &Refusal) -> Status {
+        self.gate.refused(call, refusal);
+        errors::status(refusal)
     }
 }
 
@@ -91,7 +123,7 @@ impl Diskward for Service {
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
-        self.answer("Submit", request, async |engine, message| {
+        self.answer_confined("Submit", request, async |engine, message| {
             let submission = Submission {
                 caller: requests::caller(message.leader.as_ref())?,
                 id: optional(&message.id)?
@@ -112,7 +144,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        self.answer("GetOperation", request, async |engine, message| {
+        self.answer_confined("GetOperation", request, async |engine, message| {
             Ok(replies::operation(engine.operation(key(&message)?).await?))
         })
         .await
@@ -122,7 +154,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<Self::FollowOperationStream> {
-        self.answer("FollowOperation", request, async |engine, message| {
+        self.answer_confined("FollowOperation", request, async |engine, message| {
             let place = self
                 .streams
                 .reserve(engine.config().catalog.limits.streams)?;
@@ -144,7 +176,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
-        self.answer("ListOperations", request, async |engine, message| {
+        self.answer_confined("ListOperations", request, async |engine, message| {
             let (framework, disk) = (
                 optional::<FrameworkName>(&message.framework)?,
                 optional::<AssetName>(&message.disk)?,
@@ -175,7 +207,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        self.answer("CancelOperation", request, async |engine, message| {
+        self.answer_confined("CancelOperation", request, async |engine, message| {
             let caller = requests::caller(message.leader.as_ref())?;
             Ok(replies::operation(
                 engine.cancel(caller, message.id.parse()?).await?,
@@ -188,7 +220,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        self.answer("RetryOperation", request, async |engine, message| {
+        self.answer_confined("RetryOperation", request, async |engine, message| {
             let caller = requests::caller(message.leader.as_ref())?;
             Ok(replies::operation(
                 engine.retry(caller, message.id.parse()?).await?,
@@ -198,8 +230,10 @@ impl Diskward for Service {
     }
 
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
-        self.answer("GetDisk", request, async |engine, message| {
+        let role = Role::of(&request);
+        self.answer_confined("GetDisk", request, async |engine, message| {
             let view = engine.disk(message.name.parse()?).await?;
+            role.check_sees(&view.disk)?;
             let usage = engine.usage(&view).await.map(replies::usage);
             Ok(proto::Disk {
                 usage,
@@ -213,7 +247,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListDisksResponse> {
-        self.answer("ListDisks", request, async |engine, message| {
+        self.answer_confined("ListDisks", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
             let (disks, next_page_token) = split(
                 engine
@@ -233,7 +267,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListSnapshotsResponse> {
-        self.answer("ListSnapshots", request, async |engine, message| {
+        self.answer_confined("ListSnapshots", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
             let (snapshots, next_page_token) = split(
                 engine
@@ -270,7 +304,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListPoolsRequest>,
     ) -> Answer<proto::ListPoolsResponse> {
-        self.answer("ListPools", request, async |engine, _| {
+        self.answer_confined("ListPools", request, async |engine, _| {
             Ok(proto::ListPoolsResponse {
                 pools: engine
                     .pools(None)
@@ -283,7 +317,11 @@ impl Diskward for Service {
         .await
     }
 
-    async fn get_status(&self, _: Request<proto::GetStatusRequest>) -> Answer<proto::Status> {
+    async fn get_status(&self, request: Request<proto::GetStatusRequest>) -> Answer<proto::Status> {
+        let role = Role::of(&request);
+        let confined = role
+            .confinement()
+            .map_err(|refusal| self.refuse("GetStatus", &refusal))?;
         let mut status = proto::Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             started_at: replies::timestamp(self.gate.started_at()),
@@ -307,7 +345,10 @@ impl Diskward for Service {
         }
         status.healthy =
             status.not_ready.is_none() && status.plugins.iter().all(|plugin| plugin.up);
-        Ok(Response::new(status))
+        Ok(Response::new(match confined {
+            Some(_) => replies::health_only(status),
+            None => status,
+        }))
     }
 
     async fn reconcile(
@@ -360,7 +401,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::SubscribeRequest>,
     ) -> Answer<Self::SubscribeStream> {
-        self.answer("Subscribe", request, async |engine, message| {
+        self.answer_confined("Subscribe", request, async |engine, message| {
             let place = self
                 .streams
                 .reserve(engine.config().catalog.limits.streams)?;
@@ -381,7 +422,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::AcknowledgeRequest>,
     ) -> Answer<proto::AcknowledgeResponse> {
-        self.answer("Acknowledge", request, async |engine, message| {
+        self.answer_confined("Acknowledge", request, async |engine, message| {
             engine
                 .acknowledge(
                     requests::leader(message.leader.as_ref())?,
@@ -397,7 +438,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReconcileOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
-        self.answer("ReconcileOperations", request, async |engine, message| {
+        self.answer_confined("ReconcileOperations", request, async |engine, message| {
             let leader = requests::leader(message.leader.as_ref())?;
             if message.ids.len() > MAX_RECONCILED_IDS {
                 refuse!(

@@ -7,6 +7,7 @@ pub mod mesos;
 mod plugins;
 mod profile_matrix;
 mod profiles;
+mod remote;
 pub mod secrets;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ pub use self::{
     docker::DockerConfig,
     file::Error,
     plugins::{Command, PluginConfig},
+    remote::Remote,
 };
 use crate::model::{Catalog, Limits, Offer, PluginName, Policy, Site};
 
@@ -38,6 +40,7 @@ const KEYS: &[&str] = &[
     "retention",
     "mount_root",
     "metrics_listen",
+    "remote",
     "limits",
     "cluster",
     "plugins",
@@ -55,6 +58,7 @@ pub struct Config {
     pub retention: Duration,
     pub metrics_listen: Option<SocketAddr>,
     pub cluster: Option<Cluster>,
+    pub remote: Option<Remote>,
     pub plugins: BTreeMap<PluginName, PluginConfig>,
     /// Has the same plugins as `plugins`.
     pub catalog: Catalog,
@@ -112,6 +116,7 @@ impl Config {
             ("socket", self.socket != new.socket),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
             ("[cluster]", self.cluster != new.cluster),
+            ("[remote]", self.remote != new.remote),
         ];
         changes
             .into_iter()
@@ -131,6 +136,7 @@ impl Config {
             retention: Duration::from_hours(30 * 24),
             metrics_listen: None,
             cluster: None,
+            remote: None,
             plugins: BTreeMap::new(),
             mesos: None,
             docker: None,
@@ -169,6 +175,7 @@ impl Config {
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
         config.metrics_listen = root.get("metrics_listen", listen_address)?;
         config.cluster = root.get("cluster", cluster::read)?;
+        config.remote = root.get("remote", remote::read)?;
         root.set("limits", limits, &mut config.catalog.limits)?;
 
         for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {

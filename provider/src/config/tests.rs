@@ -231,6 +231,7 @@ fn the_manual_has_every_key_and_its_examples_load() {
         profiles::KEYS,
         mesos::KEYS,
         mesos::PROVIDER_KEYS,
+        remote::KEYS,
     ]
     .concat()
     {

@@ -15,8 +15,8 @@ use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Wa
 use crate::{
     ledger::Tx,
     model::{
-        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result,
-        Submission, Text, refuse,
+        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result, Submission,
+        Text, refuse,
     },
     rules::{self, Accepted},
 };

@@ -2,6 +2,7 @@
 
 mod metrics;
 mod offline;
+mod remote;
 mod socket;
 mod source;
 mod state_dir;
@@ -64,13 +65,15 @@ pub enum Error {
     #[error("cannot use the ledger: {0}")]
     Ledger(#[from] model::Error),
     #[error(transparent)]
+    Tls(#[from] api::tls::Error),
+    #[error(transparent)]
     Api(#[from] api::Error),
 }
 
 impl Error {
     /// Whether the arguments or the configuration are at fault.
     pub fn is_usage(&self) -> bool {
-        matches!(self, Self::Config(_) | Self::NoCluster(_))
+        matches!(self, Self::Config(_) | Self::NoCluster(_) | Self::Tls(_))
     }
 }
 
@@ -86,7 +89,12 @@ pub async fn run(source: Source) -> Result<(), Error> {
 
     let mut front_ends = FrontEnds::new();
     let (_socket, listener) = Socket::bind(&config.socket)?;
-    let serving = api::serve(listener, gate.clone());
+    let remote = match &config.remote {
+        Some(remote) => Some(remote::bind(remote).await?),
+        None => None,
+    };
+    let tls = remote.as_ref().map(|(_, tls)| tls.clone());
+    let serving = api::serve(listener, remote, gate.clone());
     front_ends.spawn(async { Ok(serving.await?) });
     if let Some(address) = config.metrics_listen {
         front_ends.spawn(metrics::serve(
@@ -115,6 +123,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
             () = signals.stop.recv() => break Ok(()),
             _ = signals.reload.recv() => {
                 systemd::reloading();
+                tls.iter().for_each(|tls| tls.reload());
                 source.reload(&engine).await;
                 systemd::ready();
             }

@@ -106,3 +106,22 @@ pub fn member(
         format: member.format,
     }
 }
+
+/// For a framework: whether things work, and nothing about the machine or anybody's disks.
+pub fn health_only(status: proto::Status) -> proto::Status {
+    let plugins = (status.plugins.into_iter()).map(|plugin| proto::PluginStatus {
+        name: plugin.name,
+        up: plugin.up,
+        since: plugin.since,
+        capabilities: plugin.capabilities,
+        ..Default::default()
+    });
+    proto::Status {
+        version: status.version,
+        healthy: status.healthy,
+        not_ready: status.not_ready,
+        started_at: status.started_at,
+        plugins: plugins.collect(),
+        ..Default::default()
+    }
+}

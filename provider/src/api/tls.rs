@@ -1,0 +1,101 @@
+//! The sidecar's side of mutual TLS.
+
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        RootCertStore, ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+        server::WebPkiClientVerifier,
+    },
+};
+
+use crate::{config::Remote, sync::lock};
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot use {path} as remote.{key}: {why}; give readable PEM files, and the key that matches the certificate"
+)]
+pub struct Error {
+    key: &'static str,
+    path: PathBuf,
+    why: String,
+}
+
+/// The certificates in use, which can be replaced while connections stay.
+pub struct Tls {
+    files: Remote,
+    config: Mutex<Arc<ServerConfig>>,
+}
+
+impl Tls {
+    pub fn load(files: &Remote) -> Result<Self, Error> {
+        Ok(Self {
+            config: Mutex::new(read(files)?),
+            files: files.clone(),
+        })
+    }
+
+    pub fn reload(&self) {
+        match read(&self.files) {
+            Ok(config) => {
+                *lock(&self.config) = config;
+                tracing::info!("reloaded the certificates");
+            }
+            Err(error) => tracing::error!("keeping the old certificates: {error}"),
+        }
+    }
+
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        lock(&self.config).clone().into()
+    }
+}
+
+fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but the client is built on it too"
+    )]
+    let provider = Arc::new(ring::default_provider());
+    let mut roots = RootCertStore::empty();
+    for authority in certificates("client_ca", &files.client_ca)? {
+        (roots.add(authority)).map_err(blame("client_ca", &files.client_ca))?;
+    }
+    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+        .build()
+        .map_err(blame("client_ca", &files.client_ca))?;
+    let chain = certificates("certificate", &files.certificate)?;
+    let key = PrivateKeyDer::from_pem_file(&files.key).map_err(blame("key", &files.key))?;
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| {
+            (builder.with_client_cert_verifier(clients)).with_single_cert(chain, key)
+        })
+        .map_err(blame("key", &files.key))?;
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config))
+}
+
+fn certificates(key: &'static str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let found: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(blame(key, path))?;
+    if found.is_empty() {
+        return Err(blame(key, path)("it holds no certificate"));
+    }
+    Ok(found)
+}
+
+fn blame<E: Display>(key: &'static str, path: &Path) -> impl FnOnce(E) -> Error {
+    move |why| Error {
+        key,
+        path: path.to_owned(),
+        why: why.to_string(),
+    }
+}
