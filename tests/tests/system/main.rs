@@ -19,6 +19,7 @@ mod reboot;
 mod reconcile;
 mod recovery;
 mod resize;
+mod scheduling;
 mod secrets;
 mod serve;
 mod snapshots;

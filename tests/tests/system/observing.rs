@@ -8,7 +8,7 @@ use std::{
 use diskward_tests::harness::*;
 use fake_plugin::{Code, Fault, Rpc, Step};
 
-fn scrape(port: u16) -> String {
+pub fn scrape(port: u16) -> String {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut page = String::new();
@@ -17,7 +17,7 @@ fn scrape(port: u16) -> String {
 }
 
 #[track_caller]
-fn value(page: &str, series: &str) -> f64 {
+pub fn value(page: &str, series: &str) -> f64 {
     let prefix = format!("diskward_{series} ");
     let value = page.lines().find_map(|line| line.strip_prefix(&prefix));
     value
