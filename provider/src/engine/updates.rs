@@ -18,7 +18,6 @@ use crate::{
 pub const HEARTBEAT: Duration = Duration::from_secs(5);
 const PAGE: usize = 64;
 
-#[expect(clippy::large_enum_variant, reason = "short-lived")]
 pub enum Delivery {
     Update(Update, OperationView),
     Heartbeat,
