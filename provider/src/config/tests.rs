@@ -276,3 +276,31 @@ fn what_mesos_would_discard_or_never_hear_is_refused() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_database_url_is_checked_and_its_password_is_never_shown() {
+    let with = |rest: &str| {
+        parse(&format!(
+            "[cluster]\nmember = 'a'\npostgres = 'postgresql://me:hunter2@{rest}'\n[plugins.p]\nendpoint = 'unix:///p'"
+        ))
+    };
+    let config = with("one,two:5433/db?sslmode=verify-full&connect_timeout=3").unwrap();
+    assert!(!format!("{config:?}").contains("hunter2"));
+    let database = config.cluster.unwrap().database;
+    assert_eq!(database.to_string(), "postgresql://me@one:5432,two:5433/db");
+    assert_eq!(database.trust.authority, Some(Authority::System));
+
+    for bad in [
+        "h/db?sslmode=on",
+        "h/db?sslmode=verify-ca",
+        "h/db?sslcert=c",
+        "h/db?x=1",
+        "h:port/db",
+    ] {
+        let message = with(bad).unwrap_err().to_string();
+        assert!(
+            message.contains("line 3") && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
+}

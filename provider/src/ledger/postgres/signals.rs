@@ -1,7 +1,7 @@
 //! Signals between members, over `NOTIFY`. They are hints: whoever may have missed one
 //! is told so, and looks at everything again.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tokio::{
     sync::mpsc,
@@ -65,7 +65,7 @@ pub async fn listen(dialler: Arc<Dialler>, news: mpsc::UnboundedSender<News>) {
     let relay_always = async {
         loop {
             relay(&dialler, &news).await;
-            sleep(dialler.lease / 10).await;
+            sleep((dialler.lease / 10).min(Duration::from_secs(1))).await;
         }
     };
     tokio::select! { () = relay_always => {}, () = news.closed() => {} }
