@@ -18,7 +18,10 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod cable;
+mod cluster;
 mod containers;
+mod database;
 mod needs;
 mod output;
 mod plugin;
@@ -32,7 +35,10 @@ pub use rustix::process::Signal;
 pub use serde_json::Value;
 
 pub use self::{
+    cable::Cable,
+    cluster::Cluster,
     containers::ContainerEngine,
+    database::Database,
     needs::{Need, need_root, not_run, not_run_even_under_ci},
     output::{Fields, Output, assert_contains},
     plugin::Plugin,

@@ -6,6 +6,7 @@ mod apply;
 mod backup;
 mod cancel;
 mod check;
+mod cluster;
 mod containers;
 mod create;
 mod doubt;

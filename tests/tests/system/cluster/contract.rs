@@ -1,0 +1,408 @@
+//! What the rules assume of a ledger, tried on each store, and what only a shared one must do.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use diskward::{
+    config,
+    ledger::{
+        Ledger, News, Signals, Store, Tx,
+        postgres::{MIGRATIONS, Postgres},
+        sqlite::Sqlite,
+    },
+    metrics::Metrics,
+    model::{
+        Boot, Error, Framework, Incarnation, KEY, Lease, Member, MemberState, Operation,
+        OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
+    },
+    rules::{leases, members},
+};
+use diskward_tests::{
+    harness::{Database, PATIENCE, World, eventually},
+    sim::name,
+};
+use tokio::{runtime::Runtime, task::JoinSet, time::timeout};
+
+struct Bed {
+    store: Arc<dyn Store>,
+    runtime: Runtime,
+    shared: Option<(config::Cluster, Database)>,
+    _world: World,
+}
+
+impl Bed {
+    fn sqlite() -> Option<Self> {
+        let world = World::new();
+        Some(Self {
+            store: Arc::new(Sqlite::open_or_create(&world.path("")).unwrap()),
+            runtime: Runtime::new().unwrap(),
+            shared: None,
+            _world: world,
+        })
+    }
+
+    fn postgres() -> Option<Self> {
+        Self::postgres_with_lease("1m")
+    }
+
+    fn postgres_with_lease(lease: &str) -> Option<Self> {
+        let world = World::new();
+        let database = Database::new(&world)?;
+        let table = database.table("a", lease, database.port());
+        let file = world.write(
+            "config.toml",
+            format!("{table}\n[plugins.p]\nendpoint = 'unix:///p'"),
+        );
+        let cluster = config::load(&file).unwrap().cluster.unwrap();
+        Some(Self {
+            store: Arc::new(open(&cluster, "a", MIGRATIONS).unwrap()),
+            runtime: Runtime::new().unwrap(),
+            shared: Some((cluster, database)),
+            _world: world,
+        })
+    }
+
+    /// With PostgreSQL, each is as another member's.
+    fn ledger(&self) -> (Arc<Ledger>, Signals) {
+        let store = match &self.shared {
+            Some((cluster, _)) => Arc::new(open(cluster, "a", MIGRATIONS).unwrap()),
+            None => self.store.clone(),
+        };
+        let _runtime = self.runtime.enter();
+        let (ledger, signals) = Ledger::start(store, Arc::new(Metrics::new())).unwrap();
+        (Arc::new(ledger), signals)
+    }
+
+    fn wait<T>(&self, future: impl Future<Output = T>) -> T {
+        self.runtime
+            .block_on(async { timeout(PATIENCE, future).await.unwrap() })
+    }
+
+    /// Runs a write up to its commit, which waits until the sender is dropped.
+    fn hold<T: Send + 'static>(
+        &self,
+        mut body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> (mpsc::Sender<()>, tokio::task::JoinHandle<Result<T>>) {
+        let ((written, is_written), (release, released)) = (mpsc::channel(), mpsc::channel());
+        let ledger = self.ledger().0;
+        let held = move |tx: &mut Tx<'_>| {
+            let result = body(tx);
+            let _ = (written.send(()), released.recv());
+            result
+        };
+        let write = self.runtime.spawn(async move { ledger.write(held).await });
+        is_written.recv().unwrap();
+        (release, write)
+    }
+}
+
+fn open(cluster: &config::Cluster, member: &str, migrations: &[&str]) -> Result<Postgres, String> {
+    let opened =
+        Postgres::open_or_create(&cluster.database, cluster.lease, &name(member), migrations);
+    opened.map_err(|error| error.to_string())
+}
+
+fn framework(called: &str, epoch: u64) -> Framework {
+    Framework {
+        name: name(called),
+        epoch,
+        next_sequence: 0,
+        unacknowledged: 0,
+        retired: false,
+    }
+}
+
+fn epochs(tx: &impl Read) -> Result<Vec<u64>> {
+    Ok(tx
+        .all::<Framework>(KEY, "")?
+        .iter()
+        .map(|it| it.epoch)
+        .collect())
+}
+
+macro_rules! on_each_store {
+    ($($test:ident),* $(,)?) => {
+        on_each_store!(@ sqlite $($test)*);
+        on_each_store!(@ postgres $($test)*);
+    };
+    (@ $store:ident $($test:ident)*) => {
+        mod $store {$(
+            #[test]
+            fn $test() {
+                super::Bed::$store().iter().for_each(super::$test);
+            }
+        )*}
+    };
+}
+
+on_each_store!(
+    keys_sort_bytewise_and_ranges_page,
+    a_failed_write_leaves_nothing_and_spares_its_neighbours,
+    writers_side_by_side_act_as_if_one_at_a_time,
+    a_read_sees_one_moment,
+);
+
+fn keys_sort_bytewise_and_ranges_page(bed: &Bed) {
+    let (ledger, _) = bed.ledger();
+    let sorted = ["B", "Z", "a", "a-b", "a.b", "a0", "aB", "a_b", "ab", "b"];
+    let fill = move |tx: &mut Tx<'_>| {
+        sorted
+            .iter()
+            .rev()
+            .try_for_each(|it| tx.put(&framework(it, 0)))
+    };
+    bed.wait(ledger.write(fill)).unwrap();
+    let check = move |tx: &Tx<'_>| {
+        let keys = |range| {
+            tx.scan::<Framework>(range)
+                .unwrap()
+                .into_iter()
+                .map(|it| it.0)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(keys(Range::of(KEY, "")), sorted);
+        assert_eq!(keys(Range::of(KEY, "a")), sorted[2..9]);
+        assert_eq!(
+            keys(Range::of(KEY, "a").after(Some("a.b")).limit(2)),
+            ["a0", "aB"]
+        );
+        assert!(keys(Range::of(KEY, "").after(Some("é😀"))).is_empty());
+        tx.count::<Framework>()
+    };
+    assert_eq!(bed.wait(ledger.read(check)).unwrap(), 10);
+}
+
+fn a_failed_write_leaves_nothing_and_spares_its_neighbours(bed: &Bed) {
+    /// A row whose unique index holds the same value whatever its key.
+    #[derive(Clone, serde::Serialize, serde::Deserialize)]
+    struct Twin(String);
+    impl Record for Twin {
+        const TABLE: &'static str = Operation::TABLE;
+        const INDEXES: &'static [&'static str] = &[Operation::BY_RECENCY];
+        fn key(&self) -> String {
+            self.0.clone()
+        }
+        fn indexes(&self) -> Vec<Option<String>> {
+            vec![Some("same".to_owned())]
+        }
+    }
+
+    let (ledger, mut signals) = bed.ledger();
+    let write = |called: &'static str, epoch, then: fn(&mut Tx<'_>) -> Result<()>| {
+        ledger.write(move |tx| {
+            tx.put(&framework(called, epoch))?;
+            tx.signal(Signal::Framework(name(called)));
+            then(tx)
+        })
+    };
+    let results = bed.wait(async {
+        tokio::join!(
+            write("a", 1, |tx| tx.put(&Twin("first".into()))),
+            write("b", 2, |_| Err(Reason::Held.because("no").into())),
+            // Even a rule that drops the error commits nothing.
+            write("c", 3, |tx| tx.put(&Twin("second".into())).or(Ok(()))),
+            ledger.rehearse(|tx| tx.put(&framework("d", 4))),
+            write("e", 5, |_| Ok(())),
+        )
+    });
+    assert!(
+        matches!(
+            results,
+            (
+                Ok(()),
+                Err(Error::Refused(_)),
+                Err(Error::Store(_)),
+                Ok(()),
+                Ok(())
+            )
+        ),
+        "{results:?}"
+    );
+    assert_eq!(bed.wait(ledger.read(|tx| epochs(tx))).unwrap(), [1, 5]);
+    let mut told = Vec::new();
+    while let Ok(news) = signals.try_recv() {
+        if let News::Ours(signals) = news {
+            told.extend(signals);
+        }
+    }
+    assert!(
+        matches!(&told[..], [Signal::Framework(a), Signal::Framework(e)] if [a.as_str(), e.as_str()] == ["a", "e"])
+    );
+}
+
+/// Each write counts the rows and adds its own, which only serializability keeps apart.
+fn writers_side_by_side_act_as_if_one_at_a_time(bed: &Bed) {
+    let ledgers = [(); 3].map(|()| bed.ledger().0);
+    let add = |n: usize| {
+        let ledger = ledgers[n % 3].clone();
+        let add =
+            move |tx: &mut Tx<'_>| tx.put(&framework(&format!("f{n}"), epochs(tx)?.len() as u64));
+        async move { ledger.write(add).await.unwrap() }
+    };
+    bed.wait(async { (0..90).map(add).collect::<JoinSet<_>>().join_all().await });
+    let mut counted = bed.wait(ledgers[0].read(|tx| epochs(tx))).unwrap();
+    counted.sort();
+    assert_eq!(counted, (0..90).collect::<Vec<_>>());
+}
+
+fn a_read_sees_one_moment(bed: &Bed) {
+    let (ledger, _) = bed.ledger();
+    bed.wait(ledger.write(|tx| tx.put(&framework("a", 1))))
+        .unwrap();
+    let (writer, runtime) = (ledger.clone(), bed.runtime.handle().clone());
+    let read = ledger.read(move |tx| {
+        let before = epochs(tx)?;
+        let write =
+            runtime.spawn(async move { writer.write(|tx| tx.put(&framework("a", 2))).await });
+        eventually("the write", || write.is_finished());
+        Ok([before, epochs(tx)?])
+    });
+    assert_eq!(bed.wait(read).unwrap(), [[1], [1]]);
+    assert_eq!(bed.wait(ledger.read(|tx| epochs(tx))).unwrap(), [2]);
+}
+
+#[test]
+fn signals_reach_the_other_members_however_many_one_commit_has() {
+    let Some(bed) = Bed::postgres() else { return };
+    let ((ledger, _), (_peer, mut heard)) = (bed.ledger(), bed.ledger());
+    assert!(matches!(bed.wait(heard.recv()), Some(News::Missed)));
+    let key = |n| OperationKey {
+        framework: (n % 2 == 0).then(|| name("f")),
+        id: name(format!("a/{n:0100}")),
+    };
+    let write = move |tx: &mut Tx<'_>| {
+        (0..300)
+            .for_each(|n| tx.signal(Signal::Ended(Operation::new(key(n), None, Time(0)).into())));
+        Ok(())
+    };
+    bed.wait(ledger.write(write)).unwrap();
+    let mut awaited: Vec<_> = (0..300).map(key).collect();
+    while !awaited.is_empty() {
+        if let Some(News::Theirs(signals)) = bed.wait(heard.recv()) {
+            awaited.retain(|key| {
+                !signals
+                    .iter()
+                    .any(|it| matches!(it, Signal::Operation(told) if told == key))
+            });
+        }
+    }
+}
+
+#[test]
+fn a_writer_that_freezes_loses_its_locks_and_its_transaction() {
+    let Some(bed) = Bed::postgres_with_lease("6s") else {
+        return;
+    };
+    let (ledger, _) = bed.ledger();
+    let (thaw, frozen) = bed.hold(|tx| tx.put(&framework("a", 1)));
+    bed.wait(ledger.write(|tx| tx.put(&framework("a", 2))))
+        .unwrap();
+    drop(thaw);
+    assert!(matches!(bed.wait(frozen).unwrap(), Err(Error::Store(_))));
+    assert_eq!(bed.wait(ledger.read(|tx| epochs(tx))).unwrap(), [2]);
+}
+
+fn join(tx: &mut Tx<'_>, member: &str, length: u64, now: Time) -> Result<Incarnation> {
+    let (boot, seat) = (
+        Boot {
+            id: String::new(),
+            at: Time(0),
+        },
+        Text::new("seat"),
+    );
+    Ok(leases::join(
+        tx,
+        &name(member),
+        &boot,
+        &seat,
+        Duration::from_secs(length),
+        now,
+    )?
+    .me)
+}
+
+#[test]
+fn a_return_and_a_mark_that_are_both_in_flight_end_in_one_state_in_either_order() {
+    let Some(bed) = Bed::postgres() else { return };
+    let (ledger, now) = (bed.ledger().0, Time(0) + Duration::from_secs(10));
+    let database = &bed.shared.as_ref().unwrap().1;
+    for mark_is_first in [true, false] {
+        let join_both = |tx: &mut Tx<'_>| {
+            let (watcher, silent) = (
+                join(tx, "watcher", 100, Time(0))?,
+                join(tx, "silent", 5, Time(0))?,
+            );
+            Ok((watcher, silent, tx.get::<Lease>("silent")?.unwrap()))
+        };
+        let (watcher, silent, seen) = bed.wait(ledger.write(join_both)).unwrap();
+        let me = silent.clone();
+        let run = move |tx: &mut Tx<'_>, marks: bool| match marks {
+            true => leases::mark_unreachable(tx, &watcher, &seen, now),
+            false => leases::renew(tx, &me, now).map(|()| true),
+        };
+        let (run_second, express) = (run.clone(), ledger.express().unwrap());
+        let (commit, first) = bed.hold(move |tx| run(tx, mark_is_first));
+        let second = bed.runtime.spawn(async move {
+            express
+                .write(move |tx| run_second(tx, !mark_is_first))
+                .await
+        });
+        eventually("the second to wait for the first", || {
+            database.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
+        });
+        drop(commit);
+
+        assert!(bed.wait(first).unwrap().unwrap());
+        match (mark_is_first, bed.wait(second).unwrap()) {
+            (true, Err(Error::Fenced)) | (false, Ok(false)) => {}
+            other => panic!("{other:?}"),
+        }
+        let state = move |tx: &Tx<'_>| {
+            Ok((
+                members::is_live(tx, &silent)?,
+                tx.get::<Lease>("silent")?.is_some(),
+            ))
+        };
+        assert_eq!(
+            bed.wait(ledger.read(state)).unwrap(),
+            (!mark_is_first, !mark_is_first)
+        );
+    }
+}
+
+#[test]
+fn the_format_changes_only_once_every_member_can_read_the_new_one() {
+    let Some(bed) = Bed::postgres() else { return };
+    let ((cluster, database), ledger) = (bed.shared.as_ref().unwrap(), bed.ledger().0);
+    let newer = [MIGRATIONS, &["CREATE TABLE novelty (key TEXT)"]].concat();
+    let is_migrated = || database.sql("SELECT to_regclass('novelty')") == "novelty";
+    let record = |member: &'static str, format| {
+        let write = ledger.write(move |tx| {
+            join(tx, member, 5, Time(0))?;
+            let (joined, state) = (tx.get::<Member>(member)?.unwrap(), MemberState::Unreachable);
+            tx.put(&Member {
+                format,
+                state,
+                ..joined
+            })
+        });
+        bed.wait(write).unwrap();
+    };
+    record("a", 1);
+    record("b", 1);
+    open(cluster, "a", &newer).unwrap();
+    assert!(!is_migrated());
+    record("a", 2);
+    open(cluster, "b", &newer).unwrap();
+    assert!(is_migrated());
+    assert!(
+        open(cluster, "c", MIGRATIONS)
+            .err()
+            .unwrap()
+            .contains("upgrade it")
+    );
+    let late = bed.wait(ledger.write(|tx| join(tx, "c", 5, Time(0))));
+    assert!(late.unwrap_err().to_string().contains("upgrade it"));
+}
