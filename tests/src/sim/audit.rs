@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diskward::model::{
     Alias, Asset, AssetId, AssetState, BackendId, Call, CsiName, Difference, Finding, Framework,
-    Intent, Operation, OperationId, OperationState, Order, Publication, Record, Release, Request,
-    Schedule, Update, UpdateId, Work,
+    Intent, IntentId, Operation, OperationId, OperationState, Order, Publication, Record, Release,
+    Request, Schedule, Update, UpdateId, Work,
 };
 
 use super::{Guarantee, World, store::Change, world::trace};
@@ -26,6 +26,10 @@ pub struct Oracle {
     vanished: BTreeSet<BackendId>,
     /// An operator has overridden a teardown, so anything may still stand.
     forced: BTreeSet<BackendId>,
+    /// Creates sent by a member that had lost its lease, of which only that member knows.
+    pub stale_creates: BTreeMap<(usize, IntentId), CsiName>,
+    /// What those made can be reported as untracked before it is owned up to.
+    pub once_stale: BTreeSet<CsiName>,
     /// The operation that each accepted id stands for, until retention forgets it.
     pub bound: BTreeMap<OperationId, OperationId>,
     /// The update that the transaction under way was asked to acknowledge.
@@ -35,6 +39,14 @@ pub struct Oracle {
 impl Oracle {
     pub fn excuse(&mut self, name: &CsiName) {
         self.excused.insert(name.clone());
+    }
+
+    /// The stated limit: a member that dies takes what only it knew with it.
+    pub fn lose_stale_creates(&mut self, node: usize) {
+        let lost = self
+            .stale_creates
+            .extract_if(.., |(sender, _), _| *sender == node);
+        self.excused.extend(lost.map(|(_, name)| name));
     }
 
     pub fn is_excused(&self, name: &CsiName) -> bool {
@@ -57,7 +69,7 @@ impl Oracle {
 impl World {
     /// Checks one committed transaction.
     pub(super) fn audit(&mut self, changes: &[Change]) {
-        if changes.is_empty() {
+        if changes.iter().all(Change::is_renewal) {
             return;
         }
         for (before, after) in self.store.revisions::<Operation>(changes) {
@@ -239,9 +251,9 @@ impl World {
         let id = &finding.object.id;
         let name = self.backend.names.get(id);
         let is_true = match &finding.difference {
-            Difference::Untracked { .. } | Difference::Undeleted => {
-                name.is_some_and(|name| self.oracle.is_excused(name))
-            }
+            Difference::Untracked { .. } | Difference::Undeleted => name.is_some_and(|name| {
+                self.oracle.is_excused(name) || self.oracle.once_stale.contains(name)
+            }),
             Difference::Missing { .. } => self.oracle.has_vanished(id),
             Difference::Resized { recorded, .. } => {
                 let made = self.backend.objects.get(id);
@@ -335,6 +347,7 @@ impl World {
             let can_replay = |i: &Intent| i.order().is_some_and(|o| o.csi_name == made.name);
             if !(store.rows().any(holds)
                 || store.rows().any(can_replay)
+                || oracle.stale_creates.values().any(|name| *name == made.name)
                 || oracle.is_excused(&made.name))
             {
                 let detail = format!("no record leads to {id}, named {}", made.name);

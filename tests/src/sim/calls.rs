@@ -1,10 +1,10 @@
 //! A call's way to the plugin and back, and all that can go wrong on it.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
 use diskward::model::{
-    Asset, AssetState, Call, Code, Description, Failure, Flight, Intent, IntentId, Order, Outcome,
-    Reply, Size, Text,
+    Asset, AssetState, Call, Code, Description, Failure, Flight, Intent, Order, Outcome, Reply,
+    Size, Text,
 };
 use strum::VariantArray;
 
@@ -57,7 +57,9 @@ pub struct Exchange {
     fate: Fate,
     landed: bool,
     /// Who waits for the answer, unless they have timed out or died.
-    caller: Option<(IntentId, Flight)>,
+    caller: Option<(Rc<Intent>, Flight)>,
+    /// Its sender froze just before sending it, and has lost its lease.
+    is_stale: bool,
     by_final_leftover: bool,
 }
 
@@ -66,30 +68,33 @@ fn transport(code: Code) -> Outcome {
 }
 
 impl World {
-    pub(super) fn send(&mut self, node: usize, id: IntentId, flight: Flight, call: Call) {
-        let method = flight.step.method();
-        let intent = self.store.row::<Intent>(&id.to_string());
-        let me = self.machines[node].process.as_ref().map(|p| &p.joined.me);
-        let Some(intent) = intent
-            .filter(|intent| intent.progress.flight == Some(flight) && intent.owner.as_ref() == me)
-        else {
-            return self.violate(
-                Guarantee::CallDiscipline,
-                format!("{method} was sent for {id} without a checkpoint"),
-            );
-        };
-        let awaited = |other: &Exchange| other.caller.is_some() && self.overlap(&other.call, &call);
-        if self.exchanges.values().any(awaited) {
-            let detail = format!("{method} overlaps another call for {}", about(&call));
-            self.violate(Guarantee::CallDiscipline, detail);
+    /// `thawed` means that the member froze after it had checked its lease.
+    pub(super) fn send(
+        &mut self,
+        node: usize,
+        intent: Rc<Intent>,
+        flight: Flight,
+        call: Call,
+        thawed: bool,
+    ) {
+        let (id, method) = (intent.id, flight.step.method());
+        let is_stale = thawed && !self.may_call(node, &intent);
+        if let (true, Call::Create(order)) = (is_stale, &call) {
+            // No check of a lease can prevent this call, so only its consequences are judged.
+            self.reach("create", "sent after its lease");
+            self.oracle.once_stale.insert(order.csi_name.clone());
+            self.oracle
+                .stale_creates
+                .insert((node, id), order.csi_name.clone());
+        } else {
+            self.audit_discipline(&intent, flight, &call);
         }
-        self.audit_call(&call);
         self.reach("call", method);
         if !self.backend.is_up {
             trace!(self, "node-{node} cannot send {method}");
             self.reach("call", "not sent");
             let outcome = Err(Failure::NotSent(Text::new("the plugin is down")));
-            return self.conclude(node, id, flight, outcome);
+            return self.conclude(node, intent, flight, outcome);
         }
 
         let locks = |other: &Exchange| {
@@ -120,16 +125,50 @@ impl World {
                 world.answer(serial, transport(Code::DeadlineExceeded));
             });
         }
+        self.abandon_at_lease_end(node, serial, intent.clone());
         self.after(landing, move |world| world.land(serial));
         let exchange = Exchange {
             node,
             call,
             fate,
             landed: false,
-            caller: Some((id, flight)),
             by_final_leftover: intent.leftover().is_some_and(|leftover| leftover.is_final),
+            caller: Some((intent, flight)),
+            is_stale,
         };
         self.exchanges.insert(serial, exchange);
+    }
+
+    fn audit_discipline(&mut self, sent: &Intent, flight: Flight, call: &Call) {
+        let (id, method) = (sent.id, flight.step.method());
+        let stored = self.store.row::<Intent>(&id.to_string());
+        if !stored.is_some_and(|it| it.progress.flight == Some(flight) && it.owner == sent.owner) {
+            let detail = format!("{method} was sent for {id} without a checkpoint");
+            self.violate(Guarantee::CallDiscipline, detail);
+        }
+        let awaited = |other: &Exchange| {
+            other.caller.is_some() && !other.is_stale && self.overlap(&other.call, call)
+        };
+        if self.exchanges.values().any(awaited) {
+            let detail = format!("{method} overlaps another call for {}", about(call));
+            self.violate(Guarantee::CallDiscipline, detail);
+        }
+        self.audit_call(call);
+    }
+
+    fn abandon_at_lease_end(&mut self, node: usize, serial: u64, sent: Rc<Intent>) {
+        let process = self.machines[node]
+            .process
+            .as_ref()
+            .filter(|_| self.is_cluster());
+        let left = process.map(|process| process.usable_until.since(self.now));
+        if let Some(left) = left.filter(|left| *left < RPC_TIMEOUT * 2) {
+            self.after(left, move |world| {
+                if !world.may_call(node, &sent) {
+                    world.answer(serial, transport(Code::Cancelled));
+                }
+            });
+        }
     }
 
     /// Whether two calls change one volume, as far as the host could know.
@@ -257,7 +296,7 @@ impl World {
         if exchange.landed {
             self.exchanges.remove(&serial);
         }
-        let Some((id, flight)) = caller else {
+        let Some((intent, flight)) = caller else {
             return;
         };
         if self.is_mutant(Mutant::TimeoutIsFinal)
@@ -268,10 +307,10 @@ impl World {
         trace!(
             self,
             "node-{node} hears for {:.8}: {}",
-            id.to_string(),
+            intent.id.to_string(),
             said(&outcome)
         );
-        self.conclude(node, id, flight, outcome);
+        self.conclude(node, intent, flight, outcome);
     }
 
     /// The node's process has died. The plugin carries on with its calls.

@@ -17,6 +17,7 @@ pub const POLICY: Policy = Policy {
     park_after: Duration::from_secs(40),
 };
 pub const RPC_TIMEOUT: Duration = Duration::from_secs(1);
+pub const LEASE: Duration = Duration::from_secs(3);
 /// Longer than a listing or a message can take.
 pub const RETENTION: Duration = Duration::from_secs(30);
 

@@ -9,6 +9,7 @@ mod audit;
 mod backend;
 mod calls;
 mod climate;
+mod cluster;
 mod listing;
 mod mutant;
 mod report;

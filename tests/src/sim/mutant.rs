@@ -28,4 +28,15 @@ pub enum Mutant {
     ListingIsAtomic,
     /// Signals wake nobody.
     NoWakeUps,
+
+    /// A member takes itself for the owner of whatever it is woken for.
+    OwnerUnchecked,
+    /// A member goes on calling the plugin after its lease has run out.
+    LeaseNeverLapses,
+    /// A fenced member keeps quiet about a create that it sent.
+    FencedDoubtDropped,
+    /// Members never see each other arrive or leave.
+    RingBuiltOnce,
+    /// A member judges the others' leases as soon as the database is back.
+    OutageUnnoticed,
 }

@@ -14,6 +14,10 @@ pub enum Guarantee {
     NoFalseFinding,
     /// A deposed leader changes nothing, and a dropped id makes no disk.
     OneLeader,
+    /// Only an intent's live owner moves it, and no living member is declared dead.
+    OneOwner,
+    /// Shared work does not wait for a member that has gone.
+    FindsOwner,
     /// No rule finds the ledger inconsistent, or breaks a unique index.
     SoundLedger,
     /// Once the faults stop, all work ends.

@@ -2,13 +2,13 @@
 //! steps in only for what the product says needs one, so no lost wake-up is covered up.
 
 use diskward::model::{
-    Asset, AssetState, Claim, Finding, Intent, Operation, Pause, Publication, PublishDisk, Release,
-    Request, Schedule, Standing, Update, Work,
+    Asset, AssetState, Claim, Finding, Intent, Member, Operation, Pause, Publication, PublishDisk,
+    Release, Request, Schedule, Standing, Update, Work,
 };
 
 use super::{
     Climate, Guarantee, World,
-    climate::POLICY,
+    climate::{LEASE, POLICY},
     publish,
     scheduler::{FRAMEWORK, Message},
     sidecar::site,
@@ -26,9 +26,14 @@ impl World {
             commit_faults: 0,
             ..self.climate.clone()
         };
+        for machine in &mut self.machines {
+            machine.freezes_at_next_create = false;
+        }
         for _ in 0..ROUNDS {
             self.run_for(POLICY.settle_window);
-            if self.report.violation.is_some() || (!self.step_in() && self.is_quiet()) {
+            if self.report.violation.is_some()
+                || (!self.step_in() && self.is_quiet() && self.now > self.stirred_at + LEASE)
+            {
                 break;
             }
         }
@@ -49,6 +54,10 @@ impl World {
         if self.store.rows::<Pause>().next().is_some() {
             let name = site().plugin;
             requests.push((0, Request::ResumePlugin { name }));
+        }
+        for member in self.store.rows::<Member>().filter(|member| member.draining) {
+            let name = member.name.clone();
+            requests.push((0, Request::UndrainMember { name }));
         }
         let mut hurried = Vec::new();
         for intent in self.store.rows::<Intent>() {

@@ -2,19 +2,24 @@
 //! A worker wakes only for a signal, its timer, room for a call, or a sweep, so a
 //! rule that forgets a signal leaves work that never settles.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
 
 use diskward::{
     model::{
-        Access, AccessMode, Boot, Catalog, Claim, Error, Facts, Flight, Framework, Intent,
-        IntentId, Map, MemberName, Offer, Outcome, PluginName, Profile, Record, Result, Signal,
-        Site, Text, Time,
+        Access, AccessMode, Boot, Call, Catalog, Claim, Error, Facts, Failure, Flight, Framework,
+        Incarnation, Intent, IntentId, Map, MemberName, Offer, Outcome, PluginName, Profile,
+        Record, Result, Signal, Site, Text, Time,
     },
-    rules::{self, Env, Host, Next, Plan, members, members::Joined, plugins},
+    rules::{self, Env, Host, Next, Plan, Ring, leases, members, members::Joined, plugins},
 };
 use uuid::Uuid;
 
-use super::{Guarantee, Mutant, Store, World, climate::POLICY, name, world::trace};
+use super::{
+    Guarantee, Mutant, Store, World,
+    climate::{LEASE, POLICY},
+    name,
+    world::{Event, trace},
+};
 
 /// The profiles are named after their access modes.
 pub const MODES: [AccessMode; 3] = [
@@ -61,6 +66,14 @@ pub struct Machine {
     /// How far its clock is ahead of true time, in microseconds.
     pub skew: i64,
     pub process: Option<Process>,
+    /// While it is frozen, what waits for it to thaw.
+    pub frozen: Option<Vec<Event>>,
+    /// It will freeze between checking its lease and sending a create.
+    pub freezes_at_next_create: bool,
+    /// How many partitions keep it from the database.
+    pub cuts: u32,
+    /// When the last fault that was its own ends.
+    pub troubled_until: Time,
 }
 
 impl Machine {
@@ -71,7 +84,22 @@ impl Machine {
             booted_at,
             skew: 0,
             process: None,
+            frozen: None,
+            freezes_at_next_create: false,
+            cuts: 0,
+            troubled_until: Time(0),
         }
+    }
+
+    pub fn boot(&self) -> Boot {
+        Boot {
+            id: self.boots.to_string(),
+            at: self.clock(self.booted_at),
+        }
+    }
+
+    pub fn seat(&self) -> Text {
+        Text::new(self.boots.to_string())
     }
 
     pub fn clock(&self, true_time: Time) -> Time {
@@ -81,7 +109,10 @@ impl Machine {
 
 /// Everything that a crash forgets.
 pub struct Process {
+    pid: u64,
     pub joined: Joined,
+    pub ring: Ring,
+    pub usable_until: Time,
     pub facts: Option<Arc<Facts>>,
     pub listing: bool,
     workers: BTreeMap<IntentId, Worker>,
@@ -97,17 +128,15 @@ enum Worker {
     AwaitingRoom,
 }
 
-struct View {
-    facts: Option<Arc<Facts>>,
+struct View<'a> {
+    process: &'a Process,
     has_room: bool,
-    ring: u64,
-    members: u64,
-    node: u64,
+    is_alone: bool,
 }
 
-impl Host for View {
+impl Host for View<'_> {
     fn facts(&self, _: &PluginName) -> Option<Arc<Facts>> {
-        self.facts.clone()
+        self.process.facts.clone()
     }
 
     fn admit(&self, _: &PluginName) -> bool {
@@ -115,7 +144,13 @@ impl Host for View {
     }
 
     fn proposes_me(&self, intent: &Intent) -> bool {
-        (intent.id.0.as_u64_pair().0 ^ self.ring) % self.members == self.node
+        self.is_alone || self.process.is_proposed(intent.id)
+    }
+}
+
+impl Process {
+    fn is_proposed(&self, id: IntentId) -> bool {
+        self.ring.proposes(&site().plugin, id) == Some(&self.joined.me.member)
     }
 }
 
@@ -129,23 +164,23 @@ impl World {
             return;
         }
         let machine = &self.machines[node];
-        let boot = Boot {
-            id: machine.boots.to_string(),
-            at: machine.clock(machine.booted_at),
+        let (name, boot, now) = (&machine.name, machine.boot(), machine.clock(self.now));
+        let joined = match self.is_cluster() {
+            true => leases::join(&mut self.store, name, &boot, &machine.seat(), LEASE, now),
+            false => members::join(&mut self.store, name, &boot, now),
         };
-        let joined = members::join(
-            &mut self.store,
-            &machine.name,
-            &boot,
-            machine.clock(self.now),
-        );
         let joined = match joined {
             Ok(joined) => joined,
+            // After a reboot it waits out the lease that it held before.
+            Err(Error::Refused(_)) => return self.after(LEASE / 4, move |world| world.start(node)),
             Err(error) => return self.violate(Guarantee::SoundLedger, error),
         };
         trace!(self, "node-{node} starts");
         let remount = joined.rebooted && !self.is_mutant(Mutant::RebootUnnoticed);
         self.machines[node].process = Some(Process {
+            pid: self.next_serial(),
+            ring: Ring::default(),
+            usable_until: now + leases::usable(LEASE),
             joined,
             facts: None,
             listing: false,
@@ -161,8 +196,10 @@ impl World {
             return self.crash(node);
         }
         self.connect(node);
-        // The earlier incarnation's work may now fall to any member.
-        self.sweep_all();
+        self.sweep(node);
+        if self.is_cluster() {
+            self.next_beat(node);
+        }
     }
 
     pub fn crash(&mut self, node: usize) {
@@ -171,12 +208,19 @@ impl World {
         }
         trace!(self, "node-{node} crashes");
         self.hang_up(node);
-        let downtime = self.any_pause();
+        self.oracle.lose_stale_creates(node);
+        let downtime = match self.is_cluster() && self.chance(40) {
+            true => self.any_outage(),
+            false => self.any_pause(),
+        };
+        let machine = &mut self.machines[node];
+        machine.troubled_until = machine.troubled_until.max(self.now + downtime + LEASE);
+        self.stirred_at = self.now;
         self.after(downtime, move |world| world.start(node));
     }
 
     pub(super) fn connect(&mut self, node: usize) {
-        let delay = self.a_moment();
+        let delay = self.retry_pause(node);
         self.in_process(node, delay, move |world| {
             if !world.backend.is_up {
                 return;
@@ -187,18 +231,17 @@ impl World {
                 (Ok(()), Some(process)) => {
                     process.facts = Some(facts);
                     world.sweep(node);
+                    world.review_soon(node);
                 }
                 _ => world.connect(node),
             }
         });
     }
 
-    /// Any member whose sidecar is running.
+    /// Any member whose sidecar is running, and can reach the ledger.
     pub(super) fn any_running(&mut self) -> Option<usize> {
         let nodes = 0..self.machines.len();
-        let running: Vec<_> = nodes
-            .filter(|node| self.machines[*node].process.is_some())
-            .collect();
+        let running: Vec<_> = nodes.filter(|node| self.is_in_touch(*node)).collect();
         self.rng.choice(running)
     }
 
@@ -209,16 +252,38 @@ impl World {
         delay: Duration,
         event: impl FnOnce(&mut Self) + 'static,
     ) {
-        let incarnation = move |world: &Self| {
-            let process = world.machines[node].process.as_ref();
-            process.map(|process| process.joined.me.number)
-        };
-        if let Some(then) = incarnation(self) {
-            self.after(delay, move |world| {
-                if incarnation(world) == Some(then) {
-                    event(world);
-                }
-            });
+        if let pid @ Some(_) = self.pid(node) {
+            self.after(delay, move |world| world.run_in(node, pid, Box::new(event)));
+        }
+    }
+
+    pub(super) fn run_in(&mut self, node: usize, pid: Option<u64>, event: Event) {
+        if pid.is_none() || self.pid(node) != pid {
+            return;
+        }
+        match &mut self.machines[node].frozen {
+            Some(waiting) => waiting.push(Box::new(move |world| world.run_in(node, pid, event))),
+            None => event(self),
+        }
+    }
+
+    pub(super) fn pid(&self, node: usize) -> Option<u64> {
+        Some(self.machines[node].process.as_ref()?.pid)
+    }
+
+    pub(super) fn me(&self, node: usize) -> Option<Incarnation> {
+        Some(self.machines[node].process.as_ref()?.joined.me.clone())
+    }
+
+    pub(super) fn is_in_touch(&self, node: usize) -> bool {
+        let machine = &self.machines[node];
+        machine.process.is_some() && machine.frozen.is_none() && machine.cuts == 0
+    }
+
+    pub(super) fn retry_pause(&mut self, node: usize) -> Duration {
+        match self.machines[node].cuts {
+            0 => self.a_moment(),
+            _ => self.up_to(LEASE / 2),
         }
     }
 
@@ -228,8 +293,19 @@ impl World {
         node: usize,
         rule: impl FnOnce(&mut Store, &Env<'_>) -> Result<T>,
     ) -> Result<T> {
+        self.transact_unfenced(node, |tx, env| {
+            members::check(tx, env)?;
+            rule(tx, env)
+        })
+    }
+
+    pub(super) fn transact_unfenced<T>(
+        &mut self,
+        node: usize,
+        rule: impl FnOnce(&mut Store, &Env<'_>) -> Result<T>,
+    ) -> Result<T> {
         let machine = &self.machines[node];
-        let Some(process) = &machine.process else {
+        let (Some(process), true) = (&machine.process, self.is_in_touch(node)) else {
             self.store.roll_back();
             return unavailable();
         };
@@ -240,11 +316,9 @@ impl World {
             me: &process.joined.me,
             catalog: &self.catalog,
             host: &View {
-                facts: process.facts.clone(),
+                process,
                 has_room: calling.count() < self.climate.max_in_flight,
-                ring: self.ring,
-                members: self.machines.len() as u64,
-                node: node as u64,
+                is_alone: !self.is_cluster(),
             },
             nonce: Uuid::from_u128(self.rng.u128(..)),
             jitter: self.rng.f64(),
@@ -253,8 +327,10 @@ impl World {
             Ok(value) => self.commit(node).map(|()| value),
             Err(error) => {
                 self.store.roll_back();
-                if !matches!(error, Error::Refused(_)) {
-                    self.violate(Guarantee::SoundLedger, &error);
+                match error {
+                    Error::Refused(_) => {}
+                    Error::Fenced if self.is_cluster() => self.reach("write", "fenced"),
+                    Error::Fenced | Error::Store(_) => self.violate(Guarantee::SoundLedger, &error),
                 }
                 Err(error)
             }
@@ -263,6 +339,9 @@ impl World {
 
     fn commit(&mut self, node: usize) -> Result<()> {
         let faulty = self.store.has_changes() && self.chance(self.climate.commit_faults);
+        if faulty {
+            (self.has_had_commit_faults, self.stirred_at) = (true, self.now);
+        }
         if faulty && self.chance(33) {
             trace!(self, "node-{node} fails to commit");
             self.reach("commit", "failed");
@@ -271,6 +350,7 @@ impl World {
         }
         let (changes, signals) = self.store.commit();
         self.audit(&changes);
+        self.audit_ownership(node, &changes);
         for listener in (0..self.machines.len()).filter(|other| !faulty || *other != node) {
             signals.iter().for_each(|s| self.deliver(listener, s));
         }
@@ -285,25 +365,26 @@ impl World {
             trace!(self, "node-{node} is not told that its commit succeeded");
             self.reach("commit", "succeeded unseen");
             self.sweep(node);
+            self.review_soon(node);
         }
         unavailable()
     }
 
     fn deliver(&mut self, node: usize, signal: &Signal) {
+        let process = self.machines[node].process.as_ref();
         match signal {
+            _ if self.machines[node].cuts > 0 => {}
+            Signal::Offered(_, id) if !process.is_some_and(|it| it.is_proposed(*id)) => {}
             Signal::Intent(_) | Signal::Offered(..) if self.is_mutant(Mutant::NoWakeUps) => {}
             Signal::Intent(id) | Signal::Offered(_, id) => self.wake_soon(node, *id),
-            Signal::Plugin(_) | Signal::Members => self.sweep(node),
+            Signal::Plugin(_) => self.sweep(node),
+            Signal::Members => self.review_soon(node),
             Signal::Framework(_) => self.feed_soon(),
             Signal::Operation(_) | Signal::Ended(_) | Signal::TakenOver(..) => {}
         }
     }
 
-    pub(super) fn sweep_all(&mut self) {
-        (0..self.machines.len()).for_each(|node| self.sweep(node));
-    }
-
-    fn sweep(&mut self, node: usize) {
+    pub(super) fn sweep(&mut self, node: usize) {
         let ids: Vec<_> = self
             .store
             .rows::<Intent>()
@@ -314,7 +395,7 @@ impl World {
     }
 
     fn wake_soon(&mut self, node: usize, id: IntentId) {
-        let delay = self.a_moment();
+        let delay = self.retry_pause(node);
         self.in_process(node, delay, move |world| world.wake(node, id));
     }
 
@@ -336,8 +417,17 @@ impl World {
         if self.worker(node, id) == Some(Worker::Calling) {
             return;
         }
-        match self.transact(node, |tx, env| rules::begin(tx, env, id)) {
+        let intent = self
+            .is_mutant(Mutant::OwnerUnchecked)
+            .then(|| self.store.row::<Intent>(&id.to_string()));
+        let pretence = intent.flatten().and_then(|intent| intent.owner.clone());
+        let begun = self.transact(node, |tx, env| {
+            let me = pretence.as_ref().unwrap_or(env.me);
+            rules::begin(tx, &Env { me, ..*env }, id)
+        });
+        match begun {
             Ok(next) => self.follow(node, id, next),
+            Err(Error::Fenced) => self.set_worker(node, id, None),
             Err(_) => self.wake_soon(node, id),
         }
     }
@@ -345,9 +435,21 @@ impl World {
     pub(super) fn follow(&mut self, node: usize, id: IntentId, next: Option<Next>) {
         let worker = next.map(|next| match next.plan {
             Plan::Call(flight, call) => {
-                let delay = self.a_moment();
+                let is_create = matches!(*call, Call::Create(_));
+                let passed_check = is_create
+                    && self.may_call(node, &next.intent)
+                    && std::mem::take(&mut self.machines[node].freezes_at_next_create);
+                if passed_check {
+                    self.freeze_at_create(node, &next.intent);
+                }
+                let (delay, sent) = (self.a_moment(), Rc::new(next.intent));
                 self.in_process(node, delay, move |world| {
-                    world.send(node, id, flight, *call)
+                    if passed_check || world.may_call(node, &sent) {
+                        return world.send(node, sent, flight, *call, passed_check);
+                    }
+                    world.reach("call", "stopped by the lease");
+                    let outcome = Err(Failure::NotSent(Text::new("the lease ran out")));
+                    world.conclude(node, sent, flight, outcome);
                 });
                 Worker::Calling
             }
@@ -371,7 +473,14 @@ impl World {
         self.set_worker(node, id, worker);
     }
 
-    pub(super) fn conclude(&mut self, node: usize, id: IntentId, flight: Flight, outcome: Outcome) {
+    pub(super) fn conclude(
+        &mut self,
+        node: usize,
+        sent: Rc<Intent>,
+        flight: Flight,
+        outcome: Outcome,
+    ) {
+        let id = sent.id;
         let is_leftover = |intent: &Intent| intent.id == id && intent.leftover().is_some();
         self.store.hidden = match self.options.mutant {
             Some(Mutant::CleanUpIgnoresClaims) if self.store.rows().any(is_leftover) => {
@@ -381,16 +490,30 @@ impl World {
             _ => None,
         };
         self.set_worker(node, id, None);
-        let concluded = self.transact(node, |tx, env| {
-            rules::conclude(tx, env, id, flight, outcome.clone())
-        });
+        let mut concluded =
+            self.transact(node, |tx, env| match sent.owner.as_ref() == Some(env.me) {
+                true => rules::conclude(tx, env, id, flight, outcome.clone()),
+                false => Err(Error::Fenced),
+            });
+        if matches!(concluded, Err(Error::Fenced)) {
+            let is_quiet = self.is_mutant(Mutant::FencedDoubtDropped);
+            concluded = self.transact_unfenced(node, |tx, env| match is_quiet {
+                true => Ok(None),
+                false => rules::record_doubt(tx, env, &sent, &outcome).map(|()| None),
+            });
+            if concluded.is_ok() {
+                trace!(self, "node-{node} is fenced, and records its doubt");
+                self.wake_soon(node, id);
+            }
+        }
         let Ok(next) = concluded else {
             self.set_worker(node, id, Some(Worker::Calling));
-            let delay = self.a_moment();
+            let delay = self.retry_pause(node);
             return self.in_process(node, delay, move |world| {
-                world.conclude(node, id, flight, outcome);
+                world.conclude(node, sent, flight, outcome);
             });
         };
+        self.oracle.stale_creates.remove(&(node, id));
         self.follow(node, id, next);
         let workers = self.machines[node].process.iter().flat_map(|p| &p.workers);
         let waiting: Vec<_> = workers

@@ -2,7 +2,7 @@
 
 use std::{any::Any, collections::BTreeMap, ops::Bound, rc::Rc};
 
-use diskward::model::{Error, KEY, Range, Read, Record, Result, Signal, Text, Write};
+use diskward::model::{Error, KEY, Lease, Range, Read, Record, Result, Signal, Text, Write};
 
 #[derive(Clone)]
 struct Row {
@@ -46,6 +46,12 @@ pub struct Change {
     table: &'static str,
     key: String,
     before: Option<Row>,
+}
+
+impl Change {
+    pub fn is_renewal(&self) -> bool {
+        self.table == Lease::TABLE
+    }
 }
 
 /// A record before and after a transaction.

@@ -16,6 +16,9 @@ use super::{
 impl World {
     pub(super) fn make_trouble(&mut self) {
         let node = self.rng.usize(..self.machines.len());
+        if self.is_cluster() && self.chance(30) {
+            return self.trouble_the_cluster(node);
+        }
         match self.rng.u8(..14) {
             0..=2 => self.crash(node),
             3 | 4 => self.reboot(node),
@@ -27,11 +30,7 @@ impl World {
                 let seconds = one_of(&mut self.rng, [-86_400, -15, 15, 86_400]);
                 self.set_clock(node, seconds);
             }
-            5 | 6 => {
-                trace!(self, "the ring changes");
-                self.ring = self.rng.u64(..);
-                self.sweep_all();
-            }
+            5 | 6 => self.trouble_the_cluster(node),
             7 | 8 => self.stop_plugin(),
             9 => self.make_behind_our_back(),
             10 => self.remove_behind_our_back(),
@@ -82,6 +81,7 @@ impl World {
                     (world.backend.is_up, &mut world.machines[node].process)
                 {
                     process.facts = None;
+                    world.review_soon(node);
                 }
             });
         }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use diskward::model::{Catalog, Time};
+use diskward::model::{Catalog, IntentId, Time};
 use fastrand::Rng;
 
 use super::{
@@ -30,7 +30,7 @@ pub struct Options {
     pub mutant: Option<Mutant>,
 }
 
-type Event = Box<dyn FnOnce(&mut World)>;
+pub(super) type Event = Box<dyn FnOnce(&mut World)>;
 
 pub struct World {
     pub store: Store,
@@ -45,8 +45,13 @@ pub struct World {
     /// True time. A machine's clock may differ.
     pub(super) now: Time,
     pub(super) machines: Vec<Machine>,
-    /// Decides which member is proposed for each intent.
-    pub(super) ring: u64,
+    /// The events that only renew a lease, and so never end.
+    pub(super) beats: usize,
+    /// When a member last changed, failed or recovered.
+    pub(super) stirred_at: Time,
+    pub(super) has_had_commit_faults: bool,
+    /// Since when each intent has been seen with no owner that can act.
+    pub(super) ownerless: BTreeMap<IntentId, Time>,
     pub(super) exchanges: BTreeMap<u64, Exchange>,
     pub(super) scheduler: Scheduler,
     pub(super) oracle: Oracle,
@@ -79,7 +84,10 @@ impl World {
             machines: (0..climate.members)
                 .map(|n| Machine::new(n, START))
                 .collect(),
-            ring: 0,
+            beats: 0,
+            stirred_at: START,
+            has_had_commit_faults: false,
+            ownerless: BTreeMap::new(),
             exchanges: BTreeMap::new(),
             scheduler: Scheduler::default(),
             oracle: Oracle::default(),
@@ -142,7 +150,7 @@ impl World {
     }
 
     pub(super) fn is_quiet(&self) -> bool {
-        self.events.is_empty()
+        self.events.len() == self.beats
     }
 
     pub(super) fn after(&mut self, delay: Duration, event: impl FnOnce(&mut Self) + 'static) {

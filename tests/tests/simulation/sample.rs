@@ -27,7 +27,15 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("PAUSE_PLUGIN", "finished"),
     ("RESUME_PLUGIN", "finished"),
     ("RETIRE_FRAMEWORK", "finished"),
+    ("DRAIN_MEMBER", "finished"),
+    ("UNDRAIN_MEMBER", "finished"),
     ("UNKNOWN", "dropped"),
+    ("call", "stopped by the lease"),
+    ("create", "sent after its lease"),
+    ("database", "away"),
+    ("mark", "overtaken"),
+    ("member", "marked unreachable, joined again"),
+    ("write", "fenced"),
     ("acknowledgement", "from a deposed leader"),
     (
         "call",
@@ -160,4 +168,29 @@ fn trusting_a_listing_as_a_snapshot_is_caught_making_a_false_finding() {
 #[test]
 fn a_lost_wake_up_is_caught_as_work_that_never_settles() {
     assert_caught(Mutant::NoWakeUps, Guarantee::Settles);
+}
+
+#[test]
+fn a_second_owner_that_commits_is_caught() {
+    assert_caught(Mutant::OwnerUnchecked, Guarantee::OneOwner);
+}
+
+#[test]
+fn calls_after_the_lease_are_caught() {
+    assert_caught(Mutant::LeaseNeverLapses, Guarantee::CallDiscipline);
+}
+
+#[test]
+fn a_fenced_member_that_hides_its_create_is_caught_making_an_orphan() {
+    assert_caught(Mutant::FencedDoubtDropped, Guarantee::NoOrphan);
+}
+
+#[test]
+fn a_ring_that_is_built_once_is_caught_leaving_work_without_an_owner() {
+    assert_caught(Mutant::RingBuiltOnce, Guarantee::FindsOwner);
+}
+
+#[test]
+fn taking_an_outage_for_a_death_is_caught() {
+    assert_caught(Mutant::OutageUnnoticed, Guarantee::OneOwner);
 }
