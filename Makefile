@@ -23,6 +23,10 @@ soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
 demo: build ## Watch creates survive a timeout, a kill -9 and a cancel
 	@$(BIN)/demo
 
+.PHONY: demo-cluster
+demo-cluster: build ## Watch a cluster take over from a killed member; needs PostgreSQL
+	@$(BIN)/demo cluster
+
 lint: ## Check formatting, clippy's lints and the API documentation
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings

@@ -1,13 +1,14 @@
-//! `make demo`: the real programs, through the failures that orphan volumes elsewhere.
+//! `make demo` and `make demo-cluster`: the real programs, through the failures that orphan volumes elsewhere.
 
 use std::{
     error::Error,
     fs,
     io::{self, IsTerminal},
     path::PathBuf,
+    time::Instant,
 };
 
-use diskward_tests::harness::{Fields, Output, Plugin, Sidecar, eventually, started_with};
+use diskward_tests::harness::{Cluster, Fields, Output, Plugin, Sidecar, eventually, started_with};
 use fake_plugin::{Fault, Rpc, Step};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -26,6 +27,12 @@ struct Demo {
 }
 
 fn main() -> Outcome {
+    if std::env::args()
+        .nth(1)
+        .is_some_and(|word| word == "cluster")
+    {
+        return takeover();
+    }
     heading("A sidecar, and a fake CSI plugin that we can make misbehave");
     let (plugin, sidecar) = started_with(TIMINGS);
     let mut demo = Demo { sidecar, plugin };
@@ -35,6 +42,66 @@ fn main() -> Outcome {
     demo.cancel()?;
     demo.restore()?;
     demo.compare()
+}
+
+fn takeover() -> Outcome {
+    heading("Three sidecars, with one PostgreSQL and one fake storage array");
+    let mut cluster = Cluster::started("5s").ok_or("this demo needs PostgreSQL")?;
+    let run = |cluster: &Cluster, member: usize, line: &str| {
+        prompt(&format!(
+            "diskward {line}    # on {}",
+            Cluster::name(member)
+        ));
+        show(cluster.members[member].run_plain(line))
+    };
+    run(&cluster, 0, "cluster members")?;
+
+    heading("1. A member is killed during a create");
+    cluster.plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold(GATE)),
+    );
+    run(
+        &cluster,
+        0,
+        "disk create data --size 10GiB --id create-data --no-wait",
+    )?;
+    cluster.plugin.wait_held(GATE);
+    let owner = cluster.caller(&cluster.plugin.calls(Rpc::CreateVolume)[0]);
+    let (name, survivor) = (Cluster::name(owner), (owner + 1) % 3);
+    say(&format!(
+        "The ring gave it to {name}. The plugin has made the volume, and has not answered."
+    ));
+    prompt(&format!(
+        "kill -9 {}    # {name}",
+        cluster.members[owner].process().pid()
+    ));
+    let killed = Instant::now();
+    cluster.members[owner].kill();
+    cluster.plugin.release(GATE);
+
+    heading("2. Its lease of 5s runs out, and another member takes over");
+    run(&cluster, survivor, "op wait create-data")?;
+    say(&format!(
+        "That was {:.1?} after the kill.",
+        killed.elapsed()
+    ));
+    run(&cluster, survivor, "op show create-data")?;
+    run(&cluster, survivor, "cluster members")?;
+
+    heading(&format!("3. {name} starts again, and gets its share back"));
+    cluster.members[owner].start();
+    cluster.wait_whole();
+    run(&cluster, owner, "cluster members")?;
+    cluster.assert_settled(owner, 1);
+    run(&cluster, owner, "disk list")?;
+    say(&format!(
+        "In the plugin: {}",
+        cluster.plugin.volumes().join(" ")
+    ));
+    heading("1 disk, 1 volume, no orphan.");
+    Ok(())
 }
 
 impl Demo {

@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
 
+mod cluster;
 mod figures;
 mod load;
 mod rig;
@@ -28,6 +29,8 @@ const PARTS: &[Part] = &[
     ("recovery", stress::recovery),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),
+    ("takeover", cluster::takeover),
+    ("cluster", cluster::throughput),
 ];
 
 fn main() -> ExitCode {

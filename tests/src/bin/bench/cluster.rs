@@ -1,0 +1,97 @@
+//! What sharing a ledger costs, and how long work waits for a dead member.
+
+use std::{thread, time::Instant};
+
+use diskward_tests::harness::{Cluster, World};
+use fake_plugin::{Fault, Rpc, Step};
+
+use crate::{
+    RUNS,
+    figures::{Figures, Target},
+    load::Caller,
+    rig::{self, PLUGIN},
+};
+
+const LEASE_SECONDS: f64 = 5.0;
+
+/// Three members with the default lease, each connected straight to the database.
+fn cluster(flags: &str) -> Option<Cluster> {
+    let lease = format!("{LEASE_SECONDS}s");
+    let mut cluster = Cluster::prepared(3, &lease)?;
+    cluster.plugin.flags(flags).restart();
+    for (n, member) in cluster.members.iter_mut().enumerate() {
+        member.configure(cluster.database.table(
+            &Cluster::name(n),
+            &lease,
+            cluster.database.port(),
+        ));
+    }
+    cluster.start();
+    Some(cluster)
+}
+
+/// From `kill -9` of a create's owner until another member has finished that create.
+pub fn takeover(figures: &mut Figures) {
+    let run = |_| {
+        let mut cluster = cluster("")?;
+        let hold = Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold("made"));
+        cluster.plugin.inject(hold);
+        let id = cluster.members[0].begin("disk create data --size 1GiB");
+        cluster.plugin.wait_held("made");
+        let owner = cluster.caller(&cluster.plugin.calls(Rpc::CreateVolume)[0]);
+        let killed = Instant::now();
+        cluster.members[owner].kill();
+        cluster.plugin.release("made");
+        cluster.members[(owner + 1) % 3]
+            .run(format!("op wait {id}"))
+            .ok();
+        Some(killed.elapsed().as_secs_f64())
+    };
+    let Some(runs) = (0..RUNS).map(run).collect::<Option<Vec<_>>>() else {
+        return;
+    };
+    figures.report("takeover_seconds", runs.iter().copied());
+    let leases = runs.iter().map(|seconds| seconds / LEASE_SECONDS);
+    figures.judge("takeover_leases", leases, Target::AtMost(1.5));
+}
+
+/// The same number of creates in flight, asked of one standalone sidecar or spread over three members.
+pub fn throughput(figures: &mut Figures) {
+    const EACH: u64 = 1000;
+    const IN_FLIGHT: usize = 21;
+    let run = |_| {
+        let world = World::new();
+        let plugin = rig::plugin(&world, PLUGIN, "");
+        let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
+        let alone = rig::start(&mut sidecar)
+            .load(3 * EACH, 3 * IN_FLIGHT)
+            .per_second;
+
+        let cluster = cluster("--in-memory")?;
+        let callers: Vec<_> = cluster
+            .members
+            .iter()
+            .map(|it| Caller::api(&it.socket(), PLUGIN))
+            .collect();
+        let started = Instant::now();
+        thread::scope(|scope| {
+            for caller in &callers {
+                scope.spawn(|| caller.load(EACH, IN_FLIGHT));
+            }
+        });
+        let together = (3 * EACH) as f64 / started.elapsed().as_secs_f64();
+        Some((alone, together, callers[0].load(200, 1).median_ms))
+    };
+    let Some(runs) = (0..RUNS).map(run).collect::<Option<Vec<_>>>() else {
+        return;
+    };
+    figures.report(
+        "standalone_creates_per_second",
+        runs.iter().map(|run| run.0),
+    );
+    figures.report("cluster_creates_per_second", runs.iter().map(|run| run.1));
+    figures.report("cluster_ratio", runs.iter().map(|run| run.1 / run.0));
+    figures.report("cluster_create_median_ms_1", runs.iter().map(|run| run.2));
+}
