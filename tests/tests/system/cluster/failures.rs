@@ -249,9 +249,11 @@ fn members_that_join_and_die_under_load_leave_one_volume_for_each_disk() {
                 let more = |n: &usize| *n < 500 && !enough.load(Ordering::Relaxed);
                 let create =
                     |n| format!("disk create d{lane}-{n} --size 1GiB --id {lane}-{n} --no-wait");
-                (0..)
+                let accepted = (0..)
                     .take_while(more)
-                    .map(|n| first.wait_for(create(n), |_| true))
+                    .map(|n| first.wait_for(create(n), |_| true));
+                accepted
+                    .filter(|operation| operation["state"] != "failed")
                     .count()
             })
         };
