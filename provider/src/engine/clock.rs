@@ -17,7 +17,8 @@ use crate::{
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// The most that one correction moves the clock.
-const SLEW: Duration = Duration::from_millis(2);
+const SLEW: Duration = Duration::from_millis(10);
+const READINGS: usize = 4;
 
 /// Setting the machine's clock, or the database's, neither stalls a retry nor cuts a window short.
 #[derive(Clone, Debug)]
@@ -39,11 +40,15 @@ impl Clock {
         Time(self.date.load(Ordering::Relaxed)) + self.started.elapsed()
     }
 
-    /// Takes the store's time, and returns it.
+    /// Takes the store's time, and returns it. Each reading is old by the time that it
+    /// arrives, so the one that gives the latest date is the best.
     pub fn set(&self, tx: &Tx<'_>) -> Result<Time> {
-        let theirs = tx.clock()?;
-        self.date
-            .store((theirs - self.started.elapsed()).0, Ordering::Relaxed);
+        let (mut theirs, mut date) = (Time::default(), Time::default());
+        for _ in 0..READINGS {
+            theirs = tx.clock()?;
+            date = date.max(theirs - self.started.elapsed());
+        }
+        self.date.store(date.0, Ordering::Relaxed);
         Ok(theirs)
     }
 
