@@ -14,9 +14,9 @@ use crate::{
 
 const LEASE_SECONDS: f64 = 5.0;
 
-/// Three members with the default lease, each connected straight to the database.
-fn cluster(flags: &str) -> Option<Cluster> {
-    let lease = format!("{LEASE_SECONDS}s");
+/// Three members, each connected straight to the database.
+fn cluster(flags: &str, lease_seconds: f64) -> Option<Cluster> {
+    let lease = format!("{lease_seconds}s");
     let mut cluster = Cluster::prepared(3, &lease)?;
     cluster.plugin.flags(flags).restart();
     for (n, member) in cluster.members.iter_mut().enumerate() {
@@ -33,7 +33,7 @@ fn cluster(flags: &str) -> Option<Cluster> {
 /// From `kill -9` of a create's owner until another member has finished that create.
 pub fn takeover(figures: &mut Figures) {
     let run = |_| {
-        let mut cluster = cluster("")?;
+        let mut cluster = cluster("", LEASE_SECONDS)?;
         let hold = Fault::on(Rpc::CreateVolume)
             .times(1)
             .after(Step::hold("made"));
@@ -69,7 +69,8 @@ pub fn throughput(figures: &mut Figures) {
             .load(3 * EACH, 3 * IN_FLIGHT)
             .per_second;
 
-        let cluster = cluster("--in-memory")?;
+        // The lease also bounds a write's wait for its turn, and the load does not retry.
+        let cluster = cluster("--in-memory", 60.0)?;
         let callers: Vec<_> = cluster
             .members
             .iter()
