@@ -58,7 +58,10 @@ pub(super) fn read(file: &Document) -> Result<BTreeMap<String, Entry>, Error> {
     let mapping: Mapping = serde_json::from_str(&strict(file.text())).map_err(|error| {
         let text = error.to_string();
         let (problem, _) = text.rsplit_once(" at line ").unwrap_or((&text, ""));
-        let problem = format!("this is not a valid profile mapping: {problem}");
+        let problem = match error.is_data() {
+            true => format!("this is not a valid profile mapping: {problem}"),
+            false => format!("this is not JSON: {problem}; write one object, without comments"),
+        };
         Error::new(file.path(), Some(error.line().max(1)), problem)
     })?;
     match mapping.profile_matrix {

@@ -27,7 +27,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::provider::{Provider, report};
-use crate::{api::Gate, engine::Engine, model::PluginName};
+use crate::{
+    api::Gate,
+    engine::Engine,
+    model::{Error, PluginName},
+};
 
 /// How soon a reload's new plugins, and providers that could not start, are noticed.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -76,19 +80,22 @@ async fn provide(
     let run = async {
         let (gate, plugin) = (gate.clone(), plugin.clone());
         let provider = Provider::load(gate, engine, mesos.clone(), plugin, settings.clone());
-        provider.await?.run(stop.clone()).await
+        provider.await?.run(stop.clone()).await;
+        Ok::<_, Error>(())
     };
     let overdue = async {
         stop.cancelled().await;
         sleep(mesos.drain_timeout).await;
     };
-    let detail = tokio::select! {
-        ended = run => ended.map_or_else(|error| format!("cannot use the ledger: {error}"), |()| "stopped".into()),
+    let mut detail = "stopped".to_owned();
+    tokio::select! {
+        ended = run => if let Err(error) = ended {
+            detail = format!("cannot read the ledger, and will keep trying: {error}");
+        },
         () = overdue => {
             tracing::warn!("leaving the Mesos agent after drain_timeout, with answers outstanding");
-            "stopped".into()
         }
-    };
+    }
     report(&gate, &plugin, false, detail);
     plugin
 }

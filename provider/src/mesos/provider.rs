@@ -9,7 +9,7 @@ use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    books::{Agreement, Books},
+    books::Books,
     errands::Errands,
     link::{Link, News},
     session::{Applicant, Rebuff},
@@ -21,7 +21,7 @@ use crate::{
     api::Gate,
     config::mesos::{self as config, Mesos},
     engine::Engine,
-    model::{Error, PluginName, Result, Text},
+    model::{PluginName, Result, Text},
     proto::FrontEndStatus,
 };
 
@@ -78,16 +78,16 @@ impl Provider {
 
     /// Runs until it is stopped and the agent owes it no acknowledgement: one that arrives
     /// just after the stream has closed aborts the agent.
-    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+    pub async fn run(mut self, stop: CancellationToken) {
         let mut engine_has_updates = false;
         loop {
             self.reconfigure();
             let draining = stop.is_cancelled();
-            self.turn(draining, engine_has_updates).await?;
+            self.turn(draining, engine_has_updates).await;
             self.report();
             let resend = self.link.dialogue().and_then(|it| it.next_resend());
             if draining && resend.is_none() && !self.work.is_publishing() {
-                return Ok(());
+                return;
             }
             let timers = [resend, self.work.next_due()].into_iter().flatten();
             let due = timers.min().filter(|_| !draining);
@@ -105,7 +105,7 @@ impl Provider {
     }
 
     /// Nothing is started or said that the ledger does not have.
-    async fn turn(&mut self, draining: bool, engine_has_updates: bool) -> Result<()> {
+    async fn turn(&mut self, draining: bool, engine_has_updates: bool) {
         let mut calls = Vec::new();
         if let Some(dialogue) = self.link.dialogue() {
             for (uuid, failure) in self.work.answers(&self.books) {
@@ -120,7 +120,7 @@ impl Provider {
             };
         }
         if engine_has_updates || self.books != *self.saved {
-            self.save().await?;
+            self.save().await;
         }
         self.work.start(&self.books, &self.errands, Instant::now());
         for call in calls {
@@ -131,27 +131,22 @@ impl Provider {
                 self.resubscribe(&why.into());
             }
         }
-        Ok(())
     }
 
-    async fn save(&mut self) -> Result<()> {
+    /// Outlasts a fault, or a lapsed lease, without closing the stream: operations are
+    /// never sent again, and leaving abruptly can abort the agent.
+    async fn save(&mut self) {
         let new = Arc::new(self.books.clone());
         loop {
             let (owner, old, books) = (self.owner.clone(), self.saved.clone(), new.clone());
             let engine = &self.errands.engine;
-            match (engine.transact(move |tx, env| store::save(tx, env, &owner, &old, &books))).await
-            {
-                Ok(()) => break,
-                Err(Error::Fenced) => return Err(Error::Fenced),
-                Err(error) => {
-                    let detail = format!("waiting for the ledger, and trying each second: {error}");
-                    report(&self.gate, &self.owner.plugin, false, detail);
-                }
-            }
+            let saved = engine.transact(move |tx, env| store::save(tx, env, &owner, &old, &books));
+            let Err(error) = saved.await else { break };
+            let detail = format!("waiting for the ledger, and trying each second: {error}");
+            report(&self.gate, &self.owner.plugin, false, detail);
             sleep(PAUSE).await;
         }
         self.saved = new;
-        Ok(())
     }
 
     fn hear(&mut self, news: News) {
@@ -203,7 +198,7 @@ impl Provider {
                     interval.min(PAUSE)
                 }
         };
-        let agreement: Agreement = self.work.record(&mut self.books, done, next);
+        let agreement = self.work.record(&mut self.books, done, next);
         if let Some(dialogue) = self.link.dialogue() {
             dialogue.note(agreement);
         }

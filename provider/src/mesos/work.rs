@@ -186,7 +186,9 @@ impl Work {
             Done::Publishing(uuid, published) => {
                 if let Some(publish) = self.publishes.get_mut(&uuid) {
                     publish.awaited = publish.awaited.saturating_sub(1);
-                    publish.failure = published.err().map(|refusal| refusal.to_string());
+                    if let Err(refusal) = published {
+                        publish.failure = Some(refusal.to_string());
+                    }
                 }
             }
             Done::Stocktaking(_) if self.stocktaking == Stocktaking::Overtaken => {
