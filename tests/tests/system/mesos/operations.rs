@@ -84,6 +84,24 @@ fn a_failed_create_leaves_neither_a_volume_nor_a_hole_in_the_pool() {
 }
 
 #[test]
+fn an_operator_can_cancel_a_create_that_stays_pending() {
+    let site = Site::started();
+    let unavailable = Step::Fail(Code::Unavailable);
+    (site.plugin).inject(Fault::on(Rpc::CreateVolume).after(unavailable));
+    let create = site.agent.apply("CREATE_DISK", site.creation("MOUNT"));
+    site.plugin.wait_answered(Rpc::CreateVolume, 1);
+    let pending = site.sidecar.run("op list").ok()[0].clone();
+    let (id, framework) = (pending.text("id"), pending.text("framework"));
+    site.sidecar
+        .run(format!("op cancel {id} --framework {framework} --epoch 1"))
+        .ok();
+    site.agent.wait_status(&create, "FAILED");
+    site.plugin.control().clear_faults().unwrap();
+    site.assert_settled();
+    assert!(site.plugin.volumes().is_empty());
+}
+
+#[test]
 fn an_operator_can_move_a_reservation() {
     let mut site = Site::started();
     let from = site.creation("MOUNT")["source"].clone();
