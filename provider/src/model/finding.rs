@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetRef, Object, Record, Size, Time};
+use super::{AssetRef, Choice, Object, Record, Size, Time};
 
 /// Leftovers are reported as findings too, but are stored as intents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub enum Difference {
         asset: AssetRef,
         recorded: Size,
         listed: Size,
+        /// How to adopt it again, which is the repair for a volume that shrank.
+        choice: Choice,
     },
     /// We deleted it and it is still listed.
     Undeleted,

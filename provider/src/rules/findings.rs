@@ -6,8 +6,8 @@
 
 use super::{claims, lookup};
 use crate::model::{
-    Asset, AssetKind, AssetState, Difference, Finding, Intent, Object, Read, Result, Size,
-    Standing, Time, Work, Write,
+    Asset, AssetKind, AssetState, Choice, Difference, Finding, Form, Intent, Object, Read, Result,
+    Size, Standing, Time, Work, Write,
 };
 
 #[derive(Clone, Debug)]
@@ -122,6 +122,11 @@ fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Diff
                 asset: at,
                 recorded,
                 listed,
+                choice: Choice {
+                    plugin: None,
+                    profile: asset.spec.profile.clone(),
+                    block: asset.spec.access.form == Form::Block,
+                },
             })
         }
         (Sighting::Present(_), _) => None,

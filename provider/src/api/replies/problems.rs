@@ -83,13 +83,8 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
     }
 }
 
-fn finding(
-    Finding {
-        object,
-        difference,
-        since,
-    }: &Finding,
-) -> proto::Finding {
+/// What a finding means, and the command that repairs it.
+fn advice(object: &Object, difference: &Difference) -> (String, String) {
     let Object { site, kind, id } = object;
     let (plugin, word) = (&site.plugin, shell_word(id.as_str()));
     let flag = if *kind == AssetKind::Snapshot {
@@ -103,39 +98,76 @@ fn finding(
         ""
     };
     let delete = format!("diskward untracked delete --plugin {plugin}{flag} {dashes}{word}");
-    let (detail, repair) = match difference {
+    let adopt = |name| format!("diskward disk adopt {name} --plugin {plugin} --volume-id={word}");
+    match difference {
         Difference::Untracked { size } => {
             let size = size.map_or_else(String::new, |size| format!(" ({size})"));
-            let detail = format!("the plugin has it{size}, and no record holds it");
-            match kind {
+            let (advice, repair) = match kind {
                 AssetKind::Disk => (
-                    format!("{detail}; adopt it, or use `diskward untracked delete` or `ignore`"),
-                    format!("diskward disk adopt NAME --plugin {plugin} --volume-id={word}"),
+                    "adopt it, or use `diskward untracked delete` or `ignore`",
+                    adopt("NAME"),
                 ),
-                AssetKind::Snapshot => (format!("{detail}; delete it, or use `diskward untracked ignore`"), delete),
-            }
+                AssetKind::Snapshot => ("delete it, or use `diskward untracked ignore`", delete),
+            };
+            (
+                format!("the plugin has it{size}, and no record holds it; {advice}"),
+                repair,
+            )
         }
-        Difference::Unsettled { .. } => (
-            "no record holds it, but a create that has not settled may have made it; let that settle first".to_owned(),
-            "diskward reconcile".to_owned(),
+        Difference::Unsettled { .. } => {
+            let detail = "no record holds it, but a create that has not settled may have made it";
+            (
+                format!("{detail}; let that settle first"),
+                "diskward reconcile".to_owned(),
+            )
+        }
+        Difference::Undeleted => (
+            "the plugin answered OK to its delete, and still lists it".to_owned(),
+            delete,
         ),
-        Difference::Undeleted => ("the plugin answered OK to its delete, and still lists it".to_owned(), delete),
         Difference::Missing { asset } => (
             format!("the plugin no longer has it; if it returns, the {kind} is ready again"),
             format!("diskward {kind} forget {}", asset.name),
         ),
-        Difference::Resized { asset, recorded, listed } => {
-            let name = &asset.name;
-            let repair = match listed > recorded {
-                true => format!("diskward disk expand {name} --size {listed}"),
-                false => format!("diskward disk forget {name} && diskward disk adopt {name} --plugin {plugin} --volume-id={word}"),
-            };
-            (format!("the record says {recorded}, and the plugin {listed}"), repair)
+        Difference::Resized {
+            asset,
+            recorded,
+            listed,
+            choice,
+        } => {
+            let name = asset.name.as_str();
+            let detail = format!("the record says {recorded}, and the plugin {listed}");
+            if listed > recorded {
+                return (
+                    detail,
+                    format!("diskward disk expand {name} --size {listed}"),
+                );
+            }
+            let mut repair = format!("diskward disk forget {name} && {}", adopt(name));
+            repair.extend(
+                choice
+                    .profile
+                    .iter()
+                    .map(|profile| format!(" --profile {profile}")),
+            );
+            repair.extend(choice.block.then_some(" --block"));
+            (detail, repair)
         }
-    };
+    }
+}
+
+fn finding(
+    Finding {
+        object,
+        difference,
+        since,
+    }: &Finding,
+) -> proto::Finding {
+    let Object { site, kind, id } = object;
+    let (detail, repair) = advice(object, difference);
     proto::Finding {
         kind: <&str>::from(difference).to_owned(),
-        plugin: plugin.to_string(),
+        plugin: site.plugin.to_string(),
         volume_id: raw(Some(id).filter(|_| *kind == AssetKind::Disk)),
         disk: name_if(AssetKind::Disk, difference.asset()),
         snapshot_id: raw(Some(id).filter(|_| *kind == AssetKind::Snapshot)),
