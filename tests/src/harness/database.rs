@@ -107,12 +107,34 @@ impl Database {
     /// Runs SQL, and returns what it prints.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
+        self.client("psql", &["-X", "-A", "-t", "-c", sql])
+    }
+
+    /// The statements that would make the database again.
+    #[track_caller]
+    pub fn dump(&self) -> String {
+        let dump = self.client("pg_dump", &["--column-inserts", "--no-owner"]);
+        let is_noise = |line: &str| {
+            line.is_empty()
+                || ["--", "\\", "SET ", "SELECT "]
+                    .iter()
+                    .any(|start| line.starts_with(start))
+        };
+        dump.split_inclusive('\n')
+            .filter(|line| !is_noise(line.trim_end()))
+            .collect()
+    }
+
+    #[track_caller]
+    fn client(&self, program: &str, args: &[&str]) -> String {
         let password = fs::read_to_string(self.password_file()).unwrap();
-        let mut psql = self.command("psql");
-        psql.args("-X -A -t -h 127.0.0.1 -U diskward -d postgres".split(' '))
-            .args(["-p", &self.port.to_string(), "-c", sql])
+        let mut client = self.command(program);
+        client
+            .args("-h 127.0.0.1 -U diskward -d postgres".split(' '))
+            .args(["-p", &self.port.to_string()])
+            .args(args)
             .env("PGPASSWORD", password.trim());
-        let output: Output = self.world.spawn(&mut psql).wait();
+        let output: Output = self.world.spawn(&mut client).wait();
         assert!(output.status.success(), "{output}");
         output.stdout.trim().to_owned()
     }

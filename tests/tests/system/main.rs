@@ -24,5 +24,6 @@ mod scheduling;
 mod secrets;
 mod serve;
 mod snapshots;
+mod stored;
 mod using;
 mod volume_driver;
