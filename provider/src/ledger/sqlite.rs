@@ -195,6 +195,7 @@ impl Store for Sqlite {
             Access::Write | Access::Lease => {
                 let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
                 link.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192")?;
+                link.empty_log()?;
                 link
             }
         }))
@@ -244,6 +245,21 @@ impl Link {
 
     fn batch(&self, sql: &str) -> Result<(), Fault> {
         Ok(self.0.execute_batch(sql)?)
+    }
+
+    /// After a failed sync the kernel may keep pages of the log that are not on disk, and
+    /// report the next sync as a success. So a new writer builds on nothing in the log until
+    /// it has written all of it again, into the main file. This also fails on a file that
+    /// SQLite could open only for reading.
+    fn empty_log(&self) -> Result<(), Fault> {
+        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
+        if self.0.query_row(checkpoint, [], |row| row.get(0))? {
+            return Err(Fault {
+                message: Text::new("a backup or another program is holding its log open"),
+                is_conflict: false,
+            });
+        }
+        Ok(())
     }
 }
 
