@@ -8,15 +8,18 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
 use uuid::Uuid;
 
 use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Watch, worker};
 use crate::{
     ledger::Tx,
     model::{
-        Caller, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result, Submission,
-        Text, refuse,
+        Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result,
+        Submission, Text, refuse,
     },
     rules::{self, Accepted},
 };
@@ -30,9 +33,23 @@ pub enum Mode {
     Wait(Duration),
 }
 
-/// How many more intents may be taken on before they are counted again.
-#[derive(Default)]
-pub struct Intake(AtomicU64);
+/// Submissions on their way into the ledger. Each has a task that outlives its caller.
+const MAX_ENTERING: usize = 1024;
+
+pub struct Intake {
+    /// How many more intents may be taken on before they are counted again.
+    allowance: AtomicU64,
+    entering: Arc<Semaphore>,
+}
+
+impl Default for Intake {
+    fn default() -> Self {
+        Self {
+            allowance: AtomicU64::new(0),
+            entering: Arc::new(Semaphore::new(MAX_ENTERING)),
+        }
+    }
+}
 
 /// An operation's changes, as they come.
 pub struct Follower {
@@ -86,7 +103,8 @@ impl Engine {
     /// The task that commits the intent goes on as its worker, so that the work does
     /// not depend on the caller, and the first call needs no further commit.
     async fn accept(self: &Arc<Self>, submission: Submission) -> Result<Arc<Operation>> {
-        let nonce = Uuid::now_v7();
+        let entering = self.intake.entering.clone().acquire_owned().await;
+        let (nonce, key) = (Uuid::now_v7(), submission.key());
         let worker = self
             .enlist(IntentId(nonce))
             .ok_or_else(|| Reason::Busy.because("two requests drew the same id"))?;
@@ -99,7 +117,7 @@ impl Engine {
                 .write(context.bind(move |tx, env| rules::accept(tx, env, &submission)))
                 .await;
             let room = context.take_room();
-            drop(context);
+            drop((context, entering));
             match engine.count_fenced(accepted) {
                 Ok(Accepted { operation, next }) => {
                     crash::point("accepted");
@@ -114,7 +132,12 @@ impl Engine {
                 }
             }
         });
-        answered.await.map_err(|_| shutting_down())?
+        match answered.await.map_err(|_| shutting_down())? {
+            Err(Error::Store(why)) => Err(Error::Store(Text::new(format!(
+                "{why}; operation {key} may yet turn out to be recorded, so repeat it under the same id"
+            )))),
+            answer => answer,
+        }
     }
 
     async fn rehearse(&self, submission: Submission) -> Result<OperationView> {
@@ -139,7 +162,7 @@ impl Engine {
 
     /// Repairs, and repeats of what was accepted, get through even past the limit.
     async fn check_intake(&self, submission: &Submission) -> Result<()> {
-        let allowance = &self.intake.0;
+        let allowance = &self.intake.allowance;
         if submission.request.is_repair()
             || allowance
                 .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| {

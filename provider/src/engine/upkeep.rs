@@ -4,12 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use tracing::field::display;
 
-use super::{Engine, operations::Change, worker::ledger_pauses};
+use super::{
+    Engine,
+    operations::Change,
+    worker::{LONGEST_PAUSE, ledger_pauses},
+};
 use crate::{
     ledger::{News, Signals},
-    model::{
-        AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Result, Signal,
-    },
+    model::{AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Result, Signal},
     rules,
 };
 
@@ -56,25 +58,30 @@ impl Engine {
     /// from a fault, since a commit that seemed to fail told nobody of its changes.
     pub(super) async fn recover(self: Arc<Self>) {
         let mut fault = self.ledger.fault();
-        loop {
-            if fault.borrow_and_update().is_some() {
-                fault.mark_changed();
-            }
-            self.clone().sweep(None).await;
-            self.operations.tell_all();
-            self.frameworks.tell_all();
-            // Any change shows a fault, even one that has passed already.
-            if fault.changed().await.is_err() {
-                return;
-            }
-            // Only a write can show that the fault has passed, and there may be no other.
-            for pause in ledger_pauses() {
-                tokio::time::sleep(pause).await;
-                if self
-                    .transact(|tx, env| rules::members::touch(tx, env))
-                    .await
-                    .is_ok()
+        let resume = async {
+            loop {
+                // A fault that comes and goes during the sweep shows only as a change.
+                fault.mark_unchanged();
+                self.clone().sweep(None).await;
+                self.operations.tell_all();
+                self.frameworks.tell_all();
+                if fault.changed().await.is_err() || fault.wait_for(Option::is_none).await.is_err()
                 {
+                    return;
+                }
+            }
+        };
+        tokio::join!(resume, self.probe_ledger());
+    }
+
+    /// Only a write can show that a fault has passed, and the workers all wait for that.
+    async fn probe_ledger(&self) {
+        let mut fault = self.ledger.fault();
+        while fault.wait_for(Option::is_some).await.is_ok() {
+            for pause in ledger_pauses(Duration::from_secs(1)) {
+                tokio::time::sleep(pause).await;
+                let touched = self.transact(|tx, env| rules::members::touch(tx, env));
+                if touched.await.is_ok() {
                     break;
                 }
             }
@@ -84,7 +91,7 @@ impl Engine {
     /// Wakes every intent that concerns this member, or those of one plugin.
     pub(super) async fn sweep(self: Arc<Self>, plugin: Option<PluginName>) {
         let mut after = None;
-        for pause in ledger_pauses() {
+        for pause in ledger_pauses(LONGEST_PAUSE) {
             self.standing.held().await;
             match self.sweep_from(plugin.as_ref(), &mut after).await {
                 Ok(()) => return,
@@ -92,7 +99,7 @@ impl Engine {
                     "cannot read the unfinished work, and will keep trying: {error}"
                 ),
             }
-            tokio::time::sleep(pause).await;
+            self.wait_out_ledger(pause).await;
         }
     }
 
@@ -106,19 +113,20 @@ impl Engine {
             // new work never waits behind more than a page of old.
             self.ledger.write(|_| Ok(())).await?;
             let from = after.clone();
-            let page = self
-                .read(move |tx| tx.page::<Intent>(Range::of(KEY, "").after(from.as_deref())))
+            let rows = self
+                .read(move |tx| tx.scan_each::<Intent>(Range::of(KEY, "").after(from.as_deref())))
                 .await?;
             let setup = self.setup();
-            for intent in page
-                .items
-                .iter()
-                .filter(|intent| setup.concerns_me(intent))
-                .filter(|intent| plugin.is_none_or(|name| *name == intent.site.plugin))
-            {
-                self.wake(intent.id);
+            *after = None;
+            for (key, intent) in rows {
+                match intent {
+                    Ok(intent) if plugin.is_some_and(|name| *name != intent.site.plugin) => {}
+                    Ok(intent) if setup.concerns_me(&intent) => self.wake(intent.id),
+                    Ok(_) => {}
+                    Err(error) => tracing::error!("cannot resume one piece of work: {error}"),
+                }
+                *after = Some(key);
             }
-            *after = page.next;
             if after.is_none() {
                 return Ok(());
             }

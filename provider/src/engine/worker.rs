@@ -22,6 +22,9 @@ use crate::{
     sync::lock,
 };
 
+/// Reached only by work that fails while the ledger takes other writes, as on a damaged page.
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
 /// The intents that have a task, and how to wake each.
 #[derive(Default)]
 pub struct Registry(Mutex<HashMap<IntentId, mpsc::Sender<()>>>);
@@ -42,6 +45,12 @@ impl Engine {
         if let Some(worker) = self.enlist(id) {
             self.spawn(worker.resume());
         }
+    }
+
+    /// One task probes a failing ledger, so that any number can wait for it at no cost.
+    pub(super) async fn wait_out_ledger(&self, pause: Duration) {
+        tokio::time::sleep(pause).await;
+        let _ = self.ledger.fault().wait_for(Option::is_none).await;
     }
 
     /// `None` if the intent has a task already, which is then woken.
@@ -204,7 +213,7 @@ impl Worker {
     ) -> Result<Turn> {
         let engine = &self.engine;
         let mut reported = false;
-        for pause in ledger_pauses() {
+        for pause in ledger_pauses(LONGEST_PAUSE) {
             let context = engine.context(Uuid::now_v7(), room.take());
             match engine.count_fenced(engine.ledger.write(context.bind(rule.clone())).await) {
                 Ok(next) => return Ok(next.map(|next| turn(next, context.take_room()))),
@@ -216,7 +225,7 @@ impl Worker {
                 Err(Error::Store(_) | Error::Refused(_)) => {}
             }
             drop(context);
-            tokio::time::sleep(pause).await;
+            engine.wait_out_ledger(pause).await;
         }
         Err(Error::Fenced)
     }
@@ -229,10 +238,10 @@ pub fn turn(next: Next, room: Option<Room>) -> (Next, Option<Room>) {
 }
 
 /// The waits between attempts on a ledger that is failing.
-pub fn ledger_pauses() -> impl Iterator<Item = Duration> {
+pub fn ledger_pauses(longest: Duration) -> impl Iterator<Item = Duration> {
     let doubling = ExponentialBackoff::from_millis(2)
         .factor(25)
-        .max_delay(Duration::from_secs(1));
+        .max_delay(longest);
     doubling.map(|pause| pause + tokio_retry::strategy::jitter(pause))
 }
 

@@ -88,7 +88,7 @@ impl Ledger {
     /// Runs a transaction, and returns once it is durable. An error undoes it, except
     /// that after [`Error::Store`] it may have committed all the same.
     ///
-    /// `body` may run more than once, and runs even if this future is dropped.
+    /// `body` may run more than once, and may run even if this future is dropped.
     pub async fn write<T: Send + 'static>(
         &self,
         body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,

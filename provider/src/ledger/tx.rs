@@ -40,16 +40,28 @@ impl<'a> Tx<'a> {
         Ok(count)
     }
 
-    fn select<R: Record>(&self, sql: &str, parameters: &[&str]) -> Result<Vec<(String, R)>> {
+    /// As [`Read::scan`], except that a damaged record does not hide its neighbours.
+    pub fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
+        let (table, Range { index, limit, .. }) = (R::TABLE, range);
+        let sql = format!(
+            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 ORDER BY {index} LIMIT {limit}"
+        );
+        let (start, end) = range.bounds();
+        self.select(&sql, &[&start, &end])
+    }
+
+    fn select<R: Record>(
+        &self,
+        sql: &str,
+        parameters: &[&str],
+    ) -> Result<Vec<(String, Result<R>)>> {
         let mut rows = Vec::new();
         let mut decode = |at: &str, body: &str| {
-            rows.push(match serde_json::from_str(body) {
-                Ok(record) => Ok((at.to_owned(), record)),
-                Err(error) => Err(damaged::<R>(at, &error)),
-            });
+            let record = serde_json::from_str(body).map_err(|error| damaged::<R>(at, &error));
+            rows.push((at.to_owned(), record));
         };
         self.check(self.connection.query(sql, parameters, &mut decode))?;
-        rows.into_iter().collect()
+        Ok(rows)
     }
 
     fn execute(&mut self, sql: &str, parameters: &[Option<&str>]) -> Result<()> {
@@ -72,16 +84,13 @@ fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
 impl Read for Tx<'_> {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
         let sql = format!("SELECT {KEY}, body FROM {} WHERE {KEY} = $1", R::TABLE);
-        Ok(self.select(&sql, &[key])?.pop().map(|(_, record)| record))
+        let row = self.select(&sql, &[key])?.pop();
+        row.map(|(_, record)| record).transpose()
     }
 
     fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>> {
-        let (table, Range { index, limit, .. }) = (R::TABLE, range);
-        let sql = format!(
-            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 ORDER BY {index} LIMIT {limit}"
-        );
-        let (start, end) = range.bounds();
-        self.select(&sql, &[&start, &end])
+        let rows = self.scan_each(range)?.into_iter();
+        rows.map(|(at, record)| Ok((at, record?))).collect()
     }
 }
 

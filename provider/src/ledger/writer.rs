@@ -1,7 +1,11 @@
 //! Group commit. One thread commits whatever has queued up as one transaction:
 //! no timer, so a lone write waits for nothing and a crowd shares one sync.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Instant,
+};
 
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -14,6 +18,8 @@ use crate::{
     model::{Error, Result, Text},
 };
 
+/// Callers wait for a place, so those who give up on a stalled disk leave nothing behind.
+const MAX_QUEUED: usize = 1024;
 const MAX_CONFLICTS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +45,12 @@ struct Queued<T, F> {
 
 impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
     fn run(&mut self, tx: &mut Tx<'_>) -> Fate {
-        let result = (self.body)(tx);
+        // One rule's bug must not end the thread that every other depends on.
+        let result = catch_unwind(AssertUnwindSafe(|| (self.body)(tx))).unwrap_or_else(|_| {
+            Err(Error::Store(Text::new(
+                "a transaction met a bug in diskward and was undone; please report it, with the log",
+            )))
+        });
         let fault = tx.fault.borrow().clone();
         let result = fault.map_or(result, |fault| Err(fault.into()));
         if self.result.insert(result).is_ok() {
@@ -64,7 +75,7 @@ enum Message {
 }
 
 pub struct Handle {
-    queue: mpsc::UnboundedSender<Message>,
+    queue: mpsc::Sender<Message>,
     fault: watch::Receiver<Option<Text>>,
 }
 
@@ -75,7 +86,7 @@ impl Handle {
         signals: mpsc::UnboundedSender<News>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
-        let (queue, messages) = mpsc::unbounded_channel();
+        let (queue, messages) = mpsc::channel(MAX_QUEUED);
         let (report, fault) = watch::channel(None);
         let writer = Writer {
             store,
@@ -109,6 +120,7 @@ impl Handle {
                 result: None,
                 caller,
             })))
+            .await
             .map_err(stopped)?;
         answer.await.map_err(stopped)?
     }
@@ -118,7 +130,7 @@ impl Handle {
     }
 
     pub async fn close(&self) {
-        let _ = self.queue.send(Message::Close);
+        let _ = self.queue.send(Message::Close).await;
         self.queue.closed().await;
     }
 }
@@ -139,7 +151,7 @@ enum Pass {
 }
 
 impl Writer {
-    fn run(mut self, mut queue: mpsc::UnboundedReceiver<Message>) {
+    fn run(mut self, mut queue: mpsc::Receiver<Message>) {
         let (mut messages, mut open) = (Vec::new(), true);
         while open && queue.blocking_recv_many(&mut messages, self.store.batch_limit()) > 0 {
             let mut jobs = Vec::with_capacity(messages.len());
