@@ -31,6 +31,7 @@ use crate::{
 
 /// How long callers get to read their last answers at a stop.
 const DRAIN: Duration = Duration::from_secs(1);
+const START_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -159,9 +160,23 @@ fn serve_docker(
     Ok(socket)
 }
 
+/// A full disk, or a database that is away, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
-    let store = store::open_or_create(&config, gate).await?;
-    Ok(Engine::start(config, store, metrics).await?)
+    loop {
+        let attempt = async {
+            let store = store::open_or_create(&config).await?;
+            Ok(Engine::start(config.clone(), store, metrics.clone()).await?)
+        };
+        match attempt.await {
+            Err(Error::Database(postgres::OpenError::Away(why))) => gate.still_starting(why),
+            Err(
+                error @ (Error::Open(OpenError::Unusable { .. })
+                | Error::Ledger(model::Error::Store(_))),
+            ) => gate.still_starting(model::Text::new(error.to_string())),
+            outcome => return outcome,
+        }
+        tokio::time::sleep(START_RETRY).await;
+    }
 }
 
 struct Signals {
@@ -176,6 +191,10 @@ struct Stop {
 
 impl Signals {
     fn listen() -> io::Result<Self> {
+        // Once this has a handler, a write past `ulimit -f` fails instead of killing us.
+        drop(signal(SignalKind::from_raw(
+            rustix::process::Signal::XFSZ.as_raw(),
+        ))?);
         let stop = Stop {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,

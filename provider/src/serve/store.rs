@@ -1,10 +1,9 @@
 //! Choosing the store, and moving a ledger from one to the other.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc};
 
 use super::{Error, StateDir};
 use crate::{
-    api::Gate,
     config::{self, Cluster, Config},
     ledger::{
         Ledger, Store,
@@ -15,10 +14,8 @@ use crate::{
     model, rules,
 };
 
-const RETRY: Duration = Duration::from_millis(500);
-
-/// Opens the configured store, making a ledger if there is none. It waits for a database that is away.
-pub async fn open_or_create(config: &Config, gate: &Gate) -> Result<Arc<dyn Store>, Error> {
+/// Opens the configured store, making a ledger if there is none.
+pub async fn open_or_create(config: &Config) -> Result<Arc<dyn Store>, Error> {
     let Some(cluster) = &config.cluster else {
         // Opening can replay a long log, and the socket must answer meanwhile.
         let store = tokio::task::block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
@@ -27,13 +24,7 @@ pub async fn open_or_create(config: &Config, gate: &Gate) -> Result<Arc<dyn Stor
     if Sqlite::open(&config.state_dir).is_ok() {
         return Err(Error::NotImported(config.state_dir.clone()));
     }
-    loop {
-        match prepare(cluster).await {
-            Err(postgres::OpenError::Away(why)) => gate.still_starting(why),
-            opened => return Ok(Arc::new(opened?)),
-        }
-        tokio::time::sleep(RETRY).await;
-    }
+    Ok(Arc::new(prepare(cluster).await?))
 }
 
 /// Opens the configured store, and changes nothing.
