@@ -67,7 +67,8 @@ impl Failure {
     pub fn print_json(&self) {
         // The failure is already on standard error, and the exit code stays its own.
         // It takes one line, because it may end the stream of `watch`.
-        output::print(json!({"error": {"code": self.code, "message": self.message}})).ok();
+        let json = json!({"error": {"code": self.code, "message": self.message}});
+        output::print(output::safe_json(&json.to_string())).ok();
     }
 }
 

@@ -81,7 +81,7 @@ impl Watch {
         loop {
             let update = subscription.next().await?;
             let line = match context.json() {
-                true => serde_json::to_string(&update)?,
+                true => output::safe_json(&serde_json::to_string(&update)?),
                 false => describe(&update).to_string(),
             };
             // An update that nobody could read must stay unacknowledged.

@@ -30,6 +30,7 @@ use self::{
     context::Context,
     exit::{Exit, Failure, Outcome},
 };
+use crate::model::Text;
 
 /// The examples at the end of a command's help.
 macro_rules! example {
@@ -182,8 +183,17 @@ fn parse() -> Result<Cli, clap::Error> {
 
 /// Prints help, the version, or what is wrong with the arguments.
 fn reject(error: &clap::Error) -> Exit {
-    // With the terminal gone there is nobody left to tell.
-    error.print().ok();
+    // The error quotes the argument as it was given.
+    let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+    match arguments.find(|argument| argument.contains(Text::steers)) {
+        Some(argument) if error.use_stderr() => {
+            let (kind, argument) = (error.kind(), Text::new(argument));
+            let message = format!("{kind}; note the control characters in \"{argument}\"");
+            return Failure::usage(message).report(env::args_os().any(|it| it == "--json"));
+        }
+        // With the terminal gone there is nobody left to tell.
+        _ => drop(error.print()),
+    }
     if !error.use_stderr() {
         return Exit::Done;
     }

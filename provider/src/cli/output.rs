@@ -41,7 +41,20 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    print(serde_json::to_string_pretty(value)?)
+    print(safe_json(&serde_json::to_string_pretty(value)?))
+}
+
+/// The same value. JSON lets a string hold some of what steers a terminal, but need not.
+pub fn safe_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c != '\n' && Text::steers(c) {
+            safe.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
 }
 
 impl From<serde_json::Error> for Failure {
@@ -205,6 +218,15 @@ fn span(duration: SignedDuration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn json_keeps_its_value_and_cannot_steer(raw in "(?s)(.|[\0-\u{a0}\u{2028}-\u{2069}]){0,40}") {
+            let json = safe_json(&serde_json::to_string(&raw).unwrap());
+            assert!(!json.contains(Text::steers));
+            assert_eq!(serde_json::from_str::<String>(&json).unwrap(), raw);
+        }
+    }
 
     #[test]
     fn a_cell_cannot_steer_the_terminal_or_forge_a_row() {

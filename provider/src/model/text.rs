@@ -18,7 +18,7 @@ impl Text {
             if line.len() >= MAX_BYTES {
                 line.push('…');
                 break;
-            } else if steers(c) {
+            } else if Self::steers(c) {
                 line.extend(c.escape_default());
             } else {
                 line.push(c);
@@ -30,11 +30,11 @@ impl Text {
     pub fn as_str(&self) -> &str {
         &self.0
     }
-}
 
-/// Control characters, line separators and the marks that reorder text.
-fn steers(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    /// Control characters, line separators and the marks that reorder text.
+    pub fn steers(c: char) -> bool {
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    }
 }
 
 impl fmt::Display for Text {
