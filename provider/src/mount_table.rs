@@ -52,6 +52,20 @@ fn unescape(mut rest: &[u8]) -> PathBuf {
 mod tests {
     use super::*;
 
+    proptest::proptest! {
+        #[test]
+        fn any_path_comes_back_from_the_table(path: Vec<u8>) {
+            let escape = |byte: &u8| match byte {
+                b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+                _ => vec![*byte],
+            };
+            let field: Vec<u8> = path.iter().flat_map(escape).collect();
+            let table = [b"1 2 0:3 / ".as_slice(), &field, b" rw\n"].concat();
+            let points: Vec<_> = parse(&table).map(|it| it.point.into_os_string()).collect();
+            assert_eq!(points, [OsString::from_vec(path)]);
+        }
+    }
+
     #[test]
     fn the_mount_table_is_unescaped() {
         let table = b"36 35 98:0 /v\\0111 /mnt/a\\040b\\134 rw - ext3 /dev/root rw\n";

@@ -124,3 +124,27 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         .and_then(|duration| duration.try_into().ok())
         .ok_or("write a number and a unit, like 500ms, 30s, 5m or 2h")
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_pair_splits_at_its_first_equals_sign(key in "[^=]{0,8}", value in "(?s)(=|.){0,8}") {
+            let expected = (!key.is_empty()).then(|| (key.clone(), value.clone()));
+            prop_assert_eq!(pair(&format!("{key}={value}")).ok(), expected);
+            prop_assert!(pair(&key).is_err());
+        }
+
+        #[test]
+        fn a_duration_needs_a_unit_and_is_never_negative(count in 1..1_000_000u64, junk in ".{0,20}") {
+            prop_assert_eq!(duration(&format!("{count}ms")), Ok(Duration::from_millis(count)));
+            for bad in [format!("{count}"), format!("-{count}s"), format!("{junk}?")] {
+                prop_assert!(duration(&bad).is_err(), "{}", bad);
+            }
+        }
+    }
+}

@@ -98,6 +98,14 @@ mod tests {
 
     use super::*;
 
+    proptest::proptest! {
+        #[test]
+        fn every_spelling_of_a_socket_gives_its_path(scheme in "(unix:|unix://)?", path in "/[a-z][^\0]{0,120}") {
+            let expected = (path.len() <= 107).then(|| PathBuf::from(&path));
+            assert_eq!(parse(&format!("{scheme}{path}")).ok(), expected);
+        }
+    }
+
     #[test]
     fn a_folder_that_others_can_change_is_not_trusted() {
         let dir = tempfile::tempdir().unwrap();

@@ -93,6 +93,18 @@ mod tests {
 
     use super::*;
 
+    proptest::proptest! {
+        #[test]
+        fn what_is_accepted_comes_back_from_its_labels(
+            pairs in proptest::collection::btree_map("uid|gid|mode", " ?[+-]?[0-9]{0,11}|.{0,4}", 0..3)
+        ) {
+            if let Ok(Some(root)) = Root::parse(&pairs) {
+                assert_eq!(Root::parse(&root.labels()), Ok(Some(root)));
+                assert!(root.mode <= Some(0o7777) && root.uid != Some(u32::MAX));
+            }
+        }
+    }
+
     #[test]
     fn only_an_empty_root_that_is_no_link_is_changed() {
         let dir = tempfile::tempdir().unwrap();

@@ -141,7 +141,10 @@ struct Task {
 impl Task {
     fn read(pid: u32) -> Option<Self> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
+        Self::parse(pid, &String::from_utf8_lossy(&stat))
+    }
+
+    fn parse(pid: u32, stat: &str) -> Option<Self> {
         // The fields of proc_pid_stat(5) from the third on. The second may hold anything.
         let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
         let field = |number: usize| fields.get(number - 3).copied();
@@ -188,6 +191,15 @@ mod tests {
     };
 
     use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn no_name_passes_a_process_off_as_another(name in "(\\) Z 1 |[() 0-9\n]){0,9}", group: u32, started: u64) {
+            let between = "0 ".repeat(16);
+            let task = Task::parse(7, &format!("7 ({name}) S 1 {group} {between}{started} 0\n")).unwrap();
+            assert_eq!((task.group, task.started), (group, started));
+        }
+    }
 
     struct Sleeper(Child);
 
