@@ -5,10 +5,12 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
     net::SocketAddr,
+    os::fd::AsRawFd,
     sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
 
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 
 use crate::{
@@ -21,6 +23,10 @@ use crate::{
 
 /// A crowd that retries is logged once in this long, for each reason.
 const LOG_EVERY: Duration = Duration::from_secs(1);
+
+const MAX_CONNECTIONS: u64 = 4096;
+/// Kept from callers, for the ledger, the plugins and secrets files.
+const SPARE_DESCRIPTORS: u64 = 128;
 
 pub struct Gate {
     phase: watch::Sender<Phase>,
@@ -118,6 +124,21 @@ impl Gate {
 
     pub fn front_ends(&self) -> Vec<FrontEndStatus> {
         lock(&self.front_ends).values().cloned().collect()
+    }
+
+    /// Whether a new connection may stay open. The kernel hands out the lowest free
+    /// descriptor, so its number says how many are in use.
+    pub fn admits(&self, connection: &impl AsRawFd) -> bool {
+        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = MAX_CONNECTIONS.min(allowed - SPARE_DESCRIPTORS.min(allowed / 2));
+        let fits = u64::from(connection.as_raw_fd().unsigned_abs()) < limit;
+        if !fits {
+            let why = format!(
+                "closing a connection, since {limit} files and connections are open; have callers share connections, or raise `ulimit -n` if it is below {MAX_CONNECTIONS}"
+            );
+            self.refused("connect", &Reason::Overloaded.because(why));
+        }
+        fits
     }
 
     /// Every front end passes its refusals through here.

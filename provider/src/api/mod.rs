@@ -3,6 +3,7 @@
 mod access;
 mod errors;
 mod gate;
+mod places;
 mod remote;
 pub mod replies;
 mod requests;
@@ -15,7 +16,7 @@ pub mod tls;
 use std::{sync::Arc, time::Duration};
 
 use tokio::net::{TcpListener, UnixListener};
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
     Request,
     server::NamedService,
@@ -84,9 +85,11 @@ pub async fn serve(
             .http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS))
             .layer(InterceptorLayer::new(identify))
     };
+    let incoming = UnixListenerStream::new(local)
+        .filter(|accepted| accepted.as_ref().map_or(true, |stream| gate.admits(stream)));
     let local = server(|_| Role::Operator)
         .add_routes(routes.clone())
-        .serve_with_incoming_shutdown(UnixListenerStream::new(local), life);
+        .serve_with_incoming_shutdown(incoming, life);
     let remote = async {
         let Some((listener, tls)) = remote else {
             return Ok(());

@@ -56,6 +56,7 @@ async fn accept(
     let mut handshakes: VecDeque<(AbortHandle, SocketAddr)> = VecDeque::new();
     loop {
         let (stream, peer) = match listener.accept().await {
+            Ok((stream, _)) if !gate.admits(&stream) => continue,
             Ok(accepted) => accepted,
             Err(error) => {
                 gate.turned_away("accept_failed", None, error);

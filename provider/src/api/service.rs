@@ -8,9 +8,11 @@ use uuid::Uuid;
 use super::{
     Gate,
     access::{self, Confined, Role},
-    errors, replies,
+    errors,
+    places::Places,
+    replies,
     requests::{self, optional},
-    streams::{self, Stream, Streams},
+    streams::{self, Stream},
 };
 use crate::{
     engine::{Engine, Mode},
@@ -25,7 +27,8 @@ const MAX_RECONCILED_IDS: usize = 1000;
 
 pub struct Service {
     gate: Arc<Gate>,
-    streams: Streams,
+    calls: Places,
+    streams: Places,
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -34,7 +37,8 @@ impl Service {
     pub fn new(gate: Arc<Gate>) -> Self {
         Self {
             gate,
-            streams: Streams::default(),
+            calls: Places::new("calls"),
+            streams: Places::new("streams"),
         }
     }
 
@@ -75,8 +79,9 @@ impl Service {
         F: Future<Output = Result<T>>,
     {
         let answer = async {
-            let message = allowed?;
-            handle(self.gate.engine()?, message).await
+            let (message, engine) = (allowed?, self.gate.engine()?);
+            let _place = self.calls.reserve(engine.config().catalog.limits.calls)?;
+            handle(engine, message).await
         };
         (answer.await.map(Response::new)).map_err(|error| self.refuse(call, &error.into()))
     }
@@ -130,8 +135,12 @@ impl Diskward for Service {
                     .unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
                 request: requests::request(message.request)?,
             };
+            // Waits are cut short before they can crowd out the calls that would end them.
+            let place = self.streams.reserve(engine.config().catalog.limits.streams);
             let mode = if message.dry_run {
                 Mode::DryRun
+            } else if place.is_err() {
+                Mode::Wait(Duration::ZERO)
             } else {
                 Mode::Wait(Duration::from_millis(message.wait_ms.into()))
             };

@@ -1,47 +1,19 @@
 //! The two streaming calls. Each is fed only as fast as its caller reads.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
-};
+use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Gate, errors, replies};
+use super::{Gate, errors, places::Place, replies};
 use crate::{
     engine::{Delivery, Follower, HEARTBEAT, Subscription},
-    model::{Error, Reason, Refusal, Result, refuse},
+    model::{Error, Result},
     proto::{self, event::Event},
 };
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
-
-/// Counts the open streams.
-#[derive(Default)]
-pub struct Streams(Arc<AtomicU64>);
-
-pub struct Place(Arc<AtomicU64>);
-
-impl Streams {
-    pub fn reserve(&self, limit: u64) -> Result<Place, Refusal> {
-        let place = Place(self.0.clone());
-        if self.0.fetch_add(1, Ordering::Relaxed) >= limit {
-            refuse!(
-                Reason::Overloaded,
-                "{limit} streams are open, which is the limit; close some, or raise limits.streams"
-            );
-        }
-        Ok(place)
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
 
 /// Where a stream's messages come from, after the first.
 pub trait Source: Send + 'static {

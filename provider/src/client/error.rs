@@ -5,7 +5,7 @@ use std::{error::Error as _, iter, time::Duration};
 use tonic::{Code, Status};
 
 use crate::{
-    model::Text,
+    model::{Reason, Text},
     proto::{CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY},
 };
 
@@ -89,6 +89,12 @@ impl Error {
                 None if matches!(status.code(), Code::Unavailable | Code::Cancelled) => {
                     Self::unreachable(address, message)
                 }
+                // The gRPC library's own refusal, which names the limit.
+                None if status.code() == Code::OutOfRange => Self::Refused {
+                    code: Reason::InvalidArgument.to_string(),
+                    message: format!("the message is too large: {message}"),
+                    current_epoch: None,
+                },
                 None => Self::Protocol(format!("{:?}: {message}", status.code())),
             },
         }

@@ -197,7 +197,12 @@ impl Config {
 }
 
 fn limits(value: &Value<'_>) -> Result<Limits, Error> {
-    let table = value.table(&["pending_operations", "unacknowledged_updates", "streams"])?;
+    let table = value.table(&[
+        "pending_operations",
+        "unacknowledged_updates",
+        "streams",
+        "calls",
+    ])?;
     let count = |value: &Value<'_>| Ok(value.count(100_000_000)? as u64);
     let mut limits = Limits::default();
     table.set("pending_operations", count, &mut limits.pending_operations)?;
@@ -207,6 +212,7 @@ fn limits(value: &Value<'_>) -> Result<Limits, Error> {
         &mut limits.unacknowledged_updates,
     )?;
     table.set("streams", count, &mut limits.streams)?;
+    table.set("calls", count, &mut limits.calls)?;
     Ok(limits)
 }
 

@@ -32,8 +32,10 @@ pub struct Limits {
     pub pending_operations: u64,
     /// For each framework.
     pub unacknowledged_updates: u64,
-    /// Open subscriptions and followed operations.
+    /// Open subscriptions, and operations that are followed or waited for.
     pub streams: u64,
+    /// API calls that have yet to be answered.
+    pub calls: u64,
 }
 
 impl Default for Limits {
@@ -42,6 +44,7 @@ impl Default for Limits {
             pending_operations: 100_000,
             unacknowledged_updates: 100_000,
             streams: 10_000,
+            calls: 20_000,
         }
     }
 }

@@ -14,6 +14,8 @@ use crate::model::{
 };
 
 const DONE: Reply = Reply::Done(None);
+/// For what a reply adds to the ledger. CSI allows an id 128 bytes, and a map 4 KiB.
+pub(super) const MAX_KEPT_BYTES: usize = 64 << 10;
 
 impl Plugin {
     /// Makes one attempt, with the secrets in `secrets_file` or else the plugin's own.
@@ -58,7 +60,8 @@ impl Plugin {
                     secrets: secrets.await?,
                     volume_context: volume.context.clone(),
                 };
-                let publish_context = self.send(controller, request).await?.publish_context;
+                let publish_context =
+                    keepable(self.send(controller, request).await?)?.publish_context;
                 Ok(Reply::Attached { publish_context })
             }
             Call::Detach { node_id, .. } if node_id.is_empty() => Err(Failure::NotSent(Text::new(
@@ -222,8 +225,7 @@ impl Plugin {
                     accessibility_requirements: requirement(placement)?,
                     mutable_parameters: Map::new(),
                 };
-                self.send(&session.controller, request)
-                    .await?
+                keepable(self.send(&session.controller, request).await?)?
                     .volume
                     .and_then(convert::volume)
             }
@@ -234,8 +236,7 @@ impl Plugin {
                     secrets,
                     parameters,
                 };
-                self.send(&session.controller, request)
-                    .await?
+                keepable(self.send(&session.controller, request).await?)?
                     .snapshot
                     .and_then(convert::snapshot)
             }
@@ -277,6 +278,8 @@ impl Plugin {
             .await?
             .and_then(|reply| reply.volume);
         let found = found
+            .map(keepable)
+            .transpose()?
             .and_then(convert::volume)
             .filter(|found| found.id == volume.id);
         let mut found = found.unwrap_or_else(|| Description::of(volume.id.clone()));
@@ -311,6 +314,15 @@ impl Plugin {
             volume_id: volume.id.as_str().into(),
         };
         if_implemented(self.send(&session.controller, request).await)
+    }
+}
+
+fn keepable<M: prost::Message>(reply: M) -> Result<M, Failure> {
+    match reply.encoded_len() {
+        ..=MAX_KEPT_BYTES => Ok(reply),
+        bytes => Err(Failure::Unusable(Text::new(format!(
+            "the reply's ids and context come to {bytes} bytes, and the limit is {MAX_KEPT_BYTES}; report this to the plugin's makers"
+        )))),
     }
 }
 

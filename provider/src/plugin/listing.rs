@@ -7,10 +7,12 @@ use std::{
 
 use csi_proto as csi;
 
-use super::{Plugin, convert, session::Session};
+use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Session};
 use crate::model::{AssetKind, BackendId, Capability, Code, Description, Failure, Size, Text};
 
 const MAX_ENTRIES: usize = 1_000_000;
+/// For all the ids together.
+const MAX_ID_BYTES: usize = 256 << 20;
 const MAX_PAGES: usize = 20_000;
 const MAX_RESTARTS: usize = 3;
 
@@ -104,6 +106,7 @@ async fn gather<F: Future<Output = Result<Page, Failure>>>(
     // Tokens are remembered by their hashes, since they can be of any size.
     let (hasher, mut tokens) = (RandomState::new(), HashSet::new());
     let (mut token, mut restarts, mut nameless) = (String::new(), 0, false);
+    let mut id_bytes = 0;
     for asked in 0..MAX_PAGES {
         let is_first = token.is_empty();
         let page = match fetch(std::mem::take(&mut token)).await {
@@ -129,19 +132,29 @@ async fn gather<F: Future<Output = Result<Page, Failure>>>(
         for entry in page.entries {
             match entry {
                 None => nameless = true,
+                Some(entry) if entry.id.as_str().len() > MAX_KEPT_BYTES => nameless = true,
                 Some(entry) if entries.len() == MAX_ENTRIES && !entries.contains_key(&entry.id) => {
                     return incomplete(format!("the plugin has more than {MAX_ENTRIES} entries"));
                 }
                 Some(entry) => {
-                    let size = entries.entry(entry.id).or_default();
+                    let bytes = entry.id.as_str().len();
+                    let size = entries.entry(entry.id).or_insert_with(|| {
+                        id_bytes += bytes;
+                        None
+                    });
                     *size = entry.size.or(*size);
+                    if id_bytes > MAX_ID_BYTES {
+                        return incomplete(format!(
+                            "the plugin's ids come to more than {MAX_ID_BYTES} bytes"
+                        ));
+                    }
                 }
             }
         }
         token = page.next_token;
         if token.is_empty() {
             return if nameless {
-                incomplete("the plugin listed an entry without an id")
+                incomplete("the plugin listed an entry without an id, or with one of over 64 KiB")
             } else {
                 Coverage::Complete
             };
@@ -227,6 +240,29 @@ mod tests {
         ] {
             assert!(matches!(coverage, Coverage::Incomplete(_)), "{coverage:?}");
             assert_eq!((ids.as_str(), calls), ("a", expected_calls));
+        }
+    }
+
+    #[tokio::test]
+    async fn an_endless_supply_of_entries_stops_at_a_limit() {
+        for (id_bytes, limit) in [(8, MAX_ENTRIES), (MAX_KEPT_BYTES, MAX_ID_BYTES)] {
+            let (mut entries, mut made) = (BTreeMap::new(), 0_u32);
+            let padding = "x".repeat(id_bytes - 8);
+            let mut entry = || {
+                made += 1;
+                BackendId::new(&format!("{made:08}{padding}")).map(Description::of)
+            };
+            let fetch = |token: String| {
+                std::future::ready(Ok(Page {
+                    entries: (0..500).map(|_| entry()).collect(),
+                    next_token: token + "+",
+                }))
+            };
+            let Coverage::Incomplete(why) = gather(&mut entries, fetch).await else {
+                panic!("the listing ended");
+            };
+            assert!(why.as_str().contains(&limit.to_string()), "{why}");
+            assert!(entries.len() <= MAX_ENTRIES.min(MAX_ID_BYTES / id_bytes + 1));
         }
     }
 

@@ -1,0 +1,43 @@
+//! Counting what callers hold open, against a key of `[limits]`.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use crate::model::{Reason, Refusal, refuse};
+
+pub struct Places {
+    key: &'static str,
+    taken: Arc<AtomicU64>,
+}
+
+/// Given back when dropped.
+pub struct Place(Arc<AtomicU64>);
+
+impl Places {
+    pub fn new(key: &'static str) -> Self {
+        Self {
+            key,
+            taken: Arc::default(),
+        }
+    }
+
+    pub fn reserve(&self, limit: u64) -> Result<Place, Refusal> {
+        let place = Place(self.taken.clone());
+        if self.taken.fetch_add(1, Ordering::Relaxed) >= limit {
+            let key = self.key;
+            refuse!(
+                Reason::Overloaded,
+                "{limit} {key} are open, which is the limit; close some, or raise limits.{key}"
+            );
+        }
+        Ok(place)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
