@@ -28,6 +28,7 @@ mod plugin;
 mod process;
 mod sidecar;
 mod volume_driver;
+mod strace;
 mod wait;
 mod world;
 
@@ -41,10 +42,11 @@ pub use self::{
     database::Database,
     needs::{Need, need_root, not_run, not_run_even_under_ci},
     output::{Fields, Output, assert_contains},
-    plugin::Plugin,
+    plugin::{Plugin, arrival},
     process::Process,
     sidecar::Sidecar,
     volume_driver::VolumeDriver,
+    strace::Strace,
     wait::{PATIENCE, eventually, eventually_some},
     world::{World, binary, free_port},
 };

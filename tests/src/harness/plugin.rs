@@ -1,6 +1,9 @@
 //! A fake plugin, whether the test runs it or a sidecar does.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use fake_plugin::{Call, Control, Fault, Rpc, State};
 
@@ -159,6 +162,11 @@ impl Plugin {
     fn state_dir(&self) -> PathBuf {
         self.world.path("plugins").join(&self.name)
     }
+}
+
+/// When a call reached the plugin.
+pub fn arrival(call: &Call) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(call.at.as_microsecond().unsigned_abs())
 }
 
 fn sorted(ids: impl Iterator<Item = String>) -> Vec<String> {

@@ -1,0 +1,190 @@
+//! Real processes under a mixed load, with random faults and `kill -9`.
+//!
+//! Users keep notes of what they were told. Once the faults stop and the work has
+//! settled, the audit holds those notes against what the plugin really has.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a run fails")]
+
+mod audit;
+mod faults;
+mod notes;
+mod rig;
+mod user;
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::Instant,
+};
+
+use diskward::{
+    client::Client,
+    proto::{Leader, OperationState},
+};
+use fastrand::Rng;
+use tokio::runtime::Runtime;
+
+pub use self::{
+    audit::{Breach, Breaches},
+    rig::Rig,
+};
+use self::{notes::Notes, user::User};
+use crate::harness::{eventually, eventually_some};
+
+const USERS: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// It fixes the choices, but not how the processes interleave.
+    pub seed: u64,
+    /// The least that must end.
+    pub operations: u64,
+    pub kills: u64,
+}
+
+/// A run whose work has settled, with its processes still up.
+pub struct Run {
+    pub rig: Rig,
+    shared: Arc<Shared>,
+    notes: Notes,
+    kills: BTreeMap<String, u64>,
+    runtime: Runtime,
+}
+
+struct Shared {
+    /// One for each sidecar.
+    clients: Vec<Client>,
+    leader: Leader,
+    ended: AtomicU64,
+    stop: AtomicBool,
+    /// Every terminal state that the subscriber has heard, by operation.
+    delivered: Mutex<BTreeMap<String, Vec<OperationState>>>,
+}
+
+impl Plan {
+    pub fn run(self, mut rig: Rig) -> Run {
+        let (runtime, mut rng) = (Runtime::new().unwrap(), Rng::with_seed(self.seed));
+        let shared = Arc::new(Shared {
+            clients: runtime.block_on(rig.clients()),
+            leader: Leader {
+                framework: "chaos".into(),
+                epoch: 1,
+            },
+            ended: AtomicU64::new(0),
+            stop: AtomicBool::new(false),
+            delivered: Mutex::default(),
+        });
+        faults::inject(&rig.plugin, &mut rng);
+        runtime.spawn(subscribe(shared.clone()));
+        let users: Vec<_> = (0..USERS)
+            .map(|nth| runtime.spawn(User::new(nth, rng.fork(), shared.clone()).work()))
+            .collect();
+
+        let (began, mut kills) = (Instant::now(), BTreeMap::new());
+        let ended = || shared.ended.load(Ordering::Relaxed);
+        let advance = |rig: &mut Rig, count: u64| {
+            let goal = ended() + count;
+            while ended() < goal {
+                let before = ended();
+                eventually("any operation to end", || {
+                    assert!(
+                        !users.iter().any(|user| user.is_finished()),
+                        "a user gave up"
+                    );
+                    rig.assert_alive();
+                    ended() > before
+                });
+            }
+        };
+        for nth in 0..self.kills {
+            let share = self.operations.saturating_sub(ended()) / (self.kills - nth);
+            advance(&mut rig, rng.u64(0..=2 * share).max(1));
+            *kills.entry(rig.kill_one(&mut rng)).or_default() += 1;
+            if nth % 20 == 19 {
+                eprintln!(
+                    "{:>5.0?}: {} kills, {} operations",
+                    began.elapsed(),
+                    nth + 1,
+                    ended()
+                );
+            }
+        }
+        advance(&mut rig, self.operations.saturating_sub(ended()));
+
+        shared.stop.store(true, Ordering::Relaxed);
+        rig.plugin.control().clear_faults().unwrap();
+        let mut notes = Notes::default();
+        for user in users {
+            eventually_some("the last operations to end", || {
+                rig.assert_alive();
+                user.is_finished().then_some(())
+            });
+            notes.merge(runtime.block_on(user).unwrap());
+        }
+        rig.settle();
+        Run {
+            rig,
+            shared,
+            notes,
+            kills,
+            runtime,
+        }
+    }
+}
+
+/// Notes each update before it acknowledges it, as a scheduler must.
+async fn subscribe(shared: Arc<Shared>) {
+    let mut subscription = shared.clients[0].subscribe(shared.leader.clone());
+    for nth in 0.. {
+        let update = subscription.next().await.unwrap();
+        if update.state() != OperationState::Pending {
+            let mut delivered = shared.delivered.lock().unwrap();
+            let states = delivered.entry(update.operation.clone()).or_default();
+            states.push(update.state());
+        }
+        let shared = shared.clone();
+        tokio::spawn(async move {
+            let client = &shared.clients[nth % shared.clients.len()];
+            let acknowledged = client.acknowledge(&shared.leader, &update.update_id);
+            acknowledged.await.unwrap();
+        });
+    }
+}
+
+impl Run {
+    /// What the run did, for people.
+    pub fn summary(&self) -> String {
+        let mut kinds = BTreeMap::<_, BTreeMap<_, u64>>::new();
+        for result in self.notes.results.values() {
+            let state = format!("{:?}", result.state).to_lowercase();
+            *kinds
+                .entry(result.what)
+                .or_default()
+                .entry(state)
+                .or_default() += 1;
+        }
+        let mut lines = vec![format!("{} operations", self.notes.results.len())];
+        let line = |(what, states)| format!("  {what:<17}{}", counts(&states));
+        lines.extend(kinds.into_iter().map(line));
+        let calls = self.rig.plugin.control().calls().unwrap().calls;
+        let faulted = calls.iter().filter(|call| call.faulted).count();
+        lines.extend([
+            format!("{} requests refused", self.notes.refused),
+            format!("{} files read back", self.notes.files_read),
+            format!(
+                "{} calls to the plugin, {faulted} with a fault",
+                calls.len()
+            ),
+            format!("kill -9: {}", counts(&self.kills)),
+        ]);
+        lines.join("\n")
+    }
+}
+
+fn counts(counts: &BTreeMap<String, u64>) -> String {
+    let words = counts.iter().map(|(what, count)| format!("{count} {what}"));
+    words.collect::<Vec<_>>().join(", ")
+}

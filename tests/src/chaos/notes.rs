@@ -1,0 +1,85 @@
+//! What the users were told. Nothing here comes from the ledger afterwards.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use diskward::proto::OperationState;
+
+use super::{Breach, Breaches};
+
+/// The contents of a volume, by file name.
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+#[derive(Default)]
+pub struct Notes {
+    pub disks: Vec<Asset>,
+    pub snapshots: Vec<Asset>,
+    /// By operation id.
+    pub results: BTreeMap<String, Outcome>,
+    /// When each id's destroy was first asked for.
+    pub condemned: BTreeMap<String, SystemTime>,
+    /// Those noticed on the way.
+    pub breaches: Breaches,
+    pub refused: u64,
+    pub files_read: u64,
+}
+
+/// A disk or snapshot that was created, and has not been destroyed.
+#[derive(Clone)]
+pub struct Asset {
+    pub name: String,
+    /// The plugin's.
+    pub id: String,
+    pub size_bytes: u64,
+    pub files: Files,
+    pub mount: Option<Mount>,
+}
+
+#[derive(Clone)]
+pub struct Mount {
+    pub sidecar: usize,
+    pub path: PathBuf,
+}
+
+pub struct Outcome {
+    pub what: &'static str,
+    pub state: OperationState,
+}
+
+impl Notes {
+    pub fn merge(&mut self, other: Self) {
+        self.disks.extend(other.disks);
+        self.snapshots.extend(other.snapshots);
+        self.results.extend(other.results);
+        self.condemned.extend(other.condemned);
+        self.breaches.0.extend(other.breaches.0);
+        self.refused += other.refused;
+        self.files_read += other.files_read;
+    }
+}
+
+impl Asset {
+    /// Checks that `dir` holds exactly its files.
+    pub fn verify(&self, dir: &Path, breaches: &mut Breaches) {
+        let mut found = Files::new();
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            found.insert(name, fs::read(entry.path()).unwrap_or_default());
+        }
+        let wrong = self
+            .files
+            .iter()
+            .filter(|(name, data)| found.get(*name) != Some(data));
+        let extra = found
+            .iter()
+            .filter(|(name, _)| !self.files.contains_key(*name));
+        for (file, _) in wrong.chain(extra) {
+            let (name, dir) = (&self.name, dir.display());
+            breaches.add(Breach::DamagedFile, format!("{file} of {name}, in {dir}"));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Somebody sets the date. libfaketime shows the jump to the sidecar alone.
+
+use std::{
+    fs, thread,
+    time::{Duration, SystemTime},
+};
+
+use diskward_tests::harness::*;
+use fake_plugin::{Code, Fault, Rpc, Step};
+
+const OFFSET: &str = "offset";
+
+struct Jump {
+    by: &'static str,
+    restart: bool,
+}
+
+impl Jump {
+    fn make(&self, sidecar: &mut Sidecar) {
+        let draft = sidecar.world().write("draft", self.by);
+        fs::rename(draft, sidecar.world().path(OFFSET)).unwrap();
+        if self.restart {
+            sidecar.restart();
+        }
+    }
+}
+
+/// Runs a test with a jump forward and one back, while running and across a restart.
+fn with_each_jump(settings: &str, test: impl Fn(&Plugin, &mut Sidecar, Jump) + Sync) {
+    let Some(faketime) = Need::new("faketime", "faketime").meet() else {
+        return;
+    };
+    let run = |jump| {
+        let (plugin, mut sidecar) = prepared();
+        let world = sidecar.world().clone();
+        let ask = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
+        let library = world
+            .spawn(world.command(&faketime).args(ask))
+            .wait()
+            .stdout;
+        let offset = world.write(OFFSET, "+0");
+        sidecar
+            .configure(format!("[plugins.fake]\n{settings}"))
+            .env("LD_PRELOAD", library.trim())
+            .env("FAKETIME_TIMESTAMP_FILE", offset.to_str().unwrap())
+            .env("FAKETIME_NO_CACHE", "1")
+            .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
+            .start();
+        test(&plugin, &mut sidecar, jump);
+        sidecar.stop();
+        let log = sidecar.log();
+        let year = |line: Option<&str>| line.unwrap()[..4].parse::<u32>().unwrap();
+        let (first, last) = (year(log.lines().next()), year(log.lines().last()));
+        assert_ne!(first, last, "the sidecar never saw the jump");
+    };
+    thread::scope(|scope| {
+        for by in ["+400d", "-400d"] {
+            for restart in [false, true] {
+                scope.spawn(move || run(Jump { by, restart }));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_jump_of_the_date_stalls_no_retry() {
+    let settings = "retry_initial = '1s'\nretry_max = '1s'";
+    with_each_jump(settings, |plugin, sidecar, jump| {
+        plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::Fail(Code::Unavailable)));
+        let id = sidecar.begin("disk create data --size 1GiB");
+        sidecar.wait_for(format!("op show {id}"), |create| {
+            !create["next_attempt_at"].is_null()
+        });
+        jump.make(sidecar);
+        plugin.wait_answered(Rpc::CreateVolume, plugin.calls(Rpc::CreateVolume).len() + 2);
+        plugin.heal();
+        sidecar.run(format!("op wait {id}")).ok();
+    });
+}
+
+#[test]
+fn a_jump_of_the_date_neither_cuts_a_settle_window_short_nor_keeps_it_open() {
+    const WINDOW: Duration = Duration::from_secs(8);
+    with_each_jump(
+        &format!("settle_window = '{WINDOW:?}'"),
+        |plugin, sidecar, jump| {
+            let stall = Fault::on(Rpc::CreateVolume)
+                .times(1)
+                .after(Step::hold("made"));
+            plugin.inject(stall.after(Step::Fail(Code::Unavailable)));
+            let id = sidecar.begin("disk create data --size 1GiB");
+            plugin.wait_held("made");
+            sidecar.run(format!("op cancel {id}")).ok();
+            let stalled = SystemTime::now();
+            plugin.release("made");
+            plugin.wait_answered(Rpc::DeleteVolume, 1);
+            jump.make(sidecar);
+            // A reload makes the sidecar look at every due time again.
+            sidecar.signal(Signal::HUP);
+
+            // The create, its replay, and the final check.
+            let check = plugin.wait_answered(Rpc::CreateVolume, 3).remove(2);
+            let waited = arrival(&check).duration_since(stalled).unwrap();
+            assert!(waited >= WINDOW, "the final check came after {waited:?}");
+            sidecar.assert_settled(plugin);
+        },
+    );
+}
