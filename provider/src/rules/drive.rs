@@ -119,13 +119,9 @@ fn inherit(env: &Env<'_>, job: &mut Job) {
     if creating {
         progress.stalled_at = Some(env.now);
     }
-    // The clock may have been set back since these were stored.
-    for time in [&mut progress.failing_since, &mut progress.patience_from]
-        .into_iter()
-        .flatten()
-    {
-        *time = env.now.min(*time);
-    }
+    // The clock may have been set since these were stored.
+    progress.failing_since = progress.failing_since.map(|time| env.now.min(time));
+    progress.patience_from = progress.patience_from.map(|time| env.at_the_latest(time));
     job.intent.created_at = env.now.min(job.intent.created_at);
     leftover::redate(env, job);
 }

@@ -246,7 +246,7 @@ pub fn set_back(
         format!("clean-up: {}", setback.error),
     )?;
     let then = job.persist(env, setback.class);
-    if env.now >= since + env.policy(&job.intent.site).park_after {
+    if env.now >= env.at_the_latest(since) + env.policy(&job.intent.site).park_after {
         job.intent.progress.schedule = Schedule::Parked;
     }
     let stuck = match (replaying, setback.verdict) {

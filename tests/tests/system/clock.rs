@@ -63,16 +63,23 @@ fn with_each_jump(settings: &str, test: impl Fn(&Plugin, &mut Sidecar, Jump) + S
 }
 
 #[test]
-fn a_jump_of_the_date_stalls_no_retry() {
+fn a_jump_of_the_date_neither_stalls_retries_nor_gives_them_up() {
     let settings = "retry_initial = '1s'\nretry_max = '1s'";
     with_each_jump(settings, |plugin, sidecar, jump| {
-        plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::Fail(Code::Unavailable)));
+        plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::Fail(Code::Internal)));
+        let abandoned = sidecar.begin("disk create abandoned --size 1GiB");
+        plugin.wait_answered(Rpc::CreateVolume, 1);
+        sidecar.run(format!("op cancel {abandoned}")).ok();
         let id = sidecar.begin("disk create data --size 1GiB");
         sidecar.wait_for(format!("op show {id}"), |create| {
             !create["next_attempt_at"].is_null()
         });
         jump.make(sidecar);
-        plugin.wait_answered(Rpc::CreateVolume, plugin.calls(Rpc::CreateVolume).len() + 2);
+        plugin.wait_answered(Rpc::CreateVolume, plugin.calls(Rpc::CreateVolume).len() + 6);
+        assert_eq!(
+            sidecar.run("leftover list").ok().column("state"),
+            ["replaying"]
+        );
         plugin.heal();
         sidecar.run(format!("op wait {id}")).ok();
     });

@@ -133,12 +133,9 @@ fn a_full_disk_is_waited_out_while_running_and_at_every_start() {
     for name in ["first", "second"] {
         fill(&ballast);
         sidecar.launch();
-        let status = sidecar.wait_for("status", |status| status["not_ready"].is_string());
-        assert_contains(status.text("not_ready"), &["ledger"]);
-        eventually("the cause to be logged", || {
-            let log = sidecar.log();
-            let life = log.rsplit("shutting down").next().unwrap();
-            life.contains("trying again")
+        sidecar.wait_for("status", |status| {
+            let why = status["not_ready"].as_str();
+            why.is_some_and(|why| why.contains("waits for its database"))
         });
         fs::remove_file(&ballast).unwrap();
         sidecar.wait_healthy();
