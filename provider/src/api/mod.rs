@@ -1,6 +1,7 @@
 //! The gRPC front end: `diskward.v1`, with health and reflection.
 
 mod access;
+mod admitted;
 mod errors;
 mod gate;
 mod places;
@@ -26,7 +27,7 @@ use tonic::{
 use tonic_health::ServingStatus;
 
 use self::{access::Role, service::Service};
-pub use self::{gate::Gate, tls::Tls};
+pub use self::{admitted::Admitted, gate::Gate, tls::Tls};
 use crate::proto::{self, diskward_server::DiskwardServer};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;

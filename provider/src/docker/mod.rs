@@ -26,7 +26,7 @@ use uuid::Uuid;
 
 use self::{recent::Recents, users::Sight};
 use crate::{
-    api::Gate,
+    api::{Admitted, Gate},
     config::DockerConfig,
     engine::{Engine, Mode, OperationView},
     model::{
@@ -57,7 +57,7 @@ pub async fn serve(
         sight: Arc::default(),
     });
     let sight = front.sight.clone();
-    let listener = listener.tap_io(move |peer| sight.note(peer));
+    let listener = Admitted(listener, gate.clone()).tap_io(move |peer| sight.note(peer));
     let serving = axum::serve(listener, protocol::router(front.clone()))
         .with_graceful_shutdown(async move { gate.closed().await });
     tokio::select! {

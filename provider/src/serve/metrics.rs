@@ -6,7 +6,10 @@ use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 use tokio::net::TcpListener;
 
 use super::Error;
-use crate::{api::Gate, metrics::Metrics};
+use crate::{
+    api::{Admitted, Gate},
+    metrics::Metrics,
+};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -34,6 +37,7 @@ pub async fn serve(
         }
         ([(CONTENT_TYPE, OPEN_METRICS)], metrics.encode())
     };
+    let listener = Admitted(listener, gate.clone());
     axum::serve(listener, Router::new().route("/metrics", get(scrape)))
         .with_graceful_shutdown(async move { gate.closed().await })
         .await

@@ -27,8 +27,8 @@ mod output;
 mod plugin;
 mod process;
 mod sidecar;
-mod volume_driver;
 mod strace;
+mod volume_driver;
 mod wait;
 mod world;
 
@@ -45,8 +45,8 @@ pub use self::{
     plugin::{Plugin, arrival},
     process::Process,
     sidecar::Sidecar,
-    volume_driver::VolumeDriver,
     strace::Strace,
+    volume_driver::VolumeDriver,
     wait::{PATIENCE, eventually, eventually_some},
     world::{World, binary, free_port},
 };

@@ -147,7 +147,12 @@ async fn past_the_call_limit_only_status_is_answered() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn idle_connections_cannot_take_the_descriptors_that_the_work_needs() {
-    let (mut plugin, mut sidecar, client) = limited("");
+    let (mut plugin, mut sidecar) = prepared();
+    let docker = sidecar.world().path("docker.sock");
+    sidecar
+        .configure(format!("docker.socket = {docker:?}"))
+        .start();
+    let client = Client::unix(sidecar.socket()).unwrap();
     client.status().await.unwrap();
     let pid = Pid::from_raw(sidecar.process().pid().try_into().unwrap());
     let few = Rlimit {
@@ -155,11 +160,13 @@ async fn idle_connections_cannot_take_the_descriptors_that_the_work_needs() {
         ..getrlimit(Resource::Nofile)
     };
     prlimit(pid, Resource::Nofile, few).unwrap();
-    let connect = |_| UnixStream::connect(sidecar.socket()).unwrap();
-    let mut idle: Vec<_> = (0..250).map(connect).collect();
-    let last = idle.last_mut().unwrap();
-    last.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(last.read(&mut [0]).unwrap(), 0);
+    let mut idle = Vec::new();
+    for socket in [sidecar.socket(), docker] {
+        idle.extend((0..200).map(|_| UnixStream::connect(&socket).unwrap()));
+        let last = idle.last_mut().unwrap();
+        last.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert_eq!(last.read(&mut [0]).unwrap(), 0);
+    }
     assert_contains(sidecar.log(), &["closing a connection", "ulimit -n"]);
 
     // Reaching the plugin again takes a new descriptor.
