@@ -8,7 +8,10 @@ const USAGE: &str = "usage: chaos [ledger=sqlite|cluster] [operations=N] [kills=
 
 type Ledger = (&'static str, fn() -> Option<Rig>);
 
-const LEDGERS: [Ledger; 1] = [("sqlite", || Some(Rig::standalone()))];
+const LEDGERS: [Ledger; 2] = [
+    ("sqlite", || Some(Rig::standalone())),
+    ("cluster", Rig::cluster),
+];
 
 fn main() -> ExitCode {
     let Some((plan, ledgers)) = arguments() else {

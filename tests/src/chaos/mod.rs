@@ -32,7 +32,7 @@ pub use self::{
     rig::Rig,
 };
 use self::{notes::Notes, user::User};
-use crate::harness::{eventually, eventually_some};
+use crate::harness::{Sidecar, eventually, eventually_some};
 
 const USERS: usize = 32;
 
@@ -180,6 +180,13 @@ impl Run {
             ),
             format!("kill -9: {}", counts(&self.kills)),
         ]);
+        if let [_, _, ..] = &self.rig.sidecars[..] {
+            let taken = |it: &Sidecar| it.log().matches("took over").count();
+            let taken: usize = self.rig.sidecars.iter().map(taken).sum();
+            lines.push(format!(
+                "{taken} pieces of work taken over by another member"
+            ));
+        }
         lines.join("\n")
     }
 }

@@ -1,19 +1,24 @@
 //! The processes of a run.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use diskward::client::Client;
 use fastrand::Rng;
 
-use crate::harness::{Fields, Plugin, Sidecar, eventually, prepared};
+use crate::harness::{Cable, Cluster, Database, Fields, Plugin, Sidecar, eventually, prepared};
 
 pub(super) const RPC_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than any stall that the faults cause, as an operator would set it.
 const SETTLE_WINDOW: Duration = Duration::from_secs(4);
+const LEASE: Duration = Duration::from_secs(2);
 
 pub struct Rig {
     pub plugin: Plugin,
     pub sidecars: Vec<Sidecar>,
+    database: Option<(Vec<Cable>, Database)>,
 }
 
 impl Rig {
@@ -21,6 +26,15 @@ impl Rig {
     pub fn standalone() -> Self {
         let (plugin, sidecar) = prepared();
         Self::start(plugin, vec![sidecar])
+    }
+
+    /// Three members, on PostgreSQL. On `None` it has said what it lacks.
+    pub fn cluster() -> Option<Self> {
+        let cluster = Cluster::prepared(3, &format!("{LEASE:?}"))?;
+        Some(Self {
+            database: Some((cluster.cables, cluster.database)),
+            ..Self::start(cluster.plugin, cluster.members)
+        })
     }
 
     fn start(plugin: Plugin, mut sidecars: Vec<Sidecar>) -> Self {
@@ -34,7 +48,11 @@ impl Rig {
         for sidecar in &mut sidecars {
             sidecar.configure(&settings).start();
         }
-        Self { plugin, sidecars }
+        Self {
+            plugin,
+            sidecars,
+            database: None,
+        }
     }
 
     pub(super) async fn clients(&self) -> Vec<Client> {
@@ -57,8 +75,15 @@ impl Rig {
         let nth = rng.usize(..self.sidecars.len());
         let sidecar = &mut self.sidecars[nth];
         sidecar.kill();
+        let stays_away = self.database.is_some() && rng.u8(..10) == 0;
+        if stays_away {
+            thread::sleep(LEASE * 2);
+        }
         sidecar.launch();
-        "sidecar".into()
+        match stays_away {
+            true => "sidecar for longer than its lease".into(),
+            false => "sidecar".into(),
+        }
     }
 
     /// Nothing may end but by our hand.
