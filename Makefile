@@ -23,7 +23,7 @@ soak: ## Simulate 1,000,000 schedules; SEEDS=N runs fewer, and SEED=N traces one
 .PHONY: chaos
 chaos: ## Run real processes through faults and kill -9s; takes LEDGER, OPERATIONS, KILLS, SEED
 	$(CARGO) build --locked --release --workspace
-	$(BIN)/../release/chaos ledger=$(LEDGER) operations=$(OPERATIONS) kills=$(KILLS) seed=$(SEED)
+	$(TARGET)/release/chaos ledger=$(LEDGER) operations=$(OPERATIONS) kills=$(KILLS) seed=$(SEED)
 
 demo: build ## Watch creates survive a timeout, a kill -9 and a cancel
 	@$(BIN)/demo

@@ -5,7 +5,7 @@ use super::{
     accept::{Start, bind},
     claims,
     job::{Ending, Job, Then},
-    leftover, lookup, needs,
+    leftover, lookup, needs, sources,
 };
 use crate::model::{
     Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Choice, CreateDisk,
@@ -48,6 +48,9 @@ pub fn disk(
             "{size} is smaller than {}; ask for at least {least}",
             from.at
         );
+    }
+    if let Some(from) = &from {
+        sources::check_not_growing(tx, from, size)?;
     }
     let placement = profile
         .and_then(|profile| profile.topology.clone())

@@ -5,12 +5,12 @@ use super::{
     accept::Start,
     claims, create,
     job::{Ending, Job, Then},
-    leftover, lookup,
+    leftover, lookup, sources,
 };
 use crate::model::{
     Asset, AssetKind, AssetState, BackendId, Call, Deletion, Intent, Object, Operation,
-    OperationState, Range, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work,
-    Write, refuse,
+    OperationState, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work, Write,
+    refuse,
 };
 
 pub fn start(
@@ -56,7 +56,7 @@ pub fn start(
         );
     }
     check_unheld(tx, &asset)?;
-    check_unread(tx, &asset)?;
+    sources::check_unread(tx, &asset)?;
 
     let Some(object) = asset.object() else {
         refuse!(
@@ -169,31 +169,6 @@ fn check_unheld(tx: &impl Read, asset: &Asset) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A replay needs its source, so the source outlives every intent that reads it.
-fn check_unread(tx: &impl Read, asset: &Asset) -> Result<()> {
-    let prefix = Intent::prefix(asset.at.id);
-    let readers = tx.page::<Intent>(Range::of(Intent::BY_SOURCE, &prefix).limit(10))?;
-    if readers.items.is_empty() {
-        return Ok(());
-    }
-    let mut names: Vec<String> = (readers.items.iter())
-        .map(|intent| match (intent.leftover(), &intent.operation) {
-            (None, Some(key)) => format!("operation {key}"),
-            (Some(leftover), _) if leftover.is_final => {
-                format!("leftover {} (due {})", intent.id, leftover.since)
-            }
-            _ => format!("leftover {}", intent.id),
-        })
-        .collect();
-    names.extend(readers.next.map(|_| "perhaps more".to_owned()));
-    refuse!(
-        Reason::InUse,
-        "{} is the source of work that has not settled: {}",
-        asset.at,
-        lookup::listed(names)
-    )
 }
 
 pub fn call(kind: AssetKind, id: &BackendId) -> (Step, Call) {

@@ -35,6 +35,7 @@ mod resize;
 pub mod retention;
 mod ring;
 pub mod roster;
+mod sources;
 mod unmount;
 mod verdict;
 

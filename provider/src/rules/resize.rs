@@ -4,7 +4,7 @@ use super::{
     Env,
     accept::Start,
     job::{Ending, Job, Then},
-    lookup, mount, needs,
+    lookup, mount, needs, sources,
 };
 use crate::model::{
     Asset, Call, Capability, Facts, Finding, HolderName, Intent, Map, Mark, Publication, Read,
@@ -27,6 +27,7 @@ pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result
         }
         Some(_) | None => {}
     }
+    sources::check_may_grow(tx, disk, size)?;
     let on = if disk.size == Some(size) {
         Side::Node
     } else {

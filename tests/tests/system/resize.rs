@@ -197,3 +197,38 @@ fn a_published_disk_shows_its_usage_or_why_that_is_unknown() {
     plugin.inject(refuse(Rpc::NodeGetVolumeStats, Code::Internal));
     assert_contains(usage().text("condition"), &["unknown", "INTERNAL"]);
 }
+
+#[test]
+fn a_source_does_not_outgrow_a_clone_that_may_be_replayed() {
+    let (plugin, sidecar) = started();
+    let volume = sidecar.create("data");
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold("cloned")),
+    );
+    let clone = sidecar.begin("disk create copy --from-disk data");
+    plugin.wait_held("cloned");
+    assert_contains(
+        sidecar
+            .run("disk expand data --size 2GiB")
+            .refused("in_use"),
+        &[&clone],
+    );
+    plugin.release("cloned");
+    sidecar.run(format!("op wait {clone}")).ok();
+
+    plugin.inject(Fault::on(Rpc::ControllerExpandVolume).before(Step::hold("growing")));
+    let expand = sidecar.begin("disk expand data --size 2GiB");
+    plugin.wait_held("growing");
+    sidecar
+        .run("disk create late --from-disk data")
+        .refused("in_use");
+    plugin.release("growing");
+    sidecar.run(format!("op wait {expand}")).ok();
+    assert_eq!(
+        plugin.state().volume(&volume).unwrap().capacity_bytes,
+        2 << 30
+    );
+    sidecar.assert_settled(&plugin);
+}
