@@ -82,7 +82,8 @@ pub fn colour_allowed() -> bool {
     env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// Aligned columns. On a narrow terminal the last column wraps, and others only if they must.
+/// Aligned columns. On a narrow terminal the last column wraps, and if that is not enough,
+/// each row becomes a block of labelled values.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -92,8 +93,23 @@ pub fn table<const N: usize>(
         true => Cell::new(title).add_attribute(Attribute::Bold),
         false => Cell::new(title),
     }));
-    for row in rows {
-        table.add_row(row.map(|cell| Text::new(if cell.is_empty() { "-" } else { &cell })));
+    let rows: Vec<_> = rows.into_iter().collect();
+    for row in &rows {
+        table.add_row(
+            row.iter()
+                .map(|cell| Text::new(if cell.is_empty() { "-" } else { cell })),
+        );
+    }
+    let widths = table.column_max_content_widths().into_iter();
+    let mut widths: Vec<_> = widths
+        .map(|width| usize::from(width.saturating_add(GAP)))
+        .collect();
+    let needed = widths.pop().unwrap_or(0).min(MIN_PROSE_WIDTH) + widths.iter().sum::<usize>();
+    if !rows.is_empty() && table.width().is_some_and(|room| needed > usize::from(room)) {
+        let blocks = rows
+            .into_iter()
+            .map(|row| fields(header.into_iter().zip(row)));
+        return phrase(blocks, "\n\n");
     }
     render(table)
 }

@@ -147,7 +147,7 @@ impl Call<'_> {
         let mut release = Release::Once;
         if let Some(recent) = &mut recent {
             recent.unanswered.remove(&holder);
-            if is_podman && hold.count > 1 && !self.is_in_use(&view).await {
+            if is_podman && hold.count > 1 && !self.may_be_in_use(&view).await {
                 release = Release::All;
             }
         }
@@ -163,10 +163,10 @@ impl Call<'_> {
 
     /// Podman unmounts only after its last container. So a count above one is of Mounts
     /// that it has forgotten, unless a Podman with other storage has a container too.
-    async fn is_in_use(&self, view: &DiskView) -> bool {
+    async fn may_be_in_use(&self, view: &DiskView) -> bool {
         let users = self.sight.look().await;
         self.here(view)
-            .is_some_and(|here| matches!(users.of(here), Use::By(_)))
+            .is_some_and(|here| matches!(users.of(here), Use::By(_) | Use::Unknown(_)))
     }
 
     pub(super) async fn release(

@@ -63,14 +63,14 @@ pub struct Users(Result<Tables, String>);
 
 impl Users {
     pub fn of(&self, publication: &Publication) -> Use {
-        let mut targets = publication.targets.iter();
-        let Some((slot, _)) = targets.find(|(_, target)| target.mark == Mark::Up) else {
-            return Use::Unpublished;
-        };
-        match &self.0 {
+        // Some drivers make a file system for each target, so every one is looked at.
+        let up = (publication.targets.iter()).filter(|(_, target)| target.mark == Mark::Up);
+        let uses = up.map(|(slot, _)| match &self.0 {
             Ok(tables) => tables.user(&publication.target_path(*slot)),
             Err(why) => Use::Unknown(why.clone()),
-        }
+        });
+        uses.reduce(|first, next| if first == Use::Unused { next } else { first })
+            .unwrap_or(Use::Unpublished)
     }
 }
 
@@ -93,15 +93,18 @@ impl Tables {
             let Some(pid) = dir.file_name().and_then(|it| it.to_str()?.parse().ok()) else {
                 continue;
             };
-            // Processes with the same namespace and root have the same table.
-            let link = |name| fs::read_link(dir.join(name)).ok();
-            let view = link("ns/mnt").zip(link("root"));
-            if view.as_ref().is_some_and(|view| views.contains(view)) {
-                continue;
-            }
-            if let Some(table) = table_of(&dir)? {
-                all.extend(mount_table::parse(&table).map(|entry| (entry, pid)));
-                views.extend(view);
+            // `docker cp` mounts a volume in the namespace of a single thread.
+            for thread in threads_of(&dir)? {
+                // Threads with the same namespace and root have the same table.
+                let link = |name| fs::read_link(thread.join(name)).ok();
+                let view = link("ns/mnt").zip(link("root"));
+                if view.as_ref().is_some_and(|view| views.contains(view)) {
+                    continue;
+                }
+                if let Some(table) = unless_ended(fs::read(thread.join("mountinfo")))? {
+                    all.extend(mount_table::parse(&table).map(|entry| (entry, pid)));
+                    views.extend(view);
+                }
             }
         }
         let ours = mount_table::parse(&fs::read(mount_table::OURS)?).collect();
@@ -125,23 +128,25 @@ impl Tables {
     }
 }
 
-/// `None` if the process has ended. Its first thread may end before the others.
-fn table_of(process: &Path) -> io::Result<Option<Vec<u8>>> {
+fn threads_of(process: &Path) -> io::Result<Vec<PathBuf>> {
+    let list = || {
+        fs::read_dir(process.join("task"))?
+            .map(|thread| Ok(thread?.path()))
+            .collect()
+    };
+    Ok(unless_ended(list())?.unwrap_or_default())
+}
+
+/// `None` if the process or thread that was read has ended.
+fn unless_ended<T>(read: io::Result<T>) -> io::Result<Option<T>> {
     let has_ended = |error: &io::Error| {
         matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput)
             || Errno::from_io_error(error) == Some(Errno::SRCH)
     };
-    let threads = match fs::read_dir(process.join("task")) {
-        Err(error) if has_ended(&error) => return Ok(None),
-        threads => threads?,
-    };
-    for thread in threads {
-        match thread.and_then(|thread| fs::read(thread.path().join("mountinfo"))) {
-            Err(error) if has_ended(&error) => {}
-            table => return table.map(Some),
-        }
+    match read {
+        Err(error) if has_ended(&error) => Ok(None),
+        read => read.map(Some),
     }
-    Ok(None)
 }
 
 #[cfg(test)]

@@ -144,8 +144,20 @@ impl Engine {
         let Page { items, next } = self
             .read(move |tx| tx.page::<Finding>(paging.range(KEY, "")))
             .await?;
+        // Another member's node-scoped plugin, or one that has been removed, cannot be repaired from here.
+        let setup = self.setup();
+        let is_here = |finding: &Finding| {
+            setup
+                .plugins
+                .values()
+                .any(|hosted| hosted.site == finding.object.site)
+        };
         Ok(Page {
-            items: items.into_iter().map(Problem::Finding).collect(),
+            items: items
+                .into_iter()
+                .filter(is_here)
+                .map(Problem::Finding)
+                .collect(),
             next: next.or(Some(LEFTOVER_PAGES.into())),
         })
     }

@@ -1,5 +1,4 @@
-//! Group commit. One thread commits whatever has queued up as one transaction:
-//! no timer, so a lone write waits for nothing and a crowd shares one sync.
+//! Group commit: writes that queue during one sync share the next, and nothing waits on a timer.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},

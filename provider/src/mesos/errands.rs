@@ -40,12 +40,12 @@ pub struct Errands {
 }
 
 impl Errands {
-    /// Carries out a CREATE_DISK, or a DESTROY_DISK of the engine's disk `name`.
-    pub async fn carry_out(&self, uuid: Token, entry: &Entry, name: Option<AssetName>) -> Outcome {
+    /// Carries out a CREATE_DISK, or a DESTROY_DISK of `disk`.
+    pub async fn carry_out(&self, uuid: Token, entry: &Entry, disk: Option<Disk>) -> Outcome {
         let outcome = match &entry.info.action {
             Action::CreateDisk { create_disk } => self.create(uuid, entry, create_disk).await,
             Action::DestroyDisk { destroy_disk } => {
-                self.destroy(uuid, &destroy_disk.source, name).await
+                self.destroy(uuid, &destroy_disk.source, disk).await
             }
             _ => Err(invalid("this operation needs no plugin")),
         };
@@ -142,8 +142,10 @@ impl Errands {
         &self,
         uuid: Token,
         source: &Resource,
-        name: Option<AssetName>,
+        disk: Option<Disk>,
     ) -> Result<Outcome, Refusal> {
+        let erase_due = disk.as_ref().is_some_and(|disk| disk.erase_due);
+        let name = disk.and_then(|disk| disk.name);
         let id = volume_id(source)?;
         let delete = match name.clone() {
             Some(name) => {
@@ -172,6 +174,10 @@ impl Errands {
             return cannot_delete.then_some(Outcome::Released).ok_or(refusal);
         };
         let forget = || match cannot_delete {
+            // It would be offered again, with the files that a DESTROY was to erase.
+            true if erase_due => Err(invalid(
+                "the plugin cannot delete the volume, and its files are still being erased; try again",
+            )),
             true => Ok(Request::ForgetDisk { name: name.clone() }),
             false => Err(refusal.clone()),
         };

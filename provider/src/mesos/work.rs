@@ -66,10 +66,10 @@ impl Work {
             };
             let erasing = source.id().is_some_and(|id| self.erasing.contains(id));
             if !erasing && self.operations.insert(*uuid) {
-                let name = (source.id()).and_then(|id| books.disks.get(id)?.name.clone());
+                let disk = source.id().and_then(|id| books.disks.get(id)).cloned();
                 let (errands, uuid, entry) = (errands.clone(), *uuid, entry.clone());
                 self.spawn(async move {
-                    Done::Operation(uuid, errands.carry_out(uuid, &entry, name).await)
+                    Done::Operation(uuid, errands.carry_out(uuid, &entry, disk).await)
                 });
             }
         }

@@ -91,6 +91,9 @@ pub struct Deletion {
     pub object: Object,
     /// A create that could still land after this delete.
     pub stall: Option<Box<Stall>>,
+    /// What the record goes back to if the delete is called off.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was_missing: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -22,6 +22,15 @@ pub struct OperationKey {
 }
 
 impl OperationKey {
+    /// How a command names it. One that changes a framework's operation takes an epoch too.
+    pub fn arguments(&self, changes: bool) -> String {
+        let (id, epoch) = (&self.id, if changes { " --epoch N" } else { "" });
+        match &self.framework {
+            Some(framework) => format!("{id} --framework {framework}{epoch}"),
+            None => id.to_string(),
+        }
+    }
+
     pub fn key(&self) -> String {
         let framework = self.framework.as_ref().map_or("", FrameworkName::as_str);
         format!("{framework}/{}", self.id)

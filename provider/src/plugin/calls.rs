@@ -282,6 +282,10 @@ impl Plugin {
             .transpose()?
             .and_then(convert::volume)
             .filter(|found| found.id == volume.id);
+        let found = match found {
+            None if volume.context.is_empty() => self.find_listed(session, &volume.id).await?,
+            found => found,
+        };
         let mut found = found.unwrap_or_else(|| Description::of(volume.id.clone()));
         found.context.extend(volume.context.clone());
         Ok(Reply::Exists(found))

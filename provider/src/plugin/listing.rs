@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     hash::{BuildHasher, RandomState},
+    sync::OnceLock,
 };
 
 use csi_proto as csi;
@@ -50,6 +51,44 @@ impl Plugin {
             Ok(session) => gather(&mut entries, |token| self.page(&session, kind, token)).await,
         };
         Listing { coverage, entries }
+    }
+
+    /// A volume's entry in the listing, for a plugin that cannot be asked for one volume.
+    pub(super) async fn find_listed(
+        &self,
+        session: &Session,
+        id: &BackendId,
+    ) -> Result<Option<Description>, Failure> {
+        if !session.facts.has(Capability::ListVolumes) {
+            return Ok(None);
+        }
+        let found = OnceLock::new();
+        let fetch = async |token| {
+            let mut page = self.page(session, AssetKind::Disk, token).await?;
+            if let Some(entry) = page
+                .entries
+                .drain(..)
+                .flatten()
+                .find(|entry| entry.id == *id)
+            {
+                let _ = found.set(entry);
+                page.next_token.clear();
+            }
+            Ok(page)
+        };
+        if let Coverage::Incomplete(why) = gather(&mut BTreeMap::new(), |token| fetch(token)).await
+        {
+            return Err(Failure::Unusable(Text::new(format!(
+                "its listing, which has the volume's context, failed: {why}"
+            ))));
+        }
+        let bytes = |entry: &Description| -> usize {
+            let pairs = entry.topology.iter().chain([&entry.context]).flatten();
+            pairs.map(|(key, value)| key.len() + value.len()).sum()
+        };
+        Ok(found
+            .into_inner()
+            .filter(|entry| bytes(entry) <= MAX_KEPT_BYTES))
     }
 
     /// We set no page size, because some plugins cut the list there and give no token.

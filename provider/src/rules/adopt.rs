@@ -29,6 +29,7 @@ pub fn start(
         id: request.volume_id.clone(),
     };
     claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    claims::check_not_stranded(tx, env, &object)?;
 
     let disk = Asset {
         context: request.context.clone(),

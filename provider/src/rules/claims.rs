@@ -1,7 +1,8 @@
 //! Claims on backend ids. Every delete and every record takes one first.
 
+use super::Env;
 use crate::model::{
-    Claim, Finding, IntentId, Object, Read, Reason, Result, Standing, Write, refuse,
+    Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result, Standing, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -60,4 +61,32 @@ pub fn doom(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Do
             Doom::Granted
         }
     })
+}
+
+/// Refuses what a record holds under a name or scope that its plugin has since lost.
+/// It looks untracked, but the same driver has the same volume.
+pub fn check_not_stranded(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
+    let Some(ours) = tx.get::<Driver>(&object.site.to_string())? else {
+        return Ok(());
+    };
+    for Driver { site, name, .. } in tx.all::<Driver>(KEY, "")? {
+        let is_configured = env.catalog.plugins.values().any(|offer| offer.site == site);
+        let is_another_node =
+            matches!((&site.member, &ours.site.member), (Some(a), Some(b)) if a != b);
+        if name != ours.name || is_configured || is_another_node {
+            continue;
+        }
+        let twin = Object {
+            site,
+            ..object.clone()
+        };
+        if let Some(Standing::Held(asset)) = get(tx, &twin)?.map(|claim| claim.standing) {
+            refuse!(
+                Reason::VolumeTaken,
+                "{object} belongs to {asset}, recorded under plugin {}; restore that name and scope, or forget the record first",
+                twin.site
+            );
+        }
+    }
+    Ok(())
 }

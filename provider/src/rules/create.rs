@@ -114,7 +114,7 @@ pub fn snapshot(
 }
 
 /// The same request for a name that exists joins the operation that made it. It is
-/// not sent again: a replay could put an empty volume in place of a lost one.
+/// not sent again: if the volume were lost, a replay would hide that with an empty one.
 pub fn same_name(
     tx: &impl Read,
     operation: &Operation,

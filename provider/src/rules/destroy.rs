@@ -8,9 +8,9 @@ use super::{
     leftover, lookup, sources,
 };
 use crate::model::{
-    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Intent, Object, Operation,
-    OperationState, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work, Write,
-    refuse,
+    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Finding, Intent, Object,
+    Operation, OperationState, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work,
+    Write, refuse,
 };
 
 pub fn start(
@@ -67,6 +67,7 @@ pub fn start(
     let deletion = Deletion {
         object: object.clone(),
         stall: live_stall(tx, &asset)?,
+        was_missing: asset.state == AssetState::Missing,
     };
     let job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
@@ -118,7 +119,7 @@ fn interrupt(
             Reason::WrongState,
             "{} is being adopted; `diskward op cancel {}` stops that",
             asset.at,
-            asset.created_by.id
+            asset.created_by.arguments(true)
         );
     }
     let mut job = Job::load(tx, intent)?;
@@ -189,7 +190,7 @@ fn of(intent: &Intent) -> Result<&Deletion> {
 }
 
 pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
-    let Deletion { object, stall } = of(&job.intent)?.clone();
+    let Deletion { object, stall, .. } = of(&job.intent)?.clone();
     let mut origin = None;
     if job.intent.asset.is_some() {
         let asset = lookup::asset_of(tx, &job.intent)?;
@@ -210,15 +211,33 @@ pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then
 
 /// Calls off a delete that no attempt can have carried out.
 pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-    let object = of(&job.intent)?.object.clone();
-    let mut standing = Standing::Released;
+    let Deletion {
+        object,
+        was_missing,
+        ..
+    } = of(&job.intent)?.clone();
     if job.intent.asset.is_some() {
         let mut asset = lookup::asset_of(tx, &job.intent)?;
-        asset.set_state(AssetState::Ready, env.now);
+        asset.set_state(
+            if was_missing {
+                AssetState::Missing
+            } else {
+                AssetState::Ready
+            },
+            env.now,
+        );
         tx.put(&asset)?;
-        standing = Standing::Held(asset.at);
+        claims::set(tx, &object, Standing::Held(asset.at.clone()))?;
+        if was_missing {
+            tx.put(&Finding {
+                object: object.clone(),
+                difference: Difference::Missing { asset: asset.at },
+                since: env.now,
+            })?;
+        }
+    } else {
+        claims::set(tx, &object, Standing::Released)?;
     }
-    claims::set(tx, &object, standing)?;
     job.end(tx, env, ending.and(format!("{object} was not deleted")))?;
     Ok(Then::Close)
 }

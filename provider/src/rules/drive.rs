@@ -1,4 +1,4 @@
-//! The one loop: commit the step, call the plugin, classify, commit the result.
+//! Drives every intent: each call is recorded before it is made, and its verdict after.
 //! This file is the order of events; each kind of work supplies the decisions.
 
 use super::{

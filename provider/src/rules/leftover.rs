@@ -154,8 +154,7 @@ pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then
         ..
     } = of(&job.intent)?.clone();
     let found = found.ok_or_else(|| lookup::lacks(&job.intent, "id to delete"))?;
-    // A final leftover never spawns another, or a plugin that is always slow would
-    // have us create and delete for ever.
+    // A final leftover is the last, so the cycle ends even if every call misses its deadline.
     let stall = job
         .intent
         .progress

@@ -23,7 +23,7 @@ pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
         Some(operation) => Ok(operation),
         None => refuse!(
             Reason::NotFound,
-            "there is no operation {key}; `diskward op list` shows those on record"
+            "there is no operation {key}; `diskward op list` shows those on record, and a framework's needs --framework"
         ),
     }
 }
@@ -99,7 +99,7 @@ pub fn ready(asset: &Asset) -> Result<&BackendId> {
         (AssetState::Creating | AssetState::Ready, _) => refuse!(
             Reason::WrongState,
             "{at} is still being created; wait with `diskward op wait {}`",
-            asset.created_by.id
+            asset.created_by.arguments(false)
         ),
         (AssetState::Destroying, _) => refuse!(Reason::WrongState, "{at} is being destroyed"),
         (AssetState::Missing, _) => {

@@ -74,7 +74,8 @@ pub fn start(
             Reason::Held,
             "{at} already has {MAX_HOLDERS} holders on this node, which is the limit"
         ),
-        None if disk.spec.access.mode.allows_several_targets() => (0..)
+        // A caller that dictates the directory looks for `target` in it.
+        None if request.dir.is_none() && disk.spec.access.mode.allows_several_targets() => (0..)
             .map(Slot)
             .find(|slot| !publication.targets.contains_key(slot))
             .unwrap_or_default(),

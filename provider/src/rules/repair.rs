@@ -29,7 +29,7 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         refuse!(
             Reason::WrongState,
             "{at} is still being created; `diskward op cancel {}` stops that",
-            asset.created_by.id
+            asset.created_by.arguments(true)
         );
     }
     let publications = lookup::publications(tx, at.id)?;
@@ -89,6 +89,7 @@ fn unclaimed(
         id: untracked.id.clone(),
     };
     claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    claims::check_not_stranded(tx, env, &object)?;
     Ok(object)
 }
 
@@ -122,6 +123,7 @@ pub fn delete_untracked(
         Work::Delete(Deletion {
             object: object.clone(),
             stall: None,
+            was_missing: false,
         }),
     );
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;

@@ -275,3 +275,55 @@ fn clean_up_spares_a_volume_that_was_adopted_meanwhile() {
     sidecar.assert_settled(&plugin);
     assert_eq!(plugin.volumes(), [volume]);
 }
+
+#[test]
+fn a_renamed_plugins_volumes_cannot_be_deleted_as_untracked() {
+    let (plugin, mut sidecar) = started();
+    let volume = sidecar.create("data");
+    sidecar.stop();
+    sidecar.unset("plugins.fake");
+    sidecar
+        .configure(format!(
+            "plugins.renamed.endpoint = {:?}",
+            plugin.endpoint()
+        ))
+        .start();
+    for line in ["untracked delete --yes", "disk adopt twin --volume-id"] {
+        let refusal = sidecar
+            .run(format!("{line} {volume}"))
+            .refused("volume_taken");
+        assert_contains(refusal, &["disk data", "plugin fake"]);
+    }
+    assert_eq!(plugin.volumes(), [volume]);
+}
+
+#[test]
+fn a_refused_destroy_leaves_a_missing_disk_missing() {
+    let (plugin, sidecar) = started();
+    plugin.control().remove(&sidecar.create("data")).unwrap();
+    only_finding(&sidecar, "missing");
+    plugin.inject(Fault::on(Rpc::DeleteVolume).before(Step::Fail(Code::PermissionDenied)));
+    sidecar.run("disk destroy data").exits(1);
+    assert_eq!(sidecar.run("disk show data").ok()["state"], "missing");
+    assert_eq!(sidecar.run("status").ok()["plugins"][0]["findings"], 1);
+}
+
+#[test]
+fn an_adopted_volume_gets_its_context_from_the_listing() {
+    let (mut plugin, mut sidecar) = prepared();
+    plugin.flags("--disable GET_VOLUME").restart();
+    let context = [("server".to_owned(), "nas".to_owned())].into();
+    plugin
+        .control()
+        .configure(|it| it.volume_context = context)
+        .unwrap();
+    sidecar.start();
+    sidecar
+        .run(format!(
+            "disk adopt found --volume-id {}",
+            stranger(&plugin)
+        ))
+        .ok();
+    // The plugin refuses to publish without it.
+    sidecar.run("disk publish found --holder app").ok();
+}

@@ -41,6 +41,7 @@ fn creates_a_disk(world: &World, bin: &Path) {
             .env("XDG_RUNTIME_DIR", world.path("run"));
         command
     };
+    fs::create_dir(world.path("run")).unwrap();
     let _sidecar = world.serve("sidecar", &mut diskward("serve --dev"));
     let socket = world.path("run/diskward/api.sock");
     eventually("the sidecar to listen", || socket.exists());

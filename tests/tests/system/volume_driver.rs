@@ -247,6 +247,9 @@ fn a_mount_that_is_repeated_after_a_hang_up_or_a_crash_counts_once() {
 
 #[test]
 fn podmans_unmount_also_undoes_the_mounts_that_it_forgot() {
+    if !need_root() {
+        return;
+    }
     let (plugin, sidecar, driver) = with_volume();
     driver.mount("data", PODMAN).unwrap();
     driver.mount("data", PODMAN).unwrap();

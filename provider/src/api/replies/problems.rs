@@ -151,7 +151,8 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
                     .map(|profile| format!(" --profile {profile}")),
             );
             repair.extend(choice.block.then_some(" --block"));
-            (detail, repair)
+            let advice = "if it is a framework's disk, add --framework and --epoch to the adopt";
+            (format!("{detail}; {advice}"), repair)
         }
     }
 }
