@@ -21,7 +21,7 @@ mod socket;
 mod status;
 mod submit;
 
-use std::{env, process::ExitCode};
+use std::{env, process::ExitCode, thread};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
 use tokio::runtime;
@@ -139,7 +139,13 @@ impl Command {
 
     fn runtime(&self) -> Result<runtime::Runtime, Failure> {
         let mut builder = match self {
-            Self::Serve(_) => runtime::Builder::new_multi_thread(),
+            Self::Serve(_) => {
+                // The ledger's thread needs a core, and it cannot keep many more busy.
+                let cores = thread::available_parallelism().map_or(1, usize::from);
+                let mut builder = runtime::Builder::new_multi_thread();
+                builder.worker_threads((cores - 1).clamp(1, 4));
+                builder
+            }
             _ => runtime::Builder::new_current_thread(),
         };
         let runtime = builder.enable_all().build();

@@ -170,6 +170,8 @@ impl Engine {
 
     /// Runs a task until it ends or the engine stops.
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        // Boxed, or each wrapper below would copy the whole of it.
+        let task = Box::pin(task);
         self.tasks
             .spawn(self.stopping.clone().run_until_cancelled_owned(task));
     }

@@ -77,7 +77,7 @@ impl Engine {
         mode: Mode,
     ) -> Result<OperationView> {
         let Mode::Wait(patience) = mode else {
-            return self.rehearse(submission).await;
+            return Box::pin(self.rehearse(submission)).await;
         };
         let key = submission.key();
         self.standing.check()?;

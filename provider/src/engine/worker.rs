@@ -102,10 +102,8 @@ impl Worker {
     async fn follow(&mut self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
         match plan {
             Plan::Call(flight, call) => {
-                let outcome = self
-                    .call(&intent, flight, &call, room)
-                    .instrument(span(&intent))
-                    .await;
+                let calling = self.call(&intent, flight, &call, room);
+                let outcome = calling.instrument(span(&intent)).await;
                 let turn = self.conclude(intent, flight, outcome).await;
                 crash::point(format_args!("committed:{}", flight.step.method()));
                 turn
@@ -153,7 +151,8 @@ impl Worker {
         let calling = async {
             sent = true;
             let secrets = config.catalog.secrets_for(intent.profile.as_ref());
-            room.plugin.call(call, secrets).await
+            // Boxed, so that a task which only waits does not carry the state of a call.
+            Box::pin(room.plugin.call(call, secrets)).await
         };
         let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
         let answer = standing.within(&owner, calling).await;
