@@ -76,8 +76,7 @@ impl Plugin {
             }
             Ok(page)
         };
-        if let Coverage::Incomplete(why) = gather(&mut BTreeMap::new(), |token| fetch(token)).await
-        {
+        if let Coverage::Incomplete(why) = gather(&mut BTreeMap::new(), &fetch).await {
             return Err(Failure::Unusable(Text::new(format!(
                 "its listing, which has the volume's context, failed: {why}"
             ))));
