@@ -8,7 +8,7 @@ use crate::{
     ledger::{
         Ledger, Store,
         postgres::{self, MIGRATIONS, Postgres},
-        sqlite::Sqlite,
+        sqlite::{OpenError, Sqlite},
     },
     metrics::Metrics,
     model, rules,
@@ -21,10 +21,14 @@ pub async fn open_or_create(config: &Config) -> Result<Arc<dyn Store>, Error> {
         let store = tokio::task::block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
         return Ok(Arc::new(store));
     };
-    if Sqlite::open(&config.state_dir).is_ok() {
-        return Err(Error::NotImported(config.state_dir.clone()));
+    match Sqlite::open(&config.state_dir) {
+        Err(OpenError::Absent { .. } | OpenError::Retired { .. }) => {
+            Ok(Arc::new(prepare(cluster).await?))
+        }
+        Ok(_) => Err(Error::NotImported(config.state_dir.clone())),
+        // A ledger that cannot be read may still hold disks.
+        Err(error) => Err(error.into()),
     }
-    Ok(Arc::new(prepare(cluster).await?))
 }
 
 /// Opens the configured store, and changes nothing.

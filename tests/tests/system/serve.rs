@@ -154,3 +154,13 @@ fn a_ledger_that_is_corrupt_or_newer_is_refused_and_left_as_it_is() {
     sidecar.start();
     sidecar.assert_settled(&plugin);
 }
+
+#[test]
+fn an_unreadable_standalone_ledger_keeps_a_member_out_of_the_cluster() {
+    let (_plugin, mut sidecar) = prepared();
+    fs::create_dir(sidecar.state_dir()).unwrap();
+    fs::write(sidecar.ledger(), b"these are not records".repeat(100)).unwrap();
+    let url = format!("postgresql://diskward@127.0.0.1:{}/diskward", free_port());
+    sidecar.configure(format!("[cluster]\npostgres = '{url}'\nmember = 'a'"));
+    assert_contains(refusal(&sidecar, 1), &[text(&sidecar.ledger()), "corrupt"]);
+}
