@@ -22,7 +22,10 @@ mod work;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::{JoinError, JoinSet},
+    time::sleep,
+};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -36,14 +39,18 @@ use crate::{
 /// How soon a reload's new plugins, and providers that could not start, are noticed.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// Runs the providers until the gate begins to close, and then drains them.
+/// Runs the providers until the gate begins to close or one panics, and then drains them.
 /// The engine must not be stopped until this has returned.
-pub async fn serve(gate: Arc<Gate>, engine: Arc<Engine>) {
+pub async fn serve(gate: Arc<Gate>, engine: Arc<Engine>) -> Result<(), JoinError> {
     let mut providers = JoinSet::new();
+    let mut outcome = Ok(());
     let mut stops = BTreeMap::<PluginName, CancellationToken>::new();
-    while let Some(mesos) = &engine.config().mesos {
-        while let Some(Ok(ended)) = providers.try_join_next() {
-            stops.remove(&ended);
+    'serving: while let Some(mesos) = &engine.config().mesos {
+        while let Some(ended) = providers.try_join_next() {
+            outcome = ended.map(|plugin| drop(stops.remove(&plugin)));
+            if outcome.is_err() {
+                break 'serving;
+            }
         }
         (stops.iter())
             .filter(|(plugin, _)| !mesos.providers.contains_key(plugin))
@@ -62,7 +69,10 @@ pub async fn serve(gate: Arc<Gate>, engine: Arc<Engine>) {
         }
     }
     stops.values().for_each(CancellationToken::cancel);
-    while providers.join_next().await.is_some() {}
+    while let Some(ended) = providers.join_next().await {
+        outcome = outcome.and(ended.map(drop));
+    }
+    outcome
 }
 
 async fn provide(

@@ -13,7 +13,7 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    task::JoinSet,
+    task::{JoinError, JoinSet},
 };
 
 pub use self::{offline::reconcile_offline, source::Source, store::import};
@@ -69,6 +69,8 @@ pub enum Error {
     Tls(#[from] api::tls::Error),
     #[error(transparent)]
     Api(#[from] api::Error),
+    #[error("a front end crashed: {0}; this is a bug in diskward")]
+    Crashed(#[from] JoinError),
 }
 
 impl Error {
@@ -111,11 +113,20 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let engine = tokio::select! {
         engine = start(config, metrics, &gate) => engine?,
         () = signals.stop.recv() => return Ok(()),
+        error = failure(&mut front_ends) => return Err(error),
     };
     gate.open(engine.clone());
-    let mesos = tokio::spawn(mesos::serve(gate.clone(), engine.clone()));
+    // Apart from the others, because it must end before the engine does.
+    let mut mesos = FrontEnds::new();
+    let providing = mesos::serve(gate.clone(), engine.clone());
+    mesos.spawn(async { Ok(providing.await?) });
     let socket = engine.config().socket.clone();
-    tracing::info!(socket = %socket.display(), ledger = %engine.ledger_location(), "diskward {} is ready", env!("CARGO_PKG_VERSION"));
+    tracing::info!(
+        socket = %socket.display(),
+        ledger = %engine.ledger_location(),
+        "diskward {} is ready",
+        env!("CARGO_PKG_VERSION")
+    );
 
     systemd::ready();
 
@@ -128,20 +139,37 @@ pub async fn run(source: Source) -> Result<(), Error> {
                 source.reload(&engine).await;
                 systemd::ready();
             }
-            Some(Ok(Err(error))) = front_ends.join_next() => break Err(error),
+            error = failure(&mut front_ends) => break Err(error),
+            error = failure(&mut mesos) => break Err(error),
         }
     };
     tracing::info!("shutting down");
     systemd::stopping();
     gate.begin_closing();
-    let _ = mesos.await;
+    let drained = finish(&mut mesos).await;
     engine.stop().await;
     gate.close();
     let _ = tokio::time::timeout(DRAIN, async {
         while front_ends.join_next().await.is_some() {}
     })
     .await;
-    outcome
+    outcome.and(drained)
+}
+
+/// Waits until all have ended, or one has failed or panicked.
+async fn finish(front_ends: &mut FrontEnds) -> Result<(), Error> {
+    while let Some(ended) = front_ends.join_next().await {
+        ended??;
+    }
+    Ok(())
+}
+
+/// Never completes if all end well.
+async fn failure(front_ends: &mut FrontEnds) -> Error {
+    match finish(front_ends).await {
+        Ok(()) => std::future::pending().await,
+        Err(error) => error,
+    }
 }
 
 fn serve_docker(
@@ -212,5 +240,19 @@ impl Stop {
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_front_end_that_panics_is_a_failure_even_after_another_has_ended_well() {
+        let mut front_ends = FrontEnds::new();
+        front_ends.spawn(async { Ok(()) });
+        front_ends.spawn(async { panic!("on purpose") });
+        front_ends.spawn(std::future::pending());
+        assert!(matches!(failure(&mut front_ends).await, Error::Crashed(_)));
     }
 }
