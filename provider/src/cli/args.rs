@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
-use jiff::SignedDuration;
 
 use super::{Failure, output::optional};
 use crate::{
+    config::spelling,
     model::{FrameworkName, Map, PluginName},
     proto::{AssetState, Leader, ListRequest, Named},
 };
@@ -115,14 +115,11 @@ pub fn map(pairs: Vec<Pair>) -> Result<Map, Failure> {
     Ok(map)
 }
 
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    let duration = text.parse::<SignedDuration>().ok();
-    duration
-        .and_then(|duration| duration.try_into().ok())
-        .ok_or("write a number and a unit, like 500ms, 30s, 5m or 2h")
+    spelling::duration(text, Duration::ZERO).map_err(|why| format!("it {why}"))
 }
 
 #[cfg(test)]
@@ -130,6 +127,15 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_duration_is_written_as_in_the_configuration_and_may_be_zero() {
+        assert_eq!(duration("1d"), Ok(Duration::from_hours(24)));
+        assert!(duration("1,500s").unwrap_err().contains("comma"));
+        for zero in ["0", "0s"] {
+            assert_eq!(duration(zero), Ok(Duration::ZERO));
+        }
+    }
 
     proptest! {
         #[test]
@@ -140,7 +146,10 @@ mod tests {
         }
 
         #[test]
-        fn a_duration_needs_a_unit_and_is_never_negative(count in 1..1_000_000u64, junk in ".{0,20}") {
+        fn a_duration_needs_a_unit_and_is_never_negative(
+            count in 1..1_000_000u64,
+            junk in ".{0,20}",
+        ) {
             prop_assert_eq!(duration(&format!("{count}ms")), Ok(Duration::from_millis(count)));
             for bad in [format!("{count}"), format!("-{count}s"), format!("{junk}?")] {
                 prop_assert!(duration(&bad).is_err(), "{}", bad);

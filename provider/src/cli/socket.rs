@@ -12,18 +12,12 @@ use std::{
 use rustix::process::geteuid;
 
 use super::{Exit, Failure};
-use crate::{client::check_socket_path, config::DEFAULT_SOCKET};
+use crate::config::{DEFAULT_SOCKET, spelling};
 
 /// Reads `unix:///p`, `unix:/p` or a bare path.
 pub fn parse(text: &str) -> Result<PathBuf, String> {
-    let path = text
-        .strip_prefix("unix://")
-        .or(text.strip_prefix("unix:"))
-        .unwrap_or(text);
-    if path.is_empty() {
-        return Err(format!("the path is empty; give one like {DEFAULT_SOCKET}"));
-    }
-    check_socket_path(Path::new(path)).map_err(|error| error.to_string())?;
+    let path = spelling::socket_path(text)?;
+    spelling::check_socket_length(Path::new(path))?;
     Ok(path.into())
 }
 
@@ -52,7 +46,7 @@ pub fn discover() -> Result<PathBuf, Failure> {
 /// Makes the folder of the socket that `serve --dev` listens on, and returns the socket's path.
 pub fn prepare_personal() -> Result<PathBuf, Failure> {
     let socket = personal();
-    check_socket_path(&socket)?;
+    spelling::check_socket_length(&socket).map_err(Failure::usage)?;
     let folder = socket.parent().unwrap_or(&socket);
     let made = fs::DirBuilder::new()
         .recursive(true)
@@ -100,9 +94,19 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn every_spelling_of_a_socket_gives_its_path(scheme in "(unix:|unix://)?", path in "/[a-z][^\0]{0,120}") {
+        fn every_spelling_of_a_socket_gives_its_path(
+            scheme in "(unix:|unix://|UNIX://)?",
+            path in "/[a-z][^\0]{0,120}[^/\0]",
+        ) {
             let expected = (path.len() <= 107).then(|| PathBuf::from(&path));
             assert_eq!(parse(&format!("{scheme}{path}")).ok(), expected);
+        }
+    }
+
+    #[test]
+    fn what_is_not_plainly_a_socket_is_not_taken_for_a_relative_file() {
+        for text in ["unix://run/x", "tcp://h:1", "h:1", "unix:", "~/s", ""] {
+            assert!(parse(text).is_err(), "{text}");
         }
     }
 

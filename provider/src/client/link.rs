@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    os::unix::net::SocketAddr,
     path::Path,
     sync::{
         Arc,
@@ -20,7 +19,9 @@ use tonic::{
 };
 
 use super::{Error, error::root_cause};
-use crate::{model::Text, proto::diskward_client::DiskwardClient};
+use crate::{
+    config::spelling::check_socket_length, model::Text, proto::diskward_client::DiskwardClient,
+};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const MAX_BACK_OFF: Duration = Duration::from_secs(2);
@@ -63,7 +64,7 @@ impl Client {
     /// A client of the sidecar on a unix socket. Call it inside a Tokio runtime.
     pub fn unix(socket: impl AsRef<Path>) -> Result<Self, Error> {
         let socket = socket.as_ref().to_owned();
-        check_socket_path(&socket)?;
+        check_socket_length(&socket).map_err(Error::Setup)?;
         let address = socket.display().to_string();
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
@@ -217,16 +218,6 @@ impl Retries {
             failing_since: None,
         }
     }
-}
-
-pub(crate) fn check_socket_path(socket: &Path) -> Result<(), Error> {
-    SocketAddr::from_pathname(socket).map(drop).map_err(|_| {
-        Error::Setup(format!(
-            "the socket path {socket:?} is too long at {} bytes; a unix socket's path holds at \
-             most 107, so choose a shorter one",
-            socket.as_os_str().len()
-        ))
-    })
 }
 
 fn with_pings(endpoint: Endpoint) -> Endpoint {

@@ -24,7 +24,6 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::link::check_socket_path;
 pub use self::{
     calls::Pages,
     error::Error,

@@ -9,6 +9,7 @@ mod profile_matrix;
 mod profiles;
 mod remote;
 pub mod secrets;
+pub mod spelling;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -81,7 +82,7 @@ impl Config {
         let mut config = Self::new(absolute(state_dir)?, absolute(socket)?);
         let refuse = |problem: String| Error::new(&config.socket, None, problem);
         let name: PluginName = "fake".parse().map_err(|why| refuse(format!("{why}")))?;
-        value::check_socket_length(&config.socket).map_err(refuse)?;
+        spelling::check_socket_length(&config.socket).map_err(refuse)?;
         let endpoint = plugins::endpoint_beside(&config.socket, &name).map_err(refuse)?;
         let is_path = fake_plugin.components().count() > 1;
         let command = Command {

@@ -13,7 +13,7 @@ use strum::VariantNames;
 use super::{
     Config, Error,
     file::{Table, Value},
-    value::check_socket_length,
+    spelling::check_socket_length,
 };
 use crate::model::{Map, Method, PluginName, Policy};
 

@@ -1,26 +1,19 @@
 //! TOML values, read leniently where the meaning is plain and refused where it is not.
 
 use std::{
-    collections::BTreeMap,
-    fmt::Display,
-    ops::Range,
-    path::{Path, PathBuf},
-    str::FromStr,
-    time::Duration,
+    collections::BTreeMap, fmt::Display, ops::Range, path::PathBuf, str::FromStr, time::Duration,
 };
 
-use jiff::{Span, SpanRelativeTo};
 use toml::de::DeValue;
 
-use super::file::{Document, Error};
+use super::{
+    file::{Document, Error},
+    spelling,
+};
 use crate::model::{Map, Size};
 
 /// CSI's limit on a map, and on all mount flags together.
 pub(super) const MAX_MAP_BYTES: usize = 4096;
-/// What `sun_path` holds, less its terminator.
-const MAX_SOCKET_BYTES: usize = 107;
-/// Short enough to be added to any clock.
-const MAX_DURATION: Duration = Duration::from_hours(36_500 * 24);
 
 /// A table whose keys are all known.
 pub struct Table<'a> {
@@ -213,7 +206,8 @@ impl<'a> Value<'a> {
 
     pub fn duration(&self) -> Result<Duration, Error> {
         let text = self.word()?;
-        duration(&text).map_err(|why| self.error(format!("the duration {text:?} {why}")))
+        spelling::duration(&text, Duration::from_millis(1))
+            .map_err(|why| self.error(format!("the duration {text:?} {why}")))
     }
 
     /// The items of a list. One value stands for a list of one.
@@ -272,18 +266,13 @@ impl<'a> Value<'a> {
     /// The path of a Unix socket: `unix:///p`, `unix:/p` or `/p`.
     pub fn socket(&self) -> Result<PathBuf, Error> {
         let text = self.word()?;
-        let path = self.resolve(socket_path(&text).map_err(|why| self.error(why))?)?;
-        check_socket_length(&path).map_err(|why| self.error(why))?;
+        let path = self.resolve(spelling::socket_path(&text).map_err(|why| self.error(why))?)?;
+        spelling::check_socket_length(&path).map_err(|why| self.error(why))?;
         Ok(path)
     }
 
     pub(super) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
-        if path.starts_with(['~', '$']) {
-            return Err(self.error("neither ~ nor $ is expanded; write the path in full"));
-        }
-        if path.contains('\0') {
-            return Err(self.error("a path cannot hold a NUL character; remove it"));
-        }
+        spelling::check_path(path).map_err(|why| self.error(why))?;
         self.document.resolve(path).map_err(|error| {
             self.error(format!(
                 "cannot find the current directory: {error}; name the file by its absolute path"
@@ -292,62 +281,10 @@ impl<'a> Value<'a> {
     }
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    const FORM: &str =
-        "is not a number and a unit; write it like \"200ms\", \"90s\", \"10m\", \"24h\" or \"30d\"";
-    if text.contains(',') {
-        return Err(
-            "has a comma, which could mean decimals or thousands; write \"1.5s\" or \"1500ms\"",
-        );
-    }
-    let span: Span = text.to_ascii_lowercase().parse().map_err(|_| FORM)?;
-    let signed = span
-        .to_duration(SpanRelativeTo::days_are_24_hours())
-        .map_err(|_| FORM)?;
-    Duration::try_from(signed)
-        .ok()
-        .filter(|duration| (Duration::from_millis(1)..=MAX_DURATION).contains(duration))
-        .ok_or("is out of range; give between \"1ms\" and \"36500d\"")
-}
-
-fn socket_path(text: &str) -> Result<&str, &'static str> {
-    let path = match text.split_once(':') {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => {
-            match rest.strip_prefix("//") {
-                Some(path) if path.starts_with(['/', '.']) => path,
-                // Programs disagree on whether this is absolute.
-                Some(_) => {
-                    return Err(
-                        "two slashes are ambiguous; write unix:///absolute/path or ./relative/path",
-                    );
-                }
-                None => rest,
-            }
-        }
-        Some((_, rest)) if rest.starts_with("//") || rest.parse::<u16>().is_ok() => {
-            return Err("only Unix sockets are supported; write unix:///path/to/socket");
-        }
-        _ => text,
-    };
-    if path.is_empty() || path.ends_with('/') {
-        return Err("this names no file; write unix:///path/to/socket");
-    }
-    Ok(path)
-}
-
-pub(super) fn check_socket_length(path: &Path) -> Result<(), String> {
-    match path.as_os_str().len() {
-        ..=MAX_SOCKET_BYTES => Ok(()),
-        bytes => Err(format!(
-            "the socket path {} is too long: {bytes} bytes, where Linux allows {MAX_SOCKET_BYTES}; \
-             use a shorter one, such as one under /run",
-            path.display()
-        )),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -425,16 +362,6 @@ mod tests {
             text in "[+-]?[1-9](_?[0-9]){0,25}(\\.[0-9]{1,4})?([eE][0-9])?|0x[0-9a-fA-F]{1,8}|true|false|2026-01-0[1-9]"
         ) {
             prop_assert_eq!(read(&text, |v| v.string()).unwrap(), text);
-        }
-
-        #[test]
-        fn a_duration_reads_in_any_case(count in 1..5000u64, unit in 0..6usize, space in " ?", upper: bool) {
-            let (unit, millis) = [
-                ("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000), ("w", 604_800_000),
-            ][unit];
-            let text = format!("{count}{space}{unit}");
-            let text = if upper { text.to_uppercase() } else { text };
-            prop_assert_eq!(duration(&text), Ok(Duration::from_millis(count * millis)));
         }
     }
 }
