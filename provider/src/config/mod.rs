@@ -69,25 +69,38 @@ pub struct Config {
 
 /// Reads and checks a configuration file. The only other file that it reads is a profile mapping.
 pub fn load(path: &Path) -> Result<Config, Error> {
-    Config::parse(&Document::read(path)?)
+    load_with_socket(path, None)
+}
+
+/// As [`load`], with `socket` in place of the file's, and of all that follows from it.
+pub fn load_with_socket(path: &Path, socket: Option<&Path>) -> Result<Config, Error> {
+    let socket = socket.map(given_socket).transpose()?;
+    Config::parse(&Document::read(path)?, socket)
+}
+
+/// A socket from the command line, which starts at the working directory.
+fn given_socket(path: &Path) -> Result<PathBuf, Error> {
+    let socket = absolute(path)?;
+    spelling::check_socket_length(&socket).map_err(|why| Error::new(&socket, None, why))?;
+    Ok(socket)
+}
+
+fn absolute(path: &Path) -> Result<PathBuf, Error> {
+    std::path::absolute(path)
+        .map_err(|error| Error::new(path, None, format!("{error}; give an absolute path")))
 }
 
 impl Config {
     /// The configuration of `serve --dev`: one supervised fake plugin.
     pub fn dev(state_dir: PathBuf, socket: PathBuf, fake_plugin: PathBuf) -> Result<Self, Error> {
-        let absolute = |path: PathBuf| {
-            std::path::absolute(&path)
-                .map_err(|error| Error::new(&path, None, format!("{error}; give an absolute path")))
-        };
-        let mut config = Self::new(absolute(state_dir)?, absolute(socket)?);
+        let mut config = Self::new(absolute(&state_dir)?, given_socket(&socket)?);
         let refuse = |problem: String| Error::new(&config.socket, None, problem);
         let name: PluginName = "fake".parse().map_err(|why| refuse(format!("{why}")))?;
-        spelling::check_socket_length(&config.socket).map_err(refuse)?;
         let endpoint = plugins::endpoint_beside(&config.socket, &name).map_err(refuse)?;
         let is_path = fake_plugin.components().count() > 1;
         let command = Command {
             program: if is_path {
-                absolute(fake_plugin)?
+                absolute(&fake_plugin)?
             } else {
                 fake_plugin
             },
@@ -159,12 +172,13 @@ impl Config {
         self.plugins.insert(name, plugin);
     }
 
-    fn parse(document: &Document) -> Result<Self, Error> {
+    fn parse(document: &Document, socket: Option<PathBuf>) -> Result<Self, Error> {
         let root = document.table(KEYS)?;
         let mut config = Self::new(
             root.get("state_dir", Value::path)?
                 .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
-            root.get("socket", Value::socket)?
+            socket
+                .or(root.get("socket", Value::socket)?)
                 .unwrap_or_else(|| DEFAULT_SOCKET.into()),
         );
         root.set(

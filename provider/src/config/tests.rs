@@ -4,10 +4,31 @@ use crate::model::{AccessMode, Form, Method, MountFlags};
 const PLUGIN: &str = "[plugins.lvm]\nendpoint = '/run/lvm.sock'\n";
 
 fn parse(text: &str) -> Result<Config, Error> {
-    Config::parse(&Document::decode(
-        Path::new("/etc/dw/dw.toml"),
-        text.as_bytes(),
-    )?)
+    Config::parse(
+        &Document::decode(Path::new("/etc/dw/dw.toml"), text.as_bytes())?,
+        None,
+    )
+}
+
+#[test]
+fn a_given_socket_takes_the_place_of_the_files_in_defaults_and_clashes() {
+    let dir = tempfile::tempdir().unwrap();
+    let load = |text: &str, socket: &str| {
+        let file = dir.path().join("dw.toml");
+        std::fs::write(&file, format!("socket = '/run/file.sock'\n{text}")).unwrap();
+        load_with_socket(&file, Some(Path::new(socket)))
+    };
+    let supervised = "plugins.lvm.command = ['lvm-csi']";
+    let config = load(supervised, "/given/api.sock").unwrap();
+    let plugin = config.plugins.values().next().unwrap();
+    assert_eq!(plugin.endpoint, Path::new("/given/api.lvm.csi"));
+    assert!(load(supervised, "api.sock").unwrap().socket.is_absolute());
+
+    load(PLUGIN, "/run/lvm.sock").unwrap_err();
+    let docker = format!("docker.socket = '/run/file.sock'\n{PLUGIN}");
+    load(&docker, "/given/api.sock").unwrap();
+    let docker = format!("docker.socket = '/given/api.sock'\n{PLUGIN}");
+    load(&docker, "/given/api.sock").unwrap_err();
 }
 
 #[test]

@@ -25,13 +25,7 @@ pub enum Source {
 impl Source {
     pub(super) fn load(&self) -> Result<Config, Error> {
         match self {
-            Self::File { path, socket } => {
-                let config = config::load(path)?;
-                Ok(Config {
-                    socket: socket.clone().unwrap_or(config.socket),
-                    ..config
-                })
-            }
+            Self::File { path, socket } => Ok(config::load_with_socket(path, socket.as_deref())?),
             Self::Dev { socket } => Ok(Config::dev(
                 DEV_STATE_DIR.into(),
                 socket.clone(),
