@@ -22,14 +22,8 @@ use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
 use crate::model::{Code, Failure, Method, PluginName, Reason};
 
-const FINDING_KINDS: [&str; 6] = [
-    "untracked",
-    "unsettled",
-    "missing",
-    "resized",
-    "undeleted",
-    "leftover",
-];
+/// Leftovers have a metric of their own.
+const FINDING_KINDS: [&str; 5] = ["untracked", "unsettled", "missing", "resized", "undeleted"];
 const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];
 const OK: &str = "OK";
 const NOT_SENT: &str = "NOT_SENT";
@@ -120,7 +114,7 @@ impl Metrics {
             not_now.get_or_create(&ByReason { reason }).inc_by(0);
         }
         Self {
-            operations: family(r, "operations", "Operations that reached a state"),
+            operations: family(r, "operations", "Operations that ended"),
             not_now,
             commit_seconds: register(
                 r,
@@ -134,7 +128,7 @@ impl Metrics {
                 "Changes committed; one commit holds many",
                 Counter::default(),
             ),
-            retries: family(r, "retries", "Attempts that are to be repeated"),
+            retries: family(r, "retries", "Attempts that followed a failed one"),
             pending: family(r, "pending_operations", "Operations that have not ended"),
             oldest_pending: family(
                 r,
@@ -382,6 +376,7 @@ mod tests {
         assert!(metrics.encode().contains(&format!("{series} 2\n")));
         metrics.set_backlog(&plugin, Backlog::default());
         assert!(metrics.encode().contains(&format!("{series} 0\n")));
+        assert!(!metrics.encode().contains(r#"kind="leftover""#));
     }
 
     #[test]
