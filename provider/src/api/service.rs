@@ -9,7 +9,7 @@ use super::{
     Gate,
     access::{self, Confined, Role},
     errors,
-    places::Places,
+    places::{Place, Places},
     replies,
     requests::{self, optional},
     streams::{self, Stream},
@@ -86,6 +86,23 @@ impl Service {
         (answer.await.map(Response::new)).map_err(|error| self.refuse(call, &error.into()))
     }
 
+    /// A wait takes a stream's place, and is cut short before it can crowd out the calls that
+    /// would end it.
+    fn mode(&self, dry_run: bool, wait_ms: u32, limit: u64) -> (Mode, Option<Place>) {
+        if dry_run {
+            return (Mode::DryRun, None);
+        }
+        if wait_ms > 0
+            && let Ok(place) = self.streams.reserve(limit)
+        {
+            return (
+                Mode::Wait(Duration::from_millis(wait_ms.into())),
+                Some(place),
+            );
+        }
+        (Mode::Wait(Duration::ZERO), None)
+    }
+
     fn refuse(&self, call: &str, refusal: &Refusal) -> Status {
         self.gate.refused(call, refusal);
         errors::status(refusal)
@@ -135,15 +152,8 @@ impl Diskward for Service {
                     .unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
                 request: requests::request(message.request)?,
             };
-            // Waits are cut short before they can crowd out the calls that would end them.
-            let place = self.streams.reserve(engine.config().catalog.limits.streams);
-            let mode = if message.dry_run {
-                Mode::DryRun
-            } else if place.is_err() {
-                Mode::Wait(Duration::ZERO)
-            } else {
-                Mode::Wait(Duration::from_millis(message.wait_ms.into()))
-            };
+            let limit = engine.config().catalog.limits.streams;
+            let (mode, _place) = self.mode(message.dry_run, message.wait_ms, limit);
             Ok(replies::operation(engine.submit(submission, mode).await?))
         })
         .await
@@ -519,5 +529,20 @@ impl Diskward for Service {
             })
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_submission_that_waits_takes_the_place_of_a_stream() {
+        let service = Service::new(Arc::new(Gate::new(Arc::default())));
+        let _under_way = [service.mode(true, 500, 1), service.mode(false, 0, 1)];
+        let waiting = service.mode(false, 500, 1);
+        assert!(matches!(waiting, (Mode::Wait(wait), Some(_)) if wait.as_millis() == 500));
+        let crowded_out = service.mode(false, 500, 1);
+        assert!(matches!(crowded_out, (Mode::Wait(Duration::ZERO), None)));
     }
 }
