@@ -38,10 +38,7 @@ pub(super) async fn with_directory<T>(
         .map_err(Failure::NotSent)?;
     let answer = call.await;
     if let Err(Failure::Plugin(code, _)) = &answer
-        && !matches!(
-            code,
-            Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable | Code::Aborted
-        )
+        && is_refusal(*code)
     {
         let remove = move || {
             let mut own = made.iter().rev();
@@ -50,6 +47,21 @@ pub(super) async fn with_directory<T>(
         let _ = blocking("removing a directory", LIMIT, remove).await;
     }
     answer
+}
+
+/// Whether the call certainly did nothing. After any other code, it may still be using the path.
+fn is_refusal(code: Code) -> bool {
+    matches!(
+        code,
+        Code::ResourceExhausted
+            | Code::NotFound
+            | Code::FailedPrecondition
+            | Code::PermissionDenied
+            | Code::Unauthenticated
+            | Code::InvalidArgument
+            | Code::OutOfRange
+            | Code::Unimplemented
+    )
 }
 
 /// Whether a volume shows at any of the paths.
@@ -200,7 +212,23 @@ fn mounts_under(path: &Path) -> Result<Vec<Mount>, String> {
 
 #[cfg(test)]
 mod tests {
+    use strum::VariantArray;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_new_directory_stays_while_its_call_is_in_doubt() {
+        const DOUBTFUL: &str = "DEADLINE_EXCEEDED CANCELLED UNAVAILABLE ABORTED \
+                                INTERNAL UNKNOWN DATA_LOSS ALREADY_EXISTS";
+        let root = tempfile::tempdir().unwrap();
+        for code in Code::VARIANTS {
+            let dir = root.path().join(code.to_string());
+            let call = async { Err::<(), _>(Failure::Plugin(*code, Text::new(""))) };
+            with_directory(&dir, call).await.unwrap_err();
+            let doubt = DOUBTFUL.split(' ').any(|name| name == code.to_string());
+            assert_eq!(dir.exists(), doubt, "{code}");
+        }
+    }
 
     #[tokio::test]
     async fn only_a_mount_device_or_live_link_counts_as_published() {
