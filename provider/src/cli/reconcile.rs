@@ -11,7 +11,7 @@ use super::{
 use crate::{
     model::{PluginName, Text},
     proto::{Finding, Listing},
-    serve,
+    serve::{self, Source},
 };
 
 #[derive(clap::Args)]
@@ -36,8 +36,12 @@ struct Report {
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let plugin = self.plugin.as_ref().map(PluginName::as_str);
-        let (mut plugins, mut findings) = match &self.config {
-            Some(config) => serve::reconcile_offline(config).await?,
+        let (mut plugins, mut findings) = match self.config {
+            Some(path) => {
+                let socket = context.options.socket.clone();
+                serve::reconcile_offline(Source::File { path, socket }, self.plugin.as_ref())
+                    .await?
+            }
             None => {
                 let client = context.client()?;
                 (

@@ -8,6 +8,7 @@ mod crash;
 mod hosting;
 mod inventory;
 mod lease;
+mod offline;
 mod operations;
 mod roster;
 mod status;
@@ -30,6 +31,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use self::{
     clock::Clock,
     inventory::{Pool, Problem},
+    offline::reconcile_offline,
     operations::{Follower, Mode},
     roster::MemberView,
     status::{Hosting, PluginStatus},

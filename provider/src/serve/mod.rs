@@ -1,7 +1,6 @@
 //! The sidecar's life: take the state directory, open the socket, start the engine, stop on a signal.
 
 mod metrics;
-mod offline;
 mod remote;
 mod socket;
 mod source;
@@ -16,17 +15,18 @@ use tokio::{
     task::{JoinError, JoinSet},
 };
 
-pub use self::{offline::reconcile_offline, source::Source, store::import};
 use self::{socket::Socket, state_dir::StateDir};
+pub use self::{source::Source, store::import};
 use crate::{
     api::{self, Gate},
     config::{self, Config, DockerConfig},
     docker,
-    engine::Engine,
+    engine::{self, Engine},
     ledger::{postgres, sqlite::OpenError},
     mesos,
     metrics::Metrics,
-    model,
+    model::{self, PluginName},
+    proto,
 };
 
 /// How long callers get to read their last answers at a stop.
@@ -170,6 +170,25 @@ async fn failure(front_ends: &mut FrontEnds) -> Error {
         Ok(()) => std::future::pending().await,
         Err(error) => error,
     }
+}
+
+/// Reconciles in place of a sidecar that is stopped.
+pub async fn reconcile_offline(
+    source: Source,
+    only: Option<&PluginName>,
+) -> Result<(Vec<proto::Listing>, Vec<proto::Finding>), Error> {
+    let config = source.load()?;
+    // The lock also keeps us from starting a second copy of a supervised plugin.
+    let _state_dir = StateDir::lock(&config.state_dir).map_err(|error| match error {
+        Error::Locked { by, .. } => Error::Running { by },
+        error => error,
+    })?;
+    let store = store::open(&config).await?;
+    let (reports, problems) = engine::reconcile_offline(&config, store, only).await?;
+    Ok((
+        reports.into_iter().map(api::replies::listing).collect(),
+        problems.into_iter().map(api::replies::problem).collect(),
+    ))
 }
 
 fn serve_docker(

@@ -235,3 +235,21 @@ fn an_offline_round_runs_the_plugin_only_meanwhile_and_changes_nothing() {
             )
     );
 }
+
+#[test]
+fn an_offline_round_of_one_plugin_leaves_the_others_alone() {
+    let (_plugin, mut sidecar) = prepared();
+    let mut other = sidecar.world().plugin("other");
+    other.start();
+    sidecar.attach(&other).start();
+    sidecar.stop();
+    let handshakes = other.calls(Rpc::GetPluginInfo).len();
+    let file = sidecar.config_file();
+    let offline = format!("reconcile --offline --config {} --plugin", file.display());
+    let report = sidecar.run(format!("{offline} fake")).ok();
+    assert_eq!(report["plugins"].column("name"), ["fake"]);
+    sidecar
+        .run(format!("{offline} nobody"))
+        .error(2, "invalid_argument");
+    assert_eq!(other.calls(Rpc::GetPluginInfo).len(), handshakes);
+}

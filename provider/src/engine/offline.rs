@@ -1,36 +1,35 @@
 //! Reconciling with the sidecar stopped. It changes no record and no volume.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
-use super::{Error, StateDir, store};
+use super::{Clock, Problem, Report, Survey};
 use crate::{
-    api::replies,
-    config,
-    engine::{Clock, Survey},
-    ledger::Ledger,
+    config::Config,
+    ledger::{Ledger, Store},
     metrics::Metrics,
-    model::{Site, Text},
+    model::{PluginName, Result, Site, Text},
     plugin::{Plugin, Vet},
-    proto, rules,
+    rules,
 };
 
+/// Surveys one plugin or all of them, each running only meanwhile. The caller holds the state
+/// directory's lock.
 pub async fn reconcile_offline(
-    config: &Path,
-) -> Result<(Vec<proto::Listing>, Vec<proto::Finding>), Error> {
-    let config = config::load(config)?;
-    // The lock also keeps us from starting a second copy of a supervised plugin.
-    let _state_dir = StateDir::lock(&config.state_dir).map_err(|error| match error {
-        Error::Locked { by, .. } => Error::Running { by },
-        error => error,
-    })?;
+    config: &Config,
+    store: Arc<dyn Store>,
+    only: Option<&PluginName>,
+) -> Result<(Vec<Report>, Vec<Problem>)> {
     let metrics = Arc::new(Metrics::new());
-    let (ledger, _) = Ledger::start(store::open(&config).await?, metrics.clone())?;
+    let (ledger, _) = Ledger::start(store, metrics.clone())?;
     let (ledger, clock) = (Arc::new(ledger), Clock::start());
     let setting = clock.clone();
     ledger.read(move |tx| setting.set(tx)).await?;
 
-    let (mut listings, mut findings) = (Vec::new(), Vec::new());
+    let (mut reports, mut problems) = (Vec::new(), Vec::new());
     for ((name, settings), offer) in config.plugins.iter().zip(config.catalog.plugins.values()) {
+        if only.is_some_and(|only| only != name) {
+            continue;
+        }
         let vet = vet(
             ledger.clone(),
             offer.site.clone(),
@@ -53,12 +52,12 @@ pub async fn reconcile_offline(
         };
         let preview = survey.preview().await;
         plugin.stop().await;
-        let (report, problems) = preview?;
-        listings.push(replies::listing(report));
-        findings.extend(problems.into_iter().map(replies::problem));
+        let (report, found) = preview?;
+        reports.push(report);
+        problems.extend(found);
     }
     ledger.close().await;
-    Ok((listings, findings))
+    Ok((reports, problems))
 }
 
 fn vet(ledger: Arc<Ledger>, site: Site, confirmed: bool) -> Vet {
