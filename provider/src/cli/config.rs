@@ -1,12 +1,12 @@
 //! `diskward config`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use serde_json::json;
 
 use super::{Context, Outcome, example, output};
-use crate::config;
+use crate::config::{self, secrets::Secrets};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,6 +22,12 @@ impl Command {
     pub fn run(self, context: &Context) -> Outcome {
         let Self::Check { file } = self;
         let config = config::load(&file)?;
+        for plugin in config.plugins.values() {
+            plugin
+                .secrets_file
+                .as_deref()
+                .map_or(Ok(()), check_secrets)?;
+        }
         let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
         let profiles: Vec<_> = config
             .catalog
@@ -36,5 +42,23 @@ impl Command {
                 ("Profiles", profiles.join(", ")),
             ])
         })
+    }
+}
+
+/// The sidecar may run as another user, or get the file later, so only its contents can be wrong.
+fn check_secrets(path: &Path) -> Result<(), config::Error> {
+    // Reading a pipe would wait for a writer, and take what was meant for the sidecar.
+    if path.exists() && !path.is_file() {
+        output::note(format!(
+            "warning: {path:?} is not a regular file, so it was not checked"
+        ));
+        return Ok(());
+    }
+    match Secrets::read(path) {
+        Err(error) if error.is_unreadable() => {
+            output::note(format!("warning: {error}"));
+            Ok(())
+        }
+        read => read.map(drop),
     }
 }

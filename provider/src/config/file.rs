@@ -22,6 +22,7 @@ pub struct Error {
     file: PathBuf,
     line: Option<usize>,
     problem: Text,
+    unreadable: bool,
 }
 
 impl Error {
@@ -30,7 +31,13 @@ impl Error {
             file: file.to_owned(),
             line,
             problem: Text::new(problem),
+            unreadable: false,
         }
+    }
+
+    /// Whether the file is absent or closed to us, so that nothing is known of its contents.
+    pub fn is_unreadable(&self) -> bool {
+        self.unreadable
     }
 }
 
@@ -59,7 +66,10 @@ impl Document {
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| {
                 let problem = format!("cannot be read: {error}; check the path and permissions");
-                Error::new(path, None, problem)
+                Error {
+                    unreadable: true,
+                    ..Error::new(path, None, problem)
+                }
             })?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             let problem = "is larger than 16 MiB; check that it is the right file";

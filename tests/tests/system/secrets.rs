@@ -152,3 +152,25 @@ fn a_profiles_secrets_follow_its_disks_their_snapshots_and_their_copies() {
     let last = plugin.calls(Rpc::CreateVolume).pop().unwrap();
     assert_eq!(last.secrets["password"], digest(SECRET));
 }
+
+#[test]
+fn a_check_refuses_a_malformed_secrets_file_and_warns_of_an_absent_one() {
+    let (_plugin, sidecar) = with_secret();
+    let check = || sidecar.run(format!("config check {}", sidecar.config_file().display()));
+    let sound = check();
+    sound.ok();
+    assert_eq!(sound.stderr, "");
+
+    let file = (sidecar.world()).write("fake.env", format!("user=me\n{SECRET}\n"));
+    let malformed = check();
+    assert_contains(
+        malformed.error(2, "invalid_argument"),
+        &["fake.env, line 2"],
+    );
+    assert!(!malformed.to_string().contains(SECRET));
+
+    fs::remove_file(file).unwrap();
+    let absent = check();
+    absent.ok();
+    assert_contains(absent.stderr, &["warning", "fake.env"]);
+}
