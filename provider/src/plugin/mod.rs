@@ -35,11 +35,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::{gate::Gate, scrub::Scrubber, session::Session};
+use self::{gate::Gate, reaper::PidFile, scrub::Scrubber, session::Session};
 pub use self::{
     gate::Permit,
     listing::Coverage,
     queries::{Capacity, Presence, Usage},
+    reaper::end_strays,
 };
 use crate::{
     config::PluginConfig,
@@ -92,7 +93,7 @@ impl Plugin {
         metrics: Arc<Metrics>,
         vet: Vet,
     ) -> Arc<Self> {
-        let record = state_dir.join("plugins").join(format!("{name}.pid"));
+        let pid_file = PidFile::path(state_dir, &name);
         let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
         metrics.set_up(&name, false);
         metrics.add_restarts(&name, 0);
@@ -118,7 +119,7 @@ impl Plugin {
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });
-        tokio::spawn(Arc::clone(&plugin).monitor(record, vet).instrument(span));
+        tokio::spawn(Arc::clone(&plugin).monitor(pid_file, vet).instrument(span));
         plugin
     }
 

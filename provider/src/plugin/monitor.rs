@@ -43,10 +43,10 @@ impl Backoff {
 }
 
 impl Plugin {
-    pub(super) async fn monitor(self: Arc<Self>, record: PathBuf, vet: Vet) {
+    pub(super) async fn monitor(self: Arc<Self>, pid_file: PathBuf, vet: Vet) {
         let _on_exit = [&self.settled, &self.stopped].map(|token| token.clone().drop_guard());
         match &self.config().command {
-            Some(command) => self.supervise(command, &record, &vet).await,
+            Some(command) => self.supervise(command, &pid_file, &vet).await,
             None => {
                 let failed = |why| {
                     self.report_down(why);
@@ -61,14 +61,14 @@ impl Plugin {
     }
 
     /// We connect only while our own process runs, so never to a copy that is about to be ended.
-    async fn supervise(&self, command: &Command, record: &Path, vet: &Vet) {
+    async fn supervise(&self, command: &Command, pid_file: &Path, vet: &Vet) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         let mut last_end = None;
         while !self.stopping.is_cancelled() {
             // The plugin may print its secrets before any call has taught us them.
             let _ = self.secrets(None).await;
             let (endpoint, scrubber) = (self.config().endpoint.clone(), Arc::clone(&self.scrubber));
-            let (end, run) = match Process::start(command, &endpoint, record, scrubber).await {
+            let (end, run) = match Process::start(command, &endpoint, pid_file, scrubber).await {
                 Err(why) => (why, Duration::ZERO),
                 Ok(process) => {
                     let began = Instant::now();

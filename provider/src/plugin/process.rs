@@ -20,14 +20,13 @@ use tracing::Instrument;
 
 use super::{
     blocking,
-    reaper::{self, Record},
+    reaper::{self, LIMIT, PidFile},
     scrub::Scrubber,
 };
 use crate::{config::Command, model::Text};
 
 /// Far more than is shown, so that a secret which straddles the cut is still recognised.
 const MAX_LINE_BYTES: u64 = 64 << 10;
-const LIMIT: Duration = Duration::from_secs(30);
 /// A helper that the plugin detached may hold its output open for ever.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
@@ -42,12 +41,12 @@ impl Process {
     pub async fn start(
         command: &Command,
         endpoint: &Path,
-        record: &Path,
+        pid_file: &Path,
         scrubber: Arc<Scrubber>,
     ) -> Result<Self, Text> {
-        let path = record.to_owned();
-        let record = blocking("ending the plugin's earlier copy", LIMIT, move || {
-            Record::take_over(&path)
+        let path = pid_file.to_owned();
+        let pid_file = blocking("ending the plugin's earlier copy", LIMIT, move || {
+            PidFile::take_over(&path)
         })
         .await?;
         if UnixStream::connect(endpoint).await.is_ok() {
@@ -69,7 +68,7 @@ impl Process {
                     endpoint.display()
                 )
             })?;
-            Self::spawn(&command, &endpoint, record, scrubber).map_err(|error| {
+            Self::spawn(&command, &endpoint, pid_file, scrubber).map_err(|error| {
                 format!(
                     "cannot run {}: {error}; check command in the configuration",
                     command.program.display()
@@ -82,7 +81,7 @@ impl Process {
     fn spawn(
         command: &Command,
         endpoint: &Path,
-        record: Record,
+        pid_file: PidFile,
         scrubber: Arc<Scrubber>,
     ) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
@@ -94,7 +93,7 @@ impl Process {
             .env_remove("NOTIFY_SOCKET")
             .envs(&command.env)
             .env("CSI_ENDPOINT", format!("unix://{}", endpoint.display()))
-            .stdin(record.as_stdin()?)
+            .stdin(pid_file.as_stdin()?)
             .stdout(writer.try_clone()?)
             .stderr(writer)
             // Ctrl-C reaches only us, and we stop the plugin when we have finished with it.
@@ -102,7 +101,7 @@ impl Process {
             .kill_on_drop(true)
             .spawn()?;
         let group = child.id().ok_or(ErrorKind::NotFound)?;
-        if let Err(error) = record.write(group) {
+        if let Err(error) = pid_file.write(group) {
             // A full disk must not keep the plugin down; the lock still marks it.
             tracing::warn!(%error, "cannot record the plugin's process id");
         }

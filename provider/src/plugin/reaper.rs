@@ -9,37 +9,75 @@ use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
     io::{self, ErrorKind, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::task::JoinSet;
+
+use super::blocking;
+use crate::{config::Config, model::PluginName};
 
 /// How long each signal is given to work.
 const GRACE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(10);
+/// Under the state directory.
+const DIRECTORY: &str = "plugins";
+/// Longer than ending a run takes, unless the file system hangs.
+pub(super) const LIMIT: Duration = Duration::from_secs(30);
+
+/// Ends the runs that no supervisor will take over, because their plugin has been renamed or
+/// removed, or has lost its command. The caller holds the state directory's lock.
+pub async fn end_strays(config: &Config) {
+    let supervised: Vec<_> = (config.plugins.iter())
+        .filter(|(_, plugin)| plugin.command.is_some())
+        .map(|(name, _)| PidFile::path(&config.state_dir, name))
+        .collect();
+    let entries = fs::read_dir(config.state_dir.join(DIRECTORY));
+    let strays = (entries.into_iter().flatten().flatten())
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|it| it == "pid"))
+        .filter(|path| !supervised.contains(path));
+    let end = |path: PathBuf| async move {
+        let file = path.display().to_string();
+        match blocking("ending the plugin", LIMIT, move || PidFile::retire(&path)).await {
+            Ok(()) => tracing::info!(
+                file,
+                "cleared up after a plugin that we no longer supervise"
+            ),
+            Err(why) => tracing::warn!(file, %why, "cannot end a plugin that we used to supervise"),
+        }
+    };
+    strays.map(end).collect::<JoinSet<()>>().join_all().await;
+}
 
 /// The locked file of a run that is about to start.
-pub(super) struct Record(File);
+pub(super) struct PidFile(File);
 
-impl Record {
+impl PidFile {
+    pub fn path(state_dir: &Path, plugin: &PluginName) -> PathBuf {
+        state_dir.join(DIRECTORY).join(format!("{plugin}.pid"))
+    }
+
     /// Ends the run that the file at `path` describes, and puts an empty file in its place.
     pub fn take_over(path: &Path) -> Result<Self, String> {
-        let unusable =
-            |error: io::Error| format!("cannot use {}: {error}; check state_dir", path.display());
-        match File::open(path) {
-            Ok(mut old) => {
-                let mut text = Vec::new();
-                old.read_to_end(&mut text).map_err(unusable)?;
-                end_recorded(&old, &String::from_utf8_lossy(&text))?;
-                // A new file, since a helper that the old run detached may keep this one locked.
-                fs::remove_file(path).map_err(unusable)?;
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(unusable(error)),
-        }
-        Self::create(path).map_err(unusable)
+        // A new file, since a helper that the old run detached may keep the old one locked.
+        Self::retire(path)?;
+        Self::create(path).map_err(unusable(path))
+    }
+
+    /// Ends the run that the file at `path` describes, and removes the file.
+    fn retire(path: &Path) -> Result<(), String> {
+        let mut old = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            opened => opened.map_err(unusable(path))?,
+        };
+        let mut text = Vec::new();
+        old.read_to_end(&mut text).map_err(unusable(path))?;
+        end_recorded(&old, &String::from_utf8_lossy(&text))?;
+        fs::remove_file(path).map_err(unusable(path))
     }
 
     fn create(path: &Path) -> io::Result<Self> {
@@ -67,6 +105,10 @@ impl Record {
             None => Ok(()),
         }
     }
+}
+
+fn unusable(path: &Path) -> impl FnOnce(io::Error) -> String {
+    move |error| format!("cannot use {}: {error}; check state_dir", path.display())
 }
 
 fn end_recorded(file: &File, record: &str) -> Result<(), String> {
@@ -232,8 +274,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("p.pid");
         let mut old = Sleeper::start(Stdio::null());
-        Record::take_over(&path).unwrap().write(old.0.id()).unwrap();
-        Record::take_over(&path).unwrap();
+        PidFile::take_over(&path)
+            .unwrap()
+            .write(old.0.id())
+            .unwrap();
+        PidFile::take_over(&path).unwrap();
         assert_eq!(old.ending_signal(), Some(Signal::TERM.as_raw()));
     }
 
@@ -241,8 +286,8 @@ mod tests {
     fn a_copy_that_we_died_too_soon_to_record_is_ended() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("p.pid");
-        let mut old = Sleeper::start(Record::take_over(&path).unwrap().as_stdin().unwrap());
-        Record::take_over(&path).unwrap();
+        let mut old = Sleeper::start(PidFile::take_over(&path).unwrap().as_stdin().unwrap());
+        PidFile::take_over(&path).unwrap();
         assert_eq!(old.ending_signal(), Some(Signal::TERM.as_raw()));
     }
 
@@ -254,7 +299,7 @@ mod tests {
         let mut earlier = Task::read(stranger.0.id()).unwrap();
         earlier.started -= 1;
         fs::write(&path, earlier.identity()).unwrap();
-        Record::take_over(&path).unwrap();
+        PidFile::take_over(&path).unwrap();
         assert_eq!(stranger.0.try_wait().unwrap(), None);
     }
 }

@@ -26,7 +26,7 @@ use crate::{
     mesos,
     metrics::Metrics,
     model::{self, PluginName},
-    proto,
+    plugin, proto,
 };
 
 /// How long callers get to read their last answers at a stop.
@@ -209,6 +209,8 @@ fn serve_docker(
 
 /// A full disk, or a database that is away, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
+    // First, since a renamed plugin may want the socket that its earlier copy has.
+    plugin::end_strays(&config).await;
     loop {
         let attempt = async {
             let store = store::open_or_create(&config).await?;

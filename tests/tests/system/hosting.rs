@@ -63,6 +63,24 @@ fn a_plugin_that_outlives_a_killed_sidecar_is_ended_before_the_next_starts() {
 }
 
 #[test]
+fn a_plugin_that_outlives_a_killed_sidecar_is_ended_even_if_renamed_or_removed() {
+    let (plugin, mut sidecar) = supervised();
+    let removed = sidecar.world().plugin("removed");
+    sidecar.supervise(&removed).start();
+    let old = plugin.pids();
+    sidecar.kill();
+    let (endpoint, command) = (plugin.endpoint(), plugin.command_line());
+    sidecar.unset("plugins.fake").unset("plugins.removed");
+    sidecar.configure(format!(
+        "[plugins.renamed]\nendpoint = {endpoint:?}\ncommand = {command:?}"
+    ));
+    sidecar.start();
+    assert!(removed.pids().is_empty());
+    assert!(plugin.pids().iter().all(|pid| !old.contains(pid)));
+    assert!(!sidecar.state_dir().join("plugins/removed.pid").exists());
+}
+
+#[test]
 fn the_sockets_of_killed_processes_are_no_obstacle() {
     let (mut plugin, mut sidecar) = supervised();
     sidecar.start();
