@@ -1,9 +1,10 @@
-//! `make demo` and `make demo-cluster`: the real programs, through the failures that orphan volumes elsewhere.
+//! `make demo` and `make demo-cluster`: the real programs, through the failures that orphan
+//! volumes elsewhere.
 
 use std::{
     error::Error,
     fs,
-    io::{self, IsTerminal},
+    io::{self, IsTerminal, Write},
     path::PathBuf,
     time::Instant,
 };
@@ -230,19 +231,24 @@ fn show(output: Output) -> Outcome<String> {
 }
 
 fn heading(text: &str) {
-    println!("\n{}", styled("1", &format!("== {text}")));
+    print(&format!("\n{}", styled("1", &format!("== {text}"))));
 }
 
 fn prompt(command: &str) {
-    println!("\n  {}", styled("36", &format!("$ {command}")));
+    print(&format!("\n  {}", styled("36", &format!("$ {command}"))));
 }
 
 fn say(text: &str) {
-    println!("\n  {text}");
+    print(&format!("\n  {text}"));
 }
 
 fn indent(text: &str) {
-    text.lines().for_each(|line| println!("  {line}"));
+    text.lines().for_each(|line| print(&format!("  {line}")));
+}
+
+/// With nobody reading, the demo still runs to its end, where it stops what it started.
+fn print(line: &str) {
+    let _ = writeln!(io::stdout(), "{line}");
 }
 
 fn styled(style: &str, text: &str) -> String {

@@ -164,3 +164,16 @@ fn an_unreadable_standalone_ledger_keeps_a_member_out_of_the_cluster() {
     sidecar.configure(format!("[cluster]\npostgres = '{url}'\nmember = 'a'"));
     assert_contains(refusal(&sidecar, 1), &[text(&sidecar.ledger()), "corrupt"]);
 }
+
+#[test]
+fn the_demo_survives_a_closed_pipe() {
+    let world = World::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let demo = world
+        .command(binary("demo"))
+        .stdout(writer)
+        .output()
+        .unwrap();
+    assert!(demo.status.success(), "{demo:?}");
+}

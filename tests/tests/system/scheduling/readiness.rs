@@ -135,3 +135,39 @@ fn busy() {
     assert_told(&sidecar, &status, "busy");
     assert_eq!(counted(port, "busy"), 1.0);
 }
+
+#[test]
+fn standard_tools_find_the_service_and_its_health() {
+    use tonic_health::pb::{
+        HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+    };
+    use tonic_reflection::pb::v1::{
+        ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+        server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
+    };
+    const SERVICE: &str = "diskward.v1.Diskward";
+
+    let (_plugin, sidecar) = started();
+    let address =
+        tonic::transport::Endpoint::from_shared(format!("unix://{}", sidecar.socket().display()));
+    let channel = block_on(address.unwrap().connect()).unwrap();
+    for service in ["", SERVICE] {
+        let request = HealthCheckRequest {
+            service: service.into(),
+        };
+        let health = block_on(HealthClient::new(channel.clone()).check(request)).unwrap();
+        assert_eq!(health.into_inner().status(), ServingStatus::Serving);
+    }
+
+    let list = tokio_stream::once(ServerReflectionRequest {
+        message_request: Some(MessageRequest::ListServices(String::new())),
+        ..Default::default()
+    });
+    let mut reflection = ServerReflectionClient::new(channel);
+    let mut replies = block_on(reflection.server_reflection_info(list)).unwrap();
+    let reply = block_on(replies.get_mut().message()).unwrap().unwrap();
+    let Some(MessageResponse::ListServicesResponse(list)) = reply.message_response else {
+        panic!("{reply:?}");
+    };
+    assert!(list.service.iter().any(|it| it.name == SERVICE), "{list:?}");
+}
