@@ -10,8 +10,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out_dir.join("diskward.bin"), descriptors.encode_to_vec())?;
 
+    // The server has a file of its own, so that its trait stays private and may gain methods.
+    fs::create_dir_all(out_dir.join("server"))?;
+    tonic_prost_build::configure()
+        .build_client(false)
+        .extern_path(".diskward.v1", "crate::proto")
+        .out_dir(out_dir.join("server"))
+        .compile_fds(descriptors.clone())?;
+
     // The messages are also the CLI's JSON, with times and states written for people.
     let mut builder = tonic_prost_build::configure()
+        .build_server(false)
+        .client_mod_attribute(".", "#[doc(hidden)]")
         .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize)]")
         .enum_attribute(".", "#[non_exhaustive]")

@@ -3,6 +3,8 @@
 //!
 //! Maps are ordered, so equal requests encode to equal bytes. `Debug` output
 //! never shows `secrets` or `mount_flags`.
+//!
+//! This crate is a part of diskward. Its Rust items carry no compatibility promise.
 
 macro_rules! redacted_debug {
     ($message:ty, $name:literal; $($shown:ident),*; $($hidden:ident),*) => {

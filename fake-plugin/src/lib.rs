@@ -2,6 +2,9 @@
 //! a test. The plugin runs as its own process; [`Control`] finds it by its state
 //! directory.
 //!
+//! These Rust items carry no compatibility promise. The program's flags and its
+//! script format do.
+//!
 //! ```no_run
 //! use fake_plugin::{Control, Fault, Rpc, Step};
 //!

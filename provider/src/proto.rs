@@ -1,7 +1,10 @@
-//! The messages and gRPC stubs of the `diskward.v1` API.
+//! The messages of the `diskward.v1` API.
 //!
 //! Any release may add fields to a message and variants to an enum. So that this breaks nobody,
 //! build messages with `..Default::default()` and take them apart with `..`.
+//!
+//! Call the API through [`Client`](crate::client::Client). The generated `diskward_client` is
+//! hidden, and not covered by any compatibility promise.
 
 #![allow(clippy::large_enum_variant, reason = "generated")]
 

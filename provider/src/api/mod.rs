@@ -14,6 +14,10 @@ mod streams;
 mod tests;
 pub mod tls;
 
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/server/diskward.v1.rs"));
+}
+
 use std::{sync::Arc, time::Duration};
 
 use tokio::net::{TcpListener, UnixListener};
@@ -26,9 +30,9 @@ use tonic::{
 };
 use tonic_health::ServingStatus;
 
-use self::{access::Role, service::Service};
+use self::{access::Role, generated::diskward_server::DiskwardServer, service::Service};
 pub use self::{admitted::Admitted, gate::Gate, tls::Tls};
-use crate::proto::{self, diskward_server::DiskwardServer};
+use crate::proto;
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The default of 20 closes a connection whose client abandons a burst of calls.

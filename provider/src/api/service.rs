@@ -9,6 +9,7 @@ use super::{
     Gate,
     access::{self, Confined, Role},
     errors,
+    generated::diskward_server::Diskward,
     places::{Place, Places},
     replies,
     requests::{self, optional},
@@ -20,7 +21,7 @@ use crate::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
         Reason, Refusal, Result, Submission, refuse,
     },
-    proto::{self, diskward_server::Diskward},
+    proto,
 };
 
 const MAX_RECONCILED_IDS: usize = 1000;
