@@ -64,20 +64,21 @@ fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
     )]
     let provider = Arc::new(ring::default_provider());
     let mut roots = RootCertStore::empty();
-    for authority in certificates("client_ca", &files.client_ca)? {
-        (roots.add(authority)).map_err(blame("client_ca", &files.client_ca))?;
+    for authority in certificates("client_ca_file", &files.client_ca_file)? {
+        (roots.add(authority)).map_err(blame("client_ca_file", &files.client_ca_file))?;
     }
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
         .build()
-        .map_err(blame("client_ca", &files.client_ca))?;
-    let chain = certificates("certificate", &files.certificate)?;
-    let key = PrivateKeyDer::from_pem_file(&files.key).map_err(blame("key", &files.key))?;
+        .map_err(blame("client_ca_file", &files.client_ca_file))?;
+    let chain = certificates("cert_file", &files.cert_file)?;
+    let key = PrivateKeyDer::from_pem_file(&files.key_file)
+        .map_err(blame("key_file", &files.key_file))?;
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
             (builder.with_client_cert_verifier(clients)).with_single_cert(chain, key)
         })
-        .map_err(blame("key", &files.key))?;
+        .map_err(blame("key_file", &files.key_file))?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config))
 }

@@ -4,14 +4,14 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use super::{Error, file::Value, listen_address};
 
-pub(super) const KEYS: &[&str] = &["listen", "certificate", "key", "client_ca"];
+pub(super) const KEYS: &[&str] = &["listen", "cert_file", "key_file", "client_ca_file"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remote {
     pub listen: SocketAddr,
-    pub certificate: PathBuf,
-    pub key: PathBuf,
-    pub client_ca: PathBuf,
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    pub client_ca_file: PathBuf,
 }
 
 pub(super) fn read(value: &Value<'_>) -> Result<Remote, Error> {
@@ -26,8 +26,8 @@ pub(super) fn read(value: &Value<'_>) -> Result<Remote, Error> {
     let listen = table.get("listen", listen_address)?;
     Ok(Remote {
         listen: listen.ok_or_else(|| missing("listen"))?,
-        certificate: path("certificate")?,
-        key: path("key")?,
-        client_ca: path("client_ca")?,
+        cert_file: path("cert_file")?,
+        key_file: path("key_file")?,
+        client_ca_file: path("client_ca_file")?,
     })
 }

@@ -44,9 +44,9 @@ impl Remote {
         sidecar.configure(format!(
             "[remote]
             listen = '127.0.0.1:{port}'
-            certificate = '../tls/sidecar.pem'
-            key = '../tls/sidecar.key'
-            client_ca = '../tls/ca.pem'"
+            cert_file = '../tls/sidecar.pem'
+            key_file = '../tls/sidecar.key'
+            client_ca_file = '../tls/ca.pem'"
         ));
         sidecar.start();
         Some(Self {
@@ -286,9 +286,9 @@ fn sighup_takes_new_certificates_and_unusable_ones_are_named() {
         assert_eq!(start.code(), Some(2), "{start}");
         assert_contains(start.stderr, &[why]);
     };
-    assert_refused(&remote.sidecar, "remote.key");
+    assert_refused(&remote.sidecar, "remote.key_file");
     assert_refused(
-        remote.sidecar.unset("remote.client_ca"),
-        "client_ca is missing",
+        remote.sidecar.unset("remote.client_ca_file"),
+        "client_ca_file is missing",
     );
 }
