@@ -11,6 +11,7 @@ pub mod cli;
 mod api;
 mod docker;
 mod engine;
+mod gate;
 mod mesos;
 mod mount_table;
 mod plugin;

@@ -1,9 +1,7 @@
 //! The gRPC front end: `diskward.v1`, with health and reflection.
 
 mod access;
-mod admitted;
 mod errors;
-mod gate;
 mod places;
 mod remote;
 pub mod replies;
@@ -30,9 +28,9 @@ use tonic::{
 };
 use tonic_health::ServingStatus;
 
+pub use self::tls::Tls;
 use self::{access::Role, generated::diskward_server::DiskwardServer, service::Service};
-pub use self::{admitted::Admitted, gate::Gate, tls::Tls};
-use crate::proto;
+use crate::{gate::Gate, proto};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The default of 20 closes a connection whose client abandons a burst of calls.

@@ -14,7 +14,8 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Request;
 
-use super::{Gate, Tls, access::Role};
+use super::{Tls, access::Role};
+use crate::gate::Gate;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 128;

@@ -6,7 +6,6 @@ use tonic::{Request, Response, Status};
 use uuid::Uuid;
 
 use super::{
-    Gate,
     access::{self, Confined, Role},
     errors,
     generated::diskward_server::Diskward,
@@ -17,6 +16,7 @@ use super::{
 };
 use crate::{
     engine::{Engine, Mode},
+    gate::Gate,
     model::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
         Reason, Refusal, Result, Submission, refuse,
@@ -345,7 +345,9 @@ impl Diskward for Service {
         let mut status = proto::Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             started_at: replies::timestamp(self.gate.started_at()),
-            front_ends: self.gate.front_ends(),
+            front_ends: (self.gate.front_ends().into_iter())
+                .map(replies::front_end)
+                .collect(),
             ..Default::default()
         };
         match self.gate.engine() {

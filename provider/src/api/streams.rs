@@ -6,9 +6,10 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Gate, errors, places::Place, replies};
+use super::{errors, places::Place, replies};
 use crate::{
     engine::{Delivery, Follower, HEARTBEAT, Subscription},
+    gate::Gate,
     model::{Error, Result},
     proto::{self, event::Event},
 };

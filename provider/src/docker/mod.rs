@@ -26,14 +26,13 @@ use uuid::Uuid;
 
 use self::{recent::Recents, users::Sight};
 use crate::{
-    api::{Admitted, Gate},
     config::DockerConfig,
     engine::{Engine, Mode, OperationView},
+    gate::{Admitted, FrontEndStatus, Gate},
     model::{
         Caller, Error, OperationId, OperationKey, OperationState, Reason, Refusal, Request,
         Submission, Text,
     },
-    proto::FrontEndStatus,
 };
 
 /// Well within the five seconds that Podman allows a call.

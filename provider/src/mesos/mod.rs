@@ -31,8 +31,8 @@ use tracing::Instrument;
 
 use self::provider::{Provider, report};
 use crate::{
-    api::Gate,
     engine::Engine,
+    gate::Gate,
     model::{Error, PluginName},
 };
 

@@ -18,11 +18,10 @@ use super::{
     work::{Done, Work},
 };
 use crate::{
-    api::Gate,
     config::mesos::{self as config, Mesos},
     engine::Engine,
+    gate::{FrontEndStatus, Gate},
     model::{PluginName, Result, Text},
-    proto::FrontEndStatus,
 };
 
 /// Before the ledger, or a plugin that did not give its capacity, is asked again.

@@ -7,7 +7,7 @@ use tokio::net::TcpListener;
 
 use super::Error;
 use crate::{
-    api::{Admitted, Gate},
+    gate::{Admitted, Gate},
     metrics::Metrics,
 };
 

@@ -18,10 +18,11 @@ use tokio::{
 use self::{socket::Socket, state_dir::StateDir};
 pub use self::{source::Source, store::import};
 use crate::{
-    api::{self, Gate},
+    api,
     config::{self, Config, DockerConfig},
     docker,
     engine::{self, Engine},
+    gate::Gate,
     ledger::{postgres, sqlite::OpenError},
     mesos,
     metrics::Metrics,

@@ -3,6 +3,7 @@
 use super::{text, timestamp};
 use crate::{
     engine::{Hosting, MemberView, PluginStatus, Report},
+    gate::FrontEndStatus,
     plugin::Coverage,
     proto,
 };
@@ -56,6 +57,10 @@ pub fn plugin(
         reconciled: last_round.map(listing),
         ..unconfigured
     }
+}
+
+pub fn front_end(FrontEndStatus { name, up, detail }: FrontEndStatus) -> proto::FrontEndStatus {
+    proto::FrontEndStatus { name, up, detail }
 }
 
 pub fn listing(

@@ -1,6 +1,8 @@
 //! Readiness. The socket answers before the engine exists and after it has stopped,
 //! and every "not now" has a reason, a log line and a count.
 
+mod admitted;
+
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
@@ -13,11 +15,11 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 
+pub use self::admitted::Admitted;
 use crate::{
     engine::{Engine, shutting_down},
     metrics::Metrics,
     model::{Reason, Refusal, Text, Time},
-    proto::FrontEndStatus,
     sync::lock,
 };
 
@@ -35,6 +37,14 @@ pub struct Gate {
     front_ends: Mutex<BTreeMap<String, FrontEndStatus>>,
     /// When each reason was last logged, and how often it has been given since.
     logged: Mutex<HashMap<&'static str, (Instant, u64)>>,
+}
+
+/// What `status` says of a front end.
+#[derive(Clone)]
+pub struct FrontEndStatus {
+    pub name: String,
+    pub up: bool,
+    pub detail: String,
 }
 
 #[derive(Clone)]
@@ -117,7 +127,6 @@ impl Gate {
         self.started_at
     }
 
-    /// Sets what `status` says of a front end.
     pub fn report(&self, front_end: FrontEndStatus) {
         lock(&self.front_ends).insert(front_end.name.clone(), front_end);
     }
