@@ -24,7 +24,6 @@ use crate::{
         AssetName, AssetRef, HolderName, OperationId, PublishDisk, Reason, Release, Request,
         Tenure, Text, refuse,
     },
-    rules,
 };
 
 impl Call<'_> {
@@ -111,10 +110,8 @@ impl Call<'_> {
         let applying = spawn_blocking(move || (root.apply(&path), turn));
         let problem = match timeout_at(self.deadline, applying).await {
             Ok(Ok((Ok(()), turn))) => {
-                let unlabel = self
-                    .engine
-                    .transact(move |tx, env| rules::unlabel(tx, env, &disk, &root::KEYS));
-                return Ok(unlabel.await.map(|()| turn)?);
+                self.engine.unlabel(disk, &root::KEYS).await?;
+                return Ok(turn);
             }
             Ok(Ok((Err(error), mut turn))) => {
                 turn.unanswered.remove(holder);

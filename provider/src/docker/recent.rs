@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Result, holder};
 use crate::{
     engine::Engine,
-    model::{AssetId, HolderName, Intent, OperationId, Publication, Read, Work},
+    model::{AssetId, HolderName, OperationId, Publication, Work},
     sync::lock,
 };
 
@@ -40,9 +40,7 @@ impl Recents {
         };
         for publication in mounted_here(engine).await? {
             let disk = publication.disk.id;
-            let lane =
-                engine.read(move |tx| tx.all::<Intent>(Intent::BY_LANE, &Intent::prefix(disk)));
-            for intent in lane.await? {
+            for intent in engine.lane_of(disk).await? {
                 if let (Work::Mount(mount), Some(key)) = (intent.work, intent.operation)
                     && intent.node.as_ref() == Some(&publication.node)
                     && holder::of_engines(&publication).any(|holder| *holder == mount.holder)
@@ -77,9 +75,7 @@ impl Recents {
 
 /// This node's publications that an engine holds.
 pub async fn mounted_here(engine: &Engine) -> Result<Vec<Publication>> {
-    let prefix = format!("{}/", engine.member());
-    let all = engine.read(move |tx| tx.all::<Publication>(Publication::BY_NODE, &prefix));
-    let mut publications = all.await?;
+    let mut publications = engine.publications_here().await?;
     publications.retain(|it| holder::of_engines(it).next().is_some());
     Ok(publications)
 }

@@ -4,10 +4,9 @@ use super::{Call, Failure, Result, options};
 use crate::{
     engine::DiskView,
     model::{
-        Asset, AssetKind, AssetName, AssetState, CreateDisk, Form, Map, MemberName, Paging,
-        Publication, Reason, Request, refuse,
+        Asset, AssetName, AssetState, CreateDisk, Form, Map, MemberName, Paging, Publication,
+        Reason, Request, refuse,
     },
-    rules,
 };
 
 /// A framework's disks are hidden, and so are those that only another member can reach.
@@ -82,7 +81,9 @@ impl Call<'_> {
                 .profiles
                 .get(name)
                 .map(|it| it.access.clone()),
-            (None, Some((kind, name))) => Some(self.source(kind, name).await?.spec.access),
+            (None, Some((kind, name))) => {
+                Some(self.engine.asset_named(kind, name).await?.spec.access)
+            }
             (None, None) => None,
         };
         let (name, access) = (&request.name, access.unwrap_or_default());
@@ -102,14 +103,10 @@ impl Call<'_> {
         Ok(())
     }
 
-    async fn source(&self, kind: AssetKind, name: AssetName) -> Result<Asset> {
-        let found = self.engine.read(move |tx| rules::named(tx, kind, &name));
-        Ok(found.await?)
-    }
-
     /// The disk, once it is ready to be mounted.
     pub(super) async fn usable(&self, name: &AssetName) -> Result<Asset> {
-        let mut disk = self.get(name).await?.disk;
+        let mut view = self.get(name).await?;
+        let disk = &view.disk;
         if disk.spec.access.form == Form::Block {
             refuse!(
                 Reason::WrongState,
@@ -118,11 +115,10 @@ impl Call<'_> {
             );
         }
         if disk.state == AssetState::Creating {
-            self.join(disk.created_by).await?;
-            disk = self.get(name).await?.disk;
+            self.join(disk.created_by.clone()).await?;
+            view = self.get(name).await?;
         }
-        rules::ready(&disk)?;
-        Ok(disk)
+        Ok(view.into_ready()?)
     }
 
     pub(super) async fn remove(&self, name: AssetName) -> Result<()> {

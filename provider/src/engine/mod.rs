@@ -8,6 +8,7 @@ mod crash;
 mod hosting;
 mod inventory;
 mod lease;
+mod mounting;
 mod offline;
 mod operations;
 mod roster;

@@ -1,0 +1,39 @@
+//! What a front end that mounts disks for containers needs beyond operations and views.
+
+use super::{DiskView, Engine};
+use crate::{
+    model::{Asset, AssetId, AssetKind, AssetName, AssetRef, Intent, Publication, Read, Result},
+    rules,
+};
+
+impl Engine {
+    /// The record of a disk or a snapshot, whoever owns it.
+    pub async fn asset_named(&self, kind: AssetKind, name: AssetName) -> Result<Asset> {
+        self.read(move |tx| rules::named(tx, kind, &name)).await
+    }
+
+    /// A disk's unfinished work.
+    pub async fn lane_of(&self, disk: AssetId) -> Result<Vec<Intent>> {
+        self.read(move |tx| tx.all(Intent::BY_LANE, &Intent::prefix(disk)))
+            .await
+    }
+
+    pub async fn publications_here(&self) -> Result<Vec<Publication>> {
+        let prefix = format!("{}/", self.member());
+        self.read(move |tx| tx.all(Publication::BY_NODE, &prefix))
+            .await
+    }
+
+    pub async fn unlabel(&self, disk: AssetRef, keys: &'static [&'static str]) -> Result<()> {
+        self.transact(move |tx, env| rules::unlabel(tx, env, &disk, keys))
+            .await
+    }
+}
+
+impl DiskView {
+    /// The disk if it is ready, or else a refusal that says what it is.
+    pub fn into_ready(self) -> Result<Asset> {
+        rules::ready(&self.disk)?;
+        Ok(self.disk)
+    }
+}
