@@ -269,12 +269,10 @@ impl Diskward for Service {
     ) -> Answer<proto::ListDisksResponse> {
         self.answer_confined("ListDisks", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
-            let (disks, next_page_token) = split(
-                engine
-                    .disks(requests::paging(message.page)?, wanted)
-                    .await?,
-                replies::disk,
-            );
+            let page = engine
+                .disks(requests::paging(message.page)?, wanted)
+                .await?;
+            let (disks, next_page_token) = split(page, replies::disk);
             Ok(proto::ListDisksResponse {
                 disks,
                 next_page_token,
@@ -289,12 +287,10 @@ impl Diskward for Service {
     ) -> Answer<proto::ListSnapshotsResponse> {
         self.answer_confined("ListSnapshots", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
-            let (snapshots, next_page_token) = split(
-                engine
-                    .snapshots(requests::paging(message.page)?, wanted)
-                    .await?,
-                replies::snapshot,
-            );
+            let page = engine
+                .snapshots(requests::paging(message.page)?, wanted)
+                .await?;
+            let (snapshots, next_page_token) = split(page, replies::snapshot);
             Ok(proto::ListSnapshotsResponse {
                 snapshots,
                 next_page_token,
@@ -308,10 +304,8 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListLeftoversResponse> {
         self.answer("ListLeftovers", request, async |engine, page| {
-            let (leftovers, next_page_token) = split(
-                engine.leftovers(requests::paging(Some(page))?).await?,
-                replies::leftover,
-            );
+            let page = engine.leftovers(requests::paging(Some(page))?).await?;
+            let (leftovers, next_page_token) = split(page, replies::leftover);
             Ok(proto::ListLeftoversResponse {
                 leftovers,
                 next_page_token,
@@ -393,10 +387,8 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFindingsResponse> {
         self.answer("ListFindings", request, async |engine, page| {
-            let (findings, next_page_token) = split(
-                engine.problems(requests::paging(Some(page))?).await?,
-                replies::problem,
-            );
+            let page = engine.problems(requests::paging(Some(page))?).await?;
+            let (findings, next_page_token) = split(page, replies::problem);
             Ok(proto::ListFindingsResponse {
                 findings,
                 next_page_token,
@@ -522,10 +514,8 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFrameworksResponse> {
         self.answer("ListFrameworks", request, async |engine, page| {
-            let (frameworks, next_page_token) = split(
-                engine.frameworks(requests::paging(Some(page))?).await?,
-                replies::framework,
-            );
+            let page = engine.frameworks(requests::paging(Some(page))?).await?;
+            let (frameworks, next_page_token) = split(page, replies::framework);
             Ok(proto::ListFrameworksResponse {
                 frameworks,
                 next_page_token,

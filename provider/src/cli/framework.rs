@@ -8,9 +8,10 @@ use serde_json::json;
 use super::{
     Context, Exit, Failure, Outcome,
     args::{Leadership, named},
-    example, op,
+    example,
     output::{self, optional},
     submit::Destructive,
+    wording,
 };
 use crate::{
     client::Client,
@@ -123,7 +124,7 @@ fn describe(update: &StatusUpdate) -> Text {
         update.operation.clone(),
         output::word(update.state()),
         latest.kind.clone(),
-        op::subject(&latest),
+        wording::subject(&latest),
         optional(&latest.message.filter(|_| latest.state == update.state)),
     ];
     Text::new(output::phrase(parts, "  "))

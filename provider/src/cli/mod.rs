@@ -2,6 +2,7 @@
 
 mod apply;
 mod args;
+mod backup;
 mod check;
 mod cluster;
 mod config;
@@ -20,6 +21,7 @@ mod snapshot;
 mod socket;
 mod status;
 mod submit;
+mod wording;
 
 use std::{env, process::ExitCode, thread};
 
@@ -91,7 +93,7 @@ enum Command {
     Config(config::Command),
     /// Write a consistent copy of a live SQLite ledger
     #[command(after_help = example!("backup /var/backups/diskward.db"))]
-    Backup(status::Backup),
+    Backup(backup::Args),
     /// List and retire frameworks
     #[command(subcommand, after_help = example!("framework list"))]
     Framework(framework::Command),

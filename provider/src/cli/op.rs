@@ -8,6 +8,7 @@ use super::{
     example,
     output::{self, flag, moment, optional, word},
     submit::{self, Wait},
+    wording,
 };
 use crate::{
     model::{AssetName, FrameworkName, OperationId},
@@ -153,8 +154,8 @@ impl Command {
                 let operation = client.operation(operation.into()).await?;
                 submit::report(context, &submit::wait(&client, operation, deadline).await?)
             }
-            Self::Cancel(op) => context.show(&client.cancel(op.into()).await?, submit::summary),
-            Self::Retry(op) => context.show(&client.retry(op.into()).await?, submit::summary),
+            Self::Cancel(op) => context.show(&client.cancel(op.into()).await?, wording::summary),
+            Self::Retry(op) => context.show(&client.retry(op.into()).await?, wording::summary),
             Self::Reconcile { ids, leadership } => {
                 let ids: Vec<_> = ids.iter().map(ToString::to_string).collect();
                 list(
@@ -168,21 +169,11 @@ impl Command {
     }
 }
 
-/// The name of what an operation is about.
-pub fn subject(operation: &Operation) -> String {
-    let asset = operation.snapshot.as_ref().or(operation.disk.as_ref());
-    optional(
-        &asset
-            .or(operation.volume_id.as_ref())
-            .or(operation.plugin.as_ref()),
-    )
-}
-
 fn list(context: &Context, operations: &[Operation]) -> Outcome {
     let header = ["ID", "KIND", "STATE", "AGE", "SUBJECT"];
     context.list(operations, header, |operation| {
         let remarks = [
-            subject(operation),
+            wording::subject(operation),
             optional(
                 &operation
                     .framework
@@ -191,7 +182,7 @@ fn list(context: &Context, operations: &[Operation]) -> Outcome {
             ),
             flag(
                 operation.state() == OperationState::Pending,
-                &format!("({})", submit::progress(operation)),
+                &format!("({})", wording::progress(operation)),
             ),
         ];
         [

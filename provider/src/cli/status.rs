@@ -1,6 +1,6 @@
-//! `diskward status` and `diskward backup`: the sidecar as a whole.
+//! `diskward status`: the sidecar as a whole.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
@@ -137,29 +137,4 @@ fn problems(status: &Status) -> impl Iterator<Item = String> {
             .map(move |work| format!("plugin {name}: {work}"));
         down.into_iter().chain(paused).chain(stuck)
     }))
-}
-
-#[derive(clap::Args)]
-pub struct Backup {
-    /// The file to create, on the sidecar's machine
-    file: PathBuf,
-}
-
-impl Backup {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let file = &self.file;
-        // The sidecar has a working directory of its own.
-        let path = std::path::absolute(file)
-            .map_err(|error| Failure::usage(format!("cannot resolve {file:?}: {error}")))?;
-        let path = path.to_str().ok_or_else(|| {
-            Failure::usage(format!("the path {path:?} is not UTF-8; choose another"))
-        })?;
-        context.show(&context.client()?.backup(path).await?, |backup| {
-            format!(
-                "wrote {} ({})",
-                Text::new(&backup.path),
-                output::bytes(backup.size_bytes)
-            )
-        })
-    }
 }

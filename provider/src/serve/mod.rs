@@ -1,7 +1,9 @@
 //! The sidecar's life: take the state directory, open the socket, start the engine, stop on a signal.
 
+mod import;
 mod metrics;
 mod remote;
+mod signals;
 mod socket;
 mod source;
 mod state_dir;
@@ -10,13 +12,10 @@ mod systemd;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    task::{JoinError, JoinSet},
-};
+use tokio::task::{JoinError, JoinSet};
 
-use self::{socket::Socket, state_dir::StateDir};
-pub use self::{source::Source, store::import};
+pub use self::{import::import, source::Source};
+use self::{signals::Signals, socket::Socket, state_dir::StateDir};
 use crate::{
     api,
     config::{self, Config, DockerConfig},
@@ -226,42 +225,6 @@ async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc
             outcome => return outcome,
         }
         tokio::time::sleep(START_RETRY).await;
-    }
-}
-
-struct Signals {
-    stop: Stop,
-    reload: Signal,
-}
-
-struct Stop {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    fn listen() -> io::Result<Self> {
-        // Once this has a handler, a write past `ulimit -f` fails instead of killing us.
-        drop(signal(SignalKind::from_raw(
-            rustix::process::Signal::XFSZ.as_raw(),
-        ))?);
-        let stop = Stop {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-        };
-        Ok(Self {
-            stop,
-            reload: signal(SignalKind::hangup())?,
-        })
-    }
-}
-
-impl Stop {
-    async fn recv(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
     }
 }
 

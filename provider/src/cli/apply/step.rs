@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::{
     cli::{
         output::{self, flag, optional, phrase},
-        submit,
+        wording,
     },
     client::{Client, Error},
     model::{Size, Text},
@@ -146,7 +146,7 @@ impl Step {
                 && (is_heartbeat || operation.last_error.is_some())
                 && told.replace(news.clone()) != Some(news)
             {
-                let progress = submit::progress(&operation);
+                let progress = wording::progress(&operation);
                 output::note(Text::new(format!("{}: {progress}", self.create.name)));
             }
         }

@@ -7,7 +7,7 @@ use crate::{
     cli::{
         Exit,
         output::{self, optional, phrase, word},
-        submit,
+        wording,
     },
     proto::{OperationState, PluginStatus},
 };
@@ -78,7 +78,7 @@ impl Finding {
             (OperationState::Pending, _) => Verdict::Broken.because(format!(
                 "operation {} outlasted --timeout: {}",
                 operation.id,
-                submit::progress(operation)
+                wording::progress(operation)
             )),
             _ => Verdict::Broken.because(optional(&operation.message)),
         };
