@@ -17,6 +17,7 @@ mod mount_table;
 mod plugin;
 mod serve;
 mod sync;
+mod tls;
 
 #[cfg(not(feature = "internals"))]
 mod config;

@@ -8,15 +8,14 @@ use std::{
 
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{
-        RootCertStore, ServerConfig,
-        crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
-    },
+    rustls::{RootCertStore, ServerConfig, server::WebPkiClientVerifier},
 };
 
-use crate::{config::Remote, sync::lock};
+use crate::{
+    config::Remote,
+    sync::lock,
+    tls::{self, BadPem},
+};
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -58,21 +57,16 @@ impl Tls {
 }
 
 fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
-    #[allow(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, but the client is built on it too"
-    )]
-    let provider = Arc::new(ring::default_provider());
+    let provider = tls::provider();
     let mut roots = RootCertStore::empty();
-    for authority in certificates("client_ca_file", &files.client_ca_file)? {
+    for authority in pem("client_ca_file", &files.client_ca_file, tls::certificates)? {
         (roots.add(authority)).map_err(blame("client_ca_file", &files.client_ca_file))?;
     }
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
         .build()
         .map_err(blame("client_ca_file", &files.client_ca_file))?;
-    let chain = certificates("cert_file", &files.cert_file)?;
-    let key = PrivateKeyDer::from_pem_file(&files.key_file)
-        .map_err(blame("key_file", &files.key_file))?;
+    let chain = pem("cert_file", &files.cert_file, tls::certificates)?;
+    let key = pem("key_file", &files.key_file, tls::private_key)?;
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
@@ -83,14 +77,12 @@ fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
     Ok(Arc::new(config))
 }
 
-fn certificates(key: &'static str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(blame(key, path))?;
-    if found.is_empty() {
-        return Err(blame(key, path)("it holds no certificate"));
-    }
-    Ok(found)
+fn pem<T>(
+    key: &'static str,
+    path: &Path,
+    read: fn(&Path) -> Result<T, BadPem>,
+) -> Result<T, Error> {
+    read(path).map_err(|bad| blame(key, path)(bad.why))
 }
 
 fn blame<E: Display>(key: &'static str, path: &Path) -> impl FnOnce(E) -> Error {

@@ -1,6 +1,6 @@
 //! HTTP to the agent. Each request has a connection of its own, so none meets a stale one.
 
-use std::{fmt::Display, path::Path, sync::Arc};
+use std::{fmt::Display, path::Path};
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use http_body_util::Full;
@@ -17,25 +17,15 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
 };
-use tokio_rustls::{
-    TlsConnector,
-    rustls::{
-        ClientConfig, RootCertStore,
-        crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
-    },
-};
+use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 
-use crate::config::{file::Document, mesos::Agent};
+use crate::{
+    config::{file::Document, mesos::Agent},
+    tls,
+};
 
 pub const STREAM_ID: &str = "mesos-stream-id";
 const DEFAULT_PORT: u16 = 5051;
-/// Where Debian, Red Hat and SUSE keep the system's authorities.
-const SYSTEM_AUTHORITIES: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-];
 
 pub struct Http {
     url: Uri,
@@ -50,7 +40,7 @@ impl Http {
         Ok(Self {
             url: agent.url.clone(),
             authorization: (agent.credentials_file.as_deref().map(authorization)).transpose()?,
-            tls: secure.then(|| tls(agent)).transpose()?,
+            tls: secure.then(|| connector(agent)).transpose()?,
         })
     }
 
@@ -130,41 +120,16 @@ fn authorization(path: &Path) -> Result<String, String> {
     Ok(format!("Basic {encoded}"))
 }
 
-fn tls(agent: &Agent) -> Result<TlsConnector, String> {
-    let system = || {
-        SYSTEM_AUTHORITIES
-            .map(Path::new)
-            .into_iter()
-            .find(|it| it.exists())
-    };
-    let ca_file = (agent.ca_file.as_deref().or_else(system))
-        .ok_or("this system has no certificate authorities; set ca_file")?;
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(ca_file)?);
-    #[allow(deprecated, reason = "it lacks only post-quantum exchanges")]
-    let provider = Arc::new(ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?
-        .with_root_certificates(roots);
-    let config = match &agent.identity {
-        None => builder.with_no_client_auth(),
-        Some((cert, key)) => {
-            let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| not_pem(key, error))?;
-            (builder.with_client_auth_cert(certificates(cert)?, secret))
-                .map_err(|error| format!("cannot use cert_file with key_file: {error}"))?
-        }
-    };
-    Ok(Arc::new(config).into())
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(all) if all.is_empty() => Err(not_pem(path, "it has no certificate")),
-        read => read.map_err(|error| not_pem(path, error)),
-    }
-}
-
-fn not_pem(path: &Path, error: impl Display) -> String {
-    format!("cannot read {}: {error}; give a PEM file", path.display())
+fn connector(agent: &Agent) -> Result<TlsConnector, String> {
+    let ca_file = (agent
+        .ca_file
+        .as_deref()
+        .or_else(|| tls::system_authorities()))
+    .ok_or("this system has no certificate authorities; set ca_file")?;
+    let roots = tls::authorities(ca_file).map_err(|error| error.to_string())?;
+    tls::connector(
+        |builder| builder.with_root_certificates(roots),
+        agent.identity.as_ref(),
+    )
+    .map_err(|error| error.to_string())
 }

@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    path::Path,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -16,24 +15,21 @@ use tokio_postgres::{
 use tokio_rustls::{
     TlsConnector, client,
     rustls::{
-        self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+        self, DigitallySignedStruct, RootCertStore, SignatureScheme,
         client::{
             danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
             verify_server_cert_signed_by_trust_anchor, verify_server_name,
         },
         crypto::{self, WebPkiSupportedAlgorithms},
-        pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+        pki_types::{CertificateDer, ServerName, UnixTime},
         server::ParsedCertificate,
     },
 };
 
-use crate::config::{Authority, Trust};
-
-/// Where distributions keep the authorities that they trust.
-const SYSTEM_ROOTS: [&str; 2] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-];
+use crate::{
+    config::{Authority, Trust},
+    tls,
+};
 
 #[derive(Clone)]
 pub struct Tls {
@@ -43,57 +39,33 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(trust: &Trust) -> Result<Self, String> {
-        #[allow(
-            deprecated,
-            reason = "it lacks post-quantum exchanges, but is what the API uses"
-        )]
-        let provider = crypto::ring::default_provider();
-        let verifier = Verifier {
+        let verifier = Arc::new(Verifier {
             roots: trust.authority.as_ref().map(roots).transpose()?,
             checks_name: trust.checks_name,
-            algorithms: provider.signature_verification_algorithms,
-        };
-        let config = ClientConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match &trust.identity {
-            Some((certificate, key)) => {
-                let key = PrivateKeyDer::from_pem_file(key)
-                    .map_err(|error| format!("sslkey {}: {error}", key.display()))?;
-                let config = config.with_client_auth_cert(certificates(certificate)?, key);
-                config.map_err(|error| format!("sslcert and sslkey: {error}"))?
-            }
-            None => config.with_no_client_auth(),
-        };
+            algorithms: tls::provider().signature_verification_algorithms,
+        });
+        let connector = tls::connector(
+            |builder| {
+                builder
+                    .dangerous()
+                    .with_custom_certificate_verifier(verifier)
+            },
+            trust.identity.as_ref(),
+        );
         Ok(Self {
-            connector: Arc::new(config).into(),
+            connector: connector.map_err(|error| error.to_string())?,
             host: String::new(),
         })
-    }
-}
-
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    match read {
-        Ok(found) if found.is_empty() => {
-            Err(format!("{} holds no PEM certificate", file.display()))
-        }
-        read => read.map_err(|error| format!("{}: {error}", file.display())),
     }
 }
 
 fn roots(authority: &Authority) -> Result<RootCertStore, String> {
     let file = match authority {
         Authority::File(file) => file,
-        Authority::System => (SYSTEM_ROOTS.iter().map(Path::new))
-            .find(|file| file.exists())
+        Authority::System => tls::system_authorities()
             .ok_or("this system has no list of authorities, so the URL needs sslrootcert")?,
     };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(file)?);
-    Ok(roots)
+    tls::authorities(file).map_err(|error| error.to_string())
 }
 
 #[derive(Debug)]
