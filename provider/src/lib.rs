@@ -9,6 +9,7 @@ pub mod proto;
 pub mod cli;
 
 mod api;
+mod backoff;
 mod docker;
 mod engine;
 mod gate;

@@ -12,7 +12,7 @@ use std::{
 
 use hyper_util::rt::TokioIo;
 use tokio::{net::UnixStream, time::Instant};
-use tokio_retry::strategy::{ExponentialBackoff, jitter};
+use tokio_retry::strategy::jitter;
 use tonic::{
     Response, Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
@@ -20,10 +20,14 @@ use tonic::{
 
 use super::{Error, error::root_cause};
 use crate::{
-    config::spelling::check_socket_length, model::Text, proto::diskward_client::DiskwardClient,
+    backoff::{Doubling, doubling},
+    config::spelling::check_socket_length,
+    model::Text,
+    proto::diskward_client::DiskwardClient,
 };
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 const MAX_BACK_OFF: Duration = Duration::from_secs(2);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Pings, not deadlines, notice a dead peer, because a reconciliation may rightly take minutes.
@@ -168,7 +172,7 @@ impl Client {
     }
 
     pub(super) async fn back_off(&self, cause: Error, retries: &mut Retries) {
-        let ceiling = retries.delays.next().unwrap_or(MAX_BACK_OFF);
+        let ceiling = retries.delays.pause();
         let mut after = ceiling / 2 + jitter(ceiling / 2);
         if let Error::NotNow { retry_after, .. } = cause {
             after = after.max(retry_after);
@@ -204,17 +208,14 @@ impl fmt::Debug for Client {
 /// One run of failed attempts.
 #[derive(Debug)]
 pub(super) struct Retries {
-    delays: ExponentialBackoff,
+    delays: Doubling,
     failing_since: Option<Instant>,
 }
 
 impl Retries {
     pub(super) fn new() -> Self {
         Self {
-            // Doubles from 50 ms.
-            delays: ExponentialBackoff::from_millis(2)
-                .factor(25)
-                .max_delay(MAX_BACK_OFF),
+            delays: doubling(FIRST_BACK_OFF, MAX_BACK_OFF),
             failing_since: None,
         }
     }

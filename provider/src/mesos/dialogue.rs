@@ -16,6 +16,7 @@ use super::{
     resource::{Kind, Resource},
     wire::{Acknowledge, Apply, Call, Id, Info, Listed, State, Status, Token},
 };
+use crate::backoff::{Doubling, doubling};
 
 const FIRST_RESEND: Duration = Duration::from_secs(2);
 const LONGEST_RESEND: Duration = Duration::from_mins(1);
@@ -32,7 +33,7 @@ pub struct Dialogue {
 
 struct Resend {
     due: Instant,
-    pause: Duration,
+    pauses: Doubling,
 }
 
 impl Dialogue {
@@ -131,13 +132,14 @@ impl Dialogue {
             .iter()
             .filter(|(_, it)| it.ending.is_some())
         {
-            let pause = match self.sent.get(uuid) {
-                None => FIRST_RESEND,
-                Some(resend) if resend.due <= now => (resend.pause * 2).min(LONGEST_RESEND),
-                Some(_) => continue,
-            };
-            let due = now + pause;
-            self.sent.insert(*uuid, Resend { due, pause });
+            let resend = self.sent.entry(*uuid).or_insert_with(|| Resend {
+                due: now,
+                pauses: doubling(FIRST_RESEND, LONGEST_RESEND),
+            });
+            if resend.due > now {
+                continue;
+            }
+            resend.due = now + resend.pauses.pause();
             calls.push(Call::UpdateOperationStatus {
                 framework_id: entry.framework.clone(),
                 operation_uuid: *uuid,

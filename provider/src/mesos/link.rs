@@ -14,7 +14,10 @@ use super::{
     session::{Applicant, Rebuff, Session},
     wire::Event,
 };
-use crate::model::{Text, Time};
+use crate::{
+    backoff::{Doubling, doubling},
+    model::{Text, Time},
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -33,14 +36,14 @@ pub struct Up {
     pub dialogue: Dialogue,
     since: SystemTime,
     /// Carried on if the session is short, so that a call that is always refused backs off.
-    pause: Duration,
+    pauses: Doubling,
 }
 
 pub struct Down {
     attempt: Attempt,
     why: Text,
     since: SystemTime,
-    pause: Duration,
+    pauses: Doubling,
     next: SystemTime,
     unknown_id: u32,
 }
@@ -58,7 +61,7 @@ impl Link {
             attempt: Box::pin(async move { applicant.subscribe().await }),
             why: Text::new("subscribing"),
             since: now,
-            pause: Duration::ZERO,
+            pauses: doubling(FIRST_PAUSE, LONGEST_PAUSE),
             next: now,
             unknown_id: 0,
         })
@@ -80,7 +83,7 @@ impl Link {
                     dialogue: Dialogue::new(identity.clone()),
                     session,
                     since: SystemTime::now(),
-                    pause: down.pause,
+                    pauses: down.pauses.clone(),
                 }));
                 News::Subscribed(identity)
             }
@@ -91,10 +94,17 @@ impl Link {
     /// Closes the stream, if there is one, and subscribes again after a pause.
     pub fn retry(&mut self, mut applicant: Applicant, rebuff: &Rebuff) {
         let now = SystemTime::now();
-        let (since, pause, unknown_id) = match self {
-            Self::Up(up) if up.since + LONGEST_PAUSE < now => (now, Duration::ZERO, 0),
-            Self::Up(up) => (now, up.pause, 0),
-            Self::Down(down) => (down.since, down.pause, down.unknown_id),
+        let (since, run, mut pauses, unknown_id) = match self {
+            Self::Up(up) => {
+                let run = now.duration_since(up.since).unwrap_or_default();
+                (now, run, up.pauses.clone(), 0)
+            }
+            Self::Down(down) => (
+                down.since,
+                Duration::ZERO,
+                down.pauses.clone(),
+                down.unknown_id,
+            ),
         };
         let unknown_id = match rebuff {
             Rebuff::UnknownId => unknown_id + 1,
@@ -103,7 +113,7 @@ impl Link {
         if unknown_id >= REBUFFS_BEFORE_NEW_ID {
             applicant.identity = None;
         }
-        let pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        let pause = pauses.pause_after(run);
         let wait = pause / 2 + jitter(pause / 2);
         let why = Text::new(rebuff.to_string());
         tracing::warn!(retry_in = ?wait, "not subscribed to the Mesos agent: {why}");
@@ -114,7 +124,7 @@ impl Link {
             }),
             why,
             since,
-            pause,
+            pauses,
             next: now + wait,
             unknown_id,
         });

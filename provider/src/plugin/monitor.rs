@@ -11,36 +11,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{Plugin, START_GRACE, Vet, process::Process, session::Session};
 use crate::{
+    backoff::doubling,
     config::Command,
     model::{Facts, Text},
 };
-
-/// Doubles from `first` to `cap`, and starts over after a run that outlasted `cap`.
-struct Backoff {
-    first: Duration,
-    cap: Duration,
-    next: Duration,
-}
-
-impl Backoff {
-    fn new(first: Duration, cap: Duration) -> Self {
-        Self {
-            first,
-            cap,
-            next: first,
-        }
-    }
-
-    fn after(&mut self, run: Duration) -> Duration {
-        let delay = if run > self.cap {
-            self.first
-        } else {
-            self.next
-        };
-        self.next = (delay * 2).min(self.cap);
-        delay
-    }
-}
 
 impl Plugin {
     pub(super) async fn monitor(self: Arc<Self>, pid_file: PathBuf, vet: Vet) {
@@ -62,7 +36,7 @@ impl Plugin {
 
     /// We connect only while our own process runs, so never to a copy that is about to be ended.
     async fn supervise(&self, command: &Command, pid_file: &Path, vet: &Vet) {
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        let mut backoff = doubling(Duration::from_millis(100), Duration::from_secs(10));
         let mut last_end = None;
         while !self.stopping.is_cancelled() {
             // The plugin may print its secrets before any call has taught us them.
@@ -85,7 +59,7 @@ impl Plugin {
             if self.stopping.is_cancelled() {
                 break;
             }
-            let delay = backoff.after(run);
+            let delay = backoff.pause_after(run);
             self.report_down(Text::new(format!(
                 "{end}; it is started again after {delay:?}"
             )));
@@ -132,7 +106,7 @@ impl Plugin {
     }
 
     async fn stay_connected(&self, vet: &Vet, failed: impl Fn(Text)) -> Infallible {
-        let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+        let mut backoff = doubling(Duration::from_millis(10), Duration::from_secs(1));
         loop {
             let mut run = Duration::ZERO;
             match self.handshake().await {
@@ -156,7 +130,7 @@ impl Plugin {
             }
             self.attempted.notify_waiters();
             tokio::select! {
-                () = sleep(backoff.after(run)) => {}
+                () = sleep(backoff.pause_after(run)) => {}
                 () = self.hurry.notified() => {}
             }
         }
