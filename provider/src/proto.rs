@@ -19,4 +19,7 @@ pub(crate) const RETRY_AFTER_KEY: &str = "diskward-retry-after-ms";
 /// The metadata key of the current epoch, on a `stale_epoch` refusal.
 pub(crate) const EPOCH_KEY: &str = "diskward-epoch";
 
+/// The most ids that one `ReconcileOperations` may ask about.
+pub(crate) const MAX_RECONCILED_IDS: usize = 1000;
+
 pub(crate) const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("diskward");

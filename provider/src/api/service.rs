@@ -21,10 +21,8 @@ use crate::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
         Reason, Refusal, Result, Submission, refuse,
     },
-    proto,
+    proto::{self, MAX_RECONCILED_IDS},
 };
-
-const MAX_RECONCILED_IDS: usize = 1000;
 
 pub struct Service {
     gate: Arc<Gate>,

@@ -1,16 +1,14 @@
 //! What every command shares: how to reach the sidecar, and how to print.
 
-use std::{
-    fs,
-    path::PathBuf,
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::{fs, path::PathBuf, sync::Mutex, time::Duration};
 
 use serde::Serialize;
 
 use super::{Exit, Failure, Outcome, output, socket};
-use crate::client::{Client, Connection};
+use crate::{
+    client::{Client, Connection},
+    sync::lock,
+};
 
 /// How long a sidecar that is starting, or restarting, is waited for.
 pub const PATIENCE: Duration = Duration::from_secs(5);
@@ -103,7 +101,7 @@ fn read_pem(flag: &str, path: &Option<PathBuf>) -> Result<Vec<u8>, Failure> {
 fn narrator() -> impl Fn(&Connection) + Send + Sync {
     let told = Mutex::new(None);
     move |change| {
-        let mut told = told.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut told = lock(&told);
         match change {
             Connection::Up => {
                 if told.take().is_some() {

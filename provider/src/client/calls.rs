@@ -8,11 +8,10 @@ use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, Disk, Finding, Framework, GetDiskRequest,
     GetStatusRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
-    ListPoolsRequest, ListRequest, Listing, Member, Operation, OperationRef, PageRequest, Pool,
-    ReconcileOperationsRequest, ReconcileRequest, Snapshot, Status, SubmitRequest,
+    ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member, Operation, OperationRef,
+    PageRequest, Pool, ReconcileOperationsRequest, ReconcileRequest, Snapshot, Status,
+    SubmitRequest,
 };
-
-const MAX_IDS_PER_CALL: usize = 1000;
 
 /// The future of one retried call to the stub's `$method`.
 macro_rules! call {
@@ -198,7 +197,7 @@ impl Client {
             return ask(ids).all().await;
         }
         let mut operations = Vec::with_capacity(ids.len());
-        for ids in ids.chunks(MAX_IDS_PER_CALL) {
+        for ids in ids.chunks(MAX_RECONCILED_IDS) {
             operations.extend(ask(ids).all().await?);
         }
         Ok(operations)

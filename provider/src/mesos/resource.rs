@@ -5,6 +5,7 @@
 
 use std::{fmt, iter::Sum, ops::Add, path::PathBuf};
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -276,16 +277,37 @@ impl fmt::Display for Resource {
 
 /// The directory in which the agent looks for a volume, if the id can name one.
 pub fn directory_name(volume_id: &str) -> Result<String, String> {
-    const ENCODED: &[u8] = b" $&+,/:;=?@\"<>#%{}|\\^~[]`";
-    let encode = |byte: u8| match byte {
-        0x20..=0x7f if !ENCODED.contains(&byte) => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
+    const PUNCTUATION: AsciiSet = {
+        let (mut set, mut rest) = (AsciiSet::EMPTY, b" $&+,/:;=?@\"<>#%{}|\\^~[]`".as_slice());
+        while let [byte, after @ ..] = rest {
+            (set, rest) = (AsciiSet::add(&set, *byte), after);
+        }
+        set
     };
-    let name: String = volume_id.bytes().map(encode).collect();
+    /// Mesos leaves DEL as it is.
+    const ENCODED: &AsciiSet = &CONTROLS.remove(0x7f).union(PUNCTUATION);
+    let name = utf8_percent_encode(volume_id, ENCODED).to_string();
     if matches!(&*name, "" | "." | "..") || name.len() > NAME_MAX {
         return Err(format!(
             "the volume id {volume_id:?} cannot name a directory, which Mesos needs it to"
         ));
     }
     Ok(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_named_as_mesos_names_it() {
+        for c in '\0'..='\x7f' {
+            let expected = match c {
+                _ if c.is_ascii_alphanumeric() || "!'()*-._\x7f".contains(c) => format!("v{c}"),
+                _ => format!("v%{:02X}", u32::from(c)),
+            };
+            assert_eq!(directory_name(&format!("v{c}")), Ok(expected));
+        }
+        assert_eq!(directory_name("é").unwrap(), "%C3%A9");
+    }
 }

@@ -1,11 +1,11 @@
 //! Takes secrets and mount flags out of what a plugin says, since plugins echo their requests.
 
-use std::{
-    collections::VecDeque,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::VecDeque, sync::Mutex};
 
-use crate::model::{Map, MountFlags, Text};
+use crate::{
+    model::{Map, MountFlags, Text},
+    sync::lock,
+};
 
 const HIDDEN: &str = "<hidden>";
 /// Rotated secrets are remembered too, up to this many strings.
@@ -35,7 +35,7 @@ impl Scrubber {
     }
 
     fn learn<'a>(&self, whole: &'a str, parts: impl Iterator<Item = &'a str>) {
-        let mut known = self.known();
+        let mut known = lock(&self.0);
         let parts = parts.filter(|part| part.len() >= MIN_FRAGMENT_BYTES && *part != whole);
         for plain in parts.chain([whole]).filter(|text| !text.trim().is_empty()) {
             // As it looks inside a quoted string, in Go, Rust or JSON.
@@ -55,7 +55,7 @@ impl Scrubber {
     pub fn clean(&self, raw: &str) -> Text {
         // Marked first and replaced after, so that hiding one secret cannot break up another.
         let mut hidden = vec![false; raw.len()];
-        for secret in self.known().iter() {
+        for secret in lock(&self.0).iter() {
             for (start, _) in raw.match_indices(secret.as_str()) {
                 let end = start + secret.len();
                 let in_word = raw[..start].ends_with(char::is_alphanumeric)
@@ -74,10 +74,6 @@ impl Scrubber {
             }
         }
         Text::new(clean)
-    }
-
-    fn known(&self) -> MutexGuard<'_, VecDeque<String>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
