@@ -32,9 +32,11 @@ demo: build ## Watch creates survive a timeout, a kill -9 and a cancel
 demo-cluster: build ## Watch a cluster take over from a killed member; needs PostgreSQL
 	@$(BIN)/demo cluster
 
+# The workspace turns on `internals`, which hides dead code, so diskward is also checked alone.
 lint: ## Check formatting, clippy's lints and the API documentation
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked -p diskward -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
 
 include provider/dist/dist.mk
