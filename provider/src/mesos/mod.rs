@@ -3,7 +3,7 @@
 //! A wrong message aborts the agent or the master, so what to send is decided without
 //! I/O: [`books`], [`operations`] and [`stock`] keep the resources, and [`dialogue`] the
 //! versions and statuses. [`provider`] joins them to the agent ([`link`], [`session`],
-//! [`http`]), the engine ([`work`], [`errands`]) and the ledger ([`store`]).
+//! [`http`]), the engine ([`underway`], [`errands`]) and the ledger ([`store`]).
 
 mod books;
 mod dialogue;
@@ -17,8 +17,8 @@ mod resource;
 mod session;
 mod stock;
 mod store;
+mod underway;
 mod wire;
-mod work;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -14,8 +14,8 @@ use super::{
     link::{Link, News},
     session::{Applicant, Rebuff},
     store::{self, Owner},
+    underway::{Done, Underway},
     wire::{Call, Event, State, Token},
-    work::{Done, Work},
 };
 use crate::{
     config::mesos::{self as config, Mesos},
@@ -36,7 +36,7 @@ pub struct Provider {
     /// What the ledger has.
     saved: Arc<Books>,
     link: Link,
-    work: Work,
+    underway: Underway,
 }
 
 pub fn report(gate: &Gate, plugin: &PluginName, up: bool, detail: String) {
@@ -66,7 +66,7 @@ impl Provider {
         Ok(Self {
             link: Link::new(applicant(&mesos, &errands, &books)),
             saved: Arc::new(books.clone()),
-            work: Work::default(),
+            underway: Underway::default(),
             gate,
             owner,
             mesos,
@@ -85,15 +85,15 @@ impl Provider {
             self.turn(draining, engine_has_updates).await;
             self.report();
             let resend = self.link.dialogue().and_then(|it| it.next_resend());
-            if draining && resend.is_none() && !self.work.is_publishing() {
+            if draining && resend.is_none() && !self.underway.is_publishing() {
                 return;
             }
-            let timers = [resend, self.work.next_due()].into_iter().flatten();
+            let timers = [resend, self.underway.next_due()].into_iter().flatten();
             let due = timers.min().filter(|_| !draining);
             engine_has_updates = false;
             tokio::select! {
                 news = self.link.news() => self.hear(news),
-                done = self.work.next() => {
+                done = self.underway.next() => {
                     engine_has_updates = matches!(done, Done::Publishing(..));
                     self.record(done);
                 }
@@ -107,7 +107,7 @@ impl Provider {
     async fn turn(&mut self, draining: bool, engine_has_updates: bool) {
         let mut calls = Vec::new();
         if let Some(dialogue) = self.link.dialogue() {
-            for (uuid, failure) in self.work.answers(&self.books) {
+            for (uuid, failure) in self.underway.answers(&self.books) {
                 if let Some(why) = &failure {
                     tracing::warn!("a launch fails for want of its disks: {}", Text::new(why));
                 }
@@ -121,7 +121,8 @@ impl Provider {
         if engine_has_updates || self.books != *self.saved {
             self.save().await;
         }
-        self.work.start(&self.books, &self.errands, Instant::now());
+        self.underway
+            .start(&self.books, &self.errands, Instant::now());
         for call in calls {
             let Link::Up(up) = &mut self.link else { break };
             log(&call);
@@ -175,7 +176,7 @@ impl Provider {
             Event::PublishResources {
                 publish_resources: it,
             } => self
-                .work
+                .underway
                 .publish(books, &self.errands, it.uuid, &it.resources),
             Event::Teardown => {
                 books.identify(None);
@@ -197,14 +198,14 @@ impl Provider {
                     interval.min(PAUSE)
                 }
         };
-        let agreement = self.work.record(&mut self.books, done, next);
+        let agreement = self.underway.record(&mut self.books, done, next);
         if let Some(dialogue) = self.link.dialogue() {
             dialogue.note(agreement);
         }
     }
 
     fn resubscribe(&mut self, rebuff: &Rebuff) {
-        self.work.forget_publishes();
+        self.underway.forget_publishes();
         let applicant = applicant(&self.mesos, &self.errands, &self.books);
         self.link.retry(applicant, rebuff);
     }
@@ -238,7 +239,9 @@ impl Provider {
         let framework = format!("framework {}", self.errands.framework);
         let mut parts = vec![self.link.to_string(), framework];
         parts.extend(counts.map(|(what, count)| format!("{what}: {count}")));
-        parts.extend((self.work.doubt.iter()).map(|why| format!("capacity unknown: {why}")));
+        parts.extend(
+            (self.underway.stock_error.iter()).map(|why| format!("capacity unknown: {why}")),
+        );
         if self.errands.settings.profiles.is_empty() {
             parts.push("no profile selects it, so check its name and plugin_type".into());
         }

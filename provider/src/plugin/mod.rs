@@ -5,8 +5,8 @@
 mod calls;
 mod connection;
 mod convert;
-mod gate;
 mod handshake;
+mod limiter;
 mod listing;
 mod monitor;
 mod paths;
@@ -35,9 +35,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::{gate::Gate, reaper::PidFile, scrub::Scrubber, session::Session};
+use self::{limiter::Limiter, reaper::PidFile, scrub::Scrubber, session::Session};
 pub use self::{
-    gate::Permit,
+    limiter::Permit,
     listing::Coverage,
     queries::{Capacity, Presence, Usage},
     reaper::end_strays,
@@ -70,7 +70,7 @@ pub struct Plugin {
     config: watch::Sender<Arc<PluginConfig>>,
     metrics: Arc<Metrics>,
     scrubber: Arc<Scrubber>,
-    gate: Gate,
+    limiter: Limiter,
     health: watch::Sender<Health>,
     /// Set before `health` says up, and cleared before it says down.
     session: watch::Sender<Option<Arc<Session>>>,
@@ -101,7 +101,7 @@ impl Plugin {
             name,
             metrics,
             scrubber: Arc::default(),
-            gate: Gate::new(config.max_in_flight),
+            limiter: Limiter::new(config.max_in_flight),
             health: watch::Sender::new(Health {
                 since: SystemTime::now(),
                 facts: Err(Text::new(format!(
@@ -169,11 +169,11 @@ impl Plugin {
 
     /// Waits for room under `max_in_flight`.
     pub async fn permit(&self) -> Permit {
-        self.gate.enter().await
+        self.limiter.enter().await
     }
 
     pub fn try_permit(&self) -> Option<Permit> {
-        self.gate.try_enter()
+        self.limiter.try_enter()
     }
 
     /// Applies `new` in place, unless it needs another connection or process.
@@ -185,7 +185,7 @@ impl Plugin {
                 && old.command == new.command
                 && old.driver == new.driver;
             if is_same_plugin {
-                self.gate.resize(old.max_in_flight, new.max_in_flight);
+                self.limiter.resize(old.max_in_flight, new.max_in_flight);
                 *old = Arc::new(new.clone());
             }
             is_same_plugin

@@ -1,7 +1,7 @@
 //! `diskward apply`: checks every entry of a file, then creates the disks that are absent.
 
 mod file;
-mod step;
+mod task;
 
 use std::{collections::BTreeMap, num::NonZeroUsize, path::PathBuf};
 
@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use self::{
     file::Entry,
-    step::{Row, Step, Verdict},
+    task::{Row, Status, Task},
 };
 use super::{
     Context, Exit, Failure, Outcome,
@@ -52,14 +52,14 @@ impl Args {
             }
         }
         context.show(&rows, |rows| self.describe(rows))?;
-        let any = |verdict| rows.iter().any(|row| row.result == verdict);
-        let unsettled = any(Verdict::Absent) || any(Verdict::Pending) && !self.no_wait;
+        let any = |status| rows.iter().any(|row| row.result == status);
+        let unsettled = any(Status::Absent) || any(Status::Pending) && !self.no_wait;
         if unsettled && !self.dry_run {
             output::note(
                 "accepted creates go on; run the same command to follow them and start the rest",
             );
         }
-        Ok(if any(Verdict::Failed) || any(Verdict::Differs) {
+        Ok(if any(Status::Failed) || any(Status::Differs) {
             Exit::Failed
         } else if unsettled && !self.dry_run {
             Exit::Unsettled
@@ -70,13 +70,13 @@ impl Args {
 
     /// One row for each entry, or every reason why the file cannot be applied.
     async fn compare(&self, client: &Client, entries: &[Entry<'_>]) -> Result<Vec<Row>, Failure> {
-        let mut steps = entries.iter().enumerate().map(|(index, entry)| {
-            let compared = self.step(client, entry).compare(entry.source.is_some());
+        let mut tasks = entries.iter().enumerate().map(|(index, entry)| {
+            let compared = self.task(client, entry).compare(entry.source.is_some());
             async move { (index, compared.await) }
         });
         let (mut rows, mut problems) = (BTreeMap::new(), BTreeMap::new());
         let mut running = JoinSet::new();
-        while let Some((index, compared)) = self.next(&mut running, &mut steps).await? {
+        while let Some((index, compared)) = self.next(&mut running, &mut tasks).await? {
             match compared {
                 Ok(row) => drop(rows.insert(index, row)),
                 Err(error) if matches!(error.code(), "invalid_argument" | "not_found") => {
@@ -105,7 +105,7 @@ impl Args {
     ) -> Result<(), Failure> {
         let mut waves = BTreeMap::<_, Vec<_>>::new();
         for (index, (entry, row)) in entries.iter().zip(&*rows).enumerate() {
-            if matches!(row.result, Verdict::Absent | Verdict::Pending) {
+            if matches!(row.result, Status::Absent | Status::Pending) {
                 waves.entry(entry.depth).or_default().push(index);
             }
         }
@@ -118,16 +118,16 @@ impl Args {
             let mut wave = wave.into_iter();
             let mut running = JoinSet::new();
             loop {
-                let mut steps = wave.by_ref().map(|index| {
-                    rows[index].result = Verdict::Pending;
-                    let created = self.step(client, &entries[index]).create(wait);
+                let mut tasks = wave.by_ref().map(|index| {
+                    rows[index].result = Status::Pending;
+                    let created = self.task(client, &entries[index]).create(wait);
                     async move { (index, created.await) }
                 });
-                let Some((index, row)) = self.next(&mut running, &mut steps).await? else {
+                let Some((index, row)) = self.next(&mut running, &mut tasks).await? else {
                     break;
                 };
                 // The sidecar is away, and every other entry would only wait to learn the same.
-                let turned_away = row.result == Verdict::Absent;
+                let turned_away = row.result == Status::Absent;
                 rows[index] = row;
                 bar.inc(1);
                 if turned_away {
@@ -138,21 +138,21 @@ impl Args {
         Ok(())
     }
 
-    /// Starts as many `steps` as `--jobs` allows, and returns the next result.
+    /// Starts as many `tasks` as `--jobs` allows, and returns the next result.
     async fn next<T: Send + 'static>(
         &self,
         running: &mut JoinSet<T>,
-        steps: &mut impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
+        tasks: &mut impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
     ) -> Result<Option<T>, Failure> {
-        for step in steps.take(self.jobs.get() - running.len()) {
-            running.spawn(step);
+        for task in tasks.take(self.jobs.get() - running.len()) {
+            running.spawn(task);
         }
         let result = running.join_next().await.transpose();
         result.map_err(|error| Failure::io(format!("{error}; run the same command again")))
     }
 
-    fn step(&self, client: &Client, entry: &Entry<'_>) -> Step {
-        Step {
+    fn task(&self, client: &Client, entry: &Entry<'_>) -> Task {
+        Task {
             client: client.clone(),
             leader: self.leader.leader(),
             create: entry.create.clone(),
@@ -160,9 +160,9 @@ impl Args {
     }
 
     fn describe(&self, rows: &[Row]) -> String {
-        let result = |verdict| match verdict {
-            Verdict::Absent if self.dry_run => "to create".to_owned(),
-            verdict => word(verdict),
+        let result = |status| match status {
+            Status::Absent if self.dry_run => "to create".to_owned(),
+            status => word(status),
         };
         let mut counts = BTreeMap::<_, usize>::new();
         for row in rows {
@@ -173,7 +173,7 @@ impl Args {
         }
         let counts = counts
             .into_iter()
-            .map(|(verdict, count)| format!("{}: {count}", result(verdict)));
+            .map(|(status, count)| format!("{}: {count}", result(status)));
         let cells = rows
             .iter()
             .map(|row| [row.name.clone(), result(row.result), optional(&row.detail)]);

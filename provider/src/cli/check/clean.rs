@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Check, SCRATCH,
-    report::{Finding, Verdict},
+    report::{Grade, Remark},
     tour,
 };
 use crate::{
@@ -21,8 +21,8 @@ const POLL: Duration = Duration::from_millis(100);
 impl Check {
     pub(super) async fn remove_earlier(&mut self) -> Result<(), Failure> {
         if !self.remove(SCRATCH).await?.is_empty() {
-            let finding = Verdict::Ok.because("found what an interrupted check left");
-            self.report.add("earlier check", finding);
+            let remark = Grade::Ok.because("found what an interrupted check left");
+            self.report.add("earlier check", remark);
         }
         Ok(())
     }
@@ -31,7 +31,7 @@ impl Check {
     pub(super) async fn remove(
         &self,
         prefix: &str,
-    ) -> Result<Vec<(&'static str, Finding)>, Failure> {
+    ) -> Result<Vec<(&'static str, Remark)>, Failure> {
         let (disks, snapshots) = self.scratch(prefix).await?;
         let is_copy = |disk: &&Disk| disk.from_snapshot.is_some() || disk.from_disk.is_some();
         let (copies, originals): (Vec<_>, Vec<_>) = disks.iter().partition(is_copy);
@@ -63,7 +63,7 @@ impl Check {
     }
 
     /// A source is in use until the leftovers that read it have settled.
-    async fn insist(&self, request: Request) -> Result<Finding, Failure> {
+    async fn insist(&self, request: Request) -> Result<Remark, Failure> {
         let until = Instant::now() + GRACE.min(self.patience);
         loop {
             match self.operate(request.clone()).await? {
@@ -71,9 +71,9 @@ impl Check {
                     sleep(POLL).await;
                 }
                 // A destroy that was already under way has ended.
-                Err(refusal) if refusal.code() == "not_found" => return Ok(Verdict::Ok.because("")),
-                Err(refusal) => return Ok(Verdict::Unsettled.because(refusal.to_string())),
-                answer => return Ok(Finding::of(&answer)),
+                Err(refusal) if refusal.code() == "not_found" => return Ok(Grade::Ok.because("")),
+                Err(refusal) => return Ok(Grade::Unsettled.because(refusal.to_string())),
+                answer => return Ok(Remark::of(&answer)),
             }
         }
     }
@@ -102,13 +102,13 @@ impl Check {
         let disks = disks.into_iter().map(|it| format!("disk {}", it.name));
         let snapshots = snapshots.iter().map(|it| format!("snapshot {}", it.name));
         let left = phrase(disks.chain(snapshots).chain(leftovers), ", ");
-        let finding = match left.is_empty() {
-            true => Verdict::Ok.because("nothing is left on record"),
-            false => Verdict::Unsettled.because(format!(
+        let remark = match left.is_empty() {
+            true => Grade::Ok.because("nothing is left on record"),
+            false => Grade::Unsettled.because(format!(
                 "still on record: {left}; the next check tries again to remove them"
             )),
         };
-        self.report.add("clean-up", finding);
+        self.report.add("clean-up", remark);
         Ok(())
     }
 

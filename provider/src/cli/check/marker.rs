@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     SCRATCH,
-    report::{Finding, Verdict},
+    report::{Grade, Remark},
 };
 use crate::cli::output;
 
@@ -20,26 +20,26 @@ pub struct Marker {
 }
 
 impl Marker {
-    pub fn write(&self, path: &Path) -> Finding {
+    pub fn write(&self, path: &Path) -> Remark {
         match self.put(path) {
-            Ok(()) => Verdict::Ok.because(""),
+            Ok(()) => Grade::Ok.because(""),
             Err(error) => failed("write", &error),
         }
     }
 
-    pub fn read(&self, path: &Path) -> Finding {
+    pub fn read(&self, path: &Path) -> Remark {
         let mut found = vec![0; self.text.len()];
         match File::open(self.place(path)).and_then(|mut file| file.read_exact(&mut found)) {
-            Ok(()) if found == self.text.as_bytes() => Verdict::Ok.because("data read back"),
-            Ok(()) => Verdict::Broken.because("the data is not what was written"),
+            Ok(()) if found == self.text.as_bytes() => Grade::Ok.because("data read back"),
+            Ok(()) => Grade::Broken.because("the data is not what was written"),
             Err(error) => failed("read", &error),
         }
     }
 
-    pub fn read_but_not_write(&self, path: &Path) -> Finding {
+    pub fn read_but_not_write(&self, path: &Path) -> Remark {
         self.read(path).and(match self.put(path) {
-            Ok(()) => Verdict::Quirk.because("a write succeeded"),
-            Err(_) => Verdict::Ok.because(""),
+            Ok(()) => Grade::Quirk.because("a write succeeded"),
+            Err(_) => Grade::Ok.because(""),
         })
     }
 
@@ -60,10 +60,10 @@ impl Marker {
 }
 
 /// Some drivers say that they have expanded a device, and leave it as it was.
-pub fn measure(device: &Path, expected: u64) -> Finding {
+pub fn measure(device: &Path, expected: u64) -> Remark {
     match File::open(device).and_then(|mut device| device.seek(SeekFrom::End(0))) {
-        Ok(real) if real >= expected => Verdict::Ok.because(output::bytes(real)),
-        Ok(real) => Verdict::Broken.because(format!(
+        Ok(real) if real >= expected => Grade::Ok.because(output::bytes(real)),
+        Ok(real) => Grade::Broken.because(format!(
             "the plugin says {}, but the device holds {}",
             output::bytes(expected),
             output::bytes(real)
@@ -72,11 +72,11 @@ pub fn measure(device: &Path, expected: u64) -> Finding {
     }
 }
 
-fn failed(verb: &str, error: &io::Error) -> Finding {
+fn failed(verb: &str, error: &io::Error) -> Remark {
     match error.kind() {
-        ErrorKind::PermissionDenied => Verdict::Skipped.because(format!(
+        ErrorKind::PermissionDenied => Grade::Skipped.because(format!(
             "you may not {verb} the disk; run the check as root to test its data"
         )),
-        _ => Verdict::Broken.because(format!("cannot {verb} the data: {error}")),
+        _ => Grade::Broken.because(format!("cannot {verb} the data: {error}")),
     }
 }

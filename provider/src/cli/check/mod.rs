@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use self::report::{Finding, Report, Verdict};
+use self::report::{Grade, Remark, Report};
 use super::{
     Context, Exit, Failure, Outcome,
     args::{self, Pair},
@@ -131,7 +131,7 @@ impl Check {
         self.confirm_clean().await
     }
 
-    async fn capacity(&self) -> Result<Finding, Failure> {
+    async fn capacity(&self) -> Result<Remark, Failure> {
         if let Some(skipped) = self.lacks(Capability::GetCapacity) {
             return Ok(skipped);
         }
@@ -140,8 +140,8 @@ impl Check {
         pools.sort_by_key(|pool| optional(&pool.profile) != self.template.profile);
         let pool = pools.into_iter().next().unwrap_or_default();
         Ok(match pool.available_bytes {
-            Some(bytes) => Verdict::Ok.because(format!("{} available", output::bytes(bytes))),
-            None => Verdict::Broken.because(optional(&pool.error)),
+            Some(bytes) => Grade::Ok.because(format!("{} available", output::bytes(bytes))),
+            None => Grade::Broken.because(optional(&pool.error)),
         })
     }
 
@@ -149,9 +149,9 @@ impl Check {
         self.plugin.capabilities.contains(&capability.to_string())
     }
 
-    fn lacks(&self, capability: Capability) -> Option<Finding> {
+    fn lacks(&self, capability: Capability) -> Option<Remark> {
         (!self.has(capability))
-            .then(|| Verdict::Skipped.because(format!("{capability} is not advertised")))
+            .then(|| Grade::Skipped.because(format!("{capability} is not advertised")))
     }
 
     /// Runs an operation, and cancels it if it outlasts the check's patience.
@@ -185,7 +185,7 @@ impl Check {
     /// Runs an operation and reports on it. Returns it if it finished.
     async fn step(&mut self, name: &str, request: Request) -> Result<Option<Operation>, Failure> {
         let answer = self.operate(request).await?;
-        self.report.add(name, Finding::of(&answer));
+        self.report.add(name, Remark::of(&answer));
         Ok(finished(answer))
     }
 }

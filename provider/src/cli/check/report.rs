@@ -15,7 +15,7 @@ use crate::{
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Grade {
     Ok,
     Skipped,
     /// It works, with a catch.
@@ -26,10 +26,10 @@ pub enum Verdict {
 }
 
 #[derive(Serialize)]
-pub struct Finding {
-    pub result: Verdict,
+pub struct Remark {
+    pub result: Grade,
     /// How the step's calls took being sent again.
-    replay: Option<Verdict>,
+    replay: Option<Grade>,
     pub detail: String,
 }
 
@@ -38,7 +38,7 @@ struct Row {
     check: String,
     access: Option<&'static str>,
     #[serde(flatten)]
-    finding: Finding,
+    remark: Remark,
 }
 
 #[derive(Serialize)]
@@ -54,9 +54,9 @@ pub struct Report {
     pub access: Option<&'static str>,
 }
 
-impl Verdict {
-    pub fn because(self, detail: impl Into<String>) -> Finding {
-        Finding {
+impl Grade {
+    pub fn because(self, detail: impl Into<String>) -> Remark {
+        Remark {
             result: self,
             replay: None,
             detail: detail.into(),
@@ -64,23 +64,23 @@ impl Verdict {
     }
 }
 
-impl Finding {
+impl Remark {
     pub fn of(answer: &Answer) -> Self {
         let operation = match answer {
             Ok(operation) => operation,
-            Err(refusal) => return Verdict::Broken.because(refusal.to_string()),
+            Err(refusal) => return Grade::Broken.because(refusal.to_string()),
         };
-        let mut finding = match (operation.state(), &operation.first_error) {
-            (OperationState::Finished, None) => Verdict::Ok.because(optional(&operation.message)),
+        let mut remark = match (operation.state(), &operation.first_error) {
+            (OperationState::Finished, None) => Grade::Ok.because(optional(&operation.message)),
             (OperationState::Finished, Some(error)) => {
-                Verdict::Quirk.because(format!("it took a retry, after {error}"))
+                Grade::Quirk.because(format!("it took a retry, after {error}"))
             }
-            (OperationState::Pending, _) => Verdict::Broken.because(format!(
+            (OperationState::Pending, _) => Grade::Broken.because(format!(
                 "operation {} outlasted --timeout: {}",
                 operation.id,
                 wording::progress(operation)
             )),
-            _ => Verdict::Broken.because(optional(&operation.message)),
+            _ => Grade::Broken.because(optional(&operation.message)),
         };
         let problems = operation.replays.iter().filter_map(|replay| {
             let problem = replay.problem.as_ref()?;
@@ -88,12 +88,12 @@ impl Finding {
         });
         let problems = phrase(problems, "; ");
         if !problems.is_empty() {
-            finding.replay = Some(Verdict::Broken);
-            finding.detail = phrase([problems, finding.detail], "; ");
+            remark.replay = Some(Grade::Broken);
+            remark.detail = phrase([problems, remark.detail], "; ");
         } else if !operation.replays.is_empty() {
-            finding.replay = Some(Verdict::Ok);
+            remark.replay = Some(Grade::Ok);
         }
-        finding
+        remark
     }
 
     /// Both as one, as bad as the worse.
@@ -110,7 +110,7 @@ impl Finding {
     }
 
     pub fn is_broken(&self) -> bool {
-        self.result == Verdict::Broken || self.replay == Some(Verdict::Broken)
+        self.result == Grade::Broken || self.replay == Some(Grade::Broken)
     }
 }
 
@@ -127,13 +127,13 @@ impl Report {
     }
 
     /// A check that is made more than once has one row.
-    pub fn add(&mut self, check: &str, mut finding: Finding) {
+    pub fn add(&mut self, check: &str, mut remark: Remark) {
         let access = self.access;
-        self.works &= !finding.is_broken();
+        self.works &= !remark.is_broken();
         let same = |row: &Row| row.check == check && row.access == access;
         let at = self.checks.iter().position(same);
         match at {
-            Some(at) => finding = self.checks.remove(at).finding.and(finding),
+            Some(at) => remark = self.checks.remove(at).remark.and(remark),
             None => output::note(phrase(
                 ["checked".into(), check.into(), optional(&access)],
                 " ",
@@ -142,13 +142,13 @@ impl Report {
         let row = Row {
             check: check.to_owned(),
             access,
-            finding,
+            remark,
         };
         self.checks.insert(at.unwrap_or(self.checks.len()), row);
     }
 
     pub fn exit(&self) -> Exit {
-        let unsettled = |row: &Row| row.finding.result == Verdict::Unsettled;
+        let unsettled = |row: &Row| row.remark.result == Grade::Unsettled;
         match (self.works, self.checks.iter().any(unsettled)) {
             (false, _) => Exit::Failed,
             (true, true) => Exit::Unsettled,
@@ -161,12 +161,12 @@ impl Report {
             [
                 row.check.clone(),
                 optional(&row.access),
-                word(row.finding.result),
-                word(row.finding.replay),
-                row.finding.detail.clone(),
+                word(row.remark.result),
+                word(row.remark.replay),
+                row.remark.detail.clone(),
             ]
         });
-        let broken = self.checks.iter().filter(|row| row.finding.is_broken());
+        let broken = self.checks.iter().filter(|row| row.remark.is_broken());
         let broken = broken.map(|row| phrase([row.check.clone(), optional(&row.access)], " "));
         let driver = [&self.driver, &self.driver_version].map(optional);
         let summary = output::fields([

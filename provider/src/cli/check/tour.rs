@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{
     Check, SCRATCH, finished,
     marker::{self, Marker},
-    report::{Finding, Verdict},
+    report::{Grade, Remark},
 };
 use crate::{
     cli::{Failure, output::optional},
@@ -37,17 +37,17 @@ impl Check {
             ..self.template.clone()
         };
         let answer = self.operate(Request::CreateScratchDisk(create)).await?;
-        let mut finding = Finding::of(&answer);
+        let mut remark = Remark::of(&answer);
         // CSI has no capability for block devices: a driver without them just refuses.
         let refused = (answer.as_ref())
             .is_ok_and(|it| it.state() == OperationState::Failed && it.leftover.is_none());
         if block && refused {
-            finding.result = Verdict::Skipped;
+            remark.result = Grade::Skipped;
         }
         let made = finished(answer).is_some();
         let block = block || (made && self.client.disk(&name).await?.block);
         self.report.access = Some(if block { "block" } else { "mount" });
-        self.report.add("create", finding);
+        self.report.add("create", remark);
         if made {
             let tour = Tour {
                 check: self,
@@ -57,8 +57,8 @@ impl Check {
             };
             tour.run().await?;
         }
-        for (step, finding) in self.remove(&name).await? {
-            self.report.add(step, finding);
+        for (step, remark) in self.remove(&name).await? {
+            self.report.add(step, remark);
         }
         self.report.access = None;
         Ok(block)
@@ -71,11 +71,11 @@ impl Tour<'_> {
         let check = &self.check;
         // Without the controller's part, expanding needs a mount whatever is advertised.
         let online = check.has(Capability::OnlineExpansion) || !check.has(Capability::ExpandVolume);
-        let (finding, path) = self.publish(&disk, false).await?;
-        self.check.report.add("publish", finding);
+        let (remark, path) = self.publish(&disk, false).await?;
+        self.check.report.add("publish", remark);
         if let Some(path) = &path {
             let written = self.touch(path, Marker::write).await;
-            self.written = written.result == Verdict::Ok;
+            self.written = written.result == Grade::Ok;
             self.check.report.add("write", written);
             self.usage().await?;
             if online {
@@ -104,7 +104,7 @@ impl Tour<'_> {
         &self,
         disk: &str,
         read_only: bool,
-    ) -> Result<(Finding, Option<String>), Failure> {
+    ) -> Result<(Remark, Option<String>), Failure> {
         if let Some(skipped) = self.check.lacks(Capability::NodeService) {
             return Ok((skipped, None));
         }
@@ -114,41 +114,41 @@ impl Tour<'_> {
             read_only,
         };
         let answer = self.check.operate(Request::PublishDisk(publish)).await?;
-        let mut finding = Finding::of(&answer);
+        let mut remark = Remark::of(&answer);
         let published = finished(answer).unwrap_or_default();
         // The disk is usable, but a step failed: growing it on the node.
         if published.message.is_some() && published.last_error.is_some() {
-            finding = finding.and(Verdict::Broken.because(optional(&published.message)));
+            remark = remark.and(Grade::Broken.because(optional(&published.message)));
         }
-        Ok((finding, published.path))
+        Ok((remark, published.path))
     }
 
     async fn unpublish(&mut self, disk: &str) -> Result<(), Failure> {
         let answer = self.check.operate(unpublish(disk)).await?;
-        let mut finding = Finding::of(&answer);
+        let mut remark = Remark::of(&answer);
         if finished(answer).is_some_and(|it| it.message.is_some()) {
-            finding.result = Verdict::Quirk;
+            remark.result = Grade::Quirk;
         }
-        self.check.report.add("unpublish", finding);
+        self.check.report.add("unpublish", remark);
         Ok(())
     }
 
     /// Publishes a disk, looks for the marker, and unpublishes it.
     async fn visit(&mut self, name: &str, disk: &str, read_only: bool) -> Result<(), Failure> {
-        let (finding, path) = self.publish(disk, read_only).await?;
-        self.check.report.add(name, finding);
+        let (remark, path) = self.publish(disk, read_only).await?;
+        self.check.report.add(name, remark);
         let Some(path) = path else { return Ok(()) };
-        let finding = match (self.written, read_only) {
-            (false, _) => Verdict::Ok.because("data not compared, as none was written"),
+        let remark = match (self.written, read_only) {
+            (false, _) => Grade::Ok.because("data not compared, as none was written"),
             (true, false) => self.touch(&path, Marker::read).await,
             (true, true) => self.touch(&path, Marker::read_but_not_write).await,
         };
-        self.check.report.add(name, finding);
+        self.check.report.add(name, remark);
         if self.block && self.written && !read_only && disk == self.disk {
             let size = self.check.client.disk(disk).await?.size_bytes;
             let measured = self.touch(&path, move |_, path| marker::measure(path, size));
-            let finding = measured.await;
-            self.check.report.add("device size", finding);
+            let remark = measured.await;
+            self.check.report.add("device size", remark);
         }
         self.unpublish(disk).await
     }
@@ -157,16 +157,16 @@ impl Tour<'_> {
     async fn touch(
         &self,
         path: &str,
-        touch: impl FnOnce(&Marker, &Path) -> Finding + Send + 'static,
-    ) -> Finding {
+        touch: impl FnOnce(&Marker, &Path) -> Remark + Send + 'static,
+    ) -> Remark {
         if !self.check.is_local {
-            return Verdict::Skipped.because("data not written, as the disk is on another machine");
+            return Grade::Skipped.because("data not written, as the disk is on another machine");
         }
         let (text, block, path) = (self.disk.clone(), self.block, path.to_owned());
         let work = spawn_blocking(move || touch(&Marker { text, block }, Path::new(&path)));
         match timeout(self.check.patience, work).await {
-            Ok(Ok(finding)) => finding,
-            Ok(Err(_)) | Err(_) => Verdict::Broken.because("the published path does not answer"),
+            Ok(Ok(remark)) => remark,
+            Ok(Err(_)) | Err(_) => Grade::Broken.because("the published path does not answer"),
         }
     }
 
@@ -176,13 +176,13 @@ impl Tour<'_> {
         }
         let usage = self.check.client.disk(&self.disk).await?.usage;
         let usage = usage.unwrap_or_default();
-        let verdict = match (usage.total_bytes, &usage.condition) {
-            (Some(_), None) => Verdict::Ok,
-            (Some(_), Some(_)) => Verdict::Quirk,
-            (None, _) => Verdict::Broken,
+        let grade = match (usage.total_bytes, &usage.condition) {
+            (Some(_), None) => Grade::Ok,
+            (Some(_), Some(_)) => Grade::Quirk,
+            (None, _) => Grade::Broken,
         };
-        let finding = verdict.because(optional(&usage.condition));
-        self.check.report.add("usage", finding);
+        let remark = grade.because(optional(&usage.condition));
+        self.check.report.add("usage", remark);
         Ok(())
     }
 
@@ -205,7 +205,7 @@ impl Tour<'_> {
             return Ok(());
         }
         if self.check.modification.is_empty() {
-            let skipped = Verdict::Skipped.because("give a parameter with --modify KEY=VALUE");
+            let skipped = Grade::Skipped.because("give a parameter with --modify KEY=VALUE");
             self.check.report.add("modify", skipped);
             return Ok(());
         }
@@ -253,16 +253,16 @@ impl Tour<'_> {
         let listing = client.reconcile(Some(&self.check.plugin.name)).await?.pop();
         let listing = listing.unwrap_or_default();
         let words = [&listing.listing, &listing.snapshot_listing];
-        let finding = if words.iter().any(|word| *word == "incomplete") {
-            Verdict::Broken.because(optional(&listing.detail))
+        let remark = if words.iter().any(|word| *word == "incomplete") {
+            Grade::Broken.because(optional(&listing.detail))
         } else if listing.volumes == 0 {
-            Verdict::Broken.because("the listing is empty, although the scratch disk exists")
+            Grade::Broken.because("the listing is empty, although the scratch disk exists")
         } else if client.disk(&self.disk).await?.state() == AssetState::Missing {
-            Verdict::Broken.because("the plugin denies that the scratch disk exists")
+            Grade::Broken.because("the plugin denies that the scratch disk exists")
         } else {
-            Verdict::Ok.because("")
+            Grade::Ok.because("")
         };
-        self.check.report.add("list", finding);
+        self.check.report.add("list", remark);
         Ok(())
     }
 }

@@ -13,13 +13,13 @@ pub struct Permit {
     _room: OwnedSemaphorePermit,
 }
 
-pub(super) struct Gate {
+pub(super) struct Limiter {
     room: Arc<Semaphore>,
     /// Permits to destroy as they come back, because the limit was lowered.
     surplus: AtomicUsize,
 }
 
-impl Gate {
+impl Limiter {
     pub fn new(limit: usize) -> Self {
         Self {
             room: Arc::new(Semaphore::new(limit)),
@@ -70,17 +70,17 @@ mod tests {
 
     #[tokio::test]
     async fn a_changed_limit_counts_the_calls_already_in_flight() {
-        let gate = Gate::new(2);
-        let (first, second) = (gate.enter().await, gate.enter().await);
-        gate.resize(2, 1);
+        let limiter = Limiter::new(2);
+        let (first, second) = (limiter.enter().await, limiter.enter().await);
+        limiter.resize(2, 1);
         drop(first);
-        assert!(gate.try_enter().is_none());
+        assert!(limiter.try_enter().is_none());
         drop(second);
-        assert!(gate.try_enter().is_some());
-        let _only = gate.enter().await;
-        assert!(gate.try_enter().is_none());
-        gate.resize(1, 2);
-        let _another = gate.enter().await;
-        assert!(gate.try_enter().is_none());
+        assert!(limiter.try_enter().is_some());
+        let _only = limiter.enter().await;
+        assert!(limiter.try_enter().is_none());
+        limiter.resize(1, 2);
+        let _another = limiter.enter().await;
+        assert!(limiter.try_enter().is_none());
     }
 }

@@ -20,7 +20,7 @@ use super::{
 use crate::model::{Refusal, Result};
 
 #[derive(Default)]
-pub struct Work {
+pub struct Underway {
     tasks: JoinSet<Done>,
     operations: BTreeSet<Token>,
     erasing: BTreeSet<String>,
@@ -29,7 +29,7 @@ pub struct Work {
     publishes: BTreeMap<Token, Publish>,
     stocktaking: Stocktaking,
     /// Why the pools may be out of date.
-    pub doubt: Option<String>,
+    pub stock_error: Option<String>,
 }
 
 #[derive(Default, PartialEq)]
@@ -57,7 +57,7 @@ pub enum Done {
     Stocktaking(Result<Stock>),
 }
 
-impl Work {
+impl Underway {
     /// Starts what the books call for. They must be durable.
     pub fn start(&mut self, books: &Books, errands: &Errands, now: Instant) {
         for (uuid, entry) in &books.operations {
@@ -195,11 +195,11 @@ impl Work {
                 self.stocktaking = Stocktaking::Due;
             }
             Done::Stocktaking(stock) => {
-                self.doubt = match &stock {
+                self.stock_error = match &stock {
                     Ok(stock) => stock.capacities.values().find_map(|it| it.clone().err()),
                     Err(error) => Some(error.to_string()),
                 };
-                self.stocktaking = Stocktaking::Idle(next_stocktaking(self.doubt.is_none()));
+                self.stocktaking = Stocktaking::Idle(next_stocktaking(self.stock_error.is_none()));
                 return stock.map_or(Agreement::Kept, |stock| books.restock(&stock));
             }
         }

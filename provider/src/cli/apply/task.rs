@@ -20,7 +20,7 @@ const TRIAL_SIZE_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Status {
     Created,
     Exists,
     /// Not there, and not submitted.
@@ -35,13 +35,13 @@ pub enum Verdict {
 #[derive(Serialize)]
 pub struct Row {
     pub name: String,
-    pub result: Verdict,
+    pub result: Status,
     pub detail: Option<String>,
     pub operation: Option<String>,
 }
 
 impl Row {
-    pub fn new(name: &str, result: Verdict, detail: Option<String>) -> Self {
+    pub fn new(name: &str, result: Status, detail: Option<String>) -> Self {
         Self {
             name: name.to_owned(),
             result,
@@ -51,14 +51,14 @@ impl Row {
     }
 }
 
-/// The work for one disk, owned so that it can run as a task.
-pub struct Step {
+/// The work for one disk, owned so that it can be spawned.
+pub struct Task {
     pub client: Client,
     pub leader: Option<Leader>,
     pub create: CreateDisk,
 }
 
-impl Step {
+impl Task {
     /// Finds out, by a dry run, what creating the disk would do.
     pub async fn compare(mut self, source_is_listed: bool) -> Result<Row, Error> {
         let Some(disk) = self.find(&self.create.name).await? else {
@@ -74,11 +74,11 @@ impl Step {
                 self.create.size_bytes = self.create.size_bytes.max(TRIAL_SIZE_BYTES);
                 // A clone that names no plugin goes to its source's.
                 if self.create.plugin.is_empty() && self.create.profile.is_empty() {
-                    return Ok(self.row(Verdict::Absent, None));
+                    return Ok(self.row(Status::Absent, None));
                 }
             }
             self.submit(true).await?;
-            return Ok(self.row(Verdict::Absent, None));
+            return Ok(self.row(Status::Absent, None));
         };
         let refusal = match self.submit(true).await {
             Ok(_) => None,
@@ -88,13 +88,13 @@ impl Step {
         // An adopted or expanded disk may match the file though it came from another request.
         let differences = flag(refusal.is_some(), &differences(&self.create, &disk));
         Ok(match disk.state() {
-            _ if !differences.is_empty() => self.row(Verdict::Differs, Some(differences)),
-            AssetState::Ready => self.row(Verdict::Exists, None),
-            AssetState::Creating if refusal.is_some() => self.row(Verdict::Differs, refusal),
-            AssetState::Creating => self.row(Verdict::Pending, None),
+            _ if !differences.is_empty() => self.row(Status::Differs, Some(differences)),
+            AssetState::Ready => self.row(Status::Exists, None),
+            AssetState::Creating if refusal.is_some() => self.row(Status::Differs, refusal),
+            AssetState::Creating => self.row(Status::Pending, None),
             state => {
                 let detail = format!("the disk is {}", output::word(state));
-                self.row(Verdict::Differs, Some(detail))
+                self.row(Status::Differs, Some(detail))
             }
         })
     }
@@ -108,21 +108,21 @@ impl Step {
         let operation = match operation {
             Ok(operation) => operation,
             Err(error) => {
-                let verdict = match &error {
-                    Error::Unconfirmed { .. } => Verdict::Pending,
-                    _ if error.is_transient() => Verdict::Absent,
-                    _ => Verdict::Failed,
+                let status = match &error {
+                    Error::Unconfirmed { .. } => Status::Pending,
+                    _ if error.is_transient() => Status::Absent,
+                    _ => Status::Failed,
                 };
-                return self.row(verdict, Some(error.to_string()));
+                return self.row(status, Some(error.to_string()));
             }
         };
         let row = match operation.state() {
-            OperationState::Finished => self.row(Verdict::Created, None),
-            OperationState::Pending => self.row(Verdict::Pending, None),
+            OperationState::Finished => self.row(Status::Created, None),
+            OperationState::Pending => self.row(Status::Pending, None),
             state => {
                 let cause = operation.message.or(operation.last_error);
                 self.row(
-                    Verdict::Failed,
+                    Status::Failed,
                     Some(cause.unwrap_or_else(|| output::word(state))),
                 )
             }
@@ -170,7 +170,7 @@ impl Step {
         }
     }
 
-    fn row(&self, result: Verdict, detail: Option<String>) -> Row {
+    fn row(&self, result: Status, detail: Option<String>) -> Row {
         Row::new(&self.create.name, result, detail)
     }
 }
