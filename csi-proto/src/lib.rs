@@ -12,7 +12,10 @@ macro_rules! redacted_debug {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct($name)
                     $(.field(stringify!($shown), &self.$shown))*
-                    $(.field(stringify!($hidden), &format_args!("<{} hidden>", self.$hidden.len())))*
+                    $(.field(
+                        stringify!($hidden),
+                        &format_args!("<{} hidden>", self.$hidden.len()),
+                    ))*
                     .finish()
             }
         }

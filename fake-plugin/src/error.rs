@@ -5,7 +5,7 @@ use std::{io, path::PathBuf};
 pub enum Error {
     #[error("{}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
-    #[error("{} is in use by another fake-csi-plugin; stop it or choose another path", .0.display())]
+    #[error("{0} is in use by another fake-csi-plugin; stop it or choose another path")]
     InUse(PathBuf),
     /// The command, script or argument is wrong. Nothing changed.
     #[error("{0}")]

@@ -67,7 +67,8 @@ pub(super) struct Args {
     #[arg(long, value_parser = parse_pair, value_name = "KEY=VALUE")]
     require_secret: Vec<(String, String)>,
     /// Capabilities to switch off, such as LIST_VOLUMES
-    #[arg(long, value_parser = parse_name::<Capability>, value_delimiter = ',', value_name = "CAPABILITY")]
+    #[arg(long, value_delimiter = ',', value_name = "CAPABILITY")]
+    #[arg(value_parser = parse_name::<Capability>)]
     disable: Vec<Capability>,
     /// Quirks for every call, such as no-token or page-size=100
     #[arg(long, value_parser = parse_quirk, value_delimiter = ',')]

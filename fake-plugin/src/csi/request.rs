@@ -44,7 +44,9 @@ macro_rules! requests {
             /// `None` for a method that carries no secrets.
             pub fn take_secrets(&mut self) -> Option<Map> {
                 match self {
-                    $(Self::$rpc(_request) => None$(.or(Some(mem::take(&mut _request.$secrets))))?,)*
+                    $(Self::$rpc(_request) => {
+                        None$(.or(Some(mem::take(&mut _request.$secrets))))?
+                    })*
                 }
             }
 

@@ -399,12 +399,18 @@ impl Diskward for Service {
         &self,
         request: Request<proto::BackupRequest>,
     ) -> Answer<proto::BackupResponse> {
-        self.answer("Backup", request, async |engine, proto::BackupRequest { path }| {
+        self.answer("Backup", request, async |engine, message| {
+            let path = message.path;
             let to = PathBuf::from(&path);
             if !to.is_absolute() {
-                refuse!(Reason::InvalidArgument, "{path:?} is relative, and the sidecar has another working directory; give an absolute path");
+                refuse!(
+                    Reason::InvalidArgument,
+                    "{path:?} is relative, and the sidecar has another working directory; \
+                     give an absolute path"
+                );
             }
-            Ok(proto::BackupResponse { size_bytes: engine.back_up(to).await?, path })
+            let size_bytes = engine.back_up(to).await?;
+            Ok(proto::BackupResponse { size_bytes, path })
         })
         .await
     }

@@ -237,7 +237,9 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn json_keeps_its_value_and_cannot_steer(raw in "(?s)(.|[\0-\u{a0}\u{2028}-\u{2069}]){0,40}") {
+        fn json_keeps_its_value_and_cannot_steer(
+            raw in "(?s)(.|[\0-\u{a0}\u{2028}-\u{2069}]){0,40}",
+        ) {
             let json = safe_json(&serde_json::to_string(&raw).unwrap());
             assert!(!json.contains(Text::steers));
             assert_eq!(serde_json::from_str::<String>(&json).unwrap(), raw);

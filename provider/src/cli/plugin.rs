@@ -18,7 +18,10 @@ pub enum Command {
     #[command(after_help = example!("plugin list"))]
     List,
     /// Take a scratch disk through everything that a plugin advertises
-    #[command(after_help = example!("plugin check lvm", "plugin check lvm --profile fast --size 1GiB"))]
+    #[command(after_help = example!(
+        "plugin check lvm",
+        "plugin check lvm --profile fast --size 1GiB"
+    ))]
     Check(check::Args),
     /// Stop calling a plugin; its operations are accepted and wait
     #[command(after_help = example!("plugin pause lvm"))]

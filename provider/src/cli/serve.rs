@@ -107,7 +107,10 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn a_bare_word_is_a_level_or_is_refused(word in "[a-z]{0,6}|error|warn|info|debug|trace|off", junk in ".{0,20}") {
+        fn a_bare_word_is_a_level_or_is_refused(
+            word in "[a-z]{0,6}|error|warn|info|debug|trace|off",
+            junk in ".{0,20}",
+        ) {
             let known = ["off", "error", "warn", "info", "debug", "trace"].contains(&word.as_str());
             assert_eq!(filter(&word).is_ok(), known);
             assert!(filter(&format!("{junk},loud")).is_err());

@@ -5,13 +5,14 @@
 //! error at once, as it is probably wrong; only a [`Subscription`] keeps trying from the start.
 //!
 //! ```no_run
-//! use diskward::{client::{Client, Error}, proto::{CreateDisk, SubmitRequest, submit_request::Request}};
+//! use diskward::client::{Client, Error};
+//! use diskward::proto::{CreateDisk, SubmitRequest, submit_request::Request};
 //!
 //! # async fn example() -> Result<(), Error> {
 //! let client = Client::unix("/run/diskward/api.sock")?;
 //! let create = CreateDisk { name: "data".into(), size_bytes: 10 << 30, ..Default::default() };
-//! let request = SubmitRequest { request: Some(Request::CreateDisk(create)), ..Default::default() };
-//! let accepted = client.submit(request).await?;
+//! let request = Some(Request::CreateDisk(create));
+//! let accepted = client.submit(SubmitRequest { request, ..Default::default() }).await?;
 //! let ended = client.follow((&accepted).into()).end().await?;
 //! println!("{:?}: {:?}", ended.state(), ended.volume_id);
 //! # Ok(()) }

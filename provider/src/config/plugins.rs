@@ -177,7 +177,10 @@ fn check_unshared(
     match config.plugins.iter().find(|(_, other)| other.uses(socket)) {
         Some((other, _)) => Err(table.error(
             key,
-            format!("the plugin {other} has the same socket; keep one plugin, and give it several profiles"),
+            format!(
+                "the plugin {other} has the same socket; \
+                 keep one plugin, and give it several profiles"
+            ),
         )),
         None => Ok(()),
     }

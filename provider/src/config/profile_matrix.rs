@@ -301,7 +301,8 @@ mod tests {
                 "block": null, "accessMode": {"mode": 3}}, "createParameters": {"k": "\"v,}"}}}}"#,
             r#"{profile_matrix: {'a': {csi_plugin_type_selector: {plugin_type: 't'},
                 volume_capabilities: {mount: {fs_type: 'xfs', mount_flags: ['it\'s',],},
-                access_mode: {mode: 'multi-node-reader-only'}}, create_parameters: {k: '"v,}'}},}}"#,
+                access_mode: {mode: 'multi-node-reader-only'}},
+                create_parameters: {k: '"v,}'}},}}"#,
         ];
         for text in spellings {
             let entry = &parse(text).unwrap()["a"];

@@ -153,7 +153,11 @@ mod tests {
     proptest! {
         #[test]
         fn any_quoted_values_read_back(
-            map in prop::collection::btree_map("[A-Za-z0-9._-]{1,8}|export", "[ -~\n\té]{0,20}", 0..5),
+            map in prop::collection::btree_map(
+                "[A-Za-z0-9._-]{1,8}|export",
+                "[ -~\n\té]{0,20}",
+                0..5,
+            ),
             prefix in "(export )?",
             suffix in " ?(# c)?\r?\n",
         ) {

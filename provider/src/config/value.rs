@@ -359,7 +359,8 @@ mod tests {
     proptest! {
         #[test]
         fn a_scalar_keeps_its_spelling(
-            text in "[+-]?[1-9](_?[0-9]){0,25}(\\.[0-9]{1,4})?([eE][0-9])?|0x[0-9a-fA-F]{1,8}|true|false|2026-01-0[1-9]"
+            text in "[+-]?[1-9](_?[0-9]){0,25}(\\.[0-9]{1,4})?([eE][0-9])?\
+                     |0x[0-9a-fA-F]{1,8}|true|false|2026-01-0[1-9]"
         ) {
             prop_assert_eq!(read(&text, |v| v.string()).unwrap(), text);
         }

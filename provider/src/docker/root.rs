@@ -71,7 +71,10 @@ impl Root {
         let root = File::from(rustix::fs::open(target, flags, Mode::empty())?);
         for entry in Dir::read_from(&root)? {
             if ![c".", c"..", c"lost+found"].contains(&entry?.file_name()) {
-                tracing::info!(path = %target.display(), "the volume has data, so it keeps its owner and mode");
+                tracing::info!(
+                    path = %target.display(),
+                    "the volume has data, so it keeps its owner and mode"
+                );
                 return Ok(());
             }
         }
@@ -96,7 +99,11 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn what_is_accepted_comes_back_from_its_labels(
-            pairs in proptest::collection::btree_map("uid|gid|mode", " ?[+-]?[0-9]{0,11}|.{0,4}", 0..3)
+            pairs in proptest::collection::btree_map(
+                "uid|gid|mode",
+                " ?[+-]?[0-9]{0,11}|.{0,4}",
+                0..3,
+            )
         ) {
             if let Ok(Some(root)) = Root::parse(&pairs) {
                 assert_eq!(Root::parse(&root.labels()), Ok(Some(root)));

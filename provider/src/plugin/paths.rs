@@ -87,8 +87,9 @@ pub(super) async fn verify(target: &Path, read_only: bool) -> Outcome {
         let mount = mounts.iter().rfind(|it| it.point.as_os_str().is_empty());
         if mount.is_none() && !is_device_or_link(&target) {
             return Err(format!(
-                "nothing is mounted at {shown}; if the plugin runs in a container, give it mount_root at the \
-                 same path with shared mount propagation; if it does not mount, set verify_mounts = false"
+                "nothing is mounted at {shown}; if the plugin runs in a container, give it \
+                 mount_root at the same path with shared mount propagation; if it does not \
+                 mount, set verify_mounts = false"
             ));
         }
         if !read_only {

@@ -236,9 +236,14 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn no_name_passes_a_process_off_as_another(name in "(\\) Z 1 |[() 0-9\n]){0,9}", group: u32, started: u64) {
+        fn no_name_passes_a_process_off_as_another(
+            name in "(\\) Z 1 |[() 0-9\n]){0,9}",
+            group: u32,
+            started: u64,
+        ) {
             let between = "0 ".repeat(16);
-            let task = Task::parse(7, &format!("7 ({name}) S 1 {group} {between}{started} 0\n")).unwrap();
+            let stat = format!("7 ({name}) S 1 {group} {between}{started} 0\n");
+            let task = Task::parse(7, &stat).unwrap();
             assert_eq!((task.group, task.started), (group, started));
         }
     }

@@ -103,7 +103,11 @@ mod tests {
 
     proptest! {
         #[test]
-        fn no_part_of_an_echoed_secret_is_left(a in "[XYé\"\\\\]{4,9}", b in "[XYé\"\\\\]{4,9}", padding in 0..2100usize) {
+        fn no_part_of_an_echoed_secret_is_left(
+            a in "[XYé\"\\\\]{4,9}",
+            b in "[XYé\"\\\\]{4,9}",
+            padding in 0..2100usize,
+        ) {
             let scrubber = Scrubber::default();
             scrubber.learn_secrets(&[("a".into(), a.clone()), ("b".into(), b.clone())].into());
             let clean = scrubber.clean(&format!("{}{a} {b:?}", ".".repeat(padding)));

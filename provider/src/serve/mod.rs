@@ -1,4 +1,4 @@
-//! The sidecar's life: take the state directory, open the socket, start the engine, stop on a signal.
+//! The sidecar's life: take the state directory, listen, start the engine, stop on a signal.
 
 mod import;
 mod metrics;

@@ -62,7 +62,7 @@ impl StateDir {
             .map_err(failed)?;
         match file.try_lock() {
             Ok(()) => {
-                // The process id is only for the message below, so a full disk is no reason to stop.
+                // The process id is only for a message, so a full disk is no reason to stop.
                 let _ = file
                     .set_len(0)
                     .and_then(|()| writeln!(file, "{}", std::process::id()));

@@ -170,7 +170,8 @@ impl ContainerEngine {
             "--target {} --mount --net dockerd --config-file {dir}/daemon.json \
              --host unix://{dir}/docker.sock --containerd {dir}/containerd.sock \
              --data-root {dir}/data --exec-root /run/docker --pidfile /run/docker.pid \
-             --storage-driver vfs --bridge none --iptables=false --ip-forward=false --ip-masq=false",
+             --storage-driver vfs --bridge none --iptables=false \
+             --ip-forward=false --ip-masq=false",
             containerd.pid()
         );
         let mut command = self.world.command("nsenter");

@@ -69,7 +69,8 @@ pub fn refuse(rpc: Rpc, code: Code) -> Fault {
     Fault::on(rpc).before(Step::Fail(code))
 }
 
-/// Asserts that nothing comes to be attached, staged, published or mounted, or left in `mount_root`.
+/// Asserts that nothing comes to be attached, staged, published or mounted, or left in
+/// `mount_root`.
 #[track_caller]
 pub fn assert_down(sidecar: &Sidecar, plugin: &Plugin) {
     sidecar.wait_for("disk list", |disks| {

@@ -111,15 +111,20 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn any_web_of_clones_is_ordered_or_called_a_circle(sources in proptest::collection::vec(0..12usize, 1..8)) {
+        fn any_web_of_clones_is_ordered_or_called_a_circle(
+            sources in proptest::collection::vec(0..12usize, 1..8),
+        ) {
             let line = |(disk, source)| format!("disks.d{disk}.from_disk = 'd{source}'\n");
             let text: String = sources.iter().enumerate().map(line).collect();
-            let leads_out = |disk| (0..8).try_fold(disk, |at: usize, _| sources.get(at).copied()).is_none();
+            let source_of = |at: usize, _| sources.get(at).copied();
+            let leads_out = |disk| (0..8).try_fold(disk, source_of).is_none();
             match depths(&text) {
                 Ok(depths) => for (depth, source) in depths.iter().zip(&sources) {
                     assert_eq!(*depth, depths.get(*source).map_or(0, |above| above + 1));
                 },
-                Err(error) => assert!(error.contains("circle") && !(0..sources.len()).all(leads_out)),
+                Err(error) => {
+                    assert!(error.contains("circle") && !(0..sources.len()).all(leads_out));
+                }
             }
         }
     }

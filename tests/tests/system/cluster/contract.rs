@@ -227,9 +227,10 @@ fn a_failed_write_leaves_nothing_and_spares_its_neighbours(bed: &Bed) {
             told.extend(signals);
         }
     }
-    assert!(
-        matches!(&told[..], [Signal::Framework(a), Signal::Framework(e)] if [a.as_str(), e.as_str()] == ["a", "e"])
-    );
+    let [Signal::Framework(a), Signal::Framework(e)] = &told[..] else {
+        panic!("two frameworks should have been signalled");
+    };
+    assert_eq!([a.as_str(), e.as_str()], ["a", "e"]);
 }
 
 /// Each write counts the rows and adds its own, which only serializability keeps apart.

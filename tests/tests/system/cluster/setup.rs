@@ -47,7 +47,10 @@ fn an_imported_ledger_goes_on_in_the_cluster_and_the_old_copy_refuses_to_serve()
     assert!(import(&sidecar).ok().number("records") > 0);
     assert!(import(&sidecar).ok().field("records").is_null());
     assert_eq!(
-        database.sql("SELECT string_agg(tablename, ' ' ORDER BY tablename) FROM pg_tables WHERE schemaname = 'public'"),
+        database.sql(
+            "SELECT string_agg(tablename, ' ' ORDER BY tablename) \
+             FROM pg_tables WHERE schemaname = 'public'"
+        ),
         "aliases assets claims drivers findings formats frameworks intents leases members mesos operations pauses publications turns updates",
         "the import must copy a new table"
     );
