@@ -1,16 +1,11 @@
 //! Listing what is on record. A filter applies to one page, so every call is bounded.
 
-use std::sync::Arc;
-
-use tokio::task::JoinSet;
-
 use super::{DiskView, Engine, LeftoverView, OperationView};
 use crate::{
     model::{
-        Access, Asset, AssetKind, AssetName, Capability, Finding, Framework, FrameworkName, Intent,
-        KEY, Map, Mark, Operation, Page, Paging, PluginName, ProfileName, Read, Result, Text,
+        Asset, AssetKind, AssetName, Finding, Framework, FrameworkName, Intent, KEY, Operation,
+        Page, Paging, Read, Result,
     },
-    plugin::{Capacity, Plugin, Usage},
     rules,
 };
 
@@ -19,13 +14,6 @@ use crate::{
 pub enum Problem {
     Finding(Finding),
     Leftover(LeftoverView),
-}
-
-/// What a profile has left.
-pub struct Pool {
-    pub plugin: PluginName,
-    pub profile: Option<ProfileName>,
-    pub capacity: Result<Capacity, Text>,
 }
 
 /// No finding's key starts with this, so it can mark the pages that hold leftovers.
@@ -85,34 +73,6 @@ impl Engine {
             .await
     }
 
-    /// Asks the plugin, if the disk is published here and the plugin can tell.
-    pub async fn usage(&self, view: &DiskView) -> Option<Usage> {
-        let setup = self.setup();
-        let plugin = &setup.plugins.get(&view.disk.site.plugin)?.plugin;
-        plugin
-            .facts()
-            .filter(|facts| facts.has(Capability::GetVolumeStats))?;
-        let here = view
-            .publications
-            .iter()
-            .find(|publication| publication.node == setup.joined.me.member)?;
-        let (slot, _) = here
-            .targets
-            .iter()
-            .find(|(_, target)| target.mark == Mark::Up)?;
-        let usage = plugin
-            .usage(
-                view.disk.backend_id.as_ref()?,
-                &here.target_path(*slot),
-                here.staged_at().as_deref(),
-            )
-            .await;
-        Some(usage.unwrap_or_else(|failure| Usage {
-            condition: Some(Text::new(format!("usage is unknown: {failure}"))),
-            ..Usage::default()
-        }))
-    }
-
     pub async fn leftovers(&self, paging: Paging) -> Result<Page<LeftoverView>> {
         let viewer = self.viewer();
         self.read(move |tx| {
@@ -144,7 +104,7 @@ impl Engine {
         let Page { items, next } = self
             .read(move |tx| tx.page::<Finding>(paging.range(KEY, "")))
             .await?;
-        // Another member's node-scoped plugin, or one that has been removed, cannot be repaired from here.
+        // A plugin that is removed, or on another node, cannot be repaired from here.
         let setup = self.setup();
         let is_here = |finding: &Finding| {
             setup
@@ -172,49 +132,6 @@ impl Engine {
             Ok(Some((framework, subscribed)))
         })
     }
-
-    /// Of one plugin, or of all.
-    pub async fn pools(&self, only: Option<&PluginName>) -> Vec<Pool> {
-        let setup = self.setup();
-        let mut asking = JoinSet::new();
-        for (name, hosted) in &setup.plugins {
-            if only.is_some_and(|only| only != name) {
-                continue;
-            }
-            let profiles = setup
-                .config
-                .catalog
-                .profiles
-                .iter()
-                .filter(|(_, profile)| profile.plugin == *name);
-            let mut shapes: Vec<_> = profiles
-                .map(|(name, p)| {
-                    (
-                        Some(name.clone()),
-                        p.access.clone(),
-                        p.parameters.clone(),
-                        p.topology.clone(),
-                    )
-                })
-                .collect();
-            if shapes.is_empty() {
-                shapes.push(Default::default());
-            }
-            for (profile, access, parameters, topology) in shapes {
-                let (name, plugin) = (name.clone(), hosted.plugin.clone());
-                asking.spawn(async move {
-                    Pool {
-                        plugin: name,
-                        profile,
-                        capacity: capacity(plugin, access, parameters, topology).await,
-                    }
-                });
-            }
-        }
-        let mut pools = asking.join_all().await;
-        pools.sort_by(|a, b| (&a.plugin, &a.profile).cmp(&(&b.plugin, &b.profile)));
-        pools
-    }
 }
 
 fn assets(tx: &impl Read, kind: AssetKind, paging: &Paging) -> Result<Page<Asset>> {
@@ -226,24 +143,4 @@ fn held(tx: &impl Read, disk: Asset) -> Result<DiskView> {
         publications: rules::publications(tx, disk.at.id)?,
         disk,
     })
-}
-
-async fn capacity(
-    plugin: Arc<Plugin>,
-    access: Access,
-    parameters: Map,
-    topology: Option<Map>,
-) -> Result<Capacity, Text> {
-    let facts = plugin.health().borrow().facts.clone()?;
-    if !facts.has(Capability::GetCapacity) {
-        return Err(Text::new(format!(
-            "the plugin does not advertise {}",
-            Capability::GetCapacity
-        )));
-    }
-    let topology = topology.as_ref().or(facts.home());
-    plugin
-        .capacity(&access, &parameters, topology)
-        .await
-        .map_err(|failure| Text::new(format!("GetCapacity: {failure}")))
 }

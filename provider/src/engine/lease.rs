@@ -1,104 +1,19 @@
 //! Holding this member's lease, and watching a few of the others'.
 
-use std::{future::pending, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
+use std::{os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until, timeout, timeout_at},
-};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{Clock, Engine, crash, transact};
 use crate::{
     config::{Cluster, Config},
     ledger::{Express, Ledger, Tx},
-    model::{Error, Incarnation, MemberName, Reason, Result, Text},
+    model::{Error, MemberName, Reason, Result, Text},
     rules::{
         leases,
         members::{self, Joined},
     },
 };
-
-/// What this process knows of its lease.
-pub struct Standing(watch::Sender<Held>);
-
-struct Held {
-    incarnation: u64,
-    /// A standalone sidecar holds the state directory's lock instead, for good.
-    until: Option<Instant>,
-    /// Why the last renewal failed.
-    trouble: Option<Text>,
-}
-
-impl Standing {
-    pub fn new(me: &Incarnation, until: Option<Instant>) -> Self {
-        Self(watch::Sender::new(Held {
-            incarnation: me.number,
-            until,
-            trouble: None,
-        }))
-    }
-
-    fn extend(&self, me: &Incarnation, until: Option<Instant>) {
-        self.0.send_replace(Held {
-            incarnation: me.number,
-            until,
-            trouble: None,
-        });
-    }
-
-    fn fail(&self, error: &Error) {
-        let trouble = Some(Text::new(error.to_string()));
-        self.0.send_modify(|held| {
-            if held.trouble != trouble {
-                tracing::warn!("cannot renew the lease: {error}");
-            }
-            if matches!(error, Error::Fenced) {
-                held.until = Some(Instant::now());
-            }
-            held.trouble = trouble;
-        });
-    }
-
-    /// Says at once what a request would otherwise wait for the database to show.
-    pub fn check(&self) -> Result<()> {
-        let held = self.0.borrow();
-        if held.until.is_none_or(|until| Instant::now() < until) {
-            return Ok(());
-        }
-        let why = (held.trouble.as_ref()).map_or("the database has not answered", Text::as_str);
-        Err(Error::Store(Text::new(format!(
-            "this member could not renew its lease, and keeps trying: {why}"
-        ))))
-    }
-
-    pub async fn held(&self) {
-        let is_held = |held: &Held| held.until.is_none_or(|until| Instant::now() < until);
-        let _ = self.0.subscribe().wait_for(is_held).await;
-    }
-
-    /// Runs calls to a plugin, and drops them before the incarnation's lease can have ended.
-    pub async fn within<T>(&self, me: &Incarnation, calls: impl Future<Output = T>) -> Option<T> {
-        let lapse = async {
-            let mut changes = self.0.subscribe();
-            loop {
-                let until = match &*changes.borrow_and_update() {
-                    held if held.incarnation != me.number => return,
-                    held => held.until,
-                };
-                match until {
-                    Some(until) if until <= Instant::now() => return,
-                    Some(until) => drop(timeout_at(until, changes.changed()).await),
-                    None => pending().await,
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            () = lapse => None,
-            done = calls => Some(done),
-        }
-    }
-}
 
 /// Starts this process's incarnation, and says until when it may call plugins. After a
 /// reboot, no path is on record as published by the time that anybody can ask for one.
@@ -179,7 +94,7 @@ impl Engine {
             let pause = match kept {
                 Ok(()) => length / leases::RENEWALS,
                 Err(error) => {
-                    self.standing.fail(&error);
+                    self.guard.fail(&error);
                     length / 20
                 }
             };
@@ -194,13 +109,13 @@ impl Engine {
             leases::renew(tx, &me, now)
         };
         self.count_fenced(express.write(renew).await)?;
-        self.standing.extend(&self.me(), Some(until));
+        self.guard.extend(&self.me(), Some(until));
         Ok(())
     }
 
     async fn rejoin(&self) -> Result<()> {
-        if self.standing.check().is_ok() {
-            self.standing.fail(&Error::Fenced);
+        if self.guard.check().is_ok() {
+            self.guard.fail(&Error::Fenced);
         }
         let (joined, until) = join(&self.ledger, &self.clock, &self.config()).await?;
         let me = joined.me.clone();
@@ -209,7 +124,7 @@ impl Engine {
             "this member had lost its lease, and has joined again"
         );
         self.change_setup(|setup| setup.joined = joined);
-        self.standing.extend(&me, until);
+        self.guard.extend(&me, until);
         self.roster_changed.notify_one();
         Ok(())
     }
@@ -257,7 +172,7 @@ impl Engine {
     pub(super) async fn leave(&self) {
         let me = self.me();
         let leave = async {
-            self.standing.check()?;
+            self.guard.check()?;
             let leave = move |tx: &mut Tx<'_>| {
                 let now = tx.clock()?;
                 leases::leave(tx, &me, now)

@@ -3,14 +3,18 @@
 //! A front end only asks: every change of more than one step belongs to a task of
 //! the engine, so a caller that hangs up interrupts nothing.
 
+mod backup;
+mod capacity;
 mod clock;
 mod crash;
 mod hosting;
 mod inventory;
 mod lease;
+mod lease_guard;
 mod mounting;
 mod offline;
 mod operations;
+mod reconcile;
 mod roster;
 mod status;
 mod survey;
@@ -30,17 +34,17 @@ use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
-    clock::Clock,
-    inventory::{Pool, Problem},
+    capacity::Pool,
+    inventory::Problem,
     offline::reconcile_offline,
     operations::{Follower, Mode},
     roster::MemberView,
     status::{Hosting, PluginStatus},
-    survey::{Report, Survey},
+    survey::Report,
     updates::{Delivery, HEARTBEAT, Subscription},
     views::{DiskView, LeftoverView, OperationView},
 };
-use self::{hosting::Hosted, watchers::Watchers};
+use self::{clock::Clock, hosting::Hosted, survey::Survey, watchers::Watchers};
 use crate::{
     config::Config,
     ledger::{Ledger, Store},
@@ -60,7 +64,7 @@ pub struct Engine {
     setup: Mutex<Arc<Setup>>,
     workers: worker::Registry,
     intake: operations::Intake,
-    standing: lease::Standing,
+    guard: lease_guard::LeaseGuard,
     /// Has the members read again.
     roster_changed: Notify,
     ring_changed: Notify,
@@ -80,7 +84,7 @@ struct Setup {
 }
 
 impl Engine {
-    /// Joins the ledger. Unfinished work resumes in the background, so new work need not wait for it.
+    /// Joins the ledger. Unfinished work resumes in the background, and holds up no new work.
     pub async fn start(
         config: Config,
         store: Arc<dyn Store>,
@@ -93,7 +97,7 @@ impl Engine {
             ledger,
             clock,
             metrics,
-            standing: lease::Standing::new(&joined.me, until),
+            guard: lease_guard::LeaseGuard::new(&joined.me, until),
             roster_changed: Notify::new(),
             ring_changed: Notify::new(),
             setup: Mutex::new(Arc::new(Setup {
@@ -144,7 +148,7 @@ impl Engine {
 
     /// Why the ledger cannot be written, if it cannot.
     pub fn ledger_fault(&self) -> Option<Text> {
-        let lapse = self.standing.check().err();
+        let lapse = self.guard.check().err();
         (lapse.map(|error| Text::new(error.to_string()))).or(self.ledger.fault().borrow().clone())
     }
 

@@ -80,7 +80,7 @@ impl Engine {
             return Box::pin(self.rehearse(submission)).await;
         };
         let key = submission.key();
-        self.standing.check()?;
+        self.guard.check()?;
         self.check_intake(&submission).await?;
         let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
         let mut operation = self.accept(submission).await?;
@@ -127,7 +127,7 @@ impl Engine {
                 Err(error) => {
                     drop(room);
                     let _ = answer.send(Err(error));
-                    // If it committed all the same, the sweep after the fault finds it.
+                    // If it committed all the same, it is woken when the fault has passed.
                     worker.run(None).await;
                 }
             }
@@ -141,7 +141,7 @@ impl Engine {
     }
 
     async fn rehearse(&self, submission: Submission) -> Result<OperationView> {
-        self.standing.check()?;
+        self.guard.check()?;
         let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
             let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
             let is_new = operation.submitted_at == env.now;
@@ -232,7 +232,7 @@ impl Follower {
         }
     }
 
-    /// Waits for the terminal state. `look_first` is for an operation that may have ended before it was followed.
+    /// Waits for the terminal state. `look_first` if it may have come before we followed.
     pub async fn end(&mut self, mut look_first: bool) -> Result<Arc<Operation>> {
         loop {
             if look_first {

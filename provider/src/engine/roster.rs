@@ -37,12 +37,12 @@ impl Engine {
     /// Work is looked at again after every change, since it may have lost or found an owner.
     pub(super) async fn follow_roster(self: Arc<Self>, lease: Duration) {
         loop {
-            self.standing.held().await;
+            self.guard.held().await;
             if self.review_roster().await.is_err() {
                 sleep(lease / 10).await;
                 continue;
             }
-            self.clone().sweep(None).await;
+            self.clone().wake_all(None).await;
             let _ = timeout(lease * REVIEW_EVERY, self.roster_changed.notified()).await;
         }
     }

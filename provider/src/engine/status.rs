@@ -44,7 +44,7 @@ pub struct Load {
 }
 
 impl Engine {
-    /// Probes every plugin. A ledger that cannot be read leaves the loads empty, and gives its error.
+    /// Probes every plugin. If the ledger cannot be read, the loads are empty.
     pub async fn status(&self) -> (Vec<PluginStatus>, Result<()>) {
         let mut probes = JoinSet::new();
         for hosted in self.setup().plugins.values().cloned() {

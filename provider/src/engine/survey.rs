@@ -393,7 +393,8 @@ impl Survey<'_> {
                     .difference
                     .asset()
                     .map(|at| tracing::field::display(&at.name));
-                tracing::warn!(plugin = %self.site.plugin, disk, "{} is {}", finding.object, <&str>::from(&finding.difference));
+                let (object, kind) = (&finding.object, <&str>::from(&finding.difference));
+                tracing::warn!(plugin = %self.site.plugin, disk, "{object} is {kind}");
             }
         }
         Ok(())

@@ -104,7 +104,7 @@ impl Engine {
         &self,
         mut rule: impl FnMut(&mut Tx<'_>, &Env<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.standing.check()?;
+        self.guard.check()?;
         let fenced = self.context(Uuid::now_v7(), None).bind(move |tx, env| {
             rules::members::check(tx, env)?;
             rule(tx, env)
@@ -117,7 +117,7 @@ impl Engine {
         &self,
         query: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.standing.check()?;
+        self.guard.check()?;
         self.ledger.read(query).await
     }
 }

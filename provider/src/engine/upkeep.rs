@@ -47,7 +47,7 @@ impl Engine {
                         log_end(&operation);
                     }
                     Signal::Framework(name) => self.frameworks.tell(&name, ()),
-                    Signal::Plugin(name) => self.spawn(self.clone().sweep(Some(name))),
+                    Signal::Plugin(name) => self.spawn(self.clone().wake_all(Some(name))),
                     Signal::Members => self.roster_changed.notify_one(),
                 }
             }
@@ -60,9 +60,9 @@ impl Engine {
         let mut fault = self.ledger.fault();
         let resume = async {
             loop {
-                // A fault that comes and goes during the sweep shows only as a change.
+                // A fault that comes and goes meanwhile shows only as a change.
                 fault.mark_unchanged();
-                self.clone().sweep(None).await;
+                self.clone().wake_all(None).await;
                 self.operations.tell_all();
                 self.frameworks.tell_all();
                 if fault.changed().await.is_err() || fault.wait_for(Option::is_none).await.is_err()
@@ -89,11 +89,11 @@ impl Engine {
     }
 
     /// Wakes every intent that concerns this member, or those of one plugin.
-    pub(super) async fn sweep(self: Arc<Self>, plugin: Option<PluginName>) {
+    pub(super) async fn wake_all(self: Arc<Self>, plugin: Option<PluginName>) {
         let mut after = None;
         for pause in ledger_pauses(LONGEST_PAUSE) {
-            self.standing.held().await;
-            match self.sweep_from(plugin.as_ref(), &mut after).await {
+            self.guard.held().await;
+            match self.wake_from(plugin.as_ref(), &mut after).await {
                 Ok(()) => return,
                 Err(error) => tracing::error!(
                     "cannot read the unfinished work, and will keep trying: {error}"
@@ -103,7 +103,7 @@ impl Engine {
         }
     }
 
-    async fn sweep_from(
+    async fn wake_from(
         self: &Arc<Self>,
         plugin: Option<&PluginName>,
         after: &mut Option<String>,
@@ -153,13 +153,7 @@ impl Engine {
 }
 
 fn log_end(ended: &Operation) {
-    let name_of = |kind| {
-        ended
-            .asset
-            .as_ref()
-            .filter(|asset| asset.kind == kind)
-            .map(|asset| display(&asset.name))
-    };
+    let name_of = |kind| ended.asset.as_ref()?.name_if(kind).map(display);
     macro_rules! log {
         ($level:ident) => {
             tracing::$level!(

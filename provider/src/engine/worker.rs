@@ -123,11 +123,12 @@ impl Worker {
                     .get(&intent.site.plugin)?
                     .plugin
                     .clone();
-                let room = tokio::select! {
-                    permit = plugin.permit() => Some(Room { plugin: plugin.clone(), _permit: permit }),
+                let permit = tokio::select! {
+                    permit = plugin.permit() => Some(permit),
                     _ = self.wakes.recv() => None,
                 };
-                self.begin(room).await
+                self.begin(permit.map(|_permit| Room { plugin, _permit }))
+                    .await
             }
         }
     }
@@ -147,7 +148,7 @@ impl Worker {
         }
         let config = self.engine.config();
         crash::point(format_args!("before:{method}"));
-        let (standing, mut sent) = (&self.engine.standing, false);
+        let (guard, mut sent) = (&self.engine.guard, false);
         let calling = async {
             sent = true;
             let secrets = config.catalog.secrets_for(intent.profile.as_ref());
@@ -155,7 +156,7 @@ impl Worker {
             Box::pin(room.plugin.call(call, secrets)).await
         };
         let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
-        let answer = standing.within(&owner, calling).await;
+        let answer = guard.within(&owner, calling).await;
         let outcome = answer.unwrap_or_else(|| {
             let why = Text::new("this member could not renew its lease");
             Err(match sent {
@@ -182,7 +183,7 @@ impl Worker {
         let begun = self
             .commit(room, move |tx, env| rules::begin(tx, env, id))
             .await;
-        // If this member was fenced, it sweeps when it has joined again.
+        // If this member was fenced, it wakes all its work when it has joined again.
         begun.unwrap_or_default()
     }
 
@@ -219,7 +220,10 @@ impl Worker {
                 Err(Error::Fenced) => break,
                 Err(error) if !reported && engine.ledger_fault().is_none() => {
                     reported = true;
-                    tracing::error!(intent = %self.id, "cannot record progress, and will keep trying: {error}");
+                    tracing::error!(
+                        intent = %self.id,
+                        "cannot record progress, and will keep trying: {error}"
+                    );
                 }
                 Err(Error::Store(_) | Error::Refused(_)) => {}
             }
@@ -245,13 +249,7 @@ pub fn ledger_pauses(longest: Duration) -> impl Iterator<Item = Duration> {
 }
 
 fn span(intent: &Intent) -> Span {
-    let name_of = |kind| {
-        intent
-            .asset
-            .as_ref()
-            .filter(|asset| asset.kind == kind)
-            .map(|asset| display(&asset.name))
-    };
+    let name_of = |kind| intent.asset.as_ref()?.name_if(kind).map(display);
     let operation = intent
         .operation
         .as_ref()

@@ -50,7 +50,7 @@ pub enum OpenError {
 }
 
 impl Sqlite {
-    /// Opens the directory's ledger, making one if there is none. The caller holds the directory's lock.
+    /// Makes the ledger if there is none. The caller holds the directory's lock.
     pub fn open_or_create(state_dir: &Path) -> Result<Self, OpenError> {
         let path = state_dir.join(FILE_NAME);
         let unusable = |why: String| OpenError::Unusable {

@@ -188,7 +188,7 @@ impl Writer {
         }
     }
 
-    /// A connection that has failed is dropped: after a failed sync, nothing that it has cached can be trusted.
+    /// A connection that has failed is dropped: a failed sync leaves its cache untrustworthy.
     fn pass(&mut self, jobs: &mut [Box<dyn Job>], again: bool) -> Result<Pass, Fault> {
         let connection = self
             .connection

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, Object, OperationKey,
-    ProfileName, Record, Site, Size, Time, is_default,
+    ProfileName, Record, Site, Size, Time, Volume, is_default,
 };
 
 #[derive(
@@ -35,6 +35,12 @@ pub struct AssetRef {
     pub kind: AssetKind,
     pub name: AssetName,
     pub id: AssetId,
+}
+
+impl AssetRef {
+    pub fn name_if(&self, kind: AssetKind) -> Option<&AssetName> {
+        (self.kind == kind).then_some(&self.name)
+    }
 }
 
 impl fmt::Display for AssetRef {
@@ -120,6 +126,15 @@ impl Asset {
             kind: self.at.kind,
             id,
         })
+    }
+
+    /// What calls about its volume must repeat.
+    pub fn volume(&self, id: BackendId) -> Volume {
+        Volume {
+            id,
+            access: self.spec.access.clone(),
+            context: self.context.clone(),
+        }
     }
 
     pub fn set_state(&mut self, state: AssetState, now: Time) {

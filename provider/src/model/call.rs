@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, AssetKind, BackendId, Map, Order, Size, Slot, Text};
+use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text};
 
 /// Which call an intent makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,22 +25,22 @@ pub enum Step {
 }
 
 impl Step {
-    pub fn method(self) -> &'static str {
+    pub fn method(self) -> Method {
         match self {
-            Self::Create(AssetKind::Disk) => "CreateVolume",
-            Self::Create(AssetKind::Snapshot) => "CreateSnapshot",
-            Self::Delete(AssetKind::Disk) => "DeleteVolume",
-            Self::Delete(AssetKind::Snapshot) => "DeleteSnapshot",
-            Self::Validate => "ValidateVolumeCapabilities",
-            Self::Attach => "ControllerPublishVolume",
-            Self::Stage => "NodeStageVolume",
-            Self::Publish(_) => "NodePublishVolume",
-            Self::Unpublish(_) => "NodeUnpublishVolume",
-            Self::Unstage => "NodeUnstageVolume",
-            Self::Detach => "ControllerUnpublishVolume",
-            Self::Expand => "ControllerExpandVolume",
-            Self::NodeExpand => "NodeExpandVolume",
-            Self::Modify => "ControllerModifyVolume",
+            Self::Create(AssetKind::Disk) => Method::CreateVolume,
+            Self::Create(AssetKind::Snapshot) => Method::CreateSnapshot,
+            Self::Delete(AssetKind::Disk) => Method::DeleteVolume,
+            Self::Delete(AssetKind::Snapshot) => Method::DeleteSnapshot,
+            Self::Validate => Method::ValidateVolumeCapabilities,
+            Self::Attach => Method::ControllerPublishVolume,
+            Self::Stage => Method::NodeStageVolume,
+            Self::Publish(_) => Method::NodePublishVolume,
+            Self::Unpublish(_) => Method::NodeUnpublishVolume,
+            Self::Unstage => Method::NodeUnstageVolume,
+            Self::Detach => Method::ControllerUnpublishVolume,
+            Self::Expand => Method::ControllerExpandVolume,
+            Self::NodeExpand => Method::NodeExpandVolume,
+            Self::Modify => Method::ControllerModifyVolume,
         }
     }
 }

@@ -160,7 +160,8 @@ macro_rules! uuid_id {
 
             fn from_str(text: &str) -> Result<Self, Refusal> {
                 text.parse().map(Self).map_err(|_| {
-                    Reason::NotFound.because(format!("there is no {} {text:?}; its id is a UUID", $what))
+                    let why = format!("there is no {} {text:?}; its id is a UUID", $what);
+                    Reason::NotFound.because(why)
                 })
             }
         }
@@ -226,7 +227,10 @@ mod tests {
         }
 
         #[test]
-        fn distinct_backend_ids_have_distinct_short_keys(a in "[#\0a]{1,3}|a{510,515}", b in "[#\0a]{1,3}|a{510,515}") {
+        fn distinct_backend_ids_have_distinct_short_keys(
+            a in "[#\0a]{1,3}|a{510,515}",
+            b in "[#\0a]{1,3}|a{510,515}",
+        ) {
             let (a, b) = (BackendId::new(&a).unwrap(), BackendId::new(&b).unwrap());
             prop_assert_eq!(a.key() == b.key(), a == b);
             prop_assert!(a.key().len() <= 512 && !a.key().contains('\0'));

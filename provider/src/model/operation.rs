@@ -160,10 +160,7 @@ impl Operation {
     pub fn disk(&self) -> Option<&AssetName> {
         match (&self.request, &self.asset) {
             (Some(Request::CreateSnapshot { disk, .. }), _) => Some(disk),
-            (_, asset) => asset
-                .as_ref()
-                .filter(|asset| asset.kind == AssetKind::Disk)
-                .map(|asset| &asset.name),
+            (_, asset) => asset.as_ref()?.name_if(AssetKind::Disk),
         }
     }
 

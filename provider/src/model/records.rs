@@ -205,7 +205,9 @@ mod tests {
         /// `after` is a caller's page token, so it may be anything.
         #[test]
         fn bounds_hold_exactly_the_keys_with_the_prefix_after_the_token(
-            prefix in "([ab]/)?", after in proptest::option::of("[ab/0\u{1}é]{0,4}"), key in "[ab][ab/0\u{1}é]{0,4}"
+            prefix in "([ab]/)?",
+            after in proptest::option::of("[ab/0\u{1}é]{0,4}"),
+            key in "[ab][ab/0\u{1}é]{0,4}"
         ) {
             let (start, end) = Range::of(KEY, &prefix).after(after.as_deref()).bounds();
             let wanted = key.starts_with(&prefix) && after.is_none_or(|after| key > after);

@@ -3,37 +3,20 @@
 use std::sync::Arc;
 
 use super::{
-    Env, Next, adopt, create, destroy, detach, drive, frameworks,
-    job::{self, Ending, Job},
-    leftover, lookup, members, mount, needs, plugins, repair, resize, roster, unmount,
+    Env, Next, adopt, create, destroy, detach, drive, frameworks, job, leftover_repair, lookup,
+    members, modify, mount, needs, plugins, repair, resize, roster,
+    start::{Start, bind},
+    unmount,
 };
 use crate::model::{
-    Alias, Asset, AssetKind, Operation, OperationKey, Read, Reason, Release, Request, Result,
-    Submission, Write, refuse,
+    Alias, Asset, AssetKind, Operation, OperationKey, Read, Reason, Request, Result, Submission,
+    Write, refuse,
 };
 
 pub struct Accepted {
     pub operation: Arc<Operation>,
     /// For the new intent, whose id is the nonce.
     pub next: Option<Next>,
-}
-
-/// What a request comes to.
-pub enum Start {
-    /// New work, which the operation waits for.
-    Work(Box<Job>),
-    /// Work that was already under way, which the operation now waits for.
-    Follow(Box<Job>),
-    /// It is done in this transaction.
-    Done(Ending),
-    /// An earlier operation asked for the same.
-    Join(OperationKey),
-}
-
-impl From<Job> for Start {
-    fn from(job: Job) -> Self {
-        Self::Work(Box::new(job))
-    }
 }
 
 pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
@@ -175,7 +158,7 @@ fn start(
             resize::expand(tx, env, &bind(&*tx, Disk, name)?, *size)
         }
         Request::ModifyDisk { name, parameters } => {
-            resize::modify(tx, env, &bind(&*tx, Disk, name)?, parameters)
+            modify::start(tx, env, &bind(&*tx, Disk, name)?, parameters)
         }
         Request::ProtectDisk { name } | Request::UnprotectDisk { name } => {
             let disk = bind(&*tx, Disk, name)?;
@@ -199,9 +182,11 @@ fn start(
         Request::IgnoreUntracked(untracked) => {
             repair::ignore_untracked(tx, env, operation, untracked)
         }
-        Request::RetryLeftover { id } => leftover::retry(tx, env, operation, *id),
-        Request::SettleLeftover { id, found } => leftover::settle(tx, env, operation, *id, found),
-        Request::DismissLeftover { id } => leftover::dismiss(tx, env, operation, *id),
+        Request::RetryLeftover { id } => leftover_repair::retry(tx, env, operation, *id),
+        Request::SettleLeftover { id, found } => {
+            leftover_repair::settle(tx, env, operation, *id, found)
+        }
+        Request::DismissLeftover { id } => leftover_repair::dismiss(tx, env, operation, *id),
         Request::PausePlugin { name } => plugins::pause(tx, env, operation, name),
         Request::ResumePlugin { name } => plugins::resume(tx, env, operation, name),
         Request::RetireFramework { name } => frameworks::retire(tx, env, name),
@@ -216,62 +201,5 @@ fn start(
         Request::DrainMember { name } => roster::drain(tx, name, true),
         Request::UndrainMember { name } => roster::drain(tx, name, false),
         Request::RemoveMember { name } => roster::remove(tx, name),
-    }
-}
-
-/// Ties an operation to a record, and not to its name.
-pub fn bind(operation: &mut Operation, asset: &Asset) {
-    operation.asset = Some(asset.at.clone());
-    operation.site = Some(asset.site.clone());
-    operation.backend_id = asset.backend_id.clone();
-}
-
-/// What an accepted operation would do, for a dry run.
-pub fn describe(operation: &Operation) -> String {
-    let (Some(request), Some(site)) = (&operation.request, &operation.site) else {
-        return match &operation.request {
-            Some(Request::RetireFramework { name }) => {
-                format!(
-                    "would retire framework {name} for good, and discard its unacknowledged updates"
-                )
-            }
-            Some(Request::RemoveMember { name }) => {
-                format!("would remove member {name}, and give up on any stale mounts that it has")
-            }
-            _ => format!("would start {}", operation.kind()),
-        };
-    };
-    let asset = operation
-        .asset
-        .as_ref()
-        .map_or_else(String::new, ToString::to_string);
-    let object = match &operation.backend_id {
-        Some(id) => format!("{id} in plugin {site}"),
-        None => format!("whatever its create makes in plugin {site}"),
-    };
-    match request {
-        Request::DestroyDisk { .. } | Request::DestroySnapshot { .. } => {
-            format!("would destroy {asset} and delete {object}")
-        }
-        Request::ForgetDisk { .. } | Request::ForgetSnapshot { .. } => {
-            format!("would forget {asset} and leave {object} untracked")
-        }
-        Request::DeleteUntracked(_) | Request::SettleLeftover { .. } => {
-            format!("would delete {object}, with its data")
-        }
-        Request::DismissLeftover { .. } => {
-            format!("would stop the clean-up for {asset} and leave {object} untracked")
-        }
-        Request::UnpublishDisk {
-            holder,
-            release: Release::Force,
-            ..
-        } => {
-            format!("would release {asset} from {holder} even if it stays mounted or attached")
-        }
-        Request::DetachDisk { member, .. } => format!(
-            "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
-        ),
-        _ => format!("would start {} in plugin {site}", operation.kind()),
     }
 }

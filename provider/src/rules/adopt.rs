@@ -1,15 +1,14 @@
 //! Adopting a volume that the plugin already has.
 
 use super::{
-    Env,
-    accept::Start,
-    claims, create,
+    Env, claims, create,
     job::{Ending, Job, Then},
     lookup, needs,
+    start::Start,
 };
 use crate::model::{
     AdoptDisk, Asset, AssetKind, AssetState, BackendId, Call, Description, Difference, Finding,
-    Object, Operation, Result, Standing, Step, Volume, Work, Write,
+    Object, Operation, Result, Standing, Step, Work, Write,
 };
 
 pub fn start(
@@ -49,11 +48,7 @@ pub fn start(
 }
 
 pub fn call(disk: &Asset, id: BackendId) -> (Step, Call) {
-    let volume = Volume {
-        id,
-        access: disk.spec.access.clone(),
-        context: disk.context.clone(),
-    };
+    let volume = disk.volume(id);
     (Step::Validate, Call::Validate { volume })
 }
 

@@ -1,11 +1,10 @@
 //! Creating disks and snapshots.
 
 use super::{
-    Env,
-    accept::{Start, bind},
-    claims,
+    Env, claims,
     job::{Ending, Job, Then},
     leftover, lookup, needs, sources,
+    start::{Start, bind},
 };
 use crate::model::{
     Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Choice, CreateDisk,

@@ -1,11 +1,10 @@
 //! Destroying disks and snapshots.
 
 use super::{
-    Env,
-    accept::Start,
-    claims, create,
+    Env, claims, create,
     job::{Ending, Job, Then},
     leftover, lookup, sources,
+    start::Start,
 };
 use crate::model::{
     Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Finding, Intent, Object,

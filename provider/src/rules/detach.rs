@@ -7,10 +7,11 @@
 
 use super::{
     Env,
-    accept::Start,
     drive::Setback,
     job::{Ending, Job, Then},
-    lookup, roster, unmount,
+    lookup, roster,
+    start::Start,
+    unmount,
 };
 use crate::model::{
     Asset, Call, Eviction, Intent, IntentId, Mark, MemberName, MemberState, Publication, Read,

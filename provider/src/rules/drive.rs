@@ -2,9 +2,9 @@
 //! This file is the order of events; each kind of work supplies the decisions.
 
 use super::{
-    Env, adopt, cancel, create, destroy, detach,
+    Env, adopt, cancel, create, destroy, detach, idempotence,
     job::{Ending, Job, Then},
-    leftover, lookup, members, mount, needs, replay, resize, unmount,
+    leftover, lookup, members, modify, mount, needs, resize, unmount,
     verdict::{Class, Verdict},
 };
 use crate::model::{
@@ -143,7 +143,7 @@ fn land(
     if let Some(operation) = job.operation() {
         operation.attempts = operation.attempts_with_call(is_retry);
     }
-    let then = match replay::compare(tx, env, &mut job, step, outcome)? {
+    let then = match idempotence::compare(tx, env, &mut job, step, outcome)? {
         Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,
         Err(failure) => failed(tx, env, &mut job, step, &failure)?,
     };
@@ -171,7 +171,7 @@ fn succeeded(
             leftover::learned(tx, env, job, made.id)
         }
         (Step::Create(_), Reply::Exists(made)) => create::made(tx, env, job, sent_at, made),
-        _ if job.intent.progress.answer.is_some() => replay::again(tx, job, step),
+        _ if job.intent.progress.answer.is_some() => idempotence::again(tx, job, step),
         (Step::Validate, Reply::Exists(found)) => adopt::confirmed(tx, env, job, found),
         (Step::Delete(_), _) if job.intent.leftover().is_some() => leftover::deleted(tx, env, job),
         (Step::Delete(_), _) => destroy::deleted(tx, env, job),
@@ -189,7 +189,7 @@ fn succeeded(
                 node_expansion_required,
             },
         ) => resize::expanded(tx, env, job, step, size, node_expansion_required),
-        (Step::Modify, _) => resize::modified(tx, env, job),
+        (Step::Modify, _) => modify::modified(tx, env, job),
         (Step::Create(_) | Step::Validate | Step::Expand | Step::NodeExpand, _) => failed(
             tx,
             env,

@@ -3,9 +3,9 @@
 
 use super::{
     Env,
-    accept::Start,
     job::{self, Ending},
     lookup, members,
+    start::Start,
 };
 use crate::model::{
     Caller, Framework, FrameworkName, Leader, Operation, OperationId, OperationKey, OperationState,

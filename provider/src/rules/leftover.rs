@@ -3,7 +3,6 @@
 
 use super::{
     Env,
-    accept::Start,
     claims::{self, Doom},
     create, destroy,
     drive::Setback,
@@ -12,9 +11,8 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, Operation,
-    OperationKey, Progress, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Time,
-    Work, Write, refuse,
+    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, OperationKey,
+    Progress, Record, Result, Schedule, Stall, Standing, Step, Time, Work, Write,
 };
 
 /// Turns a create into a leftover and ends its operation, in one transaction.
@@ -46,11 +44,12 @@ pub fn open(
         operation.leftover = Some(id);
     }
     let noun = asset.at.kind.backend_noun();
-    let ending = ending.and(if parked {
-        format!("a {noun} named {name} may exist, and clean-up goes on as leftover {id}, which is parked for an operator")
-    } else {
-        format!("a {noun} named {name} may exist, and clean-up goes on as leftover {id}")
-    });
+    let mut more =
+        format!("a {noun} named {name} may exist, and clean-up goes on as leftover {id}");
+    if parked {
+        more += ", which is parked for an operator";
+    }
+    let ending = ending.and(more);
     job.end(tx, env, ending)?;
 
     let Some(object) = asset.object() else {
@@ -60,13 +59,13 @@ pub fn open(
     learned(tx, env, job, object.id)
 }
 
-fn of(intent: &Intent) -> Result<&Leftover> {
+pub fn of(intent: &Intent) -> Result<&Leftover> {
     intent
         .leftover()
         .ok_or_else(|| lookup::lacks(intent, "leftover"))
 }
 
-fn object(intent: &Intent, id: BackendId) -> Result<Object> {
+pub fn object(intent: &Intent, id: BackendId) -> Result<Object> {
     Ok(Object {
         site: intent.site.clone(),
         kind: of(intent)?.order.kind(),
@@ -135,7 +134,7 @@ pub fn twin(tx: &mut impl Write, env: &Env<'_>, of: &Intent, id: BackendId) -> R
     }
 }
 
-fn found(env: &Env<'_>, job: &mut Job, id: BackendId) {
+pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId) {
     if let Some(operation) = job.operation() {
         operation.backend_id = Some(id.clone());
     }
@@ -207,7 +206,7 @@ pub fn after_delete(
     Ok(Then::Continue)
 }
 
-/// After a restart, keeps a clock that was set from stalling a leftover or cutting its window short.
+/// Keeps a clock that was set while we were down from stalling a leftover or hurrying it.
 pub fn redate(env: &Env<'_>, job: &mut Job) {
     let window = env.policy(&job.intent.site).settle_window;
     let Work::Settle(leftover) = &mut job.intent.work else {
@@ -271,7 +270,7 @@ pub fn set_back(
     Ok(then)
 }
 
-/// A disk destroyed while it was being created keeps its record for as long as the destroy is pending.
+/// A disk destroyed while it was being created keeps its record while the destroy is pending.
 fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
     match job
         .intent
@@ -286,112 +285,10 @@ fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
     }
 }
 
-fn close(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &str) -> Result<Then> {
+pub fn close(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &str) -> Result<Then> {
     let origin = of(&job.intent)?.origin.clone();
     job::annotate(tx, env, &origin, false, format!("leftover closed: {why}"))?;
     forget_asset(tx, job)?;
     job.end(tx, env, Ending::finished(why))?;
     Ok(Then::Close)
-}
-
-/// The leftover that a repair names.
-fn subject(tx: &impl Read, operation: &mut Operation, id: IntentId) -> Result<Job> {
-    let Some(intent) = tx
-        .get::<Intent>(&id.to_string())?
-        .filter(|intent| intent.leftover().is_some())
-    else {
-        refuse!(
-            Reason::NotFound,
-            "there is no leftover {id}; it may have settled, and `diskward leftover list` shows the rest"
-        );
-    };
-    let leftover = of(&intent)?;
-    operation.site = Some(intent.site.clone());
-    operation.asset = intent.asset.clone();
-    operation.leftover = Some(id);
-    operation.csi_name = Some(leftover.order.csi_name.clone());
-    operation.backend_id = leftover.found.as_ref().map(|found| found.id.clone());
-    Job::load(tx, intent)
-}
-
-pub fn retry(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    id: IntentId,
-) -> Result<Start> {
-    let mut job = subject(tx, operation, id)?;
-    redate(env, &mut job);
-    let since = of(&job.intent)?.since;
-    if since > env.now {
-        refuse!(
-            Reason::WrongState,
-            "leftover {id} waits until {since} for a stalled create to land, and an earlier check could miss it"
-        );
-    }
-    job.intent.progress.schedule = Schedule::Now;
-    job.hand_back(tx, Then::Continue)?;
-    Ok(Start::Done(Ending::finished(
-        "the leftover will be tried again now",
-    )))
-}
-
-/// An operator has found what the create made.
-pub fn settle(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    id: IntentId,
-    made: &BackendId,
-) -> Result<Start> {
-    let mut job = subject(tx, operation, id)?;
-    job.check_idle(tx)?;
-    let object = object(&job.intent, made.clone())?;
-    match &of(&job.intent)?.found {
-        Some(known) if known.id != *made => {
-            refuse!(
-                Reason::VolumeMismatch,
-                "the plugin says that leftover {id} made {}, not {made}",
-                known.id
-            )
-        }
-        Some(_) => job.intent.progress.schedule = Schedule::Now,
-        None => match claims::doom(tx, &object, id)? {
-            Doom::Granted => found(env, &mut job, made.clone()),
-            Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
-            Doom::Never(why) => refuse!(
-                Reason::VolumeTaken,
-                "{why}, so it is not deleted as clean-up; `diskward leftover dismiss {id}` closes the leftover"
-            ),
-        },
-    }
-    operation.backend_id = Some(made.clone());
-    if job.operation().is_none() {
-        return Ok(Start::Follow(Box::new(job)));
-    }
-    job.hand_back(tx, Then::Continue)?;
-    Ok(Start::Done(Ending::finished(format!(
-        "{object} is being deleted"
-    ))))
-}
-
-/// An operator accepts a possible leak.
-pub fn dismiss(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    id: IntentId,
-) -> Result<Start> {
-    let mut job = subject(tx, operation, id)?;
-    job.check_idle(tx)?;
-    if let Some(found) = of(&job.intent)?.found.clone() {
-        claims::set(tx, &object(&job.intent, found.id)?, Standing::Released)?;
-    }
-    let why = format!("dismissed by operation {}", operation.key);
-    job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;
-    let then = close(tx, env, &mut job, &why)?;
-    job.hand_back(tx, then)?;
-    Ok(Start::Done(Ending::finished(
-        "whatever the create made is left in the plugin",
-    )))
 }

@@ -77,11 +77,7 @@ pub fn volume_of(intent: &Intent, disk: &Asset) -> Result<Volume> {
         .backend_id
         .clone()
         .ok_or_else(|| lacks(intent, "volume id"))?;
-    Ok(Volume {
-        id,
-        access: disk.spec.access.clone(),
-        context: disk.context.clone(),
-    })
+    Ok(disk.volume(id))
 }
 
 pub fn lacks(intent: &Intent, what: &str) -> Error {

@@ -62,7 +62,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
     })
 }
 
-/// Withdraws every path that this node published before it rebooted, and queues the work to restore them.
+/// Withdraws every path that this node published before it rebooted, and queues its return.
 pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let publications =
         tx.all::<Publication>(Publication::BY_NODE, &format!("{}/", env.me.member))?;

@@ -18,24 +18,28 @@ mod detach;
 mod drive;
 mod fenced;
 pub mod findings;
+mod forecast;
 pub mod frameworks;
+mod idempotence;
 mod import;
 mod job;
 mod labels;
 pub mod leases;
 mod leftover;
+mod leftover_repair;
 mod lookup;
 pub mod members;
+mod modify;
 mod mount;
 mod needs;
 pub mod plugins;
 mod repair;
-mod replay;
 mod resize;
 pub mod retention;
 mod ring;
 pub mod roster;
 mod sources;
+mod start;
 mod unmount;
 mod verdict;
 
@@ -44,11 +48,12 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 pub use self::{
-    accept::{Accepted, accept, describe},
+    accept::{Accepted, accept},
     cancel::{cancel, retry},
     detach::eviction_ahead,
     drive::{Next, Plan, begin, conclude},
     fenced::record_doubt,
+    forecast::describe,
     import::import,
     labels::unlabel,
     lookup::{asset, by_id, lane_head, named, operation, publications, ready},

@@ -2,10 +2,10 @@
 
 use super::{
     Env,
-    accept::Start,
     drive::Setback,
     job::{Ending, Job, Then},
     lookup, resize,
+    start::Start,
     verdict::Verdict,
 };
 use crate::model::{

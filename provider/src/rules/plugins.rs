@@ -1,6 +1,6 @@
 //! Pausing a plugin, and making sure that it is the one our records came from.
 
-use super::{Env, accept::Start, job::Ending, lookup};
+use super::{Env, job::Ending, lookup, start::Start};
 use crate::model::{
     Asset, Driver, Facts, Intent, KEY, Operation, Pause, PluginName, Read, Reason, Result, Signal,
     Site, Text, Time, Write, refuse,
@@ -14,7 +14,7 @@ pub(super) fn pause(
 ) -> Result<Start> {
     let site = &lookup::offer(env, Some(name))?.site;
     operation.site = Some(site.clone());
-    hold(tx, site, "an operator paused it", env.now)?;
+    put_pause(tx, site, "an operator paused it", env.now)?;
     Ok(Start::Done(Ending::FINISHED))
 }
 
@@ -31,7 +31,7 @@ pub(super) fn resume(
     Ok(Start::Done(Ending::FINISHED))
 }
 
-fn hold(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result<()> {
+fn put_pause(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result<()> {
     tx.signal(Signal::Plugin(site.plugin.clone()));
     tx.put(&Pause {
         site: site.clone(),
@@ -50,7 +50,7 @@ pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> 
     let mut sites = configured
         .iter()
         .chain(seen.iter().map(|driver| &driver.site));
-    sites.try_for_each(|site| hold(tx, site, &why, now))
+    sites.try_for_each(|site| put_pause(tx, site, &why, now))
 }
 
 /// Records what a plugin says of itself, if it passes [`check_driver`].

@@ -1,11 +1,10 @@
 //! An operator's repairs to disks and to volumes that no disk holds.
 
 use super::{
-    Env,
-    accept::Start,
-    claims,
+    Env, claims,
     job::{self, Ending, Job, Then},
     lookup,
+    start::Start,
 };
 use crate::model::{
     Asset, AssetState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason,
@@ -107,15 +106,7 @@ pub fn delete_untracked(
         difference,
         Some(Difference::Untracked { .. } | Difference::Undeleted)
     ) {
-        tx.each(Intent::BY_UNSETTLED, &Object::prefix(&object.site, object.kind), |intent: Intent| {
-            match (&intent.work, &intent.operation) {
-                (Work::Create(_), Some(key)) => refuse!(
-                    Reason::InUse,
-                    "{object} may be what operation {key} is creating; let that settle, and run `diskward reconcile` again"
-                ),
-                _ => Ok(()),
-            }
-        })?;
+        check_no_create_is_pending(tx, &object)?;
     }
     let job = Job::new(
         env,
@@ -128,6 +119,19 @@ pub fn delete_untracked(
     );
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     Ok(job.into())
+}
+
+fn check_no_create_is_pending(tx: &impl Read, object: &Object) -> Result<()> {
+    let prefix = Object::prefix(&object.site, object.kind);
+    tx.each(Intent::BY_UNSETTLED, &prefix, |intent: Intent| {
+        let (Work::Create(_), Some(key)) = (&intent.work, &intent.operation) else {
+            return Ok(());
+        };
+        refuse!(
+            Reason::InUse,
+            "{object} may be what operation {key} is creating; let that settle, and run `diskward reconcile` again"
+        )
+    })
 }
 
 pub fn ignore_untracked(

@@ -1,14 +1,14 @@
-//! Expanding and modifying disks.
+//! Expanding disks.
 
 use super::{
     Env,
-    accept::Start,
     job::{Ending, Job, Then},
-    lookup, mount, needs, sources,
+    lookup, mount, sources,
+    start::Start,
 };
 use crate::model::{
-    Asset, Call, Capability, Facts, Finding, HolderName, Intent, Map, Mark, Publication, Read,
-    Reason, Result, Side, Size, Slot, Step, Volume, Work, Write, refuse,
+    Asset, Call, Capability, Facts, Finding, HolderName, Intent, Mark, Publication, Read, Reason,
+    Result, Side, Size, Slot, Step, Volume, Work, Write, refuse,
 };
 
 pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result<Start> {
@@ -43,26 +43,6 @@ pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result
         job.intent.node = Some(publication.node);
     }
     Ok(job.into())
-}
-
-pub fn modify(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> Result<Start> {
-    lookup::ready(disk)?;
-    if parameters.is_empty() {
-        refuse!(
-            Reason::InvalidArgument,
-            "give at least one parameter to change"
-        );
-    }
-    needs::check_map("parameters", parameters)?;
-    Ok(Job::queued(
-        tx,
-        env,
-        disk,
-        Work::Modify {
-            parameters: parameters.clone(),
-        },
-    )?
-    .into())
 }
 
 /// A writable target that is mounted on the intent's node.
@@ -200,15 +180,6 @@ pub fn expanded(
     if disk.node_expansion_due {
         *on = Side::Node;
         return Ok(Then::Continue);
-    }
-    job.finish(tx, env)
-}
-
-pub fn modified(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
-    if let Work::Modify { parameters } = &job.intent.work {
-        let mut disk = lookup::asset_of(tx, &job.intent)?;
-        disk.mutable_parameters.extend(parameters.clone());
-        tx.put(&disk)?;
     }
     job.finish(tx, env)
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::{
     Env,
-    accept::Start,
     job::{Ending, Job, Then},
     lookup,
+    start::Start,
 };
 use crate::model::{
     Asset, Error, Finding, Intent, KEY, Lease, Member, MemberName, MemberState, PluginName,
@@ -21,13 +21,6 @@ pub fn offer(tx: &mut impl Write, env: &Env<'_>, plugins: &BTreeSet<PluginName>)
     }
     me.plugins = plugins.clone();
     put(tx, &me)
-}
-
-/// The newest format that every member but one can read, counting those that may return.
-pub fn common_format(tx: &impl Read, except: &MemberName) -> Result<Option<u32>> {
-    let members = tx.all::<Member>(KEY, "")?.into_iter();
-    let others = members.filter(|member| !member.removed && member.name != *except);
-    Ok(others.map(|member| member.format).min())
 }
 
 pub(super) fn named(tx: &impl Read, name: &MemberName) -> Result<Member> {

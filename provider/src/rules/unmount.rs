@@ -2,10 +2,10 @@
 
 use super::{
     Env,
-    accept::Start,
     drive::Setback,
     job::{Ending, Job, Then},
     lookup, mount,
+    start::Start,
 };
 use crate::model::{
     Asset, BackendId, Call, HolderName, Intent, IntentId, Mark, Mount, OperationState, Publication,

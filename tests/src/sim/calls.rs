@@ -77,7 +77,7 @@ impl World {
         call: Call,
         thawed: bool,
     ) {
-        let (id, method) = (intent.id, flight.step.method());
+        let (id, method) = (intent.id, flight.step.method().name());
         let is_stale = thawed && !self.may_call(node, &intent);
         if let (true, Call::Create(order)) = (is_stale, &call) {
             // No check of a lease can prevent this call, so only its consequences are judged.

@@ -79,7 +79,7 @@ pub fn summary(
         alias: None,
         replays: (operation.replays.iter())
             .map(|replay| proto::Replay {
-                method: replay.step.method().to_owned(),
+                method: replay.step.method().to_string(),
                 problem: text(replay.problem.as_ref()),
             })
             .collect(),

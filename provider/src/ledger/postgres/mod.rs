@@ -16,8 +16,7 @@ use super::{
 };
 use crate::{
     config::Database,
-    model::{Error, Format, MemberName, Read, Reason, Result, Text, Write, refuse},
-    rules::roster,
+    model::{Error, Format, KEY, Member, MemberName, Read, Reason, Result, Text, Write, refuse},
 };
 
 /// What takes a ledger from each format to the next. The first makes format 1.
@@ -81,7 +80,7 @@ impl Postgres {
         link.set_up("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('diskward'))")?;
         link.set_up("CREATE TABLE IF NOT EXISTS turns (); LOCK TABLE turns IN EXCLUSIVE MODE")?;
         let (found, mut tx) = (store.format(&link, migrations)?, Tx::new(&link));
-        let others = (found > 0).then(|| roster::common_format(&tx, me));
+        let others = (found > 0).then(|| common_format(&tx, me));
         let readable = others.transpose()?.flatten().unwrap_or(u32::MAX);
         for (version, migration) in (1..=readable).zip(migrations).skip(found) {
             link.set_up(&migration.replace(" TEXT", " TEXT COLLATE \"C\""))?;
@@ -122,6 +121,13 @@ impl Postgres {
         }
         Ok(())
     }
+}
+
+/// The newest format that every member but one can read, counting those that may return.
+fn common_format(tx: &impl Read, except: &MemberName) -> Result<Option<u32>> {
+    let members = tx.all::<Member>(KEY, "")?.into_iter();
+    let others = members.filter(|member| !member.removed && member.name != *except);
+    Ok(others.map(|member| member.format).min())
 }
 
 impl Store for Postgres {

@@ -236,6 +236,10 @@ fn a_failed_write_leaves_nothing_and_spares_its_neighbours(bed: &Bed) {
 /// Each write counts the rows and adds its own, which only serializability keeps apart.
 fn writers_side_by_side_act_as_if_one_at_a_time(bed: &Bed) {
     let ledgers = [(); 3].map(|()| bed.ledger().0);
+    // SQLite's writer empties the log when it connects, which it cannot do beside another.
+    for ledger in &ledgers {
+        bed.wait(ledger.write(|_| Ok(()))).unwrap();
+    }
     let add = |n: usize| {
         let ledger = ledgers[n % 3].clone();
         let add =

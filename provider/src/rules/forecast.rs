@@ -1,0 +1,53 @@
+//! The words of a dry run.
+
+use crate::model::{Operation, Release, Request};
+
+/// What an accepted operation would do.
+pub fn describe(operation: &Operation) -> String {
+    let (Some(request), Some(site)) = (&operation.request, &operation.site) else {
+        return match &operation.request {
+            Some(Request::RetireFramework { name }) => {
+                format!(
+                    "would retire framework {name} for good, and discard its unacknowledged updates"
+                )
+            }
+            Some(Request::RemoveMember { name }) => {
+                format!("would remove member {name}, and give up on any stale mounts that it has")
+            }
+            _ => format!("would start {}", operation.kind()),
+        };
+    };
+    let asset = operation
+        .asset
+        .as_ref()
+        .map_or_else(String::new, ToString::to_string);
+    let object = match &operation.backend_id {
+        Some(id) => format!("{id} in plugin {site}"),
+        None => format!("whatever its create makes in plugin {site}"),
+    };
+    match request {
+        Request::DestroyDisk { .. } | Request::DestroySnapshot { .. } => {
+            format!("would destroy {asset} and delete {object}")
+        }
+        Request::ForgetDisk { .. } | Request::ForgetSnapshot { .. } => {
+            format!("would forget {asset} and leave {object} untracked")
+        }
+        Request::DeleteUntracked(_) | Request::SettleLeftover { .. } => {
+            format!("would delete {object}, with its data")
+        }
+        Request::DismissLeftover { .. } => {
+            format!("would stop the clean-up for {asset} and leave {object} untracked")
+        }
+        Request::UnpublishDisk {
+            holder,
+            release: Release::Force,
+            ..
+        } => {
+            format!("would release {asset} from {holder} even if it stays mounted or attached")
+        }
+        Request::DetachDisk { member, .. } => format!(
+            "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
+        ),
+        _ => format!("would start {} in plugin {site}", operation.kind()),
+    }
+}

@@ -1,0 +1,114 @@
+//! An operator's repairs to a leftover.
+
+use super::{
+    Env,
+    claims::{self, Doom},
+    job::{Ending, Job, Then},
+    leftover::{close, found, object, of, redate},
+    start::Start,
+};
+use crate::model::{
+    BackendId, Intent, IntentId, Operation, Read, Reason, Result, Schedule, Standing, Write, refuse,
+};
+
+/// The leftover that a repair names.
+fn subject(tx: &impl Read, operation: &mut Operation, id: IntentId) -> Result<Job> {
+    let Some(intent) = tx
+        .get::<Intent>(&id.to_string())?
+        .filter(|intent| intent.leftover().is_some())
+    else {
+        refuse!(
+            Reason::NotFound,
+            "there is no leftover {id}; it may have settled, and `diskward leftover list` shows the rest"
+        );
+    };
+    let leftover = of(&intent)?;
+    operation.site = Some(intent.site.clone());
+    operation.asset = intent.asset.clone();
+    operation.leftover = Some(id);
+    operation.csi_name = Some(leftover.order.csi_name.clone());
+    operation.backend_id = leftover.found.as_ref().map(|found| found.id.clone());
+    Job::load(tx, intent)
+}
+
+pub fn retry(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    redate(env, &mut job);
+    let since = of(&job.intent)?.since;
+    if since > env.now {
+        refuse!(
+            Reason::WrongState,
+            "leftover {id} waits until {since} for a stalled create to land, and an earlier check could miss it"
+        );
+    }
+    job.intent.progress.schedule = Schedule::Now;
+    job.hand_back(tx, Then::Continue)?;
+    Ok(Start::Done(Ending::finished(
+        "the leftover will be tried again now",
+    )))
+}
+
+/// An operator has found what the create made.
+pub fn settle(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+    made: &BackendId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    job.check_idle(tx)?;
+    let object = object(&job.intent, made.clone())?;
+    match &of(&job.intent)?.found {
+        Some(known) if known.id != *made => {
+            refuse!(
+                Reason::VolumeMismatch,
+                "the plugin says that leftover {id} made {}, not {made}",
+                known.id
+            )
+        }
+        Some(_) => job.intent.progress.schedule = Schedule::Now,
+        None => match claims::doom(tx, &object, id)? {
+            Doom::Granted => found(env, &mut job, made.clone()),
+            Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+            Doom::Never(why) => refuse!(
+                Reason::VolumeTaken,
+                "{why}, so it is not deleted as clean-up; `diskward leftover dismiss {id}` closes the leftover"
+            ),
+        },
+    }
+    operation.backend_id = Some(made.clone());
+    if job.operation().is_none() {
+        return Ok(Start::Follow(Box::new(job)));
+    }
+    job.hand_back(tx, Then::Continue)?;
+    Ok(Start::Done(Ending::finished(format!(
+        "{object} is being deleted"
+    ))))
+}
+
+/// An operator accepts a possible leak.
+pub fn dismiss(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    id: IntentId,
+) -> Result<Start> {
+    let mut job = subject(tx, operation, id)?;
+    job.check_idle(tx)?;
+    if let Some(found) = of(&job.intent)?.found.clone() {
+        claims::set(tx, &object(&job.intent, found.id)?, Standing::Released)?;
+    }
+    let why = format!("dismissed by operation {}", operation.key);
+    job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;
+    let then = close(tx, env, &mut job, &why)?;
+    job.hand_back(tx, then)?;
+    Ok(Start::Done(Ending::finished(
+        "whatever the create made is left in the plugin",
+    )))
+}
