@@ -27,6 +27,7 @@ impl Engine {
                     (vec![Signal::Members], Change::Unknown)
                 }
             };
+            let mut ended = Vec::new();
             for signal in signals {
                 match signal {
                     Signal::Intent(id) => self.wake(id),
@@ -44,12 +45,17 @@ impl Engine {
                             .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics
                             .operation(operation.kind(), operation.state.into());
-                        log_end(&operation);
+                        ended.push(operation);
                     }
                     Signal::Framework(name) => self.frameworks.tell(&name, ()),
                     Signal::Plugin(name) => self.spawn(self.clone().wake_all(Some(name))),
                     Signal::Members => self.roster_changed.notify_one(),
                 }
+            }
+            if !ended.is_empty() {
+                // Callers are answered first, since writing the log takes longer than that.
+                tokio::task::yield_now().await;
+                ended.iter().for_each(|operation| log_end(operation));
             }
         }
     }

@@ -8,15 +8,16 @@ use std::{
 };
 
 use tokio::sync::mpsc;
-use tokio_retry::strategy::ExponentialBackoff;
-use tracing::{Instrument, Span, field::display};
+use tracing::field::display;
 use uuid::Uuid;
 
 use super::{Engine, crash, transact::Room};
 use crate::{
+    backoff::doubling,
     ledger::Tx,
     model::{
-        AssetKind, Call, Code, Error, Failure, Flight, Intent, IntentId, Outcome, Result, Text,
+        AssetKind, Call, Code, Error, Failure, Flight, Intent, IntentId, Method, Outcome, Result,
+        Text,
     },
     rules::{self, Env, Next, Plan},
     sync::lock,
@@ -102,8 +103,7 @@ impl Worker {
     async fn follow(&mut self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
         match plan {
             Plan::Call(flight, call) => {
-                let calling = self.call(&intent, flight, &call, room);
-                let outcome = calling.instrument(span(&intent)).await;
+                let outcome = self.call(&intent, flight, &call, room).await;
                 let turn = self.conclude(intent, flight, outcome).await;
                 crash::point(format_args!("committed:{}", flight.step.method()));
                 turn
@@ -165,14 +165,7 @@ impl Worker {
             })
         });
         crash::point(format_args!("after:{method}"));
-        match &outcome {
-            Ok(_) if intent.operation.is_some() => tracing::debug!("{method}: OK"),
-            Ok(_) => tracing::info!("{method}: OK"),
-            Err(failure) => tracing::warn!(
-                attempt = intent.progress.failures.saturating_add(1),
-                "{method}: {failure}"
-            ),
-        }
+        log_call(intent, method, &outcome);
         outcome
     }
 
@@ -242,24 +235,29 @@ pub fn turn(next: Next, room: Option<Room>) -> (Next, Option<Room>) {
 
 /// The waits between attempts on a ledger that is failing.
 pub fn ledger_pauses(longest: Duration) -> impl Iterator<Item = Duration> {
-    let doubling = ExponentialBackoff::from_millis(2)
-        .factor(25)
-        .max_delay(longest);
-    doubling.map(|pause| pause + tokio_retry::strategy::jitter(pause))
+    doubling(Duration::from_millis(50), longest)
+        .map(|pause| pause + tokio_retry::strategy::jitter(pause))
 }
 
-fn span(intent: &Intent) -> Span {
+fn log_call(intent: &Intent, method: Method, outcome: &Outcome) {
     let name_of = |kind| intent.asset.as_ref()?.name_if(kind).map(display);
-    let operation = intent
-        .operation
-        .as_ref()
-        .or(intent.leftover().map(|leftover| &leftover.origin));
-    tracing::warn_span!(
-        "work",
-        operation = operation.map(|key| display(&key.id)),
-        disk = name_of(AssetKind::Disk),
-        snapshot = name_of(AssetKind::Snapshot),
-        plugin = %intent.site.plugin,
-        leftover = intent.leftover().map(|_| display(intent.id)),
-    )
+    let origin = intent.leftover().map(|leftover| &leftover.origin);
+    macro_rules! log {
+        ($level:ident, $($rest:tt)*) => {
+            tracing::$level!(
+                operation = intent.operation.as_ref().or(origin).map(|key| display(&key.id)),
+                disk = name_of(AssetKind::Disk),
+                snapshot = name_of(AssetKind::Snapshot),
+                plugin = %intent.site.plugin,
+                leftover = origin.map(|_| display(intent.id)),
+                $($rest)*
+            )
+        };
+    }
+    let attempt = intent.progress.failures.saturating_add(1);
+    match outcome {
+        Ok(_) if intent.operation.is_some() => log!(debug, "{method}: OK"),
+        Ok(_) => log!(info, "{method}: OK"),
+        Err(failure) => log!(warn, attempt, "{method}: {failure}"),
+    }
 }

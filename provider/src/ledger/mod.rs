@@ -1,7 +1,9 @@
 //! Durable records. The rules see only [`Read`](crate::model::Read) and
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
+mod cache;
 pub mod postgres;
+mod sql;
 pub mod sqlite;
 mod store;
 mod tx;

@@ -58,14 +58,12 @@ impl Sqlite {
             why,
         };
         if !path.exists() {
-            let create = |link: &Link| {
-                link.batch(&format!("BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT"))
-            };
             let fill = |draft: &Path| {
-                Ok(create(&Link::open(
-                    draft,
-                    OpenFlags::SQLITE_OPEN_READ_WRITE,
-                )?)?)
+                let link = Link::open(draft, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+                Ok(link.batch(&format!(
+                    "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID}; \
+                     PRAGMA user_version = {FORMAT}; COMMIT"
+                ))?)
             };
             publish(&path, fill).map_err(|error| unusable(error.to_string()))?;
         }
@@ -83,7 +81,8 @@ impl Sqlite {
             let why = error.to_string();
             return Err(OpenError::Unusable { path, why });
         }
-        let header = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version";
+        let header = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema) \
+                      FROM pragma_application_id, pragma_user_version";
         let read = rusqlite::Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)
             .and_then(|db| {
                 db.query_row(header, [], |row| {
@@ -194,7 +193,7 @@ impl Store for Sqlite {
             Access::Read => Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?,
             Access::Write | Access::Lease => {
                 let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-                link.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192")?;
+                link.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
                 link.empty_log()?;
                 link
             }
@@ -267,6 +266,11 @@ impl Connection for Link {
     fn begin(&self) -> Result<(), Fault> {
         let writes = !self.0.is_readonly(rusqlite::MAIN_DB)?;
         self.execute(if writes { "BEGIN IMMEDIATE" } else { "BEGIN" }, &[])
+    }
+
+    fn version(&self) -> Result<Option<i64>, Fault> {
+        let mut statement = self.0.prepare_cached("PRAGMA data_version")?;
+        Ok(statement.query_row([], |row| row.get(0))?)
     }
 
     fn commit(&self, _: &[Signal]) -> Result<(), Fault> {

@@ -43,6 +43,11 @@ pub trait Connection: Send {
         self.begin()
     }
 
+    /// A number that stays the same until another connection commits, if the store has one.
+    fn version(&self) -> Result<Option<i64>, Fault> {
+        Ok(None)
+    }
+
     /// The time by the store's own clock.
     fn clock(&self) -> Result<Time, Fault>;
 

@@ -1,13 +1,19 @@
 //! Records as SQL rows.
 
-use std::{cell::RefCell, fmt::Write as _};
+use std::cell::RefCell;
 
-use super::store::{Connection, Fault};
-use crate::model::{Error, KEY, Range, Read, Record, Result, Signal, Text, Time, Write};
+use super::{
+    cache::{Cache, Row},
+    sql::{self, Verb},
+    store::{Connection, Fault},
+};
+use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 
 /// An open transaction.
 pub struct Tx<'a> {
     connection: &'a dyn Connection,
+    /// Only a writer has one.
+    pub(super) cache: Option<RefCell<Cache>>,
     pub(super) signals: Vec<Signal>,
     pub(super) writes: usize,
     /// Kept here, so that a rule that drops an error cannot commit half a change.
@@ -18,6 +24,7 @@ impl<'a> Tx<'a> {
     pub(super) fn new(connection: &'a dyn Connection) -> Self {
         Self {
             connection,
+            cache: None,
             signals: Vec::new(),
             writes: 0,
             fault: RefCell::new(None),
@@ -32,46 +39,55 @@ impl<'a> Tx<'a> {
     /// How many records a table holds. This reads the whole of its index.
     pub fn count<R: Record>(&self) -> Result<u64> {
         let mut count = 0;
-        let sql = format!("SELECT '', CAST(count(*) AS TEXT) FROM {}", R::TABLE);
-        self.check(
-            self.connection
-                .query(&sql, &[], &mut |_, text| count = text.parse().unwrap_or(0)),
-        )?;
+        self.query::<R>(Verb::Count, &[], &mut |_, text| {
+            count = text.parse().unwrap_or(0)
+        })?;
         Ok(count)
     }
 
     /// As [`Read::scan`], except that a damaged record does not hide its neighbours.
     pub fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
-        let (table, Range { index, limit, .. }) = (R::TABLE, range);
-        let sql = format!(
-            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 ORDER BY {index} LIMIT {limit}"
-        );
         let (start, end) = range.bounds();
-        self.select(&sql, &[&start, &end])
-    }
-
-    fn select<R: Record>(
-        &self,
-        sql: &str,
-        parameters: &[&str],
-    ) -> Result<Vec<(String, Result<R>)>> {
+        let Range { index, limit, .. } = range;
         let mut rows = Vec::new();
-        let mut decode = |at: &str, body: &str| {
-            let record = serde_json::from_str(body).map_err(|error| damaged::<R>(at, &error));
-            rows.push((at.to_owned(), record));
-        };
-        self.check(self.connection.query(sql, parameters, &mut decode))?;
+        self.query::<R>(
+            Verb::Scan { index, limit },
+            &[&start, &end],
+            &mut |at, body| {
+                rows.push((at.to_owned(), decode(at, body)));
+            },
+        )?;
         Ok(rows)
     }
 
-    fn execute(&mut self, sql: &str, parameters: &[Option<&str>]) -> Result<()> {
+    fn query<R: Record>(
+        &self,
+        verb: Verb,
+        parameters: &[&str],
+        visit: &mut dyn FnMut(&str, &str),
+    ) -> Result<()> {
+        self.check(
+            self.connection
+                .query(&sql::text::<R>(verb), parameters, visit),
+        )
+    }
+
+    fn execute<R: Record>(&mut self, verb: Verb, parameters: &[Option<&str>]) -> Result<()> {
         self.writes += 1;
-        self.check(self.connection.execute(sql, parameters))
+        self.check(self.connection.execute(&sql::text::<R>(verb), parameters))
+    }
+
+    fn cached<T>(&self, visit: impl FnOnce(&mut Cache) -> T) -> Option<T> {
+        Some(visit(&mut self.cache.as_ref()?.borrow_mut()))
     }
 
     fn check<T>(&self, result: Result<T, Fault>) -> Result<T> {
         result.map_err(|fault| self.fault.borrow_mut().get_or_insert(fault).clone().into())
     }
+}
+
+fn decode<R: Record>(key: &str, body: &str) -> Result<R> {
+    serde_json::from_str(body).map_err(|error| damaged::<R>(key, &error))
 }
 
 fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
@@ -83,9 +99,23 @@ fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
 
 impl Read for Tx<'_> {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
-        let sql = format!("SELECT {KEY}, body FROM {} WHERE {KEY} = $1", R::TABLE);
-        let row = self.select(&sql, &[key])?.pop();
-        row.map(|(_, record)| record).transpose()
+        let known = self.cached(|cache| Some(cache.get::<R>(key)?.map(|row| row.record.clone())));
+        if let Some(known) = known.flatten() {
+            return Ok(known);
+        }
+        let (mut found, mut bytes) = (None, 0);
+        self.query::<R>(Verb::Get, &[key], &mut |_, body| {
+            (found, bytes) = (Some(decode::<R>(key, body)), body.len());
+        })?;
+        let found = found.transpose()?;
+        self.cached(|cache| {
+            let row = found.clone().map(|record| Row {
+                record,
+                indexes: None,
+            });
+            cache.set(key.to_owned(), row, bytes);
+        });
+        Ok(found)
     }
 
     fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>> {
@@ -98,32 +128,33 @@ impl Write for Tx<'_> {
     fn put<R: Record>(&mut self, record: &R) -> Result<()> {
         let (key, indexes) = (record.key(), record.indexes());
         let body = serde_json::to_string(record).map_err(|error| damaged::<R>(&key, &error))?;
-        let mut parameters = vec![Some(key.as_str()), Some(body.as_str())];
-        parameters.extend(indexes.iter().map(Option::as_deref));
-        self.execute(&upsert::<R>(), &parameters)
+        let is_indexed = self.cached(|cache| {
+            let stored = cache.get::<R>(&key).flatten();
+            stored.is_some_and(|row| row.indexes.as_ref() == Some(&indexes))
+        });
+        if is_indexed == Some(true) {
+            self.execute::<R>(Verb::Rewrite, &[Some(&body), Some(&key)])?;
+        } else {
+            let indexes = indexes.iter().map(Option::as_deref);
+            let parameters: Vec<_> = [Some(&*key), Some(&*body)]
+                .into_iter()
+                .chain(indexes)
+                .collect();
+            self.execute::<R>(Verb::Put, &parameters)?;
+        }
+        self.cached(|cache| {
+            let (record, indexes) = (record.clone(), Some(indexes));
+            cache.set(key, Some(Row { record, indexes }), body.len());
+        });
+        Ok(())
     }
 
     fn delete<R: Record>(&mut self, key: &str) -> Result<()> {
-        self.execute(
-            &format!("DELETE FROM {} WHERE {KEY} = $1", R::TABLE),
-            &[Some(key)],
-        )
+        self.cached(|cache| cache.forget::<R>(key));
+        self.execute::<R>(Verb::Delete, &[Some(key)])
     }
 
     fn signal(&mut self, signal: Signal) {
         self.signals.push(signal);
     }
-}
-
-fn upsert<R: Record>() -> String {
-    let (mut columns, mut values, mut updates) = (String::new(), String::new(), String::new());
-    for (index, number) in R::INDEXES.iter().zip(3..) {
-        let _ = write!(columns, ", {index}");
-        let _ = write!(values, ", ${number}");
-        let _ = write!(updates, ", {index} = excluded.{index}");
-    }
-    format!(
-        "INSERT INTO {} ({KEY}, body{columns}) VALUES ($1, $2{values}) ON CONFLICT ({KEY}) DO UPDATE SET body = excluded.body{updates}",
-        R::TABLE
-    )
 }

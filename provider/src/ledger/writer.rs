@@ -1,6 +1,7 @@
 //! Group commit: writes that queue during one sync share the next, and nothing waits on a timer.
 
 use std::{
+    cell::RefCell,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Instant,
@@ -9,7 +10,9 @@ use std::{
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    News, Tx, stopped,
+    News, Tx,
+    cache::Cache,
+    stopped,
     store::{Access, Connection, Fault, Store},
 };
 use crate::{
@@ -91,6 +94,7 @@ impl Handle {
             store,
             access,
             connection: None,
+            cache: None,
             signals,
             metrics,
             fault: report,
@@ -137,6 +141,8 @@ impl Handle {
 struct Writer {
     store: Arc<dyn Store>,
     connection: Option<Box<dyn Connection>>,
+    /// Left by the last transaction if it committed, with the version that it is true of.
+    cache: Option<(i64, Cache)>,
     access: Access,
     signals: mpsc::UnboundedSender<News>,
     metrics: Arc<Metrics>,
@@ -212,17 +218,19 @@ impl Writer {
     }
 
     fn transact(
-        &self,
+        &mut self,
         connection: &dyn Connection,
         jobs: &mut [Box<dyn Job>],
         again: bool,
     ) -> Result<Pass, Fault> {
-        let started = Instant::now();
+        let (started, kept) = (Instant::now(), self.cache.take());
         match again {
             true => connection.begin_again()?,
             false => connection.begin()?,
         }
-        let mut tx = Tx::new(connection);
+        let (mut tx, version) = (Tx::new(connection), connection.version()?);
+        let kept = kept.filter(|(at, _)| Some(*at) == version);
+        tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
         for (index, job) in jobs.iter_mut().enumerate() {
             let (writes, signals) = (tx.writes, tx.signals.len());
             let fate = job.run(&mut tx);
@@ -239,6 +247,7 @@ impl Writer {
             }
         }
         connection.commit(&tx.signals)?;
+        self.cache = version.zip(tx.cache.take().map(RefCell::into_inner));
         if tx.writes > 0 && self.access == Access::Write {
             self.metrics.commit(started.elapsed(), jobs.len());
             self.report(None);

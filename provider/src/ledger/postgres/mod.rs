@@ -83,7 +83,8 @@ impl Postgres {
         let others = (found > 0).then(|| common_format(&tx, me));
         let readable = others.transpose()?.flatten().unwrap_or(u32::MAX);
         for (version, migration) in (1..=readable).zip(migrations).skip(found) {
-            link.set_up(&migration.replace(" TEXT", " TEXT COLLATE \"C\""))?;
+            let bytewise = migration.replace(" TEXT", " TEXT COLLATE \"C\"");
+            link.set_up(&bytewise.replace(" WITHOUT ROWID", ""))?;
             tx.put(&Format { version })?;
         }
         link.commit(&[])?;

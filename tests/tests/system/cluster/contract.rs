@@ -1,6 +1,7 @@
 //! What the rules assume of a ledger, tried on each store, and what only a shared one must do.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, mpsc},
     time::Duration,
 };
@@ -14,8 +15,8 @@ use diskward::{
     },
     metrics::Metrics,
     model::{
-        Boot, Error, Framework, Incarnation, KEY, Lease, Member, MemberState, Operation,
-        OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
+        BY_SETTLEMENT, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, MemberState,
+        Operation, OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
     },
     rules::{leases, members},
 };
@@ -141,6 +142,7 @@ on_each_store!(
     keys_sort_bytewise_and_ranges_page,
     a_failed_write_leaves_nothing_and_spares_its_neighbours,
     writers_side_by_side_act_as_if_one_at_a_time,
+    a_write_reads_what_was_last_committed,
     a_read_sees_one_moment,
 );
 
@@ -250,6 +252,65 @@ fn writers_side_by_side_act_as_if_one_at_a_time(bed: &Bed) {
     let mut counted = bed.wait(ledgers[0].read(|tx| epochs(tx))).unwrap();
     counted.sort();
     assert_eq!(counted, (0..90).collect::<Vec<_>>());
+}
+
+/// A writer remembers records, and must not be misled by a rollback, another writer,
+/// a record too large to remember, or more of them than it has room for.
+fn a_write_reads_what_was_last_committed(bed: &Bed) {
+    #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Note {
+        key: String,
+        is_indexed: bool,
+        text: String,
+    }
+    impl Record for Note {
+        const TABLE: &'static str = Claim::TABLE;
+        const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+        fn key(&self) -> String {
+            self.key.clone()
+        }
+        fn indexes(&self) -> Vec<Option<String>> {
+            vec![self.is_indexed.then(|| self.key())]
+        }
+    }
+    let ledgers = [(); 2].map(|()| bed.ledger().0);
+    let mut committed = BTreeMap::<String, Note>::new();
+    for round in 0..48 {
+        let (before, is_refused) = (committed.clone(), round % 11 == 5);
+        let write = ledgers[usize::from(round % 16 == 9)].write(move |tx| {
+            let (mut random, mut expected) = (fastrand::Rng::with_seed(round), before.clone());
+            for step in 0..200 {
+                let keys = if random.bool() { 20 } else { 3000 };
+                let key = random.u32(..keys).to_string();
+                assert_eq!(tx.get::<Note>(&key)?.as_ref(), expected.get(&key));
+                if random.u8(..4) == 0 {
+                    tx.delete::<Note>(&key)?;
+                    expected.remove(&key);
+                    continue;
+                }
+                let length = if random.u8(..20) == 0 { 2000 } else { 1 };
+                let note = Note {
+                    key,
+                    is_indexed: random.u8(..4) == 0,
+                    text: format!("{round}/{step}").repeat(length),
+                };
+                tx.put(&note)?;
+                expected.insert(note.key(), note);
+            }
+            match is_refused {
+                true => Err(Reason::Held.because("no").into()),
+                false => Ok(expected),
+            }
+        });
+        match bed.wait(write) {
+            Ok(written) => committed = written,
+            Err(error) => assert!(matches!(error, Error::Refused(_)), "{error}"),
+        }
+    }
+    let stored = |index| bed.wait(ledgers[0].read(move |tx| tx.all::<Note>(index, "")));
+    assert!(stored(KEY).unwrap().iter().eq(committed.values()));
+    let indexed = committed.values().filter(|note| note.is_indexed);
+    assert!(stored(BY_SETTLEMENT).unwrap().iter().eq(indexed));
 }
 
 fn a_read_sees_one_moment(bed: &Bed) {
