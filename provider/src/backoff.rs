@@ -1,4 +1,4 @@
-//! Pauses between attempts to reach something. An operation's own are stored, and so are a rule.
+//! Pauses that grow between attempts.
 
 use std::time::Duration;
 

@@ -4,10 +4,10 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until};
-use tokio_retry::strategy::ExponentialBackoff;
 
 use super::{Engine, OperationView, crash, watchers::Watch};
 use crate::{
+    backoff::{Doubling, doubling},
     model::{
         FrameworkName, Leader, OperationId, OperationKey, Range, Read, Result, Update, UpdateId,
     },
@@ -31,7 +31,7 @@ pub struct Subscription {
     /// The queue position of the newest update sent on this stream.
     sent: Option<String>,
     resend: Option<Resend>,
-    pauses: ExponentialBackoff,
+    pauses: Doubling,
 }
 
 /// A pass over what was sent and is still unacknowledged.
@@ -42,10 +42,8 @@ struct Resend {
     reached: Option<String>,
 }
 
-fn resend_pauses() -> ExponentialBackoff {
-    ExponentialBackoff::from_millis(2)
-        .factor(1000)
-        .max_delay(Duration::from_mins(1))
+fn resend_pauses() -> Doubling {
+    doubling(Duration::from_secs(2), Duration::from_mins(1))
 }
 
 impl Engine {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio_retry::strategy::ExponentialBackoff;
+use crate::backoff::doubling;
 
 /// The wait after `failures` attempts in a row. It depends only on that stored
 /// count, so the schedule survives a restart.
@@ -10,16 +10,9 @@ use tokio_retry::strategy::ExponentialBackoff;
 /// Only the upper half is jittered: a replay right after a timeout would overlap
 /// the call that timed out.
 pub fn delay(initial: Duration, cap: Duration, failures: u32, jitter: f64) -> Duration {
-    let initial_ms = u64::try_from(initial.as_millis())
-        .unwrap_or(u64::MAX)
-        .max(1);
-    // The strategy starts at twice its factor, hence the doubled cap and the division.
-    let doubled = ExponentialBackoff::from_millis(2)
-        .factor(initial_ms)
-        .max_delay(cap.saturating_mul(2))
-        .nth(failures.saturating_sub(1).min(64) as usize)
-        .unwrap_or(cap);
-    (doubled / 4).mul_f64(1.0 + jitter.clamp(0.0, 1.0))
+    let doublings = failures.saturating_sub(1).min(64) as usize;
+    let longest = doubling(initial, cap).nth(doublings).unwrap_or(cap);
+    (longest / 2).mul_f64(1.0 + jitter.clamp(0.0, 1.0))
 }
 
 #[cfg(test)]
