@@ -379,7 +379,7 @@ fn describe(disk: &Disk) -> String {
     let holds = disk.holds.iter().map(|hold| {
         [
             hold.holder.clone(),
-            hold.node.clone(),
+            hold.member.clone(),
             phrase(
                 [hold.state.clone(), flag(hold.read_only, "read-only")],
                 ", ",
@@ -390,7 +390,7 @@ fn describe(disk: &Disk) -> String {
     });
     format!(
         "{fields}\n\n{}",
-        output::table(["HOLDER", "NODE", "STATE", "AGE", "PATH"], holds)
+        output::table(["HOLDER", "MEMBER", "STATE", "AGE", "PATH"], holds)
     )
 }
 

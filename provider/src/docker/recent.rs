@@ -42,7 +42,7 @@ impl Recents {
             let disk = publication.disk.id;
             for intent in engine.lane_of(disk).await? {
                 if let (Work::Mount(mount), Some(key)) = (intent.work, intent.operation)
-                    && intent.node.as_ref() == Some(&publication.node)
+                    && intent.pinned_to.as_ref() == Some(&publication.member)
                     && holder::of_engines(&publication).any(|holder| *holder == mount.holder)
                 {
                     let turn = recents.of(disk);

@@ -48,7 +48,7 @@ impl Call<'_> {
 
     pub(super) fn here<'a>(&self, view: &'a DiskView) -> Option<&'a Publication> {
         let me = self.engine.member();
-        view.publications.iter().find(|it| it.node == me)
+        view.publications.iter().find(|it| it.member == me)
     }
 
     /// Whether a name means the same volume on every host, whichever plugin is chosen.

@@ -28,7 +28,7 @@ impl Engine {
         let here = view
             .publications
             .iter()
-            .find(|publication| publication.node == setup.joined.me.member)?;
+            .find(|publication| publication.member == setup.joined.me.member)?;
         let (slot, _) = here
             .targets
             .iter()

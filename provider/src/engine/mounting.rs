@@ -20,7 +20,7 @@ impl Engine {
 
     pub async fn publications_here(&self) -> Result<Vec<Publication>> {
         let prefix = format!("{}/", self.member());
-        self.read(move |tx| tx.all(Publication::BY_NODE, &prefix))
+        self.read(move |tx| tx.all(Publication::BY_MEMBER, &prefix))
             .await
     }
 

@@ -71,7 +71,7 @@ impl Engine {
         self.read(move |tx| {
             let mut work = BTreeMap::<MemberName, Burden>::new();
             tx.each(KEY, "", |intent: Intent| {
-                if let Some(member) = intent.node.or(intent.owner.map(|owner| owner.member)) {
+                if let Some(member) = intent.pinned_to.or(intent.owner.map(|owner| owner.member)) {
                     let work = work.entry(member).or_default();
                     work.intents += 1;
                     work.evictions += u64::from(matches!(intent.work, Work::Evict(_)));

@@ -132,8 +132,8 @@ impl Setup {
     /// Whether this member has the intent, or should have.
     pub fn concerns_me(&self, intent: &Intent) -> bool {
         let me = &self.joined.me;
-        match &intent.node {
-            Some(node) => *node == me.member,
+        match &intent.pinned_to {
+            Some(member) => *member == me.member,
             None => {
                 intent.owner.as_ref() == Some(me)
                     || self.proposes_me(&intent.site.plugin, intent.id)

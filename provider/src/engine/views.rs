@@ -109,15 +109,15 @@ impl Viewer {
         if let (
             Some(Request::PublishDisk(request)),
             Some(disk),
-            Some(node),
+            Some(member),
             OperationState::Finished,
         ) = (
             &operation.request,
             &operation.asset,
-            &operation.node,
+            &operation.member,
             operation.state,
         ) {
-            let publication = tx.get::<Publication>(&Publication::key_of(disk.id, node))?;
+            let publication = tx.get::<Publication>(&Publication::key_of(disk.id, member))?;
             path = publication.and_then(|publication| publication.path_for(&request.holder));
         }
         Ok(OperationView {
@@ -149,11 +149,11 @@ impl Viewer {
             calling: None,
             obstacle: None,
         };
-        if let Some(node) = &intent.node
-            && let Some(member) = tx.get::<Member>(node.as_str())?
+        if let Some(name) = &intent.pinned_to
+            && let Some(member) = tx.get::<Member>(name.as_str())?
             && member.state != MemberState::Active
         {
-            let text = format!("member {node} to return; its state is {}", member.state);
+            let text = format!("member {name} to return; its state is {}", member.state);
             return Ok(on(text, member.seen_at));
         }
         if let Some(flight) = progress.flight {
@@ -196,7 +196,7 @@ impl Viewer {
         let Some(setup) = &self.setup else {
             return Ok(on("the sidecar to start".into(), since));
         };
-        let runner = (intent.node.as_ref())
+        let runner = (intent.pinned_to.as_ref())
             .or(intent.owner.as_ref().map(|owner| &owner.member))
             .or(setup.ring.proposes(&site.plugin, intent.id));
         if let Some(member) = runner

@@ -25,7 +25,7 @@ pub struct Intent {
     pub operation: Option<OperationKey>,
     /// The only member that can do it, if it is not for any member.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub node: Option<MemberName>,
+    pub pinned_to: Option<MemberName>,
     /// The only process that may call the plugin for it.
     pub owner: Option<Incarnation>,
     /// Its asset is a scratch one.
@@ -221,7 +221,7 @@ impl Record for Intent {
                 format!("{prefix}{}/{id}", self.created_at.key())
             }),
             match &self.work {
-                Work::Evict(eviction) => Some(format!("{}/{id}", eviction.publication.node)),
+                Work::Evict(eviction) => Some(format!("{}/{id}", eviction.publication.member)),
                 _ => None,
             },
         ]

@@ -4,6 +4,7 @@ mod asset;
 mod call;
 mod catalog;
 mod claim;
+mod class;
 mod driver;
 mod error;
 mod finding;
@@ -22,9 +23,9 @@ mod text;
 mod time;
 
 pub use self::{
-    asset::*, call::*, catalog::*, claim::*, driver::*, error::*, finding::*, framework::*,
-    intent::*, member::*, mesos::*, method::*, names::*, operation::*, publication::*, records::*,
-    request::*, size::*, text::*, time::*,
+    asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
+    framework::*, intent::*, member::*, mesos::*, method::*, names::*, operation::*,
+    publication::*, records::*, request::*, size::*, text::*, time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

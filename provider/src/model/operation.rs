@@ -76,7 +76,7 @@ pub struct Operation {
     pub site: Option<Site>,
     /// The member that a publish put the disk on.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub node: Option<MemberName>,
+    pub member: Option<MemberName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub asset: Option<AssetRef>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -135,7 +135,7 @@ impl Operation {
             ended_at: None,
             intent: None,
             site: None,
-            node: None,
+            member: None,
             asset: None,
             backend_id: None,
             csi_name: None,

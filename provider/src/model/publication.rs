@@ -27,7 +27,7 @@ pub struct Slot(pub u32);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Publication {
     pub disk: AssetRef,
-    pub node: MemberName,
+    pub member: MemberName,
     /// Fixed at the first publish, so that a change of `mount_root` strands no mount.
     pub dir: PathBuf,
     /// The CSI node id that attach was called with, and that detach must be.
@@ -55,10 +55,10 @@ pub struct Hold {
 }
 
 impl Publication {
-    pub const BY_NODE: &str = "node";
+    pub const BY_MEMBER: &str = "member";
 
-    pub fn key_of(disk: AssetId, node: &MemberName) -> String {
-        format!("{disk}/{node}")
+    pub fn key_of(disk: AssetId, member: &MemberName) -> String {
+        format!("{disk}/{member}")
     }
 
     pub fn staging_path(&self) -> PathBuf {
@@ -119,13 +119,13 @@ impl Publication {
 
 impl Record for Publication {
     const TABLE: &'static str = "publications";
-    const INDEXES: &'static [&'static str] = &[Self::BY_NODE];
+    const INDEXES: &'static [&'static str] = &[Self::BY_MEMBER];
 
     fn key(&self) -> String {
-        Self::key_of(self.disk.id, &self.node)
+        Self::key_of(self.disk.id, &self.member)
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
-        vec![Some(format!("{}/{}", self.node, self.disk.id))]
+        vec![Some(format!("{}/{}", self.member, self.disk.id))]
     }
 }

@@ -15,7 +15,7 @@ use rustix::fs::{major, minor};
 
 use super::blocking;
 use crate::{
-    model::{Code, Failure, Outcome, Reply, Text},
+    model::{Failure, Outcome, Reply, Text},
     mount_table,
 };
 
@@ -37,8 +37,8 @@ pub(super) async fn with_directory<T>(
         .await
         .map_err(Failure::NotSent)?;
     let answer = call.await;
-    if let Err(Failure::Plugin(code, _)) = &answer
-        && is_refusal(*code)
+    if let Err(failure @ Failure::Plugin(..)) = &answer
+        && !failure.class().raises_doubt()
     {
         let remove = move || {
             let mut own = made.iter().rev();
@@ -47,21 +47,6 @@ pub(super) async fn with_directory<T>(
         let _ = blocking("removing a directory", LIMIT, remove).await;
     }
     answer
-}
-
-/// Whether the call certainly did nothing. After any other code, it may still be using the path.
-fn is_refusal(code: Code) -> bool {
-    matches!(
-        code,
-        Code::ResourceExhausted
-            | Code::NotFound
-            | Code::FailedPrecondition
-            | Code::PermissionDenied
-            | Code::Unauthenticated
-            | Code::InvalidArgument
-            | Code::OutOfRange
-            | Code::Unimplemented
-    )
 }
 
 /// Whether a volume shows at any of the paths.
@@ -216,6 +201,7 @@ mod tests {
     use strum::VariantArray;
 
     use super::*;
+    use crate::model::Code;
 
     #[tokio::test]
     async fn a_new_directory_stays_while_its_call_is_in_doubt() {

@@ -143,7 +143,7 @@ fn start(
         }
         Request::PublishDisk(request) => {
             let disk = bind(&*tx, Disk, &request.name)?;
-            operation.node = Some(env.me.member.clone());
+            operation.member = Some(env.me.member.clone());
             mount::start(tx, env, &disk, request)
         }
         Request::UnpublishDisk {

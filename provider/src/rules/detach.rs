@@ -55,7 +55,7 @@ pub fn start(
         }));
         let mut job = Job::new(env, disk.site.clone(), work);
         job.intent.id = IntentId(env.derive_id("eviction"));
-        job.intent.node = Some(member.clone());
+        job.intent.pinned_to = Some(member.clone());
         job.intent.profile = disk.spec.profile.clone();
         job.hand_back(tx, Then::Continue)?;
     }
@@ -77,12 +77,12 @@ pub fn start(
 
 /// Ends the work on the publication, and says whether an attach was left in doubt.
 fn call_off(tx: &mut impl Write, env: &Env<'_>, publication: &mut Publication) -> Result<bool> {
-    let (member, mut was_attaching) = (publication.node.clone(), false);
+    let (member, mut was_attaching) = (publication.member.clone(), false);
     for intent in lookup::lane(tx, publication.disk.id)? {
         let is_about_it = match &intent.work {
             Work::Detach { member: from, .. } => *from == member,
             Work::Mount(_) | Work::Unmount { .. } | Work::Expand { on: Side::Node, .. } => {
-                intent.node.as_ref() == Some(&member)
+                intent.pinned_to.as_ref() == Some(&member)
             }
             _ => false,
         };

@@ -5,11 +5,11 @@ use super::{
     Env, adopt, cancel, create, destroy, detach, idempotence,
     job::{Ending, Job, Then},
     leftover, lookup, members, modify, mount, needs, resize, unmount,
-    verdict::{Class, Verdict},
+    verdict::Verdict,
 };
 use crate::model::{
-    Call, Code, Error, Facts, Failure, Flight, Intent, IntentId, Outcome, Pause, Reply, Result,
-    Schedule, Signal, Step, Text, Time, Work, Write,
+    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, Outcome, Pause, Reply,
+    Result, Schedule, Signal, Step, Text, Time, Work, Write,
 };
 
 /// What the loop does next for an intent. Without one, it rests until a signal.
@@ -92,8 +92,8 @@ pub fn conclude(
 }
 
 fn is_mine(env: &Env<'_>, intent: &Intent) -> bool {
-    match &intent.node {
-        Some(node) => *node == env.me.member,
+    match &intent.pinned_to {
+        Some(member) => *member == env.me.member,
         None => env.host.proposes_me(intent),
     }
 }
@@ -287,8 +287,13 @@ pub fn advance(
     job.intent.owner = owner;
     if job.intent.owner.is_none() {
         if changed {
-            let Intent { id, site, node, .. } = &job.intent;
-            tx.signal(match node {
+            let Intent {
+                id,
+                site,
+                pinned_to,
+                ..
+            } = &job.intent;
+            tx.signal(match pinned_to {
                 Some(_) => Signal::Intent(*id),
                 None => Signal::Offered(site.plugin.clone(), *id),
             });

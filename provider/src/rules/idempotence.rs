@@ -5,9 +5,8 @@ use super::{
     Env,
     job::{Job, Then},
     leftover, mount,
-    verdict::Class,
 };
-use crate::model::{Outcome, Replay, Reply, Result, Step, Text, Write};
+use crate::model::{Class, Outcome, Replay, Reply, Result, Step, Text, Write};
 
 /// Sees every outcome first, and returns the one to act on. While it leaves an
 /// answer in the job's progress, the step is not complete.

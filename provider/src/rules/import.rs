@@ -36,12 +36,12 @@ pub fn import(
     let mut count = copy(from, to, |asset: &mut Asset| place(&mut asset.site))?;
     count += copy(from, to, |operation: &mut Operation| {
         operation.site.iter_mut().for_each(place);
-        operation.node.iter_mut().for_each(rename);
+        operation.member.iter_mut().for_each(rename);
     })?;
     count += copy(from, to, |intent: &mut Intent| {
         place(&mut intent.site);
-        let node = intent.node.as_ref().map(|_| name);
-        intent.node = node.or(intent.site.member.as_ref()).cloned();
+        let pinned = intent.pinned_to.as_ref().map(|_| name);
+        intent.pinned_to = pinned.or(intent.site.member.as_ref()).cloned();
         intent
             .owner
             .iter_mut()
@@ -51,7 +51,7 @@ pub fn import(
         }
     })?;
     count += copy(from, to, |it: &mut Claim| place(&mut it.object.site))?;
-    count += copy(from, to, |it: &mut Publication| rename(&mut it.node))?;
+    count += copy(from, to, |it: &mut Publication| rename(&mut it.member))?;
     count += copy(from, to, |it: &mut MesosRecord| rename(&mut it.member))?;
     count += copy(from, to, |_: &mut Alias| ())?;
     count += copy(from, to, |_: &mut Framework| ())?;

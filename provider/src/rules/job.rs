@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Env, backoff, frameworks, lookup, members, verdict::Class};
+use super::{Env, backoff, frameworks, lookup, members};
 use crate::model::{
-    Asset, Intent, IntentId, Operation, OperationKey, OperationState, Progress, Read, Reason,
-    Record, Result, Schedule, Signal, Site, Text, Work, Write, refuse,
+    Asset, Class, Intent, IntentId, Operation, OperationKey, OperationState, Progress, Read,
+    Reason, Record, Result, Schedule, Signal, Site, Text, Work, Write, refuse,
 };
 
 pub struct Job {
@@ -31,7 +31,7 @@ impl Job {
             position: 0,
             profile: None,
             operation: None,
-            node: site.member.clone(),
+            pinned_to: site.member.clone(),
             site,
             owner: None,
             scratch: false,

@@ -65,7 +65,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
 /// Withdraws every path that this node published before it rebooted, and queues its return.
 pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let publications =
-        tx.all::<Publication>(Publication::BY_NODE, &format!("{}/", env.me.member))?;
+        tx.all::<Publication>(Publication::BY_MEMBER, &format!("{}/", env.me.member))?;
     publications
         .into_iter()
         .try_for_each(|publication| unmount::after_reboot(tx, env, publication))

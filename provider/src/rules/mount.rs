@@ -34,12 +34,12 @@ pub fn start(
     }
     let (mut here, elsewhere): (Vec<_>, Vec<_>) = lookup::publications(tx, at.id)?
         .into_iter()
-        .partition(|p| p.node == *me);
+        .partition(|p| p.member == *me);
     check_other_nodes(disk, read_only, &elsewhere)?;
 
     let mut publication = here.pop().unwrap_or_else(|| Publication {
         disk: at.clone(),
-        node: me.clone(),
+        member: me.clone(),
         dir: request
             .dir
             .clone()
@@ -158,13 +158,13 @@ fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -
             Reason::Held,
             "{} is still being detached from member {}; `diskward op list --state pending` shows how that goes",
             disk.at,
-            other.node
+            other.member
         ),
         Some(other) => refuse!(
             Reason::Held,
             "{} is {mode} and is held on member {} by {}; unpublish it first or, if that member is down, see `diskward disk detach`",
             disk.at,
-            other.node,
+            other.member,
             lookup::listed(other.holds.keys())
         ),
         None => Ok(()),
@@ -173,14 +173,14 @@ fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -
 
 pub fn on_this_node(tx: &impl Read, env: &Env<'_>, disk: &Asset, work: Work) -> Result<Job> {
     let mut job = Job::queued(tx, env, disk, work)?;
-    job.intent.node = Some(env.me.member.clone());
+    job.intent.pinned_to = Some(env.me.member.clone());
     Ok(job)
 }
 
 /// The publication on the intent's node.
 pub fn publication(tx: &impl Read, intent: &Intent) -> Result<Option<Publication>> {
-    match (&intent.asset, &intent.node) {
-        (Some(disk), Some(node)) => tx.get(&Publication::key_of(disk.id, node)),
+    match (&intent.asset, &intent.pinned_to) {
+        (Some(disk), Some(member)) => tx.get(&Publication::key_of(disk.id, member)),
         _ => Ok(None),
     }
 }
@@ -359,7 +359,7 @@ pub fn roll_back(
     let lane = lookup::lane(tx, lookup::asset_of(tx, &job.intent)?.at.id)?;
     let force = lane.iter().any(|other| {
         matches!(other.work, Work::Unmount { force: true, .. })
-            && other.node == job.intent.node
+            && other.pinned_to == job.intent.pinned_to
             && other.position > job.intent.position
     });
     job.intent.work = Work::Unmount { holder, force };

@@ -29,9 +29,9 @@ pub fn check_map(what: &str, map: &Map) -> Result<()> {
 /// Checks against what the plugin says now or, if it is down, what it last said.
 pub fn check_known(tx: &impl Read, env: &Env<'_>, intent: &Intent) -> Result<()> {
     let here = intent
-        .node
+        .pinned_to
         .as_ref()
-        .is_none_or(|node| *node == env.me.member);
+        .is_none_or(|member| *member == env.me.member);
     if let Some(facts) = env.host.facts(&intent.site.plugin).filter(|_| here) {
         return check(tx, intent, &facts.capabilities, facts.node.as_ref());
     }

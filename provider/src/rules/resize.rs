@@ -38,9 +38,9 @@ pub fn expand(tx: &impl Read, env: &Env<'_>, disk: &Asset, size: Size) -> Result
     let publications = lookup::publications(tx, disk.at.id)?;
     if let Some(publication) = publications
         .into_iter()
-        .max_by_key(|p| p.node == env.me.member)
+        .max_by_key(|p| p.member == env.me.member)
     {
-        job.intent.node = Some(publication.node);
+        job.intent.pinned_to = Some(publication.member);
     }
     Ok(job.into())
 }

@@ -58,7 +58,7 @@ pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
         );
     }
     if let Some(Publication { disk, holds, .. }) =
-        tx.first(Publication::BY_NODE, &format!("{name}/"))?
+        tx.first(Publication::BY_MEMBER, &format!("{name}/"))?
     {
         refuse!(
             Reason::Held,
@@ -77,7 +77,7 @@ pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
         _ => Ok(()),
     })?;
     let mut pinned = tx.all::<Intent>(KEY, "")?;
-    pinned.retain(|intent| intent.node.as_ref() == Some(name));
+    pinned.retain(|intent| intent.pinned_to.as_ref() == Some(name));
     for intent in pinned {
         match (&intent.work, &intent.operation) {
             (_, Some(key)) => refuse!(

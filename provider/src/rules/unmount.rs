@@ -25,7 +25,7 @@ pub fn start(
     // Asked on another member, the hold is released where it is, if that is clear.
     let here = holding
         .iter()
-        .position(|publication| publication.node == env.me.member);
+        .position(|publication| publication.member == env.me.member);
     let mut publication = match (here, holding.len()) {
         (Some(here), _) => holding.swap_remove(here),
         (None, 0) => {
@@ -35,7 +35,7 @@ pub fn start(
         }
         (None, 1) => holding.swap_remove(0),
         (None, _) => {
-            let nodes = lookup::listed(holding.iter().map(|publication| &publication.node));
+            let nodes = lookup::listed(holding.iter().map(|publication| &publication.member));
             refuse!(
                 Reason::InvalidArgument,
                 "{holder} holds {at} on members {nodes}; unpublish it on each"
@@ -75,7 +75,7 @@ pub fn start(
             force,
         },
     )?;
-    job.intent.node = Some(publication.node);
+    job.intent.pinned_to = Some(publication.member);
     keep_delete_last(tx, &mut job)?;
     Ok(job.into())
 }
@@ -116,7 +116,7 @@ fn clear_the_way(
     force: bool,
 ) -> Result<()> {
     for intent in lookup::lane(tx, publication.disk.id)? {
-        if intent.node.as_ref() != Some(&publication.node) {
+        if intent.pinned_to.as_ref() != Some(&publication.member) {
             continue;
         }
         let mut job = Job::load(tx, intent)?;
@@ -280,7 +280,7 @@ fn pass_over(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> R
     };
     record(job);
     for intent in lookup::lane(tx, lookup::asset_of(tx, &job.intent)?.at.id)? {
-        if intent.id != job.intent.id && intent.node == job.intent.node {
+        if intent.id != job.intent.id && intent.pinned_to == job.intent.pinned_to {
             let mut waiting = Job::load(tx, intent)?;
             record(&mut waiting);
             waiting.write(tx, Then::Continue)?;

@@ -1,22 +1,7 @@
 //! What a failed call means. The code alone never says: it depends on the call,
 //! on who made the status, and on the attempts before it.
 
-use crate::model::{Code, Failure, Step};
-
-/// What one failed attempt says about itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// It never left.
-    NotSent,
-    /// It may have taken effect, and asking again is the normal cure.
-    Transient,
-    /// It may have taken effect, and the plugin may never say.
-    Unclear,
-    /// This attempt did nothing. A later one might.
-    Refused,
-    /// This attempt did nothing, and the specification forbids a blind retry.
-    Invalid,
-}
+use crate::model::{Class, Code, Failure, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -31,29 +16,12 @@ pub enum Verdict {
 
 impl Class {
     pub fn of(step: Step, failure: &Failure) -> Self {
-        let code = match failure {
-            Failure::NotSent(_) => return Self::NotSent,
-            Failure::Transport(..) => return Self::Transient,
-            Failure::Unusable(_) => return Self::Unclear,
-            Failure::Plugin(code, _) => code,
-        };
-        match code {
-            Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable | Code::Aborted => {
-                Self::Transient
+        match failure {
+            Failure::Plugin(Code::FailedPrecondition, _) if step == Step::NodeExpand => {
+                Self::Invalid
             }
-            Code::Internal | Code::Unknown | Code::DataLoss | Code::AlreadyExists => Self::Unclear,
-            Code::FailedPrecondition if step == Step::NodeExpand => Self::Invalid,
-            Code::ResourceExhausted
-            | Code::NotFound
-            | Code::FailedPrecondition
-            | Code::PermissionDenied
-            | Code::Unauthenticated => Self::Refused,
-            Code::InvalidArgument | Code::OutOfRange | Code::Unimplemented => Self::Invalid,
+            _ => failure.class(),
         }
-    }
-
-    pub fn raises_doubt(self) -> bool {
-        matches!(self, Self::Transient | Self::Unclear)
     }
 
     /// Whether it starts the `give_up_after` window.

@@ -375,7 +375,7 @@ impl World {
             for publication in store.rows::<Publication>().filter(|p| p.disk == asset.at) {
                 // A node that has rebooted hands out nothing until its sidecar has started.
                 let running = (self.machines.iter()).position(|machine| {
-                    machine.name == publication.node && machine.process.is_some()
+                    machine.name == publication.member && machine.process.is_some()
                 });
                 let mut paths = publication
                     .holds

@@ -270,7 +270,8 @@ impl World {
             let (member, number) = (it.name.clone(), it.incarnation);
             !it.draining && !it.plugins.is_empty() && acts(&Incarnation { member, number })
         });
-        let is_ownerless = |it: &&Intent| it.node.is_none() && !it.owner.as_ref().is_some_and(acts);
+        let is_ownerless =
+            |it: &&Intent| it.pinned_to.is_none() && !it.owner.as_ref().is_some_and(acts);
         let since = |it: &Intent| (it.id, *self.ownerless.get(&it.id).unwrap_or(&self.now));
         self.ownerless = self.store.rows().filter(is_ownerless).map(since).collect();
         let is_overdue = |since: Time| self.now > since.max(self.stirred_at) + LEASE * 3;

@@ -64,7 +64,7 @@ impl World {
             let node = self
                 .machines
                 .iter()
-                .position(|m| Some(&m.name) == intent.node.as_ref());
+                .position(|m| Some(&m.name) == intent.pinned_to.as_ref());
             match self.remedy(intent) {
                 Some(request) => requests.push((node.unwrap_or(0), request)),
                 None if self.is_stuck_behind_parked(intent) => {
@@ -133,7 +133,8 @@ impl World {
             }
             Work::Mount(mount) if is_parked => {
                 let publication = self.store.rows().find(|p: &&Publication| {
-                    Some(&p.disk) == intent.asset.as_ref() && Some(&p.node) == intent.node.as_ref()
+                    Some(&p.disk) == intent.asset.as_ref()
+                        && Some(&p.member) == intent.pinned_to.as_ref()
                 })?;
                 let slot = publication.holds.get(&mount.holder)?.slot;
                 Some(Request::PublishDisk(PublishDisk {

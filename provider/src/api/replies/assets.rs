@@ -63,7 +63,7 @@ fn holds(publication: &Publication) -> impl Iterator<Item = proto::Hold> {
         };
         proto::Hold {
             holder: holder.to_string(),
-            node: publication.node.to_string(),
+            member: publication.member.to_string(),
             state: state.to_owned(),
             path: path.map(|path| path.display().to_string()),
             read_only: publication.is_read_only(hold.slot),

@@ -64,7 +64,10 @@ fn an_imported_ledger_goes_on_in_the_cluster_and_the_old_copy_refuses_to_serve()
         [&volume, "node-a"]
     );
     assert_eq!(
-        [disk["holds"][0].text("path"), disk["holds"][0].text("node")],
+        [
+            disk["holds"][0].text("path"),
+            disk["holds"][0].text("member")
+        ],
         [&path, "node-a"]
     );
     assert_eq!(
