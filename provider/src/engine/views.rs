@@ -178,6 +178,13 @@ impl Viewer {
                 ..on(text, intent.created_at)
             });
         }
+        if let Some(until) = intent.held_until() {
+            let text = "an unanswered attempt at its create, which could land after the delete";
+            return Ok(Wait {
+                next_attempt_at: Some(until),
+                ..on(text.into(), since)
+            });
+        }
         if progress.schedule == Schedule::Parked {
             return Ok(on(
                 "an operator to put the cause right and ask for a retry".into(),

@@ -3,13 +3,14 @@
 use super::{
     Env, claims, create,
     job::{Ending, Job, Then},
-    leftover, lookup, sources,
+    leftover, lookup,
+    sources::{self, Prospect},
     start::Start,
 };
 use crate::model::{
-    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Finding, Intent, Object,
-    Operation, OperationState, Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work,
-    Write, refuse,
+    Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Finding, Intent,
+    Operation, OperationState, Precaution, Read, Reason, Record, Result, Schedule, Standing, Step,
+    Work, Write, refuse,
 };
 
 pub fn start(
@@ -65,7 +66,7 @@ pub fn start(
     };
     let deletion = Deletion {
         object: object.clone(),
-        stall: live_stall(tx, &asset)?,
+        precaution: precaution(tx, env, &asset)?,
         was_missing: asset.state == AssetState::Missing,
     };
     let job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
@@ -75,24 +76,28 @@ pub fn start(
     Ok(job.into())
 }
 
-/// A stalled copy cannot land once its source is deleted, and no replay of it could succeed.
-fn live_stall(tx: &impl Read, asset: &Asset) -> Result<Option<Box<Stall>>> {
-    if let Some(source) = asset.stall.as_ref().and_then(|stall| stall.order.source()) {
-        let object = Object {
-            site: asset.site.clone(),
-            kind: source.asset.kind,
-            id: source.id.clone(),
-        };
-        // Only the claim of something deleted is ever pruned.
-        let standing = claims::get(tx, &object)?.map(|claim| claim.standing);
-        // A source with a final leftover of its own could yet come back.
-        if matches!(standing, None | Some(Standing::Deleted(_)))
-            && lookup::lane(tx, source.asset.id)?.is_empty()
-        {
-            return Ok(None);
-        }
+fn precaution(tx: &impl Read, env: &Env<'_>, asset: &Asset) -> Result<Option<Precaution>> {
+    let Some(stall) = &asset.stall else {
+        return Ok(None);
+    };
+    let until = env.at_the_latest(stall.at) + env.policy(&asset.site).settle_window;
+    Ok(match sources::prospect(tx, &asset.site, &stall.order)? {
+        Prospect::Replayable => Some(Precaution::Replay(stall.clone())),
+        Prospect::MayLand => Some(Precaution::Outwait(until)),
+        Prospect::CannotLand => None,
+    })
+}
+
+/// Lets a delete go once it has waited long enough, and says whether that has just happened.
+pub fn stop_waiting(env: &Env<'_>, job: &mut Job) -> bool {
+    let is_over = job
+        .intent
+        .held_until()
+        .is_some_and(|until| until <= env.now);
+    if let (true, Work::Delete(deletion)) = (is_over, &mut job.intent.work) {
+        deletion.precaution = None;
     }
-    Ok(asset.stall.clone())
+    is_over
 }
 
 fn is_destroy(intent: &Intent) -> bool {
@@ -189,7 +194,8 @@ fn of(intent: &Intent) -> Result<&Deletion> {
 }
 
 pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
-    let Deletion { object, stall, .. } = of(&job.intent)?.clone();
+    let deletion = of(&job.intent)?;
+    let (object, stall) = (deletion.object.clone(), deletion.stall().cloned());
     let mut origin = None;
     if job.intent.asset.is_some() {
         let asset = lookup::asset_of(tx, &job.intent)?;
@@ -197,15 +203,7 @@ pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then
         origin = Some(asset.created_by);
     }
     let from = job.intent.created_at;
-    leftover::after_delete(
-        tx,
-        env,
-        job,
-        &object,
-        from,
-        origin,
-        stall.map(|stall| *stall),
-    )
+    leftover::after_delete(tx, env, job, &object, from, origin, stall)
 }
 
 /// Calls off a delete that no attempt can have carried out.

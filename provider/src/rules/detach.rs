@@ -14,8 +14,8 @@ use super::{
     unmount,
 };
 use crate::model::{
-    Asset, Call, Eviction, Intent, IntentId, Mark, MemberName, MemberState, Publication, Read,
-    Reason, Record, Result, Side, Signal, Step, Text, Work, Write, refuse,
+    Asset, AssetRef, AssetState, Call, Eviction, Intent, IntentId, Mark, MemberName, MemberState,
+    Publication, Read, Reason, Record, Result, Side, Signal, Step, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -32,7 +32,10 @@ pub fn start(
         let nothing = format!("{at} is not on member {member}");
         return Ok(Start::Done(Ending::finished(nothing)));
     };
-    if state == MemberState::Active {
+    // A detach that is stuck can be overridden even after its member has returned.
+    let is_from_it = |intent: &Intent| matches!(&intent.work, Work::Detach { member: from, .. } if from == member);
+    let is_repeat = publication.holds.is_empty() && lookup::lane(tx, at.id)?.iter().any(is_from_it);
+    if state == MemberState::Active && !is_repeat {
         refuse!(
             Reason::WrongState,
             "member {member} is active, and may be using {at}; unpublish it instead"
@@ -161,13 +164,19 @@ pub fn set_back(
     job: &mut Job,
     setback: &Setback,
 ) -> Result<Then> {
-    match job.intent.work {
+    match &job.intent.work {
         Work::Detach { force: true, .. } => {
             if let Some(operation) = job.operation() {
                 let warning =
                     "the detach was passed over by force, so the volume may still be attached";
                 operation.message = Some(Text::new(warning));
             }
+            return lowered(tx, env, job, setback.step);
+        }
+        // No attempt can succeed, and a destroy may be waiting behind this.
+        Work::Evict(eviction)
+            if setback.is_not_found && is_gone(tx, &eviction.publication.disk)? =>
+        {
             return lowered(tx, env, job, setback.step);
         }
         Work::Evict(_) if job.intent.progress.failures == 1 => {
@@ -180,6 +189,14 @@ pub fn set_back(
         Some(_) => job.persist(env, setback.class),
         None => job.back_off(env),
     })
+}
+
+fn is_gone(tx: &impl Read, disk: &AssetRef) -> Result<bool> {
+    let state = lookup::asset(tx, disk)?.map(|disk| disk.state);
+    Ok(matches!(
+        state,
+        None | Some(AssetState::Missing | AssetState::Destroying)
+    ))
 }
 
 /// The eviction that a member must finish before it runs an intent. One that is failing

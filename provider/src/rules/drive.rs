@@ -35,6 +35,7 @@ pub struct Setback {
     pub class: Class,
     pub verdict: Verdict,
     pub error: Text,
+    pub is_not_found: bool,
 }
 
 /// Decides an intent's next move. The caller must have no call under way for it.
@@ -116,6 +117,8 @@ fn inherit(env: &Env<'_>, job: &mut Job) {
     };
     let progress = &mut job.intent.progress;
     progress.doubt = true;
+    // A reboot may have undone what it answered.
+    progress.answer = None;
     if creating {
         progress.stalled_at = Some(env.now);
     }
@@ -272,6 +275,7 @@ fn judge(env: &Env<'_>, job: &mut Job, step: Step, failure: &Failure) -> Setback
         class,
         verdict: class.verdict(doubt, out_of_patience),
         error,
+        is_not_found: matches!(failure, Failure::Plugin(Code::NotFound, _)),
     }
 }
 
@@ -334,6 +338,9 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
     if let Some(then) = without_call(tx, env, job)? {
         return Ok(Decision::Moved(then));
     }
+    if let Some(until) = job.intent.held_until() {
+        return Ok(Decision::Plan(Plan::Sleep(until)));
+    }
     let latest = env.now + job.longest_wait(env);
     match job.intent.progress.schedule {
         Schedule::Parked => return Ok(Decision::Rest),
@@ -375,7 +382,8 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
 /// Ends or changes work that turns out to need no further call.
 fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
     match &job.intent.work {
-        Work::Create(_) | Work::Delete(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
+        Work::Create(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
+        Work::Delete(_) => Ok(destroy::stop_waiting(env, job).then_some(Then::Continue)),
         Work::Adopt { .. } | Work::Modify { .. } | Work::Expand { .. }
             if job.intent.operation.is_none() =>
         {

@@ -265,18 +265,18 @@ pub fn end(
     Ok(operation)
 }
 
-/// Adds to the history of a create that has ended. With `kept` false, retention may then prune it.
+/// Adds to the history of a create that has ended. Once `kept` is false, retention may prune it.
 pub fn annotate(
     tx: &mut impl Write,
     env: &Env<'_>,
     key: &OperationKey,
-    kept: bool,
+    kept: impl Into<Option<bool>>,
     text: impl AsRef<str>,
 ) -> Result<()> {
     let Some(mut operation) = tx.get::<Operation>(&key.key())? else {
         return Ok(());
     };
-    operation.kept = kept;
+    operation.kept = kept.into().unwrap_or(operation.kept);
     operation.note(env.now, text);
     tx.put(&operation)
 }

@@ -11,8 +11,9 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, OperationKey,
-    Progress, Record, Result, Schedule, Stall, Standing, Step, Time, Work, Write,
+    Asset, BackendId, Call, Deletion, Facts, Found, Intent, IntentId, Leftover, Object,
+    OperationKey, Precaution, Progress, Record, Result, Schedule, Stall, Standing, Step, Time,
+    Work, Write,
 };
 
 /// Turns a create into a leftover and ends its operation, in one transaction.
@@ -57,6 +58,11 @@ pub fn open(
     };
     claims::set(tx, &object, Standing::Released)?;
     learned(tx, env, job, object.id)
+}
+
+/// A twin has no asset, and no say in how long its origin is kept.
+fn keeps(job: &Job, kept: bool) -> Option<bool> {
+    job.intent.asset.is_some().then_some(kept)
 }
 
 pub fn of(intent: &Intent) -> Result<&Leftover> {
@@ -184,13 +190,19 @@ pub fn after_delete(
     let window = env.policy(&object.site).settle_window;
     let stall = stall.map(|stall| (stall.order, env.at_the_latest(stall.at) + window));
     let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(env.now)) else {
-        job::annotate(tx, env, &origin, false, format!("{object} was deleted"))?;
+        job::annotate(
+            tx,
+            env,
+            &origin,
+            keeps(job, false),
+            format!("{object} was deleted"),
+        )?;
         return Ok(Then::Close);
     };
     let text = format!(
         "{object} was deleted; an unanswered attempt could still make it again, so it will be checked at {due}"
     );
-    job::annotate(tx, env, &origin, true, text)?;
+    job::annotate(tx, env, &origin, keeps(job, true), text)?;
     job.intent.work = Work::Settle(Leftover {
         order,
         origin,
@@ -206,18 +218,27 @@ pub fn after_delete(
     Ok(Then::Continue)
 }
 
-/// Keeps a clock that was set while we were down from stalling a leftover or hurrying it.
+/// Keeps a clock that was set while we were down from stretching a window or cutting it short.
 pub fn redate(env: &Env<'_>, job: &mut Job) {
     let window = env.policy(&job.intent.site).settle_window;
-    let Work::Settle(leftover) = &mut job.intent.work else {
-        return;
+    let window_end = |due: Time| {
+        due.max(env.clock_steady_since + window)
+            .min(env.now + window)
+    };
+    let leftover = match &mut job.intent.work {
+        Work::Settle(leftover) => leftover,
+        Work::Delete(Deletion {
+            precaution: Some(Precaution::Outwait(until)),
+            ..
+        }) => {
+            *until = window_end(*until);
+            return;
+        }
+        _ => return,
     };
     let schedule = &mut job.intent.progress.schedule;
     if leftover.is_final && *schedule == Schedule::At(leftover.since) {
-        leftover.since = leftover
-            .since
-            .max(env.clock_steady_since + window)
-            .min(env.now + window);
+        leftover.since = window_end(leftover.since);
         *schedule = Schedule::At(leftover.since);
     } else {
         leftover.since = leftover.since.min(env.now);
@@ -240,7 +261,7 @@ pub fn set_back(
         tx,
         env,
         &origin,
-        true,
+        keeps(job, true),
         format!("clean-up: {}", setback.error),
     )?;
     let then = job.persist(env, setback.class);
@@ -287,7 +308,13 @@ fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
 
 pub fn close(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &str) -> Result<Then> {
     let origin = of(&job.intent)?.origin.clone();
-    job::annotate(tx, env, &origin, false, format!("leftover closed: {why}"))?;
+    job::annotate(
+        tx,
+        env,
+        &origin,
+        keeps(job, false),
+        format!("leftover closed: {why}"),
+    )?;
     forget_asset(tx, job)?;
     job.end(tx, env, Ending::finished(why))?;
     Ok(Then::Close)

@@ -1,8 +1,11 @@
 //! A replay needs its source as the first attempt found it, so what a snapshot, restore or
 //! clone reads is neither destroyed nor outgrown until that has settled.
 
-use super::lookup;
-use crate::model::{Asset, Intent, Item, Order, Read, Reason, Result, Size, Work, refuse};
+use super::{claims, lookup};
+use crate::model::{
+    Asset, AssetState, Intent, Item, Object, Order, Read, Reason, Result, Site, Size, Standing,
+    Work, refuse,
+};
 
 const READERS_NAMED: usize = 10;
 
@@ -18,18 +21,59 @@ pub fn check_may_grow(tx: &impl Read, source: &Asset, to: Size) -> Result<()> {
 
 /// The same, for a clone that is asked for after the expansion.
 pub fn check_not_growing(tx: &impl Read, source: &Asset, past: Size) -> Result<()> {
-    for intent in lookup::lane(tx, source.at.id)? {
-        if let Work::Expand { size, .. } = intent.work
-            && size > past
-        {
-            refuse!(
-                Reason::InUse,
-                "{} is being expanded to {size}; wait for that, or ask for at least that size",
-                source.at
-            );
-        }
+    match growing_to(tx, source)?.filter(|size| *size > past) {
+        Some(size) => refuse!(
+            Reason::InUse,
+            "{} is being expanded to {size}; wait for that, or ask for at least that size",
+            source.at
+        ),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+fn growing_to(tx: &impl Read, source: &Asset) -> Result<Option<Size>> {
+    let lane = lookup::lane(tx, source.at.id)?.into_iter();
+    let sizes = lane.filter_map(|intent| match intent.work {
+        Work::Expand { size, .. } => Some(size),
+        _ => None,
+    });
+    Ok(sizes.max())
+}
+
+/// What can still come of a create that has finished, and so has let go of its source.
+pub enum Prospect {
+    Replayable,
+    /// A replay would be refused, but a stalled attempt may have got further.
+    MayLand,
+    CannotLand,
+}
+
+pub fn prospect(tx: &impl Read, site: &Site, order: &Order) -> Result<Prospect> {
+    let Some(source) = order.source() else {
+        return Ok(Prospect::Replayable);
+    };
+    if let Some(record) = lookup::asset(tx, &source.asset)? {
+        let least = record.size.max(growing_to(tx, &record)?);
+        let is_outgrown = matches!(order.item, Item::Volume { size, .. } if Some(size) < least);
+        return Ok(match record.state == AssetState::Ready && !is_outgrown {
+            true => Prospect::Replayable,
+            false => Prospect::MayLand,
+        });
+    }
+    let object = Object {
+        site: site.clone(),
+        kind: source.asset.kind,
+        id: source.id.clone(),
+    };
+    // Only the claim of something deleted is ever pruned.
+    let standing = claims::get(tx, &object)?.map(|claim| claim.standing);
+    // A source with a final leftover of its own could yet come back.
+    let is_gone = matches!(standing, None | Some(Standing::Deleted(_)))
+        && lookup::lane(tx, source.asset.id)?.is_empty();
+    Ok(match is_gone {
+        true => Prospect::CannotLand,
+        false => Prospect::MayLand,
+    })
 }
 
 fn check(

@@ -16,7 +16,7 @@ pub struct Oracle {
     /// Each create as it was first sent.
     orders: BTreeMap<CsiName, Order>,
     created_as: BTreeMap<AssetId, CsiName>,
-    /// Creates that failed or were cancelled, and those whose disk was destroyed.
+    /// Creates that failed or were cancelled, and those whose disk was destroyed or forgotten.
     abandoned: BTreeSet<CsiName>,
     /// Beyond the first promise: somebody else's, or taken out of our hands.
     excused: BTreeSet<CsiName>,
@@ -26,6 +26,8 @@ pub struct Oracle {
     vanished: BTreeSet<BackendId>,
     /// An operator has overridden a teardown, so anything may still stand.
     forced: BTreeSet<BackendId>,
+    /// Taken from a member that had gone, whose mounts stand until it returns.
+    detached: BTreeSet<BackendId>,
     /// Creates sent by a member that had lost its lease, of which only that member knows.
     pub stale_creates: BTreeMap<(usize, IntentId), CsiName>,
     /// What those made can be reported as untracked before it is owned up to.
@@ -59,6 +61,11 @@ impl Oracle {
 
     pub fn has_vanished(&self, id: &BackendId) -> bool {
         self.vanished.contains(id)
+    }
+
+    /// Whether an operator has answered for calls that are out of order.
+    pub fn is_overridden(&self, id: &BackendId) -> bool {
+        self.is_forced(id) || self.detached.contains(id)
     }
 
     pub fn is_forced(&self, id: &BackendId) -> bool {
@@ -164,10 +171,17 @@ impl World {
             .and_then(|id| self.backend.names.get(id))
             .cloned();
         match (request, operation.state) {
-            (Request::CreateDisk(_) | Request::CreateSnapshot { .. }, state) => {
+            (
+                Request::CreateDisk(_)
+                | Request::CreateScratchDisk(_)
+                | Request::CreateSnapshot { .. },
+                state,
+            ) => {
                 let name = operation.csi_name.clone();
                 oracle.created_as.extend(asset.zip(name.clone()));
-                if matches!(state, Failed | Cancelled) {
+                // Testing a plugin can make a second volume, which is as unwanted.
+                let is_scratch = |it: &Asset| it.scratch && Some(it.at.id) == asset;
+                if self.store.rows().any(is_scratch) || matches!(state, Failed | Cancelled) {
                     oracle.abandoned.extend(name);
                 }
             }
@@ -183,6 +197,9 @@ impl World {
                 Finished,
             ) => {
                 oracle.spared.extend(id);
+                // The volume is spared, but another that a late create makes is nobody's.
+                let made_as = asset.and_then(|asset| oracle.created_as.get(&asset));
+                oracle.abandoned.extend(made_as.cloned());
                 oracle.excused.extend(name);
             }
             (Request::DeleteUntracked(_), Pending) => oracle.excused.extend(name),
@@ -192,6 +209,9 @@ impl World {
             (Request::UnpublishDisk { release, .. }, _) if *release == Release::Force => {
                 oracle.forced.extend(id);
             }
+            (Request::DetachDisk { force: true, .. }, _) => oracle.forced.extend(id),
+            (Request::DetachDisk { force: false, .. }, _) => oracle.detached.extend(id),
+            (Request::RemoveMember { .. }, Finished) => oracle.forced.append(&mut oracle.detached),
             _ => {}
         }
     }
@@ -206,7 +226,9 @@ impl World {
                 && update.operation == key.id
                 && update.acknowledged_at.is_none()
         };
-        let came_of_it = |intent: &Intent| intent.leftover().is_some_and(|l| l.origin == *key);
+        let came_of_it = |intent: &Intent| {
+            intent.asset.is_some() && intent.leftover().is_some_and(|l| l.origin == *key)
+        };
         if operation.is_pending()
             || self.store.rows().any(is_owed)
             || self.store.rows().any(came_of_it)
@@ -320,7 +342,7 @@ impl World {
             Some("a record holds it")
         } else if holder.is_some_and(is_published) {
             Some("it has a holder")
-        } else if made.is_some_and(|made| made.is_on_a_node()) && !oracle.is_forced(id) {
+        } else if made.is_some_and(|made| made.is_on_a_node()) && !oracle.is_overridden(id) {
             Some("it is still on a node")
         } else if self.store.rows().any(asks) {
             None

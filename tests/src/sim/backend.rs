@@ -230,14 +230,22 @@ impl Backend {
         Ok(Reply::Done(None))
     }
 
+    /// How a new copy is refused once its source has gone, or has outgrown it.
+    pub(super) fn refusal(&self, order: &Order) -> Option<Code> {
+        let Some(source) = self.objects.get(&order.source()?.id) else {
+            return Some(Code::NotFound);
+        };
+        matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size)
+            .then_some(Code::OutOfRange)
+    }
+
     pub(super) fn create(&mut self, order: &Order) -> Outcome {
         let name = &order.csi_name;
         let source = order.source().map(|source| source.id.clone());
-        let is_gone = |id: &BackendId| !self.objects.contains_key(id);
-        let id = match self.id_of(name) {
-            Some(id) => id,
-            None if source.as_ref().is_some_and(is_gone) => return failure(Code::NotFound),
-            None => self.new_id(name),
+        let id = match (self.id_of(name), self.refusal(order)) {
+            (Some(id), _) => id,
+            (None, Some(code)) => return failure(code),
+            (None, None) => self.new_id(name),
         };
         self.names.insert(id.clone(), name.clone());
         let (size, unready) = match &order.item {

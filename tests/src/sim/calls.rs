@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use diskward::model::{
     Asset, AssetState, Call, Code, Description, Failure, Flight, Intent, Order, Outcome, Reply,
-    Size, Text,
+    Size, Text, Work,
 };
 use strum::VariantArray;
 
@@ -146,8 +146,20 @@ impl World {
             let detail = format!("{method} was sent for {id} without a checkpoint");
             self.violate(Guarantee::CallDiscipline, detail);
         }
+        // The stated limit: an eviction does not hold up the disk's work on other members.
+        let is_apart = |other: &Intent| {
+            [sent, other]
+                .iter()
+                .any(|it| matches!(it.work, Work::Evict(_)))
+                && other.pinned_to != sent.pinned_to
+        };
         let awaited = |other: &Exchange| {
-            other.caller.is_some() && !other.is_stale && self.overlap(&other.call, call)
+            other
+                .caller
+                .as_ref()
+                .is_some_and(|(intent, _)| !is_apart(intent))
+                && !other.is_stale
+                && self.overlap(&other.call, call)
         };
         if self.exchanges.values().any(awaited) {
             let detail = format!("{method} overlaps another call for {}", about(call));
@@ -259,7 +271,7 @@ impl World {
     fn take_effect(&mut self, exchange: &Exchange) -> Outcome {
         let Exchange { node, call, .. } = exchange;
         let is_late = exchange.caller.is_none();
-        let forced = subject(call).is_some_and(|id| self.oracle.is_forced(id));
+        let forced = subject(call).is_some_and(|id| self.oracle.is_overridden(id));
         if let Some(why) = self.backend.objection(*node, call).filter(|_| !forced) {
             self.violate(Guarantee::CallDiscipline, format!("{call:?}, but {why}"));
         }

@@ -243,6 +243,7 @@ impl World {
     fn audit_mark(&mut self, member: &Member) {
         trace!(self, "  {} is marked unreachable", member.name);
         self.reach("member", "marked unreachable");
+        self.notice_absence();
         let machine = self.machines.iter().find(|it| it.name == member.name);
         let Some((machine, process)) = machine.and_then(|it| Some((it, it.process.as_ref()?)))
         else {

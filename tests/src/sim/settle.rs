@@ -9,7 +9,7 @@ use diskward::model::{
 use super::{
     Climate, Guarantee, World,
     climate::{LEASE, POLICY},
-    publish,
+    name, publish,
     scheduler::{FRAMEWORK, Message},
     sidecar::site,
     unpublish,
@@ -58,6 +58,14 @@ impl World {
         for member in self.store.rows::<Member>().filter(|member| member.draining) {
             let name = member.name.clone();
             requests.push((0, Request::UndrainMember { name }));
+        }
+        // Only reconciliation tells an eviction that its volume has vanished.
+        if self
+            .store
+            .rows()
+            .any(|it: &Intent| matches!(it.work, Work::Evict(_)))
+        {
+            self.list();
         }
         let mut hurried = Vec::new();
         for intent in self.store.rows::<Intent>() {
@@ -114,13 +122,21 @@ impl World {
         match &intent.work {
             Work::Settle(leftover) if is_parked => {
                 let order = &leftover.order;
-                let is_hopeless = order.source().is_some_and(|source| is_gone(&source.id))
+                let is_hopeless = self.backend.refusal(order).is_some()
                     && self.backend.id_of(&order.csi_name).is_none();
                 Some(match is_hopeless {
                     true => Request::DismissLeftover { id },
                     false => Request::RetryLeftover { id },
                 })
             }
+            Work::Detach {
+                member,
+                force: false,
+            } if has_lost_volume => Some(Request::DetachDisk {
+                name: self::name(name?),
+                member: member.clone(),
+                force: true,
+            }),
             Work::Mount(mount) if has_lost_volume => {
                 Some(unpublish(name?, mount.holder.as_str(), Release::Force))
             }

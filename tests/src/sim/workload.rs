@@ -6,8 +6,9 @@ use std::{fmt::Debug, str::FromStr, sync::Arc};
 use diskward::{
     model::{
         AdoptDisk, Asset, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk, Error,
-        Intent, IntentId, Leader, Map, Operation, OperationId, OperationKey, Publication,
-        PublishDisk, Record, Release, Request, Result, Size, Submission, Tenure, Untracked,
+        Intent, IntentId, Leader, Map, Member, MemberName, MemberState, Operation, OperationId,
+        OperationKey, Publication, PublishDisk, Record, Release, Request, Result, Size, Submission,
+        Tenure, Untracked,
     },
     rules,
 };
@@ -15,7 +16,7 @@ use fastrand::Rng;
 
 use super::{
     Guarantee, Mutant, World,
-    climate::one_of,
+    climate::{LEASE, one_of},
     scheduler::{FRAMEWORK, Message},
     sidecar::{MODES, site},
     world::trace,
@@ -41,13 +42,16 @@ pub enum Wish {
     Leftover,
     Pause,
     Retire,
+    Scratch,
+    Detach,
+    Remove,
 }
 
 impl Wish {
     /// Some of the themes, with each wish as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
         use Wish::*;
-        let themes: [(u8, &[Self]); 8] = [
+        let themes: [(u8, &[Self]); 10] = [
             (70, &[Cancel, Cancel, Cancel, Retry]),
             (50, &[Publish, Publish, Publish, Publish, Publish]),
             (50, &[Publish, Publish, Unpublish, Unpublish, Unpublish]),
@@ -59,6 +63,8 @@ impl Wish {
                 &[Adopt, Adopt, Forget, Protect, Untracked, Leftover, Leftover],
             ),
             (15, &[Pause, Pause, Retire]),
+            (15, &[Scratch, Scratch]),
+            (30, &[Publish, Publish, Detach, Detach, Detach, Remove]),
         ];
         let chosen = themes
             .into_iter()
@@ -113,6 +119,18 @@ impl World {
             Some(wish) if self.store.rows::<Asset>().next().is_some() || self.rng.bool() => *wish,
             _ => Wish::Create,
         };
+        self.act_on(wish);
+    }
+
+    /// An operator who detaches disks at all does so when a member has gone.
+    pub(super) fn notice_absence(&mut self) {
+        if self.climate.wishes.contains(&Wish::Detach) {
+            let delay = self.up_to(LEASE);
+            self.after(delay, |world| world.act_on(Wish::Detach));
+        }
+    }
+
+    fn act_on(&mut self, wish: Wish) {
         let Some(node) = self.any_running() else {
             return;
         };
@@ -148,6 +166,10 @@ impl World {
         self.any(|asset: &Asset| (asset.at.kind == AssetKind::Disk).then(|| asset.at.name.clone()))
     }
 
+    fn any_absent_member(&mut self) -> Option<MemberName> {
+        self.any(|it: &Member| (it.state != MemberState::Active).then(|| it.name.clone()))
+    }
+
     /// Anything in the plugin, whether or not it is ours.
     pub(super) fn any_object(&mut self) -> Option<(AssetKind, BackendId)> {
         let (id, made) = self.rng.choice(&self.backend.objects)?;
@@ -164,6 +186,21 @@ impl World {
                 request.choice.profile = heads.then(|| name(one_of(&mut self.rng, MODES)));
                 Request::CreateDisk(request)
             }
+            Wish::Scratch => Request::CreateScratchDisk(create_disk(new_name)),
+            Wish::Detach => {
+                let member = self.any_absent_member()?;
+                let name =
+                    self.any(|p: &Publication| (p.member == member).then(|| p.disk.name.clone()))?;
+                let force = self.chance(20);
+                Request::DetachDisk {
+                    name,
+                    member,
+                    force,
+                }
+            }
+            Wish::Remove => Request::RemoveMember {
+                name: self.any_absent_member()?,
+            },
             Wish::Copy => Request::CreateDisk(CreateDisk {
                 size: None,
                 source: Some(self.any_asset()?),

@@ -38,6 +38,13 @@ fn create(disk: &str) -> Request {
     Request::CreateDisk(create_disk(disk))
 }
 
+fn clone(from: &str, disk: &str) -> Request {
+    Request::CreateDisk(CreateDisk {
+        source: Some((AssetKind::Disk, name(from))),
+        ..create_disk(disk)
+    })
+}
+
 fn destroy(disk: &str) -> Request {
     Request::DestroyDisk {
         name: name(disk),
@@ -146,14 +153,41 @@ fn an_override_does_not_wait_behind_the_destroy_that_it_unblocks() {
 fn destroying_a_copy_after_its_source_leaves_no_leftover_that_can_never_settle() {
     let mut world = world(Climate::still());
     play(&mut world, create("a"), &[]);
-    let copy = Request::CreateDisk(CreateDisk {
-        source: Some((AssetKind::Disk, name("a"))),
-        ..create_disk("b")
-    });
-    play(&mut world, copy, &[STALLED]);
+    play(&mut world, clone("a", "b"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
     play(&mut world, destroy("b"), &[]);
     assert_ends_with(world, 0);
+}
+
+#[test]
+fn nor_does_destroying_it_while_its_source_could_yet_come_back() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[STALLED]);
+    play(&mut world, clone("a", "b"), &[STALLED]);
+    play(&mut world, destroy("a"), &[]);
+    play(&mut world, destroy("b"), &[]);
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn the_destroy_of_an_outgrown_clone_outwaits_its_stalled_create_whatever_the_clock_says() {
+    for days in [-1, 0, 1] {
+        let mut world = world(Climate::still());
+        play(&mut world, create("a"), &[]);
+        play(&mut world, clone("a", "b"), &[STALLED]);
+        let expand = Request::ExpandDisk {
+            name: name("a"),
+            size: gibibytes(2),
+        };
+        play(&mut world, expand, &[]);
+        let operation = play(&mut world, destroy("b"), &[]);
+        world.set_clock(0, days * 86_400);
+        world.start(0);
+        world.hurry(0, &operation.key);
+        world.run_for(A_WHILE);
+        assert_state(&world, &operation, OperationState::Pending);
+        assert_ends_with(world, 1);
+    }
 }
 
 #[test]
@@ -231,5 +265,81 @@ fn an_override_covers_a_publish_ahead_of_it_that_turns_into_a_teardown() {
         &[Fate::Refused(Code::Unimplemented)],
     );
     assert_state(&world, &force, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_member_that_returns_to_a_destroyed_disk_does_not_try_to_unmount_it_for_ever() {
+    let mut world = world(Climate {
+        members: 2,
+        ..Climate::still()
+    });
+    play(&mut world, create("a"), &[]);
+    world
+        .ask(1, Request::PublishDisk(publish("a", "x")))
+        .unwrap();
+    world.run_for(A_WHILE);
+    world.crash(1);
+    world.run_for(POLICY.settle_window);
+    let detach = Request::DetachDisk {
+        name: name("a"),
+        member: name("node-1"),
+        force: false,
+    };
+    play(&mut world, detach, &[]);
+    play(&mut world, destroy("a"), &[]);
+    world.start(1);
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn a_stuck_detach_can_be_forced_after_its_member_has_returned() {
+    let mut world = world(Climate {
+        members: 2,
+        ..Climate::still()
+    });
+    play(&mut world, create("a"), &[]);
+    world
+        .ask(1, Request::PublishDisk(publish("a", "x")))
+        .unwrap();
+    world.run_for(A_WHILE);
+    world.crash(1);
+    world.run_for(POLICY.settle_window);
+    let detach = |force| Request::DetachDisk {
+        name: name("a"),
+        member: name("node-1"),
+        force,
+    };
+    play(
+        &mut world,
+        detach(false),
+        &[Fate::Refused(Code::InvalidArgument)],
+    );
+    world.start(1);
+    world.run_for(A_WHILE);
+    let forced = play(&mut world, detach(true), &[]);
+    assert_state(&world, &forced, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_test_of_the_plugin_trusts_no_answer_from_before_a_reboot() {
+    let mut world = world(Climate::still());
+    play(
+        &mut world,
+        Request::CreateScratchDisk(create_disk("a")),
+        &[],
+    );
+    // The attach, its replay and the stage are answered, and the stage's replay is not.
+    world.script.extend([Fate::Answered; 3]);
+    world.script.extend([Fate::RequestLost]);
+    world
+        .ask(0, Request::PublishDisk(publish("a", "x")))
+        .unwrap();
+    world.run_for(A_WHILE / 4);
+    world.reboot(0);
+    world.script.extend([Fate::Answered; 2]);
+    world.script.extend([Fate::Refused(Code::Unimplemented)]);
+    world.start(0);
     assert_ends_with(world, 1);
 }
