@@ -61,7 +61,7 @@ impl Context {
                 &read_pem("--tls-cert", &options.tls_cert)?,
                 &read_pem("--tls-key", &options.tls_key)?,
             ),
-            (None, Some(socket)) => Client::unix(socket),
+            (None, Some(socket)) => Client::unix_within(socket, socket::GRACE),
             (None, None) => Client::unix(socket::discover()?),
         };
         Ok(client?.patience(PATIENCE).on_connection(narrator()))

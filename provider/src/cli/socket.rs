@@ -7,12 +7,18 @@ use std::{
         net::UnixStream,
     },
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::process::geteuid;
 
 use super::{Exit, Failure};
 use crate::config::{DEFAULT_SOCKET, spelling};
+
+/// How long a sidecar is given to listen, since a script may have only just started it.
+pub const GRACE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(20);
 
 /// Reads `unix:///p`, `unix:/p` or a bare path.
 pub fn parse(text: &str) -> Result<PathBuf, String> {
@@ -23,20 +29,34 @@ pub fn parse(text: &str) -> Result<PathBuf, String> {
 
 /// The first of the usual sockets on which something listens.
 pub fn discover() -> Result<PathBuf, Failure> {
-    let system_error = match UnixStream::connect(DEFAULT_SOCKET) {
-        Ok(_) => return Ok(DEFAULT_SOCKET.into()),
+    await_either(Path::new(DEFAULT_SOCKET), &personal(), GRACE)
+}
+
+fn await_either(system: &Path, personal: &Path, grace: Duration) -> Result<PathBuf, Failure> {
+    let deadline = Instant::now() + grace;
+    loop {
+        match either(system, personal) {
+            Err(_) if Instant::now() < deadline => thread::sleep(POLL),
+            result => return result,
+        }
+    }
+}
+
+fn either(system: &Path, personal: &Path) -> Result<PathBuf, Failure> {
+    let system_error = match UnixStream::connect(system) {
+        Ok(_) => return Ok(system.into()),
         Err(error) => error,
     };
-    let personal = personal();
-    match check_folder(&personal).and_then(|()| UnixStream::connect(&personal)) {
-        Ok(_) => Ok(personal),
+    match check_folder(personal).and_then(|()| UnixStream::connect(personal)) {
+        Ok(_) => Ok(personal.into()),
         Err(error) => Err(Failure::new(
             Exit::Unreachable,
             "unreachable",
             format!(
-                "cannot reach a sidecar; tried\n  {DEFAULT_SOCKET}: {system_error}\n  {}: {error}\n\
+                "cannot reach a sidecar; tried\n  {}: {system_error}\n  {}: {error}\n\
                  Start one with `diskward serve --dev`, or name its socket with --socket or \
                  DISKWARD_SOCKET",
+                system.display(),
                 personal.display()
             ),
         )),
@@ -88,7 +108,10 @@ fn check_folder(socket: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::{
+        fs::{PermissionsExt, symlink},
+        net::UnixListener,
+    };
 
     use super::*;
 
@@ -122,5 +145,22 @@ mod tests {
 
         chmod(0o777).unwrap();
         check_folder(&dir.path().join("api.sock")).unwrap_err();
+    }
+
+    #[test]
+    fn discovery_waits_for_a_sidecar_to_listen_but_not_for_ever() {
+        let dir = tempfile::tempdir().unwrap();
+        let (system, folder) = (dir.path().join("system.sock"), dir.path().join("mine"));
+        let personal = folder.join("api.sock");
+        let began = Instant::now();
+        let failure = await_either(&system, &personal, POLL * 3).unwrap_err();
+        assert!(failure.exit == Exit::Unreachable && began.elapsed() >= POLL * 3);
+
+        thread::scope(|scope| {
+            let found = scope.spawn(|| await_either(&system, &personal, Duration::from_secs(90)));
+            fs::DirBuilder::new().mode(0o700).create(&folder).unwrap();
+            let _listener = UnixListener::bind(&personal).unwrap();
+            assert_eq!(found.join().unwrap().unwrap(), personal);
+        });
     }
 }

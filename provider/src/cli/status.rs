@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     model::Text,
+    plugin::STARTING,
     proto::{PluginStatus, Status},
 };
 
@@ -36,11 +37,19 @@ pub async fn fetch(context: &Context) -> Result<Status, Failure> {
         let status = client.status().await?;
         let started = status.started_at.map_or(0, |time| time.seconds);
         let uptime = jiff::Timestamp::now().as_second().abs_diff(started);
-        if status.not_ready.is_none() || uptime > PATIENCE.as_secs() || Instant::now() >= deadline {
+        if !is_starting(&status) || uptime > PATIENCE.as_secs() || Instant::now() >= deadline {
             return Ok(status);
         }
         sleep(STARTING_POLL).await;
     }
+}
+
+fn is_starting(status: &Status) -> bool {
+    let mut errors = status
+        .plugins
+        .iter()
+        .filter_map(|plugin| plugin.error.as_ref());
+    status.not_ready.is_some() || errors.any(|error| error.starts_with(STARTING))
 }
 
 pub fn plugin_state(plugin: &PluginStatus) -> String {

@@ -1,7 +1,7 @@
 //! The connection to a sidecar: opening it, retrying over it, and reporting its changes.
 
 use std::{
-    fmt,
+    fmt, io,
     path::Path,
     sync::{
         Arc,
@@ -29,6 +29,7 @@ use crate::{
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 const MAX_BACK_OFF: Duration = Duration::from_secs(2);
+const LISTENER_POLL: Duration = Duration::from_millis(20);
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Pings, not deadlines, notice a dead peer, because a reconciliation may rightly take minutes.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -67,12 +68,17 @@ struct Contact {
 impl Client {
     /// A client of the sidecar on a unix socket. Call it inside a Tokio runtime.
     pub fn unix(socket: impl AsRef<Path>) -> Result<Self, Error> {
-        let socket = socket.as_ref().to_owned();
+        Self::unix_within(socket.as_ref(), Duration::ZERO)
+    }
+
+    /// The same, for a sidecar that may take `grace` from now to begin listening.
+    pub(crate) fn unix_within(socket: &Path, grace: Duration) -> Result<Self, Error> {
+        let (socket, deadline) = (socket.to_owned(), Instant::now() + grace);
         check_socket_length(&socket).map_err(Error::Setup)?;
         let address = socket.display().to_string();
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+            async move { connect(&socket, deadline).await.map(TokioIo::new) }
         });
         let endpoint = with_pings(Endpoint::from_static("http://localhost"));
         Ok(Self::new(
@@ -221,6 +227,25 @@ impl Retries {
     }
 }
 
+async fn connect(socket: &Path, deadline: Instant) -> io::Result<UnixStream> {
+    loop {
+        match UnixStream::connect(socket).await {
+            Err(error) if nobody_listens(&error) && Instant::now() < deadline => {
+                tokio::time::sleep(LISTENER_POLL).await;
+            }
+            result => return result,
+        }
+    }
+}
+
+/// The socket is absent, or was left by a sidecar that has died.
+fn nobody_listens(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+    )
+}
+
 fn with_pings(endpoint: Endpoint) -> Endpoint {
     endpoint
         .connect_timeout(PING_TIMEOUT)
@@ -232,5 +257,25 @@ fn log(change: &Connection) {
     match change {
         Connection::Up => tracing::info!("connected to the sidecar"),
         Connection::Retrying { cause, after } => tracing::warn!(?after, "{cause}; retrying"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_listener_that_comes_before_the_deadline_is_reached() {
+        let dir = tempfile::tempdir().unwrap();
+        let socket = dir.path().join("api.sock");
+        connect(&socket, Instant::now()).await.unwrap_err();
+        let (stream, _listener) = tokio::join!(
+            biased;
+            connect(&socket, Instant::now() + Duration::from_secs(90)),
+            async { UnixListener::bind(&socket).unwrap() },
+        );
+        stream.unwrap();
     }
 }

@@ -52,6 +52,8 @@ use crate::{
 const BRIEF: Duration = Duration::from_secs(5);
 /// How long [`Plugin::settled`] waits for a plugin that is still starting.
 const START_GRACE: Duration = Duration::from_secs(10);
+/// Begins the reason why a plugin is down while its new process has yet to answer.
+pub const STARTING: &str = "starting: ";
 
 /// Decides, after each handshake, whether the plugin that answered may be used.
 pub type Vet =

@@ -83,7 +83,7 @@ impl Plugin {
             };
             // Not answering is normal for a process that has just started.
             if began.elapsed() < START_GRACE {
-                self.go_down(Text::new(format!("starting: {why}")));
+                self.go_down(Text::new(format!("{}{why}", super::STARTING)));
             } else {
                 self.report_down(why);
             }
