@@ -1,6 +1,9 @@
 //! `diskward config`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use clap::Subcommand;
 use serde_json::json;
@@ -22,11 +25,10 @@ impl Command {
     pub fn run(self, context: &Context) -> Outcome {
         let Self::Check { file } = self;
         let config = config::load(&file)?;
-        for plugin in config.plugins.values() {
-            plugin
-                .secrets_file
-                .as_deref()
-                .map_or(Ok(()), check_secrets)?;
+        let of_plugins = config.plugins.values().map(|it| &it.secrets_file);
+        let of_profiles = config.catalog.profiles.values().map(|it| &it.secrets_file);
+        for path in BTreeSet::from_iter(of_plugins.chain(of_profiles).flatten()) {
+            check_secrets(path)?;
         }
         let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
         let profiles: Vec<_> = config

@@ -174,3 +174,12 @@ fn a_check_refuses_a_malformed_secrets_file_and_warns_of_an_absent_one() {
     absent.ok();
     assert_contains(absent.stderr, &["warning", "fake.env"]);
 }
+
+#[test]
+fn a_check_reads_the_secrets_file_of_a_profile() {
+    let (_plugin, mut sidecar) = prepared();
+    let file = sidecar.world().write("tenant.env", "no equals sign\n");
+    sidecar.configure(format!("profiles.tenant.secrets_file = {file:?}"));
+    let check = sidecar.run(format!("config check {}", sidecar.config_file().display()));
+    assert_contains(check.error(2, "invalid_argument"), &["tenant.env, line 1"]);
+}
