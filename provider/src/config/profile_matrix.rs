@@ -60,7 +60,7 @@ pub(super) fn read(file: &Document) -> Result<BTreeMap<String, Entry>, Error> {
         let (problem, _) = text.rsplit_once(" at line ").unwrap_or((&text, ""));
         let problem = match error.is_data() {
             true => format!("this is not a valid profile mapping: {problem}"),
-            false => format!("this is not JSON: {problem}; write one object, without comments"),
+            false => format!("this is not JSON: {problem}; write one object"),
         };
         Error::new(file.path(), Some(error.line().max(1)), problem)
     })?;
@@ -74,14 +74,33 @@ pub(super) fn read(file: &Document) -> Result<BTreeMap<String, Entry>, Error> {
     }
 }
 
-/// Rewrites single quotes, bare keys and trailing commas as JSON. Lines keep their numbers.
+/// Rewrites comments, single quotes, bare keys and trailing commas as JSON. Numbers and booleans
+/// among parameters are quoted here, while their spelling is known. Lines keep their numbers.
 fn strict(text: &str) -> String {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '$';
     let (mut json, mut chars) = (String::new(), text.chars());
-    while let Some(c) = chars.next() {
+    let mut in_parameters = false;
+    loop {
+        let here = chars.as_str();
+        if let Some(after) = past_comment(here) {
+            chars = after.chars();
+            continue;
+        }
+        if in_parameters && let Some((scalar, after)) = split_scalar(here) {
+            json.extend(["\"", scalar, "\""]);
+            chars = after.chars();
+            continue;
+        }
+        let Some(c) = chars.next() else { break };
         let rest = chars.as_str();
         match c {
-            ',' if rest.trim_start().starts_with(['}', ']']) => {}
+            ',' if past_blanks(rest).starts_with(['}', ']']) => {}
+            '{' | '}' => {
+                let key = json.trim_end().trim_end_matches(':').trim_end();
+                let names = ["\"create_parameters\"", "\"createParameters\""];
+                in_parameters = c == '{' && names.iter().any(|name| key.ends_with(name));
+                json.push(c);
+            }
             '"' | '\'' => {
                 json.push('"');
                 while let Some(inner) = chars.next().filter(|inner| *inner != c) {
@@ -96,7 +115,7 @@ fn strict(text: &str) -> String {
             }
             _ if is_word(c) => {
                 let after = rest.trim_start_matches(is_word);
-                let is_key = after.trim_start().starts_with(':');
+                let is_key = past_blanks(after).starts_with(':');
                 let quote = if is_key { "\"" } else { "" };
                 let tail = &rest[..rest.len() - after.len()];
                 json += &format!("{quote}{c}{tail}{quote}");
@@ -106,6 +125,29 @@ fn strict(text: &str) -> String {
         }
     }
     json
+}
+
+/// What follows the comment that `text` starts with, from its line's end on.
+fn past_comment(text: &str) -> Option<&str> {
+    let comment = text.strip_prefix('#').or_else(|| text.strip_prefix("//"))?;
+    Some(comment.trim_start_matches(|c| c != '\n'))
+}
+
+fn past_blanks(mut text: &str) -> &str {
+    while let Some(after) = past_comment(text.trim_start()) {
+        text = after;
+    }
+    text.trim_start()
+}
+
+/// The number or boolean that `text` starts with, and the rest.
+fn split_scalar(text: &str) -> Option<(&str, &str)> {
+    if !text.starts_with(|c: char| c.is_ascii_digit() || "-tf".contains(c)) {
+        return None;
+    }
+    let after = text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "_$.+-".contains(c));
+    let word = text.strip_suffix(after)?;
+    (matches!(word, "true" | "false") || word.parse::<f64>().is_ok()).then_some((word, after))
 }
 
 #[derive(Deserialize)]
@@ -283,6 +325,9 @@ impl<'de, V: Deserialize<'de>> Deserialize<'de> for Unique<V> {
 mod tests {
     use std::path::Path;
 
+    use proptest::prelude::*;
+    use serde_json::Value;
+
     use super::*;
 
     fn parse(text: &str) -> Result<BTreeMap<String, Entry>, Error> {
@@ -329,7 +374,7 @@ mod tests {
             ("b", good.replace("{},", "{}, mount: {},"), "both"),
             (
                 "b",
-                format!("{good}, create_parameters: {{k: 2}}"),
+                format!("{good}, create_parameters: {{k: [2]}}"),
                 "string",
             ),
             ("a", good.clone(), "twice"),
@@ -342,5 +387,64 @@ mod tests {
             );
         }
         assert!(parse(r#"{"type": "a provider's own file"}"#).is_err());
+    }
+
+    #[test]
+    fn comments_are_skipped_and_parameters_keep_their_spelling() {
+        let text = r#"# it's a "mapping
+            {profile_matrix: {a // the name
+            : {csi_plugin_type_selector: {plugin_type: 't'},
+            "create_parameters": # {
+            {v: 1.10, mode: 0755, e: -1E+3, thin: true, true_1: false, url: "s://h#f", // last
+            },
+            volume_capabilities: {block: {}, access_mode: {mode: 1}}}}} // end"#;
+        let parameters = &parse(text).unwrap()["a"].parameters;
+        let values: Vec<_> = parameters.values().collect();
+        assert_eq!(
+            values,
+            ["-1E+3", "0755", "true", "false", "s://h#f", "1.10"]
+        );
+
+        for (good, bad, line) in [("'t'", "7", 3), ("1.10", "null", 5), ("1.10", "1.1.0", 5)] {
+            let message = parse(&text.replace(good, bad)).err().unwrap().to_string();
+            assert!(message.contains(&format!("line {line}:")), "{message}");
+        }
+    }
+
+    fn any_json() -> impl Strategy<Value = Value> {
+        const TEXT: &str = r#"(?s)([\\"'#/,:{}\]]|.){0,8}"#;
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<bool>().prop_map(Value::from),
+            any::<i64>().prop_map(Value::from),
+            any::<f64>().prop_map(Value::from),
+            TEXT.prop_map(Value::from),
+        ];
+        leaf.prop_recursive(3, 24, 4, |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+                prop::collection::vec((TEXT, inner), 0..4).prop_map(Value::from_iter),
+            ]
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn json_keeps_its_value_with_or_without_comments(
+            value in any_json(),
+            comment in "(#|//)[^\n]{0,8}",
+        ) {
+            let (compact, pretty) = (value.to_string(), format!("{value:#}"));
+            prop_assert_eq!(&strict(&compact), &compact);
+            prop_assert_eq!(strict(&pretty.replace('\n', &format!("{comment}\n"))), pretty);
+        }
+
+        #[test]
+        fn any_text_keeps_its_lines(
+            text in r#"(?s)(createParameters:\{|[\\"'#/,:{}\]\n1.-]|true|.){0,40}"#,
+        ) {
+            prop_assert_eq!(strict(&text).matches('\n').count(), text.matches('\n').count());
+            let _ = parse(&text);
+        }
     }
 }
