@@ -145,7 +145,12 @@ fn a_volume_that_a_pending_create_may_have_made_is_unsettled_and_safe() {
     plugin.inject(Fault::on(Rpc::CreateVolume).after(Step::hold("made")));
     sidecar.begin("disk create data --size 1GiB");
     plugin.wait_held("made");
-    let volume = only_finding(&sidecar, "unsettled").text("volume_id");
+    let finding = only_finding(&sidecar, "unsettled");
+    assert_contains(
+        finding.text("repair"),
+        &["op list --state pending", "leftover list"],
+    );
+    let volume = finding.text("volume_id");
     sidecar
         .run(format!("untracked delete {volume} --yes"))
         .refused("in_use");
@@ -203,6 +208,22 @@ fn a_resized_volume_is_reported_until_its_repair_is_run() {
 }
 
 #[test]
+fn a_volume_that_grew_can_be_adopted_again_instead_of_expanded() {
+    let (plugin, sidecar) = started();
+    plugin
+        .control()
+        .resize(&sidecar.create("data"), 2 << 30)
+        .unwrap();
+    let detail = only_finding(&sidecar, "resized").text("detail");
+    for command in detail.split('`').nth(1).unwrap().split("&& ") {
+        let line = command.trim_start_matches("diskward");
+        sidecar.run(line.replace("forget", "forget --yes")).ok();
+    }
+    sidecar.run("reconcile").ok();
+    assert!(plugin.calls(Rpc::ControllerExpandVolume).is_empty());
+}
+
+#[test]
 fn a_volume_that_survives_its_delete_is_undeleted() {
     let (plugin, sidecar) = started();
     let volume = sidecar.create("data");
@@ -243,7 +264,12 @@ fn a_parked_leftover_waits_for_a_retry_whatever_listings_say() {
     plugin.heal();
     plugin.inject(Fault::on(Rpc::ListVolumes).quirk(Quirk::Omit(plugin.volumes().remove(0))));
     sidecar.restart();
-    assert_eq!(only_finding(&sidecar, "leftover")["leftover"], leftover);
+    let finding = only_finding(&sidecar, "leftover");
+    assert_eq!(finding["leftover"], leftover);
+    assert_contains(
+        finding.text("detail"),
+        &["leftover settle", "leftover dismiss"],
+    );
     assert_eq!(plugin.calls(Rpc::CreateVolume).len(), 2);
 
     sidecar.run(format!("leftover retry {leftover}")).ok();

@@ -53,6 +53,7 @@ pub fn problem(problem: Problem) -> proto::Finding {
 
 fn leftover_finding(view: LeftoverView) -> proto::Finding {
     let kind = view.leftover.order.kind();
+    let is_parked = matches!(view.intent.progress.schedule, Schedule::Parked);
     let proto::Leftover {
         id,
         plugin,
@@ -66,6 +67,13 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
         ..
     } = leftover(view);
     let why = last_error.map_or_else(String::new, |error| format!(" ({error})"));
+    let otherwise = match is_parked {
+        true => format!(
+            "; if a retry cannot work, use `diskward leftover settle {id} --volume-id ID` if it \
+             exists, and `diskward leftover dismiss {id}` if not"
+        ),
+        false => String::new(),
+    };
     proto::Finding {
         kind: "leftover".to_owned(),
         plugin,
@@ -75,7 +83,7 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
         snapshot,
         since,
         detail: format!(
-            "a {} named {csi_name} may exist; its clean-up waits for {waiting_on}{why}",
+            "a {} named {csi_name} may exist; its clean-up waits for {waiting_on}{why}{otherwise}",
             kind.backend_noun()
         ),
         repair: format!("diskward leftover retry {id}"),
@@ -118,7 +126,7 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
             let detail = "no record holds it, but a create that has not settled may have made it";
             (
                 format!("{detail}; let that settle first"),
-                "diskward reconcile".to_owned(),
+                "diskward op list --state pending && diskward leftover list".to_owned(),
             )
         }
         Difference::Undeleted => (
@@ -137,12 +145,6 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
         } => {
             let name = asset.name.as_str();
             let detail = format!("the record says {recorded}, and the plugin {listed}");
-            if listed > recorded {
-                return (
-                    detail,
-                    format!("diskward disk expand {name} --size {listed}"),
-                );
-            }
             let mut repair = format!("diskward disk forget {name} && {}", adopt(name));
             repair.extend(
                 choice
@@ -152,6 +154,12 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
             );
             repair.extend(choice.block.then_some(" --block"));
             let advice = "if it is a framework's disk, add --framework and --epoch to the adopt";
+            if listed > recorded {
+                return (
+                    format!("{detail}; if the plugin cannot expand, use `{repair}`, and {advice}"),
+                    format!("diskward disk expand {name} --size {listed}"),
+                );
+            }
             (format!("{detail}; {advice}"), repair)
         }
     }
