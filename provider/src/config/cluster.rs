@@ -77,6 +77,13 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
         return Err(refuse(&"this is no PostgreSQL URL"));
     }
     let (base, query) = url.split_once('?').unwrap_or((&url, ""));
+    // The driver would take the rest of such a password for the host, which is shown.
+    let (_, place) = url.split_once('@').unwrap_or_default();
+    if place.split('?').next().is_some_and(|it| it.contains('@')) {
+        return Err(refuse(
+            &"any @ but the one before the host must be spelled %40",
+        ));
+    }
     let (mut ours, mut theirs) = (BTreeMap::new(), Vec::new());
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         match pair.split_once('=') {
@@ -155,5 +162,49 @@ impl fmt::Display for Database {
             }
         }
         write!(f, "/{}", connection.get_dbname().unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::file::Document;
+
+    fn parse(url: &str) -> Result<Database, Error> {
+        let text = format!("postgres = {}", toml::Value::from(url));
+        let document = Document::decode("/etc/d.toml".as_ref(), text.as_bytes())?;
+        Ok(document.table(KEYS)?.get("postgres", database)?.unwrap())
+    }
+
+    proptest! {
+        #[test]
+        fn a_url_gives_its_parts(
+            place in "[a-z]{1,8}\\.example:[1-9][0-9]{0,3}/[a-z]{1,8}",
+            password in "\\PC{1,12}",
+            authority in "/[a-z&=?@% ]{1,8}",
+        ) {
+            let escape = |text| utf8_percent_encode(text, NON_ALPHANUMERIC);
+            let query = format!("sslrootcert={}&sslmode=verify-ca", escape(&authority));
+            let url = format!("postgres://me:{}@{place}?{query}", escape(&password));
+            let database = parse(&url).unwrap();
+            prop_assert_eq!(database.to_string(), format!("postgresql://me@{place}"));
+            prop_assert_eq!(database.connection.get_password(), Some(password.as_bytes()));
+            prop_assert_eq!(database.trust.authority, Some(Authority::File(authority.into())));
+        }
+
+        #[test]
+        fn no_part_of_a_password_is_shown_even_if_it_is_not_escaped(
+            password in "(SECRET|@|\\?|[:/&=%#, \\[]){1,6}",
+            query in "(\\?(sslmode=require|sslmode=no|unknown=1|password=SECRET))?",
+        ) {
+            let shown = match parse(&format!("postgresql://me:{password}@db/name{query}")) {
+                Ok(database) => format!("{database} {database:?}"),
+                Err(error) => error.to_string(),
+            };
+            prop_assert!(!shown.contains("SECRET"), "{}", shown);
+        }
     }
 }
