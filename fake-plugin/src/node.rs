@@ -85,3 +85,34 @@ impl FromStr for Node {
         Ok(node)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_node_is_read_as_written(
+            scheme in "(unix:|unix://)?",
+            path in "/[a-z][^,:]{0,12}",
+            id in "[^,]{0,8}",
+            topology in prop::collection::btree_map("[^,=]{0,8}", "(=|[^,]){0,8}", 0..3),
+        ) {
+            let mut text = format!("{scheme}{path},node={id},services=node");
+            text.extend(topology.iter().map(|(key, value)| format!(",topology.{key}={value}")));
+            let node: Node = text.parse().unwrap();
+            prop_assert_eq!((node.socket, node.id), (path.into(), id));
+            prop_assert_eq!((node.services, node.topology), (Services::Node, topology));
+        }
+
+        #[test]
+        fn an_unknown_part_is_refused_whatever_precedes_it(text in "(unix:|[,=/]|node|.){0,12}") {
+            for part in ["colour=red", "node", "services=some"] {
+                let text = format!("{text},{part}");
+                prop_assert!(text.parse::<Node>().is_err());
+            }
+        }
+    }
+}

@@ -190,3 +190,18 @@ async fn serve(plugin: Arc<Plugin>, dir: Option<&StateDir>) -> Result<(), Error>
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn a_quirk_takes_its_value_as_its_own_type(number: i64, id in "0?[0-9]{1,5}|(=|.){0,8}") {
+            let parse = |text: String| parse_quirk(&text).ok();
+            assert_eq!(parse(format!("capacity={number}")), Some(Quirk::Capacity(number)));
+            assert_eq!(parse(format!("garble={id}")), None);
+            assert_eq!(parse(format!("new-id={id}")), Some(Quirk::NewId(id)));
+        }
+    }
+}

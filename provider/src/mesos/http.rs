@@ -133,3 +133,42 @@ fn connector(agent: &Agent) -> Result<TlsConnector, String> {
     )
     .map_err(|error| error.to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    /// What the agent would decode from the header.
+    fn sent(contents: &str) -> Result<String, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, contents).unwrap();
+        let header = authorization(file.path())?;
+        let decoded = BASE64_STANDARD.decode(header.strip_prefix("Basic ").unwrap());
+        Ok(String::from_utf8(decoded.unwrap()).unwrap())
+    }
+
+    proptest! {
+        #[test]
+        fn both_forms_give_the_credential(
+            principal in "[a-z][!-9;-~]{0,8}",
+            secret in "[!-~é]{1,12}",
+            blank in "[ \t\r\n]{1,3}",
+        ) {
+            let json = json!({"principal": principal, "secret": secret});
+            for contents in [format!("{json:#}"), format!("{principal}{blank}{secret}{blank}")] {
+                prop_assert_eq!(sent(&contents), Ok(format!("{principal}:{secret}")));
+            }
+        }
+
+        #[test]
+        fn a_refusal_never_shows_the_secret(
+            contents in r#"(TOP!SECRET|"secret":|"principal":|[{}\[\]", \n]|.){0,10}"#,
+        ) {
+            let refusal = sent(&contents).err().unwrap_or_default();
+            prop_assert!(!refusal.contains("TOP!SECRET"), "{}", refusal);
+        }
+    }
+}

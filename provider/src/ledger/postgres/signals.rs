@@ -95,3 +95,52 @@ async fn relay(dialler: &Dialler, news: &mpsc::UnboundedSender<News>) -> Option<
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn any_signal() -> impl Strategy<Value = Signal> {
+        let (name, id) = ("[a-z0-9][a-z._-]{0,127}", "[a-z0-9][a-z._:@/=+-]{0,127}");
+        (0..7, name, id, any::<u128>()).prop_map(|(kind, name, id, number)| {
+            let intent = Uuid::from_u128(number).to_string().parse().unwrap();
+            match kind {
+                0 => Signal::Intent(intent),
+                1 => Signal::Offered(name.parse().unwrap(), intent),
+                2 | 3 => Signal::Operation(OperationKey {
+                    framework: name.parse().ok().filter(|_| kind == 2),
+                    id: id.parse().unwrap(),
+                }),
+                4 => Signal::Framework(name.parse().unwrap()),
+                5 => Signal::Plugin(name.parse().unwrap()),
+                _ => Signal::Members,
+            }
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(32))]
+
+        #[test]
+        fn signals_arrive_whole_in_payloads_that_fit(
+            sent in prop::collection::vec(any_signal(), 0..300),
+        ) {
+            let (sender, mut received) = (Uuid::max().to_string(), BTreeSet::new());
+            for payload in encode(Uuid::max(), &sent) {
+                prop_assert!(payload.len() <= MAX_PAYLOAD);
+                let mut lines = payload.lines();
+                prop_assert_eq!(lines.next(), Some(sender.as_str()));
+                received.extend(lines.map(|line| format!("{:?}", decode(line).unwrap())));
+            }
+            let sent: BTreeSet<_> = sent.iter().map(|signal| format!("{signal:?}")).collect();
+            prop_assert_eq!(received, sent);
+        }
+
+        #[test]
+        fn a_line_from_a_later_version_is_ignored(line in "(later|members|plugin a) .{0,20}") {
+            prop_assert!(decode(&line).is_none());
+        }
+    }
+}
