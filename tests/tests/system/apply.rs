@@ -87,3 +87,21 @@ fn lists_longer_than_a_page_are_whole() {
     let operations = sidecar.run("op list").ok();
     assert_eq!(operations.column("volume_id"), plugin.volumes());
 }
+
+#[test]
+fn an_id_is_the_prefix_of_every_create_and_a_rerun_starts_none_twice() {
+    let (plugin, sidecar) = started();
+    write_disks(&sidecar, 2);
+    let too_long = sidecar.run(format!("apply disks.toml --id {}", "x".repeat(126)));
+    assert_contains(too_long.error(2, "invalid_argument"), &["--id"]);
+
+    let apply = || sidecar.run("apply disks.toml --id batch");
+    assert_eq!(apply().ok().column("operation"), ["batch/d0", "batch/d1"]);
+    assert_eq!(apply().ok().column("result"), ["exists", "exists"]);
+    sidecar.run("disk destroy d0").ok();
+    assert_contains(apply().exits(1)[0].text("detail"), &["gone", "--id"]);
+    assert_eq!(plugin.calls(Rpc::CreateVolume).len(), 2);
+
+    let rows = sidecar.run("apply disks.toml --id next").ok();
+    assert_eq!(rows.column("result"), ["created", "exists"]);
+}

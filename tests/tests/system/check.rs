@@ -189,3 +189,24 @@ fn cancelling_during_a_replay_that_makes_a_second_volume_leaks_neither() {
     plugin.release("twin");
     assert_clean(&sidecar, &plugin);
 }
+
+#[test]
+fn ctrl_c_says_that_scratch_disks_may_stay_and_how_to_remove_them() {
+    let (plugin, sidecar) = started();
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold("made")),
+    );
+    let mut check = sidecar.spawn(CHECK);
+    plugin.wait_held("made");
+    check.signal(Signal::INT);
+    assert_contains(
+        check.wait().error(3, "interrupted"),
+        &["may stay", "diskward plugin check fake", "disk destroy"],
+    );
+    plugin.release("made");
+    sidecar.wait_for("disk list", |disks| disks.column("state") == ["ready"]);
+    sidecar.run(CHECK).ok();
+    assert_clean(&sidecar, &plugin);
+}

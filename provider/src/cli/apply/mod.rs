@@ -17,7 +17,7 @@ use super::{
     output::{self, optional, word},
     submit::{self, Wait},
 };
-use crate::{client::Client, config::file::Document};
+use crate::{client::Client, config::file::Document, model::OperationId};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +29,9 @@ pub struct Args {
     /// How many disks to work on at once
     #[arg(long, short, default_value = "32", value_name = "N")]
     jobs: NonZeroUsize,
+    /// Give each create the id PREFIX/DISK; repeating the command with it joins them
+    #[arg(long, value_name = "PREFIX")]
+    id: Option<OperationId>,
     /// Return as soon as every create is accepted
     #[arg(long)]
     no_wait: bool,
@@ -42,6 +45,11 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let document = Document::read(&self.file)?;
         let entries = file::read(&document)?;
+        for entry in &entries {
+            if let Some(Err(why)) = self.id_of(entry).map(|id| id.parse::<OperationId>()) {
+                return Err(entry.place.error(format!("--id is too long: {why}")).into());
+            }
+        }
         let client = context.client()?;
         let deadline = self.wait.deadline();
         let mut rows = self.compare(&client, &entries).await?;
@@ -151,9 +159,15 @@ impl Args {
         result.map_err(|error| Failure::io(format!("{error}; run the same command again")))
     }
 
+    /// No disk's name has a slash, so two prefixes never give the same id.
+    fn id_of(&self, entry: &Entry<'_>) -> Option<String> {
+        Some(format!("{}/{}", self.id.as_ref()?, entry.create.name))
+    }
+
     fn task(&self, client: &Client, entry: &Entry<'_>) -> Task {
         Task {
             client: client.clone(),
+            id: self.id_of(entry),
             leader: self.leader.leader(),
             create: entry.create.clone(),
         }

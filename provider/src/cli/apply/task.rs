@@ -54,6 +54,8 @@ impl Row {
 /// The work for one disk, owned so that it can be spawned.
 pub struct Task {
     pub client: Client,
+    /// The create's id, if the caller chose one.
+    pub id: Option<String>,
     pub leader: Option<Leader>,
     pub create: CreateDisk,
 }
@@ -117,6 +119,13 @@ impl Task {
             }
         };
         let row = match operation.state() {
+            OperationState::Finished if self.is_gone().await => {
+                let detail = format!(
+                    "operation {} created it, but it is gone now; use another --id",
+                    operation.id
+                );
+                self.row(Status::Failed, Some(detail))
+            }
             OperationState::Finished => self.row(Status::Created, None),
             OperationState::Pending => self.row(Status::Pending, None),
             state => {
@@ -131,6 +140,11 @@ impl Task {
             operation: Some(operation.id),
             ..row
         }
+    }
+
+    /// A chosen id may join a create whose disk has been destroyed since.
+    async fn is_gone(&self) -> bool {
+        self.id.is_some() && matches!(self.find(&self.create.name).await, Ok(None))
     }
 
     /// Waits for the end, and speaks up if that takes long or an attempt fails.
@@ -155,6 +169,8 @@ impl Task {
 
     async fn submit(&self, dry_run: bool) -> Result<Operation, Error> {
         let request = SubmitRequest {
+            // A dry run asks about the disk as it is now, not about an earlier operation.
+            id: self.id.clone().filter(|_| !dry_run).unwrap_or_default(),
             leader: self.leader.clone(),
             dry_run,
             request: Some(Request::CreateDisk(self.create.clone())),

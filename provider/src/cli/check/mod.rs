@@ -15,7 +15,7 @@ use super::{
     Context, Exit, Failure, Outcome,
     args::{self, Pair},
     output::{self, optional},
-    status,
+    status, submit,
 };
 use crate::{
     client::{self, Client},
@@ -90,9 +90,17 @@ impl Args {
             ..SubmitRequest::default()
         };
         check.client.submit(rehearsal).await?;
-        check.run().await.map_err(|mut failure| {
-            failure.message +=
-                "; the scratch disks stay on record, and the next check removes them";
+        let ended = tokio::select! {
+            ended = check.run() => ended,
+            () = submit::stop(None) => Err(Failure::new(Exit::Unsettled, "interrupted", "interrupted")),
+        };
+        ended.map_err(|mut failure| {
+            failure.message += &format!(
+                "; scratch disks named {SCRATCH}-... may stay on record. The next `diskward \
+                 plugin check {}` removes them, as do `diskward disk unpublish NAME --holder \
+                 {SCRATCH}` and `diskward disk destroy NAME`",
+                self.plugin
+            );
             failure
         })?;
         context.show(&check.report, Report::render)?;
