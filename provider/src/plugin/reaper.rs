@@ -4,6 +4,9 @@
 //! another process. We could be killed between starting the plugin and writing that, so the file
 //! is first locked and made the plugin's standard input: while it is empty, whoever holds it is
 //! the plugin. Nothing is synced, because a plugin does not outlive the machine.
+//!
+//! The file also holds its own device and inode. A copy of it, in a copied state directory,
+//! names a plugin that is another sidecar's, and ends nothing.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
@@ -37,13 +40,15 @@ pub async fn end_strays(config: &Config) {
         .collect();
     let entries = fs::read_dir(config.state_dir.join(DIRECTORY));
     let strays = (entries.into_iter().flatten().flatten())
+        .filter(|entry| entry.file_type().is_ok_and(|it| it.is_file()))
         .map(|entry| entry.path())
         .filter(|path| path.extension().is_some_and(|it| it == "pid"))
         .filter(|path| !supervised.contains(path));
     let end = |path: PathBuf| async move {
         let file = path.display().to_string();
-        match blocking("ending the plugin", LIMIT, move || PidFile::retire(&path)).await {
-            Ok(()) => tracing::info!(
+        match blocking("ending the plugin", LIMIT, move || retire_stray(&path)).await {
+            Ok(false) => {}
+            Ok(true) => tracing::info!(
                 file,
                 "cleared up after a plugin that we no longer supervise"
             ),
@@ -51,6 +56,42 @@ pub async fn end_strays(config: &Config) {
         }
     };
     strays.map(end).collect::<JoinSet<()>>().join_all().await;
+}
+
+/// Says whether the file was ours. A plugin may keep a pid file of its own here.
+fn retire_stray(path: &Path) -> Result<bool, String> {
+    let text = fs::read(path).map_err(unusable(path))?;
+    let is_ours = text.is_empty() || Record::parse(&String::from_utf8_lossy(&text)).is_some();
+    if is_ours {
+        PidFile::retire(path)?;
+    }
+    Ok(is_ours)
+}
+
+/// The line in the file: `PID STARTED BOOT DEVICE:INODE`.
+struct Record<'a> {
+    pid: u32,
+    identity: &'a str,
+    place: (u64, u64),
+}
+
+impl<'a> Record<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        let (identity, place) = text.split_once('\n')?.0.rsplit_once(' ')?;
+        let (device, inode) = place.split_once(':')?;
+        let [pid, _started, _boot] = identity.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some(Self {
+            pid: pid.parse().ok()?,
+            identity,
+            place: (device.parse().ok()?, inode.parse().ok()?),
+        })
+    }
+}
+
+fn place(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|it| (it.dev(), it.ino()))
 }
 
 /// The locked file of a run that is about to start.
@@ -76,7 +117,11 @@ impl PidFile {
         };
         let mut text = Vec::new();
         old.read_to_end(&mut text).map_err(unusable(path))?;
-        end_recorded(&old, &String::from_utf8_lossy(&text))?;
+        match Record::parse(&String::from_utf8_lossy(&text)) {
+            Some(record) if record.place != place(&old).map_err(unusable(path))? => {}
+            Some(record) => end_recorded(&old, &record)?,
+            None => end_unrecorded(&old)?,
+        }
         fs::remove_file(path).map_err(unusable(path))
     }
 
@@ -99,11 +144,14 @@ impl PidFile {
         self.0.try_clone()
     }
 
-    pub fn write(mut self, pid: u32) -> io::Result<()> {
-        match Task::read(pid) {
-            Some(task) => self.0.write_all(task.identity().as_bytes()),
-            None => Ok(()),
-        }
+    pub fn write(self, pid: u32) -> io::Result<()> {
+        Task::read(pid).map_or(Ok(()), |task| self.record(&task))
+    }
+
+    fn record(mut self, task: &Task) -> io::Result<()> {
+        let (device, inode) = place(&self.0)?;
+        let line = format!("{} {device}:{inode}\n", task.identity());
+        self.0.write_all(line.as_bytes())
     }
 }
 
@@ -111,21 +159,18 @@ fn unusable(path: &Path) -> impl FnOnce(io::Error) -> String {
     move |error| format!("cannot use {}: {error}; check state_dir", path.display())
 }
 
-fn end_recorded(file: &File, record: &str) -> Result<(), String> {
-    let pid = record
-        .split(' ')
-        .next()
-        .and_then(|pid| pid.parse::<u32>().ok());
-    if let Some(pid) = pid.filter(|_| record.ends_with('\n')) {
-        // A wrapper script may have died and left the real plugin in its group.
-        let is_ours =
-            |task: Task| task.group == pid && (task.identity() == record || task.reads(file));
-        return if tasks().any(is_ours) {
-            end_group(pid)
-        } else {
-            Ok(())
-        };
+fn end_recorded(file: &File, record: &Record<'_>) -> Result<(), String> {
+    // A wrapper script may have died and left the real plugin in its group.
+    let is_ours = |task: Task| {
+        task.group == record.pid && (task.identity() == record.identity || task.reads(file))
+    };
+    match tasks().any(is_ours) {
+        true => end_group(record.pid),
+        false => Ok(()),
     }
+}
+
+fn end_unrecorded(file: &File) -> Result<(), String> {
     let deadline = Instant::now() + GRACE;
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
         if Instant::now() > deadline {
@@ -202,7 +247,7 @@ impl Task {
 
     fn identity(&self) -> String {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        format!("{} {} {}\n", self.pid, self.started, boot.trim())
+        format!("{} {} {}", self.pid, self.started, boot.trim())
     }
 
     /// Whether `file` is its standard input.
@@ -303,8 +348,23 @@ mod tests {
         let mut stranger = Sleeper::start(Stdio::null());
         let mut earlier = Task::read(stranger.0.id()).unwrap();
         earlier.started -= 1;
-        fs::write(&path, earlier.identity()).unwrap();
+        PidFile::create(&path).unwrap().record(&earlier).unwrap();
         PidFile::take_over(&path).unwrap();
         assert_eq!(stranger.0.try_wait().unwrap(), None);
+    }
+
+    #[test]
+    fn a_copy_of_the_file_ends_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, copy) = (dir.path().join("p.pid"), dir.path().join("copy.pid"));
+        let file = PidFile::take_over(&path).unwrap();
+        let mut live = Sleeper::start(file.as_stdin().unwrap());
+        file.write(live.0.id()).unwrap();
+        fs::copy(&path, &copy).unwrap();
+        PidFile::take_over(&copy).unwrap();
+        assert_eq!(live.0.try_wait().unwrap(), None);
+
+        assert_eq!(retire_stray(&path), Ok(true));
+        assert_eq!(live.ending_signal(), Some(Signal::TERM.as_raw()));
     }
 }

@@ -38,7 +38,7 @@ pub enum Error {
     #[error(transparent)]
     Config(#[from] config::Error),
     #[error(
-        "`serve --dev` needs the program fake-csi-plugin, beside diskward or on the PATH; build it with `make build`"
+        "`serve --dev` needs the program fake-csi-plugin, beside diskward or on the PATH; `cargo install` the package fake-plugin as you did diskward, or run `make build` in a checkout"
     )]
     NoFakePlugin,
     #[error("another diskward{by} is using {dir}; stop it first, or use another state_dir")]
@@ -183,6 +183,10 @@ pub async fn reconcile_offline(
         Error::Locked { by, .. } => Error::Running { by },
         error => error,
     })?;
+    // A renamed plugin's old copy would still hold the socket that the new one needs.
+    if only.is_none() {
+        plugin::end_strays(&config).await;
+    }
     let store = store::open(&config).await?;
     let (reports, problems) = engine::reconcile_offline(&config, store, only).await?;
     Ok((

@@ -336,3 +336,22 @@ fn sighup_with_a_bad_file_keeps_the_old_configuration() {
     sidecar.create("data --profile p");
     assert_eq!(plugin.state().volumes[0].parameters["tier"], "old");
 }
+
+#[test]
+fn an_offline_round_of_all_plugins_ends_strays_and_keeps_files_that_are_not_ours() {
+    let (plugin, mut sidecar) = supervised();
+    let removed = sidecar.world().plugin("removed");
+    sidecar.supervise(&removed).start();
+    sidecar.kill();
+    sidecar.unset("plugins.removed");
+    let foreign = sidecar.state_dir().join("plugins/daemon.pid");
+    std::fs::write(&foreign, format!("{}\n", removed.pids()[0])).unwrap();
+
+    let file = sidecar.config_file();
+    let offline = format!("reconcile --offline --config {}", file.display());
+    sidecar.run(format!("{offline} --plugin fake")).ok();
+    assert!(!removed.pids().is_empty());
+    sidecar.run(offline).ok();
+    assert!(removed.pids().is_empty() && plugin.pids().is_empty());
+    assert!(foreign.exists());
+}
