@@ -26,6 +26,7 @@ mod resize;
 mod scheduling;
 mod secrets;
 mod serve;
+mod shell;
 mod snapshots;
 mod storage;
 mod stored;

@@ -177,3 +177,22 @@ fn a_node_scoped_plugins_work_and_ids_belong_to_its_member_alone() {
             && !locals[1].calls(Rpc::DeleteVolume).is_empty()
     );
 }
+
+#[test]
+fn container_engines_are_told_that_volumes_are_global_while_every_plugin_is_shared() {
+    let Some(mut cluster) = Cluster::prepared(1, NEVER) else {
+        return;
+    };
+    let driver = VolumeDriver::configure(&mut cluster.members[0], "");
+    cluster.start();
+    let scope = || {
+        let reply = driver.call("Capabilities", serde_json::json!({}));
+        reply.unwrap()["Capabilities"].text("Scope")
+    };
+    assert_eq!(scope(), "global");
+
+    let member = &mut cluster.members[0];
+    let local = member.world().plugin("local");
+    member.supervise(&local).signal(Signal::HUP);
+    eventually("the scope to be local", || scope() == "local");
+}
