@@ -178,7 +178,7 @@ impl Viewer {
                 ..on(text, intent.created_at)
             });
         }
-        if let Some(until) = intent.held_until() {
+        if let Some(until) = progress.not_before {
             let text = "an unanswered attempt at its create, which could land after the delete";
             return Ok(Wait {
                 next_attempt_at: Some(until),

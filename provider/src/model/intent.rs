@@ -89,29 +89,11 @@ pub struct Found {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Deletion {
     pub object: Object,
-    pub precaution: Option<Precaution>,
+    /// A create that could still land after this delete.
+    pub stall: Option<Box<Stall>>,
     /// What the record goes back to if the delete is called off.
     #[serde(default, skip_serializing_if = "is_default")]
     pub was_missing: bool,
-}
-
-/// What a delete does about a stalled create that could land after it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Precaution {
-    /// Leaves a final leftover.
-    Replay(Box<Stall>),
-    /// Is not sent until after this time, because the plugin would refuse a replay.
-    Outwait(Time),
-}
-
-impl Deletion {
-    pub fn stall(&self) -> Option<&Stall> {
-        match self.precaution.as_ref()? {
-            Precaution::Replay(stall) => Some(stall),
-            Precaution::Outwait(_) => None,
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -138,6 +120,10 @@ pub struct Progress {
     /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
     #[serde(skip_serializing_if = "is_default")]
     pub stalled_at: Option<Time>,
+    /// A delete waits until then for a stalled create, if no final leftover can follow it.
+    /// Unlike the schedule, a retry does not bring this forward.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_before: Option<Time>,
     /// Attempts since the last success, which set the back-off.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
@@ -196,22 +182,11 @@ impl Intent {
             .filter(|leftover| !leftover.is_final || leftover.since <= now)
     }
 
-    /// When a delete that waits out a stalled create may be sent.
-    pub fn held_until(&self) -> Option<Time> {
-        match self.work {
-            Work::Delete(Deletion {
-                precaution: Some(Precaution::Outwait(until)),
-                ..
-            }) => Some(until),
-            _ => None,
-        }
-    }
-
     /// The create that it sends, or may come to replay.
     pub fn order(&self) -> Option<&Order> {
         match &self.work {
             Work::Create(order) | Work::Settle(Leftover { order, .. }) => Some(order),
-            Work::Delete(deletion) => deletion.stall().map(|stall| &stall.order),
+            Work::Delete(deletion) => deletion.stall.as_ref().map(|stall| &stall.order),
             Work::Adopt { .. }
             | Work::Mount(_)
             | Work::Unmount { .. }

@@ -9,8 +9,8 @@ use super::{
 };
 use crate::model::{
     Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Finding, Intent,
-    Operation, OperationState, Precaution, Read, Reason, Record, Result, Schedule, Standing, Step,
-    Work, Write, refuse,
+    Operation, OperationState, Read, Reason, Record, Result, Schedule, Standing, Step, Work, Write,
+    refuse,
 };
 
 pub fn start(
@@ -64,40 +64,25 @@ pub fn start(
             "{at} has no id on record; forget it instead"
         );
     };
+    let (stall, not_before) = match asset.stall.clone() {
+        None => (None, None),
+        Some(stall) => match sources::prospect(tx, &asset.site, &stall.order)? {
+            Prospect::Replayable => (Some(stall), None),
+            Prospect::MayLand => (None, Some(env.window_end(&asset.site, stall.at))),
+            Prospect::CannotLand => (None, None),
+        },
+    };
     let deletion = Deletion {
         object: object.clone(),
-        precaution: precaution(tx, env, &asset)?,
+        stall,
         was_missing: asset.state == AssetState::Missing,
     };
-    let job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
+    let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
+    job.intent.progress.not_before = not_before;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     asset.set_state(AssetState::Destroying, env.now);
     tx.put(&asset)?;
     Ok(job.into())
-}
-
-fn precaution(tx: &impl Read, env: &Env<'_>, asset: &Asset) -> Result<Option<Precaution>> {
-    let Some(stall) = &asset.stall else {
-        return Ok(None);
-    };
-    let until = env.at_the_latest(stall.at) + env.policy(&asset.site).settle_window;
-    Ok(match sources::prospect(tx, &asset.site, &stall.order)? {
-        Prospect::Replayable => Some(Precaution::Replay(stall.clone())),
-        Prospect::MayLand => Some(Precaution::Outwait(until)),
-        Prospect::CannotLand => None,
-    })
-}
-
-/// Lets a delete go once it has waited long enough, and says whether that has just happened.
-pub fn stop_waiting(env: &Env<'_>, job: &mut Job) -> bool {
-    let is_over = job
-        .intent
-        .held_until()
-        .is_some_and(|until| until <= env.now);
-    if let (true, Work::Delete(deletion)) = (is_over, &mut job.intent.work) {
-        deletion.precaution = None;
-    }
-    is_over
 }
 
 fn is_destroy(intent: &Intent) -> bool {
@@ -194,8 +179,7 @@ fn of(intent: &Intent) -> Result<&Deletion> {
 }
 
 pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
-    let deletion = of(&job.intent)?;
-    let (object, stall) = (deletion.object.clone(), deletion.stall().cloned());
+    let Deletion { object, stall, .. } = of(&job.intent)?.clone();
     let mut origin = None;
     if job.intent.asset.is_some() {
         let asset = lookup::asset_of(tx, &job.intent)?;
@@ -203,7 +187,7 @@ pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then
         origin = Some(asset.created_by);
     }
     let from = job.intent.created_at;
-    leftover::after_delete(tx, env, job, &object, from, origin, stall)
+    leftover::after_delete(tx, env, job, &object, from, origin, stall.map(|it| *it))
 }
 
 /// Calls off a delete that no attempt can have carried out.

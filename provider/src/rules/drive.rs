@@ -112,7 +112,8 @@ fn inherit(env: &Env<'_>, job: &mut Job) {
     }
     let creating = match &job.intent.work {
         Work::Create(_) => true,
-        Work::Settle(leftover) => leftover.found.is_none(),
+        // A final leftover waits out only a call that it is known to have made.
+        Work::Settle(leftover) => leftover.found.is_none() && !leftover.is_final,
         _ => false,
     };
     let progress = &mut job.intent.progress;
@@ -338,8 +339,13 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
     if let Some(then) = without_call(tx, env, job)? {
         return Ok(Decision::Moved(then));
     }
-    if let Some(until) = job.intent.held_until() {
-        return Ok(Decision::Plan(Plan::Sleep(until)));
+    match job.intent.progress.not_before {
+        Some(until) if until > env.now => return Ok(Decision::Plan(Plan::Sleep(until))),
+        Some(_) => {
+            job.intent.progress.not_before = None;
+            return Ok(Decision::Moved(Then::Continue));
+        }
+        None => {}
     }
     let latest = env.now + job.longest_wait(env);
     match job.intent.progress.schedule {
@@ -382,8 +388,7 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
 /// Ends or changes work that turns out to need no further call.
 fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
     match &job.intent.work {
-        Work::Create(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
-        Work::Delete(_) => Ok(destroy::stop_waiting(env, job).then_some(Then::Continue)),
+        Work::Create(_) | Work::Delete(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
         Work::Adopt { .. } | Work::Modify { .. } | Work::Expand { .. }
             if job.intent.operation.is_none() =>
         {

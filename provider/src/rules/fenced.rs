@@ -10,8 +10,8 @@ use super::{
     lookup,
 };
 use crate::model::{
-    AssetState, Failure, Intent, Leftover, Outcome, Precaution, Progress, Result, Schedule, Signal,
-    Stall, Step, Work, Write,
+    AssetState, Failure, Intent, Leftover, Outcome, Progress, Result, Schedule, Signal, Stall,
+    Step, Work, Write,
 };
 
 /// Records the doubt about a call whose conclusion was fenced. `sent` is the intent as it
@@ -42,7 +42,6 @@ pub fn record_doubt(
         let (order, at) = (order.clone(), env.now);
         Some(Box::new(Stall { order, at }))
     };
-    let window = env.policy(&sent.site).settle_window;
     let mut is_recorded = false;
     if let Some(mut asset) = lookup::asset(tx, at)?.filter(|it| it.state != AssetState::Creating) {
         asset.stall = stall();
@@ -54,12 +53,10 @@ pub fn record_doubt(
     for mut intent in lane {
         let progress = &mut intent.progress;
         match &mut intent.work {
-            Work::Delete(deletion) => {
-                deletion.precaution = match deletion.precaution {
-                    Some(Precaution::Outwait(_)) => Some(Precaution::Outwait(env.now + window)),
-                    Some(Precaution::Replay(_)) | None => stall().map(Precaution::Replay),
-                }
+            Work::Delete(_) if progress.not_before.is_some() => {
+                progress.not_before = Some(env.window_end(&sent.site, env.now));
             }
+            Work::Delete(deletion) => deletion.stall = stall(),
             Work::Create(_) => (progress.doubt, progress.stalled_at) = (true, Some(env.now)),
             Work::Settle(leftover) => {
                 progress.doubt |= leftover.found.is_none();

@@ -11,9 +11,8 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Asset, BackendId, Call, Deletion, Facts, Found, Intent, IntentId, Leftover, Object,
-    OperationKey, Precaution, Progress, Record, Result, Schedule, Stall, Standing, Step, Time,
-    Work, Write,
+    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, OperationKey,
+    Progress, Record, Result, Schedule, Stall, Standing, Step, Time, Work, Write,
 };
 
 /// Turns a create into a leftover and ends its operation, in one transaction.
@@ -106,6 +105,10 @@ pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId)
     match claims::doom(tx, &object, job.intent.id)? {
         Doom::Granted => {
             found(env, job, object.id);
+            // No leftover follows a final one, so it waits for its own stalled replay.
+            let is_final = of(&job.intent)?.is_final;
+            let stalled_at = job.intent.progress.stalled_at.filter(|_| is_final);
+            job.intent.progress.not_before = stalled_at.map(|at| env.window_end(&object.site, at));
             Ok(Then::Continue)
         }
         Doom::Later => Ok(create::ask_again(env, job, &object)),
@@ -187,8 +190,7 @@ pub fn after_delete(
     let Some(origin) = origin else {
         return Ok(Then::Close);
     };
-    let window = env.policy(&object.site).settle_window;
-    let stall = stall.map(|stall| (stall.order, env.at_the_latest(stall.at) + window));
+    let stall = stall.map(|stall| (stall.order, env.window_end(&object.site, stall.at)));
     let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(env.now)) else {
         job::annotate(
             tx,
@@ -225,16 +227,9 @@ pub fn redate(env: &Env<'_>, job: &mut Job) {
         due.max(env.clock_steady_since + window)
             .min(env.now + window)
     };
-    let leftover = match &mut job.intent.work {
-        Work::Settle(leftover) => leftover,
-        Work::Delete(Deletion {
-            precaution: Some(Precaution::Outwait(until)),
-            ..
-        }) => {
-            *until = window_end(*until);
-            return;
-        }
-        _ => return,
+    job.intent.progress.not_before = job.intent.progress.not_before.map(window_end);
+    let Work::Settle(leftover) = &mut job.intent.work else {
+        return;
     };
     let schedule = &mut job.intent.progress.schedule;
     if leftover.is_final && *schedule == Schedule::At(leftover.since) {

@@ -39,7 +39,7 @@ pub fn retry(
 ) -> Result<Start> {
     let mut job = subject(tx, operation, id)?;
     redate(env, &mut job);
-    let since = of(&job.intent)?.since;
+    let since = (job.intent.progress.not_before).unwrap_or(of(&job.intent)?.since);
     if since > env.now {
         refuse!(
             Reason::WrongState,
@@ -72,7 +72,10 @@ pub fn settle(
                 known.id
             )
         }
-        Some(_) => job.intent.progress.schedule = Schedule::Now,
+        Some(_) => {
+            job.intent.progress.schedule = Schedule::Now;
+            job.intent.progress.not_before = None;
+        }
         None => match claims::doom(tx, &object, id)? {
             Doom::Granted => found(env, &mut job, made.clone()),
             Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),

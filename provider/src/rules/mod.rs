@@ -95,6 +95,11 @@ impl Env<'_> {
             .map_or_else(Policy::default, |offer| offer.policy)
     }
 
+    /// When a create that stalled can no longer land.
+    fn window_end(&self, site: &Site, stalled_at: Time) -> Time {
+        self.at_the_latest(stalled_at) + self.policy(site).settle_window
+    }
+
     /// Further ids, for a rule that needs more than the nonce.
     fn derive_id(&self, purpose: &str) -> Uuid {
         Uuid::new_v5(&self.nonce, purpose.as_bytes())

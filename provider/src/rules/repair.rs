@@ -113,7 +113,7 @@ pub fn delete_untracked(
         object.site.clone(),
         Work::Delete(Deletion {
             object: object.clone(),
-            precaution: None,
+            stall: None,
             was_missing: false,
         }),
     );

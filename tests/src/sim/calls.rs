@@ -60,7 +60,6 @@ pub struct Exchange {
     caller: Option<(Rc<Intent>, Flight)>,
     /// Its sender froze just before sending it, and has lost its lease.
     is_stale: bool,
-    by_final_leftover: bool,
 }
 
 fn transport(code: Code) -> Outcome {
@@ -132,7 +131,6 @@ impl World {
             call,
             fate,
             landed: false,
-            by_final_leftover: intent.leftover().is_some_and(|leftover| leftover.is_final),
             caller: Some((intent, flight)),
             is_stale,
         };
@@ -284,13 +282,6 @@ impl World {
             }
             Call::Delete { id, .. } if is_late => self.oracle.vanish(id),
             _ => {}
-        }
-        if let Call::Create(order) = call
-            && exchange.by_final_leftover
-            && matches!(exchange.fate, Fate::Stalled(_))
-        {
-            // The stated limit: a final leftover never spawns another.
-            self.oracle.excuse(&order.csi_name);
         }
         let outcome = self.backend.apply(*node, call);
         if is_late {

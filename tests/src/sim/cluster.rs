@@ -135,9 +135,7 @@ impl World {
             1..=3 => self.machines[node].freezes_at_next_create = true,
             4 | 5 => {
                 let span = self.any_outage();
-                self.partition(node, span);
-                self.machines[node].troubled_until =
-                    self.machines[node].troubled_until.max(self.now + span);
+                self.cut_off(node, span);
             }
             6 => {
                 trace!(self, "the database goes away");
@@ -196,6 +194,13 @@ impl World {
                 world.after(delay, event);
             }
         });
+    }
+
+    /// Cuts one member off alone, so that it may rightly be given up.
+    pub fn cut_off(&mut self, node: usize, span: Duration) {
+        self.partition(node, span);
+        let machine = &mut self.machines[node];
+        machine.troubled_until = machine.troubled_until.max(self.now + span);
     }
 
     fn partition(&mut self, node: usize, span: Duration) {

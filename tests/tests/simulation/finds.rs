@@ -268,19 +268,24 @@ fn an_override_covers_a_publish_ahead_of_it_that_turns_into_a_teardown() {
     assert_ends_with(world, 1);
 }
 
-#[test]
-fn a_member_that_returns_to_a_destroyed_disk_does_not_try_to_unmount_it_for_ever() {
-    let mut world = world(Climate {
-        members: 2,
-        ..Climate::still()
-    });
+/// The member returns one settle window later.
+fn with_a_disk_on_an_absent_member() -> World {
+    let mut climate = Climate::still();
+    climate.members = 2;
+    let mut world = world(climate);
     play(&mut world, create("a"), &[]);
     world
         .ask(1, Request::PublishDisk(publish("a", "x")))
         .unwrap();
     world.run_for(A_WHILE);
-    world.crash(1);
+    world.cut_off(1, 2 * POLICY.settle_window);
     world.run_for(POLICY.settle_window);
+    world
+}
+
+#[test]
+fn a_member_that_returns_to_a_destroyed_disk_does_not_try_to_unmount_it_for_ever() {
+    let mut world = with_a_disk_on_an_absent_member();
     let detach = Request::DetachDisk {
         name: name("a"),
         member: name("node-1"),
@@ -288,23 +293,12 @@ fn a_member_that_returns_to_a_destroyed_disk_does_not_try_to_unmount_it_for_ever
     };
     play(&mut world, detach, &[]);
     play(&mut world, destroy("a"), &[]);
-    world.start(1);
     assert_ends_with(world, 0);
 }
 
 #[test]
 fn a_stuck_detach_can_be_forced_after_its_member_has_returned() {
-    let mut world = world(Climate {
-        members: 2,
-        ..Climate::still()
-    });
-    play(&mut world, create("a"), &[]);
-    world
-        .ask(1, Request::PublishDisk(publish("a", "x")))
-        .unwrap();
-    world.run_for(A_WHILE);
-    world.crash(1);
-    world.run_for(POLICY.settle_window);
+    let mut world = with_a_disk_on_an_absent_member();
     let detach = |force| Request::DetachDisk {
         name: name("a"),
         member: name("node-1"),
@@ -315,8 +309,7 @@ fn a_stuck_detach_can_be_forced_after_its_member_has_returned() {
         detach(false),
         &[Fate::Refused(Code::InvalidArgument)],
     );
-    world.start(1);
-    world.run_for(A_WHILE);
+    world.run_for(2 * POLICY.settle_window);
     let forced = play(&mut world, detach(true), &[]);
     assert_state(&world, &forced, OperationState::Finished);
     assert_ends_with(world, 1);
@@ -342,4 +335,13 @@ fn a_test_of_the_plugin_trusts_no_answer_from_before_a_reboot() {
     world.script.extend([Fate::Refused(Code::Unimplemented)]);
     world.start(0);
     assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_final_leftover_whose_own_replay_stalls_leaves_no_orphan() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[STALLED]);
+    play(&mut world, destroy("a"), &[]);
+    world.script.push_back(STALLED);
+    assert_ends_with(world, 0);
 }

@@ -2,7 +2,7 @@
 
 use diskward_tests::sim::{self, Guarantee, Mutant, Options, Reached};
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 3000;
 
 /// Each subject, with the events that the sample must really have come to.
 const SITUATIONS: &[(&str, &str)] = &[

@@ -198,6 +198,36 @@ fn a_source_outlives_the_operation_and_the_leftover_that_read_it() {
 }
 
 #[test]
+fn the_destroy_of_a_clone_that_cannot_be_replayed_waits_out_its_doubt_and_says_so() {
+    let (plugin, mut sidecar) = prepared();
+    sidecar
+        .configure("plugins.fake.settle_window = '1h'")
+        .start();
+    let source = sidecar.create("data");
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::Fail(Code::Unavailable)),
+    );
+    sidecar.run("disk create copy --from-disk data").ok();
+    sidecar.run("disk expand data --size 2GiB").ok();
+
+    let id = sidecar.begin("disk destroy copy");
+    let waiting = sidecar.run(format!("op retry {id}")).json();
+    assert_contains(waiting.text("waiting_on"), &["could land after the delete"]);
+    assert!(waiting["next_attempt_at"].is_string());
+    sidecar.stop();
+    assert!(plugin.calls(Rpc::DeleteVolume).is_empty());
+
+    sidecar
+        .configure("plugins.fake.settle_window = '500ms'")
+        .start();
+    sidecar.run(format!("op wait {id}")).ok();
+    sidecar.assert_settled(&plugin);
+    assert_eq!(plugin.volumes(), [source]);
+}
+
+#[test]
 fn reconciliation_reports_untracked_and_missing_snapshots_and_deletes_neither() {
     let (plugin, sidecar) = started();
     let volume = sidecar.create("data");
