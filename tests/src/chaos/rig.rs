@@ -8,7 +8,9 @@ use std::{
 use diskward::client::Client;
 use fastrand::Rng;
 
-use crate::harness::{Cable, Cluster, Database, Fields, Plugin, Sidecar, eventually, prepared};
+use crate::harness::{
+    Cable, Cluster, Database, Fields, Plugin, Sidecar, Value, eventually, prepared,
+};
 
 pub(super) const RPC_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than any stall that the faults cause, as an operator would set it.
@@ -105,6 +107,21 @@ impl Rig {
         });
     }
 
+    /// An expansion that was given up in doubt can leave a source larger than its record. No
+    /// replay settles a clone of that, only a look at the backend. Any other needs just a retry.
+    fn repair(&self, parked: &Value) -> String {
+        let (id, csi_name) = (parked.text("id"), parked.text("csi_name"));
+        if !parked["last_error"].to_string().contains("OUT_OF_RANGE") {
+            return format!("leftover retry {id}");
+        }
+        eprintln!("leftover {id} needs an operator: its source is larger than recorded");
+        let volumes = self.plugin.state().volumes;
+        match volumes.iter().find(|volume| volume.name == csi_name) {
+            Some(made) => format!("leftover settle {id} --volume-id {} --yes", made.id),
+            None => format!("leftover dismiss {id} --yes"),
+        }
+    }
+
     /// Does an operator's part too: a parked leftover waits for one.
     fn is_busy(&self) -> bool {
         let sidecar = &self.sidecars[0];
@@ -115,7 +132,7 @@ impl Rig {
             .iter()
             .filter(|it| it["state"] == "parked")
         {
-            let _ = sidecar.run(format!("leftover retry {}", parked.text("id")));
+            let _ = sidecar.run(self.repair(parked));
         }
         let status = sidecar.wait_for("status", |_| true);
         let frameworks = sidecar.wait_for("framework list", |_| true);
