@@ -15,7 +15,8 @@ use super::{
 };
 use crate::model::{
     Asset, AssetRef, AssetState, Call, Eviction, Intent, IntentId, Mark, MemberName, MemberState,
-    Publication, Read, Reason, Record, Result, Side, Signal, Step, Text, Work, Write, refuse,
+    OperationKey, Publication, Read, Reason, Record, Result, Schedule, Side, Signal, Step, Text,
+    Work, Write, refuse,
 };
 
 pub fn start(
@@ -32,10 +33,10 @@ pub fn start(
         let nothing = format!("{at} is not on member {member}");
         return Ok(Start::Done(Ending::finished(nothing)));
     };
-    // A detach that is stuck can be overridden even after its member has returned.
-    let is_from_it = |intent: &Intent| matches!(&intent.work, Work::Detach { member: from, .. } if from == member);
-    let is_repeat = publication.holds.is_empty() && lookup::lane(tx, at.id)?.iter().any(is_from_it);
-    if state == MemberState::Active && !is_repeat {
+    if state == MemberState::Active {
+        if force && let Some(key) = force_unfinished(tx, disk, member)? {
+            return Ok(Start::Join(key));
+        }
         refuse!(
             Reason::WrongState,
             "member {member} is active, and may be using {at}; unpublish it instead"
@@ -76,6 +77,25 @@ pub fn start(
     let mut job = Job::queued(tx, env, disk, Work::Detach { member, force })?;
     unmount::keep_delete_last(tx, &mut job)?;
     Ok(job.into())
+}
+
+/// A detach that is stuck can be overridden even after its member has returned.
+fn force_unfinished(
+    tx: &mut impl Write,
+    disk: &Asset,
+    from: &MemberName,
+) -> Result<Option<OperationKey>> {
+    for mut intent in lookup::lane(tx, disk.at.id)? {
+        if let Work::Detach { member, force } = &mut intent.work
+            && member == from
+        {
+            (*force, intent.progress.schedule) = (true, Schedule::Now);
+            let key = intent.operation.clone();
+            Job::load(tx, intent)?.hand_back(tx, Then::Continue)?;
+            return Ok(key);
+        }
+    }
+    Ok(None)
 }
 
 /// Ends the work on the publication, and says whether an attach was left in doubt.

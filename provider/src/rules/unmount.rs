@@ -29,6 +29,7 @@ pub fn start(
     let mut publication = match (here, holding.len()) {
         (Some(here), _) => holding.swap_remove(here),
         (None, 0) => {
+            hurry_what_outlived_its_hold(tx, env, disk, holder, release == Release::Force)?;
             return Ok(Start::Done(Ending::finished(format!(
                 "{holder} does not hold {at}"
             ))));
@@ -78,6 +79,24 @@ pub fn start(
     job.intent.pinned_to = Some(publication.member);
     keep_delete_last(tx, &mut job)?;
     Ok(job.into())
+}
+
+/// A teardown goes by its holder's name even once the hold has gone, and can still be stuck.
+fn hurry_what_outlived_its_hold(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: &Asset,
+    holder: &HolderName,
+    force: bool,
+) -> Result<()> {
+    for intent in lookup::lane(tx, disk.at.id)? {
+        if matches!(&intent.work, Work::Unmount { holder: of, .. } if of == holder)
+            && let Some(publication) = mount::publication(tx, &intent)?
+        {
+            clear_the_way(tx, env, &publication, holder, force)?;
+        }
+    }
+    Ok(())
 }
 
 /// A delete has not begun while a publication is on record, and it may never end: a new

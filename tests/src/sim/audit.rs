@@ -59,6 +59,10 @@ impl Oracle {
         self.vanished.insert(id.clone());
     }
 
+    pub fn force(&mut self, id: Option<BackendId>) {
+        self.forced.extend(id);
+    }
+
     pub fn has_vanished(&self, id: &BackendId) -> bool {
         self.vanished.contains(id)
     }

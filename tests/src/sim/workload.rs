@@ -334,6 +334,9 @@ impl World {
         let (id, answer) = (&submission.id, &operation.key.id);
         if id != answer {
             self.reach("request", "joined another");
+            if let Request::DetachDisk { force: true, .. } = submission.request {
+                self.oracle.force(operation.backend_id.clone());
+            }
         }
         let earlier = self.oracle.bound.insert(id.clone(), answer.clone());
         if let Some(earlier) = earlier.filter(|earlier| earlier != answer) {

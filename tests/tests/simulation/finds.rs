@@ -310,8 +310,12 @@ fn a_stuck_detach_can_be_forced_after_its_member_has_returned() {
         &[Fate::Refused(Code::InvalidArgument)],
     );
     world.run_for(2 * POLICY.settle_window);
+    let again = world
+        .ask(1, Request::PublishDisk(publish("a", "y")))
+        .unwrap();
     let forced = play(&mut world, detach(true), &[]);
     assert_state(&world, &forced, OperationState::Finished);
+    assert_state(&world, &again, OperationState::Finished);
     assert_ends_with(world, 1);
 }
 
