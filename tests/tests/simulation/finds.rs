@@ -274,9 +274,8 @@ fn with_a_disk_on_an_absent_member() -> World {
     climate.members = 2;
     let mut world = world(climate);
     play(&mut world, create("a"), &[]);
-    world
-        .ask(1, Request::PublishDisk(publish("a", "x")))
-        .unwrap();
+    let published = world.ask(1, Request::PublishDisk(publish("a", "x")));
+    assert!(published.is_some());
     world.run_for(A_WHILE);
     world.cut_off(1, 2 * POLICY.settle_window);
     world.run_for(POLICY.settle_window);
