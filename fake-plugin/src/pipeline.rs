@@ -129,10 +129,10 @@ impl Arrival {
         let mut claim = self.claim();
         let (fault, settings) = {
             let mut script = plugin.script();
-            (
-                script.select(&self.subject, claim.is_err())?,
-                script.settings(),
-            )
+            let settings = script.settings();
+            // A call that takes no lock still holds its claim for a moment.
+            let is_locked_out = claim.is_err() && !settings.quirks.contains(&Quirk::NoLock);
+            (script.select(&self.subject, is_locked_out)?, settings)
         };
         if let (Some(entry), Some(_)) = (entry, &fault) {
             plugin.log(&Event::Faulted(entry))?;
