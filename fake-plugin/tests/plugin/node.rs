@@ -119,11 +119,13 @@ impl Host {
     }
 
     async fn down(&mut self) {
-        let codes = [
-            self.unpublish().await,
-            self.unstage().await,
-            self.detach().await,
-        ];
+        // Another test's child keeps our open files, and so the mount, busy until its exec.
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
+        let mut unpublished = self.unpublish().await;
+        while unpublished == Code::Internal && std::time::Instant::now() < deadline {
+            unpublished = self.unpublish().await;
+        }
+        let codes = [unpublished, self.unstage().await, self.detach().await];
         assert_eq!(codes, [Code::Ok; 3]);
     }
 
