@@ -2,6 +2,7 @@
 
 mod access;
 mod errors;
+mod front;
 mod places;
 mod remote;
 pub mod replies;
@@ -20,16 +21,13 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
-use tonic::{
-    Request,
-    server::NamedService,
-    service::{InterceptorLayer, Routes},
-    transport::Server,
-};
+use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::ServingStatus;
 
 pub use self::tls::Tls;
-use self::{access::Role, generated::diskward_server::DiskwardServer, service::Service};
+use self::{
+    access::Role, front::Front, generated::diskward_server::DiskwardServer, service::Service,
+};
 use crate::{gate::Gate, proto};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -74,33 +72,23 @@ pub async fn serve(
     };
     let diskward = DiskwardServer::new(Service::new(gate.clone()))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let routes = Routes::new(diskward)
-        .add_service(health)
+    let others = Routes::new(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let server = |role: fn(&Request<()>) -> Role| {
-        let identify = move |mut request: Request<()>| {
-            let role = role(&request);
-            request.extensions_mut().insert(role);
-            Ok(request)
-        };
-        Server::builder()
-            .http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS))
-            .layer(InterceptorLayer::new(identify))
-    };
+    let front = |role| Front::new(diskward.clone(), others.clone(), role);
+    let server =
+        || Server::builder().http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS));
     let incoming = UnixListenerStream::new(local)
         .filter(|accepted| accepted.as_ref().map_or(true, |stream| gate.admits(stream)));
-    let local = server(|_| Role::Operator)
-        .add_routes(routes.clone())
-        .serve_with_incoming_shutdown(incoming, life);
+    let local = server().serve_with_incoming_shutdown(front(|_| Role::Operator), incoming, life);
     let remote = async {
         let Some((listener, tls)) = remote else {
             return Ok(());
         };
-        server(remote::role)
+        server()
             .http2_keepalive_interval(Some(PING_INTERVAL))
-            .add_routes(routes)
             .serve_with_incoming_shutdown(
+                front(remote::role),
                 remote::incoming(listener, tls, gate.clone()),
                 gate.closed(),
             )

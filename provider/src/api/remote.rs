@@ -3,6 +3,7 @@
 
 use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use hyper::http::Extensions;
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
@@ -12,7 +13,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Request;
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
 use super::{Tls, access::Role};
 use crate::gate::Gate;
@@ -41,8 +42,9 @@ pub fn incoming(
 }
 
 /// What the certificate of a request's connection names.
-pub fn role(request: &Request<()>) -> Role {
-    let chain = request.peer_certs().unwrap_or_default();
+pub fn role(request: &Extensions) -> Role {
+    let connection = request.get::<TlsConnectInfo<TcpConnectInfo>>();
+    let chain = (connection.and_then(TlsConnectInfo::peer_certs)).unwrap_or_default();
     (chain.first())
         .and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok())
         .map_or(Role::Nobody, |leaf| Role::named_by(leaf.valid_uri_names()))
