@@ -245,15 +245,23 @@ impl Follower {
                     return Ok(operation.into());
                 }
             }
-            match self
+            let told = async {
+                loop {
+                    match self.changes.changed().await {
+                        Change::Ended(ended) => return Some(ended),
+                        Change::StillPending => {}
+                        Change::Unknown => return None,
+                    }
+                }
+            };
+            let told = self
                 .engine
-                .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
-                .await?
-            {
-                Ok(Change::Ended(ended)) => return Ok(ended),
-                Ok(Change::StillPending) => look_first = false,
-                Ok(Change::Unknown) | Err(_) => look_first = true,
+                .unless_stopping(timeout(HEARTBEAT, told))
+                .await?;
+            if let Ok(Some(ended)) = told {
+                return Ok(ended);
             }
+            look_first = true;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Engine, Setup};
 use crate::{
     model::{
-        Asset, Intent, Leftover, Member, MemberState, Operation, OperationState, Pause,
+        Asset, Intent, KeyPart, Leftover, Member, MemberState, Operation, OperationState, Pause,
         Publication, Read, Request, Result, Schedule, Text, Time, Work,
     },
     rules,
@@ -84,7 +84,7 @@ impl Viewer {
     pub fn operation(&self, tx: &impl Read, operation: Arc<Operation>) -> Result<OperationView> {
         let intent = operation
             .intent
-            .map(|id| tx.get::<Intent>(&id.to_string()))
+            .map(|id| tx.get::<Intent>(&id.key()))
             .transpose()?
             .flatten();
         let mut wait = intent
@@ -191,7 +191,7 @@ impl Viewer {
                 since,
             ));
         }
-        if let Some(pause) = tx.get::<Pause>(&site.to_string())? {
+        if let Some(pause) = tx.get::<Pause>(&site.key())? {
             return Ok(on(
                 format!(
                     "`diskward plugin resume {}`, because {}",

@@ -1,18 +1,32 @@
 //! Who waits to hear about which record. An entry lives only while somebody does.
 
 use std::{
-    collections::HashMap,
     hash::Hash,
     sync::{Arc, Mutex},
 };
 
-use tokio::sync::watch;
+use foldhash::HashMap;
+use tokio::sync::Notify;
 
 use crate::sync::lock;
 
-type Table<K, V> = Arc<Mutex<HashMap<K, watch::Sender<V>>>>;
+type Table<K, V> = Arc<Mutex<HashMap<K, Vec<Arc<Mailbox<V>>>>>>;
 
 pub struct Watchers<K, V>(Table<K, V>);
+
+/// Holds the latest news that one watcher has not heard.
+#[derive(Default)]
+struct Mailbox<V> {
+    news: Mutex<Option<V>>,
+    arrived: Notify,
+}
+
+impl<V> Mailbox<V> {
+    fn post(&self, news: V) {
+        *lock(&self.news) = Some(news);
+        self.arrived.notify_one();
+    }
+}
 
 impl<K, V> Default for Watchers<K, V> {
     fn default() -> Self {
@@ -23,25 +37,26 @@ impl<K, V> Default for Watchers<K, V> {
 impl<K: Clone + Eq + Hash, V: Clone + Default> Watchers<K, V> {
     /// Start watching before reading the record, or a change in between is missed.
     pub fn watch(&self, key: K) -> Watch<K, V> {
-        let changes = lock(&self.0).entry(key.clone()).or_default().subscribe();
+        let mailbox = Arc::<Mailbox<V>>::default();
+        (lock(&self.0).entry(key.clone()).or_default()).push(mailbox.clone());
         Watch {
             table: self.0.clone(),
             key,
-            changes: Some(changes),
+            mailbox,
         }
     }
 
-    pub fn tell(&self, key: &K, value: V) {
-        if let Some(sender) = lock(&self.0).get(key) {
-            sender.send_replace(value);
+    pub fn tell(&self, key: &K, news: V) {
+        for mailbox in lock(&self.0).get(key).into_iter().flatten() {
+            mailbox.post(news.clone());
         }
     }
 
     /// For when signals may have been lost.
     pub fn tell_all(&self) {
-        lock(&self.0)
-            .values()
-            .for_each(|sender| drop(sender.send_replace(V::default())));
+        for mailbox in lock(&self.0).values().flatten() {
+            mailbox.post(V::default());
+        }
     }
 
     pub fn is_watched(&self, key: &K) -> bool {
@@ -52,27 +67,28 @@ impl<K: Clone + Eq + Hash, V: Clone + Default> Watchers<K, V> {
 pub struct Watch<K: Eq + Hash, V> {
     table: Table<K, V>,
     key: K,
-    /// Taken on drop, under the table's lock.
-    changes: Option<watch::Receiver<V>>,
+    mailbox: Arc<Mailbox<V>>,
 }
 
-impl<K: Eq + Hash, V: Clone + Default> Watch<K, V> {
+impl<K: Eq + Hash, V> Watch<K, V> {
     pub async fn changed(&mut self) -> V {
-        if let Some(changes) = &mut self.changes
-            && changes.changed().await.is_ok()
-        {
-            return changes.borrow_and_update().clone();
+        loop {
+            if let Some(news) = lock(&self.mailbox.news).take() {
+                return news;
+            }
+            self.mailbox.arrived.notified().await;
         }
-        std::future::pending().await
     }
 }
 
 impl<K: Eq + Hash, V> Drop for Watch<K, V> {
     fn drop(&mut self) {
         let mut table = lock(&self.table);
-        self.changes = None;
-        if table.get(&self.key).is_some_and(watch::Sender::is_closed) {
-            table.remove(&self.key);
+        if let Some(mailboxes) = table.get_mut(&self.key) {
+            mailboxes.retain(|mailbox| !Arc::ptr_eq(mailbox, &self.mailbox));
+            if mailboxes.is_empty() {
+                table.remove(&self.key);
+            }
         }
     }
 }

@@ -2,12 +2,14 @@
 //! what keeps its calls from overlapping.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::hash_map::Entry,
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use tokio::sync::mpsc;
+use foldhash::HashMap;
+use tokio::sync::Notify;
 use tracing::field::display;
 use uuid::Uuid;
 
@@ -28,13 +30,13 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 /// The intents that have a task, and how to wake each.
 #[derive(Default)]
-pub struct Registry(Mutex<HashMap<IntentId, mpsc::Sender<()>>>);
+pub struct Registry(Mutex<HashMap<IntentId, Arc<Notify>>>);
 
 /// The right to work on one intent.
 pub struct Worker {
     engine: Arc<Engine>,
     id: IntentId,
-    wakes: mpsc::Receiver<()>,
+    wakes: Arc<Notify>,
 }
 
 /// A committed decision, with the room for its call.
@@ -58,12 +60,11 @@ impl Engine {
     pub(super) fn enlist(self: &Arc<Self>, id: IntentId) -> Option<Worker> {
         match lock(&self.workers.0).entry(id) {
             Entry::Occupied(working) => {
-                let _ = working.get().try_send(());
+                working.get().notify_one();
                 None
             }
             Entry::Vacant(idle) => {
-                let (wake, wakes) = mpsc::channel(1);
-                idle.insert(wake);
+                let wakes = idle.insert(Arc::default()).clone();
                 Some(Worker {
                     engine: self.clone(),
                     id,
@@ -75,12 +76,12 @@ impl Engine {
 }
 
 impl Worker {
-    pub async fn resume(mut self) {
+    pub async fn resume(self) {
         let turn = self.begin(None).await;
         self.run(turn).await;
     }
 
-    pub async fn run(mut self, mut turn: Turn) {
+    pub async fn run(self, mut turn: Turn) {
         loop {
             turn = match turn {
                 Some((next, room)) => self.follow(next, room).await,
@@ -90,17 +91,22 @@ impl Worker {
         }
     }
 
+    /// Whether it has been woken since this was last asked.
+    fn take_wake(&self) -> bool {
+        pin!(self.wakes.notified()).enable()
+    }
+
     /// Gives the intent up, unless it was woken since it was last read.
-    fn retire(&mut self) -> bool {
+    fn retire(&self) -> bool {
         let mut registry = lock(&self.engine.workers.0);
-        let woken = self.wakes.try_recv().is_ok();
+        let woken = self.take_wake();
         if !woken {
             registry.remove(&self.id);
         }
         !woken
     }
 
-    async fn follow(&mut self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
+    async fn follow(&self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
         match plan {
             Plan::Call(flight, call) => {
                 let outcome = self.call(&intent, flight, &call, room).await;
@@ -111,7 +117,7 @@ impl Worker {
             Plan::Sleep(due) => {
                 tokio::select! {
                     () = self.engine.clock.sleep_until(due) => {}
-                    _ = self.wakes.recv() => {}
+                    () = self.wakes.notified() => {}
                 }
                 self.begin(None).await
             }
@@ -125,7 +131,7 @@ impl Worker {
                     .clone();
                 let permit = tokio::select! {
                     permit = plugin.permit() => Some(permit),
-                    _ = self.wakes.recv() => None,
+                    () = self.wakes.notified() => None,
                 };
                 self.begin(permit.map(|_permit| Room { plugin, _permit }))
                     .await
@@ -169,9 +175,9 @@ impl Worker {
         outcome
     }
 
-    async fn begin(&mut self, room: Option<Room>) -> Turn {
+    async fn begin(&self, room: Option<Room>) -> Turn {
         // This read answers any wake so far.
-        let _ = self.wakes.try_recv();
+        self.take_wake();
         let id = self.id;
         let begun = self
             .commit(room, move |tx, env| rules::begin(tx, env, id))
@@ -181,7 +187,7 @@ impl Worker {
     }
 
     /// Only the incarnation that made a call may conclude it.
-    async fn conclude(&self, intent: Intent, flight: Flight, outcome: Outcome) -> Turn {
+    async fn conclude(&self, intent: Box<Intent>, flight: Flight, outcome: Outcome) -> Turn {
         let attempt = Arc::new((intent, outcome));
         let concluded = attempt.clone();
         let conclude = move |tx: &mut Tx<'_>, env: &Env<'_>| match &*concluded {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, Object, OperationKey,
-    ProfileName, Record, Site, Size, Time, Volume, is_default,
+    ProfileName, Record, Site, Size, Time, Volume, is_default, join_key,
 };
 
 #[derive(
@@ -115,7 +115,7 @@ pub struct Asset {
 
 impl Asset {
     pub fn key_of(kind: AssetKind, name: &AssetName) -> String {
-        format!("{kind}/{name}")
+        join_key(&[&kind, name])
     }
 
     /// Its volume or snapshot, once the id is known.

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetRef, BY_SETTLEMENT, BackendId, IntentId, Record, Site, Time, is_default,
+    join_key,
 };
 
 /// One volume or snapshot of one plugin.
@@ -17,7 +18,7 @@ pub struct Object {
 
 impl Object {
     pub fn prefix(site: &Site, kind: AssetKind) -> String {
-        format!("{site}/{kind}/")
+        join_key(&[site, &kind, &""])
     }
 
     pub fn key(&self) -> String {
@@ -62,7 +63,7 @@ impl Record for Claim {
 
     fn indexes(&self) -> Vec<Option<String>> {
         vec![match self.standing {
-            Standing::Deleted(at) if !self.spared => Some(format!("{}/{}", at.key(), self.key())),
+            Standing::Deleted(at) if !self.spared => Some(join_key(&[&at, &self.key()])),
             _ => None,
         }]
     }

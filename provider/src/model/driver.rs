@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Map, Record, Site, Text, Time};
+use super::{KeyPart, Map, Record, Site, Text, Time};
 
 /// The CSI capabilities that we act on, under the specification's names.
 #[derive(
@@ -90,7 +90,7 @@ impl Record for Driver {
     const TABLE: &'static str = "drivers";
 
     fn key(&self) -> String {
-        self.site.to_string()
+        self.site.key()
     }
 }
 
@@ -106,6 +106,6 @@ impl Record for Pause {
     const TABLE: &'static str = "pauses";
 
     fn key(&self) -> String {
-        self.site.to_string()
+        self.site.key()
     }
 }

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BY_SETTLEMENT, FrameworkName, OperationId, OperationState, Record, Time, UpdateId};
+use super::{
+    BY_SETTLEMENT, FrameworkName, OperationId, OperationState, Record, Time, UpdateId, join_key,
+};
 
 /// One leader of a framework. A later leader has a higher epoch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,11 +48,11 @@ impl Update {
     pub const BY_QUEUE: &str = "queue";
 
     pub fn key_of(framework: &FrameworkName, id: UpdateId) -> String {
-        format!("{framework}/{id}")
+        join_key(&[framework, &id])
     }
 
     pub fn queue_position(&self) -> String {
-        format!("{}/{:016x}", self.framework, self.sequence)
+        join_key(&[&self.framework, &self.sequence])
     }
 }
 
@@ -65,7 +67,7 @@ impl Record for Update {
     fn indexes(&self) -> Vec<Option<String>> {
         match self.acknowledged_at {
             None => vec![Some(self.queue_position()), None],
-            Some(at) => vec![None, Some(format!("{}/{}", at.key(), self.key()))],
+            Some(at) => vec![None, Some(join_key(&[&at, &self.key()]))],
         }
     }
 }

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, Map, MemberName, Object,
-    OperationKey, Order, ProfileName, Publication, Record, Reply, Site, Size, Stall, Step, Text,
-    Time, is_default,
+    AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map, MemberName,
+    Object, OperationKey, Order, ProfileName, Publication, Record, Reply, Site, Size, Stall, Step,
+    Text, Time, is_default, join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -166,7 +166,7 @@ impl Intent {
     pub const BY_EVICTION: &str = "eviction";
 
     pub fn prefix(asset: AssetId) -> String {
-        format!("{asset}/")
+        join_key(&[&asset, &""])
     }
 
     pub fn leftover(&self) -> Option<&Leftover> {
@@ -208,7 +208,7 @@ impl Record for Intent {
     ];
 
     fn key(&self) -> String {
-        self.id.to_string()
+        self.id.key()
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
@@ -216,16 +216,13 @@ impl Record for Intent {
         vec![
             self.asset
                 .as_ref()
-                .map(|asset| format!("{}/{:016x}", asset.id, self.position)),
+                .map(|asset| join_key(&[&asset.id, &self.position])),
             order
                 .and_then(Order::source)
-                .map(|source| format!("{}/{id}", source.asset.id)),
-            order.map(|order| {
-                let prefix = Object::prefix(&self.site, order.kind());
-                format!("{prefix}{}/{id}", self.created_at.key())
-            }),
+                .map(|source| join_key(&[&source.asset.id, &id])),
+            order.map(|order| join_key(&[&self.site, &order.kind(), &self.created_at, &id])),
             match &self.work {
-                Work::Evict(eviction) => Some(format!("{}/{id}", eviction.publication.member)),
+                Work::Evict(eviction) => Some(join_key(&[&eviction.publication.member, &id])),
                 _ => None,
             },
         ]

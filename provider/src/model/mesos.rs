@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberName, PluginName, Record};
+use super::{MemberName, PluginName, Record, join_key};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MesosRecord {
@@ -15,7 +15,7 @@ pub struct MesosRecord {
 
 impl MesosRecord {
     pub fn key_of(member: &MemberName, plugin: &PluginName, name: &str) -> String {
-        format!("{member}/{plugin}/{name}")
+        join_key(&[member, plugin, &name])
     }
 }
 

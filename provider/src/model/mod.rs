@@ -10,6 +10,7 @@ mod error;
 mod finding;
 mod framework;
 mod intent;
+mod key;
 mod member;
 mod mesos;
 mod method;
@@ -24,7 +25,7 @@ mod time;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
-    framework::*, intent::*, member::*, mesos::*, method::*, names::*, operation::*,
+    framework::*, intent::*, key::*, member::*, mesos::*, method::*, names::*, operation::*,
     publication::*, records::*, request::*, size::*, text::*, time::*,
 };
 

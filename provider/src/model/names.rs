@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt, str::FromStr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Reason, Refusal, Text};
+use super::{KeyPart, Reason, Refusal, Text};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -33,6 +33,12 @@ macro_rules! name {
 
             fn from_str(text: &str) -> Result<Self, Refusal> {
                 check_name(text, $what, $punctuation).map(|()| Self(text.into()))
+            }
+        }
+
+        impl KeyPart for $name {
+            fn spell(&self, key: &mut String) {
+                key.push_str(&self.0);
             }
         }
 
@@ -86,7 +92,7 @@ fn check_name(text: &str, what: &str, punctuation: &str) -> Result<(), Refusal> 
 
 impl OperationId {
     pub fn generated(nonce: Uuid) -> Self {
-        Self(nonce.to_string().into())
+        Self((&*nonce.hyphenated().encode_lower(&mut Uuid::encode_buffer())).into())
     }
 }
 
@@ -163,6 +169,12 @@ macro_rules! uuid_id {
                     let why = format!("there is no {} {text:?}; its id is a UUID", $what);
                     Reason::NotFound.because(why)
                 })
+            }
+        }
+
+        impl KeyPart for $name {
+            fn spell(&self, key: &mut String) {
+                key.push_str(self.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
             }
         }
 

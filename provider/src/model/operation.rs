@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, IntentId, MemberName,
-    OperationId, Record, Request, Site, Step, Text, Time, is_default,
+    OperationId, Record, Request, Site, Step, Text, Time, is_default, join_key,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
@@ -33,7 +33,7 @@ impl OperationKey {
 
     pub fn key(&self) -> String {
         let framework = self.framework.as_ref().map_or("", FrameworkName::as_str);
-        format!("{framework}/{}", self.id)
+        join_key(&[&framework, &self.id])
     }
 }
 
@@ -211,8 +211,8 @@ impl Record for Operation {
         let key = self.key();
         let settled = self.is_delivered() && !self.kept;
         vec![
-            Some(format!("{}/{key}", Time(!self.submitted_at.0).key())),
-            settled.then(|| format!("{}/{key}", self.touched_at.key())),
+            Some(join_key(&[&!self.submitted_at.0, &key])),
+            settled.then(|| join_key(&[&self.touched_at, &key])),
         ]
     }
 }
@@ -237,6 +237,6 @@ impl Record for Alias {
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
-        vec![Some(format!("{}/{}", self.at.key(), self.key()))]
+        vec![Some(join_key(&[&self.at, &self.key()]))]
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time};
+use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time, join_key};
 
 /// What we know of one step: attach, stage or publish.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl Publication {
     pub const BY_MEMBER: &str = "member";
 
     pub fn key_of(disk: AssetId, member: &MemberName) -> String {
-        format!("{disk}/{member}")
+        join_key(&[&disk, member])
     }
 
     pub fn staging_path(&self) -> PathBuf {
@@ -126,6 +126,6 @@ impl Record for Publication {
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
-        vec![Some(format!("{}/{}", self.member, self.disk.id))]
+        vec![Some(join_key(&[&self.member, &self.disk.id]))]
     }
 }

@@ -18,11 +18,6 @@ impl Time {
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }
-
-    /// The time as part of a key, which sorts as time does.
-    pub fn key(self) -> String {
-        format!("{:016x}", self.0)
-    }
 }
 
 impl Add<Duration> for Time {

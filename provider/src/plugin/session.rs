@@ -69,7 +69,8 @@ impl Plugin {
         request: R,
     ) -> Result<R::Reply, Failure> {
         let began = Instant::now();
-        let result = to.send(request, limit, &self.scrubber).await;
+        // Boxed, or every future that awaits this one would hold and move its state too.
+        let result = Box::pin(to.send(request, limit, &self.scrubber)).await;
         self.metrics.rpc(
             &self.name,
             R::METHOD,

@@ -2,7 +2,8 @@
 
 use super::Env;
 use crate::model::{
-    Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result, Standing, Write, refuse,
+    Claim, Driver, Finding, IntentId, KEY, KeyPart, Object, Read, Reason, Result, Standing, Write,
+    refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -66,7 +67,7 @@ pub fn doom(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Do
 /// Refuses what a record holds under a name or scope that its plugin has since lost.
 /// It looks untracked, but the same driver has the same volume.
 pub fn check_not_stranded(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
-    let Some(ours) = tx.get::<Driver>(&object.site.to_string())? else {
+    let Some(ours) = tx.get::<Driver>(&object.site.key())? else {
         return Ok(());
     };
     for Driver { site, name, .. } in tx.all::<Driver>(KEY, "")? {

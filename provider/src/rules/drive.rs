@@ -8,14 +8,14 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, Outcome, Pause, Reply,
-    Result, Schedule, Signal, Step, Text, Time, Work, Write,
+    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, KeyPart, Outcome, Pause,
+    Reply, Result, Schedule, Signal, Step, Text, Time, Work, Write,
 };
 
 /// What the loop does next for an intent. Without one, it rests until a signal.
 #[derive(Debug)]
 pub struct Next {
-    pub intent: Intent,
+    pub intent: Box<Intent>,
     pub plan: Plan,
 }
 
@@ -41,7 +41,7 @@ pub struct Setback {
 /// Decides an intent's next move. The caller must have no call under way for it.
 pub fn begin(tx: &mut impl Write, env: &Env<'_>, id: IntentId) -> Result<Option<Next>> {
     members::check(tx, env)?;
-    let Some(intent) = tx.get::<Intent>(&id.to_string())? else {
+    let Some(intent) = tx.get::<Intent>(&id.key())? else {
         return Ok(None);
     };
     let mut job = Job::load(tx, intent)?;
@@ -80,7 +80,7 @@ pub fn conclude(
     outcome: Outcome,
 ) -> Result<Option<Next>> {
     members::check(tx, env)?;
-    match tx.get::<Intent>(&id.to_string())? {
+    match tx.get::<Intent>(&id.key())? {
         Some(intent)
             if intent.owner.as_ref() == Some(env.me) && intent.progress.flight == Some(flight) =>
         {
@@ -319,7 +319,10 @@ pub fn advance(
     } else {
         Some(job.intent)
     };
-    Ok(intent.zip(plan).map(|(intent, plan)| Next { intent, plan }))
+    Ok(intent.zip(plan).map(|(intent, plan)| Next {
+        intent: Box::new(intent),
+        plan,
+    }))
 }
 
 enum Decision {
@@ -359,7 +362,7 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
     }
 
     let plugin = job.intent.site.plugin.clone();
-    let paused = tx.get::<Pause>(&job.intent.site.to_string())?.is_some();
+    let paused = tx.get::<Pause>(&job.intent.site.key())?.is_some();
     let Some(facts) = env.host.facts(&plugin).filter(|_| !paused) else {
         return Ok(unmount::skip_if_forced(tx, env, job)?.map_or(Decision::Rest, Decision::Moved));
     };

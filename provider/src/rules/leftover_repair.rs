@@ -8,13 +8,14 @@ use super::{
     start::Start,
 };
 use crate::model::{
-    BackendId, Intent, IntentId, Operation, Read, Reason, Result, Schedule, Standing, Write, refuse,
+    BackendId, Intent, IntentId, KeyPart, Operation, Read, Reason, Result, Schedule, Standing,
+    Write, refuse,
 };
 
 /// The leftover that a repair names.
 fn subject(tx: &impl Read, operation: &mut Operation, id: IntentId) -> Result<Job> {
     let Some(intent) = tx
-        .get::<Intent>(&id.to_string())?
+        .get::<Intent>(&id.key())?
         .filter(|intent| intent.leftover().is_some())
     else {
         refuse!(

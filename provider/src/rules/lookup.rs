@@ -4,7 +4,7 @@ use super::Env;
 use crate::model::{
     Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error,
     Intent, KEY, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason, Result,
-    Text, Volume, refuse,
+    Text, Volume, join_key, refuse,
 };
 
 /// The operation with this id, or the one that the id joined.
@@ -109,7 +109,7 @@ pub fn ready(asset: &Asset) -> Result<&BackendId> {
 }
 
 pub fn publications(tx: &impl Read, disk: AssetId) -> Result<Vec<Publication>> {
-    tx.all(KEY, &format!("{disk}/"))
+    tx.all(KEY, &join_key(&[&disk, &""]))
 }
 
 /// An asset's intents, in the order that they run.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Env, unmount};
 use crate::model::{
     Boot, Error, FORMAT, Incarnation, Member, MemberName, MemberState, Publication, Read, Result,
-    Time, Write,
+    Time, Write, join_key,
 };
 
 /// The boot time moves by more than this only when somebody sets the clock.
@@ -65,7 +65,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
 /// Withdraws every path that this node published before it rebooted, and queues its return.
 pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let publications =
-        tx.all::<Publication>(Publication::BY_MEMBER, &format!("{}/", env.me.member))?;
+        tx.all::<Publication>(Publication::BY_MEMBER, &join_key(&[&env.me.member, &""]))?;
     publications
         .into_iter()
         .try_for_each(|publication| unmount::after_reboot(tx, env, publication))

@@ -2,8 +2,8 @@
 
 use super::{Env, lookup, resize};
 use crate::model::{
-    AccessMode, AssetKind, Capabilities, Capability, Driver, Intent, Item, Map, NodeFacts, Order,
-    Placement, Publication, Read, Reason, Result, Side, Work, refuse,
+    AccessMode, AssetKind, Capabilities, Capability, Driver, Intent, Item, KeyPart, Map, NodeFacts,
+    Order, Placement, Publication, Read, Reason, Result, Side, Work, refuse,
 };
 
 /// CSI's limit for a map.
@@ -35,7 +35,7 @@ pub fn check_known(tx: &impl Read, env: &Env<'_>, intent: &Intent) -> Result<()>
     if let Some(facts) = env.host.facts(&intent.site.plugin).filter(|_| here) {
         return check(tx, intent, &facts.capabilities, facts.node.as_ref());
     }
-    match tx.get::<Driver>(&intent.site.to_string())? {
+    match tx.get::<Driver>(&intent.site.key())? {
         Some(driver) => check(tx, intent, &driver.capabilities, None),
         None => Ok(()),
     }

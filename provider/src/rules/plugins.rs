@@ -2,8 +2,8 @@
 
 use super::{Env, job::Ending, lookup, start::Start};
 use crate::model::{
-    Asset, Driver, Facts, Intent, KEY, Operation, Pause, PluginName, Read, Reason, Result, Signal,
-    Site, Text, Time, Write, refuse,
+    Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Result,
+    Signal, Site, Text, Time, Write, refuse,
 };
 
 pub(super) fn pause(
@@ -26,7 +26,7 @@ pub(super) fn resume(
 ) -> Result<Start> {
     let site = &lookup::offer(env, Some(name))?.site;
     operation.site = Some(site.clone());
-    tx.delete::<Pause>(&site.to_string())?;
+    tx.delete::<Pause>(&site.key())?;
     tx.signal(Signal::Plugin(name.clone()));
     Ok(Start::Done(Ending::FINISHED))
 }
@@ -61,7 +61,7 @@ pub fn greet(tx: &mut impl Write, site: &Site, facts: &Facts, confirmed: bool) -
         name: facts.driver.clone(),
         capabilities: facts.capabilities.clone(),
     };
-    if tx.get::<Driver>(&site.to_string())?.as_ref() == Some(&driver) {
+    if tx.get::<Driver>(&site.key())?.as_ref() == Some(&driver) {
         Ok(())
     } else {
         tx.put(&driver)
@@ -73,7 +73,7 @@ pub fn greet(tx: &mut impl Write, site: &Site, facts: &Facts, confirmed: bool) -
 pub fn check_driver(tx: &impl Read, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
     let new = &facts.driver;
     let Some(known) = tx
-        .get::<Driver>(&site.to_string())?
+        .get::<Driver>(&site.key())?
         .filter(|known| known.name != *new && !confirmed)
     else {
         return Ok(());

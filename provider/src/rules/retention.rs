@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    Alias, BY_SETTLEMENT, Claim, Operation, Range, Read, Record, Result, Time, Update, Write,
+    Alias, BY_SETTLEMENT, Claim, KeyPart, Operation, Range, Read, Record, Result, Time, Update,
+    Write,
 };
 
 const BATCH: usize = 200;

@@ -442,7 +442,7 @@ impl World {
                 if passed_check {
                     self.freeze_at_create(node, &next.intent);
                 }
-                let (delay, sent) = (self.a_moment(), Rc::new(next.intent));
+                let (delay, sent) = (self.a_moment(), Rc::<Intent>::from(next.intent));
                 self.in_process(node, delay, move |world| {
                     if passed_check || world.may_call(node, &sent) {
                         return world.send(node, sent, flight, *call, passed_check);
