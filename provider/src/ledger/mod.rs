@@ -6,6 +6,7 @@ pub mod postgres;
 mod sql;
 pub mod sqlite;
 mod store;
+mod table;
 mod tx;
 mod writer;
 

@@ -1,11 +1,11 @@
-//! Records as SQL rows.
+//! Records as rows.
 
 use std::cell::RefCell;
 
 use super::{
-    cache::{Cache, Row},
-    sql::{self, Verb},
+    cache::Cache,
     store::{Connection, Fault},
+    table::{Row, Table},
 };
 use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 
@@ -38,43 +38,20 @@ impl<'a> Tx<'a> {
 
     /// How many records a table holds. This reads the whole of its index.
     pub fn count<R: Record>(&self) -> Result<u64> {
-        let mut count = 0;
-        self.query::<R>(Verb::Count, &[], &mut |_, text| {
-            count = text.parse().unwrap_or(0)
-        })?;
-        Ok(count)
+        self.check(self.connection.count(Table::of::<R>()))
     }
 
     /// As [`Read::scan`], except that a damaged record does not hide its neighbours.
     pub fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
-        let (start, end) = range.bounds();
-        let Range { index, limit, .. } = range;
         let mut rows = Vec::new();
-        self.query::<R>(
-            Verb::Scan { index, limit },
-            &[&start, &end],
-            &mut |at, body| {
-                rows.push((at.to_owned(), decode(at, body)));
-            },
-        )?;
+        let mut visit = |at: &str, body: &str| rows.push((at.to_owned(), decode(at, body)));
+        self.check(self.connection.scan(Table::of::<R>(), range, &mut visit))?;
         Ok(rows)
     }
 
-    fn query<R: Record>(
-        &self,
-        verb: Verb,
-        parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
-    ) -> Result<()> {
-        self.check(
-            self.connection
-                .query(&sql::text::<R>(verb), parameters, visit),
-        )
-    }
-
-    fn execute<R: Record>(&mut self, verb: Verb, parameters: &[Option<&str>]) -> Result<()> {
+    fn set<R: Record>(&mut self, key: &str, row: Option<Row>) -> Result<()> {
         self.writes += 1;
-        self.check(self.connection.execute(&sql::text::<R>(verb), parameters))
+        self.check(self.connection.set(Table::of::<R>(), key, row))
     }
 
     fn cached<T>(&self, visit: impl FnOnce(&mut Cache) -> T) -> Option<T> {
@@ -84,6 +61,14 @@ impl<'a> Tx<'a> {
     fn check<T>(&self, result: Result<T, Fault>) -> Result<T> {
         result.map_err(|fault| self.fault.borrow_mut().get_or_insert(fault).clone().into())
     }
+}
+
+fn encode(record: &impl Record) -> serde_json::Result<String> {
+    /// Most records fit, and growing the buffer would cost as much as filling it.
+    const USUAL_BYTES: usize = 768;
+    let mut body = Vec::with_capacity(USUAL_BYTES);
+    serde_json::to_writer(&mut body, record)?;
+    String::from_utf8(body).map_err(serde::ser::Error::custom)
 }
 
 fn decode<R: Record>(key: &str, body: &str) -> Result<R> {
@@ -99,22 +84,15 @@ fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
 
 impl Read for Tx<'_> {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
-        let known = self.cached(|cache| Some(cache.get::<R>(key)?.map(|row| row.record.clone())));
+        let known = self.cached(|cache| cache.get::<R>(key).map(Option::<&R>::cloned));
         if let Some(known) = known.flatten() {
             return Ok(known);
         }
         let (mut found, mut bytes) = (None, 0);
-        self.query::<R>(Verb::Get, &[key], &mut |_, body| {
-            (found, bytes) = (Some(decode::<R>(key, body)), body.len());
-        })?;
+        let mut visit = |body: &str| (found, bytes) = (Some(decode::<R>(key, body)), body.len());
+        self.check(self.connection.get(Table::of::<R>(), key, &mut visit))?;
         let found = found.transpose()?;
-        self.cached(|cache| {
-            let row = found.clone().map(|record| Row {
-                record,
-                indexes: None,
-            });
-            cache.set(key.to_owned(), row, bytes);
-        });
+        self.cached(|cache| cache.set(key.to_owned(), found.clone(), bytes));
         Ok(found)
     }
 
@@ -127,31 +105,16 @@ impl Read for Tx<'_> {
 impl Write for Tx<'_> {
     fn put<R: Record>(&mut self, record: &R) -> Result<()> {
         let (key, indexes) = (record.key(), record.indexes());
-        let body = serde_json::to_string(record).map_err(|error| damaged::<R>(&key, &error))?;
-        let is_indexed = self.cached(|cache| {
-            let stored = cache.get::<R>(&key).flatten();
-            stored.is_some_and(|row| row.indexes.as_ref() == Some(&indexes))
-        });
-        if is_indexed == Some(true) {
-            self.execute::<R>(Verb::Rewrite, &[Some(&body), Some(&key)])?;
-        } else {
-            let indexes = indexes.iter().map(Option::as_deref);
-            let parameters: Vec<_> = [Some(&*key), Some(&*body)]
-                .into_iter()
-                .chain(indexes)
-                .collect();
-            self.execute::<R>(Verb::Put, &parameters)?;
-        }
-        self.cached(|cache| {
-            let (record, indexes) = (record.clone(), Some(indexes));
-            cache.set(key, Some(Row { record, indexes }), body.len());
-        });
+        let body = encode(record).map_err(|error| damaged::<R>(&key, &error))?;
+        let bytes = body.len();
+        self.set::<R>(&key, Some(Row { indexes, body }))?;
+        self.cached(|cache| cache.set(key, Some(record.clone()), bytes));
         Ok(())
     }
 
     fn delete<R: Record>(&mut self, key: &str) -> Result<()> {
         self.cached(|cache| cache.forget::<R>(key));
-        self.execute::<R>(Verb::Delete, &[Some(key)])
+        self.set::<R>(key, None)
     }
 
     fn signal(&mut self, signal: Signal) {

@@ -169,7 +169,12 @@ impl Writer {
             self.commit(jobs);
         }
         // Closed before the queue is, which is what `close` waits for.
-        self.connection = None;
+        if let Some(Err(fault)) = self.connection.take().map(Connection::close) {
+            tracing::warn!(
+                "cannot tidy the ledger, which is whole all the same: {}",
+                fault.message
+            );
+        }
     }
 
     /// Refusals nearly always come before any write, so undoing a job by running the
@@ -228,7 +233,7 @@ impl Writer {
             true => connection.begin_again()?,
             false => connection.begin()?,
         }
-        let (mut tx, version) = (Tx::new(connection), connection.version()?);
+        let (mut tx, version) = (Tx::new(connection), connection.version());
         let kept = kept.filter(|(at, _)| Some(*at) == version);
         tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
         for (index, job) in jobs.iter_mut().enumerate() {

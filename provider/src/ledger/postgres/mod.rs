@@ -160,9 +160,6 @@ impl Store for Postgres {
 impl From<OpenError> for Fault {
     fn from(error: OpenError) -> Self {
         let (OpenError::Away(message) | OpenError::Unusable(message)) = error;
-        Self {
-            message,
-            is_conflict: false,
-        }
+        Self::new(message)
     }
 }
