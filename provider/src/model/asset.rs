@@ -192,6 +192,11 @@ impl Order {
             Item::Snapshot { source } => Some(source),
         }
     }
+
+    /// A plugin refuses a clone that is smaller than its source, even one that it has made.
+    pub fn is_outgrown_at(&self, source_size: Size) -> bool {
+        matches!(self.item, Item::Volume { size, .. } if size < source_size)
+    }
 }
 
 /// What a snapshot, restore or clone reads.

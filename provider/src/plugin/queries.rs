@@ -51,11 +51,7 @@ impl Plugin {
             match asset.at.kind {
                 AssetKind::Snapshot => self.find_snapshot(&session, id, secrets_file).await,
                 AssetKind::Disk => {
-                    let volume = Volume {
-                        id: id.clone(),
-                        access: asset.spec.access.clone(),
-                        context: asset.context.clone(),
-                    };
+                    let volume = asset.volume(id.clone());
                     self.find_volume(&session, &volume, secrets_file).await
                 }
             }

@@ -223,17 +223,17 @@ pub fn after_delete(
 /// Keeps a clock that was set while we were down from stretching a window or cutting it short.
 pub fn redate(env: &Env<'_>, job: &mut Job) {
     let window = env.policy(&job.intent.site).settle_window;
-    let window_end = |due: Time| {
+    let clamp = |due: Time| {
         due.max(env.clock_steady_since + window)
             .min(env.now + window)
     };
-    job.intent.progress.not_before = job.intent.progress.not_before.map(window_end);
+    job.intent.progress.not_before = job.intent.progress.not_before.map(clamp);
     let Work::Settle(leftover) = &mut job.intent.work else {
         return;
     };
     let schedule = &mut job.intent.progress.schedule;
     if leftover.is_final && *schedule == Schedule::At(leftover.since) {
-        leftover.since = window_end(leftover.since);
+        leftover.since = clamp(leftover.since);
         *schedule = Schedule::At(leftover.since);
     } else {
         leftover.since = leftover.since.min(env.now);

@@ -3,8 +3,8 @@
 
 use super::{claims, lookup};
 use crate::model::{
-    Asset, AssetState, Intent, Item, Object, Order, Read, Reason, Result, Site, Size, Standing,
-    Work, refuse,
+    Asset, AssetState, Intent, Object, Order, Read, Reason, Result, Site, Size, Standing, Work,
+    refuse,
 };
 
 const READERS_NAMED: usize = 10;
@@ -13,13 +13,12 @@ pub fn check_unread(tx: &impl Read, source: &Asset) -> Result<()> {
     check(tx, source, "work that has", |_| true)
 }
 
-/// A plugin refuses a clone that is smaller than its source, even one that it has made.
 pub fn check_may_grow(tx: &impl Read, source: &Asset, to: Size) -> Result<()> {
-    let outgrown = |order: &Order| matches!(order.item, Item::Volume { size, .. } if size < to);
+    let outgrown = |order: &Order| order.is_outgrown_at(to);
     check(tx, source, "a smaller clone that has", outgrown)
 }
 
-/// The same, for a clone that is asked for after the expansion.
+/// As [`check_may_grow`], for a clone that is asked for after the expansion.
 pub fn check_not_growing(tx: &impl Read, source: &Asset, past: Size) -> Result<()> {
     match growing_to(tx, source)?.filter(|size| *size > past) {
         Some(size) => refuse!(
@@ -54,7 +53,7 @@ pub fn prospect(tx: &impl Read, site: &Site, order: &Order) -> Result<Prospect> 
     };
     if let Some(record) = lookup::asset(tx, &source.asset)? {
         let least = record.size.max(growing_to(tx, &record)?);
-        let is_outgrown = matches!(order.item, Item::Volume { size, .. } if Some(size) < least);
+        let is_outgrown = least.is_some_and(|least| order.is_outgrown_at(least));
         return Ok(match record.state == AssetState::Ready && !is_outgrown {
             true => Prospect::Replayable,
             false => Prospect::MayLand,

@@ -109,7 +109,7 @@ impl World {
         drop(self.backend.create(&order));
     }
 
-    fn remove_behind_our_back(&mut self) {
+    pub fn remove_behind_our_back(&mut self) {
         let Some((_, id)) = self.any_object() else {
             return;
         };

@@ -348,3 +348,49 @@ fn a_final_leftover_whose_own_replay_stalls_leaves_no_orphan() {
     world.script.push_back(STALLED);
     assert_ends_with(world, 0);
 }
+
+#[test]
+fn cleaning_up_a_twin_does_not_let_the_create_of_its_disk_be_pruned() {
+    let mut world = world(Climate::still());
+    // With the first volume gone, the replay makes a second.
+    world.script.extend([Fate::Answered, Fate::RequestLost]);
+    let scratch = Request::CreateScratchDisk(create_disk("a"));
+    let operation = world.ask(0, scratch).unwrap();
+    world.run_for(A_WHILE / 4);
+    world.remove_behind_our_back();
+    world.run_for(3 * POLICY.settle_window);
+    let stored = world.store.row::<Operation>(&operation.key()).unwrap();
+    let trace = &world.report.trace;
+    assert!(stored.replays[0].problem.is_some(), "{trace}");
+    assert!(stored.kept, "{trace}");
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
+    let modify = Request::ModifyDisk {
+        name: name("a"),
+        parameters: [("tier".into(), "gold".into())].into(),
+    };
+    let release = |holder| unpublish("a", holder, Release::All);
+    // The first teardown takes x's hold away, and leaves the path to y.
+    (world.script).extend([Fate::RequestLost, Fate::Answered, Fate::RequestLost]);
+    for request in [
+        release("x"),
+        Request::PublishDisk(publish("a", "y")),
+        modify,
+    ] {
+        world.ask(0, request).unwrap();
+    }
+    // Once y has left too, the path is the second one's to take down.
+    let second = play(&mut world, release("x"), &[]);
+    let invalid = Fate::Refused(Code::InvalidArgument);
+    play(&mut world, release("y"), &[Fate::Answered, invalid]);
+    assert_state(&world, &second, OperationState::Pending);
+    play(&mut world, unpublish("a", "x", Release::Force), &[]);
+    assert_state(&world, &second, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
