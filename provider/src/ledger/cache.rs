@@ -11,7 +11,7 @@ const GENERATION: usize = 512;
 /// A larger record is not kept, so that the cache's size is bounded too.
 const MAX_BODY_BYTES: usize = 4096;
 
-/// One table's. Each value is a record, or `None` for a key that has none.
+/// One table's. Each value is a [`Row`], or `None` for a key that has no record.
 type Rows = HashMap<String, Option<Box<dyn Any + Send>>>;
 
 /// True only while nobody else writes and nothing is rolled back: its owner drops it then.
@@ -22,9 +22,15 @@ pub struct Cache {
     added: usize,
 }
 
+pub struct Row<R> {
+    pub record: R,
+    /// As stored, if we stored them.
+    pub indexes: Option<Vec<Option<String>>>,
+}
+
 impl Cache {
     /// `Some(None)` if the key is known to have no record.
-    pub fn get<R: Record>(&self, key: &str) -> Option<Option<&R>> {
+    pub fn get<R: Record>(&self, key: &str) -> Option<Option<&Row<R>>> {
         let mut generations = [&self.young, &self.old].into_iter();
         match generations.find_map(|tables| tables.get(R::TABLE)?.get(key))? {
             Some(row) => row.downcast_ref().map(Some),
@@ -33,7 +39,7 @@ impl Cache {
     }
 
     /// `bytes` is the size of the stored body.
-    pub fn set<R: Record>(&mut self, key: String, row: Option<R>, bytes: usize) {
+    pub fn set<R: Record>(&mut self, key: String, row: Option<Row<R>>, bytes: usize) {
         if bytes > MAX_BODY_BYTES {
             return self.forget::<R>(&key);
         }

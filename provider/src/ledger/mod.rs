@@ -6,7 +6,6 @@ pub mod postgres;
 mod sql;
 pub mod sqlite;
 mod store;
-mod table;
 mod tx;
 mod writer;
 

@@ -1,14 +1,12 @@
--- Format 1, for both stores; SQLite adds its journal. Each row is one record, as JSON in
+-- Format 1, the same in SQLite and PostgreSQL. Each row is one record, as JSON in
 -- `body`; the other columns are keys derived from it, and sort bytewise.
 -- SQLite keeps a table without row ids in one tree instead of two, which suits few or short rows.
 
-CREATE TABLE operations (key TEXT NOT NULL PRIMARY KEY, recency TEXT NOT NULL, settled TEXT, body TEXT NOT NULL);
-CREATE UNIQUE INDEX operations_recency ON operations (recency);
+CREATE TABLE operations (key TEXT NOT NULL PRIMARY KEY, recency TEXT NOT NULL UNIQUE, settled TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX operations_settled ON operations (settled) WHERE settled IS NOT NULL;
 
 -- Operation ids that joined another operation.
-CREATE TABLE aliases (key TEXT NOT NULL PRIMARY KEY, settled TEXT NOT NULL, body TEXT NOT NULL);
-CREATE UNIQUE INDEX aliases_settled ON aliases (settled);
+CREATE TABLE aliases (key TEXT NOT NULL PRIMARY KEY, settled TEXT NOT NULL UNIQUE, body TEXT NOT NULL);
 
 -- Unfinished work only, so that start-up reads nothing else.
 CREATE TABLE intents (key TEXT NOT NULL PRIMARY KEY, lane TEXT, source TEXT, unsettled TEXT, eviction TEXT, body TEXT NOT NULL) WITHOUT ROWID;
@@ -24,8 +22,7 @@ CREATE TABLE assets (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE claims (key TEXT NOT NULL PRIMARY KEY, settled TEXT, body TEXT NOT NULL) WITHOUT ROWID;
 CREATE UNIQUE INDEX claims_settled ON claims (settled) WHERE settled IS NOT NULL;
 
-CREATE TABLE publications (key TEXT NOT NULL PRIMARY KEY, member TEXT NOT NULL, body TEXT NOT NULL) WITHOUT ROWID;
-CREATE UNIQUE INDEX publications_member ON publications (member);
+CREATE TABLE publications (key TEXT NOT NULL PRIMARY KEY, member TEXT NOT NULL UNIQUE, body TEXT NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE findings (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 

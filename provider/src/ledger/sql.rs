@@ -4,21 +4,21 @@ use std::{cell::RefCell, fmt::Write as _, rc::Rc};
 
 use foldhash::HashMap;
 
-use super::table::Table;
-use crate::model::KEY;
+use crate::model::{KEY, Record};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Verb {
-    /// Selects the body.
     Get,
-    /// Selects the index, the key and the body, from `$1` up to `$2`.
+    /// From `$1` up to `$2`.
     Scan {
         index: &'static str,
-        limit: Option<usize>,
+        limit: usize,
     },
     Count,
     /// Takes the key, the body and the indexes.
     Put,
+    /// Takes the body and the key. It leaves the indexes alone, and so writes none of their pages.
+    Rewrite,
     Delete,
 }
 
@@ -27,7 +27,7 @@ const MAX_SPELLED: usize = 256;
 
 type Spelled = HashMap<(&'static str, Verb), Rc<str>>;
 
-pub fn text(table: Table, verb: Verb) -> Rc<str> {
+pub fn text<R: Record>(verb: Verb) -> Rc<str> {
     thread_local! {
         static SPELLED: RefCell<Spelled> = RefCell::default();
     }
@@ -35,20 +35,19 @@ pub fn text(table: Table, verb: Verb) -> Rc<str> {
         if spelled.len() >= MAX_SPELLED {
             spelled.clear();
         }
-        let known = spelled.entry((table.name, verb));
-        (known.or_insert_with(|| spell(table.name, table.indexes, verb).into())).clone()
+        let known = spelled.entry((R::TABLE, verb));
+        (known.or_insert_with(|| spell(R::TABLE, R::INDEXES, verb).into())).clone()
     })
 }
 
 fn spell(table: &str, indexes: &[&str], verb: Verb) -> String {
     match verb {
-        Verb::Get => format!("SELECT body FROM {table} WHERE {KEY} = $1"),
+        Verb::Get => format!("SELECT {KEY}, body FROM {table} WHERE {KEY} = $1"),
         Verb::Scan { index, limit } => format!(
-            "SELECT {index}, {KEY}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 \
-             ORDER BY {index}{}",
-            limit.map_or_else(String::new, |limit| format!(" LIMIT {limit}"))
+            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 \
+             ORDER BY {index} LIMIT {limit}"
         ),
-        Verb::Count => format!("SELECT count(*) FROM {table}"),
+        Verb::Count => format!("SELECT '', CAST(count(*) AS TEXT) FROM {table}"),
         Verb::Put => {
             let [mut columns, mut values, mut updates] = [const { String::new() }; 3];
             for (index, number) in indexes.iter().zip(3..) {
@@ -61,6 +60,7 @@ fn spell(table: &str, indexes: &[&str], verb: Verb) -> String {
                  ON CONFLICT ({KEY}) DO UPDATE SET body = excluded.body{updates}"
             )
         }
+        Verb::Rewrite => format!("UPDATE {table} SET body = $1 WHERE {KEY} = $2"),
         Verb::Delete => format!("DELETE FROM {table} WHERE {KEY} = $1"),
     }
 }

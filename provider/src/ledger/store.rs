@@ -1,14 +1,11 @@
 //! What a database must provide.
 
-use std::{fmt::Display, path::Path};
+use std::path::Path;
 
 use tokio::sync::mpsc;
 
-use super::{
-    News, Tx,
-    table::{Row, Table},
-};
-use crate::model::{Error, Range, Result, Signal, Text, Time};
+use super::{News, Tx};
+use crate::model::{Error, Result, Signal, Text, Time};
 
 pub trait Store: Send + Sync {
     /// Where the records are, for people. Holds no password.
@@ -37,6 +34,7 @@ pub enum Access {
     Lease,
 }
 
+/// Statements number their parameters `$1`, `$2`, ... in the order of first use.
 pub trait Connection: Send {
     fn begin(&self) -> Result<(), Fault>;
 
@@ -46,8 +44,8 @@ pub trait Connection: Send {
     }
 
     /// A number that stays the same until another connection commits, if the store has one.
-    fn version(&self) -> Option<i64> {
-        None
+    fn version(&self) -> Result<Option<i64>, Fault> {
+        Ok(None)
     }
 
     /// The time by the store's own clock.
@@ -58,26 +56,15 @@ pub trait Connection: Send {
 
     fn rollback(&self) -> Result<(), Fault>;
 
-    /// Ends a writer's connection in good order. Merely dropping it loses nothing.
-    fn close(self: Box<Self>) -> Result<(), Fault> {
-        Ok(())
-    }
+    fn execute(&self, sql: &str, parameters: &[Option<&str>]) -> Result<(), Fault>;
 
-    /// Visits the body, if there is such a row.
-    fn get(&self, table: Table, key: &str, visit: &mut dyn FnMut(&str)) -> Result<(), Fault>;
-
-    /// Visits each row's value of the index, and its body.
-    fn scan(
+    /// Every query selects two text columns.
+    fn query(
         &self,
-        table: Table,
-        range: Range<'_>,
-        visit: &mut dyn FnMut(&str, &str),
+        sql: &str,
+        parameters: &[&str],
+        row: &mut dyn FnMut(&str, &str),
     ) -> Result<(), Fault>;
-
-    fn count(&self, table: Table) -> Result<u64, Fault>;
-
-    /// `None` deletes. Fails if another row has the same value in an index.
-    fn set(&self, table: Table, key: &str, row: Option<Row>) -> Result<(), Fault>;
 }
 
 /// A statement failed, and its transaction cannot go on.
@@ -86,15 +73,6 @@ pub struct Fault {
     pub message: Text,
     /// It lost a race with another transaction, and can simply be run again.
     pub is_conflict: bool,
-}
-
-impl Fault {
-    pub fn new(message: impl Display) -> Self {
-        Self {
-            message: Text::new(message.to_string()),
-            is_conflict: false,
-        }
-    }
 }
 
 impl From<Fault> for Error {

@@ -1,11 +1,11 @@
-//! Records as rows.
+//! Records as SQL rows.
 
 use std::cell::RefCell;
 
 use super::{
-    cache::Cache,
+    cache::{Cache, Row},
+    sql::{self, Verb},
     store::{Connection, Fault},
-    table::{Row, Table},
 };
 use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 
@@ -38,20 +38,43 @@ impl<'a> Tx<'a> {
 
     /// How many records a table holds. This reads the whole of its index.
     pub fn count<R: Record>(&self) -> Result<u64> {
-        self.check(self.connection.count(Table::of::<R>()))
+        let mut count = 0;
+        self.query::<R>(Verb::Count, &[], &mut |_, text| {
+            count = text.parse().unwrap_or(0)
+        })?;
+        Ok(count)
     }
 
     /// As [`Read::scan`], except that a damaged record does not hide its neighbours.
     pub fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
+        let (start, end) = range.bounds();
+        let Range { index, limit, .. } = range;
         let mut rows = Vec::new();
-        let mut visit = |at: &str, body: &str| rows.push((at.to_owned(), decode(at, body)));
-        self.check(self.connection.scan(Table::of::<R>(), range, &mut visit))?;
+        self.query::<R>(
+            Verb::Scan { index, limit },
+            &[&start, &end],
+            &mut |at, body| {
+                rows.push((at.to_owned(), decode(at, body)));
+            },
+        )?;
         Ok(rows)
     }
 
-    fn set<R: Record>(&mut self, key: &str, row: Option<Row>) -> Result<()> {
+    fn query<R: Record>(
+        &self,
+        verb: Verb,
+        parameters: &[&str],
+        visit: &mut dyn FnMut(&str, &str),
+    ) -> Result<()> {
+        self.check(
+            self.connection
+                .query(&sql::text::<R>(verb), parameters, visit),
+        )
+    }
+
+    fn execute<R: Record>(&mut self, verb: Verb, parameters: &[Option<&str>]) -> Result<()> {
         self.writes += 1;
-        self.check(self.connection.set(Table::of::<R>(), key, row))
+        self.check(self.connection.execute(&sql::text::<R>(verb), parameters))
     }
 
     fn cached<T>(&self, visit: impl FnOnce(&mut Cache) -> T) -> Option<T> {
@@ -84,15 +107,22 @@ fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
 
 impl Read for Tx<'_> {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
-        let known = self.cached(|cache| cache.get::<R>(key).map(Option::<&R>::cloned));
+        let known = self.cached(|cache| Some(cache.get::<R>(key)?.map(|row| row.record.clone())));
         if let Some(known) = known.flatten() {
             return Ok(known);
         }
         let (mut found, mut bytes) = (None, 0);
-        let mut visit = |body: &str| (found, bytes) = (Some(decode::<R>(key, body)), body.len());
-        self.check(self.connection.get(Table::of::<R>(), key, &mut visit))?;
+        self.query::<R>(Verb::Get, &[key], &mut |_, body| {
+            (found, bytes) = (Some(decode::<R>(key, body)), body.len());
+        })?;
         let found = found.transpose()?;
-        self.cached(|cache| cache.set(key.to_owned(), found.clone(), bytes));
+        self.cached(|cache| {
+            let row = found.clone().map(|record| Row {
+                record,
+                indexes: None,
+            });
+            cache.set(key.to_owned(), row, bytes);
+        });
         Ok(found)
     }
 
@@ -106,15 +136,30 @@ impl Write for Tx<'_> {
     fn put<R: Record>(&mut self, record: &R) -> Result<()> {
         let (key, indexes) = (record.key(), record.indexes());
         let body = encode(record).map_err(|error| damaged::<R>(&key, &error))?;
-        let bytes = body.len();
-        self.set::<R>(&key, Some(Row { indexes, body }))?;
-        self.cached(|cache| cache.set(key, Some(record.clone()), bytes));
+        let is_indexed = self.cached(|cache| {
+            let stored = cache.get::<R>(&key).flatten();
+            stored.is_some_and(|row| row.indexes.as_ref() == Some(&indexes))
+        });
+        if is_indexed == Some(true) {
+            self.execute::<R>(Verb::Rewrite, &[Some(&body), Some(&key)])?;
+        } else {
+            let indexes = indexes.iter().map(Option::as_deref);
+            let parameters: Vec<_> = [Some(&*key), Some(&*body)]
+                .into_iter()
+                .chain(indexes)
+                .collect();
+            self.execute::<R>(Verb::Put, &parameters)?;
+        }
+        self.cached(|cache| {
+            let (record, indexes) = (record.clone(), Some(indexes));
+            cache.set(key, Some(Row { record, indexes }), body.len());
+        });
         Ok(())
     }
 
     fn delete<R: Record>(&mut self, key: &str) -> Result<()> {
         self.cached(|cache| cache.forget::<R>(key));
-        self.set::<R>(key, None)
+        self.execute::<R>(Verb::Delete, &[Some(key)])
     }
 
     fn signal(&mut self, signal: Signal) {

@@ -169,12 +169,7 @@ impl Writer {
             self.commit(jobs);
         }
         // Closed before the queue is, which is what `close` waits for.
-        if let Some(Err(fault)) = self.connection.take().map(Connection::close) {
-            tracing::warn!(
-                "cannot tidy the ledger, which is whole all the same: {}",
-                fault.message
-            );
-        }
+        self.connection = None;
     }
 
     /// Refusals nearly always come before any write, so undoing a job by running the
@@ -233,7 +228,7 @@ impl Writer {
             true => connection.begin_again()?,
             false => connection.begin()?,
         }
-        let (mut tx, version) = (Tx::new(connection), connection.version());
+        let (mut tx, version) = (Tx::new(connection), connection.version()?);
         let kept = kept.filter(|(at, _)| Some(*at) == version);
         tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
         for (index, job) in jobs.iter_mut().enumerate() {

@@ -58,7 +58,7 @@ impl<'a> Range<'a> {
     /// The inclusive start and exclusive end. Keys hold no NUL, and no prefix ends in DEL.
     pub fn bounds(&self) -> (String, String) {
         let start = match self.after {
-            Some(after) if after >= self.prefix => format!("{after}\u{1}"),
+            Some(after) if after >= self.prefix => [after, "\u{1}"].concat(),
             _ => self.prefix.to_owned(),
         };
         let mut end = self.prefix.to_owned();

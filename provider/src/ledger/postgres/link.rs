@@ -15,17 +15,13 @@ use tokio::{
 use tokio_postgres::{
     Client, Error, Notification, Row, Statement,
     error::SqlState,
-    types::{FromSql, ToSql, Type},
+    types::{ToSql, Type},
 };
 
 use super::{OpenError, dial::Dialler, signals};
 use crate::{
-    ledger::{
-        sql::{self, Verb},
-        store::{Access, Connection, Fault},
-        table::{self, Table},
-    },
-    model::{Range, Signal, Text, Time},
+    ledger::store::{Access, Connection, Fault},
+    model::{Signal, Text, Time},
 };
 
 /// Scans name their limits, which callers choose.
@@ -135,10 +131,6 @@ impl Link {
         )
     }
 
-    fn column<'a, T: FromSql<'a>>(&self, row: &'a Row, column: usize) -> Result<T, OpenError> {
-        (row.try_get(column)).map_err(|error| self.dialler.explain(&error))
-    }
-
     /// The server may have restarted since the connection was last used.
     fn start(&self, sql: &str) -> Result<(), Fault> {
         let asked = Instant::now();
@@ -212,39 +204,22 @@ impl Connection for Link {
         })?))
     }
 
-    fn get(&self, table: Table, key: &str, visit: &mut dyn FnMut(&str)) -> Result<(), Fault> {
-        for row in self.rows(&sql::text(table, Verb::Get), &[Some(key)])? {
-            visit(self.column(&row, 0)?);
-        }
-        Ok(())
+    fn execute(&self, sql: &str, parameters: &[Option<&str>]) -> Result<(), Fault> {
+        Ok(self.rows(sql, parameters).map(drop)?)
     }
 
-    fn scan(
+    fn query(
         &self,
-        table: Table,
-        range: Range<'_>,
+        sql: &str,
+        parameters: &[&str],
         visit: &mut dyn FnMut(&str, &str),
     ) -> Result<(), Fault> {
-        let ((start, end), index, limit) = (range.bounds(), range.index, Some(range.limit));
-        let scan = sql::text(table, Verb::Scan { index, limit });
-        for row in self.rows(&scan, &[Some(&start), Some(&end)])? {
-            visit(self.column(&row, 0)?, self.column(&row, 2)?);
+        let values: Vec<_> = parameters.iter().copied().map(Some).collect();
+        for row in self.rows(sql, &values)? {
+            let text = |column: usize| row.try_get(column).map_err(|it| self.dialler.explain(&it));
+            visit(text(0)?, text(1)?);
         }
         Ok(())
-    }
-
-    fn count(&self, table: Table) -> Result<u64, Fault> {
-        let rows = self.rows(&sql::text(table, Verb::Count), &[])?;
-        let count = rows.first().map(|row| self.column::<i64>(row, 0));
-        Ok(count.transpose()?.map_or(0, i64::unsigned_abs))
-    }
-
-    fn set(&self, table: Table, key: &str, row: Option<table::Row>) -> Result<(), Fault> {
-        let (verb, values) = match &row {
-            Some(row) => (Verb::Put, row.values(key).collect()),
-            None => (Verb::Delete, vec![Some(key)]),
-        };
-        Ok(self.rows(&sql::text(table, verb), &values).map(drop)?)
     }
 }
 

@@ -160,6 +160,9 @@ impl Store for Postgres {
 impl From<OpenError> for Fault {
     fn from(error: OpenError) -> Self {
         let (OpenError::Away(message) | OpenError::Unusable(message)) = error;
-        Self::new(message)
+        Self {
+            message,
+            is_conflict: false,
+        }
     }
 }

@@ -1,34 +1,26 @@
 //! The SQLite store: one file in the state directory, in WAL mode with full sync.
 
-mod database;
-mod journal;
-mod link;
-
 use std::{
     fs::{self, File},
     io::{self, Read as _},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    time::{Duration, SystemTime},
 };
 
-use rusqlite::OpenFlags;
+use rusqlite::{OpenFlags, params_from_iter};
 
-use self::{database::Database, link::Link};
 use super::{
     SCHEMA, Tx,
     store::{Access, Connection, Fault, Store},
 };
-use crate::model::{self, Error, FORMAT, Reason, Text, refuse};
+use crate::model::{self, Error, FORMAT, Reason, Signal, Text, Time, refuse};
 
 const FILE_NAME: &str = "ledger.db";
 /// "dskw", in the file's header.
 const APPLICATION_ID: u32 = 0x6473_6b77;
 /// "dskm", once the records have moved into a cluster.
 const RETIRED_ID: u32 = 0x6473_6b6d;
-
-/// It always has an entry, which says where the numbers have got to.
-const JOURNAL: &str = "CREATE TABLE journal (number INTEGER PRIMARY KEY, entry TEXT NOT NULL); \
-                       INSERT INTO journal VALUES (1, '');";
 
 #[derive(Clone)]
 pub struct Sqlite {
@@ -67,10 +59,9 @@ impl Sqlite {
         };
         if !path.exists() {
             let fill = |draft: &Path| {
-                // See `Link::check_unique`.
-                let schema = SCHEMA.replace("UNIQUE INDEX", "INDEX");
-                Ok(Database::to_write(draft)?.batch(&format!(
-                    "BEGIN; {schema} {JOURNAL} PRAGMA application_id = {APPLICATION_ID}; \
+                let link = Link::open(draft, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+                Ok(link.batch(&format!(
+                    "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION_ID}; \
                      PRAGMA user_version = {FORMAT}; COMMIT"
                 ))?)
             };
@@ -132,7 +123,8 @@ impl Sqlite {
     /// A retired ledger keeps its records, and refuses to be opened.
     pub fn set_retired(&self, retired: bool) -> model::Result<()> {
         let id = if retired { RETIRED_ID } else { APPLICATION_ID };
-        Ok(Database::to_write(&self.path)?.batch(&format!(
+        let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        Ok(link.batch(&format!(
             "PRAGMA synchronous = FULL; PRAGMA application_id = {id}"
         ))?)
     }
@@ -197,15 +189,15 @@ impl Store for Sqlite {
     }
 
     fn connect(&self, access: Access) -> Result<Box<dyn Connection>, Fault> {
-        Ok(Box::new(Link::new(match access {
-            Access::Read => Database::to_read(&self.path)?,
+        Ok(Box::new(match access {
+            Access::Read => Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?,
             Access::Write | Access::Lease => {
-                let db = Database::to_write(&self.path)?;
-                db.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
-                db.empty_log()?;
-                db
+                let link = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+                link.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
+                link.empty_log()?;
+                link
             }
-        })))
+        }))
     }
 
     fn back_up(
@@ -221,12 +213,12 @@ impl Store for Sqlite {
             );
         }
         let copy = |draft: &Path| {
-            Database::to_read(&self.path)?.execute("VACUUM INTO $1", [draft.to_str()])?;
-            let copy = Box::new(Link::new(Database::to_write(draft)?));
+            let source = Link::open(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            source.execute("VACUUM INTO $1", &[draft.to_str()])?;
+            let copy = Link::open(draft, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
             copy.begin()?;
-            prepare(&mut Tx::new(&*copy))?;
-            copy.commit(&[])?;
-            Ok(copy.close()?)
+            prepare(&mut Tx::new(&copy))?;
+            Ok(copy.commit(&[])?)
         };
         match publish(to, copy) {
             Ok(size) => Ok(size),
@@ -235,6 +227,92 @@ impl Store for Sqlite {
                 "cannot write the backup {}: {error}",
                 to.display()
             ),
+        }
+    }
+}
+
+struct Link(rusqlite::Connection);
+
+impl Link {
+    fn open(path: &Path, flags: OpenFlags) -> Result<Self, Fault> {
+        let db =
+            rusqlite::Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        db.busy_timeout(Duration::from_secs(5))?;
+        db.set_prepared_statement_cache_capacity(96);
+        Ok(Self(db))
+    }
+
+    fn batch(&self, sql: &str) -> Result<(), Fault> {
+        Ok(self.0.execute_batch(sql)?)
+    }
+
+    /// After a failed sync the kernel may keep pages of the log that are not on disk, and
+    /// report the next sync as a success. So a new writer builds on nothing in the log until
+    /// it has written all of it again, into the main file. This also fails on a file that
+    /// SQLite could open only for reading.
+    fn empty_log(&self) -> Result<(), Fault> {
+        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
+        if self.0.query_row(checkpoint, [], |row| row.get(0))? {
+            return Err(Fault {
+                message: Text::new("a backup or another program is holding its log open"),
+                is_conflict: false,
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Connection for Link {
+    fn begin(&self) -> Result<(), Fault> {
+        let writes = !self.0.is_readonly(rusqlite::MAIN_DB)?;
+        self.execute(if writes { "BEGIN IMMEDIATE" } else { "BEGIN" }, &[])
+    }
+
+    fn version(&self) -> Result<Option<i64>, Fault> {
+        let mut statement = self.0.prepare_cached("PRAGMA data_version")?;
+        Ok(statement.query_row([], |row| row.get(0))?)
+    }
+
+    fn commit(&self, _: &[Signal]) -> Result<(), Fault> {
+        self.execute("COMMIT", &[])
+    }
+
+    fn clock(&self) -> Result<Time, Fault> {
+        Ok(SystemTime::now().into())
+    }
+
+    fn rollback(&self) -> Result<(), Fault> {
+        self.execute("ROLLBACK", &[])
+    }
+
+    fn execute(&self, sql: &str, parameters: &[Option<&str>]) -> Result<(), Fault> {
+        self.0
+            .prepare_cached(sql)?
+            .execute(params_from_iter(parameters))?;
+        Ok(())
+    }
+
+    fn query(
+        &self,
+        sql: &str,
+        parameters: &[&str],
+        visit: &mut dyn FnMut(&str, &str),
+    ) -> Result<(), Fault> {
+        let mut statement = self.0.prepare_cached(sql)?;
+        let mut rows = statement.query(params_from_iter(parameters))?;
+        while let Some(row) = rows.next()? {
+            let text = |column| row.get_ref(column).and_then(|value| Ok(value.as_str()?));
+            visit(text(0)?, text(1)?);
+        }
+        Ok(())
+    }
+}
+
+impl From<rusqlite::Error> for Fault {
+    fn from(error: rusqlite::Error) -> Self {
+        Self {
+            message: Text::new(error.to_string()),
+            is_conflict: false,
         }
     }
 }
