@@ -11,7 +11,7 @@ test: build ## Run every test; ONLY=word runs those with the word in their name
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
 
 .PHONY: bench
-bench: ## Measure speed and memory into target/bench.json; ONLY=part runs one part
+bench: ## Measure speed and memory into target/bench.json; takes ONLY=part and KEYS=random
 	$(CARGO) build --locked --release --workspace
 	$(TARGET)/release/bench $(ONLY)
 

@@ -164,6 +164,7 @@ impl Context<'_> {
             Some(id) if catalog.get(&id).is_some() => {
                 Err(Status::internal(format!("new-id: {id} is taken")))
             }
+            None if self.quirks.has(&Quirk::RandomId) => Ok(format!("{:032x}", fastrand::u128(..))),
             scripted => Ok(scripted.unwrap_or(generated)),
         }
     }

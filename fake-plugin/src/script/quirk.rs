@@ -27,6 +27,8 @@ pub enum Quirk {
     ReplyId(String),
     /// Give the new volume or snapshot this id.
     NewId(String),
+    /// Give it a random id, as most drivers do. Otherwise ids rise in order.
+    RandomId,
     /// Create or expand to this size, whatever was asked.
     Capacity(i64),
     /// Report a capacity of zero, which means unknown.

@@ -214,6 +214,8 @@ async fn a_create_can_answer_ok_and_be_wrong() {
         "../up"
     );
     assert!(!plugin.path("state/up").exists());
+    let random = with(Quirk::RandomId, volume("f")).await.volume_id;
+    assert!(u128::from_str_radix(&random, 16).is_ok(), "{random}");
 
     let twin = with(Quirk::Duplicate, volume("first")).await.volume_id;
     assert_ne!(twin, first);

@@ -15,7 +15,7 @@ use diskward::proto::{self, diskward_client::DiskwardClient, submit_request::Req
 use tokio::{runtime::Runtime, task::JoinSet};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::figures::quantile;
+use crate::{figures::quantile, keys::KEYS};
 
 const DISK_BYTES: u32 = 1 << 20;
 
@@ -71,8 +71,7 @@ impl Caller {
     }
 
     pub async fn create(&mut self) -> Result<(), tonic::Status> {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let name = format!("disk-{:08}", MADE.fetch_add(1, Ordering::Relaxed));
+        let name = KEYS.new_name();
         match self {
             Self::Bare(client) => drop(client.create_volume(volume(name)).await?),
             Self::Api {

@@ -7,6 +7,7 @@
 
 mod cluster;
 mod figures;
+mod keys;
 mod load;
 mod rig;
 mod scale;
@@ -15,7 +16,7 @@ mod stress;
 
 use std::{env, process::ExitCode};
 
-use self::figures::Figures;
+use self::{figures::Figures, keys::KEYS};
 
 const RUNS: usize = 5;
 
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
     if cfg!(debug_assertions) {
         println!("This is a debug build, so its figures mean little; use `make bench`.");
     }
+    println!("Names and ids are {}.", *KEYS);
     let mut figures = Figures::default();
     for (name, part) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {

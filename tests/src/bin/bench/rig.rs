@@ -8,13 +8,14 @@ use std::{
 
 use diskward_tests::harness::{Plugin, Sidecar, World};
 
-use crate::load::Caller;
+use crate::{keys::KEYS, load::Caller};
 
 pub const PLUGIN: &str = "fake";
 
 pub fn plugin(world: &World, name: &str, flags: &str) -> Plugin {
     let mut plugin = world.plugin(name);
-    plugin.flags(format!("--in-memory {flags}")).start();
+    let ids = KEYS.plugin_flags();
+    plugin.flags(format!("--in-memory {ids} {flags}")).start();
     plugin
 }
 
