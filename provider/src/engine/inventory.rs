@@ -3,8 +3,8 @@
 use super::{DiskView, Engine, LeftoverView, OperationView};
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, Finding, Framework, FrameworkName, Intent, KEY, Operation,
-        Page, Paging, Read, Result,
+        Asset, AssetKind, AssetName, Finding, Framework, FrameworkName, Intent, KEY, KeyPart,
+        Operation, Page, Paging, Read, Result,
     },
     rules,
 };
@@ -31,7 +31,7 @@ impl Engine {
         self.read(move |tx| {
             let (index, prefix) = framework
                 .map_or((Operation::BY_RECENCY, String::new()), |name| {
-                    (KEY, format!("{name}/"))
+                    (KEY, name.prefix())
                 });
             let page = tx.page::<Operation>(paging.range(index, &prefix))?;
             page.filter_map(|operation| {
@@ -135,7 +135,7 @@ impl Engine {
 }
 
 fn assets(tx: &impl Read, kind: AssetKind, paging: &Paging) -> Result<Page<Asset>> {
-    tx.page(paging.range(KEY, &format!("{kind}/")))
+    tx.page(paging.range(KEY, &kind.prefix()))
 }
 
 fn held(tx: &impl Read, disk: Asset) -> Result<DiskView> {

@@ -2,7 +2,9 @@
 
 use super::{DiskView, Engine};
 use crate::{
-    model::{Asset, AssetId, AssetKind, AssetName, AssetRef, Intent, Publication, Read, Result},
+    model::{
+        Asset, AssetId, AssetKind, AssetName, AssetRef, Intent, KeyPart, Publication, Read, Result,
+    },
     rules,
 };
 
@@ -19,7 +21,7 @@ impl Engine {
     }
 
     pub async fn publications_here(&self) -> Result<Vec<Publication>> {
-        let prefix = format!("{}/", self.member());
+        let prefix = self.member().prefix();
         self.read(move |tx| tx.all(Publication::BY_MEMBER, &prefix))
             .await
     }

@@ -13,8 +13,8 @@ use crate::{
     ledger::Ledger,
     model::{
         Asset, AssetKind, AssetRef, AssetState, BackendId, Catalog, Claim, Difference, Finding,
-        Intent, KEY, Object, PluginName, Range, Read, Record, Result, Site, Size, Standing, Text,
-        Time,
+        Intent, KEY, KeyPart, Object, PluginName, Range, Read, Record, Result, Site, Size,
+        Standing, Text, Time,
     },
     plugin::{Coverage, Plugin, Presence},
     rules::{
@@ -123,7 +123,7 @@ impl Survey<'_> {
         let report = self.observe(&mut Cursors::new(), &mut news).await;
         let (site, now) = (self.site.clone(), self.clock.now());
         let read = self.ledger.read(move |tx| {
-            let stored = tx.all::<Finding>(KEY, &format!("{site}/"))?;
+            let stored = tx.all::<Finding>(KEY, &site.prefix())?;
             let mut found: BTreeMap<_, _> = stored
                 .into_iter()
                 .map(|finding| (finding.key(), Some(finding)))

@@ -9,7 +9,8 @@ use super::{Engine, OperationView, crash, watchers::Watch};
 use crate::{
     backoff::{Doubling, doubling},
     model::{
-        FrameworkName, Leader, OperationId, OperationKey, Range, Read, Result, Update, UpdateId,
+        FrameworkName, KeyPart, Leader, OperationId, OperationKey, Range, Read, Result, Update,
+        UpdateId,
     },
     rules::{self, frameworks},
 };
@@ -178,7 +179,7 @@ impl Subscription {
         self.engine
             .read(move |tx| {
                 frameworks::check_leader(tx, &leader)?;
-                let prefix = format!("{}/", leader.framework);
+                let prefix = leader.framework.prefix();
                 let page = tx.page::<Update>(
                     Range::of(Update::BY_QUEUE, &prefix)
                         .after(after.as_deref())

@@ -8,8 +8,8 @@ use uuid::Uuid;
 use super::books::Books;
 use crate::{
     model::{
-        Error, Framework, FrameworkName, KEY, Leader, MemberName, MesosRecord, PluginName, Read,
-        Result, Text, Update, Write,
+        Error, Framework, FrameworkName, KEY, KeyPart, Leader, MemberName, MesosRecord, PluginName,
+        Read, Result, Text, Update, Write,
     },
     rules::{Env, frameworks, members},
 };
@@ -108,7 +108,7 @@ pub fn save(
     let pending = new.operations.iter().filter(|(_, it)| it.ending.is_none());
     let pending: Vec<_> = pending.map(|(uuid, _)| uuid.to_string()).collect();
     let leader = leader(tx, framework)?;
-    for update in tx.all::<Update>(Update::BY_QUEUE, &format!("{framework}/"))? {
+    for update in tx.all::<Update>(Update::BY_QUEUE, &framework.prefix())? {
         let id = update.operation.as_str();
         if !pending.iter().any(|uuid| id.starts_with(uuid)) {
             frameworks::acknowledge(tx, env, &leader, update.id)?;

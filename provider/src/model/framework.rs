@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BY_SETTLEMENT, FrameworkName, OperationId, OperationState, Record, Time, UpdateId, join_key,
+    BY_SETTLEMENT, FrameworkName, KeyPart, OperationId, OperationState, Record, Time, UpdateId,
+    join_key,
 };
 
 /// One leader of a framework. A later leader has a higher epoch.
@@ -27,7 +28,7 @@ impl Record for Framework {
     const TABLE: &'static str = "frameworks";
 
     fn key(&self) -> String {
-        self.name.to_string()
+        self.name.key()
     }
 }
 

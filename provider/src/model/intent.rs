@@ -166,7 +166,7 @@ impl Intent {
     pub const BY_EVICTION: &str = "eviction";
 
     pub fn prefix(asset: AssetId) -> String {
-        join_key(&[&asset, &""])
+        asset.prefix()
     }
 
     pub fn leftover(&self) -> Option<&Leftover> {

@@ -16,6 +16,14 @@ pub trait KeyPart {
     {
         join_key(&[self])
     }
+
+    /// How every key starts whose first part this is.
+    fn prefix(&self) -> String
+    where
+        Self: Sized,
+    {
+        join_key(&[self, &""])
+    }
 }
 
 /// The parts, with `/` between them. An empty last part makes a prefix.
@@ -91,6 +99,8 @@ mod tests {
                 join_key(&[&site, &AssetKind::Disk, &Time(number), &IntentId(id), &""]),
                 format!("lvm@a/disk/{number:016x}/{id}/")
             );
+            assert_eq!(Site { member: None, ..site }.prefix(), "lvm/");
+            assert_eq!(AssetKind::Snapshot.key(), "snapshot");
         }
     }
 }

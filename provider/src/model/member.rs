@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberName, PluginName, Record, Text, Time, is_default};
+use super::{KeyPart, MemberName, PluginName, Record, Text, Time, is_default};
 
 /// The version of what is stored. A change to the ledger's schema, or one that an older
 /// release would misread in a record, raises it and adds a migration.
@@ -85,7 +85,7 @@ impl Record for Member {
     const TABLE: &'static str = "members";
 
     fn key(&self) -> String {
-        self.name.to_string()
+        self.name.key()
     }
 }
 
@@ -113,7 +113,7 @@ impl Record for Lease {
     const TABLE: &'static str = "leases";
 
     fn key(&self) -> String {
-        self.holder.member.to_string()
+        self.holder.member.key()
     }
 }
 

@@ -6,8 +6,8 @@ use super::{
     lookup, members, mount,
 };
 use crate::model::{
-    Caller, Intent, Operation, OperationId, OperationState, Read, Reason, Result, Schedule, Work,
-    Write, refuse,
+    Caller, Intent, KeyPart, Operation, OperationId, OperationState, Read, Reason, Result,
+    Schedule, Work, Write, refuse,
 };
 
 /// Against a success, the first commit wins. Cancelling twice is harmless.
@@ -80,7 +80,7 @@ fn find(tx: &impl Read, env: &Env<'_>, caller: &Caller, id: &OperationId) -> Res
 fn pending(tx: &impl Read, operation: &Operation) -> Result<Intent> {
     match operation
         .intent
-        .map(|id| tx.get(&id.to_string()))
+        .map(|id| tx.get(&id.key()))
         .transpose()?
         .flatten()
     {

@@ -14,9 +14,9 @@ use super::{
     unmount,
 };
 use crate::model::{
-    Asset, AssetRef, AssetState, Call, Eviction, Intent, IntentId, Mark, MemberName, MemberState,
-    OperationKey, Publication, Read, Reason, Record, Result, Schedule, Side, Signal, Step, Text,
-    Work, Write, join_key, refuse,
+    Asset, AssetRef, AssetState, Call, Eviction, Intent, IntentId, KeyPart, Mark, MemberName,
+    MemberState, OperationKey, Publication, Read, Reason, Record, Result, Schedule, Side, Signal,
+    Step, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -225,7 +225,7 @@ pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Resul
     if matches!(of.work, Work::Evict(_)) {
         return Ok(None);
     }
-    let evictions = tx.all::<Intent>(Intent::BY_EVICTION, &join_key(&[member, &""]))?;
+    let evictions = tx.all::<Intent>(Intent::BY_EVICTION, &member.prefix())?;
     Ok(evictions.into_iter().find(|intent| {
         let is_same_disk = matches!(&intent.work, Work::Evict(eviction)
             if Some(&eviction.publication.disk) == of.asset.as_ref());

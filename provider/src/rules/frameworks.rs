@@ -8,8 +8,8 @@ use super::{
     start::Start,
 };
 use crate::model::{
-    Caller, Framework, FrameworkName, Leader, Operation, OperationId, OperationKey, OperationState,
-    Read, Reason, Result, Signal, Update, UpdateId, Write, refuse,
+    Caller, Framework, FrameworkName, KeyPart, Leader, Operation, OperationId, OperationKey,
+    OperationState, Read, Reason, Result, Signal, Update, UpdateId, Write, refuse,
 };
 
 /// Refuses a leader that has been replaced, or whose framework is retired.
@@ -193,7 +193,7 @@ pub(super) fn retire(tx: &mut impl Write, env: &Env<'_>, name: &FrameworkName) -
             "there is no framework {name}; `diskward framework list` shows those on record"
         );
     };
-    for update in tx.all::<Update>(Update::BY_QUEUE, &format!("{name}/"))? {
+    for update in tx.all::<Update>(Update::BY_QUEUE, &name.prefix())? {
         close(tx, env, update)?;
     }
     let discarded = framework.unacknowledged;

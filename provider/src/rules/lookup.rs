@@ -3,8 +3,8 @@
 use super::Env;
 use crate::model::{
     Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error,
-    Intent, KEY, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason, Result,
-    Text, Volume, join_key, refuse,
+    Intent, KEY, KeyPart, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason,
+    Result, Text, Volume, refuse,
 };
 
 /// The operation with this id, or the one that the id joined.
@@ -109,7 +109,7 @@ pub fn ready(asset: &Asset) -> Result<&BackendId> {
 }
 
 pub fn publications(tx: &impl Read, disk: AssetId) -> Result<Vec<Publication>> {
-    tx.all(KEY, &join_key(&[&disk, &""]))
+    tx.all(KEY, &disk.prefix())
 }
 
 /// An asset's intents, in the order that they run.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Env, unmount};
 use crate::model::{
-    Boot, Error, FORMAT, Incarnation, Member, MemberName, MemberState, Publication, Read, Result,
-    Time, Write, join_key,
+    Boot, Error, FORMAT, Incarnation, KeyPart, Member, MemberName, MemberState, Publication, Read,
+    Result, Time, Write,
 };
 
 /// The boot time moves by more than this only when somebody sets the clock.
@@ -64,8 +64,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
 
 /// Withdraws every path that this node published before it rebooted, and queues its return.
 pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
-    let publications =
-        tx.all::<Publication>(Publication::BY_MEMBER, &join_key(&[&env.me.member, &""]))?;
+    let publications = tx.all::<Publication>(Publication::BY_MEMBER, &env.me.member.prefix())?;
     publications
         .into_iter()
         .try_for_each(|publication| unmount::after_reboot(tx, env, publication))

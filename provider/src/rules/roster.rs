@@ -9,8 +9,8 @@ use super::{
     start::Start,
 };
 use crate::model::{
-    Asset, Error, Finding, Intent, KEY, Lease, Member, MemberName, MemberState, PluginName,
-    Publication, Read, Reason, Record, Result, Signal, Work, Write, refuse,
+    Asset, Error, Finding, Intent, KEY, KeyPart, Lease, Member, MemberName, MemberState,
+    PluginName, Publication, Read, Reason, Record, Result, Signal, Work, Write, refuse,
 };
 
 /// Records which shared plugins are up on this member.
@@ -58,7 +58,7 @@ pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
         );
     }
     if let Some(Publication { disk, holds, .. }) =
-        tx.first(Publication::BY_MEMBER, &format!("{name}/"))?
+        tx.first(Publication::BY_MEMBER, &name.prefix())?
     {
         refuse!(
             Reason::Held,

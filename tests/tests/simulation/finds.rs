@@ -390,7 +390,7 @@ fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
     let invalid = Fate::Refused(Code::InvalidArgument);
     play(&mut world, release("y"), &[Fate::Answered, invalid]);
     assert_state(&world, &second, OperationState::Pending);
-    play(&mut world, unpublish("a", "x", Release::Force), &[]);
+    play(&mut world, unpublish("a", "x", Release::Force), &[invalid]);
     assert_state(&world, &second, OperationState::Finished);
     assert_ends_with(world, 1);
 }

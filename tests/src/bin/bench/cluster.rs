@@ -8,6 +8,7 @@ use fake_plugin::{Fault, Rpc, Step};
 use crate::{
     RUNS,
     figures::{Figures, Target},
+    keys::KEYS,
     load::Caller,
     rig::{self, PLUGIN},
 };
@@ -70,7 +71,7 @@ pub fn throughput(figures: &mut Figures) {
             .per_second;
 
         // The lease also bounds a write's wait for its turn, and the load does not retry.
-        let cluster = cluster("--in-memory", 60.0)?;
+        let cluster = cluster(KEYS.plugin_flags(), 60.0)?;
         let callers: Vec<_> = cluster
             .members
             .iter()

@@ -30,10 +30,11 @@ impl Keys {
         }
     }
 
+    /// For an instant plugin with such ids.
     pub fn plugin_flags(self) -> &'static str {
         match self {
-            Self::Rising => "",
-            Self::Random => "--quirk random-id",
+            Self::Rising => "--in-memory",
+            Self::Random => "--in-memory --quirk random-id",
         }
     }
 }

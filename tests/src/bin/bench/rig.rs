@@ -14,8 +14,7 @@ pub const PLUGIN: &str = "fake";
 
 pub fn plugin(world: &World, name: &str, flags: &str) -> Plugin {
     let mut plugin = world.plugin(name);
-    let ids = KEYS.plugin_flags();
-    plugin.flags(format!("--in-memory {ids} {flags}")).start();
+    plugin.flags(KEYS.plugin_flags()).flags(flags).start();
     plugin
 }
 

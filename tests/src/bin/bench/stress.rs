@@ -8,6 +8,7 @@ use fake_plugin::{Fault, Rpc, Step};
 use crate::{
     RUNS,
     figures::Figures,
+    keys::KEYS,
     load::{Caller, connect},
     rig::{self, PLUGIN},
 };
@@ -45,7 +46,7 @@ pub fn recovery(figures: &mut Figures) {
         sidecar.start_unhealthy();
         Caller::submitter(connect(&sidecar.socket()).unwrap(), PLUGIN).load(PENDING, 64);
         sidecar.kill();
-        plugin.flags("--in-memory").start();
+        plugin.flags(KEYS.plugin_flags()).start();
 
         let started = Instant::now();
         sidecar.launch();
