@@ -48,6 +48,10 @@ fn is_published(plugin: &Plugin, sidecar: &Sidecar) -> bool {
     !plugin.state().publications.is_empty()
 }
 
+fn holders(driver: &VolumeDriver) -> Value {
+    driver.get("data").unwrap()["Status"]["holders"].clone()
+}
+
 #[test]
 fn the_socket_is_private_and_answers_every_endpoint() {
     let (_plugin, sidecar, driver) = with_volume();
@@ -78,10 +82,7 @@ fn the_socket_is_private_and_answers_every_endpoint() {
     assert_eq!(path(), "");
     let mounted = driver.mount("data", "a").unwrap();
     assert_eq!(Path::new(&path()), mounted);
-    assert_eq!(
-        driver.get("data").unwrap()["Status"]["holders"],
-        json!(["docker:a"])
-    );
+    assert_eq!(holders(&driver), json!(["docker:a"]));
 }
 
 #[test]
@@ -306,6 +307,46 @@ fn podmans_idle_mount_is_released_only_if_unanswered_or_at_remove() {
     driver.remove("answered").unwrap();
     assert!(!is_published(&plugin, &sidecar));
     assert_eq!(plugin.volumes().len(), 1);
+}
+
+#[test]
+fn a_persons_hold_is_never_stale_whatever_it_is_called() {
+    if !need_root() {
+        return;
+    }
+    let (plugin, mut sidecar, driver) = with_volume();
+    sidecar.run("disk publish data --holder docker:a").ok();
+    driver.mount("data", "b").unwrap();
+    sidecar
+        .configure("docker.release_after = '100ms'")
+        .restart();
+    // Holders are released in order, so a sweep has passed over `a` once `b` has gone.
+    eventually("the container's mount to be released", || {
+        !holders(&driver).items().contains(&json!("docker:b"))
+    });
+    assert_eq!(holders(&driver), json!(["docker:a"]));
+    assert!(is_published(&plugin, &sidecar));
+}
+
+#[test]
+fn a_remove_that_another_holder_refuses_releases_nothing() {
+    if !need_root() {
+        return;
+    }
+    let (plugin, mut sidecar, driver) = with_volume();
+    sidecar
+        .configure("docker.release_after = '100ms'")
+        .restart();
+    driver.mount("data", PODMAN).unwrap();
+    sidecar.run("disk publish data --holder backup").ok();
+    eventually("Podman's mount to be old enough to release", || {
+        !driver
+            .remove("data")
+            .unwrap_err()
+            .contains("may be starting")
+    });
+    sidecar.run("disk unpublish data --holder backup").ok();
+    assert!(is_published(&plugin, &sidecar));
 }
 
 #[test]

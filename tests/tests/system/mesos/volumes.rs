@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink};
 
-use fake_plugin::{Code, Fault, Quirk, Rpc, Step};
+use fake_plugin::{Capability, Code, Fault, Quirk, Rpc, Step};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use super::*;
@@ -155,4 +155,53 @@ fn what_follows_a_destroy_waits_for_the_files_to_go() {
     site.agent.wait_status(&destroy, "FINISHED");
     site.assert_settled();
     assert!(site.plugin.volumes().is_empty());
+}
+
+/// Destroys `p1`, which gets a `secret` first. Erasing it waits at the gate `asked`, and
+/// fails until the plugin is healed. Returns the DESTROY.
+fn begin_failing_erase(site: &Site, volume: &Value) -> String {
+    fs::write(target(volume).join("secret"), "old").unwrap();
+    let refusal = Fault::on(Rpc::NodePublishVolume)
+        .before(Step::hold("asked"))
+        .before(Step::Fail(Code::InvalidArgument));
+    site.plugin.inject(refusal);
+    let destroy = site.agent.apply("DESTROY", volumes(volume, "p1"));
+    site.plugin.wait_held("asked");
+    destroy
+}
+
+#[test]
+fn a_failure_does_not_call_off_an_erase_that_was_reported_done() {
+    let site = Site::started();
+    let volume = site.create_volume();
+    begin_failing_erase(&site, &volume);
+    // Building on the disk has the first DESTROY reported, so the second may not fail.
+    let second = site.agent.run("CREATE", volumes(&volume, "p2"));
+    let disk = site.agent.run("DESTROY", volumes(&second, "p2"));
+    let third = site.agent.run("CREATE", volumes(&disk, "p3"));
+    site.plugin.release("asked");
+    assert!(!site.agent.publish(&third));
+    assert!(site.data().join("secret").exists());
+
+    site.plugin.heal();
+    eventually("a task to get the disk", || site.agent.publish(&third));
+    assert!(!site.data().join("secret").exists());
+}
+
+#[test]
+fn a_disk_that_can_be_neither_erased_nor_deleted_is_not_given_away() {
+    let mut site = Site::started_with("mesos.preprovisioned = true");
+    let volume = site.create_volume();
+    let control = site.plugin.control();
+    control.disable(Capability::CreateDeleteVolume).unwrap();
+    site.restart();
+    let erase = begin_failing_erase(&site, &volume);
+    let disk = site.agent.wait_offer(|it| source(it)["id"].is_string());
+    let destroy = site.agent.apply("DESTROY_DISK", json!({ "source": disk }));
+    site.agent.wait_status(&erase, "FINISHED");
+    site.plugin.release("asked");
+    assert_contains(
+        site.agent.wait_status(&destroy, "FAILED").text("message"),
+        &["still being erased"],
+    );
 }
