@@ -22,6 +22,13 @@ impl VolumeDriver {
         Self { socket }
     }
 
+    /// Restarts the sidecar so that a mount which nothing uses is stale almost at once.
+    pub fn restart_releasing_soon(sidecar: &mut Sidecar) {
+        sidecar
+            .configure("docker.release_after = '100ms'")
+            .restart();
+    }
+
     /// Sends a request. Dropping the connection abandons it.
     pub fn send(&self, path: &str, body: impl ToString) -> UnixStream {
         let mut stream = UnixStream::connect(&self.socket).unwrap();

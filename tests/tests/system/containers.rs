@@ -88,9 +88,7 @@ fn podman_finds_its_mount_again_after_a_container_run_from_a_folder() {
     podman.container(flags, "echo one > /data/file");
     driver.create("idle", Value::Null).unwrap();
     driver.mount("idle", "crashed").unwrap();
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
     sidecar.wait_for("disk show idle", |disk| disk["holders"].items().is_empty());
     driver.remove("idle").unwrap();
 
@@ -152,9 +150,7 @@ fn a_volume_that_a_container_uses_is_never_taken_for_stale() {
     driver.mount("data", "crashed").unwrap();
     driver.create("idle", Value::Null).unwrap();
     driver.mount("idle", "crashed").unwrap();
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
 
     // The idle disk shows that the sweep has been by.
     sidecar.wait_for("disk show idle", |disk| disk["holders"].items().is_empty());
@@ -184,9 +180,7 @@ fn a_mount_that_docker_forgot_in_a_crash_does_not_pin_its_disk() {
     docker.start_daemon();
     docker.ok("rm --force long");
     assert_eq!(plugin.state().publications.len(), 1, "Docker did unmount");
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
     wait_unpublished(&plugin);
     docker.ok("volume rm data");
     assert!(plugin.volumes().is_empty());

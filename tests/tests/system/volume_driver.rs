@@ -284,9 +284,7 @@ fn podmans_idle_mount_is_released_only_if_unanswered_or_at_remove() {
         return;
     }
     let (plugin, mut sidecar, driver) = with_volume();
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
     driver.create("answered", Value::Null).unwrap();
     let path = driver.mount("answered", PODMAN).unwrap();
 
@@ -317,9 +315,7 @@ fn a_persons_hold_is_never_stale_whatever_it_is_called() {
     let (plugin, mut sidecar, driver) = with_volume();
     sidecar.run("disk publish data --holder docker:a").ok();
     driver.mount("data", "b").unwrap();
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
     // Holders are released in order, so a sweep has passed over `a` once `b` has gone.
     eventually("the container's mount to be released", || {
         !holders(&driver).items().contains(&json!("docker:b"))
@@ -334,9 +330,7 @@ fn a_remove_that_another_holder_refuses_releases_nothing() {
         return;
     }
     let (plugin, mut sidecar, driver) = with_volume();
-    sidecar
-        .configure("docker.release_after = '100ms'")
-        .restart();
+    VolumeDriver::restart_releasing_soon(&mut sidecar);
     driver.mount("data", PODMAN).unwrap();
     sidecar.run("disk publish data --holder backup").ok();
     eventually("Podman's mount to be old enough to release", || {
