@@ -415,6 +415,34 @@ impl Diskward for Service {
         .await
     }
 
+    async fn reload(
+        &self,
+        request: Request<proto::ReloadRequest>,
+    ) -> Answer<proto::ReloadResponse> {
+        self.answer("Reload", request, async |_, _| {
+            self.gate.reload().await?;
+            Ok(proto::ReloadResponse {})
+        })
+        .await
+    }
+
+    async fn move_records(
+        &self,
+        request: Request<proto::MoveRecordsRequest>,
+    ) -> Answer<proto::MoveRecordsResponse> {
+        self.answer("MoveRecords", request, async |engine, message| {
+            let (plugin, from) = (message.plugin.parse()?, optional(&message.from)?);
+            let moved = engine.move_records(plugin, from, message.dry_run).await?;
+            Ok(proto::MoveRecordsResponse {
+                disks: moved.disks,
+                snapshots: moved.snapshots,
+                unfinished: moved.unfinished,
+                scope: moved.scope.to_owned(),
+            })
+        })
+        .await
+    }
+
     async fn subscribe(
         &self,
         request: Request<proto::SubscribeRequest>,

@@ -8,9 +8,9 @@ use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, Disk, Finding, Framework, GetDiskRequest,
     GetStatusRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
-    ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member, Operation, OperationRef,
-    PageRequest, Pool, ReconcileOperationsRequest, ReconcileRequest, Snapshot, Status,
-    SubmitRequest,
+    ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member, MoveRecordsRequest,
+    MoveRecordsResponse, Operation, OperationRef, PageRequest, Pool, ReconcileOperationsRequest,
+    ReconcileRequest, ReloadRequest, Snapshot, Status, SubmitRequest,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -165,6 +165,19 @@ impl Client {
             }
         )
         .await
+    }
+
+    /// Has the sidecar read its configuration again. An error means that it kept the old one.
+    pub async fn reload(&self) -> Result<(), Error> {
+        call!(self, reload, ReloadRequest {}).await.map(drop)
+    }
+
+    /// Moves the records that a plugin has under an earlier name or scope to its present ones.
+    pub async fn move_records(
+        &self,
+        request: MoveRecordsRequest,
+    ) -> Result<MoveRecordsResponse, Error> {
+        call!(self, move_records, request).await
     }
 
     /// Stops the delivery of a status update. Do it only once the update has been acted on.

@@ -1,6 +1,6 @@
 //! Listing what is on record. A filter applies to one page, so every call is bounded.
 
-use super::{DiskView, Engine, LeftoverView, OperationView};
+use super::{DiskView, Engine, LeftoverView, Notice, OperationView};
 use crate::{
     model::{
         Asset, AssetKind, AssetName, Finding, Framework, FrameworkName, Intent, KEY, KeyPart,
@@ -13,6 +13,7 @@ use crate::{
 #[expect(clippy::large_enum_variant, reason = "short-lived")]
 pub enum Problem {
     Finding(Finding),
+    Notice(Notice),
     Leftover(LeftoverView),
 }
 
@@ -82,7 +83,7 @@ impl Engine {
         .await
     }
 
-    /// The findings, and then the leftovers.
+    /// The notices, the stored findings, and then the leftovers.
     pub async fn problems(&self, paging: Paging) -> Result<Page<Problem>> {
         if let Some(after) = paging
             .after
@@ -101,6 +102,10 @@ impl Engine {
                 next,
             });
         }
+        let notices = match paging.after {
+            None => self.notices().await?,
+            Some(_) => Vec::new(),
+        };
         let Page { items, next } = self
             .read(move |tx| tx.page::<Finding>(paging.range(KEY, "")))
             .await?;
@@ -112,12 +117,9 @@ impl Engine {
                 .values()
                 .any(|hosted| hosted.site == finding.object.site)
         };
+        let stored = items.into_iter().filter(is_here).map(Problem::Finding);
         Ok(Page {
-            items: items
-                .into_iter()
-                .filter(is_here)
-                .map(Problem::Finding)
-                .collect(),
+            items: (notices.into_iter().map(Problem::Notice).chain(stored)).collect(),
             next: next.or(Some(LEFTOVER_PAGES.into())),
         })
     }

@@ -12,11 +12,14 @@ mod inventory;
 mod lease;
 mod lease_guard;
 mod mounting;
+mod notices;
 mod offline;
 mod operations;
 mod reconcile;
 mod roster;
+mod scope;
 mod status;
+mod stray_mounts;
 mod survey;
 mod transact;
 mod updates;
@@ -36,6 +39,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use self::{
     capacity::Pool,
     inventory::Problem,
+    notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},
     roster::MemberView,

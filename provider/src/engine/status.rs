@@ -100,8 +100,13 @@ impl Engine {
 
     async fn loads(&self) -> Result<BTreeMap<PluginName, Load>> {
         let (now, me) = (self.clock.now(), self.member());
+        let notices = self.notices().await?;
         self.read(move |tx| {
             let mut loads = BTreeMap::<PluginName, Load>::new();
+            for notice in notices {
+                let findings = &mut loads.entry(notice.plugin).or_default().backlog.findings;
+                *findings.entry(notice.kind).or_default() += 1;
+            }
             // Another member's node-scoped plugin is not the one of that name here.
             let here = |site: &Site| site.member.as_ref().is_none_or(|member| *member == me);
             tx.each(KEY, "", |intent: Intent| {

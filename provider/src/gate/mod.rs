@@ -123,6 +123,10 @@ impl Gate {
         let _ = self.phase.subscribe().wait_for(reached).await;
     }
 
+    pub async fn reload(&self) -> Result<(), Refusal> {
+        Err(Reason::Unsupported.because("send SIGHUP instead"))
+    }
+
     pub fn started_at(&self) -> Time {
         self.started_at
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{KeyPart, MemberName, PluginName, Record, Text, Time, is_default};
+use super::{KeyPart, Map, MemberName, PluginName, Record, Text, Time, is_default};
 
 /// The version of what is stored. A change to the ledger's schema, or one that an older
 /// release would misread in a record, raises it and adds a migration.
@@ -43,6 +43,9 @@ pub struct Member {
     /// The shared plugins that are up on it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub plugins: BTreeSet<PluginName>,
+    /// Digests of the settings that every member should share, by name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Map,
     /// An operator has taken it out of the ring. This outlasts a restart.
     #[serde(default, skip_serializing_if = "is_default")]
     pub draining: bool,
@@ -66,6 +69,7 @@ impl Member {
             clock_steady_since: Time::default(),
             format: FORMAT,
             plugins: BTreeSet::new(),
+            settings: Map::new(),
             draining: false,
             removed: false,
             imported: None,

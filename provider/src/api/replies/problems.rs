@@ -47,6 +47,16 @@ pub fn leftover(
 pub fn problem(problem: Problem) -> proto::Finding {
     match problem {
         Problem::Finding(found) => finding(&found),
+        Problem::Notice(notice) => proto::Finding {
+            kind: notice.kind.to_owned(),
+            plugin: notice.plugin.to_string(),
+            volume_id: raw(notice.volume_id.as_ref()),
+            disk: notice.disk.map(|name| name.to_string()),
+            since: timestamp(notice.since),
+            detail: notice.detail,
+            repair: notice.repair,
+            ..Default::default()
+        },
         Problem::Leftover(view) => leftover_finding(view),
     }
 }

@@ -1,0 +1,26 @@
+//! Findings that are worked out when somebody asks, and are not stored.
+
+use super::Engine;
+use crate::model::{AssetName, BackendId, PluginName, Result, Time};
+
+#[derive(Clone, Debug)]
+pub struct Notice {
+    /// The finding's kind, as reports and metrics spell it.
+    pub kind: &'static str,
+    pub plugin: PluginName,
+    pub disk: Option<AssetName>,
+    pub volume_id: Option<BackendId>,
+    pub since: Time,
+    pub detail: String,
+    /// The command that repairs it.
+    pub repair: String,
+}
+
+impl Engine {
+    /// `status` and every scrape ask for these, so no source may read every disk.
+    pub(super) async fn notices(&self) -> Result<Vec<Notice>> {
+        let mut notices = self.stray_mounts().await?;
+        notices.extend(self.configuration_differences().await?);
+        Ok(notices)
+    }
+}

@@ -1,0 +1,1 @@
+//! Drivers that behave as real ones do.
