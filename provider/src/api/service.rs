@@ -15,7 +15,7 @@ use super::{
     streams::{self, Stream},
 };
 use crate::{
-    engine::{Engine, Mode},
+    engine::{Engine, Mode, Recovery},
     gate::Gate,
     model::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
@@ -386,11 +386,46 @@ impl Diskward for Service {
     ) -> Answer<proto::ListFindingsResponse> {
         self.answer("ListFindings", request, async |engine, page| {
             let page = engine.problems(requests::paging(Some(page))?).await?;
-            let (findings, next_page_token) = split(page, replies::problem);
+            let mut advice = engine.advice_on(&page.items).await?.into_iter();
+            let (findings, next_page_token) = split(page, |problem| {
+                replies::advised(replies::problem(problem), advice.next().flatten())
+            });
             Ok(proto::ListFindingsResponse {
                 findings,
                 next_page_token,
             })
+        })
+        .await
+    }
+
+    async fn recover(
+        &self,
+        request: Request<proto::RecoverRequest>,
+    ) -> Answer<proto::RecoverResponse> {
+        self.answer("Recover", request, async |engine, message| {
+            let how = Recovery {
+                dry_run: message.dry_run,
+                afresh: message.afresh,
+            };
+            let (page, waiting) = engine.recover_records(how, &message.page_token).await?;
+            let (items, next_page_token) = split(page, replies::recovered);
+            Ok(proto::RecoverResponse {
+                items,
+                next_page_token,
+                waiting,
+            })
+        })
+        .await
+    }
+
+    async fn identify_mount(
+        &self,
+        request: Request<proto::IdentifyMountRequest>,
+    ) -> Answer<proto::IdentifyMountResponse> {
+        self.answer("IdentifyMount", request, async |engine, message| {
+            let (dir, disk) = (message.dir.into(), message.disk.parse()?);
+            engine.identify_mount(dir, disk, message.dry_run).await?;
+            Ok(proto::IdentifyMountResponse {})
         })
         .await
     }

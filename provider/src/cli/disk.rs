@@ -176,13 +176,13 @@ pub enum Command {
 pub struct Placement {
     /// A profile from the sidecar's configuration
     #[arg(long)]
-    profile: Option<ProfileName>,
+    pub profile: Option<ProfileName>,
     /// The plugin, if there are several and no profile names one
     #[arg(long)]
-    plugin: Option<PluginName>,
+    pub plugin: Option<PluginName>,
     /// A raw block device instead of a file system
     #[arg(long)]
-    block: bool,
+    pub block: bool,
 }
 
 impl Command {

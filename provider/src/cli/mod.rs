@@ -15,6 +15,7 @@ mod op;
 mod output;
 mod plugin;
 mod reconcile;
+mod recover;
 mod repair;
 mod serve;
 mod snapshot;
@@ -64,7 +65,7 @@ enum Command {
     /// Create, publish, inspect and destroy disks
     #[command(subcommand, after_help = example!("disk create data --size 10GiB"))]
     Disk(disk::Command),
-    /// Create, list and destroy snapshots
+    /// Create, list, adopt and destroy snapshots
     #[command(subcommand, after_help = example!("snapshot create nightly --disk data"))]
     Snapshot(snapshot::Command),
     /// Create the disks that a TOML file lists; never destroys
@@ -76,6 +77,9 @@ enum Command {
     /// Compare the plugins' volumes with the records
     #[command(after_help = example!("reconcile", "reconcile --offline --config diskward.toml"))]
     Reconcile(reconcile::Args),
+    /// Bring back the records that a lost or old ledger lacks; asks first
+    #[command(after_help = example!("recover --dry-run", "recover --yes", "recover --afresh"))]
+    Recover(recover::Args),
     /// Deal with abandoned creates that may have made a volume
     #[command(subcommand, after_help = example!("leftover list"))]
     Leftover(repair::Leftover),
@@ -124,6 +128,7 @@ impl Command {
             Self::Apply(command) => command.run(context).await,
             Self::Op(command) => command.run(context).await,
             Self::Reconcile(command) => command.run(context).await,
+            Self::Recover(command) => command.run(context).await,
             Self::Leftover(command) => command.run(context).await,
             Self::Untracked(command) => command.run(context).await,
             Self::Plugin(command) => command.run(context).await,

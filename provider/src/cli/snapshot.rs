@@ -1,16 +1,17 @@
 //! `diskward snapshot`.
 
-use clap::Subcommand;
+use clap::{Subcommand, builder::NonEmptyStringValueParser};
 
 use super::{
     Context, Outcome,
     args::{self, AssetFilter, Pair, named},
+    disk::Placement,
     example, output,
     submit::{Destructive, Start},
 };
 use crate::{
-    model::AssetName,
-    proto::{CreateSnapshot, submit_request::Request},
+    model::{AssetName, Size},
+    proto::{AdoptSnapshot, CreateSnapshot, submit_request::Request},
 };
 
 #[derive(Subcommand)]
@@ -39,6 +40,25 @@ pub enum Command {
         name: AssetName,
         #[command(flatten)]
         destructive: Destructive,
+    },
+    /// Record a snapshot that the plugin already has
+    #[command(after_help = example!("snapshot adopt nightly --snapshot-id snap-0a1b --disk data"))]
+    Adopt {
+        /// The snapshot's name
+        name: AssetName,
+        /// The plugin's id for the snapshot
+        #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+        snapshot_id: String,
+        /// The disk that it was taken of, whose plugin, profile and size it takes
+        #[arg(long)]
+        disk: Option<AssetName>,
+        /// The size that its disk had, which a restore then takes
+        #[arg(long, allow_hyphen_values = true)]
+        size: Option<Size>,
+        #[command(flatten)]
+        placement: Placement,
+        #[command(flatten)]
+        start: Start,
     },
     /// Drop a snapshot's record and leave the plugin's snapshot alone; asks first
     #[command(after_help = example!("snapshot forget nightly --dry-run"))]
@@ -85,6 +105,25 @@ impl Command {
                     .start
                     .run(context, Request::DestroySnapshot(named(name)))
                     .await
+            }
+            Self::Adopt {
+                name,
+                snapshot_id,
+                disk,
+                size,
+                placement,
+                start,
+            } => {
+                let adopt = AdoptSnapshot {
+                    name: name.to_string(),
+                    snapshot_id,
+                    disk: output::optional(&disk),
+                    plugin: output::optional(&placement.plugin),
+                    profile: output::optional(&placement.profile),
+                    block: placement.block,
+                    size_bytes: size.map_or(0, Size::bytes),
+                };
+                start.run(context, Request::AdoptSnapshot(adopt)).await
             }
             Self::Forget { name, destructive } => {
                 destructive

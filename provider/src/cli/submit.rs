@@ -71,29 +71,38 @@ impl Destructive {
     /// Says what would happen and asks, then runs the operation.
     pub async fn ask_and_run(self, context: &Context, request: Request) -> Outcome {
         if !self.yes && !self.start.dry_run {
-            let unconfirmed = |message| Failure::new(Exit::Failed, "not_confirmed", message);
-            if !io::stdin().is_terminal() {
-                return Err(unconfirmed(
-                    "this cannot be undone, and there is no terminal to ask on; pass --yes to go \
-                     ahead, or --dry-run to see what it would do",
-                ));
-            }
+            check_terminal("this cannot be undone")?;
             let preview = SubmitRequest {
                 dry_run: true,
                 ..self.start.submission(request.clone())
             };
             output::note(forecast(&context.client()?.submit(preview).await?));
-            output::note("Go ahead? [y/N]");
-            let answer = io::stdin()
-                .lines()
-                .next()
-                .and_then(Result::ok)
-                .unwrap_or_default();
-            if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-                return Err(unconfirmed("not confirmed; nothing was changed"));
-            }
+            confirm()?;
         }
         self.start.run(context, request).await
+    }
+}
+
+fn not_confirmed(message: impl Into<String>) -> Failure {
+    Failure::new(Exit::Failed, "not_confirmed", message)
+}
+
+/// Fails if there is nobody to ask. `why` is the reason for asking.
+pub fn check_terminal(why: &str) -> Result<(), Failure> {
+    match io::stdin().is_terminal() {
+        true => Ok(()),
+        false => Err(not_confirmed(format!(
+            "{why}, and there is no terminal to ask on; pass --yes to go ahead, or --dry-run to see what it would do"
+        ))),
+    }
+}
+
+pub fn confirm() -> Result<(), Failure> {
+    output::note("Go ahead? [y/N]");
+    let answer = io::stdin().lines().next().and_then(Result::ok);
+    match answer.unwrap_or_default().trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(not_confirmed("not confirmed; nothing was changed")),
     }
 }
 

@@ -7,10 +7,11 @@ use uuid::Uuid;
 use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, Disk, Finding, Framework, GetDiskRequest,
-    GetStatusRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
-    ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member, MoveRecordsRequest,
-    MoveRecordsResponse, Operation, OperationRef, PageRequest, Pool, ReconcileOperationsRequest,
-    ReconcileRequest, ReloadRequest, Snapshot, Status, SubmitRequest,
+    GetStatusRequest, IdentifyMountRequest, Leader, Leftover, ListMembersRequest,
+    ListOperationsRequest, ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member,
+    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PageRequest, Pool,
+    ReconcileOperationsRequest, ReconcileRequest, RecoverRequest, RecoverResponse, ReloadRequest,
+    Snapshot, Status, SubmitRequest,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -153,6 +154,16 @@ impl Client {
     /// The differences that the latest reconciliations found.
     pub fn findings(&self) -> Pages<Finding> {
         pages!(self, list_findings, findings, |page| page)
+    }
+
+    /// One page of bringing back the records that the ledger has lost.
+    pub async fn recover(&self, request: RecoverRequest) -> Result<RecoverResponse, Error> {
+        call!(self, recover, request).await
+    }
+
+    /// Says which disk a stray mount of an unknown volume is.
+    pub async fn identify_mount(&self, request: IdentifyMountRequest) -> Result<(), Error> {
+        call!(self, identify_mount, request).await.map(drop)
     }
 
     /// Copies the ledger to a new file, by its absolute path on the sidecar's machine.

@@ -40,6 +40,7 @@ const KEYS: &[&str] = &[
     "reconcile_interval",
     "retention",
     "mount_root",
+    "inventory_dir",
     "metrics_listen",
     "remote",
     "limits",
@@ -54,6 +55,8 @@ const KEYS: &[&str] = &[
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub state_dir: PathBuf,
+    /// Where the inventory may be. The first that can be used is.
+    pub inventory_dirs: Vec<PathBuf>,
     pub socket: PathBuf,
     pub reconcile_interval: Duration,
     pub retention: Duration,
@@ -94,6 +97,8 @@ impl Config {
     /// The configuration of `serve --dev`: one supervised fake plugin.
     pub fn dev(state_dir: PathBuf, socket: PathBuf, fake_plugin: PathBuf) -> Result<Self, Error> {
         let mut config = Self::new(absolute(&state_dir)?, given_socket(&socket)?);
+        // The fake plugin's volumes go with the state directory, so their inventory does too.
+        config.inventory_dirs = vec![config.state_dir.join("inventory")];
         let refuse = |problem: String| Error::new(&config.socket, None, problem);
         let name: PluginName = "fake".parse().map_err(|why| refuse(format!("{why}")))?;
         let endpoint = plugins::endpoint_beside(&config.socket, &name).map_err(refuse)?;
@@ -127,6 +132,7 @@ impl Config {
             ("the Mesos agent or a provider's identity", !same_providers),
             ("docker.socket", docker_socket(self) != docker_socket(new)),
             ("state_dir", self.state_dir != new.state_dir),
+            ("inventory_dir", self.inventory_dirs != new.inventory_dirs),
             ("socket", self.socket != new.socket),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
             ("[cluster]", self.cluster != new.cluster),
@@ -139,7 +145,11 @@ impl Config {
 
     /// Every default, and no plugin yet.
     fn new(state_dir: PathBuf, socket: PathBuf) -> Self {
+        let mut beside = state_dir.components().as_path().as_os_str().to_owned();
+        beside.push("-inventory");
         Self {
+            // A user who may not write beside the state directory still gets one.
+            inventory_dirs: vec![beside.into(), state_dir.join("inventory")],
             catalog: Catalog {
                 mount_root: state_dir.join("mounts"),
                 ..Catalog::default()
@@ -188,6 +198,8 @@ impl Config {
         )?;
         root.set("retention", Value::duration, &mut config.retention)?;
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
+        let only = |value: &Value<'_>| Ok(vec![value.path()?]);
+        root.set("inventory_dir", only, &mut config.inventory_dirs)?;
         config.metrics_listen = root.get("metrics_listen", listen_address)?;
         config.cluster = root.get("cluster", cluster::read)?;
         config.remote = root.get("remote", remote::read)?;

@@ -11,11 +11,13 @@ mod hosting;
 mod inventory;
 mod lease;
 mod lease_guard;
+mod mount_guard;
 mod mounting;
 mod notices;
 mod offline;
 mod operations;
 mod reconcile;
+mod recovery;
 mod roster;
 mod scope;
 mod status;
@@ -42,6 +44,7 @@ pub use self::{
     notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},
+    recovery::{Advice, Recovered, Recovery},
     roster::MemberView,
     status::{Hosting, PluginStatus},
     survey::Report,
@@ -69,6 +72,8 @@ pub struct Engine {
     workers: worker::Registry,
     intake: operations::Intake,
     guard: lease_guard::LeaseGuard,
+    keeper: recovery::Keeper,
+    owners: stray_mounts::Owners,
     /// Has the members read again.
     roster_changed: Notify,
     ring_changed: Notify,
@@ -96,12 +101,16 @@ impl Engine {
     ) -> Result<Arc<Self>> {
         let (ledger, signals) = Ledger::start(store, metrics.clone())?;
         let (clock, config) = (Clock::start(), Arc::new(config));
+        let keeper = recovery::Keeper::new(&config.inventory_dirs);
+        keeper.look_back(&ledger, &config, clock.now()).await?;
         let (joined, until) = lease::first_join(&ledger, &clock, &config).await?;
         let engine = Arc::new(Self {
             ledger,
             clock,
             metrics,
             guard: lease_guard::LeaseGuard::new(&joined.me, until),
+            keeper,
+            owners: stray_mounts::Owners::default(),
             roster_changed: Notify::new(),
             ring_changed: Notify::new(),
             setup: Mutex::new(Arc::new(Setup {
@@ -122,7 +131,11 @@ impl Engine {
             engine.spawn(engine.clone().keep_lease(express.clone(), lease));
             engine.spawn(engine.clone().watch_leases(express, lease));
             engine.spawn(engine.clone().follow_roster(lease));
+            engine.spawn(engine.clone().tell_of_strays());
+        } else if let Err(error) = engine.find_moved_mounts().await {
+            tracing::warn!("cannot look for mounts outside mount_root: {error}");
         }
+        let signals = engine.keep_inventory(signals).await;
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().recover());

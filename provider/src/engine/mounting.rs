@@ -27,8 +27,11 @@ impl Engine {
     }
 
     pub async fn unlabel(&self, disk: AssetRef, keys: &'static [&'static str]) -> Result<()> {
+        let record = disk.clone();
         self.transact(move |tx, env| rules::unlabel(tx, env, &disk, keys))
-            .await
+            .await?;
+        self.keeper.changed(record);
+        Ok(())
     }
 }
 

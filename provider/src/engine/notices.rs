@@ -19,7 +19,8 @@ pub struct Notice {
 impl Engine {
     /// `status` and every scrape ask for these, so no source may read every disk.
     pub(super) async fn notices(&self) -> Result<Vec<Notice>> {
-        let mut notices = self.stray_mounts().await?;
+        let mut notices = self.unrecovered().await?;
+        notices.extend(self.stray_mounts().await?);
         notices.extend(self.configuration_differences().await?);
         Ok(notices)
     }

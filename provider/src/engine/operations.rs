@@ -19,7 +19,7 @@ use crate::{
     ledger::Tx,
     model::{
         Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result,
-        Submission, Text, refuse,
+        Stray, Submission, Text, refuse,
     },
     rules::{self, Accepted},
 };
@@ -76,14 +76,15 @@ impl Engine {
         submission: Submission,
         mode: Mode,
     ) -> Result<OperationView> {
+        self.guard.check()?;
+        let stray = Box::pin(self.check_surroundings(&submission)).await?;
         let Mode::Wait(patience) = mode else {
-            return Box::pin(self.rehearse(submission)).await;
+            return Box::pin(self.rehearse(submission, stray)).await;
         };
         let key = submission.key();
-        self.guard.check()?;
         self.check_intake(&submission).await?;
         let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
-        let mut operation = self.accept(submission).await?;
+        let mut operation = self.accept(submission, stray).await?;
         if let Some(follower) = follower.as_mut().filter(|_| operation.is_pending()) {
             let joined_another = operation.key != key;
             if joined_another {
@@ -100,9 +101,20 @@ impl Engine {
             .unwrap_or_else(|_| OperationView::bare(operation)))
     }
 
+    /// Checks a request against what the rules cannot see, and finds any mount for it to take over.
+    async fn check_surroundings(&self, submission: &Submission) -> Result<Option<Box<Stray>>> {
+        self.check_recovered(submission).await?;
+        self.check_snapshot_exists(submission).await?;
+        Ok(self.check_mounts(submission).await?.map(Box::new))
+    }
+
     /// The task that commits the intent goes on as its worker, so that the work does
     /// not depend on the caller, and the first call needs no further commit.
-    async fn accept(self: &Arc<Self>, submission: Submission) -> Result<Arc<Operation>> {
+    async fn accept(
+        self: &Arc<Self>,
+        submission: Submission,
+        stray: Option<Box<Stray>>,
+    ) -> Result<Arc<Operation>> {
         let entering = self.intake.entering.clone().acquire_owned().await;
         let (nonce, key) = (Uuid::now_v7(), submission.key());
         let worker = self
@@ -114,7 +126,10 @@ impl Engine {
             let context = engine.context(nonce, None);
             let accepted = engine
                 .ledger
-                .write(context.bind(move |tx, env| rules::accept(tx, env, &submission)))
+                .write(context.bind(move |tx, env| {
+                    rules::takeover::prepare(tx, env, &submission, stray.as_deref())?;
+                    rules::accept(tx, env, &submission)
+                }))
                 .await;
             let room = context.take_room();
             drop((context, entering));
@@ -140,9 +155,13 @@ impl Engine {
         }
     }
 
-    async fn rehearse(&self, submission: Submission) -> Result<OperationView> {
-        self.guard.check()?;
+    async fn rehearse(
+        &self,
+        submission: Submission,
+        stray: Option<Box<Stray>>,
+    ) -> Result<OperationView> {
         let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
+            rules::takeover::prepare(tx, env, &submission, stray.as_deref())?;
             let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
             let is_new = operation.submitted_at == env.now;
             let what = if is_new {

@@ -1,10 +1,445 @@
-//! Mounts under `mount_root` that no record explains.
+//! Finding the mounts under `mount_root` that no record explains.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io, mem,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, OnceLock},
+    time::{Duration, SystemTime},
+};
+
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep, timeout},
+};
 
 use super::{Engine, Notice};
-use crate::model::Result;
+use crate::{
+    model::{
+        Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
+        MemberName, Mounted, Object, PluginName, Publication, Read, Reason, Result, Standing,
+        Stray, Work, refuse,
+    },
+    mount_dirs::{self, Note, Table},
+    rules::{self, recovery, takeover::UNRECORDED},
+    sync::lock,
+};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How often, at most, a member looks for stray mounts to tell the others of.
+const TELLING: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Owners {
+    /// The record that each directory was made for, once that is known. Its volume never changes.
+    known: Arc<Mutex<HashMap<PathBuf, Arc<Owner>>>>,
+    /// Our directories that were outside `mount_root` at the start.
+    moved: OnceLock<Vec<PathBuf>>,
+}
+
+struct Owner {
+    disk: AssetRef,
+    volume: Option<Object>,
+}
+
+impl From<&Asset> for Owner {
+    fn from(disk: &Asset) -> Self {
+        Self {
+            disk: disk.at.clone(),
+            volume: disk.object(),
+        }
+    }
+}
+
+/// A volume whose mounts are looked for.
+#[derive(Clone)]
+pub struct Subject {
+    /// `None` stands for any.
+    pub plugin: Option<PluginName>,
+    pub id: BackendId,
+    pub disk: Option<AssetRef>,
+}
+
+impl Subject {
+    /// A plugin that is not configured may be this one, under its earlier name.
+    pub fn is(&self, volume: &Object, catalog: &Catalog) -> bool {
+        let named = &volume.site.plugin;
+        volume.id == self.id
+            && (self.plugin.as_ref().is_none_or(|plugin| plugin == named)
+                || !catalog.plugins.contains_key(named))
+    }
+
+    /// Whether a mount is known to be this volume's.
+    pub fn has(&self, stray: &Stray, catalog: &Catalog) -> bool {
+        if let Some(volume) = &stray.at.volume {
+            return self.is(volume, catalog);
+        }
+        let made_for = mount_dirs::disk_id(&stray.at.dir);
+        // Many drivers put the name that they were given into the id.
+        let csi_name = stray.hints.first().filter(|_| made_for.is_some());
+        (made_for.is_some() && made_for == self.disk.as_ref().map(|disk| disk.id))
+            || stray.hints.contains(&self.id)
+            || csi_name.is_some_and(|name| self.id.as_str().contains(name.as_str()))
+    }
+}
+
+/// Which mounts count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Counting {
+    Unexplained,
+    /// For when the records say that nothing is mounted any more.
+    All,
+}
+
+/// A hung file system costs a thread, and not the caller.
+pub async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    let why = match timeout(PATIENCE, spawn_blocking(work)).await {
+        Ok(Ok(Ok(result))) => return Ok(result),
+        Ok(Ok(Err(error))) => error.to_string(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "its file system does not answer".to_owned(),
+    };
+    refuse!(Reason::WrongState, "cannot use mount_root: {why}")
+}
 
 impl Engine {
-    pub(super) async fn stray_mounts(&self) -> Result<Vec<Notice>> {
-        Ok(Vec::new())
+    /// Lists the disks' directories, and learns from the notes and the inventory whose they are.
+    pub(super) async fn mount_dirs(&self) -> Result<Vec<PathBuf>> {
+        let (root, owners) = (
+            self.config().catalog.mount_root.clone(),
+            self.owners.known.clone(),
+        );
+        let moved = self.owners.moved.get().cloned().unwrap_or_default();
+        let listing = on_disk(move || {
+            let mut dirs = mount_dirs::list(&root)?;
+            dirs.extend(moved);
+            let mut unknown = dirs.clone();
+            unknown.retain(|dir| !lock(&owners).contains_key(dir));
+            unknown.retain(|dir| {
+                let owner = Note::read(dir).map(|note| Arc::new(Owner::from(&note.entry.asset)));
+                owner
+                    .map(|owner| lock(&owners).insert(dir.clone(), owner))
+                    .is_none()
+            });
+            let mut owners = lock(&owners);
+            if owners.len() > 2 * dirs.len() {
+                let mut all = mem::take(&mut *owners);
+                owners.extend(dirs.iter().filter_map(|dir| all.remove_entry(dir)));
+            }
+            Ok((dirs, unknown))
+        });
+        let (dirs, unknown) = listing.await?;
+        for dir in unknown {
+            if let Some(id) = mount_dirs::disk_id(&dir)
+                && let Ok(Some(entry)) = self.keeper.with(move |it| it.get(id)).await
+            {
+                self.set_owner(&dir, &entry.asset);
+            }
+        }
+        Ok(dirs)
     }
+
+    /// Mounts go along with a state directory that is moved aside, and stay if `mount_root` changes.
+    /// Only the inventory's ids count, which a cluster's members on one machine would share.
+    pub(super) async fn find_moved_mounts(&self) -> Result<()> {
+        let root = self.config().catalog.mount_root.clone();
+        let mut dirs = on_disk(move || Ok(Table::read()?.disk_dirs_outside(&root))).await?;
+        let ours = self.keeper.with(move |inventory| {
+            dirs.retain(|dir| {
+                mount_dirs::disk_id(dir).is_some_and(|id| inventory.has(id).unwrap_or(false))
+            });
+            Ok(dirs)
+        });
+        let _ = self.owners.moved.set(ours.await?);
+        Ok(())
+    }
+
+    pub(super) fn set_owner(&self, dir: &Path, disk: &Asset) {
+        lock(&self.owners.known).insert(dir.to_owned(), Arc::new(disk.into()));
+    }
+
+    /// The mounts in `dirs` that are, or may be, the subject's.
+    pub(super) async fn strays(
+        &self,
+        mut dirs: Vec<PathBuf>,
+        subject: Option<&Subject>,
+        counting: Counting,
+    ) -> Result<Vec<Stray>> {
+        let (config, me) = (self.config(), self.member());
+        if let Some(subject) = subject {
+            let owners = lock(&self.owners.known);
+            let volume = |dir: &PathBuf| owners.get(dir)?.volume.as_ref();
+            dirs.retain(|dir| volume(dir).is_none_or(|it| subject.is(it, &config.catalog)));
+        }
+        let mounted = self.look_in(dirs).await?;
+        if mounted.is_empty() {
+            return Ok(mounted);
+        }
+        let explain = self.read(move |tx| unexplained(tx, &config.catalog, &me, mounted, counting));
+        let mut strays = explain.await?;
+        // A teardown that ended between the look and the read has left no stray.
+        let again = self
+            .look_in(strays.iter().map(|it| it.at.dir.clone()).collect())
+            .await?;
+        let again: HashMap<_, _> = again
+            .into_iter()
+            .map(|it| (it.at.dir.clone(), it))
+            .collect();
+        strays.retain_mut(|stray| {
+            let Some(now) = again.get(&stray.at.dir) else {
+                return false;
+            };
+            stray.is_staged &= now.is_staged;
+            stray
+                .targets
+                .retain(|slot, _| now.targets.contains_key(slot));
+            stray
+                .holds
+                .retain(|_, hold| stray.targets.contains_key(&hold.slot));
+            stray.is_staged || !stray.targets.is_empty()
+        });
+        Ok(strays)
+    }
+
+    async fn look_in(&self, dirs: Vec<PathBuf>) -> Result<Vec<Stray>> {
+        if dirs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let owners = self.owners.known.clone();
+        on_disk(move || {
+            let (table, mut found) = (Table::read()?, Vec::new());
+            for dir in dirs {
+                let mut mounts = table.mounts_in(&dir)?;
+                if !mounts.is_staged && mounts.targets.is_empty() {
+                    continue;
+                }
+                let owner = lock(&owners).get(&dir).cloned();
+                let (holds, noted) = Note::read(&dir)
+                    .map(|it| (it.holds, it.targets))
+                    .unwrap_or_default();
+                for (slot, read_only) in &mut mounts.targets {
+                    *read_only = noted.get(slot).copied().unwrap_or(*read_only);
+                }
+                let since = dir.metadata().and_then(|it| it.modified());
+                found.push(Stray {
+                    at: Mounted {
+                        dir,
+                        volume: owner.as_ref().and_then(|it| it.volume.clone()),
+                    },
+                    disk: owner.map(|it| it.disk.clone()),
+                    is_staged: mounts.is_staged,
+                    targets: mounts.targets,
+                    holds,
+                    hints: mounts.hints,
+                    since: since.unwrap_or(SystemTime::now()).into(),
+                });
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    /// Every stray, with the disk that now has its volume.
+    pub(super) async fn strays_and_disks(&self) -> Result<Vec<(Stray, Option<AssetRef>)>> {
+        let strays = self
+            .strays(self.mount_dirs().await?, None, Counting::Unexplained)
+            .await?;
+        if strays.is_empty() {
+            return Ok(Vec::new());
+        }
+        let config = self.config();
+        self.read(move |tx| {
+            let with_disk = |mut stray: Stray| {
+                let Some(volume) = &mut stray.at.volume else {
+                    return Ok((stray, None));
+                };
+                if let Some(offer) = config.catalog.plugins.get(&volume.site.plugin) {
+                    volume.site = offer.site.clone();
+                }
+                Ok(
+                    match tx.get::<Claim>(&volume.key())?.map(|it| it.standing) {
+                        Some(Standing::Held(disk)) => (stray, Some(disk)),
+                        Some(Standing::Deleting(intent)) => {
+                            let delete = tx
+                                .get::<Intent>(&intent.key())?
+                                .filter(|it| it.leftover().is_none());
+                            (stray, delete.and_then(|it| it.asset))
+                        }
+                        _ => (stray, None),
+                    },
+                )
+            };
+            strays.into_iter().map(with_disk).collect()
+        })
+        .await
+    }
+
+    pub(super) async fn stray_mounts(&self) -> Result<Vec<Notice>> {
+        let strays = match self.strays_and_disks().await {
+            // The ledger's other findings are still worth having.
+            Err(Error::Refused(refusal)) => {
+                tracing::warn!("cannot look for stray mounts: {refusal}");
+                return Ok(Vec::new());
+            }
+            strays => strays?,
+        };
+        let first = self.setup().plugins.keys().next().cloned();
+        let notice = |(stray, disk): (Stray, Option<AssetRef>)| {
+            let (detail, repair) = self.stray_advice(&stray, disk.as_ref());
+            let volume = stray.at.volume;
+            Some(Notice {
+                kind: "stray_mount",
+                plugin: volume
+                    .as_ref()
+                    .map(|it| it.site.plugin.clone())
+                    .or(first.clone())?,
+                disk: disk.or(stray.disk).map(|it| it.name),
+                volume_id: volume.map(|it| it.id),
+                since: stray.since,
+                detail,
+                repair,
+            })
+        };
+        Ok(strays.into_iter().filter_map(notice).collect())
+    }
+
+    /// What a stray mount means, and the command that repairs it.
+    pub(super) fn stray_advice(&self, stray: &Stray, disk: Option<&AssetRef>) -> (String, String) {
+        let what = format!("{}, and no record explains that", stray.at);
+        match (disk, &stray.at.volume) {
+            (Some(AssetRef { name, .. }), _) => {
+                let holder = stray.holds.keys().next().map_or("HOLDER", |it| it.as_str());
+                let is_read_only = stray.targets.values().next() == Some(&true);
+                let flag = if is_read_only { " --read-only" } else { "" };
+                (
+                    format!(
+                        "{what}; a publish takes it over in place, and if nothing uses it, `diskward disk unpublish {name} --holder {UNRECORDED}` takes it down"
+                    ),
+                    format!("diskward disk publish {name} --holder {holder}{flag}"),
+                )
+            }
+            (None, Some(_)) => (
+                format!(
+                    "{what}; recover or adopt its disk, and then a publish takes it over in place"
+                ),
+                "diskward recover".to_owned(),
+            ),
+            (None, None) => (
+                format!(
+                    "{what}; look at what it holds, adopt its volume if need be, and say which disk it is"
+                ),
+                format!(
+                    "diskward recover --mount {} --disk NAME",
+                    stray.at.dir.display()
+                ),
+            ),
+        }
+    }
+
+    /// Keeps this member's stray mounts in the ledger, where the others see them.
+    pub(super) async fn tell_of_strays(self: Arc<Self>) {
+        loop {
+            let began = Instant::now();
+            let tell = async {
+                let strays = self.strays_and_disks().await?.into_iter();
+                let (now, me): (Vec<_>, _) = (strays.map(|it| it.0.at).collect(), self.member());
+                let told = self.read(|tx| recovery::remains(tx)).await?;
+                let told = told.into_iter().find(|it| it.member == me);
+                if told.map(|it| it.strays).unwrap_or_default() == now {
+                    return Ok(());
+                }
+                self.transact(move |tx, _| {
+                    recovery::change_remains(tx, &me, |it| it.strays = now.clone())
+                })
+                .await
+            };
+            // Whoever keeps the lease reports a ledger that is away.
+            let _: Result<()> = tell.await;
+            sleep((began.elapsed().min(TELLING / 4) * 50).max(TELLING)).await;
+        }
+    }
+}
+
+/// Takes from each what the records explain, and names its volume if they can.
+fn unexplained(
+    tx: &impl Read,
+    catalog: &Catalog,
+    me: &MemberName,
+    mut mounted: Vec<Stray>,
+    counting: Counting,
+) -> Result<Vec<Stray>> {
+    let recorded = publications_in(tx, me, &mounted)?;
+    for stray in &mut mounted {
+        let publication = recorded.get(&stray.at.dir);
+        if stray.at.volume.is_none() {
+            stray.at.volume = match publication {
+                Some(it) => rules::asset(tx, &it.disk)?.and_then(|disk| disk.object()),
+                None => hinted_volume(tx, catalog, &stray.hints)?,
+            };
+        }
+        let Some(publication) = publication.filter(|_| counting == Counting::Unexplained) else {
+            continue;
+        };
+        stray.is_staged = false;
+        stray.targets.retain(|slot, _| {
+            let is_held = publication.holds.values().any(|hold| hold.slot == *slot);
+            (publication.targets.get(slot)).is_none_or(|target| target.inherited && !is_held)
+        });
+    }
+    mounted.retain(|stray| stray.is_staged || !stray.targets.is_empty());
+    Ok(mounted)
+}
+
+/// This member's publications by directory, or at least those of these.
+fn publications_in(
+    tx: &impl Read,
+    me: &MemberName,
+    mounted: &[Stray],
+) -> Result<BTreeMap<PathBuf, Publication>> {
+    if let [
+        Stray {
+            at,
+            disk: Some(disk),
+            ..
+        },
+    ] = mounted
+        && let Some(own) = tx.get::<Publication>(&Publication::key_of(disk.id, me))?
+        && own.dir == at.dir
+    {
+        return Ok([(own.dir.clone(), own)].into());
+    }
+    let evictions = tx.all::<Intent>(Intent::BY_EVICTION, &me.prefix())?;
+    let evicted = evictions
+        .into_iter()
+        .filter_map(|intent| match intent.work {
+            Work::Evict(eviction) => Some(eviction.publication),
+            _ => None,
+        });
+    let all = evicted.chain(tx.all(Publication::BY_MEMBER, &me.prefix())?);
+    Ok(all.map(|it| (it.dir.clone(), it)).collect())
+}
+
+/// The one volume, on record or in a listing, whose id is among the hints.
+fn hinted_volume(tx: &impl Read, catalog: &Catalog, hints: &[BackendId]) -> Result<Option<Object>> {
+    let mut found = Vec::new();
+    for (offer, id) in catalog
+        .plugins
+        .values()
+        .flat_map(|offer| hints.iter().map(move |id| (offer, id)))
+    {
+        let object = Object {
+            site: offer.site.clone(),
+            kind: AssetKind::Disk,
+            id: id.clone(),
+        };
+        let key = object.key();
+        if !found.contains(&object)
+            && (tx.get::<Claim>(&key)?.is_some() || tx.get::<Finding>(&key)?.is_some())
+        {
+            found.push(object);
+        }
+    }
+    Ok(found.pop().filter(|_| found.is_empty()))
 }

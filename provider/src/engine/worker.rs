@@ -161,6 +161,7 @@ impl Worker {
             // Boxed, so that a task which only waits does not carry the state of a call.
             Box::pin(room.plugin.call(call, secrets)).await
         };
+        let calling = Box::pin(self.engine.guarded(intent, call, calling));
         let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
         let answer = guard.within(&owner, calling).await;
         let outcome = answer.unwrap_or_else(|| {

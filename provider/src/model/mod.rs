@@ -18,6 +18,7 @@ mod names;
 mod operation;
 mod publication;
 mod records;
+mod recovery;
 mod request;
 mod size;
 mod text;
@@ -26,7 +27,7 @@ mod time;
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, member::*, mesos::*, method::*, names::*, operation::*,
-    publication::*, records::*, request::*, size::*, text::*, time::*,
+    publication::*, records::*, recovery::*, request::*, size::*, text::*, time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

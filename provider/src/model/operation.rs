@@ -153,7 +153,7 @@ impl Operation {
     }
 
     pub fn kind(&self) -> &'static str {
-        self.request.as_ref().map_or("UNKNOWN", Into::into)
+        self.request.as_ref().map_or("UNKNOWN", Request::kind)
     }
 
     /// The disk that it works on, or takes a snapshot of.

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time, join_key};
+use super::{
+    Asset, AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time, is_default,
+    join_key,
+};
 
 /// What we know of one step: attach, stage or publish.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +46,9 @@ pub struct Publication {
 pub struct Target {
     pub read_only: bool,
     pub mark: Mark,
+    /// It was found mounted, and may have a user that no record knows, so no teardown undoes it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inherited: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,6 +62,21 @@ pub struct Hold {
 
 impl Publication {
     pub const BY_MEMBER: &str = "member";
+
+    /// One of which no step has been done.
+    pub fn new(disk: &Asset, member: &MemberName, dir: PathBuf) -> Self {
+        Self {
+            disk: disk.at.clone(),
+            member: member.clone(),
+            dir,
+            node_id: None,
+            attach: Mark::Down,
+            publish_context: Map::new(),
+            stage: Mark::Down,
+            targets: BTreeMap::new(),
+            holds: BTreeMap::new(),
+        }
+    }
 
     pub fn key_of(disk: AssetId, member: &MemberName) -> String {
         join_key(&[&disk, member])
@@ -98,6 +119,22 @@ impl Publication {
             0 => self.dir.join("target"),
             n => self.dir.join(format!("target-{n}")),
         }
+    }
+
+    pub fn has_inherited(&self) -> bool {
+        self.targets.values().any(|target| target.inherited)
+    }
+
+    /// Makes an inherited target one like any other.
+    pub fn own(&mut self, slot: Slot) {
+        if let Some(target) = self.targets.get_mut(&slot) {
+            target.inherited = false;
+        }
+    }
+
+    /// For when nobody can be using them any more.
+    pub fn own_all(&mut self) {
+        (self.targets.values_mut()).for_each(|target| target.inherited = false);
     }
 
     pub fn is_read_only(&self, slot: Slot) -> bool {

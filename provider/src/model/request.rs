@@ -134,6 +134,13 @@ pub enum Request {
 }
 
 impl Request {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::AdoptDisk(request) if request.snapshot.is_some() => "ADOPT_SNAPSHOT",
+            _ => self.into(),
+        }
+    }
+
     /// Whether it is a repair or an override, which takes an operator.
     pub fn is_repair(&self) -> bool {
         match self {
@@ -227,6 +234,16 @@ pub struct AdoptDisk {
     pub volume_id: BackendId,
     pub choice: Choice,
     pub context: Map,
+    /// Makes it the adoption of a snapshot, for which format 1 has no request of its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<SnapshotOrigin>,
+}
+
+/// What an adopted snapshot was taken of, as far as the operator knows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotOrigin {
+    pub disk: Option<AssetName>,
+    pub size: Option<Size>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,9 +4,9 @@
 //! looking at a dead one can hang.
 
 use std::{
-    fs::{self, DirBuilder, Permissions},
+    fs,
     io::{self, ErrorKind},
-    os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -16,12 +16,11 @@ use rustix::fs::{major, minor};
 use super::blocking;
 use crate::{
     model::{Failure, Outcome, Reply, Text},
+    mount_dirs::{self, is_device_or_link, make},
     mount_table,
 };
 
 const LIMIT: Duration = Duration::from_secs(10);
-/// A workload of another user can reach its own volume, but cannot list the others.
-const MODE: u32 = 0o711;
 
 /// Makes a call that needs `dir`. A refused call is never undone, so what was made for it goes now.
 pub(super) async fn with_directory<T>(
@@ -112,34 +111,14 @@ pub(super) async fn tidy(path: &Path) -> Outcome {
                 path.display()
             ))
         });
-        // This fails, as it should, while the disk's other paths are in it.
-        let _ = path.parent().map(fs::remove_dir);
+        if let Some(dir) = path.parent() {
+            mount_dirs::remove_if_unused(dir);
+        }
         Ok(Reply::Done(warning))
     };
     blocking("checking the unmount", LIMIT, tidy)
         .await
         .map_err(Failure::Unusable)
-}
-
-/// Returns the directories that it made, outermost first.
-fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
-    let create = || DirBuilder::new().mode(MODE).create(dir);
-    let (mut made, created) = match (create(), dir.parent()) {
-        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
-            (make(parent)?, create())
-        }
-        (created, _) => (Vec::new(), created),
-    };
-    match created {
-        Ok(()) => {
-            // Whatever the umask.
-            fs::set_permissions(dir, Permissions::from_mode(MODE))?;
-            made.push(dir.to_owned());
-        }
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-        Err(error) => return Err(error),
-    }
-    Ok(made)
 }
 
 /// `None` unless it is a block device.
@@ -148,14 +127,6 @@ fn device_is_writable(path: &Path) -> Option<bool> {
     let (major, minor) = (major(found.rdev()), minor(found.rdev()));
     found.file_type().is_block_device().then(|| {
         fs::read(format!("/sys/dev/block/{major}:{minor}/ro")).is_ok_and(|flag| flag == b"0\n")
-    })
-}
-
-fn is_device_or_link(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| {
-        path.is_symlink()
-            || found.file_type().is_block_device()
-            || found.file_type().is_char_device()
     })
 }
 
@@ -198,10 +169,12 @@ fn mounts_under(path: &Path) -> Result<Vec<Mount>, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
     use strum::VariantArray;
 
     use super::*;
-    use crate::model::Code;
+    use crate::{model::Code, mount_dirs::MODE};
 
     #[tokio::test]
     async fn a_new_directory_stays_while_its_call_is_in_doubt() {

@@ -104,7 +104,7 @@ fn check_same(key: &OperationKey, original: &Request, request: &Request) -> Resu
         refuse!(
             Reason::IdTaken,
             "operation {key} is a different {} request; use a new id",
-            <&str>::from(original)
+            original.kind()
         );
     }
     Ok(())
@@ -132,7 +132,10 @@ fn start(
             disk,
             parameters,
         } => create::snapshot(tx, env, caller, operation, name, disk, parameters),
-        Request::AdoptDisk(request) => adopt::start(tx, env, operation, request),
+        Request::AdoptDisk(request) => match &request.snapshot {
+            Some(of) => super::adopt_snapshot::start(tx, env, caller, operation, request, of),
+            None => adopt::start(tx, env, operation, request),
+        },
         Request::DestroyDisk { name, if_volume_id } => {
             let disk = bind(&*tx, Disk, name)?;
             destroy::start(tx, env, operation, disk, if_volume_id.as_ref())

@@ -44,6 +44,7 @@ pub fn start(
     }
     let was_attaching = call_off(tx, env, &mut publication)?;
     publication.holds.clear();
+    publication.own_all();
 
     // An attach that was under way could land after our detach, so the member repeats that.
     let only_there = disk.site.member.is_some();

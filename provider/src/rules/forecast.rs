@@ -45,6 +45,9 @@ pub fn describe(operation: &Operation) -> String {
         } => {
             format!("would release {asset} from {holder} even if it stays mounted or attached")
         }
+        Request::AdoptDisk(request) if request.snapshot.is_some() => {
+            format!("would record {object} as {asset}")
+        }
         Request::DetachDisk { member, .. } => format!(
             "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
         ),

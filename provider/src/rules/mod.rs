@@ -9,6 +9,7 @@
 
 mod accept;
 mod adopt;
+mod adopt_snapshot;
 mod backoff;
 mod cancel;
 mod claims;
@@ -33,6 +34,7 @@ mod modify;
 mod mount;
 mod needs;
 pub mod plugins;
+pub mod recovery;
 mod repair;
 mod resize;
 pub mod retention;
@@ -40,6 +42,7 @@ mod ring;
 pub mod roster;
 mod sources;
 mod start;
+pub mod takeover;
 mod unmount;
 mod verdict;
 

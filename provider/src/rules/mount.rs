@@ -9,7 +9,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    AccessMode, Asset, Call, Capability, Facts, Hold, Intent, Map, Mark, Mount, Publication,
+    AccessMode, Asset, Call, Capability, Facts, Hold, Intent, Mark, Mount, Publication,
     PublishDisk, Read, Reason, Reply, Result, Schedule, Slot, Step, Target, Tenure, Work, Write,
     refuse,
 };
@@ -37,19 +37,9 @@ pub fn start(
         .partition(|p| p.member == *me);
     check_other_nodes(disk, read_only, &elsewhere)?;
 
-    let mut publication = here.pop().unwrap_or_else(|| Publication {
-        disk: at.clone(),
-        member: me.clone(),
-        dir: request
-            .dir
-            .clone()
-            .unwrap_or_else(|| env.catalog.mount_root.join(at.id.to_string())),
-        node_id: None,
-        attach: Mark::Down,
-        publish_context: Map::new(),
-        stage: Mark::Down,
-        targets: Default::default(),
-        holds: Default::default(),
+    let mut publication = here.pop().unwrap_or_else(|| {
+        let usual = || env.catalog.mount_root.join(at.id.to_string());
+        Publication::new(disk, me, request.dir.clone().unwrap_or_else(usual))
     });
     if let Some(dir) = request.dir.as_ref().filter(|dir| **dir != publication.dir) {
         refuse!(
@@ -84,6 +74,7 @@ pub fn start(
     let target = publication.targets.entry(slot).or_insert(Target {
         read_only,
         mark: Mark::Down,
+        inherited: false,
     });
     if target.read_only != read_only {
         let how = if target.read_only {
@@ -217,7 +208,19 @@ pub fn finish_if_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result
     if !up || must_grow {
         return Ok(None);
     }
+    hand_over(tx, &job.intent)?;
     job.finish(tx, env).map(Some)
+}
+
+/// A target that was taken over is its holder's once the publish has succeeded, and no sooner.
+fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
+    match wanted(tx, intent)? {
+        Some((mut publication, slot)) if publication.has_inherited() => {
+            publication.own(slot);
+            tx.put(&publication)
+        }
+        Some(_) | None => Ok(()),
+    }
 }
 
 /// Every publish calls NodePublishVolume itself, so that no path is handed out unchecked.
@@ -333,6 +336,7 @@ pub fn expansion_failed(
         "the disk is published, but has not grown to its new size: {}",
         setback.error
     );
+    hand_over(tx, &job.intent)?;
     job.end(tx, env, Ending::finished(message))?;
     Ok(Then::Close)
 }

@@ -165,10 +165,10 @@ pub fn next_step(publication: &Publication) -> Option<Step> {
     let spare = publication
         .targets
         .iter()
-        .find(|(slot, target)| target.mark != Mark::Down && !needed(**slot));
+        .find(|(slot, target)| target.mark != Mark::Down && !target.inherited && !needed(**slot));
     match spare {
         Some((slot, _)) => Some(Step::Unpublish(*slot)),
-        None if publication.active().next().is_some() => None,
+        None if publication.active().next().is_some() || publication.has_inherited() => None,
         None if publication.stage != Mark::Down => Some(Step::Unstage),
         None if publication.attach != Mark::Down => Some(Step::Detach),
         None => None,
@@ -185,8 +185,13 @@ pub fn finish_if_down(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Resu
         }
         let Publication { holds, targets, .. } = &mut publication;
         holds.retain(|name, hold| name != holder || hold.count > 0);
-        targets.retain(|slot, _| holds.values().any(|hold| hold.slot == *slot));
+        targets.retain(|slot, it| it.inherited || holds.values().any(|hold| hold.slot == *slot));
         if holds.is_empty() {
+            if let (true, Some(operation)) = (publication.has_inherited(), job.operation()) {
+                operation.message = Some(Text::new(
+                    "it stays mounted for a user that no record knows; see `diskward reconcile`",
+                ));
+            }
             tx.delete::<Publication>(&publication.key())?;
         } else {
             tx.put(&publication)?;
@@ -317,6 +322,7 @@ pub fn after_reboot(
     let Some(disk) = lookup::asset(tx, &publication.disk)? else {
         return Ok(());
     };
+    publication.own_all();
     let Publication {
         attach,
         stage,

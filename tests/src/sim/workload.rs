@@ -7,8 +7,8 @@ use diskward::{
     model::{
         AdoptDisk, Asset, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk, Error,
         Intent, IntentId, Leader, Map, Member, MemberName, MemberState, Operation, OperationId,
-        OperationKey, Publication, PublishDisk, Record, Release, Request, Result, Size, Submission,
-        Tenure, Untracked,
+        OperationKey, Publication, PublishDisk, Record, Release, Request, Result, Size,
+        SnapshotOrigin, Submission, Tenure, Untracked,
     },
     rules,
 };
@@ -252,12 +252,20 @@ impl World {
                 name if self.chance(25) => Request::ProtectDisk { name },
                 name => Request::UnprotectDisk { name },
             },
-            Wish::Adopt => Request::AdoptDisk(AdoptDisk {
-                name: name(new_name),
-                volume_id: self.any_object().filter(|o| o.0 == AssetKind::Disk)?.1,
-                choice: Choice::default(),
-                context: Map::new(),
-            }),
+            Wish::Adopt => {
+                let (kind, volume_id) = self.any_object()?;
+                let snapshot = (kind == AssetKind::Snapshot).then(|| SnapshotOrigin {
+                    disk: self.any_disk().filter(|_| heads),
+                    size: None,
+                });
+                Request::AdoptDisk(AdoptDisk {
+                    name: name(new_name),
+                    volume_id,
+                    choice: Choice::default(),
+                    context: Map::new(),
+                    snapshot,
+                })
+            }
             Wish::Untracked => {
                 let ((kind, id), plugin) = (self.any_object()?, None);
                 match (Untracked { plugin, kind, id }, self.chance(75)) {

@@ -4,10 +4,11 @@ mod assets;
 mod health;
 mod operations;
 mod problems;
+mod recovery;
 
 use prost_types::Timestamp;
 
-pub use self::{assets::*, health::*, operations::*, problems::*};
+pub use self::{assets::*, health::*, operations::*, problems::*, recovery::*};
 use crate::model::{AssetKind, AssetRef, BackendId, Time};
 
 pub fn timestamp(time: Time) -> Option<Timestamp> {

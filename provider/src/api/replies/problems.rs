@@ -120,12 +120,12 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
     match difference {
         Difference::Untracked { size } => {
             let size = size.map_or_else(String::new, |size| format!(" ({size})"));
-            let (advice, repair) = match kind {
-                AssetKind::Disk => (
-                    "adopt it, or use `diskward untracked delete` or `ignore`",
-                    adopt("NAME"),
-                ),
-                AssetKind::Snapshot => ("delete it, or use `diskward untracked ignore`", delete),
+            let advice = "adopt it, or use `diskward untracked delete` or `ignore`";
+            let repair = match kind {
+                AssetKind::Disk => adopt("NAME"),
+                AssetKind::Snapshot => {
+                    format!("diskward snapshot adopt NAME --plugin {plugin} --snapshot-id={word}")
+                }
             };
             (
                 format!("the plugin has it{size}, and no record holds it; {advice}"),

@@ -1,0 +1,91 @@
+//! Surviving a ledger that is lost or old.
+//!
+//! The inventory follows the ledger. An entry that the ledger knows nothing of is *lost*, and
+//! stays so until an operator recovers it or gives it up.
+
+mod follow;
+mod restore;
+mod waiting;
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, atomic::AtomicBool},
+    time::Duration,
+};
+
+use tokio::{sync::Notify, task::spawn_blocking, time::timeout};
+
+pub use self::{
+    restore::{Recovered, Recovery},
+    waiting::{Advice, is_lost},
+};
+use crate::{
+    inventory::{self, Inventory},
+    model::{Reason, Remains, Result, refuse},
+};
+
+/// A hung file system costs one thread, and holds nobody up for longer than this.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The inventory, and what is known of how it differs from the ledger.
+#[derive(Default)]
+pub struct Keeper {
+    dirs: Arc<[PathBuf]>,
+    inventory: Arc<tokio::sync::Mutex<Option<Inventory>>>,
+    /// Held from reading the ledger to writing the inventory, so that no older copy wins.
+    turn: tokio::sync::Mutex<()>,
+    heard: Mutex<Vec<follow::Heard>>,
+    has_heard: Notify,
+    sweep_due: Notify,
+    remains_changed: Notify,
+    reviewing: tokio::sync::Mutex<()>,
+    remains: Mutex<Arc<[Remains]>>,
+    has_lost: AtomicBool,
+    /// Every entry has been compared with the ledger since the start.
+    is_sorted: AtomicBool,
+    /// The ledger is unused, and the plugins' listings may yet show that it is not the first.
+    is_young: AtomicBool,
+}
+
+impl Keeper {
+    pub fn new(dirs: &[PathBuf]) -> Self {
+        Self {
+            dirs: dirs.into(),
+            ..Self::default()
+        }
+    }
+
+    /// Works on the inventory, which is opened again after any failure.
+    pub(super) async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Inventory) -> inventory::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let dirs = self.dirs.clone();
+        let run = async {
+            let mut slot = self.inventory.clone().lock_owned().await;
+            spawn_blocking(move || {
+                let mut inventory = slot.take().map_or_else(|| Inventory::open(&dirs), Ok)?;
+                let result = work(&mut inventory);
+                match &result {
+                    Ok(_) => *slot = Some(inventory),
+                    Err(error) if error.is_damage() => inventory.discard()?,
+                    Err(_) => {}
+                }
+                result
+            })
+            .await
+        };
+        let why = match timeout(PATIENCE, run).await {
+            Ok(Ok(Ok(result))) => return Ok(result),
+            Ok(Ok(Err(error))) => error.to_string(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "its file system does not answer".to_owned(),
+        };
+        let place = self.dirs.first().cloned().unwrap_or_default();
+        refuse!(
+            Reason::WrongState,
+            "cannot use the inventory in {}: {why}; check inventory_dir, its permissions and its free space",
+            place.display()
+        )
+    }
+}

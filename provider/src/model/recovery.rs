@@ -1,0 +1,121 @@
+//! What outlives a ledger, and what a ledger knows of an earlier one.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Asset, AssetRef, BackendId, FORMAT, Form, Hold, HolderName, MemberName, Object, Record,
+    Request, Slot, Text, Time, is_default, join_key,
+};
+
+/// All that it takes to put a disk or a snapshot on record again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InventoryEntry {
+    pub asset: Asset,
+    /// What made it, so that the same request joins it afterwards as it did before.
+    pub request: Option<Request>,
+    /// They can hold credentials, so they are left out, and come back from the profile.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub had_mount_flags: bool,
+}
+
+impl InventoryEntry {
+    /// `None` while it has no id, without which there is nothing to bring back.
+    pub fn new(mut asset: Asset, request: Option<Request>) -> Option<Self> {
+        asset.backend_id.as_ref()?;
+        asset.stall = None;
+        let had_mount_flags = match &mut asset.spec.access.form {
+            Form::Mount { flags, .. } => !std::mem::take(&mut flags.0).is_empty(),
+            Form::Block => false,
+        };
+        Some(Self {
+            asset,
+            request,
+            had_mount_flags,
+        })
+    }
+}
+
+/// What one member has found on its machine that the ledger does not explain.
+/// Most members never have one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remains {
+    /// These rows share the table of [`super::Format`], and must read as one.
+    version: u32,
+    pub member: MemberName,
+    /// While any member has these, nothing is created.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signs: Option<Signs>,
+    /// An operator gave up on whatever had been lost by then.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub afresh_at: Option<Time>,
+    /// Its stray mounts, so that no other member deletes a volume under them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strays: Vec<Mounted>,
+}
+
+impl Remains {
+    pub const PREFIX: &str = "remains/";
+
+    pub fn of(member: MemberName) -> Self {
+        Self {
+            version: FORMAT,
+            member,
+            signs: None,
+            afresh_at: None,
+            strays: Vec::new(),
+        }
+    }
+}
+
+impl Record for Remains {
+    const TABLE: &'static str = "formats";
+
+    fn key(&self) -> String {
+        join_key(&[&"remains", &self.member])
+    }
+}
+
+/// Why a new ledger does not seem to be the first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signs {
+    pub what: Text,
+    pub since: Time,
+    /// A whole inventory says what was lost, so the wait ends when all of that is back.
+    pub is_itemised: bool,
+}
+
+/// A directory under `mount_root` in which a volume is mounted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mounted {
+    pub dir: PathBuf,
+    /// `None` if nothing says which it is.
+    pub volume: Option<Object>,
+}
+
+/// The mounts in one directory that no record explains.
+#[derive(Clone, Debug)]
+pub struct Stray {
+    pub at: Mounted,
+    /// The record that it was made for, which may be lost.
+    pub disk: Option<AssetRef>,
+    pub is_staged: bool,
+    /// Each with whether it is read-only.
+    pub targets: BTreeMap<Slot, bool>,
+    /// Who had those targets, as far as that is known.
+    pub holds: BTreeMap<HolderName, Hold>,
+    /// What the volume may be called, for a mount that says no more.
+    pub hints: Vec<BackendId>,
+    pub since: Time,
+}
+
+impl fmt::Display for Mounted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dir = self.dir.display();
+        match &self.volume {
+            Some(volume) => write!(f, "{volume} is mounted under {dir}"),
+            None => write!(f, "an unknown volume is mounted under {dir}"),
+        }
+    }
+}

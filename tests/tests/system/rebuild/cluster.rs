@@ -1,0 +1,56 @@
+//! A cluster whose database is lost.
+
+use super::*;
+use crate::using::*;
+
+#[test]
+fn one_member_recovers_for_all_and_none_deletes_under_anothers_mount() {
+    let Some(mut cluster) = Cluster::prepared(2, "10s") else {
+        return;
+    };
+    cluster.start();
+    let [a, b] = &mut cluster.members[..] else {
+        panic!()
+    };
+    a.create("ours");
+    b.create("theirs");
+    b.create("destroyed");
+    a.run("disk destroy destroyed").ok();
+    b.run("snapshot create nightly --disk ours").ok();
+    let path = publish(b, "theirs", "db");
+    write(&path).unwrap();
+    let before = a.run("disk list").ok().column("volume_id");
+    for member in [&mut *a, &mut *b] {
+        wait_inventory(member, &["disk/ours", "disk/theirs", "snapshot/nightly"]);
+    }
+    cluster.members.iter_mut().for_each(Sidecar::stop);
+    cluster
+        .database
+        .sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public");
+
+    // One that has nothing of its own to go by waits with the others.
+    fs::remove_dir_all(inventory_dir(&cluster.members[1])).unwrap();
+    cluster.start();
+    let [a, b] = &cluster.members[..] else {
+        panic!()
+    };
+    assert_creates_wait(a, "ours");
+    assert_creates_wait(b, "ours");
+    let report = a.run("recover --yes").ok();
+    assert_eq!(
+        results(&report),
+        ["nightly=recovered", "ours=recovered", "theirs=recovered"]
+    );
+    assert_eq!(b.run("disk list").ok().column("volume_id"), before);
+    wait_inventory(b, &["disk/ours", "disk/theirs", "snapshot/nightly"]);
+    b.wait_for("disk create new --size 1GiB", |_| true);
+
+    eventually("the other's mount to be known", || {
+        a.run("disk destroy theirs --dry-run").code() == Some(1)
+    });
+    assert_contains(a.run("disk destroy theirs").refused("held"), &["node-1"]);
+    assert_eq!(results(&b.run("recover --yes").ok()), ["theirs=taken_over"]);
+    assert!(holds_data(&path));
+    unpublish(b, "theirs", "db");
+    a.wait_for("disk destroy theirs", |_| true);
+}
