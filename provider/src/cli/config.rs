@@ -22,7 +22,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, context: &Context) -> Outcome {
+    pub async fn run(self, context: &Context) -> Outcome {
         let Self::Check { file } = self;
         let config = config::load(&file)?;
         let of_plugins = config.plugins.values().map(|it| &it.secrets_file);

@@ -88,7 +88,7 @@ enum Command {
     /// Show remaining capacity
     #[command(subcommand, after_help = example!("pool list"))]
     Pool(plugin::Pool),
-    /// Check a configuration file
+    /// Check a configuration file, or have the sidecar reload its own
     #[command(subcommand, after_help = example!("config check diskward.toml"))]
     Config(config::Command),
     /// Write a consistent copy of a live SQLite ledger
@@ -128,7 +128,7 @@ impl Command {
             Self::Untracked(command) => command.run(context).await,
             Self::Plugin(command) => command.run(context).await,
             Self::Pool(command) => command.run(context).await,
-            Self::Config(command) => command.run(context),
+            Self::Config(command) => command.run(context).await,
             Self::Backup(command) => command.run(context).await,
             Self::Framework(command) => command.run(context).await,
             Self::Watch(command) => command.run(context).await,

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::model::{Map, Method, PluginName, Policy};
 
+const MAX_PLUGINS: usize = 256;
 const MAX_DRIVER_BYTES: usize = 63;
 const MAX_IN_FLIGHT: usize = 65_536;
 
@@ -121,6 +122,11 @@ pub(super) fn read(
     value: &Value<'_>,
     config: &Config,
 ) -> Result<(PluginConfig, Policy), Error> {
+    if config.plugins.len() == MAX_PLUGINS {
+        return Err(value.error(format!(
+            "one sidecar hosts at most {MAX_PLUGINS} plugins; use profiles, or a second sidecar"
+        )));
+    }
     let table = value.table(KEYS)?;
     let command = command(&table)?;
     let endpoint = match (table.get("endpoint", Value::socket)?, &command) {

@@ -116,12 +116,11 @@ impl Errands {
         };
         if let Some(id) = source.id() {
             directory_name(id).map_err(invalid)?;
-            return Ok(Request::AdoptDisk(AdoptDisk {
+            return Ok(Request::AdoptDisk(AdoptDisk::new(
                 name,
-                volume_id: volume_id(source)?,
+                volume_id(source)?,
                 choice,
-                context: Map::new(),
-            }));
+            )));
         }
         let ids = [
             ("mesos.framework", &entry.framework),

@@ -229,6 +229,17 @@ pub struct AdoptDisk {
     pub context: Map,
 }
 
+impl AdoptDisk {
+    pub fn new(name: AssetName, volume_id: BackendId, choice: Choice) -> Self {
+        Self {
+            name,
+            volume_id,
+            choice,
+            context: Map::new(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Untracked {
     pub plugin: Option<PluginName>,

@@ -38,6 +38,7 @@ mod resize;
 pub mod retention;
 mod ring;
 pub mod roster;
+pub mod scope;
 mod sources;
 mod start;
 mod unmount;

@@ -34,6 +34,8 @@ pub enum OpenError {
     Away(Text),
     #[error("{0}")]
     Unusable(Text),
+    #[error("there is no ledger in {location}; check the URL in [cluster]")]
+    Absent { location: String },
 }
 
 impl From<Fault> for OpenError {
@@ -54,10 +56,9 @@ impl Postgres {
         let store = Self(Arc::new(Dialler::new(database, lease)));
         let link = Link::open(store.0.clone(), Access::Read)?;
         match store.format(&link, MIGRATIONS)? {
-            0 => Err(OpenError::Unusable(Text::new(format!(
-                "there is no ledger in {}; check the URL in [cluster]",
-                store.location()
-            )))),
+            0 => Err(OpenError::Absent {
+                location: store.location(),
+            }),
             _ => Ok(store),
         }
     }
@@ -159,9 +160,8 @@ impl Store for Postgres {
 
 impl From<OpenError> for Fault {
     fn from(error: OpenError) -> Self {
-        let (OpenError::Away(message) | OpenError::Unusable(message)) = error;
         Self {
-            message,
+            message: Text::new(error.to_string()),
             is_conflict: false,
         }
     }
