@@ -197,12 +197,13 @@ impl Arrival {
             node: &self.connection.node,
             nodes: &plugin.nodes,
             settings: &settings,
+            secrets: self.secrets.as_ref(),
             data,
             mounter,
             quirks,
             notes,
         };
-        context.admit(self.subject.rpc, self.secrets.as_ref())?;
+        context.admit(self.subject.rpc)?;
         self.request.execute(&mut context)
     }
 

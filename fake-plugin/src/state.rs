@@ -61,6 +61,12 @@ pub struct Volume {
     pub mutable_parameters: BTreeMap<String, String>,
     pub topology: BTreeMap<String, String>,
     pub source: Option<Source>,
+    /// With the quirk `default-fs-type`, what it was formatted as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fs_type: Option<String>,
+    /// With the quirk `accounts`, the [`digest`](crate::digest) of the secret that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
     /// Absent with `--in-memory`.
     pub data_path: Option<PathBuf>,
 }
@@ -77,6 +83,12 @@ pub struct Snapshot {
     pub created_at: Timestamp,
     /// Zero once the snapshot is ready to use.
     pub polls_until_ready: u32,
+    /// That of its source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fs_type: Option<String>,
+    /// That of its source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
     pub data_path: Option<PathBuf>,
 }
 

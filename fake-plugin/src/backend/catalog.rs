@@ -6,6 +6,7 @@ pub(crate) trait Record: Clone {
     fn id(&self) -> &str;
     fn name(&self) -> &str;
     fn bytes(&self) -> i64;
+    fn account(&self) -> Option<&str>;
 }
 
 impl Record for Volume {
@@ -18,6 +19,9 @@ impl Record for Volume {
     fn bytes(&self) -> i64 {
         self.capacity_bytes
     }
+    fn account(&self) -> Option<&str> {
+        self.account.as_deref()
+    }
 }
 
 impl Record for Snapshot {
@@ -29,6 +33,9 @@ impl Record for Snapshot {
     }
     fn bytes(&self) -> i64 {
         self.size_bytes
+    }
+    fn account(&self) -> Option<&str> {
+        self.account.as_deref()
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
     process::Command,
 };
 
+use super::SHARES;
 use crate::{Access, Error, Snapshot, Volume};
 
 /// Runs a program to its end, and returns its output.
@@ -48,6 +49,19 @@ impl Data {
         path.as_deref().filter(|path| path.parent() == Some(root))
     }
 
+    pub fn shares(&self) -> Option<PathBuf> {
+        self.root.as_ref().map(|root| root.with_file_name(SHARES))
+    }
+
+    pub fn is_in_share(&self, path: &Path) -> bool {
+        self.shares().is_some_and(|it| path.starts_with(it))
+    }
+
+    /// A share's directories can be read here, but only a [`super::Directory`] changes them.
+    fn readable<'a>(&self, path: &'a Option<PathBuf>) -> Option<&'a Path> {
+        (self.own(path)).or(path.as_deref().filter(|it| self.is_in_share(it)))
+    }
+
     /// Makes the volume's data if it has none, and gives a block file its size.
     pub fn provide(&self, volume: &Volume) -> Result<(), Error> {
         self.provide_at(&volume.data_path, volume.access, volume.capacity_bytes)
@@ -71,8 +85,8 @@ impl Data {
 
     /// A source with no data yet, such as a seeded volume, copies as empty.
     pub fn copy(&self, from: &Option<PathBuf>, to: &Option<PathBuf>) -> Result<(), Error> {
-        if let (Some(from), Some(to)) = (self.own(from), self.own(to))
-            && from.exists()
+        if let (Some(from), Some(to)) = (self.readable(from), self.own(to))
+            && (from.exists() || self.is_in_share(from))
         {
             // `cp` keeps holes, owners and links, which `fs::copy` does not.
             run(Command::new("cp").arg("-a").arg(from).arg(to))?;
@@ -92,7 +106,8 @@ impl Data {
         let Some(root) = &self.root else {
             return Ok(());
         };
-        if let Some(foreign) = kept.iter().find(|path| path.parent() != Some(root)) {
+        let is_here = |path: &Path| path.parent() == Some(root) || self.is_in_share(path);
+        if let Some(foreign) = kept.iter().find(|path| !is_here(path)) {
             return Err(Error::Refused(format!(
                 "the state directory has moved: its records point at {}; move it back",
                 foreign.display()
@@ -111,7 +126,7 @@ impl Data {
     /// The bytes and inodes that a volume's contents take.
     pub fn used(&self, volume: &Volume) -> (i64, i64) {
         let (mut bytes, mut inodes) = (0_u64, 0);
-        let mut pending = Vec::from_iter(self.own(&volume.data_path).map(Path::to_owned));
+        let mut pending = Vec::from_iter(self.readable(&volume.data_path).map(Path::to_owned));
         while let Some(path) = pending.pop() {
             inodes += 1;
             match path.symlink_metadata() {

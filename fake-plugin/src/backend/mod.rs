@@ -9,10 +9,12 @@ mod catalog;
 mod data;
 mod loop_device;
 mod mounts;
+mod shares;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     path::{Path, PathBuf},
+    time::Instant,
 };
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,7 @@ pub(crate) use self::{
     catalog::{Catalog, Record},
     data::Data,
     mounts::Mounter,
+    shares::{Directory, SHARES, confined},
 };
 use crate::{
     Attachment, Deleter, Error, Publication, Snapshot, Staging, State, Volume,
@@ -62,11 +65,19 @@ pub(crate) enum Change {
     Usage(String, Usage),
 }
 
+/// The volume ids that quirks keep in the process's memory, and lose with it.
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub created: HashSet<String>,
+    pub deleted: HashMap<String, Instant>,
+}
+
 #[derive(Default)]
 pub(crate) struct Backend {
     pub volumes: Catalog<Volume>,
     pub snapshots: Catalog<Snapshot>,
     pub usages: BTreeMap<String, Usage>,
+    pub memory: Memory,
     journal: Option<Appender>,
     /// Random for each process, so that no id is ever given twice.
     id_prefix: u32,

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod commands;
+mod imitate;
 mod serve;
 
 use std::{path::PathBuf, process::ExitCode};

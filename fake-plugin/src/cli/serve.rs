@@ -14,7 +14,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::parse_size;
+use super::{imitate::Driver, parse_size};
 use crate::{
     Capability, Error, Quirk, Settings,
     backend::Mounter,
@@ -57,6 +57,9 @@ pub(super) struct Args {
     /// Publish as symbolic links even with the right to mount
     #[arg(long)]
     symlinks: bool,
+    /// Take the name, the quirks and the missing look-ups of a real driver
+    #[arg(long, value_enum, value_name = "DRIVER")]
+    imitate: Option<Driver>,
     /// The name that GetPluginInfo gives [default: fake.csi.diskward]
     #[arg(long, value_name = "NAME")]
     driver_name: Option<String>,
@@ -91,12 +94,16 @@ fn parse_quirk(text: &str) -> serde_json::Result<Quirk> {
 impl Args {
     fn settings(&self, file: &ScriptFile) -> Result<Settings, Error> {
         let mut settings = Settings::default().patched(&file.settings)?;
+        // The first quirk of a kind gives the value, so these come before the driver's.
+        settings.quirks.extend(self.quirk.clone());
+        if let Some(driver) = self.imitate {
+            driver.apply(&mut settings);
+        }
         settings.driver_name = self.driver_name.clone().unwrap_or(settings.driver_name);
         settings.pool_bytes = self.pool_size.unwrap_or(settings.pool_bytes);
         settings.snapshot_polls = self.snapshot_polls.unwrap_or(settings.snapshot_polls);
         settings.secrets.extend(self.require_secret.clone());
         settings.disabled.extend(&self.disable);
-        settings.quirks.extend(self.quirk.clone());
         Ok(settings)
     }
 

@@ -14,6 +14,7 @@ use crate::{
     Access, ActiveFault, Call, CallLog, Capability, Error, Fault, Settings, Snapshot, State,
     Volume,
     backend::Mounter,
+    backend::{SHARES, confined},
     plugin::{Plugin, StateDir},
     script::{Patch, ScriptFile},
 };
@@ -62,6 +63,14 @@ impl Control {
     /// The number of live volumes, which is cheap however many there are.
     pub fn volume_count(&self) -> Result<usize, Error> {
         self.send(&Command::Count)
+    }
+
+    /// The directory of a share of the quirk `directories`, which this makes if need be.
+    pub fn share(&self, share: &str) -> Result<PathBuf, Error> {
+        let share = confined(share).ok_or_else(|| Error::refused("a share cannot contain .."))?;
+        let path = self.dir.join(SHARES).join(share);
+        std::fs::create_dir_all(&path).map_err(Error::at(&path))?;
+        Ok(path)
     }
 
     /// Every call so far. Empty with `--in-memory`.

@@ -72,6 +72,8 @@ pub(super) fn create_snapshot(
         parameters: Default::default(),
         created_at: Timestamp::now(),
         polls_until_ready: 0,
+        fs_type: source.fs_type.clone(),
+        account: source.account.clone(),
     };
     plugin.data.copy(&source.data_path, &snapshot.data_path)?;
     backend.commit(Change::Snapshot(snapshot.clone()))?;
@@ -80,7 +82,11 @@ pub(super) fn create_snapshot(
 
 pub(super) fn remove(plugin: &Plugin, id: String) -> Result<(), Error> {
     let mut backend = plugin.backend();
-    if backend.volumes.get(&id).is_some() {
+    if let Some(volume) = backend.volumes.get(&id) {
+        if let Some(path) = (volume.data_path.as_ref()).filter(|it| plugin.data.is_in_share(it)) {
+            let advice = format!("{id} is only a directory: remove {}", path.display());
+            return Err(Error::Refused(advice));
+        }
         backend.commit(Change::VolumeDeleted(id, Deleter::Control))
     } else if backend.snapshots.get(&id).is_some() {
         backend.commit(Change::SnapshotDeleted(id, Deleter::Control))
@@ -131,10 +137,9 @@ pub(super) fn reboot(plugin: &Plugin, node: Option<&str>, detach: bool) -> Resul
     }
     let mut backend = plugin.backend();
     for (id, mut usage) in backend.usages.clone() {
-        let volume = backend
-            .volumes
-            .get_even_deleted(&id)
-            .ok_or_else(|| unknown(&id))?;
+        // The quirk `directories` publishes under any id.
+        let unrecorded = Volume::default();
+        let volume = backend.volumes.get_even_deleted(&id).unwrap_or(&unrecorded);
         for publication in usage.publications.extract_if(.., |it| meant(&it.node)) {
             plugin.mounter.lose(&publication.path, volume.access)?;
         }

@@ -90,8 +90,13 @@ pub(super) fn detach(
 ) -> Reply<csi::ControllerUnpublishVolumeResponse> {
     let id = &request.volume_id;
     required("volume_id", id)?;
-    if cx.backend.volumes.get(id).is_none() {
-        cx.already_gone("volume", id)?;
+    match cx.backend.volumes.get(id) {
+        None => cx.already_gone("volume", id)?,
+        Some(volume) if !cx.sees(volume) => {
+            cx.already_gone("volume", id)?;
+            return Ok(csi::ControllerUnpublishVolumeResponse {});
+        }
+        Some(_) => {}
     }
     let meant = |node: &str| request.node_id.is_empty() || request.node_id == node;
     let mut usage = cx.backend.usage(id);

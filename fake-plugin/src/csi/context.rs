@@ -1,9 +1,10 @@
 use tonic::Status;
 
-use super::{Reply, checks::required};
+use super::{Reply, checks::required, directories};
 use crate::{
     Capability, Quirk, Rpc, Settings, Volume,
     backend::{Backend, Catalog, Change, Data, Mounter, Record, Usage},
+    digest,
     node::Node,
     rpc::Service,
     script::{Quirks, quirk_value},
@@ -24,6 +25,8 @@ pub(crate) struct Context<'a> {
     pub mounter: Mounter,
     pub settings: &'a Settings,
     pub quirks: Quirks<'a>,
+    /// `None` for a method that carries no secrets.
+    pub secrets: Option<&'a Map>,
     /// The endpoint that the call came to.
     pub node: &'a Node,
     pub nodes: &'a [Node],
@@ -31,13 +34,16 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub fn admit(&self, rpc: Rpc, secrets: Option<&Map>) -> Reply<()> {
+    pub fn admit(&self, rpc: Rpc) -> Reply<()> {
         let (service, capability) = rpc.needs();
         if !self.node.services.include(service) || !capability.is_none_or(|it| self.has(it)) {
             return Err(Status::unimplemented(format!("{rpc:?} is not served here")));
         }
         for (key, value) in &self.settings.secrets {
-            if secrets.is_some_and(|sent| sent.get(key) != Some(value)) {
+            if self
+                .secrets
+                .is_some_and(|sent| sent.get(key) != Some(value))
+            {
                 let message = format!("the secret {key} is missing or wrong");
                 return Err(Status::unauthenticated(message));
             }
@@ -49,6 +55,7 @@ impl Context<'_> {
         use Capability as C;
         let mut nodes = self.nodes.iter();
         !self.settings.disabled.contains(&capability)
+            && !(self.has_directories() && directories::LACKING.contains(&capability))
             && match capability {
                 C::ControllerService => nodes.any(|it| it.services.include(Service::Controller)),
                 C::VolumeAccessibilityConstraints => nodes.any(|it| !it.topology.is_empty()),
@@ -103,10 +110,51 @@ impl Context<'_> {
         Err(Status::failed_precondition(reason))
     }
 
+    pub(super) fn has_directories(&self) -> bool {
+        self.quirks.has(&Quirk::Directories)
+    }
+
+    /// The account that the call's secrets choose.
+    pub(super) fn account(&self) -> Option<String> {
+        let secret = self.secrets?.get(&quirk_value!(self.quirks, Accounts)?);
+        Some(digest(secret.map_or("", String::as_str)))
+    }
+
+    /// Whether a record is not another account's.
+    pub(super) fn sees(&self, record: &impl Record) -> bool {
+        (record.account()).is_none_or(|owner| self.account().is_none_or(|it| it == owner))
+    }
+
+    pub(super) fn find<T: Record>(&self, catalog: &Catalog<T>, id: &str) -> Option<T> {
+        catalog.get(id).filter(|it| self.sees(*it)).cloned()
+    }
+
     pub(super) fn volume(&self, id: &str) -> Reply<Volume> {
         required("volume_id", id)?;
-        let volume = self.backend.volumes.get(id);
-        volume.cloned().ok_or_else(|| not_found("volume", id))
+        let volume = if self.has_directories() {
+            Some(directories::named_by(self, id)).filter(|it| self.sees(it))
+        } else {
+            self.find(&self.backend.volumes, id)
+        };
+        volume.ok_or_else(|| not_found("volume", id))
+    }
+
+    /// The answer to a look-up by id. `None` confirms a volume that was not found.
+    pub(super) fn look_up(&self, id: &str) -> Reply<Option<Volume>> {
+        required("volume_id", id)?;
+        let forgotten =
+            self.quirks.has(&Quirk::ForgetOnRestart) && !self.backend.memory.created.contains(id);
+        let is_there = |it: &Volume| {
+            !self.has_directories() || it.data_path.as_ref().is_some_and(|path| path.is_dir())
+        };
+        match self.volume(id).ok().filter(|it| !forgotten && is_there(it)) {
+            Some(volume) => Ok(Some(volume)),
+            None if self.quirks.has(&Quirk::ConfirmAnyId) => Ok(None),
+            None if self.quirks.has(&Quirk::MissingIsInternal) => {
+                Err(Status::internal(format!("cannot get volume {id}")))
+            }
+            None => Err(not_found("volume", id)),
+        }
     }
 
     /// The answer to a teardown of something that is gone.
@@ -136,8 +184,14 @@ impl Context<'_> {
         if self.quirks.has(&Quirk::RefuseDeletedNames) && catalog.deleted_names.contains(name) {
             return Err(Status::already_exists(format!("{name} was used before")));
         }
-        let existing = catalog.named(name).cloned();
-        Ok(existing.filter(|_| !self.quirks.has(&Quirk::Duplicate)))
+        let existing = match catalog.named(name) {
+            Some(foreign) if !self.sees(foreign) => (catalog.live.values().map(Box::as_ref))
+                .find(|it| it.name() == name && self.sees(*it)),
+            oldest => oldest,
+        };
+        Ok(existing
+            .cloned()
+            .filter(|_| !self.quirks.has(&Quirk::Duplicate)))
     }
 
     /// The id that a create is scripted to answer with instead of creating.

@@ -31,6 +31,13 @@ pub(super) fn on_controller(
         .ok_or_else(|| missing("capacity_range"))?;
     let sizes = Sizes::of(Some(range))?;
     let mut volume = cx.volume(&request.volume_id)?;
+    if cx.has_directories() {
+        // A directory has no size to change.
+        return Ok(csi::ControllerExpandVolumeResponse {
+            capacity_bytes: sizes.least,
+            node_expansion_required: false,
+        });
+    }
     if sizes.least > volume.capacity_bytes
         && !cx.has(Capability::OnlineExpansion)
         && let Some(usage) = cx.backend.usage(&volume.id).describe()

@@ -3,9 +3,9 @@
 use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
 
 use csi_proto::{self as csi, volume_content_source as content};
-use tonic::Status;
+use tonic::{Code, Status};
 
-use super::{Context, Reply, checks::required, context::not_found, snapshots};
+use super::{Context, Reply, snapshots};
 use crate::{
     Capability, Quirk, Source, Volume,
     backend::{Catalog, Record},
@@ -131,7 +131,8 @@ pub(super) fn snapshots(
         &cx.backend.snapshots,
         (request.max_entries, &request.starting_token),
         |it| {
-            fits(&request.snapshot_id, &it.id)
+            cx.sees(it)
+                && fits(&request.snapshot_id, &it.id)
                 && fits(&request.source_volume_id, &it.source_volume_id)
         },
         |it| csi::list_snapshots_response::Entry {
@@ -152,17 +153,18 @@ pub(super) fn volume(
     request: &csi::ControllerGetVolumeRequest,
 ) -> Reply<csi::ControllerGetVolumeResponse> {
     let id = &request.volume_id;
-    required("volume_id", id)?;
-    let (volume, problem) = match cx.backend.volumes.get(id) {
-        Some(volume) => (describe(cx, volume), None),
-        None if cx.quirks.has(&Quirk::MissingIsAbnormal) => {
-            let volume = csi::Volume {
-                volume_id: id.clone(),
-                ..Default::default()
-            };
-            (volume, Some("the volume does not exist"))
+    let bare = || csi::Volume {
+        volume_id: id.clone(),
+        ..Default::default()
+    };
+    let (volume, problem) = match cx.look_up(id) {
+        Ok(found) => (found.map_or_else(bare, |it| describe(cx, &it)), None),
+        Err(error)
+            if error.code() == Code::NotFound && cx.quirks.has(&Quirk::MissingIsAbnormal) =>
+        {
+            (bare(), Some("the volume does not exist"))
         }
-        None => return Err(not_found("volume", id)),
+        Err(error) => return Err(error),
     };
     Ok(csi::ControllerGetVolumeResponse {
         volume: Some(volume),

@@ -3,6 +3,7 @@
 mod attach;
 mod checks;
 mod context;
+mod directories;
 mod expand;
 mod info;
 mod listing;

@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
-use csi_proto as csi;
+use csi_proto::{self as csi, volume_capability::AccessType};
 use tonic::Status;
 
 use super::{
     Context, Reply, attach,
     checks::{self, Use, passed_back, required},
     context::not_found,
+    directories,
 };
-use crate::{Access, Capability, Publication, Quirk, Staging, Volume, backend::Usage, state::Map};
+use crate::{
+    Access, Capability, Publication, Quirk, Staging, Volume,
+    backend::{Change, Usage},
+    script::quirk_value,
+    state::Map,
+};
 
 /// The checks that staging and publishing share.
 fn usable(
@@ -19,7 +25,12 @@ fn usable(
     wanted: Use,
     (volume_context, publish_context): (&Map, &Map),
 ) -> Reply<(Volume, Usage)> {
-    let (volume, usage, node) = (cx.volume(id)?, cx.backend.usage(id), cx.node.id.clone());
+    let volume = if cx.has_directories() {
+        directories::to_publish(cx, id, volume_context)?
+    } else {
+        cx.volume(id)?
+    };
+    let (usage, node) = (cx.backend.usage(id), cx.node.id.clone());
     wanted.suits(&volume)?;
     passed_back(
         "volume_context",
@@ -39,6 +50,23 @@ fn usable(
     }
     cx.data.provide(&volume)?;
     Ok((volume, usage))
+}
+
+/// Notes the file system that a blank volume gets at its first use.
+fn format(cx: &mut Context<'_>, id: &str, capability: &Option<csi::VolumeCapability>) -> Reply<()> {
+    if let Some(default) = quirk_value!(cx.quirks, DefaultFsType)
+        && let Some(AccessType::Mount(mount)) =
+            capability.as_ref().and_then(|it| it.access_type.as_ref())
+        && let Some(volume) = cx.backend.volumes.get(id).filter(|it| it.fs_type.is_none())
+    {
+        let named = Some(mount.fs_type.clone()).filter(|it| !it.is_empty());
+        let fs_type = named.or(Some(default));
+        cx.commit(Change::Volume(Volume {
+            fs_type,
+            ..volume.clone()
+        }))?;
+    }
+    Ok(())
 }
 
 /// Refuses a path that another volume or node has. The nodes share one kernel.
@@ -64,6 +92,9 @@ fn check_directory(directory: &Path) -> Reply<()> {
 
 /// Teardown works for a volume that has been removed under its mounts.
 fn volume_to_release(cx: &Context<'_>, id: &str) -> Reply<Volume> {
+    if cx.has_directories() {
+        return cx.volume(id);
+    }
     if cx.backend.volumes.get(id).is_none() {
         cx.already_gone("volume", id)?;
     }
@@ -82,6 +113,7 @@ pub(super) fn stage(
     let (volume, before) = usable(cx, id, wanted, contexts)?;
     check_directory(path)?;
     check_unshared(cx, id, path)?;
+    format(cx, id, &request.volume_capability)?;
 
     let staging = Staging {
         volume_id: id.clone(),
@@ -174,6 +206,7 @@ pub(super) fn publish(
     )?;
     check_directory(target.parent().unwrap_or(target))?;
     check_unshared(cx, id, target)?;
+    format(cx, id, &request.volume_capability)?;
 
     let attached_read_only = (before.attachments.iter()).any(|it| it.node == node && it.read_only);
     let publication = Publication {

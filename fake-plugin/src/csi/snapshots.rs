@@ -9,7 +9,7 @@ use super::{
     checks::{self, required},
     context::not_found,
 };
-use crate::{Deleter, Snapshot, backend::Change};
+use crate::{Deleter, Quirk, Snapshot, backend::Change};
 
 pub(super) fn describe(snapshot: &Snapshot) -> csi::Snapshot {
     csi::Snapshot {
@@ -69,6 +69,12 @@ pub(super) fn create(
 
 fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Snapshot> {
     let source = cx.volume(&request.source_volume_id)?;
+    let size_bytes = if cx.quirks.has(&Quirk::SnapshotSizeUsed) {
+        // Zero would mean that the size is unknown.
+        cx.data.used(&source).0.max(512)
+    } else {
+        source.capacity_bytes
+    };
     let generated = cx.backend.new_id("snap");
     Ok(Snapshot {
         data_path: cx.data.path(&generated),
@@ -76,10 +82,12 @@ fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Sna
         name: request.name.clone(),
         source_volume_id: source.id,
         access: source.access,
-        size_bytes: source.capacity_bytes,
+        size_bytes,
         parameters: request.parameters.clone(),
         created_at: Timestamp::now(),
         polls_until_ready: cx.settings.snapshot_polls,
+        fs_type: source.fs_type,
+        account: source.account,
     })
 }
 
@@ -98,7 +106,7 @@ pub(super) fn delete(
 ) -> Reply<csi::DeleteSnapshotResponse> {
     let id = &request.snapshot_id;
     required("snapshot_id", id)?;
-    match cx.backend.snapshots.get(id).map(|it| it.data_path.clone()) {
+    match cx.find(&cx.backend.snapshots, id).map(|it| it.data_path) {
         None => cx.already_gone("snapshot", id)?,
         Some(data_path) => {
             cx.commit(Change::SnapshotDeleted(id.clone(), Deleter::Host))?;
@@ -114,7 +122,7 @@ pub(super) fn get(
 ) -> Reply<csi::GetSnapshotResponse> {
     let id = &request.snapshot_id;
     required("snapshot_id", id)?;
-    let snapshot = cx.backend.snapshots.get(id).cloned();
+    let snapshot = cx.find(&cx.backend.snapshots, id);
     let snapshot = snapshot.ok_or_else(|| not_found("snapshot", id))?;
     Ok(csi::GetSnapshotResponse {
         snapshot: Some(poll(cx, snapshot)?),

@@ -1,6 +1,6 @@
 //! Creating, deleting, validating and modifying volumes.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Instant};
 
 use csi_proto::{self as csi, volume_content_source::Type as SourceType};
 use tonic::Status;
@@ -9,7 +9,7 @@ use super::{
     Context, Reply,
     checks::{self, Sizes, Use, missing, required},
     context::not_found,
-    listing,
+    directories, listing,
 };
 use crate::{
     Access, Capability, Deleter, Quirk, Source, Volume, backend::Change, script::quirk_value,
@@ -29,6 +29,7 @@ pub(super) fn create(
         parameters: request.parameters.clone(),
         mutable_parameters: request.mutable_parameters.clone(),
         source: source(cx, request)?,
+        account: cx.account(),
         ..Volume::default()
     };
     let requirement = request.accessibility_requirements.as_ref();
@@ -37,6 +38,10 @@ pub(super) fn create(
         wanted.id = id;
         wanted.capacity_bytes = sizes.pick(None)?;
         listing::describe(cx, &wanted)
+    } else if cx.has_directories() {
+        wanted.capacity_bytes = sizes.pick(None)?;
+        wanted.node_capacity_bytes = wanted.capacity_bytes;
+        directories::create(cx, wanted)?
     } else {
         let volume = match cx.replayed(&cx.backend.volumes, &request.name)? {
             Some(existing) => check_replay(cx, existing, &wanted, sizes, requirement)?,
@@ -49,6 +54,9 @@ pub(super) fn create(
         described.volume_id = cx.announce(volume.id);
         described
     };
+    if cx.quirks.has(&Quirk::ForgetOnRestart) {
+        cx.backend.memory.created.insert(volume.volume_id.clone());
+    }
     if cx.quirks.has(&Quirk::IgnoreSource) {
         volume.content_source = None;
     }
@@ -147,19 +155,34 @@ fn place(cx: &Context<'_>, requirement: Option<&csi::TopologyRequirement>) -> Re
         .ok_or_else(|| Status::resource_exhausted("there is no storage in the requisite topology"))
 }
 
-/// The access type, size and data of a source.
-fn content(cx: &mut Context<'_>, source: &Source) -> Reply<(Access, i64, Option<PathBuf>)> {
+/// What a copy takes from its source.
+pub(super) struct Content {
+    access: Access,
+    bytes: i64,
+    fs_type: Option<String>,
+    pub data_path: Option<PathBuf>,
+}
+
+pub(super) fn content(cx: &mut Context<'_>, source: &Source) -> Reply<Content> {
     match source {
-        Source::Volume(id) => cx
-            .volume(id)
-            .map(|it| (it.access, it.capacity_bytes, it.data_path)),
+        Source::Volume(id) => cx.volume(id).map(|it| Content {
+            access: it.access,
+            bytes: it.capacity_bytes,
+            fs_type: it.fs_type,
+            data_path: it.data_path,
+        }),
         Source::Snapshot(id) => {
-            let snapshot = cx.backend.snapshots.get(id).cloned();
+            let snapshot = cx.find(&cx.backend.snapshots, id);
             let snapshot = snapshot.ok_or_else(|| not_found("snapshot", id))?;
             if snapshot.polls_until_ready > 0 {
                 cx.out_of_order(format!("snapshot {id} is not ready to use"))?;
             }
-            Ok((snapshot.access, snapshot.size_bytes, snapshot.data_path))
+            Ok(Content {
+                access: snapshot.access,
+                bytes: snapshot.size_bytes,
+                fs_type: snapshot.fs_type,
+                data_path: snapshot.data_path,
+            })
         }
     }
 }
@@ -170,7 +193,7 @@ fn make(cx: &mut Context<'_>, mut volume: Volume, sizes: Sizes) -> Reply<Volume>
         .as_ref()
         .map(|it| content(cx, it))
         .transpose()?;
-    if let Some((access, bytes, _)) = content {
+    if let Some(Content { access, bytes, .. }) = content {
         if access != volume.access {
             return Err(Status::invalid_argument(format!(
                 "the source has {access:?} access"
@@ -182,15 +205,25 @@ fn make(cx: &mut Context<'_>, mut volume: Volume, sizes: Sizes) -> Reply<Volume>
             )));
         }
     }
-    let bytes = sizes.pick(content.as_ref().map(|(_, bytes, _)| *bytes))?;
+    let bytes = sizes.pick(content.as_ref().map(|it| it.bytes))?;
     volume.capacity_bytes = quirk_value!(cx.quirks, Capacity).unwrap_or(bytes);
     volume.node_capacity_bytes = volume.capacity_bytes;
     cx.check_room(volume.capacity_bytes)?;
 
     let generated = cx.backend.new_id("vol");
     volume.data_path = cx.data.path(&generated);
-    volume.id = cx.chosen_id(&cx.backend.volumes, generated)?;
-    let from = content.and_then(|(.., path)| path);
+    volume.id = if !cx.quirks.has(&Quirk::NameAsId) {
+        cx.chosen_id(&cx.backend.volumes, generated)?
+    } else if cx.backend.volumes.get(&volume.name).is_none() {
+        volume.name.clone()
+    } else {
+        return Err(Status::internal(format!(
+            "name-as-id: {} is taken",
+            volume.name
+        )));
+    };
+    volume.fs_type = content.as_ref().and_then(|it| it.fs_type.clone());
+    let from = content.and_then(|it| it.data_path);
     (cx.data.copy(&from, &volume.data_path))
         .and_then(|()| cx.data.provide(&volume))
         .inspect_err(|_| cx.data.remove(&volume.data_path))?;
@@ -204,17 +237,41 @@ pub(super) fn delete(
 ) -> Reply<csi::DeleteVolumeResponse> {
     let id = &request.volume_id;
     required("volume_id", id)?;
-    match cx.backend.volumes.get(id).map(|it| it.data_path.clone()) {
-        None => cx.already_gone("volume", id)?,
-        Some(data_path) => {
-            if let Some(usage) = cx.backend.usage(id).describe() {
-                cx.out_of_order(format!("{id} is still {usage}"))?;
-            }
-            cx.commit(Change::VolumeDeleted(id.clone(), Deleter::Host))?;
-            cx.data.remove(&data_path);
+    let memory = quirk_value!(cx.quirks, RememberDeletes);
+    let remembered = memory.zip(cx.backend.memory.deleted.get(id));
+    let ignored = remembered.is_some_and(|(memory, since)| since.elapsed() < memory)
+        || (cx.quirks.has(&Quirk::DeleteOnlyPvcIds) && !contains_pvc_uuid(id));
+    if !ignored {
+        erase(cx, id)?;
+        if memory.is_some() {
+            cx.backend.memory.deleted.insert(id.clone(), Instant::now());
         }
     }
     Ok(csi::DeleteVolumeResponse {})
+}
+
+fn contains_pvc_uuid(id: &str) -> bool {
+    const SHAPE: &[u8] = b"pvc-????????-????-????-????-????????????";
+    let fits = |(wanted, byte): (&u8, &u8)| match wanted {
+        b'?' => byte.is_ascii_alphanumeric() || *byte == b'_',
+        _ => wanted == byte,
+    };
+    (id.as_bytes().windows(SHAPE.len())).any(|part| SHAPE.iter().zip(part).all(fits))
+}
+
+fn erase(cx: &mut Context<'_>, id: &str) -> Reply<()> {
+    let Ok(volume) = cx.volume(id) else {
+        return cx.already_gone("volume", id);
+    };
+    if let Some(usage) = cx.backend.usage(id).describe() {
+        cx.out_of_order(format!("{id} is still {usage}"))?;
+    }
+    if cx.has_directories() {
+        return directories::delete(cx, id);
+    }
+    cx.commit(Change::VolumeDeleted(id.into(), Deleter::Host))?;
+    cx.data.remove(&volume.data_path);
+    Ok(())
 }
 
 pub(super) fn validate(
@@ -224,9 +281,14 @@ pub(super) fn validate(
     if request.volume_capabilities.is_empty() {
         return Err(missing("volume_capabilities"));
     }
-    let volume = cx.volume(&request.volume_id)?;
-    let verdict = (request.volume_capabilities.iter())
-        .try_for_each(|capability| Use::of(cx, Some(capability))?.suits(&volume));
+    let volume = cx.look_up(&request.volume_id)?;
+    let verdict = request
+        .volume_capabilities
+        .iter()
+        .try_for_each(|capability| {
+            let wanted = Use::of(cx, Some(capability))?;
+            volume.iter().try_for_each(|it| wanted.suits(it))
+        });
     let confirmed = || csi::validate_volume_capabilities_response::Confirmed {
         volume_context: request.volume_context.clone(),
         volume_capabilities: request.volume_capabilities.clone(),

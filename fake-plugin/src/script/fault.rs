@@ -215,7 +215,7 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rpc>, D
 }
 
 /// Durations written as `250ms` or `2s`.
-mod duration {
+pub(super) mod duration {
     use std::time::Duration;
 
     use jiff::SignedDuration;

@@ -1,4 +1,8 @@
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+use super::fault::duration;
 
 /// A departure from the specification, for one call or for all of them.
 /// A call that a quirk does not concern ignores it.
@@ -41,7 +45,30 @@ pub enum Quirk {
     RefuseDeletedNames,
     /// Answer `ALREADY_EXISTS` to the replay of a clone.
     RefuseCloneReplay,
+    /// Give the new volume its name as its id.
+    NameAsId,
+    /// Give a new snapshot the size of the bytes that its source uses.
+    SnapshotSizeUsed,
+    /// Note each volume's file system at its first use: this one, if the host names none.
+    DefaultFsType(String),
 
+    /// A volume is the directory of a share that its id or its context names.
+    Directories,
+    /// With `Directories`, archiving first removes an earlier archive.
+    ReplaceArchive,
+    /// For this long after a delete, answer another of the same id with OK and do nothing.
+    RememberDeletes(#[serde(with = "duration")] Duration),
+    /// Answer OK and do nothing unless the id to delete contains `pvc-<UUID>`.
+    DeleteOnlyPvcIds,
+    /// The secret with this key chooses an account, which sees only what it made.
+    Accounts(String),
+
+    /// Look-ups succeed for a volume that does not exist.
+    ConfirmAnyId,
+    /// Look-ups answer `INTERNAL` for a missing volume.
+    MissingIsInternal,
+    /// Look-ups miss every volume that this process has not answered a create for.
+    ForgetOnRestart,
     /// ControllerGetVolume answers OK and abnormal for a missing volume.
     MissingIsAbnormal,
     /// Teardown of something that is gone answers `NOT_FOUND`.

@@ -1,10 +1,12 @@
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
 
 use csi_proto::{
     controller_client::ControllerClient,
+    node_client::NodeClient,
     volume_capability::{AccessMode, AccessType, access_mode::Mode},
     *,
 };
@@ -108,6 +110,49 @@ impl Plugin {
         code(self.controller().delete_volume(request).await)
     }
 
+    pub async fn validate(&self, id: &str) -> Code {
+        let request = ValidateVolumeCapabilitiesRequest {
+            volume_id: id.into(),
+            volume_capabilities: vec![capability(Access::Mount)],
+            ..Default::default()
+        };
+        let reply = self
+            .controller()
+            .validate_volume_capabilities(request)
+            .await;
+        code(reply.map(|it| assert!(it.into_inner().confirmed.is_some())))
+    }
+
+    pub async fn snapshot(&self, name: &str, volume_id: &str) -> Snapshot {
+        let request = CreateSnapshotRequest {
+            name: name.into(),
+            source_volume_id: volume_id.into(),
+            ..Default::default()
+        };
+        let reply = self.controller().create_snapshot(request).await;
+        reply.unwrap().into_inner().snapshot.unwrap()
+    }
+
+    /// For a plugin that neither attaches nor stages.
+    pub async fn publish(&self, volume: &Volume, target: &str, fs_type: &str) -> Code {
+        let mount = volume_capability::MountVolume {
+            fs_type: fs_type.into(),
+            ..Default::default()
+        };
+        let request = NodePublishVolumeRequest {
+            volume_id: volume.volume_id.clone(),
+            volume_context: volume.volume_context.clone(),
+            target_path: self.path(target).display().to_string(),
+            volume_capability: Some(VolumeCapability {
+                access_type: Some(AccessType::Mount(mount)),
+                ..capability(Access::Mount)
+            }),
+            ..Default::default()
+        };
+        let mut client = NodeClient::new(self.channel("csi.sock"));
+        code(client.node_publish_volume(request).await)
+    }
+
     pub async fn expand(&self, id: &str, bytes: i64) -> Code {
         let request = ControllerExpandVolumeRequest {
             volume_id: id.into(),
@@ -157,6 +202,22 @@ pub fn capability(access: Access) -> VolumeCapability {
         access_mode: Some(AccessMode {
             mode: Mode::SingleNodeWriter.into(),
         }),
+    }
+}
+
+pub fn map(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
+    let owned = pairs.iter().map(|&(key, value)| (key.into(), value.into()));
+    owned.collect()
+}
+
+pub fn restoring(snapshot: &Snapshot, request: CreateVolumeRequest) -> CreateVolumeRequest {
+    let snapshot_id = snapshot.snapshot_id.clone();
+    let source = volume_content_source::SnapshotSource { snapshot_id };
+    CreateVolumeRequest {
+        volume_content_source: Some(VolumeContentSource {
+            r#type: Some(volume_content_source::Type::Snapshot(source)),
+        }),
+        ..request
     }
 }
 

@@ -2,6 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod controller;
+mod directories;
+mod drivers;
 mod faults;
 mod harness;
 mod listing;

@@ -1,0 +1,49 @@
+//! The settings that make the plugin resemble a real driver.
+
+use std::time::Duration;
+
+use crate::{Capability as C, Quirk as Q, Settings};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum Driver {
+    Nfs,
+    Juicefs,
+    Hetzner,
+    CephRbd,
+}
+
+impl Driver {
+    pub fn apply(self, settings: &mut Settings) {
+        let (name, quirks, disabled): (_, &[Q], &[C]) = match self {
+            Self::Nfs => (
+                "nfs.csi.k8s.io",
+                &[
+                    Q::Directories,
+                    Q::RememberDeletes(Duration::from_secs(60)),
+                    Q::ConfirmAnyId,
+                    Q::SnapshotSizeUsed,
+                    Q::NoOrderChecks,
+                ],
+                &[],
+            ),
+            Self::Juicefs => (
+                "csi.juicefs.com",
+                &[Q::NameAsId, Q::DeleteOnlyPvcIds, Q::ForgetOnRestart],
+                &[C::ListVolumes, C::GetVolume],
+            ),
+            Self::Hetzner => (
+                "csi.hetzner.cloud",
+                &[Q::MissingIsInternal],
+                &[C::GetVolume],
+            ),
+            Self::CephRbd => (
+                "rbd.csi.ceph.com",
+                &[Q::DefaultFsType("ext2".into()), Q::ConfirmAnyId],
+                &[C::ListVolumes, C::GetVolume],
+            ),
+        };
+        settings.driver_name = name.into();
+        settings.quirks.extend_from_slice(quirks);
+        settings.disabled.extend(disabled);
+    }
+}
