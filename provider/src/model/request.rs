@@ -246,6 +246,17 @@ pub struct SnapshotOrigin {
     pub size: Option<Size>,
 }
 
+impl AdoptDisk {
+    pub fn new(name: AssetName, volume_id: BackendId, choice: Choice) -> Self {
+        Self {
+            name,
+            volume_id,
+            choice,
+            context: Map::new(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Untracked {
     pub plugin: Option<PluginName>,
