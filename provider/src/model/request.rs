@@ -253,6 +253,7 @@ impl AdoptDisk {
             volume_id,
             choice,
             context: Map::new(),
+            snapshot: None,
         }
     }
 }
