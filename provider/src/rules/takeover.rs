@@ -4,10 +4,10 @@
 //! No teardown touches those, or the staging and attachment under them, until a publish has
 //! handed one to a holder or an unpublish has named it.
 
-use super::{Env, lookup};
+use super::{Env, lookup, unmount};
 use crate::model::{
-    Asset, AssetKind, Capability, Hold, HolderName, Mark, Publication, PublishDisk, Read, Reason,
-    Request, Result, Slot, Stray, Submission, Target, Tenure, Write, refuse,
+    Asset, AssetKind, Capability, Hold, HolderName, Mark, Publication, PublishDisk, Reason,
+    Request, Result, Slot, Step, Stray, Submission, Target, Tenure, Write, refuse,
 };
 
 /// Unpublishing this holder takes down all of a disk's stray mounts.
@@ -28,11 +28,21 @@ pub fn prepare(
     let Some(disk) = tx.get::<Asset>(&Asset::key_of(AssetKind::Disk, name))? else {
         return Ok(());
     };
-    let recorded = tx.get::<Publication>(&Publication::key_of(disk.at.id, &env.me.member))?;
+    let mut recorded = tx.get::<Publication>(&Publication::key_of(disk.at.id, &env.me.member))?;
     let has_inherited = recorded.as_ref().is_some_and(Publication::has_inherited);
     // A repeat starts nothing.
     if !(stray.is_some() || has_inherited) || lookup::by_id(tx, &submission.key())?.is_some() {
         return Ok(());
+    }
+    // A publish that failed in another directory may be left with only its detach, which waits.
+    if let (Some(recorded), Some(stray)) = (&mut recorded, stray)
+        && recorded.dir != stray.at.dir
+        && unmount::next_step(recorded) == Some(Step::Detach)
+        && (matches!(submission.request, Request::PublishDisk(_)) || holder.as_str() == UNRECORDED)
+    {
+        recorded.dir = stray.at.dir.clone();
+        recorded.targets.clear();
+        recorded.holds.clear();
     }
     let stray = stray.filter(|stray| recorded.as_ref().is_none_or(|it| it.dir == stray.at.dir));
     let mut publication = match (recorded, stray) {

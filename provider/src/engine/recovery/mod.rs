@@ -9,11 +9,15 @@ mod waiting;
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, atomic::AtomicBool},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
-use tokio::{sync::Notify, task::spawn_blocking, time::timeout};
+use tokio::{
+    sync::Notify,
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
 
 pub use self::{
     restore::{Recovered, Recovery},
@@ -45,6 +49,7 @@ pub struct Keeper {
     is_sorted: AtomicBool,
     /// The ledger is unused, and the plugins' listings may yet show that it is not the first.
     is_young: AtomicBool,
+    listings_due: OnceLock<Instant>,
 }
 
 impl Keeper {

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{
     task::spawn_blocking,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::{Keeper, PATIENCE, follow::PAGE};
@@ -310,7 +310,11 @@ impl Engine {
                 }
             }
         };
-        let _ = timeout(FIRST_LISTING, listed).await;
+        let deadline = self
+            .keeper
+            .listings_due
+            .get_or_init(|| Instant::now() + FIRST_LISTING);
+        let _ = timeout_at(*deadline, listed).await;
         let sites: Vec<_> = setup.plugins.values().map(|it| it.site.clone()).collect();
         let now = self.clock.now();
         let read = self.read(move |tx| {

@@ -81,7 +81,7 @@ fn a_takeover_that_fails_or_is_cancelled_undoes_nothing() {
         plugin.inject(Fault::on(rpc).after(fake_plugin::Step::hold("done")));
         let id = sidecar.begin("disk publish data --holder db");
         plugin.wait_held("done");
-        sidecar.run(format!("op cancel {id}"));
+        sidecar.run(format!("op cancel {id}")).ok();
         plugin.heal();
         sidecar.wait_for("disk show data", |disk| disk["holders"] == json!([]));
         assert_untouched(&plugin, &path);
@@ -96,7 +96,7 @@ fn a_destroy_that_was_pending_in_the_backup_waits_for_the_mount() {
     sidecar.run("plugin pause fake").ok();
     let destroy = sidecar.begin("disk destroy data");
     let backup = back_up(&sidecar);
-    sidecar.run(format!("op cancel {destroy}"));
+    sidecar.run(format!("op cancel {destroy}")).ok();
     sidecar.run("plugin resume fake").ok();
     let path = publish(&sidecar, "data", "db");
     write(&path).unwrap();
@@ -118,7 +118,7 @@ fn a_leftover_in_the_backup_does_not_delete_a_volume_that_was_put_to_use() {
     let create = sidecar.begin("disk create unwanted --size 1GiB");
     plugin.wait_answered(Rpc::CreateVolume, 1);
     sidecar.run("plugin pause fake").ok();
-    sidecar.run(format!("op cancel {create}"));
+    sidecar.run(format!("op cancel {create}")).ok();
     let leftover =
         sidecar.wait_for("leftover list", |it| it.to_string().contains("resume"))[0].text("id");
     let backup = back_up(&sidecar);
@@ -300,7 +300,7 @@ fn a_mount_that_went_along_with_the_state_directory_is_still_found() {
         return;
     }
     sidecar.start();
-    sidecar.run("recover --yes");
+    sidecar.run("recover --yes").json();
     sidecar.run("disk destroy data").refused("held");
     assert_untouched(&plugin, &path);
 }
