@@ -225,7 +225,14 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
+        let role = Role::of(&request);
         self.answer_confined("CancelOperation", request, async |engine, message| {
+            // Only an operator may cancel for a framework that is retired.
+            if role != Role::Operator {
+                engine
+                    .lead(requests::leader(message.leader.as_ref())?)
+                    .await?;
+            }
             let caller = requests::caller(message.leader.as_ref())?;
             Ok(replies::operation(
                 engine.cancel(caller, message.id.parse()?).await?,

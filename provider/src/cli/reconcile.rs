@@ -89,7 +89,7 @@ impl Report {
                 ),
                 flag(
                     plugin.unchecked > 0,
-                    &format!("{} not checked yet", plugin.unchecked),
+                    &format!("{} not checked", plugin.unchecked),
                 ),
             ];
             [

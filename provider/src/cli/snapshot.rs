@@ -72,7 +72,10 @@ impl Command {
                 context.list(&snapshots, header, |snapshot| {
                     [
                         snapshot.name.clone(),
-                        snapshot.disk.clone(),
+                        match &snapshot.former_disk {
+                            Some(name) => format!("(former {name})"),
+                            None => snapshot.disk.clone(),
+                        },
                         output::word(snapshot.state()),
                         output::size(snapshot.size_bytes),
                         output::age(snapshot.created_at),

@@ -166,9 +166,13 @@ impl Config {
             plugin: name.clone(),
             member: cluster.map(|cluster| cluster.member.clone()),
         };
-        self.catalog
-            .plugins
-            .insert(name.clone(), Offer { site, policy });
+        let offer = Offer {
+            site,
+            policy,
+            secrets_file: plugin.secrets_file.clone(),
+            name_format: plugin.name_format.clone(),
+        };
+        self.catalog.plugins.insert(name.clone(), offer);
         self.plugins.insert(name, plugin);
     }
 
@@ -194,6 +198,7 @@ impl Config {
         root.set("limits", limits, &mut config.catalog.limits)?;
 
         for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {
+            config.catalog.dir = value.resolve(".")?;
             let (plugin, policy) = plugins::read(&name, &value, &config)?;
             config.add(name, plugin, policy);
         }

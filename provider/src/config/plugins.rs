@@ -15,7 +15,7 @@ use super::{
     file::{Table, Value},
     spelling::check_socket_length,
 };
-use crate::model::{Map, Method, PluginName, Policy};
+use crate::model::{Map, Method, NameFormat, PluginName, Policy};
 
 const MAX_PLUGINS: usize = 256;
 const MAX_DRIVER_BYTES: usize = 63;
@@ -38,6 +38,7 @@ pub(super) const KEYS: &[&str] = &[
     "max_in_flight",
     "secrets_file",
     "verify_mounts",
+    "name_format",
 ];
 
 /// How to reach a plugin, and perhaps run it.
@@ -56,6 +57,7 @@ pub struct PluginConfig {
     pub secrets_file: Option<PathBuf>,
     /// Whether a published target must be a mount point, a device or a link.
     pub verify_mounts: bool,
+    pub name_format: Option<NameFormat>,
 }
 
 impl PluginConfig {
@@ -72,6 +74,7 @@ impl PluginConfig {
             max_in_flight: 64,
             secrets_file: None,
             verify_mounts: true,
+            name_format: None,
         }
     }
 
@@ -145,6 +148,7 @@ pub(super) fn read(
         command,
         driver: table.get("driver", driver)?,
         secrets_file: table.get("secrets_file", Value::path)?,
+        name_format: table.get("name_format", Value::parse)?,
         ..PluginConfig::at(endpoint)
     };
     table.set("scope", Value::choice, &mut plugin.scope)?;

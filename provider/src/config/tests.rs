@@ -98,6 +98,7 @@ fn every_key_is_read() {
         rpc_timeout: Duration::from_secs(30),
         rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
         max_in_flight: 1,
+        name_format: None,
         secrets_file: Some("/etc/dw/lvm.env".into()),
         verify_mounts: false,
     };

@@ -3,8 +3,8 @@
 use super::{DiskView, Engine, LeftoverView, Notice, OperationView};
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, Finding, Framework, FrameworkName, Intent, KEY, KeyPart,
-        Operation, Page, Paging, Read, Result,
+        Asset, AssetKind, AssetName, AssetRef, Finding, Framework, FrameworkName, Intent, KEY,
+        KeyPart, Operation, Page, Paging, Read, Result,
     },
     rules,
 };
@@ -15,6 +15,12 @@ pub enum Problem {
     Finding(Finding),
     Notice(Notice),
     Leftover(LeftoverView),
+}
+
+pub struct SnapshotView {
+    pub snapshot: Asset,
+    /// The disk that now has the name of the snapshot's source.
+    pub namesake: Option<AssetRef>,
 }
 
 /// No finding's key starts with this, so it can mark the pages that hold leftovers.
@@ -60,10 +66,10 @@ impl Engine {
         &self,
         paging: Paging,
         wanted: impl Fn(&Asset) -> bool + Send + 'static,
-    ) -> Result<Page<Asset>> {
+    ) -> Result<Page<SnapshotView>> {
         self.read(move |tx| {
             assets(tx, AssetKind::Snapshot, &paging)?
-                .filter_map(|asset| Ok(wanted(&asset).then_some(asset)))
+                .filter_map(|asset| wanted(&asset).then(|| taken(tx, asset)).transpose())
         })
         .await
     }
@@ -138,6 +144,15 @@ impl Engine {
 
 fn assets(tx: &impl Read, kind: AssetKind, paging: &Paging) -> Result<Page<Asset>> {
     tx.page(paging.range(KEY, &kind.prefix()))
+}
+
+fn taken(tx: &impl Read, snapshot: Asset) -> Result<SnapshotView> {
+    let key = (snapshot.source.as_ref()).map(|disk| Asset::key_of(disk.kind, &disk.name));
+    let named = key.map(|key| tx.get::<Asset>(&key)).transpose()?.flatten();
+    Ok(SnapshotView {
+        namesake: named.map(|disk| disk.at),
+        snapshot,
+    })
 }
 
 fn held(tx: &impl Read, disk: Asset) -> Result<DiskView> {

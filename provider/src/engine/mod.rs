@@ -18,6 +18,7 @@ mod operations;
 mod reconcile;
 mod roster;
 mod scope;
+mod shared_directories;
 mod status;
 mod stray_mounts;
 mod survey;
@@ -38,7 +39,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
     capacity::Pool,
-    inventory::Problem,
+    inventory::{Problem, SnapshotView},
     notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},

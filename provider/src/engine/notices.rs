@@ -1,7 +1,10 @@
 //! Findings that are worked out when somebody asks, and are not stored.
 
 use super::Engine;
-use crate::model::{AssetName, BackendId, PluginName, Result, Time};
+use crate::{
+    model::{AssetName, BackendId, PluginName, Result, Time},
+    sync::lock,
+};
 
 #[derive(Clone, Debug)]
 pub struct Notice {
@@ -21,6 +24,10 @@ impl Engine {
     pub(super) async fn notices(&self) -> Result<Vec<Notice>> {
         let mut notices = self.stray_mounts().await?;
         notices.extend(self.configuration_differences().await?);
+        for hosted in self.setup().plugins.values() {
+            let round = lock(&hosted.last_round);
+            notices.extend(round.iter().flat_map(|it| it.notices.clone()));
+        }
         Ok(notices)
     }
 }

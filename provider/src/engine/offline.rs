@@ -46,7 +46,7 @@ pub async fn reconcile_offline(
         let survey = Survey {
             ledger: &ledger,
             clock: &clock,
-            catalog: &config.catalog,
+            catalog: Arc::new(config.catalog.clone()),
             site: &offer.site,
             plugin: &plugin,
         };

@@ -51,7 +51,7 @@ impl Engine {
         let survey = Survey {
             ledger: &self.ledger,
             clock: &self.clock,
-            catalog: &config.catalog,
+            catalog: Arc::new(config.catalog.clone()),
             site: &hosted.site,
             plugin: &hosted.plugin,
         };

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Clock, Engine, Problem, views::Viewer};
+use super::{Clock, Engine, Notice, Problem, shared_directories, views::Viewer};
 use crate::{
     ledger::Ledger,
     model::{
@@ -16,7 +16,7 @@ use crate::{
         Intent, KEY, KeyPart, Object, PluginName, Range, Read, Record, Result, Site, Size,
         Standing, Text, Time,
     },
-    plugin::{Coverage, Plugin, Presence},
+    plugin::{Coverage, Plugin, Presence, Unlisted},
     rules::{
         self,
         findings::{self, Observation, Sighting},
@@ -39,7 +39,7 @@ pub type Cursors = BTreeMap<AssetKind, String>;
 pub struct Survey<'a> {
     pub ledger: &'a Ledger,
     pub clock: &'a Clock,
-    pub catalog: &'a Catalog,
+    pub catalog: Arc<Catalog>,
     pub site: &'a Site,
     pub plugin: &'a Plugin,
 }
@@ -51,6 +51,8 @@ pub struct Report {
     pub at: Time,
     pub volumes: Extent,
     pub snapshots: Extent,
+    /// Disks that share a directory.
+    pub notices: Vec<Notice>,
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +61,8 @@ pub struct Extent {
     pub listed: u64,
     pub checked_by_id: u64,
     pub unchecked: u64,
+    /// The plugin's answers by id say nothing.
+    pub is_blind: bool,
 }
 
 impl Extent {
@@ -68,6 +72,7 @@ impl Extent {
             listed: listed as u64,
             checked_by_id: 0,
             unchecked: 0,
+            is_blind: false,
         }
     }
 
@@ -114,6 +119,7 @@ impl Survey<'_> {
             at: self.clock.now(),
             volumes: extent.clone(),
             snapshots: extent,
+            notices: Vec::new(),
         }
     }
 
@@ -122,6 +128,7 @@ impl Survey<'_> {
         let mut news = Vec::new();
         let report = self.observe(&mut Cursors::new(), &mut news).await;
         let (site, now) = (self.site.clone(), self.clock.now());
+        let (catalog, notices) = (self.catalog.clone(), report.notices.clone());
         let read = self.ledger.read(move |tx| {
             let stored = tx.all::<Finding>(KEY, &site.prefix())?;
             let mut found: BTreeMap<_, _> = stored
@@ -129,12 +136,16 @@ impl Survey<'_> {
                 .map(|finding| (finding.key(), Some(finding)))
                 .collect();
             for seen in &news {
-                found.insert(seen.object.key(), findings::judge(tx, seen, now)?.finding);
+                found.insert(
+                    seen.object.key(),
+                    findings::judge(tx, &catalog, seen, now)?.finding,
+                );
             }
             let mut problems: Vec<_> = found
                 .into_values()
                 .flatten()
                 .map(Problem::Finding)
+                .chain(notices.into_iter().map(Problem::Notice))
                 .collect();
             for intent in tx
                 .all::<Intent>(KEY, "")?
@@ -163,13 +174,22 @@ impl Survey<'_> {
                 Extent::of(Coverage::Incomplete(Text::new(error.to_string())), 0)
             })
         };
-        let volumes = extent(AssetKind::Disk).await;
+        let mut volumes = extent(AssetKind::Disk).await;
         let snapshots = extent(AssetKind::Snapshot).await;
+        let site = self.site.clone();
+        let shared = self
+            .ledger
+            .read(move |tx| shared_directories::find(tx, &site));
+        let notices = shared.await.unwrap_or_else(|error| {
+            volumes.fall_short(error.to_string());
+            Vec::new()
+        });
         Report {
             plugin: self.site.plugin.clone(),
             at,
             volumes,
             snapshots,
+            notices,
         }
     }
 
@@ -263,16 +283,26 @@ impl Survey<'_> {
                 extent.unchecked -= 1;
                 continue;
             };
+            let spec = &asset.spec;
+            let secrets =
+                (self.catalog).secrets_for(&spec.secrets, &self.site.plugin, spec.profile.as_ref());
+            let unlisted = was_complete.then(|| Unlisted {
+                witness: listed.keys().next(),
+            });
             let presence = self
                 .plugin
-                .look_up(
-                    &asset,
-                    self.catalog.secrets_for(asset.spec.profile.as_ref()),
-                )
+                .look_up(&asset, secrets.as_deref(), unlisted)
                 .await;
+            let is_blind = presence == Presence::Meaningless;
             let sighting = match presence {
                 Presence::Present(size) => Sighting::Present(size),
                 Presence::Absent => Sighting::Absent,
+                Presence::Doubted => Sighting::Doubted,
+                Presence::Meaningless if was_complete => Sighting::Doubted,
+                Presence::Meaningless if extent.coverage == Coverage::Unsupported => {
+                    Sighting::Unknowable
+                }
+                Presence::Meaningless => break,
                 Presence::Unsupported if was_complete => Sighting::Absent,
                 Presence::Unsupported => break,
                 Presence::Unknown(why) => {
@@ -285,17 +315,21 @@ impl Survey<'_> {
                     }
                 }
             };
-            if was_complete && sighting != Sighting::Absent {
+            if was_complete && matches!(sighting, Sighting::Present(_)) {
                 extent.fall_short(format!("the listing leaves out {object}, which exists"));
             }
-            extent.unchecked -= 1;
-            extent.checked_by_id += 1;
             observations.push(Observation {
                 object,
                 sighting,
                 from: listed_from,
                 until: self.clock.now(),
             });
+            if is_blind {
+                extent.is_blind = true;
+                continue;
+            }
+            extent.unchecked -= 1;
+            extent.checked_by_id += 1;
             sleep(LOOK_UP_PAUSE).await;
         }
         Ok(observations)
@@ -346,11 +380,11 @@ impl Survey<'_> {
         observations: Vec<Observation>,
         keep: fn(&findings::Judgement) -> bool,
     ) -> Result<Vec<Observation>> {
-        let clock = self.clock.clone();
+        let (clock, catalog) = (self.clock.clone(), self.catalog.clone());
         let sift = self.ledger.read(move |tx| {
             let mut kept = Vec::new();
             for seen in observations {
-                if keep(&findings::judge(tx, &seen, clock.now())?) {
+                if keep(&findings::judge(tx, &catalog, &seen, clock.now())?) {
                     kept.push(seen);
                 }
             }
@@ -380,7 +414,7 @@ impl Survey<'_> {
             let applied = engine.transact(move |tx, env| {
                 chunk
                     .iter()
-                    .map(|seen| findings::apply(tx, seen, env.now))
+                    .map(|seen| findings::apply(tx, env.catalog, seen, env.now))
                     .collect::<Result<Vec<_>>>()
             });
             for finding in applied

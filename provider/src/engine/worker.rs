@@ -157,9 +157,10 @@ impl Worker {
         let (guard, mut sent) = (&self.engine.guard, false);
         let calling = async {
             sent = true;
-            let secrets = config.catalog.secrets_for(intent.profile.as_ref());
+            let (plugin, profile) = (&intent.site.plugin, intent.profile.as_ref());
+            let secrets = config.catalog.secrets_for(&intent.secrets, plugin, profile);
             // Boxed, so that a task which only waits does not carry the state of a call.
-            Box::pin(room.plugin.call(call, secrets)).await
+            Box::pin(room.plugin.call(call, secrets.as_deref())).await
         };
         let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
         let answer = guard.within(&owner, calling).await;

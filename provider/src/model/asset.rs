@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, Object, OperationKey,
-    ProfileName, Record, Site, Size, Time, Volume, is_default, join_key,
+    ProfileName, Record, SecretsRef, Site, Size, Time, Volume, is_default, join_key,
 };
 
 #[derive(
@@ -69,6 +69,8 @@ pub struct Spec {
     pub access: Access,
     #[serde(skip_serializing_if = "is_default")]
     pub parameters: Map,
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: SecretsRef,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,6 +89,9 @@ pub struct Asset {
     pub csi_name: Option<CsiName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Size>,
+    /// For a snapshot, its disk's size when it was taken. Its own may be only the bytes used.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub disk_size: Option<Size>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub spec: Spec,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -162,6 +167,12 @@ pub struct Order {
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Map,
     pub item: Item,
+    /// Accepted before the driver's name was known, so still to be fitted to it. Never sent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provisional: bool,
+    /// The size is left out. Only a leftover does that, once its size has been refused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub any_size: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -179,6 +190,16 @@ pub enum Item {
 }
 
 impl Order {
+    pub fn new(csi_name: CsiName, parameters: Map, item: Item) -> Self {
+        Self {
+            csi_name,
+            parameters,
+            item,
+            provisional: false,
+            any_size: false,
+        }
+    }
+
     pub fn kind(&self) -> AssetKind {
         match self.item {
             Item::Volume { .. } => AssetKind::Disk,

@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text};
+use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text, is_default};
 
 /// Which call an intent makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +63,10 @@ pub enum Call {
     },
     Validate {
         volume: Volume,
+        /// The profile's, which may serve as the context.
+        parameters: Map,
+        /// Where to mount it for a moment, if only that can show that it exists.
+        trial: PathBuf,
     },
     Attach {
         volume: Volume,
@@ -141,6 +145,9 @@ pub struct Description {
     pub source: Option<BackendId>,
     /// False for a snapshot that is cut but not yet usable.
     pub ready: bool,
+    /// The plugin would have said the same of a volume that does not exist.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unproven: bool,
 }
 
 impl Description {
@@ -152,6 +159,7 @@ impl Description {
             topology: Vec::new(),
             source: None,
             ready: true,
+            unproven: false,
         }
     }
 }

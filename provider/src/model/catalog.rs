@@ -9,20 +9,59 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Map, PluginName, ProfileName, Site, is_default};
+use super::{Map, NameFormat, PluginName, ProfileName, Site, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
     pub plugins: BTreeMap<PluginName, Offer>,
     pub profiles: BTreeMap<ProfileName, Profile>,
     pub mount_root: PathBuf,
+    /// Where the configuration file is.
+    pub dir: PathBuf,
     pub limits: Limits,
 }
 
+/// Whose secrets a volume is reached with. Another account answers OK to a delete that it
+/// cannot carry out, so a record keeps this whatever becomes of its profile.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SecretsRef {
+    /// It is not on record.
+    #[default]
+    Unknown,
+    /// It was made with none.
+    Absent,
+    /// From the configuration's directory if it is in there, since that may be moved.
+    File(PathBuf),
+}
+
 impl Catalog {
-    /// The secrets file that a profile uses in place of its plugin's.
-    pub fn secrets_for(&self, profile: Option<&ProfileName>) -> Option<&Path> {
-        self.profiles.get(profile?)?.secrets_file.as_deref()
+    fn secrets_file(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> Option<&Path> {
+        let of_profile = profile.and_then(|name| self.profiles.get(name)?.secrets_file.as_deref());
+        of_profile.or_else(|| self.plugins.get(plugin)?.secrets_file.as_deref())
+    }
+
+    /// What a volume that is made now is reached with.
+    pub fn secrets_now(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> SecretsRef {
+        match self.secrets_file(plugin, profile) {
+            Some(file) => SecretsRef::File(file.strip_prefix(&self.dir).unwrap_or(file).into()),
+            None => SecretsRef::Absent,
+        }
+    }
+
+    /// The file to read for a call. A record that names none follows the configuration.
+    pub fn secrets_for(
+        &self,
+        kept: &SecretsRef,
+        plugin: &PluginName,
+        profile: Option<&ProfileName>,
+    ) -> Option<PathBuf> {
+        match kept {
+            SecretsRef::File(file) => Some(self.dir.join(file)),
+            SecretsRef::Unknown | SecretsRef::Absent => {
+                self.secrets_file(plugin, profile).map(Path::to_owned)
+            }
+        }
     }
 }
 
@@ -55,6 +94,8 @@ pub struct Offer {
     /// Where the volumes that this member makes with it live.
     pub site: Site,
     pub policy: Policy,
+    pub secrets_file: Option<PathBuf>,
+    pub name_format: Option<NameFormat>,
 }
 
 /// How patient we are with a plugin.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{KeyPart, Map, Record, Site, Text, Time};
+use super::{KeyPart, Map, Quirks, Record, Site, Text, Time};
 
 /// The CSI capabilities that we act on, under the specification's names.
 #[derive(
@@ -63,6 +63,10 @@ impl Facts {
         let topology = &self.node.as_ref()?.topology;
         (self.has(Capability::VolumeAccessibilityConstraints) && !topology.is_empty())
             .then_some(topology)
+    }
+
+    pub fn quirks(&self) -> &'static Quirks {
+        Quirks::of(self.driver.as_str())
     }
 
     pub fn has(&self, capability: Capability) -> bool {

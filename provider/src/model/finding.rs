@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetRef, Choice, Object, Record, Size, Time};
+use super::{AssetRef, Choice, Object, Record, Size, Time, is_default};
 
 /// Leftovers are reported as findings too, but are stored as intents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,15 +17,14 @@ pub struct Finding {
 #[strum(serialize_all = "snake_case")]
 pub enum Difference {
     /// The plugin has it and we do not.
-    Untracked {
-        size: Option<Size>,
-    },
+    Untracked { size: Option<Size> },
     /// Unknown, but a create that has not settled may have made it.
-    Unsettled {
-        size: Option<Size>,
-    },
+    Unsettled { size: Option<Size> },
     Missing {
         asset: AssetRef,
+        /// The evidence was good enough to take the disk out of use.
+        #[serde(default, skip_serializing_if = "is_default")]
+        proven: bool,
     },
     Resized {
         asset: AssetRef,
@@ -41,7 +40,7 @@ pub enum Difference {
 impl Difference {
     pub fn asset(&self) -> Option<&AssetRef> {
         match self {
-            Self::Missing { asset } | Self::Resized { asset, .. } => Some(asset),
+            Self::Missing { asset, .. } | Self::Resized { asset, .. } => Some(asset),
             Self::Untracked { .. } | Self::Unsettled { .. } | Self::Undeleted => None,
         }
     }

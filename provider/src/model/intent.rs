@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map, MemberName,
-    Object, OperationKey, Order, ProfileName, Publication, Record, Reply, Site, Size, Stall, Step,
-    Text, Time, is_default, join_key,
+    Object, OperationKey, Order, ProfileName, Publication, Record, Reply, SecretsRef, Site, Size,
+    Stall, Standing, Step, Text, Time, is_default, join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,9 +18,11 @@ pub struct Intent {
     /// The intents of one asset run one at a time, lowest position first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub position: u64,
-    /// Whose secrets to send.
+    /// These two say whose secrets to send.
     #[serde(default, skip_serializing_if = "is_default")]
     pub profile: Option<ProfileName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: SecretsRef,
     /// The pending operation that waits for it, if one does.
     pub operation: Option<OperationKey>,
     /// The only member that can do it, if it is not for any member.
@@ -94,6 +96,9 @@ pub struct Deletion {
     /// What the record goes back to if the delete is called off.
     #[serde(default, skip_serializing_if = "is_default")]
     pub was_missing: bool,
+    /// And what the claim of an untracked volume does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was: Option<Standing>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -120,7 +125,8 @@ pub struct Progress {
     /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
     #[serde(skip_serializing_if = "is_default")]
     pub stalled_at: Option<Time>,
-    /// A delete waits until then for a stalled create, if no final leftover can follow it.
+    /// A delete waits until then: for a stalled create, if no final leftover may follow it,
+    /// or for the plugin to forget an earlier delete of the same id.
     /// Unlike the schedule, a retry does not bring this forward.
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<Time>,

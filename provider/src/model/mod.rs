@@ -11,12 +11,15 @@ mod finding;
 mod framework;
 mod intent;
 mod key;
+mod layout;
 mod member;
 mod mesos;
 mod method;
+mod name_format;
 mod names;
 mod operation;
 mod publication;
+mod quirks;
 mod records;
 mod request;
 mod size;
@@ -25,8 +28,9 @@ mod time;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
-    framework::*, intent::*, key::*, member::*, mesos::*, method::*, names::*, operation::*,
-    publication::*, records::*, request::*, size::*, text::*, time::*,
+    framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
+    names::*, operation::*, publication::*, quirks::*, records::*, request::*, size::*, text::*,
+    time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

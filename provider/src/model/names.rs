@@ -136,6 +136,15 @@ string_id!(
 );
 
 impl CsiName {
+    pub(super) fn new(name: &str) -> Self {
+        Self(name.into())
+    }
+
+    /// Whether an id or a path is made from this name.
+    pub fn occurs_in(&self, text: &str) -> bool {
+        text.to_lowercase().contains(&self.0.to_lowercase())
+    }
+
     /// 28 characters, the random ones first, because some backends cut names short.
     pub fn generated(nonce: Uuid) -> Self {
         let mut rest = nonce.as_u128();

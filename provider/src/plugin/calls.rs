@@ -4,13 +4,10 @@ use std::path::Path;
 
 use csi_proto as csi;
 
-use super::{
-    Plugin, convert, paths,
-    session::{Session, if_implemented},
-};
+use super::{Plugin, convert, paths, session::Session};
 use crate::model::{
-    AssetKind, Call, Capability, Code, Description, Failure, Item, Map, Order, Outcome, Placement,
-    Reply, Size, Text, Volume,
+    AssetKind, Call, Capability, Code, Failure, Item, Map, Order, Outcome, Placement, Reply, Size,
+    Text, Volume,
 };
 
 const DONE: Reply = Reply::Done(None);
@@ -26,7 +23,11 @@ impl Plugin {
         let secrets = self.secrets(secrets_file);
         match call {
             Call::Create(order) => self.create(&session, order, secrets.await?).await,
-            Call::Validate { volume } => self.validate(&session, volume, secrets.await?).await,
+            Call::Validate {
+                volume,
+                parameters,
+                trial,
+            } => Box::pin(self.validate(&session, volume, parameters, trial, secrets_file)).await,
             Call::Delete {
                 kind: AssetKind::Disk,
                 id,
@@ -35,7 +36,21 @@ impl Plugin {
                     volume_id: id.as_str().into(),
                     secrets: secrets.await?,
                 };
-                self.send(controller, request).await.map(|_| DONE)
+                let quirks = session.facts.quirks();
+                if quirks.deletes_need_secrets && request.secrets.is_empty() {
+                    return Err(Failure::NotSent(Text::new(
+                        "without secrets this driver answers OK and deletes nothing; give the plugin a secrets_file",
+                    )));
+                }
+                match self.send(controller, request).await {
+                    // A plain NOT_FOUND may be about the account, and not the volume.
+                    Err(Failure::Plugin(code, why))
+                        if code != Code::NotFound && quirks.means_not_found(code, why.as_str()) =>
+                    {
+                        Ok(DONE)
+                    }
+                    answer => answer.map(|_| DONE),
+                }
             }
             Call::Delete {
                 kind: AssetKind::Snapshot,
@@ -107,7 +122,7 @@ impl Plugin {
                     volume_capability: Some(self.capability(&volume.access)),
                     readonly: *read_only,
                     secrets,
-                    volume_context: volume.context.clone(),
+                    volume_context: session.context(&volume.id, &volume.context),
                 };
                 let parent = target.parent().unwrap_or(target);
                 paths::with_directory(parent, self.send(node, request)).await?;
@@ -200,7 +215,7 @@ impl Plugin {
             staging_target_path: convert::path(staging)?,
             volume_capability: Some(self.capability(&volume.access)),
             secrets,
-            volume_context: volume.context.clone(),
+            volume_context: session.context(&volume.id, &volume.context),
         };
         paths::with_directory(staging, self.send(session.node(), request)).await?;
         Ok(DONE)
@@ -217,7 +232,7 @@ impl Plugin {
             } => {
                 let request = csi::CreateVolumeRequest {
                     name,
-                    capacity_range: Some(convert::at_least(*size)),
+                    capacity_range: (!order.any_size).then(|| convert::at_least(*size)),
                     volume_capabilities: vec![self.capability(access)],
                     parameters,
                     secrets,
@@ -248,80 +263,9 @@ impl Plugin {
             )))
         })
     }
-
-    async fn validate(&self, session: &Session, volume: &Volume, secrets: Map) -> Outcome {
-        let request = self.validation(volume, secrets);
-        let asked = convert::capability(&volume.access);
-        let reply = self.send(&session.controller, request).await?;
-        let confirmed = reply.confirmed.unwrap_or_default();
-        if !confirmed
-            .volume_capabilities
-            .iter()
-            .any(|given| convert::confirms(given, &asked))
-        {
-            let reason = if reply.message.is_empty() {
-                "it gave no reason"
-            } else {
-                &reply.message
-            };
-            let why = format!(
-                "the plugin did not confirm that the volume can be used as asked ({reason}); \
-                 check the profile, and whether it is a block volume"
-            );
-            return Err(Failure::Plugin(
-                Code::InvalidArgument,
-                self.scrubber.clean(&why),
-            ));
-        }
-        let found = self
-            .get_volume(session, volume)
-            .await?
-            .and_then(|reply| reply.volume);
-        let found = found
-            .map(keepable)
-            .transpose()?
-            .and_then(convert::volume)
-            .filter(|found| found.id == volume.id);
-        let found = match found {
-            None if volume.context.is_empty() => self.find_listed(session, &volume.id).await?,
-            found => found,
-        };
-        let mut found = found.unwrap_or_else(|| Description::of(volume.id.clone()));
-        found.context.extend(volume.context.clone());
-        Ok(Reply::Exists(found))
-    }
-
-    pub(super) fn validation(
-        &self,
-        volume: &Volume,
-        secrets: Map,
-    ) -> csi::ValidateVolumeCapabilitiesRequest {
-        csi::ValidateVolumeCapabilitiesRequest {
-            volume_id: volume.id.as_str().into(),
-            volume_context: volume.context.clone(),
-            volume_capabilities: vec![self.capability(&volume.access)],
-            secrets,
-            ..Default::default()
-        }
-    }
-
-    /// `None` if the plugin has no ControllerGetVolume.
-    pub(super) async fn get_volume(
-        &self,
-        session: &Session,
-        volume: &Volume,
-    ) -> Result<Option<csi::ControllerGetVolumeResponse>, Failure> {
-        if !session.facts.has(Capability::GetVolume) {
-            return Ok(None);
-        }
-        let request = csi::ControllerGetVolumeRequest {
-            volume_id: volume.id.as_str().into(),
-        };
-        if_implemented(self.send(&session.controller, request).await)
-    }
 }
 
-fn keepable<M: prost::Message>(reply: M) -> Result<M, Failure> {
+pub(super) fn keepable<M: prost::Message>(reply: M) -> Result<M, Failure> {
     match reply.encoded_len() {
         ..=MAX_KEPT_BYTES => Ok(reply),
         bytes => Err(Failure::Unusable(Text::new(format!(

@@ -102,6 +102,7 @@ pub(super) fn volume(volume: csi::Volume) -> Option<Description> {
             .collect(),
         source,
         ready: true,
+        unproven: false,
     })
 }
 

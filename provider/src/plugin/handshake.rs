@@ -54,6 +54,7 @@ impl Plugin {
             controller,
             node,
             facts,
+            tells_apart: Default::default(),
         })
     }
 

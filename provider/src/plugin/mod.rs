@@ -2,6 +2,7 @@
 //!
 //! No generated CSI type leaves this module, and no text from a plugin leaves it unscrubbed.
 
+mod adoption;
 mod calls;
 mod connection;
 mod convert;
@@ -10,6 +11,7 @@ mod limiter;
 mod listing;
 mod monitor;
 mod paths;
+mod presence;
 mod process;
 mod queries;
 mod reaper;
@@ -39,7 +41,8 @@ use self::{limiter::Limiter, reaper::PidFile, scrub::Scrubber, session::Session}
 pub use self::{
     limiter::Permit,
     listing::Coverage,
-    queries::{Capacity, Presence, Usage},
+    presence::{Presence, Unlisted},
+    queries::{Capacity, Usage},
     reaper::end_strays,
 };
 use crate::{

@@ -1,25 +1,11 @@
-//! Questions that change nothing: presence, capacity and usage.
+//! Questions that change nothing: capacity and usage.
 
 use std::path::Path;
 
 use csi_proto::{self as csi, volume_usage::Unit};
 
-use super::{
-    Plugin, convert,
-    session::{Session, if_implemented},
-};
-use crate::model::{
-    Access, Asset, AssetKind, BackendId, Capability, Code, Failure, Map, Size, Text, Volume,
-};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Presence {
-    Present(Option<Size>),
-    /// The plugin itself said so.
-    Absent,
-    Unknown(Text),
-    Unsupported,
-}
+use super::{Plugin, convert};
+use crate::model::{Access, BackendId, Capability, Failure, Map, Size, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
@@ -41,104 +27,6 @@ pub struct Usage {
 }
 
 impl Plugin {
-    /// Asks by id, because a listing may omit things.
-    pub async fn look_up(&self, asset: &Asset, secrets_file: Option<&Path>) -> Presence {
-        let Some(id) = &asset.backend_id else {
-            return Presence::Unknown(Text::new("it has no id yet"));
-        };
-        let found = async {
-            let session = self.session()?;
-            match asset.at.kind {
-                AssetKind::Snapshot => self.find_snapshot(&session, id, secrets_file).await,
-                AssetKind::Disk => {
-                    let volume = asset.volume(id.clone());
-                    self.find_volume(&session, &volume, secrets_file).await
-                }
-            }
-        };
-        match found.await {
-            Ok(presence) => presence,
-            Err(Failure::Plugin(Code::NotFound, _)) => Presence::Absent,
-            Err(failure) => Presence::Unknown(Text::new(failure.to_string())),
-        }
-    }
-
-    async fn find_volume(
-        &self,
-        session: &Session,
-        volume: &Volume,
-        secrets_file: Option<&Path>,
-    ) -> Result<Presence, Failure> {
-        if !session.facts.has(Capability::ControllerService) {
-            return Ok(Presence::Unsupported);
-        }
-        let reply = self.get_volume(session, volume).await?.unwrap_or_default();
-        let found = reply
-            .volume
-            .and_then(convert::volume)
-            .filter(|found| found.id == volume.id);
-        let size = found.as_ref().and_then(|found| found.size);
-        let trouble = self.trouble(reply.status.and_then(|status| status.volume_condition));
-        if found.is_some() && trouble.is_none() {
-            return Ok(Presence::Present(size));
-        }
-        // The host-path driver, for one, calls a missing volume abnormal instead of NOT_FOUND.
-        let request = self.validation(volume, self.secrets(secrets_file).await?);
-        Ok(
-            match if_implemented(self.send(&session.controller, request).await)? {
-                Some(_) => Presence::Present(size),
-                None => trouble.map_or(Presence::Unsupported, Presence::Unknown),
-            },
-        )
-    }
-
-    async fn find_snapshot(
-        &self,
-        session: &Session,
-        id: &BackendId,
-        secrets_file: Option<&Path>,
-    ) -> Result<Presence, Failure> {
-        let among = |snapshots: Vec<csi::Snapshot>| match snapshots
-            .iter()
-            .find(|found| found.snapshot_id == id.as_str())
-        {
-            Some(found) => Presence::Present(Size::from_wire(found.size_bytes)),
-            None => Presence::Unknown(Text::new("the plugin's reply is not about this snapshot")),
-        };
-        if session.facts.has(Capability::GetSnapshot) {
-            let request = csi::GetSnapshotRequest {
-                snapshot_id: id.as_str().into(),
-                secrets: self.secrets(secrets_file).await?,
-            };
-            if let Some(reply) = if_implemented(self.send(&session.controller, request).await)? {
-                return Ok(among(reply.snapshot.into_iter().collect()));
-            }
-        }
-        if !session.facts.has(Capability::ListSnapshots) {
-            return Ok(Presence::Unsupported);
-        }
-        let request = csi::ListSnapshotsRequest {
-            snapshot_id: id.as_str().into(),
-            secrets: self.secrets(secrets_file).await?,
-            ..Default::default()
-        };
-        Ok(
-            match if_implemented(self.send(&session.controller, request).await)? {
-                None => Presence::Unsupported,
-                Some(reply) if reply.entries.is_empty() && reply.next_token.is_empty() => {
-                    Presence::Absent
-                }
-                Some(reply) => among(
-                    reply
-                        .entries
-                        .into_iter()
-                        .filter_map(|entry| entry.snapshot)
-                        .collect(),
-                ),
-            },
-        )
-    }
-
     pub async fn capacity(
         &self,
         access: &Access,
@@ -191,7 +79,7 @@ impl Plugin {
         })
     }
 
-    fn trouble(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {
+    pub(super) fn trouble(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {
         let message = condition.filter(|condition| condition.abnormal)?.message;
         Some(self.scrubber.clean(if message.is_empty() {
             "abnormal"

@@ -1,6 +1,10 @@
 //! A session: the connections to one vetted run of a plugin. It is never repaired, only replaced.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -10,7 +14,7 @@ use super::{
 };
 use crate::{
     config::secrets::Secrets,
-    model::{Access, Code, Facts, Failure, Form, Map, Text},
+    model::{Access, AssetKind, BackendId, Code, Facts, Failure, Form, Map, Text},
 };
 
 pub(super) struct Session {
@@ -18,9 +22,46 @@ pub(super) struct Session {
     /// Only if the Node service has a socket of its own.
     pub node: Option<Connection>,
     pub facts: Arc<Facts>,
+    /// Whether it refuses to confirm a decoy, once we have asked: for volumes, and for snapshots.
+    pub tells_apart: [OnceLock<bool>; 2],
 }
 
 impl Session {
+    pub fn tells_apart(&self, kind: AssetKind) -> &OnceLock<bool> {
+        let [volumes, snapshots] = &self.tells_apart;
+        match kind {
+            AssetKind::Disk => volumes,
+            AssetKind::Snapshot => snapshots,
+        }
+    }
+
+    pub fn is_meaningless(&self, kind: AssetKind) -> bool {
+        self.facts.quirks().look_ups_mean_nothing || self.tells_apart(kind).get() == Some(&false)
+    }
+
+    /// The failure, as NOT_FOUND if that is what this driver means by it.
+    pub fn plainly(&self, failure: Failure) -> Failure {
+        match failure {
+            Failure::Plugin(code, why)
+                if self.facts.quirks().means_not_found(code, why.as_str()) =>
+            {
+                Failure::Plugin(Code::NotFound, why)
+            }
+            other => other,
+        }
+    }
+
+    /// The context, with whatever it lacks of the directory that the id names. Such a driver
+    /// would otherwise mount the whole share.
+    pub fn context(&self, id: &BackendId, known: &Map) -> Map {
+        let layout = self.facts.quirks().layout;
+        let layout = layout.filter(|layout| layout.subdirectory(id).is_some());
+        let mut context = layout.map_or_else(Map::new, |layout| layout.context(id));
+        context.retain(|key, _| !known.keys().any(|it| it.eq_ignore_ascii_case(key)));
+        context.extend(known.clone());
+        context
+    }
+
     pub fn node(&self) -> &Connection {
         self.node.as_ref().unwrap_or(&self.controller)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Env, Next, adopt, create, destroy, detach, drive, frameworks, job, leftover_repair, lookup,
-    members, modify, mount, needs, plugins, repair, resize, roster,
+    members, modify, mount, needs, plugins, repair, resize, roster, safety,
     start::{Start, bind},
     unmount,
 };
@@ -70,6 +70,9 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
         });
     }
     needs::check_known(tx, env, &job.intent)?;
+    if let Some(quirks) = lookup::quirks(tx, env, &job.intent.site)? {
+        safety::check(tx, env, quirks, &job.intent)?;
+    }
     // The first attempt is recorded with the intent, so a create costs two commits.
     Ok(Accepted {
         operation: accepted,

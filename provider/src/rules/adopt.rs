@@ -3,12 +3,12 @@
 use super::{
     Env, claims, create,
     job::{Ending, Job, Then},
-    lookup, needs,
+    lookup, needs, spec,
     start::Start,
 };
 use crate::model::{
     AdoptDisk, Asset, AssetKind, AssetState, BackendId, Call, Description, Difference, Finding,
-    Object, Operation, Result, Standing, Step, Work, Write,
+    Map, Object, Operation, Result, Standing, Step, Text, Work, Write,
 };
 
 pub fn start(
@@ -21,7 +21,7 @@ pub fn start(
         return Ok(earlier);
     }
     needs::check_map("context", &request.context)?;
-    let (site, spec, _) = create::resolve(env, &request.choice, None)?;
+    let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), None)?;
     let object = Object {
         site: site.clone(),
         kind: AssetKind::Disk,
@@ -47,9 +47,13 @@ pub fn start(
     .into())
 }
 
-pub fn call(disk: &Asset, id: BackendId) -> (Step, Call) {
-    let volume = disk.volume(id);
-    (Step::Validate, Call::Validate { volume })
+pub fn call(env: &Env<'_>, disk: &Asset, id: BackendId) -> (Step, Call) {
+    let call = Call::Validate {
+        volume: disk.volume(id),
+        parameters: disk.spec.parameters.clone(),
+        trial: (env.catalog.mount_root.join(disk.at.id.to_string())).join("target"),
+    };
+    (Step::Validate, call)
 }
 
 /// The claim is taken only now, so a delete that got in first wins and the adoption fails.
@@ -93,9 +97,12 @@ pub fn confirmed(
     disk.backend_id = Some(object.id);
     disk.size = found.size.or(listed_size);
     disk.topology = found.topology;
-    if disk.context.is_empty() {
-        disk.context = found.context;
-    }
+    disk.context = found.context.into_iter().chain(disk.context).collect();
     tx.put(&disk)?;
+    if let Some(operation) = job.operation().filter(|_| found.unproven) {
+        operation.message = Some(Text::new(
+            "the plugin cannot say whether this volume exists; publish the disk and look at it before you rely on it",
+        ));
+    }
     job.finish(tx, env)
 }

@@ -17,7 +17,10 @@ pub fn cancel(
     caller: &Caller,
     id: &OperationId,
 ) -> Result<Operation> {
-    frameworks::admit(tx, caller)?;
+    // A retired framework has no leader left to do it.
+    if !frameworks::is_retired(tx, caller)? {
+        frameworks::admit(tx, caller)?;
+    }
     let operation = find(tx, env, caller, id)?;
     if operation.state == OperationState::Cancelled {
         return Ok(operation);

@@ -2,8 +2,8 @@
 
 use super::Env;
 use crate::model::{
-    Claim, Driver, Finding, IntentId, KEY, KeyPart, Object, Read, Reason, Result, Standing, Write,
-    refuse,
+    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason,
+    Result, Site, Standing, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -64,30 +64,41 @@ pub fn doom(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Do
     })
 }
 
-/// Refuses what a record holds under a name or scope that its plugin has since lost.
+/// The record that holds an object under a name or scope that its plugin has since lost.
 /// It looks untracked, but the same driver has the same volume.
-pub fn check_not_stranded(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
-    let Some(ours) = tx.get::<Driver>(&object.site.key())? else {
-        return Ok(());
+pub fn stranded(
+    tx: &impl Read,
+    catalog: &Catalog,
+    object: &Object,
+) -> Result<Option<(Site, AssetRef)>> {
+    let drivers = tx.all::<Driver>(KEY, "")?;
+    let Some(ours) = drivers.iter().find(|it| it.site == object.site) else {
+        return Ok(None);
     };
-    for Driver { site, name, .. } in tx.all::<Driver>(KEY, "")? {
-        let is_configured = env.catalog.plugins.values().any(|offer| offer.site == site);
+    for Driver { site, name, .. } in &drivers {
+        let is_configured = catalog.plugins.values().any(|offer| offer.site == *site);
         let is_another_node =
             matches!((&site.member, &ours.site.member), (Some(a), Some(b)) if a != b);
-        if name != ours.name || is_configured || is_another_node {
+        if *name != ours.name || is_configured || is_another_node {
             continue;
         }
         let twin = Object {
-            site,
+            site: site.clone(),
             ..object.clone()
         };
         if let Some(Standing::Held(asset)) = get(tx, &twin)?.map(|claim| claim.standing) {
-            refuse!(
-                Reason::VolumeTaken,
-                "{object} belongs to {asset}, recorded under plugin {}; restore that name and scope, or forget the record first",
-                twin.site
-            );
+            return Ok(Some((twin.site, asset)));
         }
     }
-    Ok(())
+    Ok(None)
+}
+
+pub fn check_not_stranded(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
+    match stranded(tx, env.catalog, object)? {
+        Some((site, asset)) => refuse!(
+            Reason::VolumeTaken,
+            "{object} belongs to {asset}, recorded under plugin {site}; `diskward reconcile` shows how to move such records"
+        ),
+        None => Ok(()),
+    }
 }

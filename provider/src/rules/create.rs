@@ -1,16 +1,15 @@
 //! Creating disks and snapshots.
 
 use super::{
-    Env, claims,
+    Env, claims, directories,
     job::{Ending, Job, Then},
-    leftover, lookup, needs, sources,
+    leftover, lookup, needs, order, sources, spec,
     start::{Start, bind},
 };
 use crate::model::{
-    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, Choice, CreateDisk,
-    CsiName, Description, Facts, Form, Item, Map, Object, Operation, Order, Placement, Profile,
-    Read, Reason, Record, Request, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work,
-    Write, refuse,
+    Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Call, Caller, CreateDisk, CsiName,
+    Description, Facts, Item, Map, Object, Operation, Order, Placement, Read, Reason, Record,
+    Request, Result, Site, Source, Spec, Stall, Standing, Step, Time, Work, Write, refuse,
 };
 
 pub fn disk(
@@ -29,28 +28,23 @@ pub fn disk(
         .map(|(kind, name)| lookup::owned(tx, caller, *kind, name))
         .transpose()?;
     let source = from.as_ref().map(source).transpose()?;
-    let (site, mut spec, profile) = resolve(env, &request.choice, from.as_ref())?;
-    spec.parameters.extend(request.parameters.clone());
+    let (site, spec, profile) =
+        spec::resolve(env, &request.choice, &request.parameters, from.as_ref())?;
     needs::check_map("parameters", &spec.parameters)?;
 
-    let least = from.as_ref().and_then(|from| from.size);
-    let Some(size) = request.size.or(least) else {
-        refuse!(
+    let size = match (&from, request.size) {
+        (Some(from), asked) => {
+            let size = spec::size_of_copy(tx, from, asked)?;
+            sources::check_not_growing(tx, from, size)?;
+            size
+        }
+        (None, Some(size)) => size,
+        (None, None) => refuse!(
             Reason::InvalidArgument,
             "disk {} needs a size, such as 10GiB",
             request.name
-        );
+        ),
     };
-    if let Some((least, from)) = least.filter(|least| size < *least).zip(from.as_ref()) {
-        refuse!(
-            Reason::InvalidArgument,
-            "{size} is smaller than {}; ask for at least {least}",
-            from.at
-        );
-    }
-    if let Some(from) = &from {
-        sources::check_not_growing(tx, from, size)?;
-    }
     let placement = profile
         .and_then(|profile| profile.topology.clone())
         .map_or(Placement::ThisNode, Placement::Within);
@@ -67,7 +61,7 @@ pub fn disk(
         node_expansion_due: from.is_some_and(|from| from.node_expansion_due),
         ..record(env, operation, AssetKind::Disk, &request.name, site, spec)
     };
-    order(tx, env, operation, asset, parameters, item)
+    begin(tx, env, operation, asset, parameters, item)
 }
 
 pub fn snapshot(
@@ -98,6 +92,7 @@ pub fn snapshot(
     needs::check_map("parameters", &parameters)?;
     let asset = Asset {
         size: disk.size,
+        disk_size: disk.size,
         scratch: disk.scratch,
         node_expansion_due: disk.node_expansion_due,
         ..record(
@@ -109,7 +104,7 @@ pub fn snapshot(
             disk.spec,
         )
     };
-    order(tx, env, operation, asset, parameters, item)
+    begin(tx, env, operation, asset, parameters, item)
 }
 
 /// The same request for a name that exists joins the operation that made it. It is
@@ -133,8 +128,30 @@ pub fn same_name(
     }
     if asset.state != AssetState::Creating {
         lookup::ready(&asset)?;
+        check_still_wanted(tx, &asset, operation)?;
     }
     Ok(Some(Start::Join(original.key)))
+}
+
+/// The same words can ask for other data than they did the first time.
+fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Result<()> {
+    let (at, when) = (&made.at, made.created_at);
+    if matches!(operation.request, Some(Request::CreateSnapshot { .. })) {
+        refuse!(
+            Reason::NameTaken,
+            "{at} was taken at {when}, and no new one has been; choose another name, or destroy it first"
+        );
+    }
+    if let Some(source) = &made.source
+        && let Some(now) = tx.get::<Asset>(&Asset::key_of(source.kind, &source.name))?
+        && now.at.id != source.id
+    {
+        refuse!(
+            Reason::NameTaken,
+            "{at} was made at {when} from an earlier {source}; choose another name, or destroy it first"
+        );
+    }
+    Ok(())
 }
 
 fn source(asset: &Asset) -> Result<Source> {
@@ -142,76 +159,6 @@ fn source(asset: &Asset) -> Result<Source> {
         asset: asset.at.clone(),
         id: lookup::ready(asset)?.clone(),
     })
-}
-
-/// Where and how a disk is made. With no profile, a copy is made as its source was.
-pub fn resolve<'a>(
-    env: &Env<'a>,
-    choice: &Choice,
-    from: Option<&Asset>,
-) -> Result<(Site, Spec, Option<&'a Profile>)> {
-    let profiles = &env.catalog.profiles;
-    let (plugin, mut spec) = match (&choice.profile, from) {
-        (Some(name), _) => {
-            let Some(profile) = profiles.get(name) else {
-                refuse!(
-                    Reason::InvalidArgument,
-                    "there is no profile {name}; the configuration has: {}",
-                    lookup::listed(profiles.keys())
-                );
-            };
-            if let Some(other) = choice
-                .plugin
-                .as_ref()
-                .filter(|plugin| **plugin != profile.plugin)
-            {
-                refuse!(
-                    Reason::InvalidArgument,
-                    "profile {name} is for plugin {}, not {other}; leave the plugin out",
-                    profile.plugin
-                );
-            }
-            let (access, parameters) = (profile.access.clone(), profile.parameters.clone());
-            (
-                Some(&profile.plugin),
-                Spec {
-                    profile: Some(name.clone()),
-                    access,
-                    parameters,
-                },
-            )
-        }
-        (None, Some(from)) => (
-            choice.plugin.as_ref().or(Some(&from.site.plugin)),
-            from.spec.clone(),
-        ),
-        (None, None) => (choice.plugin.as_ref(), Spec::default()),
-    };
-    if choice.block {
-        spec.access.form = Form::Block;
-    }
-    let mut site = lookup::offer(env, plugin)?.site.clone();
-    if let Some(from) = from {
-        if from.site.plugin != site.plugin {
-            refuse!(
-                Reason::InvalidArgument,
-                "{} is in plugin {}, and cannot be copied to {site}",
-                from.at,
-                from.site
-            );
-        }
-        // A driver formats a device on which it finds no file system.
-        if from.spec.access.form == Form::Block && spec.access.form != Form::Block {
-            refuse!(
-                Reason::InvalidArgument,
-                "{} is a block device, and mounting its copy could format it; add --block",
-                from.at
-            );
-        }
-        site = from.site.clone();
-    }
-    let profile = spec.profile.as_ref().and_then(|name| profiles.get(name));
-    Ok((site, spec, profile))
 }
 
 /// A new record, which keeps its operation from being pruned.
@@ -237,6 +184,7 @@ pub fn record(
         backend_id: None,
         csi_name: None,
         size: None,
+        disk_size: None,
         spec,
         source: None,
         context: Map::new(),
@@ -253,7 +201,7 @@ pub fn record(
     asset
 }
 
-fn order(
+fn begin(
     tx: &mut impl Write,
     env: &Env<'_>,
     operation: &mut Operation,
@@ -261,42 +209,62 @@ fn order(
     parameters: Map,
     item: Item,
 ) -> Result<Start> {
-    let mut order = Order {
-        csi_name: CsiName::generated(env.nonce),
-        parameters,
-        item,
-    };
+    let mut order = Order::new(CsiName::generated(env.nonce), parameters, item);
+    order::fit(
+        env,
+        lookup::quirks(tx, env, &asset.site)?,
+        &mut order,
+        &mut asset,
+    )?;
     // "This node" is the one that was asked, even if another member makes the call.
     if let Some(facts) = env
         .host
         .facts(&asset.site.plugin)
         .filter(|_| asset.site.member.is_none())
     {
-        place(&mut order, &facts);
+        order::place(&mut order, &facts);
     }
     asset.source = order.source().map(|source| source.asset.clone());
-    asset.csi_name = Some(order.csi_name.clone());
     operation.csi_name = asset.csi_name.clone();
     tx.put(&asset)?;
     Ok(Job::first(env, &asset, Work::Create(order)).into())
 }
 
-fn place(order: &mut Order, facts: &Facts) {
-    if let Item::Volume {
-        placement: placement @ Placement::ThisNode,
-        ..
-    } = &mut order.item
-    {
-        *placement = facts
-            .home()
-            .cloned()
-            .map_or(Placement::Anywhere, Placement::Within);
+/// While no attempt can have made anything, a create follows the driver and the configuration.
+pub fn prepare(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, facts: &Facts) -> Result<()> {
+    let intent = &mut job.intent;
+    let Work::Create(order) = &intent.work else {
+        return Ok(());
+    };
+    let (plugin, profile) = (&intent.site.plugin, intent.profile.as_ref());
+    let secrets = env.catalog.secrets_now(plugin, profile);
+    // So that correcting a mistyped secrets_file gets the create going.
+    let has_other_secrets = secrets != intent.secrets
+        && order.source().is_none()
+        && !intent.progress.doubt
+        && profile.is_none_or(|name| env.catalog.profiles.contains_key(name));
+    if !order.provisional && !has_other_secrets {
+        return Ok(());
     }
+    let (mut order, mut asset) = (order.clone(), lookup::asset_of(tx, intent)?);
+    if has_other_secrets {
+        (asset.spec.secrets, intent.secrets) = (secrets.clone(), secrets);
+    }
+    if order.provisional {
+        order::fit(env, Some(facts.quirks()), &mut order, &mut asset)?;
+        // While it is still known never to have been sent, so that no leftover follows.
+        directories::check_order(facts.quirks(), &order)?;
+    }
+    intent.work = Work::Create(order);
+    if let Some(operation) = job.operation() {
+        operation.csi_name = asset.csi_name.clone();
+    }
+    tx.put(&asset)
 }
 
 /// The order is complete, and stored with the attempt, before it is first sent.
 pub fn call(order: &mut Order, facts: &Facts) -> (Step, Call) {
-    place(order, facts);
+    order::place(order, facts);
     (Step::Create(order.kind()), Call::Create(order.clone()))
 }
 
@@ -441,7 +409,8 @@ pub fn abandon(
     asset: &Asset,
     ending: Ending,
 ) -> Result<Then> {
-    if asset.backend_id.is_none() && !job.may_have_taken_effect(tx)? {
+    let is_unsent = job.intent.order().is_some_and(|order| order.provisional);
+    if asset.backend_id.is_none() && (is_unsent || !job.may_have_taken_effect(tx)?) {
         return discard(tx, env, job, asset, ending);
     }
     tx.delete::<Asset>(&asset.key())?;

@@ -1,7 +1,7 @@
 //! Destroying disks and snapshots.
 
 use super::{
-    Env, claims, create,
+    Env, claims, create, deletion,
     job::{Ending, Job, Then},
     leftover, lookup,
     sources::{self, Prospect},
@@ -67,8 +67,12 @@ pub fn start(
     let (stall, not_before) = match asset.stall.clone() {
         None => (None, None),
         Some(stall) => match sources::prospect(tx, &asset.site, &stall.order)? {
-            Prospect::Replayable => (Some(stall), None),
-            Prospect::MayLand => (None, Some(env.window_end(&asset.site, stall.at))),
+            Prospect::Replayable if !deletion::id_returns(&stall.order.csi_name, &object.id) => {
+                (Some(stall), None)
+            }
+            Prospect::Replayable | Prospect::MayLand => {
+                (None, Some(env.window_end(&asset.site, stall.at)))
+            }
             Prospect::CannotLand => (None, None),
         },
     };
@@ -76,6 +80,7 @@ pub fn start(
         object: object.clone(),
         stall,
         was_missing: asset.state == AssetState::Missing,
+        was: None,
     };
     let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
     job.intent.progress.not_before = not_before;
@@ -195,6 +200,7 @@ pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
     let Deletion {
         object,
         was_missing,
+        was,
         ..
     } = of(&job.intent)?.clone();
     if job.intent.asset.is_some() {
@@ -212,12 +218,15 @@ pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
         if was_missing {
             tx.put(&Finding {
                 object: object.clone(),
-                difference: Difference::Missing { asset: asset.at },
+                difference: Difference::Missing {
+                    asset: asset.at,
+                    proven: true,
+                },
                 since: env.now,
             })?;
         }
     } else {
-        claims::set(tx, &object, Standing::Released)?;
+        claims::set(tx, &object, was.unwrap_or(Standing::Released))?;
     }
     job.end(tx, env, ending.and(format!("{object} was not deleted")))?;
     Ok(Then::Close)

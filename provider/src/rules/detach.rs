@@ -61,6 +61,7 @@ pub fn start(
         job.intent.id = IntentId(env.derive_id("eviction"));
         job.intent.pinned_to = Some(member.clone());
         job.intent.profile = disk.spec.profile.clone();
+        job.intent.secrets = disk.spec.secrets.clone();
         job.hand_back(tx, Then::Continue)?;
     }
     publication.targets.clear();

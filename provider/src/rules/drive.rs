@@ -4,7 +4,7 @@
 use super::{
     Env, adopt, cancel, create, destroy, detach, idempotence,
     job::{Ending, Job, Then},
-    leftover, lookup, members, modify, mount, needs, resize, unmount,
+    leftover, lookup, members, modify, mount, needs, resize, safety, unmount,
     verdict::Verdict,
 };
 use crate::model::{
@@ -369,7 +369,7 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
     if !env.host.admit(&plugin) {
         return Ok(Decision::Plan(Plan::AwaitRoom));
     }
-    match next_call(tx, job, &facts) {
+    match next_call(tx, env, job, &facts) {
         Ok(Some((step, call))) => {
             let flight = Flight {
                 step,
@@ -380,11 +380,17 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
             Ok(Decision::Plan(Plan::Call(flight, Box::new(call))))
         }
         Ok(None) => Ok(Decision::Rest),
-        Err(Error::Refused(refusal)) => {
-            cancel::withdraw(tx, env, job, Ending::failed(refusal.message.as_str()))
-                .map(Decision::Moved)
-        }
+        Err(Error::Refused(refusal)) => refused(tx, env, job, refusal.message).map(Decision::Moved),
         Err(error) => Err(error),
+    }
+}
+
+/// We will not make the next call. Work that cannot be called off waits for an operator.
+fn refused(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+    match &job.intent.work {
+        Work::Settle(_) => leftover::park(tx, env, job, why),
+        Work::Delete(_) if job.may_have_taken_effect(tx)? => Ok(job.park(env, why)),
+        _ => cancel::withdraw(tx, env, job, Ending::failed(why.as_str())),
     }
 }
 
@@ -406,7 +412,12 @@ fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Opt
 }
 
 /// `None` waits for the plugin to change; a refusal fails the operation.
-fn next_call(tx: &mut impl Write, job: &mut Job, facts: &Facts) -> Result<Option<(Step, Call)>> {
+fn next_call(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    facts: &Facts,
+) -> Result<Option<(Step, Call)>> {
     // A request accepted before the plugin was ever seen has not been checked against it.
     if job
         .operation()
@@ -415,13 +426,15 @@ fn next_call(tx: &mut impl Write, job: &mut Job, facts: &Facts) -> Result<Option
     {
         needs::check(tx, &job.intent, &facts.capabilities, facts.node.as_ref())?;
     }
+    create::prepare(tx, env, job, facts)?;
+    safety::check(tx, env, facts.quirks(), &job.intent)?;
     Ok(Some(match &mut job.intent.work {
         Work::Create(order) => create::call(order, facts),
         Work::Settle(leftover) => leftover::call(leftover, facts),
         Work::Delete(deletion) => destroy::call(deletion.object.kind, &deletion.object.id),
         Work::Adopt { volume_id } => {
             let id = volume_id.clone();
-            adopt::call(&lookup::asset_of(tx, &job.intent)?, id)
+            adopt::call(env, &lookup::asset_of(tx, &job.intent)?, id)
         }
         Work::Mount(_) => return mount::call(tx, &job.intent, facts),
         Work::Unmount { .. } => return unmount::call(tx, &job.intent),

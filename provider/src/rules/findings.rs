@@ -6,8 +6,8 @@
 
 use super::{claims, lookup};
 use crate::model::{
-    Asset, AssetKind, AssetState, Choice, Difference, Finding, Form, Intent, Object, Read, Result,
-    Size, Standing, Time, Work, Write,
+    Asset, AssetKind, AssetState, Catalog, Choice, Difference, Finding, Form, Intent, Object, Read,
+    Result, Size, Standing, Time, Work, Write,
 };
 
 #[derive(Clone, Debug)]
@@ -24,6 +24,10 @@ pub enum Sighting {
     Present(Option<Size>),
     /// Denied by id or, where the plugin allows no better, absent from a complete listing.
     Absent,
+    /// It seems absent, but the plugin could say the same of a good volume.
+    Doubted,
+    /// Nothing that the plugin says of it means anything.
+    Unknowable,
 }
 
 #[derive(Debug)]
@@ -34,15 +38,26 @@ pub struct Judgement {
     corrected: Option<Asset>,
 }
 
-pub fn judge(tx: &impl Read, seen: &Observation, now: Time) -> Result<Judgement> {
+pub fn judge(
+    tx: &impl Read,
+    catalog: &Catalog,
+    seen: &Observation,
+    now: Time,
+) -> Result<Judgement> {
     let stored = tx.get::<Finding>(&seen.object.key())?;
     let earlier = stored.as_ref().map(|finding| &finding.difference);
     // A time in the future was stored before the clock was set back.
     let raced = |changed: Time| (seen.from..=now).contains(&changed);
     let standing = claims::get(tx, &seen.object)?.map(|claim| claim.standing);
 
+    // Weak evidence does not undo what was once proved.
+    let sighting = match (seen.sighting, earlier) {
+        (Sighting::Doubted, Some(Difference::Missing { proven: true, .. })) => Sighting::Absent,
+        (sighting, _) => sighting,
+    };
+
     let mut corrected = None;
-    let difference = match (standing, seen.sighting) {
+    let difference = match (standing, sighting) {
         (Some(Standing::Held(at)), sighting) => match lookup::asset(tx, &at)? {
             Some(asset) if !raced(asset.changed_at) && asset.state != AssetState::Creating => {
                 corrected = correction(&asset, sighting, now);
@@ -50,7 +65,9 @@ pub fn judge(tx: &impl Read, seen: &Observation, now: Time) -> Result<Judgement>
             }
             Some(_) | None => earlier.cloned(),
         },
-        (Some(Standing::Deleting(_) | Standing::Ignored), _) | (_, Sighting::Absent) => None,
+        (Some(Standing::Deleting(_) | Standing::Ignored), _)
+        | (_, Sighting::Absent | Sighting::Doubted | Sighting::Unknowable) => None,
+        _ if claims::stranded(tx, catalog, &seen.object)?.is_some() => None,
         (Some(Standing::Deleted(at)), _) if raced(at) => None,
         (Some(Standing::Released), Sighting::Present(size)) => Some(Difference::Untracked { size }),
         (standing @ (Some(Standing::Deleted(_)) | None), Sighting::Present(size)) => {
@@ -87,8 +104,13 @@ pub fn judge(tx: &impl Read, seen: &Observation, now: Time) -> Result<Judgement>
     })
 }
 
-pub fn apply(tx: &mut impl Write, seen: &Observation, now: Time) -> Result<Judgement> {
-    let judgement = judge(tx, seen, now)?;
+pub fn apply(
+    tx: &mut impl Write,
+    catalog: &Catalog,
+    seen: &Observation,
+    now: Time,
+) -> Result<Judgement> {
+    let judgement = judge(tx, catalog, seen, now)?;
     if let Some(asset) = &judgement.corrected {
         tx.put(asset)?;
     }
@@ -110,7 +132,10 @@ fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
 fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Difference>> {
     let at = asset.at.clone();
     Ok(match (sighting, asset.size) {
-        (Sighting::Absent, _) => Some(Difference::Missing { asset: at }),
+        (Sighting::Absent | Sighting::Doubted, _) => Some(Difference::Missing {
+            asset: at,
+            proven: sighting == Sighting::Absent,
+        }),
         (Sighting::Present(Some(listed)), Some(recorded))
             if listed != recorded && at.kind == AssetKind::Disk =>
         {
@@ -129,7 +154,7 @@ fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Diff
                 },
             })
         }
-        (Sighting::Present(_), _) => None,
+        (Sighting::Present(_) | Sighting::Unknowable, _) => None,
     })
 }
 
@@ -137,6 +162,7 @@ fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Diff
 fn correction(asset: &Asset, sighting: Sighting, now: Time) -> Option<Asset> {
     let (state, size) = match sighting {
         Sighting::Present(size) => (AssetState::Ready, asset.size.or(size)),
+        Sighting::Doubted | Sighting::Unknowable => (AssetState::Ready, asset.size),
         Sighting::Absent => (AssetState::Missing, asset.size),
     };
     ((state, size) != (asset.state, asset.size)).then(|| Asset {

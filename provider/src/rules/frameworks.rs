@@ -63,6 +63,13 @@ pub(super) fn admit(tx: &mut impl Write, caller: &Caller) -> Result<Option<Frame
     }
 }
 
+pub(super) fn is_retired(tx: &impl Read, caller: &Caller) -> Result<bool> {
+    let known = caller
+        .framework()
+        .map(|name| tx.get::<Framework>(name.as_str()));
+    Ok(known.transpose()?.flatten().is_some_and(|it| it.retired))
+}
+
 /// Updates are never discarded, so what is bounded is the taking on of more.
 pub(super) fn check_backlog(env: &Env<'_>, framework: &Framework) -> Result<()> {
     let Framework {

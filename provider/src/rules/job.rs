@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Env, backoff, frameworks, lookup, members};
 use crate::model::{
     Asset, Class, Intent, IntentId, Operation, OperationKey, OperationState, Progress, Read,
-    Reason, Record, Result, Schedule, Signal, Site, Text, Work, Write, refuse,
+    Reason, Record, Result, Schedule, SecretsRef, Signal, Site, Text, Work, Write, refuse,
 };
 
 pub struct Job {
@@ -30,6 +30,7 @@ impl Job {
             asset: None,
             position: 0,
             profile: None,
+            secrets: SecretsRef::Unknown,
             operation: None,
             pinned_to: site.member.clone(),
             site,
@@ -49,6 +50,7 @@ impl Job {
         let mut job = Self::new(env, asset.site.clone(), work);
         job.intent.asset = Some(asset.at.clone());
         job.intent.profile = asset.spec.profile.clone();
+        job.intent.secrets = asset.spec.secrets.clone();
         job.intent.scratch = asset.scratch;
         job
     }
@@ -173,6 +175,18 @@ impl Job {
             return Then::Continue;
         }
         self.back_off(env)
+    }
+
+    /// Leaves the work to an operator, for a reason of our own.
+    pub fn park(&mut self, env: &Env<'_>, why: Text) -> Then {
+        if let Some(operation) = &mut self.operation {
+            operation.note(env.now, why.as_str());
+            operation.last_error = Some(why.clone());
+        }
+        let progress = &mut self.intent.progress;
+        progress.failing_since.get_or_insert(env.now);
+        (progress.last_error, progress.schedule) = (Some(why), Schedule::Parked);
+        Then::Continue
     }
 
     pub fn longest_wait(&self, env: &Env<'_>) -> std::time::Duration {

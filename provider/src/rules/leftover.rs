@@ -4,15 +4,16 @@
 use super::{
     Env,
     claims::{self, Doom},
-    create, destroy,
+    create, deletion, destroy,
     drive::Setback,
     job::{self, Ending, Job, Then},
     lookup,
     verdict::Verdict,
 };
 use crate::model::{
-    Asset, BackendId, Call, Facts, Found, Intent, IntentId, Leftover, Object, OperationKey,
-    Progress, Record, Result, Schedule, Stall, Standing, Step, Time, Work, Write,
+    Asset, AssetKind, BackendId, Call, Class, Error, Facts, Found, Intent, IntentId, Leftover,
+    Object, OperationKey, Progress, Record, Result, Schedule, Stall, Standing, Step, Text, Time,
+    Work, Write,
 };
 
 /// Turns a create into a leftover and ends its operation, in one transaction.
@@ -39,7 +40,10 @@ pub fn open(
         found: None,
     });
 
-    let parked = job.intent.progress.schedule == Schedule::Parked && asset.backend_id.is_none();
+    let mut parked = job.intent.progress.schedule == Schedule::Parked && asset.backend_id.is_none();
+    if parked && drop_size(job) {
+        (parked, job.intent.progress.schedule) = (false, Schedule::Now);
+    }
     if let Some(operation) = job.operation() {
         operation.leftover = Some(id);
     }
@@ -102,15 +106,15 @@ pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId)
         return Ok(Then::Continue);
     }
     let object = object(&job.intent, id)?;
-    match claims::doom(tx, &object, job.intent.id)? {
-        Doom::Granted => {
-            found(env, job, object.id);
-            // No leftover follows a final one, so it waits for its own stalled replay.
-            let is_final = of(&job.intent)?.is_final;
-            let stalled_at = job.intent.progress.stalled_at.filter(|_| is_final);
-            job.intent.progress.not_before = stalled_at.map(|at| env.window_end(&object.site, at));
-            Ok(Then::Continue)
+    let again_from = match deletion::again_from(tx, env, &object) {
+        Err(Error::Refused(why)) => {
+            let why = Text::new(format!("{why}; {}", advice(&job.intent)));
+            return park(tx, env, job, why);
         }
+        other => other?,
+    };
+    match claims::doom(tx, &object, job.intent.id)? {
+        Doom::Granted => found(env, job, object.id, again_from),
         Doom::Later => Ok(create::ask_again(env, job, &object)),
         Doom::Never(why) => close(tx, env, job, &format!("nothing was deleted, because {why}")),
     }
@@ -137,20 +141,29 @@ pub fn twin(tx: &mut impl Write, env: &Env<'_>, of: &Intent, id: BackendId) -> R
     let mut job = Job::new(env, of.site.clone(), Work::Settle(leftover));
     job.intent.id = IntentId(env.derive_id(&object.key()));
     job.intent.profile = of.profile.clone();
+    job.intent.secrets = of.secrets.clone();
     match claims::doom(tx, &object, job.intent.id)? {
         Doom::Granted => job.hand_back(tx, Then::Continue),
         Doom::Later | Doom::Never(_) => Ok(()),
     }
 }
 
-pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId) {
+/// The id is claimed, and its delete comes next, though not before `earliest`.
+pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId, earliest: Option<Time>) -> Result<Then> {
     if let Some(operation) = job.operation() {
         operation.backend_id = Some(id.clone());
     }
+    let leftover = of(&job.intent)?;
+    // Where no final leftover may follow, the delete itself waits for a stalled attempt.
+    let is_last = leftover.is_final || deletion::id_returns(&leftover.order.csi_name, &id);
     if let Work::Settle(leftover) = &mut job.intent.work {
         leftover.found = Some(Found { id, at: env.now });
     }
     job.next_step();
+    let Intent { site, progress, .. } = &mut job.intent;
+    let stalled_at = progress.stalled_at.take_if(|_| is_last);
+    progress.not_before = stalled_at.map(|at| env.window_end(site, at)).max(earliest);
+    Ok(Then::Continue)
 }
 
 pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {
@@ -227,7 +240,12 @@ pub fn redate(env: &Env<'_>, job: &mut Job) {
         due.max(env.clock_steady_since + window)
             .min(env.now + window)
     };
-    job.intent.progress.not_before = job.intent.progress.not_before.map(clamp);
+    let longest = match job.intent.leftover() {
+        Some(_) => deletion::memory(env, &job.intent.site),
+        None => window,
+    };
+    let not_before = &mut job.intent.progress.not_before;
+    *not_before = not_before.map(|due| clamp(due).max(due.min(env.now + longest)));
     let Work::Settle(leftover) = &mut job.intent.work else {
         return;
     };
@@ -259,6 +277,9 @@ pub fn set_back(
         keeps(job, true),
         format!("clean-up: {}", setback.error),
     )?;
+    if setback.class == Class::Invalid && drop_size(job) {
+        return Ok(job.back_off(env));
+    }
     let then = job.persist(env, setback.class);
     if env.now >= env.at_the_latest(since) + env.policy(&job.intent.site).park_after {
         job.intent.progress.schedule = Schedule::Parked;
@@ -269,21 +290,56 @@ pub fn set_back(
         _ => job.intent.progress.schedule == Schedule::Parked,
     };
     if stuck {
-        let id = job.intent.id;
-        if let Some(operation) = job.operation() {
-            operation.leftover = Some(id);
-        }
-        forget_asset(tx, job)?;
-        job.end(
-            tx,
-            env,
-            Ending::failed(format!(
-                "{}; clean-up goes on as leftover {id}",
-                setback.error
-            )),
-        )?;
+        give_up(tx, env, job, &setback.error)?;
     }
     Ok(then)
+}
+
+/// A plugin refuses a copy that is smaller than its source has since become, even one that it
+/// has made. Without a size it answers with an id either way, which is all that we want.
+/// Says whether that is still to be tried.
+fn drop_size(job: &mut Job) -> bool {
+    match &mut job.intent.work {
+        Work::Settle(Leftover {
+            order, found: None, ..
+        }) if order.kind() == AssetKind::Disk && order.source().is_some() => {
+            !std::mem::replace(&mut order.any_size, true)
+        }
+        _ => false,
+    }
+}
+
+/// Stops short of a call that could do harm.
+pub fn park(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+    let origin = of(&job.intent)?.origin.clone();
+    job::annotate(
+        tx,
+        env,
+        &origin,
+        keeps(job, true),
+        format!("clean-up: {why}"),
+    )?;
+    give_up(tx, env, job, &why)?;
+    Ok(job.park(env, why))
+}
+
+/// What to do about a leftover that [`park`] has stopped.
+pub fn advice(intent: &Intent) -> String {
+    format!(
+        "`diskward leftover dismiss {}` ends the clean-up",
+        intent.id
+    )
+}
+
+/// Fails the operation that waits for the leftover, if one does.
+fn give_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &Text) -> Result<()> {
+    let id = job.intent.id;
+    if let Some(operation) = job.operation() {
+        operation.leftover = Some(id);
+    }
+    forget_asset(tx, job)?;
+    let ending = Ending::failed(format!("{why}; clean-up goes on as leftover {id}"));
+    job.end(tx, env, ending)
 }
 
 /// A disk destroyed while it was being created keeps its record while the destroy is pending.

@@ -3,8 +3,10 @@
 use super::{
     Env,
     claims::{self, Doom},
+    deletion,
     job::{Ending, Job, Then},
     leftover::{close, found, object, of, redate},
+    lookup,
     start::Start,
 };
 use crate::model::{
@@ -77,14 +79,20 @@ pub fn settle(
             job.intent.progress.schedule = Schedule::Now;
             job.intent.progress.not_before = None;
         }
-        None => match claims::doom(tx, &object, id)? {
-            Doom::Granted => found(env, &mut job, made.clone()),
-            Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
-            Doom::Never(why) => refuse!(
-                Reason::VolumeTaken,
-                "{why}, so it is not deleted as clean-up; `diskward leftover dismiss {id}` closes the leftover"
-            ),
-        },
+        None => {
+            if let Some(quirks) = lookup::quirks(tx, env, &object.site)? {
+                deletion::check(tx, quirks, &object, Some(&of(&job.intent)?.order.csi_name))?;
+            }
+            let earliest = deletion::again_from(tx, env, &object)?;
+            match claims::doom(tx, &object, id)? {
+                Doom::Granted => drop(found(env, &mut job, made.clone(), earliest)?),
+                Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+                Doom::Never(why) => refuse!(
+                    Reason::VolumeTaken,
+                    "{why}, so it is not deleted as clean-up; `diskward leftover dismiss {id}` closes the leftover"
+                ),
+            }
+        }
     }
     operation.backend_id = Some(made.clone());
     if job.operation().is_none() {

@@ -2,9 +2,9 @@
 
 use super::Env;
 use crate::model::{
-    Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Error,
-    Intent, KEY, KeyPart, Offer, Operation, OperationKey, PluginName, Publication, Read, Reason,
-    Result, Text, Volume, refuse,
+    Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Driver,
+    Error, Intent, KEY, KeyPart, Offer, Operation, OperationKey, PluginName, Publication, Quirks,
+    Read, Reason, Result, Site, Text, Volume, refuse,
 };
 
 /// The operation with this id, or the one that the id joined.
@@ -144,6 +144,16 @@ pub fn offer<'a>(env: &Env<'a>, name: Option<&PluginName>) -> Result<&'a Offer> 
             "name a profile or a plugin; the plugins are: {known}"
         ),
     }
+}
+
+/// What the site's driver needs of us. `None` if it has never answered.
+pub fn quirks(tx: &impl Read, env: &Env<'_>, site: &Site) -> Result<Option<&'static Quirks>> {
+    let is_here = site.member.as_ref().is_none_or(|it| *it == env.me.member);
+    if let Some(facts) = env.host.facts(&site.plugin).filter(|_| is_here) {
+        return Ok(Some(facts.quirks()));
+    }
+    let driver = tx.get::<Driver>(&site.key())?;
+    Ok(driver.map(|driver| Quirks::of(driver.name.as_str())))
 }
 
 /// Names for a message.

@@ -1,7 +1,7 @@
 //! An operator's repairs to disks and to volumes that no disk holds.
 
 use super::{
-    Env, claims,
+    Env, claims, deletion,
     job::{self, Ending, Job, Then},
     lookup,
     start::Start,
@@ -115,8 +115,11 @@ pub fn delete_untracked(
             object: object.clone(),
             stall: None,
             was_missing: false,
+            was: claims::get(tx, &object)?.map(|claim| claim.standing),
         }),
     );
+    // An operator who repeats a delete is not kept waiting, but must not replace an archive.
+    deletion::again_from(tx, env, &object)?;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     Ok(job.into())
 }

@@ -107,21 +107,6 @@ impl Rig {
         });
     }
 
-    /// An expansion that was given up in doubt can leave a source larger than its record. No
-    /// replay settles a clone of that, only a look at the backend. Any other needs just a retry.
-    fn repair(&self, parked: &Value) -> String {
-        let (id, csi_name) = (parked.text("id"), parked.text("csi_name"));
-        if !parked["last_error"].to_string().contains("OUT_OF_RANGE") {
-            return format!("leftover retry {id}");
-        }
-        eprintln!("leftover {id} needs an operator: its source is larger than recorded");
-        let volumes = self.plugin.state().volumes;
-        match volumes.iter().find(|volume| volume.name == csi_name) {
-            Some(made) => format!("leftover settle {id} --volume-id {} --yes", made.id),
-            None => format!("leftover dismiss {id} --yes"),
-        }
-    }
-
     /// Does an operator's part too: a parked leftover waits for one.
     fn is_busy(&self) -> bool {
         let sidecar = &self.sidecars[0];
@@ -132,7 +117,7 @@ impl Rig {
             .iter()
             .filter(|it| it["state"] == "parked")
         {
-            let _ = sidecar.run(self.repair(parked));
+            let _ = sidecar.run(format!("leftover retry {}", parked.text("id")));
         }
         let status = sidecar.wait_for("status", |_| true);
         let frameworks = sidecar.wait_for("framework list", |_| true);

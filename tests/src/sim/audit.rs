@@ -249,6 +249,7 @@ impl World {
     fn audit_intent(&mut self, before: Option<&Intent>, intent: &Intent) {
         let stage = |intent: &Intent| match intent.leftover() {
             _ if intent.progress.schedule == Schedule::Parked => Some("parked"),
+            Some(leftover) if leftover.order.any_size => Some("replayed without its size"),
             Some(leftover) if leftover.is_final => Some("became a final leftover"),
             Some(_) => Some("became a leftover"),
             None => None,
@@ -308,8 +309,11 @@ impl World {
                 if self.store.rows().any(replaces) {
                     self.violate(Guarantee::NoLoss, format!("ready {name} was replayed"));
                 }
+                // Only a create that nobody wants may be sent without its size.
+                let any_size = order.any_size && self.oracle.abandoned.contains(name);
                 let first = self.oracle.orders.entry(name.clone());
-                if first.or_insert_with(|| order.clone()) != order {
+                let first = first.or_insert_with(|| order.clone()).clone();
+                if (Order { any_size, ..first }) != *order {
                     let detail = format!("the replay of {name} differs from the first send");
                     self.violate(Guarantee::CallDiscipline, detail);
                 }

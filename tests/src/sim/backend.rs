@@ -8,10 +8,10 @@ use std::{
 
 use diskward::model::{
     AccessMode, AssetKind, BackendId, Call, Capabilities, Capability, Code, CsiName, Description,
-    Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Reply, Size, Text,
+    Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Reply, Size, Text, Time,
 };
 
-use super::Climate;
+use super::{Climate, Ids, climate::DELETE_MEMORY};
 
 /// A volume or a snapshot.
 pub struct Made {
@@ -46,7 +46,9 @@ pub struct Backend {
     pub(super) names: BTreeMap<BackendId, CsiName>,
     pub(super) is_up: bool,
     capabilities: Capabilities,
-    ids_from_names: bool,
+    ids: Ids,
+    /// When a delete last removed each id.
+    deleted: BTreeMap<BackendId, Time>,
 }
 
 fn node_id(node: usize) -> String {
@@ -70,7 +72,7 @@ pub fn subject(call: &Call) -> Option<&BackendId> {
         | Call::Unstage { id, .. }
         | Call::Detach { id, .. }
         | Call::Modify { id, .. } => Some(id),
-        Call::Validate { volume }
+        Call::Validate { volume, .. }
         | Call::Attach { volume, .. }
         | Call::Stage { volume, .. }
         | Call::Publish { volume, .. }
@@ -86,7 +88,8 @@ impl Backend {
             names: BTreeMap::new(),
             is_up: true,
             capabilities: climate.capabilities.clone(),
-            ids_from_names: climate.ids_from_names,
+            ids: climate.ids,
+ deleted: BTreeMap::new(),
         }
     }
 
@@ -96,7 +99,10 @@ impl Backend {
 
     pub(super) fn facts(&self, node: usize) -> Facts {
         Facts {
-            driver: Text::new("model.csi.example"),
+            driver: Text::new(match self.ids {
+                Ids::Directories => "nfs.csi.k8s.io",
+                Ids::Fresh | Ids::Hashed => "model.csi.example",
+            }),
             version: Text::new("1"),
             capabilities: self.capabilities.clone(),
             node: Some(NodeFacts {
@@ -188,7 +194,7 @@ impl Backend {
     }
 
     /// Carries out a call from a node.
-    pub(super) fn apply(&mut self, node: usize, call: &Call) -> Outcome {
+    pub(super) fn apply(&mut self, node: usize, call: &Call, now: Time) -> Outcome {
         let (controller_expands, node_expands) = (
             self.has(Capability::ExpandVolume),
             self.has(Capability::NodeExpandVolume),
@@ -196,9 +202,9 @@ impl Backend {
         let made = subject(call).and_then(|id| self.objects.get_mut(id));
         match (call, made) {
             (Call::Create(order), _) => return self.create(order),
-            (Call::Delete { id, .. }, _) => drop(self.objects.remove(id)),
+            (Call::Delete { id, .. }, _) => self.delete(id, now),
             (_, None) => return failure(Code::NotFound),
-            (Call::Validate { volume }, Some(_)) => {
+            (Call::Validate { volume, .. }, Some(_)) => {
                 return Ok(Reply::Exists(Description::of(volume.id.clone())));
             }
             (Call::Attach { node_id, .. }, Some(made)) => {
@@ -230,13 +236,25 @@ impl Backend {
         Ok(Reply::Done(None))
     }
 
+    fn delete(&mut self, id: &BackendId, now: Time) {
+        let is_remembered = self.deleted.get(id).is_some_and(|at| now < *at + DELETE_MEMORY);
+        if !is_remembered && self.objects.remove(id).is_some() {
+            self.deleted.insert(id.clone(), now);
+        }
+    }
+
+    /// Whether a delete would put the volume in the place of an earlier one's archive.
+    pub(super) fn would_replace_archive(&self, id: &BackendId) -> bool {
+        self.ids == Ids::Directories && self.deleted.contains_key(id) && self.objects.contains_key(id)
+    }
+
     /// How a new copy is refused once its source has gone, or has outgrown it.
     pub(super) fn refusal(&self, order: &Order) -> Option<Code> {
         let Some(source) = self.objects.get(&order.source()?.id) else {
             return Some(Code::NotFound);
         };
-        matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size)
-            .then_some(Code::OutOfRange)
+        let is_too_small = matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size);
+        (is_too_small && !order.any_size).then_some(Code::OutOfRange)
     }
 
     pub(super) fn create(&mut self, order: &Order) -> Outcome {
@@ -274,9 +292,11 @@ impl Backend {
 
     fn new_id(&self, name: &CsiName) -> BackendId {
         let earlier = self.names.iter().find(|(_, known)| *known == name);
-        match earlier.filter(|_| self.ids_from_names) {
-            Some((id, _)) => id.clone(),
-            None => BackendId::new(&format!("v{}", self.names.len())).expect("it is not empty"),
-        }
+        let id = match (self.ids, earlier) {
+            (Ids::Directories, _) => format!("nas#export#{name}##archive"),
+            (Ids::Hashed, Some((id, _))) => return id.clone(),
+            (Ids::Hashed | Ids::Fresh, _) => format!("v{}", self.names.len()),
+        };
+        BackendId::new(&id).expect("it is not empty")
     }
 }

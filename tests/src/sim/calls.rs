@@ -283,7 +283,15 @@ impl World {
             Call::Delete { id, .. } if is_late => self.oracle.vanish(id),
             _ => {}
         }
-        let outcome = self.backend.apply(*node, call);
+        if let Call::Delete { id, .. } = call
+            && self.backend.would_replace_archive(id)
+            && !is_late
+            && !self.oracle.has_vanished(id)
+            && !(self.backend.names.get(id)).is_some_and(|name| self.oracle.is_excused(name))
+        {
+            self.violate(Guarantee::NoLoss, format!("the archive of {id} is replaced"));
+        }
+        let outcome = self.backend.apply(*node, call, self.now);
         if is_late {
             trace!(self, "a late call for {} lands", about(call));
         }

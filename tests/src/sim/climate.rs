@@ -21,13 +21,25 @@ pub const LEASE: Duration = Duration::from_secs(3);
 /// Longer than a listing or a message can take.
 pub const RETENTION: Duration = Duration::from_secs(30);
 
+/// For how long a plugin whose ids come back answers a delete from its memory of the last.
+pub const DELETE_MEMORY: Duration = Duration::from_secs(15);
+
+/// How the plugin chooses ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ids {
+    Fresh,
+    /// From the name, though that does not show. A deleted id can come back.
+    Hashed,
+    /// As the NFS driver does, under its name. A delete archives, which must happen only once.
+    Directories,
+}
+
 /// Rates are in percent.
 #[derive(Clone, Debug)]
 pub struct Climate {
     pub members: usize,
     pub capabilities: Capabilities,
-    /// The plugin derives a volume's id from its name, so a deleted id can come back.
-    pub ids_from_names: bool,
+    pub ids: Ids,
     pub max_in_flight: usize,
     pub requests: u32,
     pub(super) wishes: Vec<Wish>,
@@ -44,7 +56,7 @@ impl Climate {
         Self {
             members: 1,
             capabilities: Capability::VARIANTS.iter().copied().collect(),
-            ids_from_names: false,
+            ids: Ids::Fresh,
             max_in_flight: 64,
             requests: 0,
             wishes: Vec::new(),
@@ -68,7 +80,7 @@ impl Climate {
         Self {
             members: one_of(rng, [1, 1, 1, 2, 3]),
             capabilities,
-            ids_from_names: rng.bool(),
+            ids: one_of(rng, [Ids::Fresh, Ids::Fresh, Ids::Hashed, Ids::Directories]),
             max_in_flight: one_of(rng, [1, 2, 64, 64]),
             requests: rng.u32(6..36),
             wishes: Wish::mix(rng),

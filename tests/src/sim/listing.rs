@@ -83,7 +83,7 @@ impl World {
             .map(|(id, made)| object(made.kind, id))
             .collect::<Vec<_>>()
         {
-            let belongs = object.id.as_str().bytes().last().map(|b| b % PAGES) == Some(page);
+            let belongs = object.id.as_str().bytes().fold(0, |a, b| a ^ b) % PAGES == page;
             let omitted = round.by_id && self.chance(flaws);
             if (belongs && !omitted) || self.chance(flaws) {
                 let sighting = self.sighting(&object.id);
@@ -140,7 +140,7 @@ impl World {
                     from,
                     until,
                 };
-                findings::apply(tx, &seen, env.now).map(drop)
+                findings::apply(tx, env.catalog, &seen, env.now).map(drop)
             })
         }));
         self.set_listing(node, false);

@@ -26,7 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub use self::{
     backend::Backend,
     calls::Fate,
-    climate::{Climate, POLICY},
+    climate::{Climate, Ids, POLICY},
     mutant::Mutant,
     report::{Guarantee, Reached, Report, Violation},
     store::Store,

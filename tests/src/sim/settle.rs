@@ -122,8 +122,10 @@ impl World {
         match &intent.work {
             Work::Settle(leftover) if is_parked => {
                 let order = &leftover.order;
-                let is_hopeless = self.backend.refusal(order).is_some()
-                    && self.backend.id_of(&order.csi_name).is_none();
+                let is_hopeless = match self.backend.id_of(&order.csi_name) {
+                    Some(id) => self.backend.would_replace_archive(&id),
+                    None => self.backend.refusal(order).is_some(),
+                };
                 Some(match is_hopeless {
                     true => Request::DismissLeftover { id },
                     false => Request::RetryLeftover { id },

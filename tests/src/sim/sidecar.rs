@@ -53,7 +53,16 @@ pub fn catalog(mutant: Option<Mutant>) -> Catalog {
     };
     Catalog {
         profiles: MODES.map(|mode| (name(mode), profile(mode))).into(),
-        plugins: [(site.plugin.clone(), Offer { site, policy })].into(),
+        plugins: [(
+            site.plugin.clone(),
+            Offer {
+                site,
+                policy,
+                secrets_file: None,
+                name_format: None,
+            },
+        )]
+        .into(),
         mount_root: "/mounts".into(),
         ..Catalog::default()
     }

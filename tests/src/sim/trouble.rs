@@ -94,16 +94,14 @@ impl World {
     }
 
     pub fn make_behind_our_back(&mut self) {
-        let order = Order {
-            csi_name: CsiName::generated(Uuid::from_u128(self.rng.u128(..))),
-            parameters: Map::new(),
-            item: Item::Volume {
-                size: gibibytes(1),
-                access: Access::default(),
-                placement: Placement::Anywhere,
-                source: None,
-            },
+        let name = CsiName::generated(Uuid::from_u128(self.rng.u128(..)));
+        let item = Item::Volume {
+            size: gibibytes(1),
+            access: Access::default(),
+            placement: Placement::Anywhere,
+            source: None,
         };
+        let order = Order::new(name, Map::new(), item);
         trace!(self, "somebody else makes v{}", self.backend.names.len());
         self.oracle.excuse(&order.csi_name);
         drop(self.backend.create(&order));

@@ -7,7 +7,7 @@ use diskward::model::{
     Operation, OperationState, Record, Release, Request, Submission,
 };
 use diskward_tests::sim::{
-    Climate, Fate, Options, POLICY, World, create_disk, gibibytes, name, publish, unpublish,
+    Climate, Fate, Ids, Options, POLICY, World, create_disk, gibibytes, name, publish, unpublish,
 };
 
 const A_WHILE: Duration = Duration::from_secs(2);
@@ -392,5 +392,37 @@ fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
     assert_state(&world, &second, OperationState::Pending);
     play(&mut world, unpublish("a", "x", Release::Force), &[invalid]);
     assert_state(&world, &second, OperationState::Finished);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_driver_that_remembers_deletes_is_left_with_nothing_however_late_the_destroy_comes() {
+    for ids in [Ids::Hashed, Ids::Directories] {
+        for seconds in (0..24).step_by(2) {
+            let mut climate = Climate::still();
+            climate.ids = ids;
+            let mut world = world(climate);
+            play(&mut world, create("a"), &[STALLED]);
+            world.run_for(Duration::from_secs(seconds));
+            play(&mut world, destroy("a"), &[]);
+            world.run_for(3 * POLICY.settle_window);
+            assert_ends_with(world, 0);
+        }
+    }
+}
+
+#[test]
+fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
+    let mut world = world(Climate::still());
+    play(&mut world, create("a"), &[]);
+    let expand = Request::ExpandDisk {
+        name: name("a"),
+        size: gibibytes(2),
+    };
+    let invalid = Fate::Refused(Code::InvalidArgument);
+    let expand = play(&mut world, expand, &[Fate::ReplyLost(Code::Unknown), invalid]);
+    assert_state(&world, &expand, OperationState::Failed);
+    let copy = play(&mut world, clone("a", "b"), &[Fate::RequestLost]);
+    assert_state(&world, &copy, OperationState::Failed);
     assert_ends_with(world, 1);
 }

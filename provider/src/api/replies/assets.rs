@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{name_if, raw, text, timestamp};
 use crate::{
-    engine::{DiskView, Pool},
-    model::{Asset, AssetKind, AssetState, Form, Publication, Size},
+    engine::{DiskView, Pool, SnapshotView},
+    model::{AssetKind, AssetState, Form, Publication, Size},
     plugin::Usage,
     proto,
 };
@@ -92,10 +92,16 @@ pub fn usage(usage: Usage) -> proto::Usage {
     }
 }
 
-pub fn snapshot(snapshot: Asset) -> proto::Snapshot {
+pub fn snapshot(SnapshotView { snapshot, namesake }: SnapshotView) -> proto::Snapshot {
+    let disk = name_if(AssetKind::Disk, snapshot.source.as_ref());
+    let is_gone = namesake != snapshot.source;
     proto::Snapshot {
         name: snapshot.at.name.to_string(),
-        disk: name_if(AssetKind::Disk, snapshot.source.as_ref()).unwrap_or_default(),
+        former_disk: disk.clone().filter(|_| is_gone),
+        disk: disk
+            .filter(|_| !is_gone || namesake.is_none())
+            .unwrap_or_default(),
+        disk_size_bytes: snapshot.disk_size.map_or(0, Size::bytes),
         state: asset_state(snapshot.state).into(),
         snapshot_id: raw(snapshot.backend_id.as_ref()),
         plugin: snapshot.site.plugin.to_string(),

@@ -69,13 +69,16 @@ pub fn listing(
         at,
         volumes,
         snapshots,
+        ..
     }: Report,
 ) -> proto::Listing {
     let detail = [&volumes, &snapshots]
         .into_iter()
         .find_map(|extent| match &extent.coverage {
             Coverage::Incomplete(why) => Some(why.to_string()),
-            Coverage::Complete | Coverage::Unsupported => None,
+            Coverage::Complete | Coverage::Unsupported => (extent.is_blind).then(|| {
+                "the plugin answers alike for an id that exists and one that does not".into()
+            }),
         });
     proto::Listing {
         name: plugin.to_string(),

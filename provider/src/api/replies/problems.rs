@@ -143,8 +143,15 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
             "the plugin answered OK to its delete, and still lists it".to_owned(),
             delete,
         ),
-        Difference::Missing { asset } => (
-            format!("the plugin no longer has it; if it returns, the {kind} is ready again"),
+        Difference::Missing { asset, proven } => (
+            match proven {
+                true => {
+                    format!("the plugin no longer has it; if it returns, the {kind} is ready again")
+                }
+                false => format!(
+                    "the plugin does not show it, but could say the same of one that exists, so the {kind} stays usable; look in the storage system before you forget it"
+                ),
+            },
             format!("diskward {kind} forget {}", asset.name),
         ),
         Difference::Resized {

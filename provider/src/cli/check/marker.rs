@@ -1,7 +1,7 @@
 //! The bytes that a check writes to a scratch disk, and looks for in its copies.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
@@ -33,6 +33,19 @@ impl Marker {
             Ok(()) if found == self.text.as_bytes() => Grade::Ok.because("data read back"),
             Ok(()) => Grade::Broken.because("the data is not what was written"),
             Err(error) => failed("read", &error),
+        }
+    }
+
+    /// A new volume has no marker, and no file but those that file systems and servers add.
+    pub fn expect_nothing(&self, path: &Path) -> Remark {
+        if self.read(path).result == Grade::Ok {
+            return Grade::Broken.because("a new volume shows what was written to another");
+        }
+        let entries = fs::read_dir(path).into_iter().flatten().flatten();
+        let mut names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+        match names.find(|name| name != "lost+found" && !name.starts_with('.')) {
+            Some(name) => Grade::Broken.because(format!("a new volume has {name:?} in it")),
+            None => Grade::Ok.because(""),
         }
     }
 

@@ -11,13 +11,15 @@ use super::{
     report::{Grade, Remark},
 };
 use crate::{
-    cli::{Failure, output::optional},
+    cli::{Failure, args::named, output::optional},
     model::Capability,
     proto::{
         AssetState, CreateDisk, CreateSnapshot, ExpandDisk, ModifyDisk, OperationState,
         PublishDisk, UnpublishDisk, create_disk::Source, submit_request::Request,
     },
 };
+
+const APART: &str = "apart";
 
 struct Tour<'a> {
     check: &'a mut Check,
@@ -74,9 +76,16 @@ impl Tour<'_> {
         let (remark, path) = self.publish(&disk, false).await?;
         self.check.report.add("publish", remark);
         if let Some(path) = &path {
+            let empty = self.touch(path, Marker::expect_nothing).await;
+            if empty.is_broken() {
+                return self.spare(&[&disk], empty).await;
+            }
             let written = self.touch(path, Marker::write).await;
             self.written = written.result == Grade::Ok;
             self.check.report.add("write", written);
+            if !self.is_apart().await? {
+                return Ok(());
+            }
             self.usage().await?;
             if online {
                 self.expand("expand online").await?;
@@ -93,6 +102,60 @@ impl Tour<'_> {
         }
         self.copy().await?;
         self.list().await
+    }
+
+    /// Whether a second disk, made in the same way, is without the first one's data.
+    async fn is_apart(&mut self) -> Result<bool, Failure> {
+        if !self.written {
+            let skipped = Grade::Skipped.because("no data was written");
+            self.check.report.add(APART, skipped);
+            return Ok(true);
+        }
+        let (first, second) = (self.disk.clone(), format!("{}-other", self.disk));
+        let create = CreateDisk {
+            name: second.clone(),
+            block: self.block,
+            ..self.check.template.clone()
+        };
+        if (self
+            .check
+            .step(APART, Request::CreateScratchDisk(create))
+            .await?)
+            .is_none()
+        {
+            return Ok(true);
+        }
+        let (mut remark, path) = self.publish(&second, false).await?;
+        if let Some(path) = path {
+            let empty = self.touch(&path, Marker::expect_nothing).await;
+            if empty.is_broken() {
+                return self.spare(&[&first, &second], empty).await.map(|()| false);
+            }
+            remark = remark.and(empty);
+        }
+        self.check.report.add(APART, remark);
+        for (step, remark) in self.check.remove(&second).await? {
+            self.check.report.add(step, remark);
+        }
+        Ok(true)
+    }
+
+    /// Drops the records of disks that are somebody else's data too, which a delete would erase.
+    async fn spare(&mut self, disks: &[&str], why: Remark) -> Result<(), Failure> {
+        let mut ids = Vec::new();
+        for disk in disks {
+            ids.push(optional(&self.check.client.disk(disk).await?.volume_id));
+            self.unpublish(disk).await?;
+            self.check
+                .step(APART, Request::ForgetDisk(named(disk)))
+                .await?;
+        }
+        let left = Grade::Broken.because(format!(
+            "deleting one such volume could erase another, so the check left {} in the plugin; give each volume a place of its own in the parameters",
+            ids.join(" and ")
+        ));
+        self.check.report.add(APART, why.and(left));
+        Ok(())
     }
 
     fn skips(&mut self, name: &str, capability: Capability) -> bool {

@@ -4,6 +4,8 @@ use csi::{
 
 use super::*;
 
+const UNLISTED: Option<Unlisted<'_>> = Some(Unlisted { witness: None });
+
 fn asset(kind: &str) -> Asset {
     let record = serde_json::json!({
         "at": { "kind": kind, "name": "a", "id": uuid::Uuid::nil() },
@@ -40,30 +42,30 @@ async fn a_volume_is_absent_only_if_the_plugin_says_not_found() {
     let stub = host.stub("good");
     stub.advertise(&[Type::GetVolume.into()]);
     let plugin = host.connect().await;
-    assert_eq!(plugin.look_up(&disk, None).await, Presence::Unsupported);
+    assert_eq!(plugin.look_up(&disk, None, UNLISTED).await, Presence::Unsupported);
     stub.reply::<csi::ControllerGetVolumeRequest>(volume(false));
     assert_eq!(
-        plugin.look_up(&disk, None).await,
+        plugin.look_up(&disk, None, UNLISTED).await,
         Presence::Present(Size::from_bytes(7))
     );
 
     stub.reply::<csi::ControllerGetVolumeRequest>(volume(true));
     assert_eq!(
-        plugin.look_up(&disk, None).await,
+        plugin.look_up(&disk, None, UNLISTED).await,
         Presence::Unknown(Text::new("odd"))
     );
     stub.reply::<Validate>(Default::default());
     assert_eq!(
-        plugin.look_up(&disk, None).await,
+        plugin.look_up(&disk, None, UNLISTED).await,
         Presence::Present(Size::from_bytes(7))
     );
     stub.answer::<Validate>(Answer::Status(Status::internal("not found")));
     assert!(matches!(
-        plugin.look_up(&disk, None).await,
+        plugin.look_up(&disk, None, UNLISTED).await,
         Presence::Unknown(_)
     ));
     stub.answer::<Validate>(Answer::Status(Status::not_found("")));
-    assert_eq!(plugin.look_up(&disk, None).await, Presence::Absent);
+    assert_eq!(plugin.look_up(&disk, None, UNLISTED).await, Presence::Absent);
 }
 
 #[tokio::test]
@@ -83,7 +85,7 @@ async fn a_plugin_that_ignores_the_snapshot_filter_proves_no_absence() {
             entries: listed.iter().map(entry).collect(),
             next_token: String::new(),
         });
-        plugin.look_up(&snapshot, None).await
+        plugin.look_up(&snapshot, None, UNLISTED).await
     };
     assert_eq!(look_up(&["v"]).await, Presence::Present(None));
     assert_eq!(look_up(&[]).await, Presence::Absent);
@@ -112,7 +114,8 @@ async fn validation_needs_a_confirmation_of_what_was_asked() {
             access: Access::default(),
             context: Map::new(),
         };
-        plugin.call(&Call::Validate { volume }, None).await
+        let call = Call::Validate { volume, parameters: Map::new(), trial: host.path("trial") };
+        plugin.call(&call, None).await
     };
     let block = Access {
         form: Form::Block,

@@ -228,16 +228,14 @@ fn id() -> BackendId {
 }
 
 fn create(access: Access) -> Call {
-    Call::Create(Order {
-        csi_name: CsiName::generated(uuid::Uuid::nil()),
-        parameters: Map::new(),
-        item: Item::Volume {
-            size: Size::from_bytes(1).unwrap(),
-            access,
-            placement: Placement::Within([("zone".into(), "a".into())].into()),
-            source: None,
-        },
-    })
+    let item = Item::Volume {
+        size: Size::from_bytes(1).unwrap(),
+        access,
+        placement: Placement::Within([("zone".into(), "a".into())].into()),
+        source: None,
+    };
+    let name = CsiName::generated(uuid::Uuid::nil());
+    Call::Create(Order::new(name, Map::new(), item))
 }
 
 async fn failure_of_create(plugin: &Plugin) -> Failure {

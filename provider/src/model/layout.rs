@@ -1,0 +1,157 @@
+//! Ids that name a directory. Many ids can name the same one, so ids alone do not tell
+//! such a driver's volumes apart.
+
+use super::{BackendId, Map};
+
+const SEPARATOR: char = '#';
+
+/// The leading parts of an id: the key that each has in the volume's context, and what the id
+/// leaves off the front of its value. The last is the volume's own directory, and those before
+/// it say which share that is in. The volume's name and what a delete does may follow.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout(pub &'static [(&'static str, &'static str)]);
+
+/// Where a volume's data is, spelled one way.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Directory {
+    pub host: String,
+    /// Every component has a `/` after it, so a directory is a prefix of those within it.
+    pub path: String,
+}
+
+/// What the driver does to a directory when its volume is deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnDelete {
+    Erase,
+    /// Renames it. Doing that a second time fails, or replaces the first archive.
+    Archive,
+    Retain,
+}
+
+fn components(path: &str) -> impl Iterator<Item = &str> {
+    (path.split(['/', '\\'])).filter(|name| !matches!(*name, "" | "."))
+}
+
+impl Layout {
+    fn parts(self, id: &BackendId) -> impl Iterator<Item = &str> {
+        id.as_str().split(SEPARATOR).take(self.0.len())
+    }
+
+    /// Case is ignored, as some servers do.
+    pub fn directory(self, id: &BackendId) -> Directory {
+        let mut names = self.parts(id).flat_map(components).map(str::to_lowercase);
+        let has_host = self.0.len() > 1;
+        Directory {
+            host: has_host.then(|| names.next()).flatten().unwrap_or_default(),
+            path: names.map(|name| name + "/").collect(),
+        }
+    }
+
+    /// The directory within the share. `None` if the id names the whole share, or nothing.
+    pub fn subdirectory(self, id: &BackendId) -> Option<&str> {
+        let own = self.parts(id).nth(self.0.len().checked_sub(1)?)?;
+        let climbs = self.parts(id).flat_map(components).any(|name| name == "..");
+        (components(own).next().is_some() && !climbs).then_some(own)
+    }
+
+    pub fn on_delete(self, id: &BackendId) -> OnDelete {
+        match id.as_str().split(SEPARATOR).nth(self.0.len() + 1) {
+            Some(word) if word.eq_ignore_ascii_case("retain") => OnDelete::Retain,
+            Some(word) if word.eq_ignore_ascii_case("archive") => OnDelete::Archive,
+            Some(_) | None => OnDelete::Erase,
+        }
+    }
+
+    /// The part of a volume's context that its id gives.
+    pub fn context(self, id: &BackendId) -> Map {
+        let parts = self.0.iter().zip(self.parts(id));
+        let entry = |((key, front), part): (&(&str, &str), &str)| {
+            let rest = part.trim_start_matches('/');
+            ((*key).to_owned(), format!("{front}{rest}"))
+        };
+        parts.map(entry).collect()
+    }
+
+    /// Whether the id is made from this parameter's value.
+    pub fn has_key(self, key: &str) -> bool {
+        self.0.iter().any(|(its, _)| its.eq_ignore_ascii_case(key))
+    }
+
+    /// Whether a value would come back from an id as something else.
+    pub fn garbles(value: &str) -> bool {
+        value.contains(SEPARATOR) || components(value).any(|name| name == "..")
+    }
+
+    pub fn is_same_value(a: &str, b: &str) -> bool {
+        components(a).eq(components(b))
+    }
+
+    /// How an id is written, for a message.
+    pub fn pattern(self) -> String {
+        let keys: Vec<_> = self.0.iter().map(|(key, _)| key.to_uppercase()).collect();
+        keys.join(&SEPARATOR.to_string())
+    }
+}
+
+impl Directory {
+    /// Whether erasing this would erase all of the other, if they are on one server.
+    pub fn contains(&self, other: &Self) -> bool {
+        other.path.starts_with(&self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Quirks;
+
+    fn layout(driver: &str) -> Layout {
+        Quirks::of(driver).layout.unwrap()
+    }
+
+    fn id(text: &str) -> BackendId {
+        BackendId::new(text).unwrap()
+    }
+
+    #[test]
+    fn every_spelling_of_a_directory_is_the_same_one() {
+        let nfs = layout("nfs.csi.k8s.io");
+        let plain = nfs.directory(&id("nas#export#a/b##"));
+        for spelling in [
+            "nas#export#a/b",
+            "nas#export#a/b#",
+            "nas#export#a/b#any#archive",
+            "NAS#/export/#a//./b/",
+            "nas#export/a#b",
+            "nas##export/a/b",
+            "nas/export/a/b",
+        ] {
+            assert_eq!(nfs.directory(&id(spelling)), plain, "{spelling}");
+        }
+        let smb = layout("smb.csi.k8s.io");
+        assert_eq!(smb.directory(&id("nas/export#a/b#name#")), plain);
+        assert!(nfs.directory(&id("nas#export#a")).contains(&plain));
+        assert!(!nfs.directory(&id("nas#export#a/bc")).contains(&plain));
+        assert!(!plain.contains(&nfs.directory(&id("nas#export#a/bc"))));
+    }
+
+    #[test]
+    fn the_whole_share_is_no_subdirectory() {
+        let nfs = layout("nfs.csi.k8s.io");
+        assert_eq!(nfs.subdirectory(&id("s#e#d#n#")), Some("d"));
+        for whole in ["s#e", "s#e##n#", "s#e#.#n#", "s#e#/", "s#e#d/..", "thing"] {
+            assert_eq!(nfs.subdirectory(&id(whole)), None, "{whole}");
+        }
+    }
+
+    #[test]
+    fn an_id_gives_the_context_and_what_a_delete_does() {
+        let (smb, id) = (layout("smb.csi.k8s.io"), id("nas/files#team#name#Retain"));
+        let context = [("source", "//nas/files"), ("subDir", "team")];
+        assert_eq!(
+            smb.context(&id),
+            context.map(|(k, v)| (k.into(), v.into())).into()
+        );
+        assert_eq!(smb.on_delete(&id), OnDelete::Retain);
+    }
+}

@@ -1,0 +1,119 @@
+//! The drivers that need special care to be safe, by the name that GetPluginInfo gives.
+//! `docs/drivers.md` says which were run, and which only read.
+
+use super::{Code, Layout};
+
+#[derive(Debug)]
+pub struct Quirks {
+    names: &'static [&'static str],
+    /// The parameter that says where the data goes. The driver takes over whatever is
+    /// there, and a delete erases it.
+    pub location_parameter: Option<&'static str>,
+    /// Without that parameter, a volume can be the whole share.
+    pub needs_location: bool,
+    /// How an id names a directory.
+    pub layout: Option<Layout>,
+    /// It deletes only a volume whose name has this in it, and answers OK for others.
+    pub name_format: Option<&'static str>,
+    /// What its Kubernetes manifests ask for when the user does not.
+    pub fs_type: Option<&'static str>,
+    /// Its answers about one id come from memory, so they are wrong either way.
+    pub look_ups_mean_nothing: bool,
+    /// Mounting a volume that does not exist fails, and changes nothing.
+    pub mount_proves_presence: bool,
+    /// A volume's context is its parameters, and what the layout adds.
+    pub context_is_parameters: bool,
+    /// Without secrets, it answers OK to a delete and does nothing.
+    pub deletes_need_secrets: bool,
+    /// Errors that mean "there is no such volume": the code, and all that the message has in it.
+    not_found: &'static [(Code, &'static [&'static str])],
+}
+
+const NONE: Quirks = Quirks {
+    names: &[],
+    location_parameter: None,
+    needs_location: false,
+    layout: None,
+    name_format: None,
+    fs_type: None,
+    look_ups_mean_nothing: false,
+    mount_proves_presence: false,
+    context_is_parameters: false,
+    deletes_need_secrets: false,
+    not_found: &[],
+};
+
+const NO_FILE: &str = "no such file or directory";
+
+static DRIVERS: &[Quirks] = &[
+    Quirks {
+        names: &["nfs.csi.k8s.io"],
+        location_parameter: Some("subDir"),
+        layout: Some(Layout(&[("server", ""), ("share", "/"), ("subDir", "")])),
+        mount_proves_presence: true,
+        context_is_parameters: true,
+        // How it answers the replay of a delete, once it has forgotten the first.
+        not_found: &[
+            (
+                Code::Internal,
+                &["failed to remove empty directories", NO_FILE],
+            ),
+            (Code::Internal, &["archive subdirectory(", NO_FILE]),
+        ],
+        ..NONE
+    },
+    Quirks {
+        names: &["smb.csi.k8s.io"],
+        location_parameter: Some("subDir"),
+        needs_location: true,
+        layout: Some(Layout(&[("source", "//"), ("subDir", "")])),
+        mount_proves_presence: true,
+        context_is_parameters: true,
+        deletes_need_secrets: true,
+        not_found: &[(Code::Internal, &["archive subdirectory(", NO_FILE])],
+        ..NONE
+    },
+    Quirks {
+        names: &["csi.juicefs.com"],
+        layout: Some(Layout(&[("subPath", "")])),
+        name_format: Some("pvc-{uuid}"),
+        look_ups_mean_nothing: true,
+        context_is_parameters: true,
+        deletes_need_secrets: true,
+        ..NONE
+    },
+    Quirks {
+        names: &["rbd.csi.ceph.com"],
+        fs_type: Some("ext4"),
+        context_is_parameters: true,
+        ..NONE
+    },
+    Quirks {
+        names: &["csi.hetzner.cloud"],
+        not_found: &[(Code::Internal, &["volume not found"])],
+        ..NONE
+    },
+    Quirks {
+        names: &["file.csi.azure.com"],
+        location_parameter: Some("shareName"),
+        ..NONE
+    },
+    Quirks {
+        names: &["blob.csi.azure.com"],
+        location_parameter: Some("containerName"),
+        ..NONE
+    },
+];
+
+impl Quirks {
+    pub fn of(driver: &str) -> &'static Self {
+        let known = DRIVERS.iter().find(|it| it.names.contains(&driver));
+        known.unwrap_or(&NONE)
+    }
+
+    pub fn means_not_found(&self, code: Code, message: &str) -> bool {
+        code == Code::NotFound
+            || (self.not_found.iter())
+                .any(|(its, words)| *its == code && words.iter().all(|it| message.contains(it)))
+    }
+}

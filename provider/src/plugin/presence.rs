@@ -1,0 +1,251 @@
+//! Asking whether one volume or snapshot exists, and finding out what the answer is worth.
+//!
+//! Some drivers confirm any id, and some have their own way to deny one. So the plugin is also
+//! asked about a *decoy*, an id like the real one that does not exist.
+
+use std::path::Path;
+
+use csi_proto as csi;
+
+use super::{
+    Plugin, convert,
+    session::{Session, if_implemented},
+};
+use crate::model::{
+    Asset, AssetKind, BackendId, Capability, Code, Failure, Size, Text, Time, Volume,
+};
+
+/// How much of an id a decoy changes.
+const DECOY_CHARS: usize = 12;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Present(Option<Size>),
+    /// The plugin itself said so.
+    Absent,
+    /// The plugin gives the answer that it gives for a decoy, but that may not mean "absent".
+    Doubted,
+    /// The plugin's answers do not tell volumes apart.
+    Meaningless,
+    Unknown(Text),
+    Unsupported,
+}
+
+/// What the caller knows from a complete listing that lacks the volume.
+#[derive(Clone, Copy)]
+pub struct Unlisted<'a> {
+    /// One that the listing has, if it has any.
+    pub witness: Option<&'a BackendId>,
+}
+
+impl Plugin {
+    /// Asks by id, because a listing may omit things.
+    pub async fn look_up(
+        &self,
+        asset: &Asset,
+        secrets_file: Option<&Path>,
+        unlisted: Option<Unlisted<'_>>,
+    ) -> Presence {
+        let weighed = async {
+            let Some(id) = &asset.backend_id else {
+                return Ok(Presence::Unknown(Text::new("it has no id yet")));
+            };
+            let (session, kind) = (self.session()?, asset.at.kind);
+            if session.is_meaningless(kind) {
+                return Ok(Presence::Meaningless);
+            }
+            let volume = asset.volume(id.clone());
+            let ask = async |id| {
+                self.find(&session, kind, &asset.volume(id), secrets_file)
+                    .await
+            };
+            match self.find(&session, kind, &volume, secrets_file).await {
+                Ok(Presence::Present(_))
+                    if !self
+                        .tells_apart(&session, kind, &volume, secrets_file)
+                        .await? =>
+                {
+                    Ok(Presence::Meaningless)
+                }
+                // A driver may know only the volumes that it has made since it started.
+                Ok(Presence::Absent)
+                    if unlisted.is_none() && asset.created_at < self.up_since() =>
+                {
+                    Ok(Presence::Doubted)
+                }
+                Err(failure @ Failure::Plugin(code, _)) => {
+                    if let Some(witness) = unlisted.and_then(|it| it.witness)
+                        && matches!(ask(decoy(id)).await, Err(Failure::Plugin(same, _)) if same == code)
+                        && matches!(ask(witness.clone()).await, Ok(Presence::Present(_)))
+                    {
+                        return Ok(Presence::Doubted);
+                    }
+                    Err(failure)
+                }
+                other => other,
+            }
+        };
+        (weighed.await).unwrap_or_else(|failure| Presence::Unknown(Text::new(failure.to_string())))
+    }
+
+    fn up_since(&self) -> Time {
+        self.health.borrow().since.into()
+    }
+
+    /// For a volume that the plugin has confirmed: whether it would refuse to confirm another.
+    pub(super) async fn tells_apart(
+        &self,
+        session: &Session,
+        kind: AssetKind,
+        like: &Volume,
+        secrets_file: Option<&Path>,
+    ) -> Result<bool, Failure> {
+        let known = session.tells_apart(kind);
+        if let Some(known) = known.get() {
+            return Ok(*known);
+        }
+        let decoy = Volume {
+            id: decoy(&like.id),
+            ..like.clone()
+        };
+        let answer = match self.find(session, kind, &decoy, secrets_file).await {
+            Ok(Presence::Present(_)) => false,
+            Ok(_) => true,
+            // That may be a passing fault, so it is asked again next time.
+            Err(Failure::Plugin(..)) => return Ok(true),
+            Err(failure) => return Err(failure),
+        };
+        Ok(*known.get_or_init(|| answer))
+    }
+
+    /// The plugin's answer as it stands. For a snapshot, only the id counts.
+    async fn find(
+        &self,
+        session: &Session,
+        kind: AssetKind,
+        volume: &Volume,
+        secrets_file: Option<&Path>,
+    ) -> Result<Presence, Failure> {
+        let found = match kind {
+            AssetKind::Disk => self.find_volume(session, volume, secrets_file).await,
+            AssetKind::Snapshot => self.find_snapshot(session, &volume.id, secrets_file).await,
+        };
+        match found.map_err(|failure| session.plainly(failure)) {
+            Err(Failure::Plugin(Code::NotFound, _)) => Ok(Presence::Absent),
+            other => other,
+        }
+    }
+
+    async fn find_volume(
+        &self,
+        session: &Session,
+        volume: &Volume,
+        secrets_file: Option<&Path>,
+    ) -> Result<Presence, Failure> {
+        if !session.facts.has(Capability::ControllerService) {
+            return Ok(Presence::Unsupported);
+        }
+        let reply = self.get_volume(session, volume).await?.unwrap_or_default();
+        let found = reply
+            .volume
+            .and_then(convert::volume)
+            .filter(|found| found.id == volume.id);
+        let size = found.as_ref().and_then(|found| found.size);
+        let trouble = self.trouble(reply.status.and_then(|status| status.volume_condition));
+        if found.is_some() && trouble.is_none() {
+            return Ok(Presence::Present(size));
+        }
+        // The host-path driver, for one, calls a missing volume abnormal instead of NOT_FOUND.
+        let request = self.validation(volume, self.secrets(secrets_file).await?);
+        Ok(
+            match if_implemented(self.send(&session.controller, request).await)? {
+                Some(_) => Presence::Present(size),
+                None => trouble.map_or(Presence::Unsupported, Presence::Unknown),
+            },
+        )
+    }
+
+    async fn find_snapshot(
+        &self,
+        session: &Session,
+        id: &BackendId,
+        secrets_file: Option<&Path>,
+    ) -> Result<Presence, Failure> {
+        let among = |snapshots: Vec<csi::Snapshot>| match snapshots
+            .iter()
+            .find(|found| found.snapshot_id == id.as_str())
+        {
+            Some(found) => Presence::Present(Size::from_wire(found.size_bytes)),
+            None => Presence::Unknown(Text::new("the plugin's reply is not about this snapshot")),
+        };
+        if session.facts.has(Capability::GetSnapshot) {
+            let request = csi::GetSnapshotRequest {
+                snapshot_id: id.as_str().into(),
+                secrets: self.secrets(secrets_file).await?,
+            };
+            if let Some(reply) = if_implemented(self.send(&session.controller, request).await)? {
+                return Ok(among(reply.snapshot.into_iter().collect()));
+            }
+        }
+        if !session.facts.has(Capability::ListSnapshots) {
+            return Ok(Presence::Unsupported);
+        }
+        let request = csi::ListSnapshotsRequest {
+            snapshot_id: id.as_str().into(),
+            secrets: self.secrets(secrets_file).await?,
+            ..Default::default()
+        };
+        Ok(
+            match if_implemented(self.send(&session.controller, request).await)? {
+                None => Presence::Unsupported,
+                Some(reply) if reply.entries.is_empty() && reply.next_token.is_empty() => {
+                    Presence::Absent
+                }
+                Some(reply) => among(
+                    reply
+                        .entries
+                        .into_iter()
+                        .filter_map(|entry| entry.snapshot)
+                        .collect(),
+                ),
+            },
+        )
+    }
+}
+
+/// An id of the same shape, since a driver may refuse one that it cannot parse and confirm
+/// any other. The last letters and digits change, and a short id gains some.
+fn decoy(id: &BackendId) -> BackendId {
+    let mut chars: Vec<char> = id.as_str().chars().collect();
+    let mut left = DECOY_CHARS;
+    for c in chars.iter_mut().rev() {
+        let alphabets = ["0123456789", "abcdef", "ABCDEF"];
+        let found = alphabets
+            .iter()
+            .find_map(|it| Some((it.as_bytes(), it.find(*c)?)));
+        if let Some((alphabet, at)) = found.filter(|_| left > 0) {
+            *c = alphabet[(at + 3) % alphabet.len()].into();
+            left -= 1;
+        }
+    }
+    chars.extend(std::iter::repeat_n(
+        '7',
+        left.saturating_sub(DECOY_CHARS / 3),
+    ));
+    BackendId::new(&String::from_iter(chars)).unwrap_or_else(|| id.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decoy_has_the_shape_of_its_id() {
+        let decoy = |id| decoy(&BackendId::new(id).unwrap()).as_str().to_owned();
+        let uuid = "5e65297f-0051-11f2-95c8-b6d96fd05a50";
+        assert!(decoy(uuid) != uuid && decoy(uuid).parse::<uuid::Uuid>().is_ok());
+        assert_eq!(decoy("100234567"), "433567890");
+        assert_eq!(decoy("7"), "07777777");
+        assert_eq!(decoy("xyz"), "xyz77777777");
+    }
+}

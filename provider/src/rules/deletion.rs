@@ -1,0 +1,77 @@
+//! Whether a delete is safe to send, and when. A driver answers OK to almost any delete, so
+//! whatever can be known to go wrong must be caught before it.
+
+use std::time::Duration;
+
+use super::{Env, claims, directories, lookup};
+use crate::model::{
+    AssetKind, BackendId, CsiName, Intent, NameFormat, Object, OnDelete, Quirks, Read, Reason,
+    Result, SecretsRef, Site, Standing, Time, refuse,
+};
+
+/// Longer than the minute for which some drivers answer a delete from their memory of the last.
+const DRIVERS_MEMORY: Duration = Duration::from_secs(75);
+
+/// Refuses a delete that would erase too much, or that would be answered OK and do nothing.
+pub fn check(
+    tx: &impl Read,
+    quirks: &Quirks,
+    object: &Object,
+    made_as: Option<&CsiName>,
+) -> Result<()> {
+    if let Some(format) = quirks
+        .name_format
+        .filter(|_| object.kind == AssetKind::Disk)
+        && !format.parse::<NameFormat>()?.occurs_in(object.id.as_str())
+    {
+        refuse!(
+            Reason::Unsupported,
+            "the driver deletes only volumes named like {format}, and would answer OK and keep {object}"
+        );
+    }
+    match quirks.layout {
+        Some(layout) => directories::check_delete(tx, layout, object, made_as),
+        None => Ok(()),
+    }
+}
+
+/// Refuses to guess the account of a record that does not say which secrets it was made with.
+pub fn check_account(env: &Env<'_>, intent: &Intent) -> Result<()> {
+    let (catalog, plugin) = (env.catalog, &intent.site.plugin);
+    if let (SecretsRef::Unknown, Some(profile)) = (&intent.secrets, &intent.profile)
+        && !catalog.profiles.contains_key(profile)
+        && catalog.secrets_now(plugin, None) != SecretsRef::Absent
+    {
+        refuse!(
+            Reason::WrongState,
+            "profile {profile} has left the configuration, and the secrets of plugin {plugin} may be another account's; put the profile back, with the secrets_file that it had"
+        );
+    }
+    Ok(())
+}
+
+/// Whether a create that lands after the delete would make the same id again. Deleting one id
+/// twice is what drivers get wrong, so such a volume is deleted once, when nothing can land.
+pub fn id_returns(name: &CsiName, id: &BackendId) -> bool {
+    name.occurs_in(id.as_str())
+}
+
+/// How long after a delete the plugin may still answer another from memory.
+pub fn memory(env: &Env<'_>, site: &Site) -> Duration {
+    env.policy(site).settle_window.max(DRIVERS_MEMORY)
+}
+
+/// For an id that we have deleted before: from when it can be deleted again.
+pub fn again_from(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<Option<Time>> {
+    let Some(Standing::Deleted(at)) = claims::get(tx, object)?.map(|claim| claim.standing) else {
+        return Ok(None);
+    };
+    let layout = lookup::quirks(tx, env, &object.site)?.and_then(|quirks| quirks.layout);
+    if layout.is_some_and(|layout| layout.on_delete(&object.id) == OnDelete::Archive) {
+        refuse!(
+            Reason::WrongState,
+            "{object} has been archived once, and a second delete could replace that archive; if its directory is there again, remove it by hand"
+        );
+    }
+    Ok(Some(env.at_the_latest(at) + memory(env, &object.site)))
+}

@@ -1,0 +1,199 @@
+//! Drivers whose volumes are directories. They take over a directory that exists, and erase
+//! whichever one an id names, so only we can keep one volume's delete from another's data.
+
+use super::{lookup, order};
+use crate::model::{
+    AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, KEY, KeyPart, Layout, Map,
+    Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
+};
+
+/// Refuses a create unless its directory has the volume's own name in it, which is new.
+pub fn check_order(quirks: &Quirks, order: &Order) -> Result<()> {
+    let parameters = &order.parameters;
+    for (key, value) in parameters {
+        let is_in_id = quirks.layout.is_some_and(|layout| layout.has_key(key));
+        if is_in_id && Layout::garbles(&order::filled(value, parameters)) {
+            refuse!(
+                Reason::InvalidArgument,
+                "the parameter {key} has `#` or `..` in it, so the driver would delete another directory than it made; choose another {key}"
+            );
+        }
+    }
+    let Some(key) = quirks.location_parameter else {
+        return Ok(());
+    };
+    let is_shared = |value: &&String| {
+        !value.is_empty() && !order.csi_name.occurs_in(&order::filled(value, parameters))
+    };
+    match order::values(parameters, key).find(is_shared) {
+        Some(value) if order.kind() == AssetKind::Disk => {
+            let stem = value.trim_matches(['/', '.']);
+            let dash = if stem.is_empty() { "" } else { "-" };
+            refuse!(
+                Reason::InvalidArgument,
+                "with {key} = {value:?}, disks would share one place, and deleting any of them would erase all that is there; write {key} = \"{stem}{dash}{}\" or leave it out, and use `diskward disk adopt` for data that exists",
+                order::PV_TEMPLATE
+            )
+        }
+        Some(_) | None => Ok(()),
+    }
+}
+
+/// Refuses a delete that would erase more than was asked for. `made_as` is the name that we
+/// created it under, and `None` for what an operator has adopted or named.
+pub fn check_delete(
+    tx: &impl Read,
+    layout: Layout,
+    object: &Object,
+    made_as: Option<&CsiName>,
+) -> Result<()> {
+    let is_disk = object.kind == AssetKind::Disk;
+    if is_disk && layout.on_delete(&object.id) == OnDelete::Retain {
+        return Ok(());
+    }
+    let own = subdirectory(layout, object)?;
+    let is_ours = made_as.is_some_and(|name| name.occurs_in(own));
+    // What we made is ours to delete, even within a directory that somebody has adopted.
+    let at_risk = |ours: &Directory, theirs: &Directory| {
+        ours.contains(theirs) || (!is_ours && theirs.contains(ours))
+    };
+    if let Some(other) = overlapping(tx, layout, object, at_risk)? {
+        refuse!(
+            Reason::InUse,
+            "{object} shares its directory with {other}, so deleting it would erase that one's data"
+        );
+    }
+    if is_disk && made_as.is_some() && !is_ours {
+        refuse!(
+            Reason::InUse,
+            "the directory {own:?} was not made for {object} alone, and may hold other files, so diskward does not erase it"
+        );
+    }
+    Ok(())
+}
+
+/// Refuses to adopt the whole share, another record's directory, or an id whose context
+/// would mount another directory than a delete would erase.
+pub fn check_adoption(
+    tx: &impl Read,
+    layout: Layout,
+    object: &Object,
+    context: &Map,
+) -> Result<()> {
+    subdirectory(layout, object)?;
+    for (key, in_id) in layout.context(&object.id) {
+        let mut given = order::values(context, &key);
+        if let Some(given) = given.find(|given| !Layout::is_same_value(given, &in_id)) {
+            refuse!(
+                Reason::InvalidArgument,
+                "{object} has the {key} {in_id:?}, not {given:?}; leave {key} out of the context"
+            );
+        }
+    }
+    let overlaps =
+        |ours: &Directory, theirs: &Directory| ours.contains(theirs) || theirs.contains(ours);
+    match overlapping(tx, layout, object, overlaps)? {
+        Some(other) => refuse!(
+            Reason::VolumeTaken,
+            "{object} shares its directory with {other}"
+        ),
+        None => Ok(()),
+    }
+}
+
+fn subdirectory(layout: Layout, object: &Object) -> Result<&str> {
+    match layout.subdirectory(&object.id) {
+        Some(own) => Ok(own),
+        None => refuse!(
+            Reason::InvalidArgument,
+            "{object} names no directory within a share; this driver's ids start with {}",
+            layout.pattern()
+        ),
+    }
+}
+
+/// Visits the records of every plugin and member that has this site's driver, since they
+/// may all reach one server.
+fn each_held(
+    tx: &impl Read,
+    site: &Site,
+    mut visit: impl FnMut(Object, AssetRef) -> Result<()>,
+) -> Result<()> {
+    let drivers = tx.all::<Driver>(KEY, "")?;
+    let ours = drivers
+        .iter()
+        .find(|it| it.site == *site)
+        .map(|it| &it.name);
+    for driver in drivers.iter().filter(|it| Some(&it.name) == ours) {
+        tx.each(KEY, &driver.site.prefix(), |claim: Claim| {
+            match claim.standing {
+                Standing::Held(at) => visit(claim.object, at),
+                _ => Ok(()),
+            }
+        })?;
+    }
+    Ok(())
+}
+
+/// Another record whose directory stands in this relation to the object's.
+fn overlapping(
+    tx: &impl Read,
+    layout: Layout,
+    object: &Object,
+    related: impl Fn(&Directory, &Directory) -> bool,
+) -> Result<Option<AssetRef>> {
+    let (ours, mut found) = (layout.directory(&object.id), None);
+    each_held(tx, &object.site, |other, at| {
+        let theirs = layout.directory(&other.id);
+        if found.is_some() || other == *object || !related(&ours, &theirs) {
+            return Ok(());
+        }
+        // A server has many names, but a directory that is named after its volume is on one.
+        let name = lookup::asset(tx, &at)?.and_then(|asset| asset.csi_name);
+        if theirs.host == ours.host || name.is_some_and(|name| name.occurs_in(&theirs.path)) {
+            found = Some(at);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+/// A disk whose directory is, holds or lies in another's.
+pub struct Sharing {
+    pub disk: AssetRef,
+    pub id: BackendId,
+    pub with: AssetRef,
+}
+
+/// The site's disks that share a directory.
+pub fn shared(tx: &impl Read, layout: Layout, site: &Site) -> Result<Vec<Sharing>> {
+    let mut disks = Vec::new();
+    each_held(tx, site, |object, at| {
+        if object.kind == AssetKind::Disk {
+            disks.push((layout.directory(&object.id), object, at));
+        }
+        Ok(())
+    })?;
+    // In this order, all that a directory holds comes straight after it.
+    disks.sort_by(|a, b| a.0.cmp(&b.0));
+    let mut found = Vec::new();
+    let mut rest = disks.as_slice();
+    while let Some(((top, ..), others)) = rest.split_first() {
+        let within = (others.iter()).take_while(|(it, ..)| it.host == top.host && top.contains(it));
+        let (group, after) = rest.split_at(1 + within.count());
+        for (n, (_, object, disk)) in group.iter().enumerate() {
+            let other = group.get(usize::from(n == 0));
+            found.extend(
+                other
+                    .filter(|_| object.site == *site)
+                    .map(|(.., with)| Sharing {
+                        disk: disk.clone(),
+                        id: object.id.clone(),
+                        with: with.clone(),
+                    }),
+            );
+        }
+        rest = after;
+    }
+    Ok(found)
+}

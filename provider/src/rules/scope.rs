@@ -1,0 +1,1 @@
+//! Moving records to the name and scope that their plugin has now.
