@@ -159,9 +159,12 @@ fn assert_nothing_mounted(plugin: &Plugin) {
             .unwrap()
             .contains(&dir)
     );
-    if let Ok(devices) = Command::new("losetup").arg("--all").output() {
-        assert!(!String::from_utf8_lossy(&devices.stdout).contains(&dir));
-    }
+    // The kernel puts off a detach while anyone, such as another test's `losetup`, has the device open.
+    let has_devices = || {
+        let devices = Command::new("losetup").arg("--all").output();
+        devices.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains(&dir))
+    };
+    plugin.control.wait_for_state(|_| !has_devices()).unwrap();
 }
 
 #[tokio::test]
