@@ -54,8 +54,9 @@ impl Context<'_> {
     pub fn has(&self, capability: Capability) -> bool {
         use Capability as C;
         let mut nodes = self.nodes.iter();
-        !self.settings.disabled.contains(&capability)
-            && !(self.has_directories() && directories::LACKING.contains(&capability))
+        let is_off = self.settings.disabled.contains(&capability)
+            || (self.has_directories() && directories::LACKING.contains(&capability));
+        !is_off
             && match capability {
                 C::ControllerService => nodes.any(|it| it.services.include(Service::Controller)),
                 C::VolumeAccessibilityConstraints => nodes.any(|it| !it.topology.is_empty()),
