@@ -20,6 +20,7 @@ mod reconcile;
 mod recovery;
 mod roster;
 mod scope;
+mod shared_directories;
 mod status;
 mod stray_mounts;
 mod survey;
@@ -40,7 +41,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
     capacity::Pool,
-    inventory::Problem,
+    inventory::{Problem, SnapshotView},
     notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},

@@ -31,6 +31,7 @@ impl Engine {
                     plugin: untracked.plugin.clone(),
                     id: untracked.id.clone(),
                     disk: None,
+                    layout: None,
                 };
                 let dirs = self.mount_dirs().await?;
                 return self.refuse_if_mounted(submission, dirs, &subject).await;
@@ -54,6 +55,7 @@ impl Engine {
             plugin: Some(disk.site.plugin),
             id,
             disk: Some(disk.at),
+            layout: None,
         };
         if deletes {
             return self.refuse_if_mounted(submission, dirs, &subject).await;
@@ -194,9 +196,17 @@ impl Engine {
 
     async fn obstacle(&self, intent: &Intent, call: &Call) -> Result<Option<String>> {
         let plugin = &intent.site.plugin;
+        let facts = self
+            .setup()
+            .plugins
+            .get(plugin)
+            .and_then(|it| it.plugin.facts());
         let subject = |id: &BackendId| Subject {
             plugin: Some(plugin.clone()),
             id: id.clone(),
+            layout: facts
+                .filter(|_| intent.asset.is_none())
+                .and_then(|it| it.quirks().layout),
             disk: match &intent.work {
                 Work::Evict(eviction) => Some(eviction.publication.disk.clone()),
                 Work::Settle(_) => None,

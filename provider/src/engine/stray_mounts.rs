@@ -17,8 +17,8 @@ use super::{Engine, Notice};
 use crate::{
     model::{
         Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
-        MemberName, Mounted, Object, PluginName, Publication, Read, Reason, Result, Standing,
-        Stray, Work, refuse,
+        Layout, MemberName, Mounted, Object, PluginName, Publication, Read, Reason, Result,
+        Standing, Stray, Work, refuse,
     },
     mount_dirs::{self, Note, Table},
     rules::{self, recovery, takeover::UNRECORDED},
@@ -58,13 +58,20 @@ pub struct Subject {
     pub plugin: Option<PluginName>,
     pub id: BackendId,
     pub disk: Option<AssetRef>,
+    /// For an id that no record vouches for, which may be another spelling of a mounted one.
+    pub layout: Option<Layout>,
 }
 
 impl Subject {
     /// A plugin that is not configured may be this one, under its earlier name.
     pub fn is(&self, volume: &Object, catalog: &Catalog) -> bool {
         let named = &volume.site.plugin;
-        volume.id == self.id
+        let holds = |layout: Layout| {
+            layout
+                .directory(&self.id)
+                .contains(&layout.directory(&volume.id))
+        };
+        (volume.id == self.id || self.layout.is_some_and(holds))
             && (self.plugin.as_ref().is_none_or(|plugin| plugin == named)
                 || !catalog.plugins.contains_key(named))
     }
@@ -373,6 +380,10 @@ fn unexplained(
     let recorded = publications_in(tx, me, &mounted)?;
     for stray in &mut mounted {
         let publication = recorded.get(&stray.at.dir);
+        if publication.is_none() && is_being_adopted(tx, &stray.at.dir)? {
+            (stray.is_staged, stray.targets) = Default::default();
+            continue;
+        }
         if stray.at.volume.is_none() {
             stray.at.volume = match publication {
                 Some(it) => rules::asset(tx, &it.disk)?.and_then(|disk| disk.object()),
@@ -390,6 +401,13 @@ fn unexplained(
     }
     mounted.retain(|stray| stray.is_staged || !stray.targets.is_empty());
     Ok(mounted)
+}
+
+/// An adoption may mount its volume for a moment, to see that it exists.
+fn is_being_adopted(tx: &impl Read, dir: &Path) -> Result<bool> {
+    let first = |id| tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(id));
+    let work = mount_dirs::disk_id(dir).map(first).transpose()?.flatten();
+    Ok(work.is_some_and(|intent| matches!(intent.work, Work::Adopt { .. })))
 }
 
 /// This member's publications by directory, or at least those of these.

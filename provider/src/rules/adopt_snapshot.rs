@@ -1,10 +1,10 @@
 //! Adopting a snapshot that the plugin already has. CSI has no call that every plugin answers
 //! about one, so the engine asks beforehand where it can, and this only writes the record.
 
-use super::{Env, claims, create, job::Ending, lookup, start::Start};
+use super::{Env, claims, create, job::Ending, lookup, spec, start::Start};
 use crate::model::{
-    AdoptDisk, Asset, AssetKind, AssetState, Caller, Capability, Finding, Object, Operation, Read,
-    Reason, Result, SnapshotOrigin, Standing, Write, refuse,
+    AdoptDisk, Asset, AssetKind, AssetState, Caller, Capability, Finding, Map, Object, Operation,
+    Read, Reason, Result, SnapshotOrigin, Standing, Write, refuse,
 };
 
 pub fn start(
@@ -22,18 +22,20 @@ pub fn start(
     let disk = (origin.disk.as_ref())
         .map(|name| lookup::owned(tx, caller, AssetKind::Disk, name))
         .transpose()?;
-    let (site, spec, _) = create::resolve(env, &request.choice, disk.as_ref())?;
+    let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), disk.as_ref())?;
     let object = Object {
         site: site.clone(),
         kind,
         id: request.volume_id.clone(),
     };
     check_adoptable(tx, env, &object)?;
+    // What a plugin says is often only the bytes in use, which is too little for a restore.
+    let size = origin.size.or(disk.as_ref().and_then(|disk| disk.size));
     let snapshot = Asset {
         state: AssetState::Ready,
         backend_id: Some(object.id.clone()),
-        // What a plugin says is often only the bytes in use, which is too little for a restore.
-        size: origin.size.or(disk.as_ref().and_then(|disk| disk.size)),
+        size,
+        disk_size: size,
         source: disk.map(|disk| disk.at),
         ..create::record(env, operation, kind, &request.name, site, spec)
     };

@@ -96,7 +96,10 @@ pub fn restore(
     if is_missing {
         tx.put(&Finding {
             object,
-            difference: Difference::Missing { asset: asset.at },
+            difference: Difference::Missing {
+                asset: asset.at,
+                proven: true,
+            },
             since: env.now,
         })?;
     }

@@ -20,7 +20,7 @@ use crate::{
         PluginName, ProfileName, PublishDisk, Range, Read, Reason, Request, Result, Signs, Size,
         Stray, Submission, Tenure, refuse,
     },
-    plugin::{Coverage, Presence},
+    plugin::{Coverage, Presence, Unlisted},
     rules::{self, Env, recovery},
     sync::lock,
 };
@@ -189,16 +189,26 @@ impl Engine {
         })
     }
 
+    /// For something that the latest listing did not show.
     async fn presence(&self, asset: &Asset) -> Presence {
         let setup = self.setup();
         let Some(hosted) = setup.plugins.values().find(|it| it.site == asset.site) else {
             return Presence::Unsupported;
         };
-        let secrets = setup
-            .config
-            .catalog
-            .secrets_for(asset.spec.profile.as_ref());
-        hosted.plugin.look_up(asset, secrets).await
+        let (catalog, spec) = (&setup.config.catalog, &asset.spec);
+        let secrets = catalog.secrets_for(&spec.secrets, &asset.site.plugin, spec.profile.as_ref());
+        let is_complete = lock(&hosted.last_round).as_ref().is_some_and(|round| {
+            let extent = match asset.at.kind {
+                AssetKind::Disk => &round.volumes,
+                AssetKind::Snapshot => &round.snapshots,
+            };
+            extent.coverage == Coverage::Complete
+        });
+        let unlisted = is_complete.then_some(Unlisted { witness: None });
+        hosted
+            .plugin
+            .look_up(asset, secrets.as_deref(), unlisted)
+            .await
     }
 
     /// Refuses to adopt a snapshot that its plugin denies having, or cannot be asked about now.
@@ -220,8 +230,8 @@ impl Engine {
         };
         let site = &snapshot.site;
         match self.presence(&snapshot).await {
-            Presence::Present(_) | Presence::Unsupported => Ok(()),
-            Presence::Absent => refuse!(
+            Presence::Present(_) | Presence::Unsupported | Presence::Meaningless => Ok(()),
+            Presence::Absent | Presence::Doubted => refuse!(
                 Reason::NotFound,
                 "plugin {site} has no snapshot with that id; `diskward reconcile` shows those that it has"
             ),
@@ -415,7 +425,11 @@ fn verdict(presence: &Presence) -> (&'static str, Option<String>) {
     let (result, detail) = match presence {
         Presence::Present(_) => return ("recovered", None),
         Presence::Absent => ("missing", "the plugin no longer has it".to_owned()),
-        Presence::Unsupported => (
+        Presence::Doubted => (
+            "unchecked",
+            "the plugin denies having it, but that is no proof".to_owned(),
+        ),
+        Presence::Unsupported | Presence::Meaningless => (
             "unchecked",
             "the plugin cannot say here whether it has it".to_owned(),
         ),
