@@ -130,11 +130,12 @@ fn describe(finding: &Finding) -> String {
         .iter()
         .filter_map(|(what, id)| Some(format!("{what} {}", id.as_ref()?)));
     let lines = [
-        format!(
-            "{} on {}: {}",
-            finding.kind,
-            finding.plugin,
-            phrase(subjects, ", ")
+        phrase(
+            [
+                format!("{} on {}", finding.kind, finding.plugin),
+                phrase(subjects, ", "),
+            ],
+            ": ",
         ),
         finding.detail.clone(),
         flag(

@@ -148,7 +148,7 @@ impl Report {
         parts.push(match (&self.waiting, self.dry_run) {
             (_, true) => "Nothing has been changed yet.".to_owned(),
             (Some(why), false) => format!(
-                "Not everything is accounted for, so creates are still refused: {}.",
+                "Creates are still refused, since {}. Deal with what is not accounted for first.",
                 Text::new(why)
             ),
             (None, false) => String::new(),

@@ -144,7 +144,8 @@ impl Engine {
         Ok(None)
     }
 
-    /// A disk that we made is mounted under its own id. Any other volume may be an unknown mount's.
+    /// A disk that we made is mounted under its own id, and one whose mount has been taken over
+    /// is accounted for. Any other volume may be an unknown mount's.
     async fn may_be<'a>(
         &self,
         unknown: Option<&'a Mounted>,
@@ -153,9 +154,15 @@ impl Engine {
         let (Some(at), Some(disk)) = (unknown, subject.disk.clone()) else {
             return Ok(unknown);
         };
-        let is_its_own = mount_dirs::disk_id(&at.dir) == Some(disk.id);
-        let disk = self.read(move |tx| rules::asset(tx, &disk)).await?;
-        Ok(unknown.filter(|_| is_its_own || disk.is_none_or(|disk| disk.csi_name.is_none())))
+        let (is_its_own, me) = (mount_dirs::disk_id(&at.dir) == Some(disk.id), self.member());
+        let is_accounted_for = self.read(move |tx| {
+            let here = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
+            let made_for = here.and_then(|it| mount_dirs::disk_id(&it.dir));
+            let is_ours = rules::asset(tx, &disk)?.is_some_and(|it| it.csi_name.is_some());
+            Ok(is_ours || made_for.is_some_and(|id| id != disk.id))
+        });
+        let is_accounted_for = is_accounted_for.await?;
+        Ok(unknown.filter(|_| is_its_own || !is_accounted_for))
     }
 
     /// Makes a call unless a mount is in its way, and leaves a note where it mounts.

@@ -335,7 +335,7 @@ impl Engine {
             ),
             (None, None) => (
                 format!(
-                    "{what}; look at what it holds, adopt its volume if need be, and say which disk it is"
+                    "{what}; look at what it holds, and either unmount it by hand, or adopt its volume and say which disk it is"
                 ),
                 format!(
                     "diskward recover --mount {} --disk NAME",

@@ -297,7 +297,11 @@ impl Engine {
             let holds = holds_to_publish(&stray);
             let Some(at) = known.as_ref().filter(|_| !how.afresh && !holds.is_empty()) else {
                 let (detail, repair) = self.stray_advice(&stray, known.as_ref());
-                items.push(row("stray", format!("{detail}; `{repair}`")));
+                let detail = match repair.as_str() {
+                    "diskward recover" => detail,
+                    _ => format!("{detail}: `{repair}`"),
+                };
+                items.push(row("stray", detail));
                 continue;
             };
             for (holder, hold) in holds {

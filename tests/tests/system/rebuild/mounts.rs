@@ -304,3 +304,19 @@ fn a_mount_that_went_along_with_the_state_directory_is_still_found() {
     sidecar.run("disk destroy data").refused("held");
     assert_untouched(&plugin, &path);
 }
+
+#[test]
+fn an_unknown_mount_does_not_hold_up_the_teardown_of_one_that_was_taken_over() {
+    let (plugin, mut sidecar) = started();
+    let opaque = Quirk::NewId("opaque".into());
+    plugin.inject(Fault::on(Rpc::CreateVolume).times(1).quirk(opaque));
+    let [_, volume] = ["unknown", "data"].map(|name| sidecar.create(name));
+    let [unknown, path] = ["unknown", "data"].map(|name| publish(&sidecar, name, "db"));
+    lose_all_but_the_mount(&mut sidecar, &unknown);
+    sidecar
+        .run(format!("disk adopt found --volume-id {volume}"))
+        .ok();
+    assert_eq!(publish(&sidecar, "found", "db"), path);
+    unpublish(&sidecar, "found", "db");
+    assert_eq!(plugin.state().attachments.len(), 1);
+}
