@@ -1,6 +1,6 @@
 //! `diskward cluster`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 
@@ -8,7 +8,8 @@ use super::{
     Context, Outcome,
     args::named,
     example,
-    output::{flag, phrase},
+    output::{self, flag, phrase},
+    plugin::amounts,
     submit::Start,
 };
 use crate::{
@@ -32,11 +33,17 @@ pub enum Command {
     #[command(after_help = example!("cluster remove node-a"))]
     Remove(Change),
     /// Move a stopped sidecar's SQLite ledger into the cluster
-    #[command(after_help = example!("cluster import --config /etc/diskward/diskward.toml"))]
+    #[command(after_help = example!(
+        "cluster import --config /etc/diskward/diskward.toml --dry-run",
+        "cluster import --config /etc/diskward/diskward.toml"
+    ))]
     Import {
         /// The sidecar's configuration, with `[cluster]` added
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
+        /// Say what it would do and change nothing; the sidecar may still be running
+        #[arg(long)]
+        dry_run: bool,
     },
 }
 
@@ -64,18 +71,7 @@ impl Command {
                 ];
                 return context.list(&members, header, row);
             }
-            Self::Import { config } => {
-                return context.show(&serve::import(&config).await?, |done| {
-                    let what = match done.records {
-                        Some(count) => format!("moved {count} records"),
-                        None => "an earlier run moved the records".to_owned(),
-                    };
-                    format!(
-                        "{what} into {}; start the sidecar to join as {}",
-                        done.ledger, done.member
-                    )
-                });
-            }
+            Self::Import { config, dry_run } => return import(context, &config, dry_run).await,
             Self::Drain(change) => (change, Request::DrainMember),
             Self::Undrain(change) => (change, Request::UndrainMember),
             Self::Remove(change) => (change, Request::RemoveMember),
@@ -85,6 +81,51 @@ impl Command {
             .run(context, request(named(change.member)))
             .await
     }
+}
+
+async fn import(context: &Context, config: &Path, dry_run: bool) -> Outcome {
+    let imported = serve::import(config, dry_run, |plan| {
+        for plugin in &plan.plugins {
+            let (name, member, tally) = (&plugin.name, &plan.member, plugin.tally);
+            let why = match (plugin.is_configured, plugin.scope_is_written) {
+                (true, true) => "",
+                (true, false) => " by default, since none is written",
+                (false, _) => " by default, since it is not in the configuration",
+            };
+            let meaning = match plugin.scope {
+                "shared" => format!(
+                    "Any member may work on them and publish them, so {name} must be the same storage on every member."
+                ),
+                _ => format!(
+                    "Only {member} can work on them or publish them, and nobody takes over while it is down.\n  \
+                     If every member reaches this storage, set scope = \"shared\" in [plugins.{name}]. \
+                     After the import, that also takes `diskward plugin move-records {name}`."
+                ),
+            };
+            let text = format!(
+                "plugin {name}: {}, with the scope {}{why}.\n  {meaning}",
+                amounts(tally.disks, tally.snapshots, tally.unfinished),
+                plugin.scope
+            );
+            // A script's log, too, should show a scope that nobody chose.
+            match context.json() {
+                false => drop(output::print(text)),
+                true if !plugin.scope_is_written => output::note(text),
+                true => {}
+            }
+        }
+    });
+    context.show(&imported.await?, |done| {
+        let (ledger, member) = (&done.ledger, &done.member);
+        let join = format!("start the sidecar to join as {member}");
+        match done.records {
+            Some(count) if dry_run => {
+                format!("would move {count} records into {ledger}; nothing was changed")
+            }
+            Some(count) => format!("moved {count} records into {ledger}; {join}"),
+            None => format!("an earlier run moved the records into {ledger}; {join}"),
+        }
+    })
 }
 
 fn row(member: &Member) -> [String; 7] {

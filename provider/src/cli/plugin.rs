@@ -10,7 +10,11 @@ use super::{
     status,
     submit::Start,
 };
-use crate::{model::PluginName, proto::submit_request::Request};
+use crate::{
+    model::{PluginName, Refusal},
+    proto::{MoveRecordsRequest, submit_request::Request},
+    rules::scope::Origin,
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -39,6 +43,25 @@ pub enum Command {
         #[command(flatten)]
         start: Start,
     },
+    /// Move a plugin's records to its present name and scope; no volume is touched
+    #[command(after_help = example!(
+        "plugin move-records san --dry-run",
+        "plugin move-records nas --from nfs"
+    ))]
+    MoveRecords {
+        /// The plugin's name in the configuration
+        plugin: PluginName,
+        /// Its earlier name; add @MEMBER for the disks that live on one member
+        #[arg(long, value_name = "OLD", value_parser = origin)]
+        from: Option<String>,
+        /// Say what it would do and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+fn origin(text: &str) -> Result<String, Refusal> {
+    text.parse::<Origin>().map(|_| text.to_owned())
 }
 
 impl Command {
@@ -68,8 +91,41 @@ impl Command {
                     .run(context, Request::ResumePlugin(named(plugin)))
                     .await
             }
+            Self::MoveRecords {
+                plugin,
+                from,
+                dry_run,
+            } => {
+                let request = MoveRecordsRequest {
+                    plugin: plugin.to_string(),
+                    from: from.unwrap_or_default(),
+                    dry_run,
+                };
+                context.show(&context.client()?.move_records(request).await?, |moved| {
+                    format!(
+                        "{} {} to plugin {plugin}, with the scope {}",
+                        if dry_run { "would move" } else { "moved" },
+                        amounts(moved.disks, moved.snapshots, moved.unfinished),
+                        moved.scope
+                    )
+                })
+            }
         }
     }
+}
+
+/// A plugin's records, in words.
+pub fn amounts(disks: u64, snapshots: u64, unfinished: u64) -> String {
+    let count = |count: u64, one: &str, many: &str| match count {
+        1 => format!("1 {one}"),
+        _ => format!("{count} {many}"),
+    };
+    format!(
+        "{}, {} and {} of unfinished work",
+        count(disks, "disk", "disks"),
+        count(snapshots, "snapshot", "snapshots"),
+        count(unfinished, "piece", "pieces")
+    )
 }
 
 #[derive(Subcommand)]

@@ -49,6 +49,8 @@ pub struct PluginConfig {
     /// The driver name to expect, in place of the one that the records came from.
     pub driver: Option<String>,
     pub scope: Scope,
+    /// Whether `scope` is in the file, or only the default.
+    pub scope_is_written: bool,
     pub rpc_timeout: Duration,
     /// By CSI method name.
     pub rpc_timeouts: BTreeMap<String, Duration>,
@@ -67,6 +69,7 @@ impl PluginConfig {
             command: None,
             driver: None,
             scope: Scope::Node,
+            scope_is_written: false,
             rpc_timeout: Duration::from_mins(1),
             rpc_timeouts: BTreeMap::new(),
             max_in_flight: 64,
@@ -144,6 +147,7 @@ pub(super) fn read(
             .filter(|node| *node != endpoint),
         command,
         driver: table.get("driver", driver)?,
+        scope_is_written: table.get("scope", Value::choice::<Scope>)?.is_some(),
         secrets_file: table.get("secrets_file", Value::path)?,
         ..PluginConfig::at(endpoint)
     };

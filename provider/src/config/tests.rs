@@ -95,6 +95,7 @@ fn every_key_is_read() {
         }),
         driver: Some("lvm.csi.example".into()),
         scope: plugins::Scope::Shared,
+        scope_is_written: true,
         rpc_timeout: Duration::from_secs(30),
         rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
         max_in_flight: 1,

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Clock, Problem, Report, Survey};
+use super::{Clock, Problem, Report, Survey, scope};
 use crate::{
     config::Config,
     ledger::{Ledger, Store},
     metrics::Metrics,
-    model::{PluginName, Result, Site, Text},
+    model::{MemberName, PluginName, Result, Site, Text},
     plugin::{Plugin, Vet},
     rules,
 };
@@ -56,6 +56,10 @@ pub async fn reconcile_offline(
         reports.push(report);
         problems.extend(found);
     }
+    let (catalog, now) = (config.catalog.clone(), clock.now());
+    let me = (config.cluster.as_ref()).map_or_else(MemberName::standalone, |it| it.member.clone());
+    let stranded = ledger.read(move |tx| scope::stranded(tx, &catalog, &me, now));
+    problems.extend(stranded.await?.into_iter().map(Problem::Notice));
     ledger.close().await;
     Ok((reports, problems))
 }

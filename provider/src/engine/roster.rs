@@ -6,12 +6,16 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::Engine;
 use crate::{
-    model::{Intent, KEY, Lease, Member, MemberName, Read, Result, Work},
-    rules::{Ring, roster},
+    config::{Config, secrets::Secrets},
+    model::{Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result, Work},
+    rules::{Ring, roster, scope::settings},
 };
 
 /// Everything is read again after this many leases, in case a commit's signals were
@@ -34,10 +38,20 @@ pub struct Burden {
 }
 
 impl Engine {
-    /// Work is looked at again after every change, since it may have lost or found an owner.
     pub(super) async fn follow_roster(self: Arc<Self>, lease: Duration) {
+        // Side by side, so that a secrets file that hangs cannot hold up the ring.
+        let changed = Notify::new();
+        tokio::join!(
+            self.follow_ring(lease, &changed),
+            self.share_settings(lease, &changed)
+        );
+    }
+
+    /// Work is looked at again after every change, since it may have lost or found an owner.
+    async fn follow_ring(self: &Arc<Self>, lease: Duration, changed: &Notify) {
         loop {
             self.guard.held().await;
+            changed.notify_one();
             if self.review_roster().await.is_err() {
                 sleep(lease / 10).await;
                 continue;
@@ -45,6 +59,26 @@ impl Engine {
             self.clone().wake_all(None).await;
             let _ = timeout(lease * REVIEW_EVERY, self.roster_changed.notified()).await;
         }
+    }
+
+    /// Keeps this member's row true to its configuration, and to secrets files that change.
+    async fn share_settings(&self, lease: Duration, changed: &Notify) {
+        loop {
+            changed.notified().await;
+            while self.record_settings().await.is_err() {
+                sleep(lease / 10).await;
+            }
+        }
+    }
+
+    async fn record_settings(&self) -> Result<()> {
+        let config = self.config();
+        let theirs = config.clone();
+        let secrets = tokio::task::spawn_blocking(move || secrets(&theirs)).await;
+        let secrets = secrets.unwrap_or_default();
+        let settings = settings::of(&config.catalog, &secrets, config.mesos.is_some());
+        self.transact(move |tx, env| settings::record(tx, env, &settings))
+            .await
     }
 
     async fn review_roster(&self) -> Result<()> {
@@ -102,4 +136,18 @@ impl Engine {
         })
         .await
     }
+}
+
+/// What each profile's calls would carry. A file that cannot be read is reported by its calls.
+fn secrets(config: &Config) -> BTreeMap<ProfileName, Map> {
+    let profiles = config.catalog.profiles.iter();
+    let read = profiles.filter_map(|(name, profile)| {
+        let plugins = &config.plugins.get(&profile.plugin)?.secrets_file;
+        let secrets = match profile.secrets_file.as_ref().or(plugins.as_ref()) {
+            Some(file) => Secrets::read(file).ok()?.expose().clone(),
+            None => Map::new(),
+        };
+        Some((name.clone(), secrets))
+    });
+    read.collect()
 }

@@ -1,19 +1,70 @@
 //! Moving a standalone sidecar's records into a cluster, under its name there.
 
-use super::lookup;
+use std::collections::BTreeMap;
+
+use super::{
+    lookup,
+    scope::{Tally, place::Sited},
+};
 use crate::model::{
-    Alias, Asset, Catalog, Claim, Driver, Finding, Framework, Intent, KEY, Member, MemberName,
-    MemberState, MesosRecord, Operation, Pause, Publication, Read, Reason, Record, Result, Signal,
-    Site, Update, Work, Write, refuse,
+    Alias, Asset, Catalog, Claim, Driver, Finding, Framework, Intent, KEY, Map, Member, MemberName,
+    MemberState, MesosRecord, Operation, Pause, PluginName, Publication, Read, Reason, Record,
+    Result, Signal, Site, Time, Update, Write, refuse,
 };
 
+/// The member that a standalone sidecar becomes.
+pub struct Newcomer {
+    pub name: MemberName,
+    pub catalog: Catalog,
+    /// See [`Member::settings`].
+    pub settings: Map,
+}
+
+impl Newcomer {
+    /// A plugin that has left the configuration had the default scope, for all that we know.
+    pub fn site(&self, plugin: &PluginName) -> Site {
+        let offer = self.catalog.plugins.get(plugin);
+        Site {
+            plugin: plugin.clone(),
+            member: offer.map_or(Some(self.name.clone()), |offer| offer.site.member.clone()),
+        }
+    }
+
+    /// What it brings for each plugin that is configured or has records.
+    pub fn brings(&self, from: &impl Read, now: Time) -> Result<BTreeMap<PluginName, Tally>> {
+        let configured = self.catalog.plugins.keys().cloned();
+        let mut tallies: BTreeMap<_, _> = configured.map(|it| (it, Tally::default())).collect();
+        from.each(KEY, "", |asset: Asset| {
+            let tally = tallies.entry(asset.site.plugin.clone()).or_default();
+            tally.add_asset(&asset);
+            Ok(())
+        })?;
+        from.each(KEY, "", |intent: Intent| {
+            let tally = tallies.entry(intent.site.plugin.clone()).or_default();
+            tally.add_intent(&intent, now);
+            Ok(())
+        })?;
+        Ok(tallies)
+    }
+
+    fn place(&self, record: &mut impl Sited) {
+        record.set_site(self.site(&record.site().plugin));
+    }
+
+    fn merge<R: Sited>(&self, from: &impl Read, to: &mut impl Write) -> Result<u64> {
+        let mut count = 0;
+        from.each(KEY, "", |mut record: R| {
+            self.place(&mut record);
+            count += 1;
+            record.merge(to)
+        })?;
+        Ok(count)
+    }
+}
+
 /// Copies every record, or refuses. Returns how many, or `None` if an earlier run copied them.
-pub fn import(
-    from: &impl Read,
-    to: &mut impl Write,
-    name: &MemberName,
-    catalog: &Catalog,
-) -> Result<Option<u64>> {
+pub fn import(from: &impl Read, to: &mut impl Write, newcomer: &Newcomer) -> Result<Option<u64>> {
+    let name = &newcomer.name;
     let Some(local) = from.get::<Member>(MemberName::standalone().as_str())? else {
         return Ok(Some(0));
     };
@@ -26,68 +77,35 @@ pub fn import(
         ),
         Some(_) | None => {}
     }
-    // A plugin that has left the configuration had the default scope, for all that we know.
-    let place = |site: &mut Site| {
-        let offer = catalog.plugins.get(&site.plugin);
-        site.member = offer.map_or(Some(name.clone()), |offer| offer.site.member.clone());
-    };
     let rename = |member: &mut MemberName| *member = name.clone();
 
-    let mut count = copy(from, to, |asset: &mut Asset| place(&mut asset.site))?;
+    let mut count = copy(from, to, |asset: &mut Asset| newcomer.place(asset))?;
     count += copy(from, to, |operation: &mut Operation| {
-        operation.site.iter_mut().for_each(place);
+        operation.site = (operation.site.as_ref()).map(|site| newcomer.site(&site.plugin));
         operation.member.iter_mut().for_each(rename);
     })?;
     count += copy(from, to, |intent: &mut Intent| {
-        place(&mut intent.site);
-        let pinned = intent.pinned_to.as_ref().map(|_| name);
-        intent.pinned_to = pinned.or(intent.site.member.as_ref()).cloned();
-        intent
-            .owner
-            .iter_mut()
-            .for_each(|it| rename(&mut it.member));
-        if let Work::Delete(deletion) = &mut intent.work {
-            place(&mut deletion.object.site);
-        }
+        let owner = intent.owner.iter_mut().map(|owner| &mut owner.member);
+        owner.chain(&mut intent.pinned_to).for_each(rename);
+        newcomer.place(intent);
     })?;
-    count += copy(from, to, |it: &mut Claim| place(&mut it.object.site))?;
     count += copy(from, to, |it: &mut Publication| rename(&mut it.member))?;
     count += copy(from, to, |it: &mut MesosRecord| rename(&mut it.member))?;
     count += copy(from, to, |_: &mut Alias| ())?;
     count += copy(from, to, |_: &mut Framework| ())?;
     count += copy(from, to, |_: &mut Update| ())?;
     // What is known of a shared plugin, the cluster may know too.
-    for mut driver in from.all::<Driver>(KEY, "")? {
-        place(&mut driver.site);
-        match to.get::<Driver>(&driver.key())? {
-            Some(known) if known.name != driver.name => refuse!(
-                Reason::NameTaken,
-                "plugin {} is driver {} in the cluster, but {} here; make it node-scoped",
-                driver.site,
-                known.name,
-                driver.name
-            ),
-            Some(_) | None => to.put(&driver)?,
-        }
-    }
-    from.each(KEY, "", |mut pause: Pause| {
-        place(&mut pause.site);
-        to.put(&pause)
-    })?;
-    from.each(KEY, "", |mut finding: Finding| {
-        place(&mut finding.object.site);
-        match to.get::<Claim>(&finding.key())? {
-            // The cluster has a record of what this sidecar did not.
-            Some(_) if finding.difference.asset().is_none() => Ok(()),
-            Some(_) | None => to.put(&finding),
-        }
-    })?;
+    newcomer.merge::<Driver>(from, to)?;
+    count += newcomer.merge::<Claim>(from, to)?;
+    newcomer.merge::<Finding>(from, to)?;
+    newcomer.merge::<Pause>(from, to)?;
 
     to.put(&Member {
         name: name.clone(),
         incarnation: (local.incarnation).max(earlier.map_or(0, |member| member.incarnation)),
         state: MemberState::Left,
         imported: Some(local.seen_at),
+        settings: newcomer.settings.clone(),
         ..local
     })?;
     to.signal(Signal::Members);

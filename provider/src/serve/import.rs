@@ -1,52 +1,154 @@
 //! Moving a standalone ledger into a cluster.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::SystemTime};
 
-use super::{Error, StateDir, store::prepare};
+use serde::Serialize;
+
+use super::{
+    Error, StateDir,
+    store::{open, prepare},
+};
 use crate::{
-    config,
-    ledger::{Ledger, Store, sqlite::Sqlite},
+    config::{self, Config},
+    ledger::{Ledger, Tx, postgres::OpenError, sqlite::Sqlite},
     metrics::Metrics,
-    model, rules,
+    model::{self, MemberName, PluginName, Range, Read, Record, Signal, Write},
+    rules::{
+        self,
+        scope::{Newcomer, Tally, settings},
+    },
 };
 
-#[derive(serde::Serialize)]
+#[derive(Serialize)]
 pub struct Imported {
-    pub member: String,
+    pub member: MemberName,
     pub ledger: String,
     /// Absent if an earlier run had moved them.
     pub records: Option<u64>,
+    pub dry_run: bool,
+    /// Empty if an earlier run had moved them.
+    pub plugins: Vec<PluginPlan>,
 }
 
-/// Moves the state directory's ledger into the cluster. The old copy is retired first, so
-/// that the two never both serve; if this is cut short, running it again finishes it.
-pub async fn import(file: &Path) -> Result<Imported, Error> {
+/// What an import does with one plugin's records.
+#[derive(Serialize)]
+pub struct PluginPlan {
+    pub name: PluginName,
+    #[serde(flatten)]
+    pub tally: Tally,
+    pub scope: &'static str,
+    /// Whether the scope is in the file, or only the default.
+    pub scope_is_written: bool,
+    pub is_configured: bool,
+}
+
+/// Moves the state directory's ledger into the cluster, once `announce` has been told what
+/// that will do. The old copy is retired first, so that the two never both serve; if this
+/// is cut short, running it again finishes it.
+pub async fn import(
+    file: &Path,
+    dry_run: bool,
+    announce: impl FnOnce(&Imported),
+) -> Result<Imported, Error> {
     let config = config::load(file)?;
     let cluster = config
         .cluster
         .clone()
         .ok_or_else(|| Error::NoCluster(file.to_owned()))?;
-    let _state_dir = StateDir::lock(&config.state_dir)?;
+    // A dry run only reads, so the sidecar may go on serving.
+    let lock = (!dry_run).then(|| StateDir::lock(&config.state_dir));
+    let _state_dir = lock.transpose()?;
     let (old, was_retired) = Sqlite::open_to_move(&config.state_dir)?;
-    let store = Arc::new(prepare(&cluster).await?);
-    let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::new()))?;
+    let newcomer = Arc::new(Newcomer {
+        name: cluster.member.clone(),
+        settings: settings::of(&config.catalog, &BTreeMap::new(), config.mesos.is_some()),
+        catalog: config.catalog.clone(),
+    });
+    let plan = plan(&config, &old, &newcomer).await?;
+    let plan = Imported { dry_run, ..plan };
+    announce(&plan);
+    if dry_run || (was_retired && plan.records.is_none()) {
+        return Ok(plan);
+    }
 
+    let store = Arc::new(prepare(&cluster).await?);
+    let (ledger, _) = Ledger::start(store, Arc::new(Metrics::new()))?;
     old.set_retired(true)?;
-    let (source, member) = (old.clone(), cluster.member.clone());
+    let source = old.clone();
     let moved = ledger
-        .write(move |to| source.view(|from| rules::import(from, to, &member, &config.catalog)))
+        .write(move |to| source.view(|from| rules::import(from, to, &newcomer)))
         .await;
     ledger.close().await;
     match moved {
-        Ok(records) => Ok(Imported {
-            member: cluster.member.to_string(),
-            ledger: store.location(),
-            records,
-        }),
+        Ok(records) => Ok(Imported { records, ..plan }),
         Err(refusal @ model::Error::Refused(_)) => {
             old.set_retired(was_retired)?;
             Err(refusal.into())
         }
         Err(error) => Err(Error::ImportCutShort(error)),
     }
+}
+
+/// Runs the import without writing, so it is refused for all that the real one would be.
+async fn plan(config: &Config, old: &Sqlite, newcomer: &Arc<Newcomer>) -> Result<Imported, Error> {
+    let (source, member) = (old.clone(), newcomer.clone());
+    let rehearse = move |to: Option<&Tx<'_>>| {
+        source.view(|from| {
+            let records = rules::import(from, &mut Unwritten(to), &member)?;
+            Ok((records, member.brings(from, SystemTime::now().into())?))
+        })
+    };
+    let (ledger, (records, tallies)) = match open(config).await {
+        Ok(store) => {
+            let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::new()))?;
+            let rehearsed = ledger.read(move |to| rehearse(Some(to))).await;
+            ledger.close().await;
+            (store.location(), rehearsed?)
+        }
+        Err(Error::Database(OpenError::Absent { location })) => (location, rehearse(None)?),
+        Err(error) => return Err(error),
+    };
+    let plugin = |(name, tally): (PluginName, Tally)| {
+        let configured = config.plugins.get(&name);
+        PluginPlan {
+            scope: settings::scope(&newcomer.site(&name)),
+            scope_is_written: configured.is_some_and(|plugin| plugin.scope_is_written),
+            is_configured: configured.is_some(),
+            name,
+            tally,
+        }
+    };
+    let tallies = tallies.into_iter().filter(|_| records.is_some());
+    Ok(Imported {
+        member: newcomer.name.clone(),
+        ledger,
+        records,
+        dry_run: true,
+        plugins: tallies.map(plugin).collect(),
+    })
+}
+
+/// The cluster's ledger, if it has one yet, with every write dropped.
+struct Unwritten<'a, 'tx>(Option<&'a Tx<'tx>>);
+
+impl Read for Unwritten<'_, '_> {
+    fn get<R: Record>(&self, key: &str) -> model::Result<Option<R>> {
+        self.0.map_or(Ok(None), |tx| tx.get(key))
+    }
+
+    fn scan<R: Record>(&self, range: Range<'_>) -> model::Result<Vec<(String, R)>> {
+        self.0.map_or(Ok(Vec::new()), |tx| tx.scan(range))
+    }
+}
+
+impl Write for Unwritten<'_, '_> {
+    fn put<R: Record>(&mut self, _: &R) -> model::Result<()> {
+        Ok(())
+    }
+
+    fn delete<R: Record>(&mut self, _: &str) -> model::Result<()> {
+        Ok(())
+    }
+
+    fn signal(&mut self, _: Signal) {}
 }

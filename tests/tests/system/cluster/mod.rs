@@ -4,6 +4,7 @@ mod contract;
 mod failures;
 mod mounts;
 mod operating;
+mod scope;
 mod setup;
 
 use diskward_tests::harness::*;
