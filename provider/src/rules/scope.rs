@@ -1,1 +1,0 @@
-//! Moving records to the name and scope that their plugin has now.
