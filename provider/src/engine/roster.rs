@@ -13,8 +13,11 @@ use tokio::{
 
 use super::Engine;
 use crate::{
-    config::{Config, secrets::Secrets},
-    model::{Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result, Work},
+    config::secrets::Secrets,
+    model::{
+        Catalog, Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result,
+        SecretsRef, Work,
+    },
     rules::{Ring, roster, scope::settings},
 };
 
@@ -74,7 +77,7 @@ impl Engine {
     async fn record_settings(&self) -> Result<()> {
         let config = self.config();
         let theirs = config.clone();
-        let secrets = tokio::task::spawn_blocking(move || secrets(&theirs)).await;
+        let secrets = tokio::task::spawn_blocking(move || secrets(&theirs.catalog)).await;
         let secrets = secrets.unwrap_or_default();
         let settings = settings::of(&config.catalog, &secrets, config.mesos.is_some());
         self.transact(move |tx, env| settings::record(tx, env, &settings))
@@ -139,12 +142,11 @@ impl Engine {
 }
 
 /// What each profile's calls would carry. A file that cannot be read is reported by its calls.
-fn secrets(config: &Config) -> BTreeMap<ProfileName, Map> {
-    let profiles = config.catalog.profiles.iter();
-    let read = profiles.filter_map(|(name, profile)| {
-        let plugins = &config.plugins.get(&profile.plugin)?.secrets_file;
-        let secrets = match profile.secrets_file.as_ref().or(plugins.as_ref()) {
-            Some(file) => Secrets::read(file).ok()?.expose().clone(),
+fn secrets(catalog: &Catalog) -> BTreeMap<ProfileName, Map> {
+    let read = catalog.profiles.iter().filter_map(|(name, profile)| {
+        let file = catalog.secrets_for(&SecretsRef::Unknown, &profile.plugin, Some(name));
+        let secrets = match file {
+            Some(file) => Secrets::read(&file).ok()?.expose().clone(),
             None => Map::new(),
         };
         Some((name.clone(), secrets))

@@ -1,6 +1,6 @@
 //! Records and members that disagree with this member's configuration.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use uuid::Uuid;
 
@@ -8,9 +8,10 @@ use super::{Engine, Hosted, Notice, Problem, Survey};
 use crate::{
     ledger::Tx,
     model::{
-        Catalog, Difference, Member, MemberName, MemberState, PluginName, Read, Reason, Result,
-        Site, Time, refuse,
+        AssetKind, Catalog, Difference, Member, MemberName, MemberState, PluginName, Read, Reason,
+        Result, Site, Time, refuse,
     },
+    plugin::Coverage,
     rules::{
         Env,
         scope::{self, Origin, Stranded, settings},
@@ -81,19 +82,25 @@ impl Engine {
         let survey = Survey {
             ledger: &self.ledger,
             clock: &self.clock,
-            catalog: &config.catalog,
+            catalog: Arc::new(config.catalog.clone()),
             site: from,
             plugin: &hosted.plugin,
         };
-        for problem in survey.preview().await?.1 {
+        let (report, problems) = survey.preview().await?;
+        let is_listed = |kind| match kind {
+            AssetKind::Disk => report.volumes.coverage == Coverage::Complete,
+            AssetKind::Snapshot => report.snapshots.coverage == Coverage::Complete,
+        };
+        for problem in problems {
             // What was missing already is no sign of other storage.
             if let Problem::Finding(finding) = problem
-                && let Difference::Missing { asset } = &finding.difference
+                && let Difference::Missing { asset, proven } = &finding.difference
+                && (*proven || is_listed(asset.kind))
                 && finding.since >= began
             {
                 refuse!(
                     Reason::WrongState,
-                    "plugin {} does not have the {} of {asset}, so it may be other storage than {from}; nothing was moved, and if only that one is gone or elsewhere, use `diskward {} forget {}` first",
+                    "plugin {} does not have {} of {asset}, so it may be other storage than {from}; nothing was moved, and if only that one is gone or elsewhere, use `diskward {} forget {}` first",
                     hosted.site,
                     finding.object,
                     asset.kind,

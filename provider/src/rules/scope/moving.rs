@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::{
-    place::{Sited, Tally},
+    place::{self, Sited, Tally},
     settings, stranded,
 };
 use crate::{
@@ -62,6 +62,9 @@ pub fn origins(
                 "plugin {name} is still in the configuration; take it out and reload first"
             );
         }
+        if let Some(driver) = tx.get::<Driver>(&site.key())? {
+            place::check_driver(tx, &driver, to)?;
+        }
         let is_running = |member: &&Member| member.state == MemberState::Active;
         let running = others.iter().filter(is_running);
         let users: Vec<_> = running.filter(|it| settings::has(it, site)).collect();
@@ -101,7 +104,6 @@ pub fn move_records(
                 "plugin {plugin} is down, so it cannot be told whether these records are its own; `diskward status` shows why"
             );
         };
-        // First, so that the wrong driver is refused before anything else is said.
         carry::<Driver, _>(tx, from, to)?;
         each(tx, "", |tx, mut asset: Asset| {
             if asset.site != *from {

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::model::{
-    Asset, AssetKind, Claim, Driver, Finding, Intent, Pause, Reason, Record, Result, Site,
-    Standing, Time, Work, Write, refuse,
+    Asset, AssetKind, Claim, Driver, Finding, Intent, KeyPart, Pause, Read, Reason, Record, Result,
+    Site, Standing, Time, Work, Write, refuse,
 };
 
 /// A record that belongs to a site.
@@ -127,17 +127,23 @@ impl Sited for Driver {
     }
 
     fn merge(self, tx: &mut impl Write) -> Result<()> {
+        check_driver(tx, &self, &self.site)?;
         match tx.get::<Driver>(&self.key())? {
-            Some(known) if known.name != self.name => refuse!(
-                Reason::WrongState,
-                "plugin {} is driver {}, but these records came from {}; nothing was moved, so give them a plugin of that driver",
-                self.site,
-                known.name,
-                self.name
-            ),
             Some(_) => Ok(()),
             None => tx.put(&self),
         }
+    }
+}
+
+pub fn check_driver(tx: &impl Read, ours: &Driver, to: &Site) -> Result<()> {
+    match tx.get::<Driver>(&to.key())? {
+        Some(known) if known.name != ours.name => refuse!(
+            Reason::WrongState,
+            "plugin {to} is driver {}, but these records came from {}; nothing was moved, so choose a name or scope that has their driver, or has none yet",
+            known.name,
+            ours.name
+        ),
+        Some(_) | None => Ok(()),
     }
 }
 

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{
     model::{
         Access, AccessMode, Catalog, Error, Form, KEY, Map, Member, MemberName, PluginName,
-        Profile, ProfileName, Read, Result, Site, Write,
+        Profile, ProfileName, Read, Result, SecretsRef, Site, Write,
     },
     rules::Env,
 };
@@ -35,7 +35,12 @@ pub fn of(catalog: &Catalog, secrets: &BTreeMap<ProfileName, Map>, has_mesos: bo
     }
     for (name, profile) in &catalog.profiles {
         let secrets = (secrets.get(name)).map(|it| (SECRETS.to_owned(), digest(it)));
-        let keys = digests(profile).into_iter().chain(secrets);
+        // A disk keeps the path of its secrets, and every member reads them from there.
+        let file = match catalog.secrets_now(&profile.plugin, Some(name)) {
+            SecretsRef::File(path) => Some(("secrets_file".to_owned(), digest(&path))),
+            SecretsRef::Unknown | SecretsRef::Absent => None,
+        };
+        let keys = digests(profile).into_iter().chain(secrets).chain(file);
         settings.extend(keys.map(|(key, digest)| (profile_prefix(name) + &key, digest)));
     }
     settings
@@ -49,7 +54,7 @@ fn digests(profile: &Profile) -> Map {
         parameters,
         snapshot_parameters,
         topology,
-        // Its contents count, and not where they are.
+        // The plugin's may stand in for it.
         secrets_file: _,
     } = profile;
     let mut keys = Map::new();

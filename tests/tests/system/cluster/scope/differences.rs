@@ -10,12 +10,12 @@ fn profiles_of_one_name_that_differ_are_a_finding_that_names_keys_and_no_values(
     let world = cluster.members[0].world().clone();
     let configure = |member: &mut Sidecar, n: usize, version: usize| {
         let secrets = format!("TOKEN=hunter{version}");
-        let secrets = world.write(&format!("secrets-{n}.env"), secrets);
+        world.write(&format!("node-{n}/fast.env"), secrets);
         member.configure(format!(
             "profiles.same.fs_type = 'xfs'
              profiles.only-{n}.block = true
              [profiles.fast]
-             secrets_file = {secrets:?}
+             secrets_file = 'fast.env'
              mount_flags = ['password=hunter{version}']
              parameters = {{ pool = 'pool-{version}', tier = 'ssd' }}"
         ));
@@ -32,15 +32,16 @@ fn profiles_of_one_name_that_differ_are_a_finding_that_names_keys_and_no_values(
     }
     assert!(!cluster.database.dump().contains("hunter"));
 
-    // The secrets files stay at different paths.
     configure(&mut cluster.members[1], 1, 0);
     let second = cluster.members[1].unset("profiles.fast.fs_type");
     second.signal(Signal::HUP);
     cluster.members.iter().for_each(wait_no_findings);
 
-    let second = cluster.members[1].configure("profiles.same.fs_type = 'ext4'");
+    world.write("node-1/moved.env", "TOKEN=hunter0");
+    let second = cluster.members[1].configure("profiles.fast.secrets_file = 'moved.env'");
     second.signal(Signal::HUP);
-    wait_finding(&cluster.members[0], "profile_differs");
+    let finding = wait_finding(&cluster.members[0], "profile_differs");
+    assert_contains(finding.text("detail"), &["in: secrets_file;"]);
     cluster.members[1].stop();
     cluster.members[0].run("reconcile").ok();
 }

@@ -25,7 +25,7 @@ fn a_renamed_plugins_records_are_one_finding_whose_repair_moves_them_all() {
     sidecar.run("plugin pause fake").ok();
     sidecar.stop();
     plugin.heal();
-    rename(&mut sidecar, &plugin.endpoint()).start();
+    rename(&mut sidecar, &plugin.endpoint()).start_unhealthy();
 
     let finding = wait_finding(&sidecar, "stranded");
     assert_eq!(
@@ -36,9 +36,10 @@ fn a_renamed_plugins_records_are_one_finding_whose_repair_moves_them_all() {
     let file = sidecar.config_file();
     let offline = sidecar.run(format!("reconcile --offline --config {}", file.display()));
     assert_eq!(repair(&findings(&offline.exits(3), "stranded")[0]), MOVE);
-    sidecar.start();
+    sidecar.start_unhealthy();
 
     assert_eq!(amounts(&sidecar.run(MOVE).ok()), [2, 1, 2]);
+    sidecar.wait_healthy();
     let waiting = sidecar.run("op show pending").json();
     assert_contains(waiting.text("waiting_on"), &["plugin resume renamed"]);
     sidecar.run("plugin resume renamed").ok();
@@ -63,7 +64,6 @@ fn work_for_a_plugin_that_was_never_up_is_found_and_moved_too() {
         .start_unhealthy();
     sidecar.begin("disk create data --size 1GiB --id create");
     rename(&mut sidecar, &plugin.endpoint()).signal(Signal::HUP);
-    sidecar.wait_healthy();
     assert_eq!(wait_finding(&sidecar, "stranded")["plugin"], "fake");
     assert_eq!(amounts(&sidecar.run(MOVE).ok()), [1, 0, 1]);
     let volume = wait_finished(&sidecar, "create").text("volume_id");

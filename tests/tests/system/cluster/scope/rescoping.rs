@@ -107,7 +107,8 @@ fn the_disks_and_work_of_a_member_that_is_gone_can_be_shared_without_it() {
         cluster.plugin.state().attachments.is_empty()
     });
     second.wait_for("disk publish data --holder app", |_| true);
-    cluster.assert_settled(1, 2);
+    let volumes = second.run("disk list").ok().column("volume_id");
+    eventually("the leftover to go", || cluster.plugin.volumes() == volumes);
 }
 
 #[test]
@@ -144,6 +145,24 @@ fn shared_disks_go_to_one_member_only_if_no_other_is_using_them() {
     first.run("disk unpublish here --holder app").ok();
     wait_no_findings(first);
     cluster.assert_settled(0, 2);
+}
+
+#[test]
+fn shared_disks_do_not_go_to_one_member_under_anothers_call() {
+    let Some(mut cluster) = pair("shared") else {
+        return;
+    };
+    let [owner, ..] = held_create(&cluster, Fault::after);
+    (0..2).for_each(|n| reload_with_scope(&mut cluster, n, "node"));
+    let other = &cluster.members[1 - owner];
+    assert_contains(
+        other.run(MOVE).json().to_string(),
+        &["busy", "CreateVolume"],
+    );
+    cluster.plugin.release("gate");
+    wait_finished(other, "create");
+    assert_eq!(amounts(&other.run(MOVE).ok()), [1, 0, 0]);
+    cluster.assert_settled(owner, 1);
 }
 
 #[test]
