@@ -61,7 +61,7 @@ pub(super) struct Args {
     #[arg(long, value_enum, value_name = "DRIVER")]
     imitate: Option<Driver>,
     /// The name that GetPluginInfo gives [default: fake.csi.diskward]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", overrides_with = "driver_name")]
     driver_name: Option<String>,
     /// The most that all volumes together may take [default: 1EiB]
     #[arg(long, value_parser = parse_size, value_name = "SIZE")]

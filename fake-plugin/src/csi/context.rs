@@ -151,9 +151,9 @@ impl Context<'_> {
         match self.volume(id).ok().filter(|it| !forgotten && is_there(it)) {
             Some(volume) => Ok(Some(volume)),
             None if self.quirks.has(&Quirk::ConfirmAnyId) => Ok(None),
-            None if self.quirks.has(&Quirk::MissingIsInternal) => {
-                Err(Status::internal(format!("cannot get volume {id}")))
-            }
+            None if self.quirks.has(&Quirk::MissingIsInternal) => Err(Status::internal(format!(
+                "cannot get {id}: volume not found"
+            ))),
             None => Err(not_found("volume", id)),
         }
     }

@@ -2,8 +2,8 @@
 
 use super::Env;
 use crate::model::{
-    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason,
-    Result, Site, Standing, Write, refuse,
+    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result, Site,
+    Standing, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {

@@ -47,8 +47,12 @@ pub fn check_delete(
     object: &Object,
     made_as: Option<&CsiName>,
 ) -> Result<()> {
-    let is_disk = object.kind == AssetKind::Disk;
-    if is_disk && layout.on_delete(&object.id) == OnDelete::Retain {
+    let is_harmless = match object.kind {
+        AssetKind::Disk => layout.on_delete(&object.id) == OnDelete::Retain,
+        // No parameter chooses a snapshot's directory, so it is always its own.
+        AssetKind::Snapshot => made_as.is_some(),
+    };
+    if is_harmless {
         return Ok(());
     }
     let own = subdirectory(layout, object)?;
@@ -63,7 +67,7 @@ pub fn check_delete(
             "{object} shares its directory with {other}, so deleting it would erase that one's data"
         );
     }
-    if is_disk && made_as.is_some() && !is_ours {
+    if made_as.is_some() && !is_ours {
         refuse!(
             Reason::InUse,
             "the directory {own:?} was not made for {object} alone, and may hold other files, so diskward does not erase it"

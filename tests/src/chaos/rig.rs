@@ -8,9 +8,7 @@ use std::{
 use diskward::client::Client;
 use fastrand::Rng;
 
-use crate::harness::{
-    Cable, Cluster, Database, Fields, Plugin, Sidecar, Value, eventually, prepared,
-};
+use crate::harness::{Cable, Cluster, Database, Fields, Plugin, Sidecar, eventually, prepared};
 
 pub(super) const RPC_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than any stall that the faults cause, as an operator would set it.

@@ -89,7 +89,7 @@ impl Backend {
             is_up: true,
             capabilities: climate.capabilities.clone(),
             ids: climate.ids,
- deleted: BTreeMap::new(),
+            deleted: BTreeMap::new(),
         }
     }
 
@@ -237,7 +237,10 @@ impl Backend {
     }
 
     fn delete(&mut self, id: &BackendId, now: Time) {
-        let is_remembered = self.deleted.get(id).is_some_and(|at| now < *at + DELETE_MEMORY);
+        let is_remembered = self
+            .deleted
+            .get(id)
+            .is_some_and(|at| now < *at + DELETE_MEMORY);
         if !is_remembered && self.objects.remove(id).is_some() {
             self.deleted.insert(id.clone(), now);
         }
@@ -245,7 +248,9 @@ impl Backend {
 
     /// Whether a delete would put the volume in the place of an earlier one's archive.
     pub(super) fn would_replace_archive(&self, id: &BackendId) -> bool {
-        self.ids == Ids::Directories && self.deleted.contains_key(id) && self.objects.contains_key(id)
+        self.ids == Ids::Directories
+            && self.deleted.contains_key(id)
+            && self.objects.contains_key(id)
     }
 
     /// How a new copy is refused once its source has gone, or has outgrown it.
@@ -253,7 +258,8 @@ impl Backend {
         let Some(source) = self.objects.get(&order.source()?.id) else {
             return Some(Code::NotFound);
         };
-        let is_too_small = matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size);
+        let is_too_small =
+            matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size);
         (is_too_small && !order.any_size).then_some(Code::OutOfRange)
     }
 

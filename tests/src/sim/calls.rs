@@ -289,7 +289,10 @@ impl World {
             && !self.oracle.has_vanished(id)
             && !(self.backend.names.get(id)).is_some_and(|name| self.oracle.is_excused(name))
         {
-            self.violate(Guarantee::NoLoss, format!("the archive of {id} is replaced"));
+            self.violate(
+                Guarantee::NoLoss,
+                format!("the archive of {id} is replaced"),
+            );
         }
         let outcome = self.backend.apply(*node, call, self.now);
         if is_late {

@@ -420,7 +420,11 @@ fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
         size: gibibytes(2),
     };
     let invalid = Fate::Refused(Code::InvalidArgument);
-    let expand = play(&mut world, expand, &[Fate::ReplyLost(Code::Unknown), invalid]);
+    let expand = play(
+        &mut world,
+        expand,
+        &[Fate::ReplyLost(Code::Unknown), invalid],
+    );
     assert_state(&world, &expand, OperationState::Failed);
     let copy = play(&mut world, clone("a", "b"), &[Fate::RequestLost]);
     assert_state(&world, &copy, OperationState::Failed);

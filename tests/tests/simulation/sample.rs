@@ -56,7 +56,10 @@ const SITUATIONS: &[(&str, &str)] = &[
         "intent",
         "became a leftover, became a final leftover, parked",
     ),
-    ("intent", "taken over, waited for room, replayed without its size"),
+    (
+        "intent",
+        "taken over, waited for room, replayed without its size",
+    ),
     ("listing", "overtaken by a change"),
     ("operation", "pruned"),
     ("request", "joined another"),

@@ -115,12 +115,16 @@ fn a_queued_retry_is_not_sent_after_the_delete() {
 #[test]
 fn an_untracked_delete_that_is_cancelled_or_refused_leaves_the_volume_ignored() {
     let (plugin, sidecar) = started();
-    let made = plugin.control().create_volume("theirs", 1 << 30, Access::Mount);
+    let made = plugin
+        .control()
+        .create_volume("theirs", 1 << 30, Access::Mount);
     let id = made.unwrap().id;
     let delete = format!("untracked delete {id} --yes");
     sidecar.run(format!("untracked ignore {id}")).ok();
     sidecar.run("plugin pause fake").ok();
-    sidecar.run(format!("op cancel {}", sidecar.begin(&delete))).ok();
+    sidecar
+        .run(format!("op cancel {}", sidecar.begin(&delete)))
+        .ok();
     sidecar.run("plugin resume fake").ok();
     sidecar.run("reconcile").ok();
     plugin.inject(Fault::on(Rpc::DeleteVolume).before(Step::Fail(Code::FailedPrecondition)));
@@ -133,11 +137,18 @@ fn an_untracked_delete_that_is_cancelled_or_refused_leaves_the_volume_ignored() 
 fn a_retired_frameworks_pending_create_can_be_cancelled() {
     let (plugin, sidecar) = started();
     let framework = "--framework old --epoch 3";
-    plugin.inject(Fault::on(Rpc::CreateVolume).times(1).after(Step::hold("made")));
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold("made")),
+    );
     sidecar.begin(format!("{CREATE} {framework}"));
     plugin.wait_held("made");
     sidecar.run("framework retire old --yes").ok();
-    assert_eq!(sidecar.run(format!("op cancel create {framework}")).ok()["state"], "cancelled");
+    assert_eq!(
+        sidecar.run(format!("op cancel create {framework}")).ok()["state"],
+        "cancelled"
+    );
     plugin.release("made");
     sidecar.assert_settled(&plugin);
     assert!(plugin.volumes().is_empty());

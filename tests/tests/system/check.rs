@@ -40,7 +40,7 @@ fn a_sound_plugin_passes_with_every_call_replayed_and_other_disks_untouched() {
     }
     assert_down(&sidecar, &plugin);
     assert_eq!(plugin.volumes(), [bystander]);
-    assert_eq!(plugin.state().deleted_volumes.len(), 6);
+    assert_eq!(plugin.state().deleted_volumes.len(), 8);
 
     let changing = [
         Rpc::CreateVolume,

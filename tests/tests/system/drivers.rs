@@ -22,7 +22,9 @@ fn hosting(flags: &str, toml: &str) -> (Plugin, Sidecar) {
 fn rename_driver(plugin: &mut Plugin, sidecar: &mut Sidecar, name: &str) {
     sidecar.stop();
     plugin.flags(format!("--driver-name {name}")).restart();
-    sidecar.configure(format!("plugins.fake.driver = {name:?}")).start();
+    sidecar
+        .configure(format!("plugins.fake.driver = {name:?}"))
+        .start();
 }
 
 #[track_caller]

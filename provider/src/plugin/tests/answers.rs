@@ -42,7 +42,10 @@ async fn a_volume_is_absent_only_if_the_plugin_says_not_found() {
     let stub = host.stub("good");
     stub.advertise(&[Type::GetVolume.into()]);
     let plugin = host.connect().await;
-    assert_eq!(plugin.look_up(&disk, None, UNLISTED).await, Presence::Unsupported);
+    assert_eq!(
+        plugin.look_up(&disk, None, UNLISTED).await,
+        Presence::Unsupported
+    );
     stub.reply::<csi::ControllerGetVolumeRequest>(volume(false));
     assert_eq!(
         plugin.look_up(&disk, None, UNLISTED).await,
@@ -65,7 +68,10 @@ async fn a_volume_is_absent_only_if_the_plugin_says_not_found() {
         Presence::Unknown(_)
     ));
     stub.answer::<Validate>(Answer::Status(Status::not_found("")));
-    assert_eq!(plugin.look_up(&disk, None, UNLISTED).await, Presence::Absent);
+    assert_eq!(
+        plugin.look_up(&disk, None, UNLISTED).await,
+        Presence::Absent
+    );
 }
 
 #[tokio::test]
@@ -114,7 +120,11 @@ async fn validation_needs_a_confirmation_of_what_was_asked() {
             access: Access::default(),
             context: Map::new(),
         };
-        let call = Call::Validate { volume, parameters: Map::new(), trial: host.path("trial") };
+        let call = Call::Validate {
+            volume,
+            parameters: Map::new(),
+            trial: host.path("trial"),
+        };
         plugin.call(&call, None).await
     };
     let block = Access {

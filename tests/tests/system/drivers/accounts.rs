@@ -8,7 +8,10 @@ use super::hosting;
 fn with_two_accounts() -> (Plugin, Sidecar) {
     let (plugin, mut sidecar) = hosting("--quirk accounts=token", "");
     for account in ["ours", "theirs"] {
-        (sidecar.world()).write(&format!("sidecar/{account}.env"), format!("token={account}"));
+        (sidecar.world()).write(
+            &format!("sidecar/{account}.env"),
+            format!("token={account}"),
+        );
     }
     let toml = "plugins.fake.secrets_file = 'theirs.env'\nprofiles.p.secrets_file = 'ours.env'";
     sidecar.configure(toml).restart();
@@ -21,7 +24,11 @@ fn disks_snapshots_and_leftovers_keep_their_account_whatever_becomes_of_the_prof
         let (plugin, mut sidecar) = with_two_accounts();
         sidecar.create("a --profile p");
         sidecar.run("snapshot create s --disk a").ok();
-        plugin.inject(Fault::on(Rpc::CreateVolume).times(1).after(Step::hold("made")));
+        plugin.inject(
+            Fault::on(Rpc::CreateVolume)
+                .times(1)
+                .after(Step::hold("made")),
+        );
         let create = sidecar.begin("disk create b --size 1GiB --profile p");
         plugin.wait_held("made");
         sidecar.run(format!("op cancel {create}")).ok();
@@ -52,8 +59,13 @@ fn an_older_record_whose_profile_has_gone_is_not_destroyed_with_the_plugins_secr
     ledger.execute_batch(forget).unwrap();
     drop(ledger);
     sidecar.unset("profiles.p").start();
-    assert_contains(sidecar.run("disk destroy a").refused("wrong_state"), &["profile p"]);
-    sidecar.configure("profiles.p.secrets_file = 'ours.env'").restart();
+    assert_contains(
+        sidecar.run("disk destroy a").refused("wrong_state"),
+        &["profile p"],
+    );
+    sidecar
+        .configure("profiles.p.secrets_file = 'ours.env'")
+        .restart();
     sidecar.run("disk destroy a").ok();
     assert!(plugin.volumes().is_empty());
 }
@@ -61,10 +73,16 @@ fn an_older_record_whose_profile_has_gone_is_not_destroyed_with_the_plugins_secr
 #[test]
 fn a_create_that_waits_for_a_mistyped_secrets_file_goes_on_once_that_is_corrected() {
     let (plugin, mut sidecar) = with_two_accounts();
-    sidecar.configure("profiles.p.secrets_file = 'uors.env'").restart();
+    sidecar
+        .configure("profiles.p.secrets_file = 'uors.env'")
+        .restart();
     let create = sidecar.begin("disk create a --size 1GiB --profile p");
-    sidecar.wait_for(format!("op show {create}"), |it| it["last_error"].is_string());
-    sidecar.configure("profiles.p.secrets_file = 'ours.env'").signal(Signal::HUP);
+    sidecar.wait_for(format!("op show {create}"), |it| {
+        it["last_error"].is_string()
+    });
+    sidecar
+        .configure("profiles.p.secrets_file = 'ours.env'")
+        .signal(Signal::HUP);
     sidecar.run(format!("op wait {create}")).ok();
     sidecar.run("disk destroy a").ok();
     assert!(plugin.volumes().is_empty());

@@ -76,12 +76,19 @@ fn every_disk_and_copy_of_a_templated_profile_has_a_directory_of_its_own() {
         sidecar.create("restored --from-snapshot s");
         sidecar.create("clone --from-disk a");
         assert!(!publish(&sidecar, "b").join("file").exists());
-        assert_eq!(fs::read(publish(&sidecar, "restored").join("file")).unwrap(), b"old");
+        assert_eq!(
+            fs::read(publish(&sidecar, "restored").join("file")).unwrap(),
+            b"old"
+        );
         for disk in ["b", "restored", "clone"] {
-            sidecar.run(format!("disk unpublish {disk} --holder test")).ok();
+            sidecar
+                .run(format!("disk unpublish {disk} --holder test"))
+                .ok();
             sidecar.run(format!("disk destroy {disk}")).ok();
         }
-        sidecar.run("plugin check fake --profile p --size 1MiB").ok();
+        sidecar
+            .run("plugin check fake --profile p --size 1MiB")
+            .ok();
         assert_eq!(fs::read(&file).unwrap(), b"new");
         assert_eq!(tree(&plugin), with_a);
 
@@ -113,7 +120,7 @@ fn a_directory_that_would_not_be_the_disks_own_is_refused_before_any_call() {
     let (plugin, sidecar) = hosting(NFS, &profile("p", "onDelete = 'delete'"));
     let create = |parameter| {
         let line = format!("disk create a --size 1GiB --profile p --param {parameter}");
-        sidecar.run(line).refused("invalid_argument")
+        sidecar.run(line).error(2, "invalid_argument")
     };
     assert_contains(create("subDir=team"), &["\"team-${pv.metadata.name}\""]);
     for parameter in [
@@ -133,8 +140,12 @@ fn a_directory_that_would_not_be_the_disks_own_is_refused_before_any_call() {
 fn so_is_one_that_was_asked_for_before_the_driver_had_ever_answered() {
     let world = World::new();
     let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
-    let profiles = profile("fixed", "subDir = 'team'") + &profile("own", "subDir = '${pv.metadata.name}'");
-    sidecar.attach(&plugin).configure(profiles).start_unhealthy();
+    let profiles =
+        profile("fixed", "subDir = 'team'") + &profile("own", "subDir = '${pv.metadata.name}'");
+    sidecar
+        .attach(&plugin)
+        .configure(profiles)
+        .start_unhealthy();
     let fixed = sidecar.begin("disk create a --size 1GiB --profile fixed");
     let own = sidecar.begin("disk create b --size 1GiB --profile own");
     sidecar.kill();
@@ -153,19 +164,29 @@ fn disks_and_leftovers_that_already_share_a_directory_are_reported_and_never_del
     sidecar.create("b --profile p");
     let doubtful = interrupt_create(&plugin, &mut sidecar, "c --profile p");
     plugin.flags("--driver-name nfs.csi.k8s.io").restart();
-    sidecar.configure("plugins.fake.driver = 'nfs.csi.k8s.io'").start();
+    sidecar
+        .configure("plugins.fake.driver = 'nfs.csi.k8s.io'")
+        .start();
 
-    let leftover = sidecar.run(format!("op wait {doubtful}")).exits(1).text("leftover");
+    let leftover = sidecar
+        .run(format!("op wait {doubtful}"))
+        .exits(1)
+        .text("leftover");
     sidecar.wait_for("leftover list", |list| list[0]["state"] == "parked");
     let id = "nas#export#team#c#";
     let settle = format!("leftover settle {leftover} --volume-id {id} --yes");
     sidecar.run(settle).refused("in_use");
-    sidecar.run(format!("leftover dismiss {leftover} --yes")).ok();
+    sidecar
+        .run(format!("leftover dismiss {leftover} --yes"))
+        .ok();
 
     let findings = sidecar.run("reconcile").exits(3)["findings"].clone();
     assert_eq!(findings.column("kind"), ["shared", "shared"]);
     assert_eq!(findings.column("disk"), ["a", "b"]);
-    assert_contains(sidecar.run("disk destroy a").refused("in_use"), &["disk b", "disk forget a"]);
+    assert_contains(
+        sidecar.run("disk destroy a").refused("in_use"),
+        &["disk b", "disk forget a"],
+    );
     sidecar.run("disk forget a --yes").ok();
     sidecar.run("reconcile").ok();
     // Even the last one: the directory was there before any of them.
@@ -183,7 +204,9 @@ fn a_pending_destroy_of_a_shared_directory_is_never_sent() {
     let destroy = sidecar.begin("disk destroy a");
     rename_driver(&mut plugin, &mut sidecar, "nfs.csi.k8s.io");
     sidecar.run("plugin resume fake").ok();
-    let shown = sidecar.wait_for(format!("op show {destroy}"), |it| it["last_error"].is_string());
+    let shown = sidecar.wait_for(format!("op show {destroy}"), |it| {
+        it["last_error"].is_string()
+    });
     assert_contains(shown.text("last_error"), &["disk b"]);
     assert!(plugin.calls(Rpc::DeleteVolume).is_empty());
 }
@@ -209,7 +232,11 @@ fn no_other_spelling_of_a_held_id_can_delete_or_adopt_its_directory() {
             format!("untracked delete {alias} --snapshot --yes"),
             format!("disk adopt b --profile p --volume-id {alias}"),
         ] {
-            assert!(sidecar.run(line).exits(1)["error"].is_object());
+            let refusal = sidecar.run(line).json()["error"].text("message");
+            assert!(
+                refusal.contains("disk a") || refusal.contains("names no directory"),
+                "{refusal}"
+            );
         }
     }
     assert_eq!(tree(&plugin), before);
@@ -226,7 +253,9 @@ fn a_check_of_an_unknown_driver_finds_volumes_that_are_not_apart_and_deletes_non
         if has_files {
             plant(&plugin, "team");
         }
-        let report = sidecar.run("plugin check fake --profile p --size 1MiB").exits(1);
+        let report = sidecar
+            .run("plugin check fake --profile p --size 1MiB")
+            .exits(1);
         let apart = |row: &Value| row["check"] == "apart" && row["result"] == "broken";
         assert!(report["checks"].items().iter().any(apart), "{report:#}");
         assert!(plugin.calls(Rpc::DeleteVolume).is_empty());
@@ -238,13 +267,18 @@ fn a_check_of_an_unknown_driver_finds_volumes_that_are_not_apart_and_deletes_non
 fn a_volume_whose_create_was_in_doubt_is_deleted_once_and_never_made_again() {
     for (on_delete, cancel) in [("delete", false), ("delete", true), ("archive", false)] {
         let flags = format!("{NFS} --quirk remember-deletes=1h,replace-archive");
-        let toml = profile("p", &format!("onDelete = '{on_delete}'")) + "plugins.fake.settle_window = '3s'";
+        let toml = profile("p", &format!("onDelete = '{on_delete}'"))
+            + "plugins.fake.settle_window = '3s'";
         let (plugin, mut sidecar) = hosting(&flags, &toml);
         let create = interrupt_create(&plugin, &mut sidecar, "a --profile p");
         let name = tree(&plugin).remove(0);
         plant(&plugin, &name);
         if cancel {
-            plugin.inject(Fault::on(Rpc::CreateVolume).times(1).after(Step::hold("again")));
+            plugin.inject(
+                Fault::on(Rpc::CreateVolume)
+                    .times(1)
+                    .after(Step::hold("again")),
+            );
             sidecar.start();
             plugin.wait_held("again");
             sidecar.run(format!("op cancel {create}")).ok();
@@ -261,7 +295,10 @@ fn a_volume_whose_create_was_in_doubt_is_deleted_once_and_never_made_again() {
         });
         assert_eq!(plugin.calls(Rpc::DeleteVolume).len(), 1);
         let archive = [format!("archived-{name}"), format!("archived-{name}/older")];
-        assert_eq!(tree(&plugin), archive[..2 * usize::from(on_delete == "archive")]);
+        assert_eq!(
+            tree(&plugin),
+            archive[..2 * usize::from(on_delete == "archive")]
+        );
     }
 }
 
@@ -271,14 +308,23 @@ fn an_adoption_mounts_its_own_directory_and_only_one_that_exists() {
     plant(&plugin, "old");
     plant(&plugin, "other");
     let adopt = |rest| sidecar.run(format!("disk adopt a --profile p --volume-id {rest}"));
-    assert_contains(adopt("no-such-thing").refused("invalid_argument"), &["SERVER#SHARE#SUBDIR"]);
-    adopt("nas#export#").refused("invalid_argument");
-    adopt("nas#export#old --context subDir=other").refused("invalid_argument");
-    assert_contains(adopt("nas#export#absent").exits(1).text("message"), &["may not exist"]);
+    assert_contains(
+        adopt("no-such-thing").error(2, "invalid_argument"),
+        &["SERVER#SHARE#SUBDIR"],
+    );
+    adopt("nas#export#").error(2, "invalid_argument");
+    adopt("nas#export#old --context subDir=other").error(2, "invalid_argument");
+    assert_contains(
+        adopt("nas#export#absent").exits(1).text("message"),
+        &["may not exist"],
+    );
     assert!(sidecar.run("disk list").ok().items().is_empty());
 
     assert!(adopt("nas#export#old##").ok()["message"].is_null());
     assert!(sidecar.world().mounts().is_empty());
     fs::write(publish(&sidecar, "a").join("new"), "").unwrap();
-    assert_eq!(tree(&plugin), ["old", "old/new", "old/older", "other", "other/older"]);
+    assert_eq!(
+        tree(&plugin),
+        ["old", "old/new", "old/older", "other", "other/older"]
+    );
 }

@@ -16,7 +16,10 @@ fn a_driver_that_confirms_any_id_is_not_said_to_have_checked_anything() {
     let (plugin, sidecar) = hosting(&format!("--quirk confirm-any-id {NO_LISTING}"), "");
     plugin.control().remove(&sidecar.create("a")).unwrap();
     let seen = &sidecar.run("reconcile").ok()["plugins"][0];
-    assert_eq!((seen.number("checked_by_id"), seen.number("unchecked")), (0, 1));
+    assert_eq!(
+        (seen.number("checked_by_id"), seen.number("unchecked")),
+        (0, 1)
+    );
     assert_contains(seen.text("detail"), &["answers alike"]);
     let adopted = sidecar.run("disk adopt b --volume-id no-such-thing").ok();
     assert_contains(adopted.text("message"), &["cannot say whether"]);
@@ -26,10 +29,17 @@ fn a_driver_that_confirms_any_id_is_not_said_to_have_checked_anything() {
 fn if_it_can_list_then_the_listing_speaks_but_takes_no_disk_out_of_use() {
     let (plugin, sidecar) = hosting("--quirk confirm-any-id --disable GET_VOLUME", "");
     plugin.control().remove(&sidecar.create("a")).unwrap();
-    assert_eq!(sidecar.run("reconcile").exits(3)["findings"].column("kind"), ["missing"]);
+    assert_eq!(
+        sidecar.run("reconcile").exits(3)["findings"].column("kind"),
+        ["missing"]
+    );
     assert_eq!(state(&sidecar, "a"), "ready");
-    sidecar.run("disk adopt b --volume-id no-such-thing").exits(1);
-    let real = plugin.control().create_volume("real", 1 << 30, Access::Mount);
+    sidecar
+        .run("disk adopt b --volume-id no-such-thing")
+        .exits(1);
+    let real = plugin
+        .control()
+        .create_volume("real", 1 << 30, Access::Mount);
     let adopt = format!("disk adopt b --volume-id {}", real.unwrap().id);
     assert!(sidecar.run(adopt).ok()["message"].is_null());
 }
@@ -56,7 +66,9 @@ fn a_driver_that_forgets_its_volumes_when_it_restarts_makes_no_disk_unusable() {
         sidecar.create("a");
         let since = sidecar.run("plugin list").ok()[0]["since"].clone();
         plugin.restart();
-        sidecar.wait_for("plugin list", |it| it[0]["up"] == true && it[0]["since"] != since);
+        sidecar.wait_for("plugin list", |it| {
+            it[0]["up"] == true && it[0]["since"] != since
+        });
         sidecar.run("reconcile").exits(exit);
         assert_eq!(state(&sidecar, "a"), "ready");
         assert!(publish(&sidecar, "a").is_dir());
