@@ -88,16 +88,17 @@ fn a_replay_that_makes_a_second_volume_leaks_neither() {
     let report = sidecar.run(CHECK).exits(1);
     let mount = [
         "create mount",
+        "apart mount",
         "snapshot mount",
         "restore mount",
         "clone mount",
     ];
-    assert_eq!(rows(&report, "broken")[..4], mount);
+    assert_eq!(rows(&report, "broken")[..5], mount);
     assert_clean(&sidecar, &plugin);
     let state = plugin.state();
     assert_eq!(
         (state.deleted_volumes.len(), state.deleted_snapshots.len()),
-        (12, 4)
+        (16, 4)
     );
 }
 
@@ -127,7 +128,7 @@ fn what_is_not_advertised_is_skipped_and_what_fails_is_broken() {
     sidecar.start();
     plugin.inject(
         refuse(Rpc::CreateVolume, Code::InvalidArgument)
-            .skip(2)
+            .skip(4)
             .times(1),
     );
     let report = sidecar.run(CHECK).ok();
@@ -157,7 +158,7 @@ fn what_is_not_advertised_is_skipped_and_what_fails_is_broken() {
 
 #[test]
 fn the_next_check_removes_what_a_killed_one_left() {
-    for (rpc, nth) in [(Rpc::CreateVolume, 0), (Rpc::CreateVolume, 5), (UP[2], 1)] {
+    for (rpc, nth) in [(Rpc::CreateVolume, 0), (Rpc::CreateVolume, 7), (UP[2], 1)] {
         let (plugin, mut sidecar) = started();
         plugin.inject(Fault::on(rpc).skip(nth).times(1).after(Step::hold("done")));
         let check = sidecar.spawn(CHECK);
