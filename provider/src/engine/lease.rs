@@ -2,16 +2,17 @@
 
 use std::{os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
-use super::{Clock, Engine, crash, transact};
+use super::{Clock, Engine, clock::Uptime, crash, transact};
 use crate::{
     config::{Cluster, Config},
-    ledger::{Express, Ledger, Tx},
+    ledger::{Express, Ledger, Tx, Witness},
     model::{Error, MemberName, Reason, Result, Text},
     rules::{
         leases,
         members::{self, Joined},
+        plugins, retention,
     },
 };
 
@@ -21,8 +22,8 @@ async fn join(
     ledger: &Ledger,
     clock: &Clock,
     config: &Arc<Config>,
-) -> Result<(Joined, Option<Instant>)> {
-    let asked = Instant::now();
+) -> Result<(Joined, Option<Uptime>)> {
+    let asked = Uptime::now();
     let directory = config.state_dir.metadata().map_err(|error| {
         Error::Store(Text::new(format!(
             "{}: {error}",
@@ -49,6 +50,7 @@ async fn join(
             }
             None => members::join(tx, &MemberName::standalone(), &boot, now)?,
         };
+        retention::note_date(tx, now)?;
         if joined.rebooted {
             transact::before_start(&joined, &config, &clock, |env| members::remount(tx, env))?;
         }
@@ -61,23 +63,35 @@ async fn join(
     Ok((joined, until))
 }
 
+/// A ledger that turns out to be old is paused in the very transaction that finds it so.
+fn witness(config: &Config) -> Witness {
+    let offers = config.catalog.plugins.values();
+    let sites: Vec<_> = offers.map(|offer| offer.site.clone()).collect();
+    let member = config.cluster.as_ref().map(|cluster| &cluster.member);
+    Witness::new(&config.state_dir, member, move |tx, how| {
+        let now = tx.clock()?;
+        plugins::pause_restored(tx, &sites, how, now)
+    })
+}
+
 /// Only time tells whether the process that last had this name is dead, or a twin.
 pub async fn first_join(
     ledger: &Ledger,
     clock: &Clock,
     config: &Arc<Config>,
-) -> Result<(Joined, Option<Instant>)> {
+) -> Result<(Joined, Option<Uptime>)> {
     let lease = config
         .cluster
         .as_ref()
         .map_or(Duration::ZERO, |it| it.lease);
-    let deadline = Instant::now() + lease * 3 / 2;
+    ledger.witness(witness(config)).await;
+    let deadline = Uptime::now() + lease * 3 / 2;
     loop {
         match join(ledger, clock, config).await {
             Err(Error::Refused(refusal)) if refusal.reason != Reason::NameTaken => {
                 return Err(refusal.into());
             }
-            Err(_) if Instant::now() < deadline => sleep(lease / 20).await,
+            Err(_) if Uptime::now() < deadline => sleep(lease / 20).await,
             joined => return joined,
         }
     }
@@ -85,9 +99,16 @@ pub async fn first_join(
 
 impl Engine {
     pub(super) async fn keep_lease(self: Arc<Self>, express: Arc<Express>, length: Duration) {
+        tokio::join!(
+            self.renew_always(&express, length),
+            self.guard.watch_the_time()
+        );
+    }
+
+    async fn renew_always(&self, express: &Express, length: Duration) {
         loop {
-            let asked = Instant::now();
-            let kept = match self.renew(&express, asked + leases::usable(length)).await {
+            let asked = Uptime::now();
+            let kept = match self.renew(express, asked + leases::usable(length)).await {
                 Err(Error::Fenced) => self.rejoin().await,
                 renewed => renewed,
             };
@@ -98,11 +119,11 @@ impl Engine {
                     length / 20
                 }
             };
-            sleep_until(asked + pause).await;
+            (asked + pause).reached().await;
         }
     }
 
-    async fn renew(&self, express: &Express, until: Instant) -> Result<()> {
+    async fn renew(&self, express: &Express, until: Uptime) -> Result<()> {
         let (me, clock) = (self.me(), self.clock.clone());
         let renew = move |tx: &mut Tx<'_>| {
             let now = clock.follow(tx)?;

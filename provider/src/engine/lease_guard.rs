@@ -1,36 +1,51 @@
 //! Keeps a process whose lease may have run out from acting.
 
-use std::future::pending;
-
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout_at},
+use std::{
+    future::{pending, poll_fn},
+    pin::pin,
+    task::Poll,
 };
 
+use tokio::sync::{Notify, watch};
+
+use super::clock::Uptime;
 use crate::model::{Error, Incarnation, Result, Text};
 
 /// What this process knows of its lease.
-pub struct LeaseGuard(watch::Sender<Held>);
+pub struct LeaseGuard {
+    held: watch::Sender<Held>,
+    lapsed: Notify,
+}
 
 struct Held {
     incarnation: u64,
     /// A standalone sidecar holds the state directory's lock instead, for good.
-    until: Option<Instant>,
+    until: Option<Uptime>,
     /// Why the last renewal failed.
     trouble: Option<Text>,
 }
 
+impl Held {
+    fn lasts(&self) -> bool {
+        self.until.is_none_or(|until| Uptime::now() < until)
+    }
+}
+
 impl LeaseGuard {
-    pub fn new(me: &Incarnation, until: Option<Instant>) -> Self {
-        Self(watch::Sender::new(Held {
+    pub fn new(me: &Incarnation, until: Option<Uptime>) -> Self {
+        let held = watch::Sender::new(Held {
             incarnation: me.number,
             until,
             trouble: None,
-        }))
+        });
+        Self {
+            held,
+            lapsed: Notify::new(),
+        }
     }
 
-    pub fn extend(&self, me: &Incarnation, until: Option<Instant>) {
-        self.0.send_replace(Held {
+    pub fn extend(&self, me: &Incarnation, until: Option<Uptime>) {
+        self.held.send_replace(Held {
             incarnation: me.number,
             until,
             trouble: None,
@@ -39,12 +54,12 @@ impl LeaseGuard {
 
     pub fn fail(&self, error: &Error) {
         let trouble = Some(Text::new(error.to_string()));
-        self.0.send_modify(|held| {
+        self.held.send_modify(|held| {
             if held.trouble != trouble {
                 tracing::warn!("cannot renew the lease: {error}");
             }
             if matches!(error, Error::Fenced) {
-                held.until = Some(Instant::now());
+                held.until = Some(Uptime::now());
             }
             held.trouble = trouble;
         });
@@ -52,8 +67,8 @@ impl LeaseGuard {
 
     /// Says at once what a request would otherwise wait for the database to show.
     pub fn check(&self) -> Result<()> {
-        let held = self.0.borrow();
-        if held.until.is_none_or(|until| Instant::now() < until) {
+        let held = self.held.borrow();
+        if held.lasts() {
             return Ok(());
         }
         let why = (held.trouble.as_ref()).map_or("the database has not answered", Text::as_str);
@@ -63,30 +78,51 @@ impl LeaseGuard {
     }
 
     pub async fn held(&self) {
-        let is_held = |held: &Held| held.until.is_none_or(|until| Instant::now() < until);
-        let _ = self.0.subscribe().wait_for(is_held).await;
+        let _ = self.held.subscribe().wait_for(Held::lasts).await;
+    }
+
+    /// Wakes the calls under way whenever the lease runs out. One timer serves them all.
+    pub async fn watch_the_time(&self) {
+        let mut changes = self.held.subscribe();
+        loop {
+            let until = changes.borrow_and_update().until;
+            let ring = async {
+                if let Some(until) = until {
+                    until.reached().await;
+                    self.lapsed.notify_waiters();
+                }
+                pending().await
+            };
+            tokio::select! { () = ring => {}, _ = changes.changed() => {} }
+        }
     }
 
     /// Runs calls to a plugin, and drops them before the incarnation's lease can have ended.
     pub async fn within<T>(&self, me: &Incarnation, calls: impl Future<Output = T>) -> Option<T> {
+        let is_mine = || {
+            let held = self.held.borrow();
+            held.incarnation == me.number && held.lasts()
+        };
         let lapse = async {
-            let mut changes = self.0.subscribe();
+            let mut changes = self.held.subscribe();
             loop {
-                let until = match &*changes.borrow_and_update() {
-                    held if held.incarnation != me.number => return,
-                    held => held.until,
-                };
-                match until {
-                    Some(until) if until <= Instant::now() => return,
-                    Some(until) => drop(timeout_at(until, changes.changed()).await),
-                    None => pending().await,
+                let lapsed = self.lapsed.notified();
+                if !is_mine() {
+                    return;
                 }
+                tokio::select! { () = lapsed => {}, _ = changes.changed() => {} }
             }
         };
+        // After a suspension, a call may be woken before the timer is.
+        let mut calls = pin!(calls);
+        let checked = poll_fn(|cx| match is_mine() {
+            true => calls.as_mut().poll(cx).map(Some),
+            false => Poll::Ready(None),
+        });
         tokio::select! {
             biased;
+            done = checked => done,
             () = lapse => None,
-            done = calls => Some(done),
         }
     }
 }

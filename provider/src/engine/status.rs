@@ -1,22 +1,26 @@
 //! Each plugin's health and backlog.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::timeout};
 
 use super::{Engine, Report};
 use crate::{
     config::PluginConfig,
     metrics::Backlog,
     model::{
-        Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time, Work,
+        Error, Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time,
+        Work,
     },
     plugin::Health,
+    rules::members,
     sync::lock,
 };
 
 /// How many failing intents without an operation are named.
 const STUCK_SHOWN: usize = 5;
+/// A writer that is busy for longer looks at its files when it commits.
+const FILE_CHECK: Duration = Duration::from_secs(1);
 
 pub struct PluginStatus {
     pub name: PluginName,
@@ -67,8 +71,9 @@ impl Engine {
                 )
             });
         }
-        let (loads, probed) = tokio::join!(self.loads(), probes.join_all());
-        let readable = loads.as_ref().map(drop).map_err(Clone::clone);
+        let (loads, sound, probed) =
+            tokio::join!(self.loads(), self.check_ledger(), probes.join_all());
+        let readable = (loads.as_ref().map(drop).map_err(Clone::clone)).and(sound);
         let mut loads = loads.unwrap_or_default();
         let mut plugins = Vec::new();
         for (name, hosting) in probed {
@@ -86,6 +91,24 @@ impl Engine {
         }));
         plugins.sort_by(|a, b| a.name.cmp(&b.name));
         (plugins, readable)
+    }
+
+    /// Finds what would make a write fail, though none has been tried. A member's lease shows it.
+    async fn check_ledger(&self) -> Result<()> {
+        if self.config().cluster.is_some() {
+            return Ok(());
+        }
+        let _ = timeout(FILE_CHECK, self.ledger.check_files()).await;
+        if let Some(damage) = self.ledger.store().damage() {
+            return Err(Error::Store(damage));
+        }
+        let me = self.me();
+        match self.read(move |tx| members::is_live(tx, &me)).await? {
+            true => Ok(()),
+            false => Err(Error::Store(Text::new(
+                "it no longer names this process as its user, so another has taken it over or replaced it; make sure that only one sidecar runs, and restart it",
+            ))),
+        }
     }
 
     /// Gauges are read from the ledger at each scrape, so they cost nothing in between.

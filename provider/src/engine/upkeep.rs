@@ -1,23 +1,69 @@
 //! The engine's standing tasks: passing on signals, resuming work and pruning history.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use tracing::field::display;
 
 use super::{
     Engine,
+    clock::Uptime,
     operations::Change,
     worker::{LONGEST_PAUSE, ledger_pauses},
 };
 use crate::{
+    backoff::doubling,
     ledger::{News, Signals},
-    model::{AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Result, Signal},
-    rules,
+    model::{
+        AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Result, Signal,
+    },
+    rules::{
+        self,
+        retention::{self, Watched},
+    },
+    sync::lock,
 };
 
+/// How often an idle sidecar looks at its ledger's files.
+const FILE_CHECKS: Duration = Duration::from_secs(1);
+/// The first pause between rounds of pruning. Later ones are longer.
+const FIRST_PRUNING: Duration = Duration::from_mins(1);
+
+/// The operations whose end has yet to be logged, or even heard of.
+struct Unlogged {
+    commits: Signals,
+    ended: Vec<Arc<Operation>>,
+}
+
+impl Unlogged {
+    fn log(&mut self) {
+        self.ended.drain(..).for_each(|ended| log_end(&ended));
+    }
+
+    fn log_the_rest(&mut self) {
+        while let Ok(news) = self.commits.try_recv() {
+            let News::Ours(signals) = news else { continue };
+            for signal in signals {
+                if let Signal::Ended(operation) = signal {
+                    self.ended.push(operation);
+                }
+            }
+        }
+        self.log();
+    }
+}
+
 impl Engine {
-    pub(super) async fn dispatch(self: Arc<Self>, mut commits: Signals) {
-        while let Some(news) = commits.recv().await {
+    pub(super) async fn dispatch(self: Arc<Self>, commits: Signals) {
+        let ended = Vec::new();
+        let unlogged = Arc::new(Mutex::new(Unlogged { commits, ended }));
+        // A stop ends this task at once, and then commits whatever is queued.
+        let rest = unlogged.clone();
+        self.ledger.after_close(move || lock(&rest).log_the_rest());
+        while let Some(news) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
             let (signals, change) = match news {
                 News::Ours(signals) => (signals, Change::StillPending),
                 News::Theirs(signals) => (signals, Change::Unknown),
@@ -27,7 +73,6 @@ impl Engine {
                     (vec![Signal::Members], Change::Unknown)
                 }
             };
-            let mut ended = Vec::new();
             for signal in signals {
                 match signal {
                     Signal::Intent(id) => self.wake(id),
@@ -45,17 +90,17 @@ impl Engine {
                             .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics
                             .operation(operation.kind(), operation.state.into());
-                        ended.push(operation);
+                        lock(&unlogged).ended.push(operation);
                     }
                     Signal::Framework(name) => self.frameworks.tell(&name, ()),
                     Signal::Plugin(name) => self.spawn(self.clone().wake_all(Some(name))),
                     Signal::Members => self.roster_changed.notify_one(),
                 }
             }
-            if !ended.is_empty() {
+            if !lock(&unlogged).ended.is_empty() {
                 // Callers are answered first, since writing the log takes longer than that.
                 tokio::task::yield_now().await;
-                ended.iter().for_each(|operation| log_end(operation));
+                lock(&unlogged).log();
             }
         }
     }
@@ -77,7 +122,21 @@ impl Engine {
                 }
             }
         };
-        tokio::join!(resume, self.probe_ledger());
+        tokio::join!(resume, self.probe_ledger(), self.watch_ledger());
+    }
+
+    /// Even an idle sidecar must notice a lost file while it can still save the contents, and
+    /// an idle member must leave a trace, for a restore to be missing.
+    async fn watch_ledger(&self) {
+        let lease = self.config().cluster.as_ref().map(|cluster| cluster.lease);
+        loop {
+            tokio::time::sleep(lease.unwrap_or(FILE_CHECKS)).await;
+            self.ledger.check_files().await;
+            if lease.is_some() && self.guard.check().is_ok() {
+                // The writer reports a failure.
+                let _ = self.ledger.count_commit().await;
+            }
+        }
     }
 
     /// Only a write can show that a fault has passed, and the workers all wait for that.
@@ -139,22 +198,39 @@ impl Engine {
         }
     }
 
+    /// Rounds come sooner after a start, so that a short run's time is counted too.
     pub(super) async fn prune(self: Arc<Self>) {
-        loop {
+        let mut last = None;
+        for pause in doubling(FIRST_PRUNING, retention::LONGEST_ROUND) {
             let retention = self.config().retention;
-            match self
-                .transact(move |tx, env| rules::retention::prune(tx, env.now, retention))
-                .await
-            {
-                Ok(true) => continue,
-                Ok(false) => {}
-                Err(error) => tracing::warn!("cannot prune old history: {error}"),
+            if let Err(error) = self.prune_once(retention, &mut last).await {
+                tracing::warn!("cannot prune old history: {error}");
             }
-            tokio::time::sleep(
-                (retention / 10).clamp(Duration::from_millis(100), Duration::from_hours(1)),
-            )
-            .await;
+            tokio::time::sleep(pause.min(retention::round(retention))).await;
         }
+    }
+
+    /// `last` is the ledger's count of time after the last round, and when that was.
+    async fn prune_once(
+        &self,
+        retention: Duration,
+        last: &mut Option<(Duration, Uptime)>,
+    ) -> Result<()> {
+        let watched = last.map(|(passed, at)| Watched {
+            from: passed,
+            span: at.elapsed(),
+        });
+        let age = self
+            .transact(move |tx, env| retention::count_time(tx, env.now, watched, retention))
+            .await?;
+        *last = Some((age.passed, Uptime::now()));
+        if let Some(cutoff) = age.cutoff {
+            while self
+                .transact(move |tx, env| retention::prune(tx, env.now, cutoff.min(env.now)))
+                .await?
+            {}
+        }
+        Ok(())
     }
 }
 

@@ -2,11 +2,13 @@
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
 mod cache;
+mod mark;
 pub mod postgres;
 mod sql;
 pub mod sqlite;
 mod store;
 mod tx;
+mod witness;
 mod writer;
 
 use std::sync::{Arc, Mutex};
@@ -14,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{Semaphore, mpsc, watch};
 
 use self::store::{Access, Connection};
-pub use self::{store::Store, tx::Tx};
+pub use self::{store::Store, tx::Tx, witness::Witness};
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},
@@ -30,9 +32,12 @@ pub struct Ledger {
     writer: writer::Handle,
     news: mpsc::UnboundedSender<News>,
     metrics: Arc<Metrics>,
-    idle_readers: Arc<Mutex<Vec<Box<dyn Connection>>>>,
+    idle_readers: IdleReaders,
     reading: Arc<Semaphore>,
+    after_close: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
 }
+
+type IdleReaders = Arc<Mutex<Vec<Box<dyn Connection>>>>;
 
 /// What there is to hear of commits.
 pub enum News {
@@ -61,8 +66,14 @@ impl Express {
 impl Ledger {
     pub fn start(store: Arc<dyn Store>, metrics: Arc<Metrics>) -> Result<(Self, Signals)> {
         let (news, received) = mpsc::unbounded_channel();
-        let writer =
-            writer::Handle::spawn(store.clone(), Access::Write, news.clone(), metrics.clone())?;
+        let idle_readers = IdleReaders::default();
+        let writer = writer::Handle::spawn(
+            store.clone(),
+            Access::Write,
+            news.clone(),
+            metrics.clone(),
+            idle_readers.clone(),
+        )?;
         store.listen(news.clone());
         let reading = Arc::new(Semaphore::new(READERS));
         Ok((
@@ -71,8 +82,9 @@ impl Ledger {
                 writer,
                 news,
                 metrics,
-                idle_readers: Arc::default(),
+                idle_readers,
                 reading,
+                after_close: Mutex::default(),
             },
             received,
         ))
@@ -80,7 +92,27 @@ impl Ledger {
 
     pub fn express(&self) -> Result<Express> {
         let (store, news) = (self.store.clone(), self.news.clone());
-        writer::Handle::spawn(store, Access::Lease, news, self.metrics.clone()).map(Express)
+        let (metrics, readers) = (self.metrics.clone(), self.idle_readers.clone());
+        writer::Handle::spawn(store, Access::Lease, news, metrics, readers).map(Express)
+    }
+
+    /// Has every later write check that the ledger has lost none before it.
+    pub async fn witness(&self, witness: Witness) {
+        self.writer.witness(witness).await;
+    }
+
+    /// Commits nothing but its own count, so that a restore from before now can be told.
+    pub async fn count_commit(&self) -> Result<()> {
+        let count = |tx: &mut Tx<'_>| {
+            tx.writes += 1;
+            Ok(())
+        };
+        self.write(count).await
+    }
+
+    /// Has the writer look at its files, as it does at each commit. [`Self::fault`] then tells.
+    pub async fn check_files(&self) {
+        self.writer.check_files().await;
     }
 
     pub fn store(&self) -> &Arc<dyn Store> {
@@ -120,7 +152,7 @@ impl Ledger {
         let (store, idle) = (self.store.clone(), self.idle_readers.clone());
         let read = move || {
             let _turn = turn;
-            let pooled = lock(&idle).pop();
+            let pooled = lock(&idle).pop().filter(|pooled| pooled.check().is_ok());
             let connection = pooled.map_or_else(|| store.connect(Access::Read), Ok)?;
             connection.begin()?;
             let result = body(&Tx::new(&*connection));
@@ -142,6 +174,13 @@ impl Ledger {
         self.reading.close();
         lock(&self.idle_readers).clear();
         self.writer.close().await;
+        let last = std::mem::take(&mut *lock(&self.after_close));
+        last.into_iter().for_each(|run| run());
+    }
+
+    /// Leaves something to do once the last commit has sent its signals.
+    pub fn after_close(&self, run: impl FnOnce() + Send + 'static) {
+        lock(&self.after_close).push(Box::new(run));
     }
 }
 

@@ -38,8 +38,10 @@ CREATE TABLE pauses (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT 
 
 CREATE TABLE members (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
--- These two have rows only in a cluster.
+-- Rows only in a cluster.
 CREATE TABLE leases (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
+
+-- About the ledger itself: a cluster's format, how far each member has got, and the time that has passed.
 CREATE TABLE formats (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- What each member's Mesos resource providers have told their agent.

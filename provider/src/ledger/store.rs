@@ -20,6 +20,11 @@ pub trait Store: Send + Sync {
     /// Blocks, as every method of a connection does.
     fn connect(&self, access: Access) -> Result<Box<dyn Connection>, Fault>;
 
+    /// The corruption that any connection has met. Other records may still be in use.
+    fn damage(&self) -> Option<Text> {
+        None
+    }
+
     /// Copies the ledger to a new file, lets `prepare` change the copy, and returns its size.
     fn back_up(&self, to: &Path, prepare: &dyn Fn(&mut Tx<'_>) -> Result<()>) -> Result<u64>;
 }
@@ -36,6 +41,16 @@ pub enum Access {
 
 /// Statements number their parameters `$1`, `$2`, ... in the order of first use.
 pub trait Connection: Send {
+    /// Fails if what this connection uses is no longer what the next start would open.
+    fn check(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Where the ledger's origin is stored, in words that a restored dump would not repeat.
+    fn place(&self) -> Result<Option<String>, Fault> {
+        Ok(None)
+    }
+
     fn begin(&self) -> Result<(), Fault>;
 
     /// Begins a transaction that has lost a race, so that it should not lose another.
@@ -73,6 +88,15 @@ pub struct Fault {
     pub message: Text,
     /// It lost a race with another transaction, and can simply be run again.
     pub is_conflict: bool,
+}
+
+impl Fault {
+    pub fn new(message: impl AsRef<str>) -> Self {
+        Self {
+            message: Text::new(message),
+            is_conflict: false,
+        }
+    }
 }
 
 impl From<Fault> for Error {

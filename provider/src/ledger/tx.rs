@@ -45,19 +45,8 @@ impl<'a> Tx<'a> {
         Ok(count)
     }
 
-    /// As [`Read::scan`], except that a damaged record does not hide its neighbours.
-    pub fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
-        let (start, end) = range.bounds();
-        let Range { index, limit, .. } = range;
-        let mut rows = Vec::new();
-        self.query::<R>(
-            Verb::Scan { index, limit },
-            &[&start, &end],
-            &mut |at, body| {
-                rows.push((at.to_owned(), decode(at, body)));
-            },
-        )?;
-        Ok(rows)
+    pub(super) fn place(&self) -> Result<Option<String>> {
+        self.check(self.connection.place())
     }
 
     fn query<R: Record>(
@@ -124,6 +113,20 @@ impl Read for Tx<'_> {
             cache.set(key.to_owned(), row, bytes);
         });
         Ok(found)
+    }
+
+    fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
+        let (start, end) = range.bounds();
+        let Range { index, limit, .. } = range;
+        let mut rows = Vec::new();
+        self.query::<R>(
+            Verb::Scan { index, limit },
+            &[&start, &end],
+            &mut |at, body| {
+                rows.push((at.to_owned(), decode(at, body)));
+            },
+        )?;
+        Ok(rows)
     }
 
     fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>> {

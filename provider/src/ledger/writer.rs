@@ -10,7 +10,7 @@ use std::{
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    News, Tx,
+    IdleReaders, News, Tx, Witness,
     cache::Cache,
     stopped,
     store::{Access, Connection, Fault, Store},
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Text},
+    sync::lock,
 };
 
 /// Callers wait for a place, so those who give up on a stalled disk leave nothing behind.
@@ -73,6 +74,8 @@ impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
 
 enum Message {
     Job(Box<dyn Job>),
+    Witness(Box<Witness>),
+    CheckFiles(oneshot::Sender<()>),
     Close,
 }
 
@@ -87,6 +90,7 @@ impl Handle {
         access: Access,
         signals: mpsc::UnboundedSender<News>,
         metrics: Arc<Metrics>,
+        idle_readers: IdleReaders,
     ) -> Result<Self> {
         let (queue, messages) = mpsc::channel(MAX_QUEUED);
         let (report, fault) = watch::channel(None);
@@ -95,6 +99,8 @@ impl Handle {
             access,
             connection: None,
             cache: None,
+            witness: None,
+            idle_readers,
             signals,
             metrics,
             fault: report,
@@ -128,6 +134,16 @@ impl Handle {
         answer.await.map_err(stopped)?
     }
 
+    pub async fn witness(&self, witness: Witness) {
+        let _ = self.queue.send(Message::Witness(witness.into())).await;
+    }
+
+    pub async fn check_files(&self) {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.queue.send(Message::CheckFiles(done)).await;
+        let _ = is_done.await;
+    }
+
     pub fn fault(&self) -> watch::Receiver<Option<Text>> {
         self.fault.clone()
     }
@@ -143,6 +159,8 @@ struct Writer {
     connection: Option<Box<dyn Connection>>,
     /// Left by the last transaction if it committed, with the version that it is true of.
     cache: Option<(i64, Cache)>,
+    witness: Option<Box<Witness>>,
+    idle_readers: IdleReaders,
     access: Access,
     signals: mpsc::UnboundedSender<News>,
     metrics: Arc<Metrics>,
@@ -163,13 +181,47 @@ impl Writer {
             for message in messages.drain(..) {
                 match message {
                     Message::Job(job) => jobs.push(job),
+                    Message::Witness(witness) => self.witness = Some(witness),
+                    Message::CheckFiles(done) => {
+                        self.check_files();
+                        let _ = done.send(());
+                    }
                     Message::Close => open = false,
                 }
             }
             self.commit(jobs);
         }
         // Closed before the queue is, which is what `close` waits for.
-        self.connection = None;
+        self.check_files();
+        self.disconnect();
+    }
+
+    fn check_files(&mut self) {
+        match self.connection.as_ref().map(|it| it.check()) {
+            Some(Ok(())) => self.renew_mark(),
+            Some(Err(fault)) => {
+                self.report(Some(&fault));
+                self.disconnect();
+            }
+            None => {}
+        }
+    }
+
+    /// If another ledger has taken this one's place, the mark has the next start pause it.
+    fn disconnect(&mut self) {
+        if self.connection.take().map(drop).is_some() {
+            self.renew_mark();
+        }
+    }
+
+    fn renew_mark(&mut self) {
+        self.witness.iter_mut().for_each(|it| it.renew_mark());
+    }
+
+    fn connect(&self) -> Result<Box<dyn Connection>, Fault> {
+        // Readers that hold a lost log would keep a new one from being made.
+        lock(&self.idle_readers).retain(|reader| reader.check().is_ok());
+        self.store.connect(self.access)
     }
 
     /// Refusals nearly always come before any write, so undoing a job by running the
@@ -196,10 +248,7 @@ impl Writer {
 
     /// A connection that has failed is dropped: a failed sync leaves its cache untrustworthy.
     fn pass(&mut self, jobs: &mut [Box<dyn Job>], again: bool) -> Result<Pass, Fault> {
-        let connection = self
-            .connection
-            .take()
-            .map_or_else(|| self.store.connect(self.access), Ok);
+        let connection = self.connection.take().map_or_else(|| self.connect(), Ok);
         let connection = connection.inspect_err(|fault| self.report(Some(fault)))?;
         let pass = self.transact(&*connection, jobs, again);
         let reusable = match &pass {
@@ -213,7 +262,10 @@ impl Writer {
                 false
             }
         };
-        self.connection = reusable.then_some(connection);
+        self.connection = Some(connection);
+        if !reusable {
+            self.disconnect();
+        }
         pass
     }
 
@@ -231,6 +283,8 @@ impl Writer {
         let (mut tx, version) = (Tx::new(connection), connection.version()?);
         let kept = kept.filter(|(at, _)| Some(*at) == version);
         tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
+        let found = self.witness.as_mut().map(|it| it.begin(&mut tx));
+        let mut found = settle(&tx, found.transpose())?;
         for (index, job) in jobs.iter_mut().enumerate() {
             let (writes, signals) = (tx.writes, tx.signals.len());
             let fate = job.run(&mut tx);
@@ -246,7 +300,14 @@ impl Writer {
                 None => tx.signals.truncate(signals),
             }
         }
+        if let (Some(witness), Some(found), 1..) = (&self.witness, &mut found, tx.writes) {
+            let counted = witness.count(&mut tx, found);
+            settle(&tx, counted)?;
+        }
         connection.commit(&tx.signals)?;
+        if let (Some(witness), Some(found)) = (&mut self.witness, found) {
+            witness.committed(found);
+        }
         self.cache = version.zip(tx.cache.take().map(RefCell::into_inner));
         if tx.writes > 0 && self.access == Access::Write {
             self.metrics.commit(started.elapsed(), jobs.len());
@@ -273,5 +334,13 @@ impl Writer {
             *known = message;
             true
         });
+    }
+}
+
+/// A failure of the witness is the whole batch's.
+fn settle<T>(tx: &Tx<'_>, result: Result<T>) -> Result<T, Fault> {
+    match tx.fault.take() {
+        Some(fault) => Err(fault),
+        None => result.map_err(|error| Fault::new(error.to_string())),
     }
 }

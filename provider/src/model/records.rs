@@ -121,6 +121,25 @@ pub trait Read {
     /// Records in the order of the index, each with its value of that index.
     fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>>;
 
+    /// As [`Self::scan`], except that a damaged record does not hide its neighbours.
+    fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
+        let rows = self.scan(range)?.into_iter();
+        Ok(rows.map(|(at, record)| (at, Ok(record))).collect())
+    }
+
+    /// Visits the records of a table that are not damaged.
+    fn each_intact<R: Record>(&self, mut visit: impl FnMut(R)) -> Result<()> {
+        let mut after = None;
+        loop {
+            let rows = self.scan_each(Range::of(KEY, "").after(after.as_deref()))?;
+            after = rows.last().map(|(key, _)| key.clone());
+            if after.is_none() {
+                return Ok(());
+            }
+            rows.into_iter().flat_map(|row| row.1).for_each(&mut visit);
+        }
+    }
+
     fn page<R: Record>(&self, range: Range<'_>) -> Result<Page<R>> {
         let rows = self.scan::<R>(range)?;
         let last = rows.last().filter(|_| rows.len() == range.limit);

@@ -1,10 +1,14 @@
 //! Pausing a plugin, and making sure that it is the one our records came from.
 
+use std::collections::BTreeMap;
+
 use super::{Env, job::Ending, lookup, start::Start};
 use crate::model::{
     Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Result,
     Signal, Site, Text, Time, Write, refuse,
 };
+
+const REVIEW: &str = "review its pending work first";
 
 pub(super) fn pause(
     tx: &mut impl Write,
@@ -43,14 +47,35 @@ fn put_pause(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result
 /// Prepares a backup. Its destroys and leftovers will be stale when it is restored,
 /// so it opens with every plugin paused.
 pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> Result<()> {
-    let why = format!(
-        "the ledger was restored from a backup taken at {now}; review its pending work first"
-    );
-    let seen = tx.all::<Driver>(KEY, "")?;
-    let mut sites = configured
-        .iter()
-        .chain(seen.iter().map(|driver| &driver.site));
-    sites.try_for_each(|site| put_pause(tx, site, &why, now))
+    let why = format!("the ledger was restored from a backup taken at {now}; {REVIEW}");
+    let sites = every_site(tx, configured)?;
+    (sites.values()).try_for_each(|site| put_pause(tx, site, &why, now))
+}
+
+/// Does the same for a ledger that turns out to be old. A backup keeps its own words.
+pub fn pause_restored(
+    tx: &mut impl Write,
+    configured: &[Site],
+    how: &str,
+    now: Time,
+) -> Result<()> {
+    for (key, site) in every_site(tx, configured)? {
+        let earlier = tx.get::<Pause>(&key).ok().flatten();
+        if !earlier.is_some_and(|pause| pause.why.as_str().ends_with(REVIEW)) {
+            put_pause(tx, &site, &format!("{how}; {REVIEW}"), now)?;
+        }
+    }
+    Ok(())
+}
+
+/// Those of every member, by key.
+fn every_site(tx: &impl Read, configured: &[Site]) -> Result<BTreeMap<String, Site>> {
+    let mut sites = BTreeMap::new();
+    let mut add = |site: Site| drop(sites.insert(site.key(), site));
+    configured.iter().cloned().for_each(&mut add);
+    tx.each_intact(|driver: Driver| add(driver.site))?;
+    tx.each_intact(|intent: Intent| add(intent.site))?;
+    Ok(sites)
 }
 
 /// Records what a plugin says of itself, if it passes [`check_driver`].

@@ -14,6 +14,8 @@ const PRIVATE: u32 = 0o700;
 /// Holds the lock. The kernel releases it however the process ends.
 pub struct StateDir {
     _lock: File,
+    /// Locked too, since the file can be removed from under us.
+    _dir: File,
 }
 
 impl StateDir {
@@ -60,13 +62,22 @@ impl StateDir {
             .mode(0o600)
             .open(&path)
             .map_err(failed)?;
-        match file.try_lock() {
+        let directory = File::open(dir).map_err(failed)?;
+        let locked = file.try_lock().and_then(|()| match directory.try_lock() {
+            // Not every file system can lock a directory.
+            Err(TryLockError::Error(_)) => Ok(()),
+            locked => locked,
+        });
+        match locked {
             Ok(()) => {
                 // The process id is only for a message, so a full disk is no reason to stop.
                 let _ = file
                     .set_len(0)
                     .and_then(|()| writeln!(file, "{}", std::process::id()));
-                Ok(Self { _lock: file })
+                Ok(Self {
+                    _lock: file,
+                    _dir: directory,
+                })
             }
             Err(TryLockError::WouldBlock) => {
                 let pid = fs::read_to_string(&path)

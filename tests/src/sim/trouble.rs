@@ -122,7 +122,9 @@ impl World {
 
     pub(super) fn prune(&mut self) {
         if let Some(node) = self.any_running() {
-            drop(self.transact(node, |tx, env| retention::prune(tx, env.now, RETENTION)));
+            drop(self.transact(node, |tx, env| {
+                retention::prune(tx, env.now, env.now - RETENTION)
+            }));
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Backing the ledger up, restoring it, and doing without it.
 
+mod cluster;
+
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use diskward_tests::harness::*;

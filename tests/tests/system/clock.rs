@@ -1,5 +1,8 @@
 //! Somebody sets the date. libfaketime shows the jump to the sidecar alone.
 
+mod leases;
+mod pruning;
+
 use std::{
     fs, thread,
     time::{Duration, SystemTime},
@@ -17,34 +20,42 @@ struct Jump {
 
 impl Jump {
     fn make(&self, sidecar: &mut Sidecar) {
-        let draft = sidecar.world().write("draft", self.by);
-        fs::rename(draft, sidecar.world().path(OFFSET)).unwrap();
+        set_offset(sidecar, self.by);
         if self.restart {
             sidecar.restart();
         }
     }
 }
 
+fn set_offset(sidecar: &Sidecar, offset: &str) {
+    let draft = sidecar.world().write("draft", offset);
+    fs::rename(draft, sidecar.world().path(OFFSET)).unwrap();
+}
+
+/// Has the sidecar's date follow [`set_offset`]. On `None` the test has been reported as not run.
+fn fake_date(sidecar: &mut Sidecar) -> Option<()> {
+    let faketime = Need::new("faketime", "faketime").meet()?;
+    let world = sidecar.world().clone();
+    let ask = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
+    let library = world.spawn(world.command(faketime).args(ask)).wait().stdout;
+    let offset = world.write(OFFSET, "+0");
+    sidecar
+        .env("LD_PRELOAD", library.trim())
+        .env("FAKETIME_TIMESTAMP_FILE", offset.to_str().unwrap())
+        .env("FAKETIME_NO_CACHE", "1")
+        .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    Some(())
+}
+
 /// Runs a test with a jump forward and one back, while running and across a restart.
 fn with_each_jump(settings: &str, test: impl Fn(&Plugin, &mut Sidecar, Jump) + Sync) {
-    let Some(faketime) = Need::new("faketime", "faketime").meet() else {
-        return;
-    };
     let run = |jump| {
         let (plugin, mut sidecar) = prepared();
-        let world = sidecar.world().clone();
-        let ask = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
-        let library = world
-            .spawn(world.command(&faketime).args(ask))
-            .wait()
-            .stdout;
-        let offset = world.write(OFFSET, "+0");
+        if fake_date(&mut sidecar).is_none() {
+            return;
+        }
         sidecar
             .configure(format!("[plugins.fake]\n{settings}"))
-            .env("LD_PRELOAD", library.trim())
-            .env("FAKETIME_TIMESTAMP_FILE", offset.to_str().unwrap())
-            .env("FAKETIME_NO_CACHE", "1")
-            .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
             .start();
         test(&plugin, &mut sidecar, jump);
         sidecar.stop();

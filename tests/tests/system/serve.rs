@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use diskward_tests::harness::*;
-use fake_plugin::{Control, Rpc};
+use fake_plugin::{Control, Fault, Rpc, Step};
 
 /// Starts a sidecar that must refuse to, and returns what it said.
 #[track_caller]
@@ -57,6 +57,10 @@ fn a_second_sidecar_takes_neither_the_state_nor_the_socket_of_the_first() {
         assert_contains(refusal(&second, 1), &[text(&taken), "another"]);
         first.create(key);
     }
+    fs::remove_file(first.state_dir().join("lock")).unwrap();
+    let mut third = first.world().sidecar("third");
+    (third.attach(&plugin)).configure(format!("state_dir = {:?}", first.state_dir()));
+    assert_contains(refusal(&third, 1), &["another diskward"]);
     // An exact twin must not remove the socket on its way out.
     refusal(&first, 1);
     first.assert_settled(&plugin);
@@ -139,7 +143,9 @@ fn a_ledger_that_is_corrupt_or_newer_is_refused_and_left_as_it_is() {
     let cases = [
         (newer, "newer"),
         (scribbled, "backup"),
-        (good[..good.len() / 2].to_vec(), "backup"),
+        (good[..good.len() / 2].to_vec(), "truncated"),
+        (good[..good.len() - 1].to_vec(), "truncated"),
+        (Vec::new(), "corrupt"),
         (b"these are not records".repeat(100), "backup"),
     ];
     let calls = plugin.control().calls().unwrap().calls.len();
@@ -163,6 +169,24 @@ fn an_unreadable_standalone_ledger_keeps_a_member_out_of_the_cluster() {
     let url = format!("postgresql://diskward@127.0.0.1:{}/diskward", free_port());
     sidecar.configure(format!("[cluster]\npostgres = '{url}'\nmember = 'a'"));
     assert_contains(refusal(&sidecar, 1), &[text(&sidecar.ledger()), "corrupt"]);
+}
+
+#[test]
+fn a_stop_logs_the_end_of_an_operation_that_commits_during_it() {
+    let (plugin, mut sidecar) = started();
+    plugin.inject(Fault::on(Rpc::CreateVolume).after(Step::hold("made")));
+    sidecar.begin("disk create data --size 1GiB --id last");
+    plugin.wait_held("made");
+    let Some(strace) = Strace::attach(&mut sidecar, "fsync,fdatasync:delay_enter=1s:when=1") else {
+        return;
+    };
+    plugin.release("made");
+    eventually("the result to be on its way to the disk", || {
+        strace.lines().iter().any(|line| line.contains("sync("))
+    });
+    sidecar.stop();
+    let is_end = |line: &&str| line.contains("finished") && line.contains("operation=last");
+    assert_eq!(sidecar.log().lines().filter(is_end).count(), 1);
 }
 
 #[test]

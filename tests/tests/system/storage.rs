@@ -1,5 +1,7 @@
 //! The disk under the ledger: full, read-only, failing to sync, or damaged.
 
+mod lost;
+
 use std::{fs, path::Path};
 
 use diskward::{

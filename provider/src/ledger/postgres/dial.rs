@@ -1,18 +1,34 @@
 //! Making connections, each with the settings that the promises rest on.
 
-use std::{error::Error as _, fs, future::poll_fn, io, time::Duration};
+use std::{
+    error::Error as _,
+    fs,
+    future::poll_fn,
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use tokio::{sync::mpsc, time::timeout};
-use tokio_postgres::{AsyncMessage, Client, Notification, config::TargetSessionAttrs};
+use tokio_postgres::{
+    AsyncMessage, Client, Config, Notification,
+    config::{Host, TargetSessionAttrs},
+};
 use uuid::Uuid;
 
-use super::{OpenError, tls::Tls};
-use crate::{config::Database, model::Text};
+use super::{OpenError, hosts, tls::Tls};
+use crate::{config::Database, model::Text, sync::lock};
 
 /// However short the lease, a statement may take this long.
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+/// The longest that one host is tried before the next is tried too.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+type Dialled = (Client, mpsc::UnboundedReceiver<Notification>);
 
 pub struct Dialler {
+    /// The host and port that last took writes, which are tried first.
+    primary: Mutex<Option<(Vec<Host>, Vec<u16>)>>,
     database: Database,
     pub location: String,
     pub lease: Duration,
@@ -23,6 +39,7 @@ pub struct Dialler {
 impl Dialler {
     pub fn new(database: &Database, lease: Duration) -> Self {
         Self {
+            primary: Mutex::default(),
             location: database.to_string(),
             database: database.clone(),
             lease,
@@ -36,10 +53,7 @@ impl Dialler {
     }
 
     /// Files are read each time, so that a new password or certificate needs no restart.
-    pub async fn dial(
-        &self,
-        patience: Duration,
-    ) -> Result<(Client, mpsc::UnboundedReceiver<Notification>), OpenError> {
+    pub async fn dial(&self, patience: Duration) -> Result<Dialled, OpenError> {
         let mut config = self.database.connection.clone();
         if let Some(password) = self.password()? {
             config.password(password);
@@ -48,31 +62,33 @@ impl Dialler {
             config.application_name("diskward");
         }
         config.target_session_attrs(TargetSessionAttrs::ReadWrite);
-        if config.get_connect_timeout().is_none() {
-            // A dead host must leave time for the next one in the URL.
-            let hosts = u32::try_from(config.get_hosts().len()).unwrap_or(u32::MAX);
-            config.connect_timeout(patience / hosts.max(1));
-        }
         let tls = Tls::new(&self.database.trust).map_err(|why| self.unusable(&why))?;
-        let dial = async {
-            let (client, mut connection) = config.connect(tls).await?;
-            let (notify, notifications) = mpsc::unbounded_channel();
-            tokio::spawn(async move {
-                let pump = async {
-                    while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                        if let AsyncMessage::Notification(notification) = message {
-                            let _ = notify.send(notification);
-                        }
-                    }
-                };
-                // On a cut link, a connection with a request outstanding would never end.
-                tokio::select! { () = pump => {}, () = notify.closed() => {} }
-            });
-            client.batch_execute(&self.settings()).await?;
-            Ok((client, notifications))
-        };
-        match timeout(patience, dial).await {
-            Ok(dialled) => dialled.map_err(|error| self.explain(&error)),
+        let settings: Arc<str> = self.settings().into();
+
+        let name = |host: &Config| (host.get_hosts().to_vec(), host.get_ports().to_vec());
+        let (mut each, primary) = (hosts::split(&config), lock(&self.primary).clone());
+        each.sort_by_key(|host| Some(name(host)) != primary);
+        let count = u32::try_from(each.len()).unwrap_or(u32::MAX);
+        let head_start = HEAD_START.min(patience / count.saturating_add(1));
+        let attempts = each.into_iter().map(move |host| {
+            let (tls, settings, name) = (tls.clone(), settings.clone(), name(&host));
+            async move {
+                let addresses = hosts::resolve(host).await.into_iter();
+                let attempts = addresses.map(move |it| connect(it, tls.clone(), settings.clone()));
+                Ok((name, hosts::race(attempts, head_start).await?))
+            }
+        });
+        match timeout(patience, hosts::race(attempts, head_start)).await {
+            Ok(Ok((name, dialled))) => {
+                *lock(&self.primary) = Some(name);
+                Ok(dialled)
+            }
+            Ok(Err(errors)) => {
+                // A host that refuses us says more than one that is down.
+                let errors = errors.iter().map(|error| self.explain(error));
+                let worst = errors.max_by_key(|it| matches!(it, OpenError::Unusable(_)));
+                Err(worst.unwrap_or_else(|| self.silent(patience)))
+            }
             Err(_) => Err(self.silent(patience)),
         }
     }
@@ -138,4 +154,27 @@ impl Dialler {
             self.location
         )))
     }
+}
+
+async fn connect(
+    config: Config,
+    tls: Tls,
+    settings: Arc<str>,
+) -> Result<Dialled, Vec<tokio_postgres::Error>> {
+    let (client, mut connection) = config.connect(tls).await.map_err(|error| vec![error])?;
+    let (notify, notifications) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let pump = async {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if let AsyncMessage::Notification(notification) = message {
+                    let _ = notify.send(notification);
+                }
+            }
+        };
+        // On a cut link, a connection with a request outstanding would never end.
+        tokio::select! { () = pump => {}, () = notify.closed() => {} }
+    });
+    let set = client.batch_execute(&settings).await;
+    set.map_err(|error| vec![error])?;
+    Ok((client, notifications))
 }

@@ -20,7 +20,10 @@ use tokio_postgres::{
 
 use super::{OpenError, dial::Dialler, signals};
 use crate::{
-    ledger::store::{Access, Connection, Fault},
+    ledger::{
+        store::{Access, Connection, Fault},
+        witness::ORIGIN,
+    },
     model::{Signal, Text, Time},
 };
 
@@ -194,6 +197,21 @@ impl Connection for Link {
 
     fn rollback(&self) -> Result<(), Fault> {
         Ok(self.batch("ROLLBACK")?)
+    }
+
+    /// A restore writes the row in a transaction of its own, and mostly into another table or
+    /// server. A restart or a standby keeps all three.
+    fn place(&self) -> Result<Option<String>, Fault> {
+        let may_ask = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')::text";
+        let server = match self.value(may_ask)?.as_str() {
+            "true" => "(SELECT system_identifier FROM pg_control_system())",
+            _ => "0",
+        };
+        let sql = format!(
+            "SELECT concat_ws('/', {server}, tableoid, xmin) FROM formats WHERE key = '{ORIGIN}'"
+        );
+        let rows = self.rows(&sql, &[])?;
+        Ok(rows.first().and_then(|row| row.try_get(0).ok()))
     }
 
     fn clock(&self) -> Result<Time, Fault> {

@@ -1,6 +1,7 @@
 //! The PostgreSQL store, which a cluster shares. `docs/cluster.md` says what the server must guarantee.
 
 mod dial;
+mod hosts;
 mod link;
 mod signals;
 mod tls;

@@ -1,6 +1,12 @@
 //! Reaching the database, and moving into it.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpListener,
+    os::unix::fs::PermissionsExt,
+    thread,
+};
 
 use super::*;
 
@@ -130,6 +136,60 @@ fn a_member_waits_for_an_absent_database_but_not_for_a_wrong_password() {
     database.start();
     members[0].wait_healthy();
     assert!(!members[0].log().contains(password.trim()));
+}
+
+#[test]
+fn an_old_copy_of_a_ledger_is_not_imported_before_it_has_been_paused() {
+    let (_plugin, mut sidecar) = started();
+    let Some(database) = Database::new(sidecar.world()) else {
+        return;
+    };
+    sidecar.create("data");
+    sidecar.kill();
+    fs::remove_file(sidecar.ledger().with_extension("db-wal")).unwrap();
+    sidecar.configure(database.table("node-a", NEVER, database.port()));
+    assert_contains(import(&sidecar).refused("failed"), &["lost its log"]);
+}
+
+/// A server that takes connections, answers the first request with `answer`, and says no more.
+fn hanging(answer: &'static [u8]) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let mut held = Vec::new();
+        for mut stream in listener.incoming().flatten() {
+            let _ = stream
+                .read(&mut [0; 8])
+                .and_then(|_| stream.write_all(answer));
+            held.push(stream);
+        }
+    });
+    port
+}
+
+#[test]
+fn hosts_that_hang_do_not_keep_a_member_from_the_one_that_answers() {
+    let Some(mut cluster) = Cluster::prepared(1, LEASE) else {
+        return;
+    };
+    // Silent from the first, in the TLS handshake, and in start-up; then two ways to the server.
+    let second_way = Cable::to(cluster.database.port());
+    let hung = [&b""[..], b"S", b"N"].map(hanging);
+    let hosts = (hung.into_iter())
+        .chain([cluster.cables[0].port(), second_way.port()])
+        .map(|port| format!("127.0.0.1:{port}"));
+    let hosts = hosts.collect::<Vec<_>>().join(",");
+    second_way.cut();
+    cluster.members[0].configure(format!(
+        "cluster.postgres = 'postgresql://diskward@{hosts}/postgres'"
+    ));
+    cluster.start();
+    cluster.members[0].wait_for("disk create before --size 1GiB --id before", |_| true);
+
+    cluster.cables[0].cut();
+    second_way.mend();
+    cluster.members[0].wait_for("disk create after --size 1GiB --id after", |_| true);
+    cluster.assert_settled(0, 2);
 }
 
 #[test]
