@@ -57,6 +57,14 @@ impl Mark {
         }
     }
 
+    /// For a ledger that is made anew, and so lacks nothing.
+    pub fn remove(self) -> io::Result<()> {
+        match self.exists {
+            true => fs::remove_file(self.path),
+            false => Ok(()),
+        }
+    }
+
     /// Makes sure that there is a file, even after a power cut.
     pub fn create(&mut self) -> io::Result<()> {
         if !self.exists {

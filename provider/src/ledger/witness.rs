@@ -19,6 +19,8 @@ use crate::model::{
 
 pub(super) const ORIGIN: &str = "origin";
 const COMMITS: &str = "commits/";
+const BEHIND: &str =
+    "the ledger lacks commits that were made to it, so it was restored or has lost its log";
 
 /// These rows lie beside the [`Format`], and have its field, so that they read as one.
 #[derive(Clone, Serialize, Deserialize)]
@@ -148,13 +150,13 @@ impl Witness {
             return Ok(None);
         };
         let own = readable::<Commits>(tx, &self.key).map(|row| row.position);
+        let is_stranger = || readable::<Member>(tx, self.member.as_str()).is_none();
         Ok(match own.or(origin.map(|origin| origin.start)) {
             Some(position) if position.follows(mark) => None,
-            Some(position) if position.ledger == mark.ledger => Some(
-                "the ledger lacks commits that were made to it, so it was restored or has lost its log",
-            ),
-            // A ledger that we have never joined holds no work of ours.
-            _ if readable::<Member>(tx, self.member.as_str()).is_none() => None,
+            Some(position) if position.ledger == mark.ledger => Some(BEHIND),
+            // A cluster that we have yet to join holds no work of ours.
+            _ if self.is_shared && !self.has_committed && is_stranger() => None,
+            None => Some(BEHIND),
             _ => Some(
                 "the ledger is not the one that this sidecar last used, and may be an old copy",
             ),

@@ -20,6 +20,7 @@ use self::{
 };
 use super::{
     SCHEMA, Tx, Witness,
+    mark::Mark,
     store::{Access, Connection, Fault, Store},
 };
 use crate::model::{self, Error, FORMAT, Reason, Text, refuse};
@@ -75,6 +76,8 @@ impl Sqlite {
                 );
                 Ok(write(draft, &sql)?)
             };
+            let removed = Mark::read(state_dir, None).remove();
+            removed.map_err(|error| unusable(error.to_string()))?;
             publish(&path, fill).map_err(|error| unusable(error.to_string()))?;
         }
         Self::open(state_dir)

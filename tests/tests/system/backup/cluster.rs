@@ -11,8 +11,8 @@ fn with_pending_destroy() -> Option<Cluster> {
     cluster.start();
     cluster.members[0].create("data");
     cluster.plugin.kill();
-    for member in &cluster.members {
-        member.wait_for("status", |status| status["plugins"][0]["up"] == false);
+    for (asked, about) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        cluster.wait_member(asked, about, |it| it["plugins"].items().is_empty());
     }
     cluster.members[0].wait_for("disk destroy data --id stale --no-wait", |_| true);
     Some(cluster)
@@ -67,8 +67,13 @@ fn assert_held_back(cluster: &Cluster, member: usize) {
     member.wait_for("plugin list", |list| {
         list[0]["paused"].to_string().contains("restored")
     });
-    member.wait_for("op cancel stale", |it| it["state"] == "cancelled");
+    member.wait_for("disk forget data --yes --id forget", |_| true);
     member.wait_for("plugin resume fake", |_| true);
+    let volume = cluster.plugin.volumes().remove(0);
+    member.wait_for(
+        format!("disk adopt data --volume-id {volume} --id adopt"),
+        |_| true,
+    );
     assert!(cluster.plugin.calls(Rpc::DeleteVolume).is_empty());
 }
 

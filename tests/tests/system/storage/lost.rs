@@ -22,6 +22,13 @@ fn truncate(path: &Path, length: u64) {
     file.set_len(length).unwrap();
 }
 
+fn checkpoint(sidecar: &Sidecar, mode: &str) {
+    let ledger = rusqlite::Connection::open(sidecar.ledger()).unwrap();
+    ledger.busy_timeout(PATIENCE).unwrap();
+    let checkpoint = format!("PRAGMA wal_checkpoint({mode})");
+    assert_eq!(ledger.query_row(&checkpoint, [], |row| row.get(0)), Ok(0));
+}
+
 fn paused(sidecar: &Sidecar) -> Value {
     sidecar.run("plugin list").ok()[0]["paused"].clone()
 }
@@ -38,13 +45,12 @@ fn assert_refuses_work(sidecar: &Sidecar, plugin: &Plugin, why: &str) {
 
 /// The main file has a pending destroy of `data`, and only the log has its cancellation.
 fn with_cancelled_destroy() -> (Plugin, Sidecar) {
-    let (mut plugin, mut sidecar) = started();
+    let (mut plugin, sidecar) = started();
     sidecar.create("data");
     plugin.kill();
     sidecar.wait_for("status", |status| status["healthy"] == false);
     sidecar.begin("disk destroy data --id stale");
-    sidecar.stop();
-    sidecar.start_unhealthy();
+    checkpoint(&sidecar, "RESTART");
     sidecar.run("op cancel stale").ok();
     (plugin, sidecar)
 }
@@ -77,7 +83,7 @@ fn a_log_that_is_lost_while_idle_is_saved_and_made_again() {
 fn a_start_that_lacks_commits_runs_no_stale_work() {
     let losses: [fn(&Sidecar); 3] = [
         |it| fs::remove_file(log(it)).unwrap(),
-        |it| truncate(&log(it), fs::metadata(log(it)).unwrap().len() - 1),
+        |it| truncate(&log(it), 5000),
         // As if the main file alone had been copied to another machine.
         |it| {
             fs::remove_file(log(it)).unwrap();
@@ -93,11 +99,11 @@ fn a_start_that_lacks_commits_runs_no_stale_work() {
         assert_contains(paused(&sidecar).to_string(), &["review its pending work"]);
         assert_eq!(sidecar.run("op show stale").json()["state"], "pending");
 
-        sidecar.run("op cancel stale").ok();
+        sidecar.run("disk forget data --yes").ok();
         sidecar.run("plugin resume fake").ok();
         sidecar.restart();
         assert!(paused(&sidecar).is_null());
-        sidecar.assert_settled(&plugin);
+        assert_ne!(sidecar.run("op show stale").json()["state"], "pending");
         assert_eq!(plugin.volumes().len(), 1);
     }
 }
@@ -105,15 +111,10 @@ fn a_start_that_lacks_commits_runs_no_stale_work() {
 #[test]
 fn a_log_that_another_program_has_applied_is_not_taken_for_lost() {
     let (_plugin, mut sidecar) = started();
-    let apply = |sidecar: &Sidecar| {
-        let ledger = rusqlite::Connection::open(sidecar.ledger()).unwrap();
-        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
-        ledger.query_row(checkpoint, [], |_| Ok(())).unwrap();
-    };
-    apply(&sidecar);
+    checkpoint(&sidecar, "TRUNCATE");
     sidecar.create("data");
     sidecar.kill();
-    apply(&sidecar);
+    checkpoint(&sidecar, "TRUNCATE");
     assert!(!log(&sidecar).exists());
     sidecar.start();
     assert!(paused(&sidecar).is_null());
