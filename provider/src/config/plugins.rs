@@ -15,8 +15,9 @@ use super::{
     file::{Table, Value},
     spelling::check_socket_length,
 };
-use crate::model::{Map, Method, PluginName, Policy};
+use crate::model::{Map, Method, NameFormat, PluginName, Policy};
 
+const MAX_PLUGINS: usize = 256;
 const MAX_DRIVER_BYTES: usize = 63;
 const MAX_IN_FLIGHT: usize = 65_536;
 
@@ -37,6 +38,7 @@ pub(super) const KEYS: &[&str] = &[
     "max_in_flight",
     "secrets_file",
     "verify_mounts",
+    "name_format",
 ];
 
 /// How to reach a plugin, and perhaps run it.
@@ -55,6 +57,7 @@ pub struct PluginConfig {
     pub secrets_file: Option<PathBuf>,
     /// Whether a published target must be a mount point, a device or a link.
     pub verify_mounts: bool,
+    pub name_format: Option<NameFormat>,
 }
 
 impl PluginConfig {
@@ -71,6 +74,7 @@ impl PluginConfig {
             max_in_flight: 64,
             secrets_file: None,
             verify_mounts: true,
+            name_format: None,
         }
     }
 
@@ -121,6 +125,11 @@ pub(super) fn read(
     value: &Value<'_>,
     config: &Config,
 ) -> Result<(PluginConfig, Policy), Error> {
+    if config.plugins.len() == MAX_PLUGINS {
+        return Err(value.error(format!(
+            "one sidecar hosts at most {MAX_PLUGINS} plugins; use profiles, or a second sidecar"
+        )));
+    }
     let table = value.table(KEYS)?;
     let command = command(&table)?;
     let endpoint = match (table.get("endpoint", Value::socket)?, &command) {
@@ -139,6 +148,7 @@ pub(super) fn read(
         command,
         driver: table.get("driver", driver)?,
         secrets_file: table.get("secrets_file", Value::path)?,
+        name_format: table.get("name_format", Value::parse)?,
         ..PluginConfig::at(endpoint)
     };
     table.set("scope", Value::choice, &mut plugin.scope)?;
