@@ -209,6 +209,8 @@ impl Writer {
 
     /// If another ledger has taken this one's place, the mark has the next start pause it.
     fn disconnect(&mut self) {
+        // Its version means nothing to another connection.
+        self.cache = None;
         if self.connection.take().map(drop).is_some() {
             self.renew_mark();
         }
