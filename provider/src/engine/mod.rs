@@ -18,6 +18,7 @@ mod operations;
 mod reconcile;
 mod roster;
 mod scope;
+mod secrets;
 mod shared_directories;
 mod status;
 mod stray_mounts;
@@ -127,6 +128,7 @@ impl Engine {
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().recover());
+        engine.spawn(engine.clone().record_secrets());
         engine.spawn(engine.clone().prune());
         Ok(engine)
     }

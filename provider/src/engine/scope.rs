@@ -8,10 +8,9 @@ use super::{Engine, Hosted, Notice, Problem, Survey};
 use crate::{
     ledger::Tx,
     model::{
-        AssetKind, Catalog, Difference, Member, MemberName, MemberState, PluginName, Read, Reason,
-        Result, Site, Time, refuse,
+        Catalog, Difference, Member, MemberName, MemberState, PluginName, Read, Reason, Result,
+        Site, Time, refuse,
     },
-    plugin::Coverage,
     rules::{
         Env,
         scope::{self, Origin, Stranded, settings},
@@ -86,16 +85,11 @@ impl Engine {
             site: from,
             plugin: &hosted.plugin,
         };
-        let (report, problems) = survey.preview().await?;
-        let is_listed = |kind| match kind {
-            AssetKind::Disk => report.volumes.coverage == Coverage::Complete,
-            AssetKind::Snapshot => report.snapshots.coverage == Coverage::Complete,
-        };
+        let (_, problems) = survey.preview().await?;
         for problem in problems {
             // What was missing already is no sign of other storage.
             if let Problem::Finding(finding) = problem
-                && let Difference::Missing { asset, proven } = &finding.difference
-                && (*proven || is_listed(asset.kind))
+                && let Difference::Missing { asset, .. } = &finding.difference
                 && finding.since >= began
             {
                 refuse!(

@@ -89,6 +89,10 @@ pub struct Asset {
     pub csi_name: Option<CsiName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Size>,
+    /// An expansion to this size was given up, and may have taken effect. A plugin refuses a
+    /// copy that is smaller than its source, so copies get this size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub may_hold: Option<Size>,
     /// For a snapshot, its disk's size when it was taken. Its own may be only the bytes used.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disk_size: Option<Size>,

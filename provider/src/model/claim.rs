@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKind, AssetRef, BY_SETTLEMENT, BackendId, IntentId, Record, Site, Time, is_default,
-    join_key,
+    AssetKind, AssetRef, BY_SETTLEMENT, BackendId, IntentId, Record, SecretsRef, Site, Time,
+    is_default, join_key,
 };
 
 /// One volume or snapshot of one plugin.
@@ -39,6 +39,9 @@ pub struct Claim {
     /// An operator once adopted, forgot or ignored it, so no clean-up may delete it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub spared: bool,
+    /// Those of the record that last held it, for an operator who deletes it as untracked.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: SecretsRef,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

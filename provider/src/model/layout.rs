@@ -20,8 +20,10 @@ pub struct Directory {
 }
 
 /// What the driver does to a directory when its volume is deleted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum OnDelete {
+    #[default]
     Erase,
     /// Renames it. Doing that a second time fails, or replaces the first archive.
     Archive,
@@ -55,11 +57,23 @@ impl Layout {
     }
 
     pub fn on_delete(self, id: &BackendId) -> OnDelete {
-        match id.as_str().split(SEPARATOR).nth(self.0.len() + 1) {
-            Some(word) if word.eq_ignore_ascii_case("retain") => OnDelete::Retain,
-            Some(word) if word.eq_ignore_ascii_case("archive") => OnDelete::Archive,
-            Some(_) | None => OnDelete::Erase,
-        }
+        let word = id.as_str().split(SEPARATOR).nth(self.0.len() + 1);
+        word.and_then(|word| word.parse().ok()).unwrap_or_default()
+    }
+
+    /// The id of the same directory, for a delete that does this.
+    pub fn with_on_delete(self, id: &BackendId, action: OnDelete) -> String {
+        let parts: Vec<_> = self.parts(id).collect();
+        format!(
+            "{}{SEPARATOR}{SEPARATOR}{action}",
+            parts.join(&SEPARATOR.to_string())
+        )
+    }
+
+    /// An id for the directory that these values name.
+    pub fn id(self, value_of: impl Fn(&str) -> String) -> Option<BackendId> {
+        let parts: Vec<_> = self.0.iter().map(|(key, _)| value_of(key)).collect();
+        BackendId::new(&parts.join(&SEPARATOR.to_string()))
     }
 
     /// The part of a volume's context that its id gives.

@@ -46,6 +46,9 @@ pub struct Member {
     /// Digests of the settings that every member should share, by name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Map,
+    /// It has given the records of earlier releases their reference to their secrets.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_recorded_secrets: bool,
     /// An operator has taken it out of the ring. This outlasts a restart.
     #[serde(default, skip_serializing_if = "is_default")]
     pub draining: bool,
@@ -70,6 +73,7 @@ impl Member {
             format: FORMAT,
             plugins: BTreeSet::new(),
             settings: Map::new(),
+            has_recorded_secrets: false,
             draining: false,
             removed: false,
             imported: None,

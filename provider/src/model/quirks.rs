@@ -25,6 +25,10 @@ pub struct Quirks {
     pub context_is_parameters: bool,
     /// Without secrets, it answers OK to a delete and does nothing.
     pub deletes_need_secrets: bool,
+    /// The replay of a delete that archived the volume removes the archive.
+    pub replay_removes_archive: bool,
+    /// How a mount flag starts that puts the data where a delete does not look.
+    pub refused_flag: Option<&'static str>,
     /// Errors that mean "there is no such volume": the code, and all that the message has in it.
     not_found: &'static [(Code, &'static [&'static str])],
 }
@@ -40,6 +44,8 @@ const NONE: Quirks = Quirks {
     mount_proves_presence: false,
     context_is_parameters: false,
     deletes_need_secrets: false,
+    replay_removes_archive: false,
+    refused_flag: None,
     not_found: &[],
 };
 
@@ -70,7 +76,7 @@ static DRIVERS: &[Quirks] = &[
         mount_proves_presence: true,
         context_is_parameters: true,
         deletes_need_secrets: true,
-        not_found: &[(Code::Internal, &["archive subdirectory(", NO_FILE])],
+        replay_removes_archive: true,
         ..NONE
     },
     Quirks {
@@ -78,6 +84,7 @@ static DRIVERS: &[Quirks] = &[
         layout: Some(Layout(&[("subPath", "")])),
         name_format: Some("pvc-{uuid}"),
         look_ups_mean_nothing: true,
+        refused_flag: Some("subdir="),
         context_is_parameters: true,
         deletes_need_secrets: true,
         ..NONE

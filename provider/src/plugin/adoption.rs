@@ -63,8 +63,9 @@ impl Plugin {
         found.context = session.context(&volume.id, &found.context);
 
         if !is_proven && quirks.mount_proves_presence && facts.has(Capability::NodeService) {
+            // Without the parameters, some of which have the driver change the directory's mode.
             let volume = Volume {
-                context: found.context.clone(),
+                context: session.context(&volume.id, &volume.context),
                 ..volume.clone()
             };
             self.try_mounting(session, volume, trial, secrets_file)

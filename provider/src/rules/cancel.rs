@@ -125,6 +125,11 @@ pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
         }
         Work::Expand { .. } | Work::Modify { .. } => {
             let doubt = job.may_have_taken_effect(tx)?;
+            if let (true, Work::Expand { size, .. }) = (doubt, &job.intent.work) {
+                let mut disk = lookup::asset_of(tx, &job.intent)?;
+                disk.may_hold = disk.may_hold.max(Some(*size));
+                tx.put(&disk)?;
+            }
             job.end(
                 tx,
                 env,

@@ -2,28 +2,56 @@
 
 use super::Env;
 use crate::model::{
-    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result, Site,
-    Standing, Write, refuse,
+    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result,
+    SecretsRef, Site, Standing, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
     tx.get(&object.key())
 }
 
-/// Writes a claim. Any finding about its object described the old one.
-pub fn put(tx: &mut impl Write, object: &Object, standing: Standing, spared: bool) -> Result<()> {
-    tx.delete::<Finding>(&object.key())?;
-    tx.put(&Claim {
-        object: object.clone(),
+/// Any finding about its object described the old claim.
+fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
+    tx.delete::<Finding>(&claim.object.key())?;
+    tx.put(claim)
+}
+
+fn new(object: &Object, standing: Standing, spared: bool) -> Claim {
+    let (object, secrets) = (object.clone(), SecretsRef::Unknown);
+    Claim {
+        object,
         standing,
         spared,
-    })
+        secrets,
+    }
+}
+
+/// Writes a claim afresh.
+pub fn put(tx: &mut impl Write, object: &Object, standing: Standing, spared: bool) -> Result<()> {
+    write(tx, &new(object, standing, spared))
 }
 
 /// Changes the standing alone.
 pub fn set(tx: &mut impl Write, object: &Object, standing: Standing) -> Result<()> {
-    let spared = get(tx, object)?.is_some_and(|claim| claim.spared);
-    put(tx, object, standing, spared)
+    change(tx, object, standing, |_| ())
+}
+
+/// Changes the standing, and whatever `more` does.
+pub fn change(
+    tx: &mut impl Write,
+    object: &Object,
+    standing: Standing,
+    more: impl FnOnce(&mut Claim),
+) -> Result<()> {
+    let mut claim = match get(tx, object)? {
+        Some(earlier) => Claim {
+            standing,
+            ..earlier
+        },
+        None => new(object, standing, false),
+    };
+    more(&mut claim);
+    write(tx, &claim)
 }
 
 /// Refuses if a record holds the object or a delete is under way.

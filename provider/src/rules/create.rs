@@ -92,6 +92,7 @@ pub fn snapshot(
     needs::check_map("parameters", &parameters)?;
     let asset = Asset {
         size: disk.size,
+        may_hold: disk.may_hold,
         disk_size: disk.size,
         scratch: disk.scratch,
         node_expansion_due: disk.node_expansion_due,
@@ -184,6 +185,7 @@ pub fn record(
         backend_id: None,
         csi_name: None,
         size: None,
+        may_hold: None,
         disk_size: None,
         spec,
         source: None,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::{Env, claims, directories, lookup};
 use crate::model::{
-    AssetKind, BackendId, CsiName, Intent, NameFormat, Object, OnDelete, Quirks, Read, Reason,
-    Result, SecretsRef, Site, Standing, Time, refuse,
+    AssetKind, BackendId, CsiName, Intent, Layout, NameFormat, Object, OnDelete, Quirks, Read,
+    Reason, Result, SecretsRef, Site, Standing, Time, refuse,
 };
 
 /// Longer than the minute for which some drivers answer a delete from their memory of the last.
@@ -35,16 +35,31 @@ pub fn check(
     }
 }
 
+/// Refuses to repeat a delete that may have archived the volume, where that removes the archive.
+pub fn check_replay(quirks: &Quirks, intent: &Intent, object: &Object) -> Result<()> {
+    let archives = |layout: Layout| layout.on_delete(&object.id) == OnDelete::Archive;
+    if quirks.replay_removes_archive
+        && intent.progress.doubt
+        && !intent.scratch
+        && quirks.layout.is_some_and(archives)
+    {
+        refuse!(
+            Reason::WrongState,
+            "an earlier attempt may have archived {object}, and another would remove the archive; see whether its directory is still there"
+        );
+    }
+    Ok(())
+}
+
 /// Refuses to guess the account of a record that does not say which secrets it was made with.
 pub fn check_account(env: &Env<'_>, intent: &Intent) -> Result<()> {
     let (catalog, plugin) = (env.catalog, &intent.site.plugin);
     if let (SecretsRef::Unknown, Some(profile)) = (&intent.secrets, &intent.profile)
         && !catalog.profiles.contains_key(profile)
-        && catalog.secrets_now(plugin, None) != SecretsRef::Absent
     {
         refuse!(
             Reason::WrongState,
-            "profile {profile} has left the configuration, and the secrets of plugin {plugin} may be another account's; put the profile back, with the secrets_file that it had"
+            "profile {profile} has left the configuration, so a delete could go to another account of plugin {plugin}; put the profile back, with any secrets_file that it had"
         );
     }
     Ok(())

@@ -195,7 +195,7 @@ pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then
     leftover::after_delete(tx, env, job, &object, from, origin, stall.map(|it| *it))
 }
 
-/// Calls off a delete that no attempt can have carried out.
+/// Calls off a delete. If it has a record, no attempt can have carried it out.
 pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
     let Deletion {
         object,
@@ -228,6 +228,10 @@ pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
     } else {
         claims::set(tx, &object, was.unwrap_or(Standing::Released))?;
     }
-    job.end(tx, env, ending.and(format!("{object} was not deleted")))?;
+    let outcome = match job.may_have_taken_effect(tx)? {
+        true => format!("an earlier attempt may have deleted {object}"),
+        false => format!("{object} was not deleted"),
+    };
+    job.end(tx, env, ending.and(outcome))?;
     Ok(Then::Close)
 }

@@ -3,8 +3,8 @@
 
 use super::{lookup, order};
 use crate::model::{
-    AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, KEY, KeyPart, Layout, Map,
-    Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
+    Asset, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, KEY, KeyPart, Layout,
+    Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
 };
 
 /// Refuses a create unless its directory has the volume's own name in it, which is new.
@@ -39,6 +39,69 @@ pub fn check_order(quirks: &Quirks, order: &Order) -> Result<()> {
     }
 }
 
+/// Refuses a new directory within another record's. It would show in that one, and the
+/// driver removes that one too when it has become empty.
+pub fn check_not_nested(tx: &impl Read, quirks: &Quirks, site: &Site, order: &Order) -> Result<()> {
+    let parameters = &order.parameters;
+    let value_of = |key: &str| {
+        let value = order::values(parameters, key).next();
+        value.map_or_else(String::new, |value| order::filled(value, parameters))
+    };
+    let (Some(layout), Some(key)) = (quirks.layout, quirks.location_parameter) else {
+        return Ok(());
+    };
+    let Some(id) = layout.id(value_of).filter(|_| value_of(key).contains('/')) else {
+        return Ok(());
+    };
+    let object = Object {
+        site: site.clone(),
+        kind: order.kind(),
+        id,
+    };
+    match overlapping(tx, layout, &object, Hosts::AsWritten, |ours, theirs| {
+        theirs.contains(ours)
+    })? {
+        Some(other) => refuse!(
+            Reason::InUse,
+            "the directory {:?} would lie within that of {other}; choose a {key} outside it",
+            value_of(key)
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Refuses to destroy an asset in a way that its own parameters rule out.
+pub fn check_parameters(quirks: &Quirks, asset: &Asset, object: &Object) -> Result<()> {
+    let parameters = &asset.spec.parameters;
+    match (asset.at.kind, quirks.layout, quirks.location_parameter) {
+        // The driver goes by the id, which an operator who adopts a disk writes by hand.
+        (AssetKind::Disk, Some(layout), _) => {
+            let mut asked = order::values(parameters, "onDelete").filter_map(|it| it.parse().ok());
+            if let Some(asked) = asked.find(|it: &OnDelete| *it != OnDelete::Erase)
+                && layout.on_delete(&object.id) == OnDelete::Erase
+            {
+                refuse!(
+                    Reason::WrongState,
+                    "its profile says to {asked} the directory, but the id of {object} would have it erased; the id for that is {:?}",
+                    layout.with_on_delete(&object.id, asked)
+                );
+            }
+        }
+        // Its ids say too little, so the request that made it must do.
+        (AssetKind::Disk, None, Some(key)) if asset.csi_name.is_some() => {
+            let mut values = order::values(parameters, key);
+            if let Some(value) = values.find(|it| !it.is_empty() && !order::is_unique(it)) {
+                refuse!(
+                    Reason::InUse,
+                    "{object} was made with {key} = {value:?}, and deleting it would erase all that is there"
+                );
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
 /// Refuses a delete that would erase more than was asked for. `made_as` is the name that we
 /// created it under, and `None` for what an operator has adopted or named.
 pub fn check_delete(
@@ -61,10 +124,10 @@ pub fn check_delete(
     let at_risk = |ours: &Directory, theirs: &Directory| {
         ours.contains(theirs) || (!is_ours && theirs.contains(ours))
     };
-    if let Some(other) = overlapping(tx, layout, object, at_risk)? {
+    if let Some(other) = overlapping(tx, layout, object, Hosts::Any, at_risk)? {
         refuse!(
             Reason::InUse,
-            "{object} shares its directory with {other}, so deleting it would erase that one's data"
+            "{object} shares its directory with {other}, so deleting it could erase that one's data"
         );
     }
     if made_as.is_some() && !is_ours {
@@ -96,7 +159,7 @@ pub fn check_adoption(
     }
     let overlaps =
         |ours: &Directory, theirs: &Directory| ours.contains(theirs) || theirs.contains(ours);
-    match overlapping(tx, layout, object, overlaps)? {
+    match overlapping(tx, layout, object, Hosts::AsWritten, overlaps)? {
         Some(other) => refuse!(
             Reason::VolumeTaken,
             "{object} shares its directory with {other}"
@@ -139,11 +202,21 @@ fn each_held(
     Ok(())
 }
 
+/// A server has many names, so two hosts may be one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hosts {
+    /// For a delete, where a refusal costs less than a wrong guess.
+    Any,
+    /// Another name is another server, unless the directory is named after its volume.
+    AsWritten,
+}
+
 /// Another record whose directory stands in this relation to the object's.
 fn overlapping(
     tx: &impl Read,
     layout: Layout,
     object: &Object,
+    hosts: Hosts,
     related: impl Fn(&Directory, &Directory) -> bool,
 ) -> Result<Option<AssetRef>> {
     let (ours, mut found) = (layout.directory(&object.id), None);
@@ -152,9 +225,11 @@ fn overlapping(
         if found.is_some() || other == *object || !related(&ours, &theirs) {
             return Ok(());
         }
-        // A server has many names, but a directory that is named after its volume is on one.
         let name = lookup::asset(tx, &at)?.and_then(|asset| asset.csi_name);
-        if theirs.host == ours.host || name.is_some_and(|name| name.occurs_in(&theirs.path)) {
+        if hosts == Hosts::Any
+            || theirs.host == ours.host
+            || name.is_some_and(|name| name.occurs_in(&theirs.path))
+        {
             found = Some(at);
         }
         Ok(())

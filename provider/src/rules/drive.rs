@@ -389,7 +389,10 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
 fn refused(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
     match &job.intent.work {
         Work::Settle(_) => leftover::park(tx, env, job, why),
-        Work::Delete(_) if job.may_have_taken_effect(tx)? => Ok(job.park(env, why)),
+        // Its record stays until the operator forgets it, since the volume may be gone.
+        Work::Delete(_) if job.intent.asset.is_some() && job.may_have_taken_effect(tx)? => {
+            Ok(job.park(env, why))
+        }
         _ => cancel::withdraw(tx, env, job, Ending::failed(why.as_str())),
     }
 }

@@ -198,7 +198,9 @@ pub fn after_delete(
     origin: Option<OperationKey>,
     stall: Option<Stall>,
 ) -> Result<Then> {
-    claims::set(tx, object, Standing::Deleted(env.now))?;
+    claims::change(tx, object, Standing::Deleted(env.now), |claim| {
+        claim.secrets = job.intent.secrets.clone();
+    })?;
     job.end(tx, env, Ending::FINISHED)?;
     let Some(origin) = origin else {
         return Ok(Then::Close);
@@ -296,14 +298,15 @@ pub fn set_back(
 }
 
 /// A plugin refuses a copy that is smaller than its source has since become, even one that it
-/// has made. Without a size it answers with an id either way, which is all that we want.
-/// Says whether that is still to be tried.
+/// has made. Most answer with an id when given no size, which is all that we want. Says whether
+/// that is to be tried next; if it was refused too, an operator's retry starts with the size.
 fn drop_size(job: &mut Job) -> bool {
     match &mut job.intent.work {
         Work::Settle(Leftover {
             order, found: None, ..
         }) if order.kind() == AssetKind::Disk && order.source().is_some() => {
-            !std::mem::replace(&mut order.any_size, true)
+            order.any_size = !order.any_size;
+            order.any_size
         }
         _ => false,
     }

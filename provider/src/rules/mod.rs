@@ -43,6 +43,7 @@ mod ring;
 pub mod roster;
 mod safety;
 pub mod scope;
+pub mod secrets;
 mod sources;
 mod spec;
 mod start;

@@ -43,6 +43,11 @@ fn asks_for(value: &str) -> Vec<&'static str> {
     asked.map(|(key, _)| *key).collect()
 }
 
+/// Whether each volume would get another value.
+pub fn is_unique(value: &str) -> bool {
+    asks_for(value).iter().any(|key| *key != PVC_NAMESPACE)
+}
+
 /// A parameter's value as the driver will fill it in.
 pub fn filled(value: &str, parameters: &Map) -> String {
     let mut filled = value.to_owned();
@@ -76,16 +81,32 @@ pub fn fit(
         {
             *fs_type = quirks.fs_type.map(str::to_owned);
         }
+        check_flags(quirks, &access.form)?;
         asset.spec.access = access.clone();
         if let Some(key) = quirks.location_parameter.filter(|_| quirks.needs_location)
-            && values(&order.parameters, key).next().is_none()
+            && values(&order.parameters, key).all(String::is_empty)
         {
+            order
+                .parameters
+                .retain(|its, _| !its.eq_ignore_ascii_case(key));
             order.parameters.insert(key.into(), PV_TEMPLATE.into());
         }
         add_metadata(order, asset);
         needs::check_map("parameters", &order.parameters)?;
     }
     asset.csi_name = Some(order.csi_name.clone());
+    Ok(())
+}
+
+fn check_flags(quirks: &Quirks, form: &Form) -> Result<()> {
+    if let (Some(refused), Form::Mount { flags, .. }) = (quirks.refused_flag, form)
+        && (flags.0.iter().flat_map(|it| it.split(','))).any(|it| it.trim().starts_with(refused))
+    {
+        refuse!(
+            Reason::InvalidArgument,
+            "with the mount flag {refused}, this driver would answer OK to a delete and keep the data; remove the flag"
+        );
+    }
     Ok(())
 }
 

@@ -57,7 +57,9 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         job.hand_back(tx, Then::Close)?;
     }
     if let Some(object) = asset.object() {
-        claims::put(tx, &object, Standing::Released, true)?;
+        claims::change(tx, &object, Standing::Released, |claim| {
+            (claim.spared, claim.secrets) = (true, asset.spec.secrets.clone());
+        })?;
     }
     tx.delete::<Asset>(&asset.key())?;
     job::annotate(
@@ -108,16 +110,20 @@ pub fn delete_untracked(
     ) {
         check_no_create_is_pending(tx, &object)?;
     }
-    let job = Job::new(
+    let (was, secrets) = claims::get(tx, &object)?
+        .map(|it| (it.standing, it.secrets))
+        .unzip();
+    let mut job = Job::new(
         env,
         object.site.clone(),
         Work::Delete(Deletion {
             object: object.clone(),
             stall: None,
             was_missing: false,
-            was: claims::get(tx, &object)?.map(|claim| claim.standing),
+            was,
         }),
     );
+    job.intent.secrets = secrets.unwrap_or_default();
     // An operator who repeats a delete is not kept waiting, but must not replace an archive.
     deletion::again_from(tx, env, &object)?;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
@@ -144,7 +150,7 @@ pub fn ignore_untracked(
     untracked: &Untracked,
 ) -> Result<Start> {
     let object = unclaimed(tx, env, operation, untracked)?;
-    claims::put(tx, &object, Standing::Ignored, true)?;
+    claims::change(tx, &object, Standing::Ignored, |claim| claim.spared = true)?;
     Ok(Start::Done(Ending::finished(format!(
         "{object} will not be reported again"
     ))))

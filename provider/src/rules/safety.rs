@@ -2,34 +2,45 @@
 //! it is accepted, and again before each call, since work can be older than they are.
 
 use super::{Env, deletion, directories, leftover, lookup};
-use crate::model::{Error, Intent, Object, Quirks, Read, Result, Work};
+use crate::model::{Deletion, Error, Intent, Object, Quirks, Read, Result, Work};
 
 pub fn check(tx: &impl Read, env: &Env<'_>, quirks: &Quirks, intent: &Intent) -> Result<()> {
     match &intent.work {
-        Work::Create(order) => directories::check_order(quirks, order),
+        Work::Create(order) if intent.progress.doubt => directories::check_order(quirks, order),
+        Work::Create(order) => {
+            directories::check_order(quirks, order)?;
+            directories::check_not_nested(tx, quirks, &intent.site, order)
+        }
         Work::Settle(settling) => {
             deletion::check_account(env, intent)?;
-            let checked = match &settling.found {
-                None => directories::check_order(quirks, &settling.order),
-                Some(found) => {
-                    let object = leftover::object(intent, found.id.clone())?;
-                    deletion::check(tx, quirks, &object, Some(&settling.order.csi_name))
-                }
+            let check = || {
+                directories::check_order(quirks, &settling.order)?;
+                let Some(found) = &settling.found else {
+                    return Ok(());
+                };
+                let object = leftover::object(intent, found.id.clone())?;
+                deletion::check_replay(quirks, intent, &object)?;
+                deletion::check(tx, quirks, &object, Some(&settling.order.csi_name))
             };
-            checked.map_err(|error| advise(error, leftover::advice(intent)))
+            check().map_err(|error| advise(error, leftover::advice(intent)))
         }
-        Work::Delete(delete) => {
+        Work::Delete(Deletion { object, .. }) => {
             deletion::check_account(env, intent)?;
             let Some(at) = &intent.asset else {
-                return deletion::check(tx, quirks, &delete.object, None);
+                deletion::check_replay(quirks, intent, object)?;
+                return deletion::check(tx, quirks, object, None);
             };
-            let made_as = lookup::asset_of(tx, intent)?.csi_name;
+            let asset = lookup::asset_of(tx, intent)?;
+            let check = || {
+                deletion::check_replay(quirks, intent, object)?;
+                deletion::check(tx, quirks, object, asset.csi_name.as_ref())?;
+                directories::check_parameters(quirks, &asset, object)
+            };
             let advice = format!(
                 "`diskward {} forget {}` drops the record, and leaves the data for you to remove",
                 at.kind, at.name
             );
-            deletion::check(tx, quirks, &delete.object, made_as.as_ref())
-                .map_err(|error| advise(error, advice))
+            check().map_err(|error| advise(error, advice))
         }
         Work::Adopt { volume_id } => {
             let (Some(layout), asset) = (quirks.layout, lookup::asset_of(tx, intent)?) else {

@@ -140,7 +140,7 @@ pub fn size_of_copy(tx: &impl Read, from: &Asset, asked: Option<Size>) -> Result
         (AssetKind::Snapshot, None, Some(disk)) => lookup::asset(tx, disk)?.and_then(|it| it.size),
         (AssetKind::Snapshot, recorded, _) => recorded,
     };
-    match asked.or(original.map(|size| least.map_or(size, |least| least.max(size)))) {
+    match asked.or(original.and(original.max(least).max(from.may_hold))) {
         Some(size) => Ok(size),
         None => refuse!(
             Reason::InvalidArgument,

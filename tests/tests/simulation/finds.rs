@@ -428,5 +428,12 @@ fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
     assert_state(&world, &expand, OperationState::Failed);
     let copy = play(&mut world, clone("a", "b"), &[Fate::RequestLost]);
     assert_state(&world, &copy, OperationState::Failed);
-    assert_ends_with(world, 1);
+    let unsized_copy = Request::CreateDisk(CreateDisk {
+        size: None,
+        source: Some((AssetKind::Disk, name("a"))),
+        ..create_disk("c")
+    });
+    let copy = play(&mut world, unsized_copy, &[]);
+    assert_state(&world, &copy, OperationState::Finished);
+    assert_ends_with(world, 2);
 }

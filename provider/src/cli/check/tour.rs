@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cli::{Failure, args::named, output::optional},
-    model::Capability,
+    model::{Capability, Quirks},
     proto::{
         AssetState, CreateDisk, CreateSnapshot, ExpandDisk, ModifyDisk, OperationState,
         PublishDisk, UnpublishDisk, create_disk::Source, submit_request::Request,
@@ -83,9 +83,11 @@ impl Tour<'_> {
             let written = self.touch(path, Marker::write).await;
             self.written = written.result == Grade::Ok;
             self.check.report.add("write", written);
-            if !self.is_apart().await? {
-                return Ok(());
-            }
+        }
+        if !self.is_apart().await? {
+            return Ok(());
+        }
+        if path.is_some() {
             self.usage().await?;
             if online {
                 self.expand("expand online").await?;
@@ -107,6 +109,16 @@ impl Tour<'_> {
     /// Whether a second disk, made in the same way, is without the first one's data.
     async fn is_apart(&mut self) -> Result<bool, Failure> {
         if !self.written {
+            if let Some(key) = self.fixed_directory().await? {
+                let why = format!(
+                    "no data was written to show that {key} gives each volume its own directory"
+                );
+                let disk = self.disk.clone();
+                return self
+                    .spare(&[&disk], Grade::Broken.because(why))
+                    .await
+                    .map(|()| false);
+            }
             let skipped = Grade::Skipped.because("no data was written");
             self.check.report.add(APART, skipped);
             return Ok(true);
@@ -138,6 +150,22 @@ impl Tour<'_> {
             self.check.report.add(step, remark);
         }
         Ok(true)
+    }
+
+    /// A parameter that seems to name the volume's directory, for a driver that we do not know.
+    async fn fixed_directory(&self) -> Result<Option<String>, Failure> {
+        let disk = self.check.client.disk(&self.disk).await?;
+        let quirks = Quirks::of(self.check.plugin.driver());
+        let is_fixed = |(key, value): &(&String, &String)| {
+            ["dir", "path", "folder"]
+                .iter()
+                .any(|word| key.to_lowercase().contains(word))
+                && disk.volume_id().contains(value.trim_matches('/'))
+        };
+        let found = disk.parameters.iter().find(is_fixed);
+        Ok(found
+            .filter(|_| quirks.layout.is_none())
+            .map(|(key, _)| key.clone()))
     }
 
     /// Drops the records of disks that are somebody else's data too, which a delete would erase.

@@ -49,15 +49,20 @@ fn disks_snapshots_and_leftovers_keep_their_account_whatever_becomes_of_the_prof
     }
 }
 
+/// Stops the sidecar, and leaves its records as the first release wrote them.
+fn age_the_ledger(sidecar: &mut Sidecar) {
+    sidecar.stop();
+    let sql = "UPDATE assets SET body = json_remove(body, '$.spec.secrets');
+        UPDATE members SET body = json_remove(body, '$.has_recorded_secrets')";
+    let ledger = rusqlite::Connection::open(sidecar.ledger()).unwrap();
+    ledger.execute_batch(sql).unwrap();
+}
+
 #[test]
 fn an_older_record_whose_profile_has_gone_is_not_destroyed_with_the_plugins_secrets() {
     let (plugin, mut sidecar) = with_two_accounts();
     sidecar.create("a --profile p");
-    sidecar.stop();
-    let forget = "UPDATE assets SET body = json_remove(body, '$.spec.secrets')";
-    let ledger = rusqlite::Connection::open(sidecar.ledger()).unwrap();
-    ledger.execute_batch(forget).unwrap();
-    drop(ledger);
+    age_the_ledger(&mut sidecar);
     sidecar.unset("profiles.p").start();
     assert_contains(
         sidecar.run("disk destroy a").refused("wrong_state"),
@@ -67,6 +72,28 @@ fn an_older_record_whose_profile_has_gone_is_not_destroyed_with_the_plugins_secr
         .configure("profiles.p.secrets_file = 'ours.env'")
         .restart();
     sidecar.run("disk destroy a").ok();
+    assert!(plugin.volumes().is_empty());
+}
+
+#[test]
+fn an_older_record_keeps_the_secrets_that_its_profile_had_at_the_upgrade() {
+    let (plugin, mut sidecar) = with_two_accounts();
+    sidecar.create("a --profile p");
+    age_the_ledger(&mut sidecar);
+    sidecar.start();
+    // It queues behind the one page that there is to bring up to date.
+    sidecar.run("disk unprotect a").ok();
+    sidecar.unset("profiles.p.secrets_file").restart();
+    sidecar.run("disk destroy a").ok();
+    assert!(plugin.volumes().is_empty());
+}
+
+#[test]
+fn a_forgotten_disks_volume_is_deleted_in_its_own_account() {
+    let (plugin, sidecar) = with_two_accounts();
+    let id = sidecar.create("a --profile p");
+    sidecar.run("disk forget a --yes").ok();
+    sidecar.run(format!("untracked delete {id} --yes")).ok();
     assert!(plugin.volumes().is_empty());
 }
 

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use diskward_tests::harness::*;
-use fake_plugin::{Fault, Rpc, Step};
+use fake_plugin::{Code, Fault, Rpc, Step};
 
 use super::{hosting, publish, rename_driver};
 
@@ -247,8 +247,12 @@ fn no_other_spelling_of_a_held_id_can_delete_or_adopt_its_directory() {
 
 #[test]
 fn a_check_of_an_unknown_driver_finds_volumes_that_are_not_apart_and_deletes_none() {
-    for has_files in [false, true] {
+    for (has_files, can_publish) in [(false, true), (true, true), (true, false)] {
         let (plugin, sidecar) = hosting(UNKNOWN, &profile("p", "subDir = 'team'"));
+        if !can_publish {
+            let fault = Fault::on(Rpc::NodePublishVolume);
+            plugin.inject(fault.before(Step::Fail(Code::InvalidArgument)));
+        }
         sidecar.create("a --profile p");
         if has_files {
             plant(&plugin, "team");
@@ -327,4 +331,40 @@ fn an_adoption_mounts_its_own_directory_and_only_one_that_exists() {
         tree(&plugin),
         ["old", "old/new", "old/older", "other", "other/older"]
     );
+}
+
+#[test]
+fn an_adopted_directory_is_not_erased_against_its_profile_or_under_another_name() {
+    let profiles = profile("keep", "onDelete = 'retain'")
+        + &profile("p", "subDir = 'old/${pv.metadata.name}'");
+    let (plugin, sidecar) = hosting(NFS, &profiles);
+    plant(&plugin, "old");
+    let adopt = |name, rest| {
+        sidecar
+            .run(format!("disk adopt {name} --volume-id {rest}"))
+            .ok();
+        sidecar.run(format!("disk unprotect {name}")).ok();
+        sidecar.run(format!("disk destroy {name}"))
+    };
+    let refusal = adopt("a", "nas#export#old --profile keep").refused("wrong_state");
+    assert_contains(refusal, &["nas#export#old##retain"]);
+    adopt("b", "10.0.0.1#export#old --profile p").refused("in_use");
+    sidecar
+        .run("disk create c --size 1GiB --profile p")
+        .refused("in_use");
+    assert_eq!(tree(&plugin), ["old", "old/older"]);
+}
+
+#[test]
+fn a_disk_in_an_azure_share_of_a_fixed_name_is_not_destroyed() {
+    let (mut plugin, mut sidecar) = hosting("", "profiles.p.parameters.shareName = 'team'");
+    let id = sidecar.create("a --profile p");
+    rename_driver(&mut plugin, &mut sidecar, "file.csi.azure.com");
+    sidecar.run("disk destroy a").refused("in_use");
+    sidecar
+        .run("disk create b --size 1GiB --profile p")
+        .error(2, "invalid_argument");
+    sidecar.create("b --param shareName=${pvc.metadata.name}");
+    sidecar.run("disk destroy b").ok();
+    assert_eq!(plugin.volumes(), [id]);
 }
