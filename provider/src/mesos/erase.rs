@@ -29,14 +29,16 @@ struct Level {
 pub fn erase(dir: &Path, mounts: bool) -> io::Result<()> {
     let parent = openat(CWD, dir, DIRECTORY, Mode::empty())?;
     let root = if mounts {
-        let root = enter(&parent, c"target").ok();
-        let outside = mount_id(&parent)?;
-        root.filter(|root| mount_id(root).is_ok_and(|inside| inside != outside))
-            .ok_or_else(|| {
-                io::Error::other(
+        match enter(&parent, c"target") {
+            Ok(root) if mount_id(&root)? != mount_id(&parent)? => root,
+            // Only a link or a plain directory suggests a plugin that does not mount.
+            Err(error) if error.kind() != io::ErrorKind::NotADirectory => return Err(error),
+            Ok(_) | Err(_) => {
+                return Err(io::Error::other(
                     "it is not a mount point; if the plugin does not mount, set verify_mounts = false",
-                )
-            })?
+                ));
+            }
+        }
     } else {
         openat(&parent, c"target", DIRECTORY, Mode::empty())?
     };
@@ -132,10 +134,18 @@ mod tests {
         fs::create_dir(&linked).unwrap();
         std::os::unix::fs::symlink(plain.join("target"), linked.join("target")).unwrap();
         for dir in [&plain, &linked] {
-            assert!(erase(dir, true).is_err());
+            let message = erase(dir, true).unwrap_err().to_string();
+            assert!(message.contains("verify_mounts"), "{message}");
             assert!(plain.join("target/file").exists());
         }
         erase(&linked, false).unwrap();
         assert_eq!(fs::read_dir(plain.join("target")).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_target_that_cannot_be_opened_is_reported_with_its_own_cause() {
+        let dir = tempfile::tempdir().unwrap();
+        let error = erase(dir.path(), true).unwrap_err();
+        assert_eq!(Errno::from_io_error(&error), Some(Errno::NOENT), "{error}");
     }
 }
