@@ -10,11 +10,16 @@ use std::{
 };
 
 use toml::de::{DeTable, DeValue};
+use toml_parser::{Source, lexer::TokenKind};
 
 pub use super::value::{Table, Value};
 use crate::model::Text;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_MIB: u64 = 16;
+/// Parsing takes some 60 bytes for a token and 1 KiB for a table, either of which can be
+/// written in a byte or two. These allow an `apply` file of 150,000 disks.
+const MAX_TOKENS: usize = 3_000_000;
+const MAX_TABLES: usize = 320_000;
 
 /// What is wrong with a file, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,9 +66,13 @@ pub struct Document {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::read_within(path, MAX_FILE_MIB)
+    }
+
+    pub fn read_within(path: &Path, mebibytes: u64) -> Result<Self, Error> {
         let mut bytes = Vec::new();
         File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .and_then(|file| file.take((mebibytes << 20) + 1).read_to_end(&mut bytes))
             .map_err(|error| {
                 let problem = format!("cannot be read: {error}; check the path and permissions");
                 Error {
@@ -71,8 +80,9 @@ impl Document {
                     ..Error::new(path, None, problem)
                 }
             })?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            let problem = "is larger than 16 MiB; check that it is the right file";
+        if bytes.len() as u64 > mebibytes << 20 {
+            let problem =
+                format!("is larger than {mebibytes} MiB; check that it is the right file");
             return Err(Error::new(path, None, problem));
         }
         Self::decode(path, &bytes)
@@ -104,6 +114,7 @@ impl Document {
 
     /// Parses the file as TOML, refusing any top-level key but `keys`.
     pub fn table(&self, keys: &[&str]) -> Result<Table<'_>, Error> {
+        self.check_parts()?;
         let root = DeTable::parse(&self.text).map_err(|error| {
             let problem = format!(
                 "this is not valid TOML: {}; write each key once, as key = \"value\"",
@@ -111,7 +122,26 @@ impl Document {
             );
             self.error(error.span().map(|span| span.start), problem)
         })?;
-        Value::new(self, String::new(), None, DeValue::Table(root.into_inner())).table(keys)
+        Value::root(self, DeValue::Table(root.into_inner())).table(keys)
+    }
+
+    fn check_parts(&self) -> Result<(), Error> {
+        use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+        let mut tables = 0;
+        for (tokens, token) in Source::new(&self.text).lex().enumerate() {
+            let opens = matches!(token.kind(), Dot | LeftCurlyBracket | LeftSquareBracket);
+            tables += usize::from(opens);
+            let (limit, what) = match (tokens > MAX_TOKENS, tables > MAX_TABLES) {
+                (true, _) => (MAX_TOKENS, "words, signs and spaces"),
+                (_, true) => (MAX_TABLES, "brackets and dots"),
+                _ => continue,
+            };
+            let problem = format!(
+                "by here the file has more than {limit} {what}, which would take too much memory; split it, or check that it is the right file"
+            );
+            return Err(self.error(Some(token.span().start()), problem));
+        }
+        Ok(())
     }
 
     pub(super) fn path(&self) -> &Path {

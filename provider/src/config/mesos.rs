@@ -17,6 +17,10 @@ const DEFAULT_TYPE: &str = "org.apache.mesos.rp.local.storage";
 /// The pool of a plugin that has no profile.
 const DEFAULT_PROFILE: &str = "default";
 
+/// Each provider gets a copy of its reservations and of its mapped profiles.
+const MAX_RESERVATION_BYTES: usize = 64 << 10;
+const MAX_MAPPED_BYTES: usize = 64 << 20;
+
 pub(super) const KEYS: &[&str] = &[
     "agent",
     "credentials_file",
@@ -213,7 +217,7 @@ fn providers(mesos: &Table<'_>, config: &Config) -> Result<BTreeMap<PluginName, 
 
 /// Checked here, because the agent discards a badly reserved resource without a word.
 fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
-    let mut stack = Vec::<Reservation>::new();
+    let (mut stack, mut weight) = (Vec::<Reservation>::new(), 0);
     for item in value.items() {
         let table = item.table(&["type", "role", "principal", "labels"])?;
         let reservation = Reservation {
@@ -229,6 +233,19 @@ fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
             if !reservation.role.starts_with(&format!("{parent}/")) {
                 return Err(item.error(format!("use a role below the last, such as {parent}/a")));
             }
+        }
+        let labels = reservation
+            .labels
+            .iter()
+            .flat_map(|(key, value)| [key, value]);
+        let strings = labels
+            .chain([&reservation.role])
+            .chain(&reservation.principal);
+        weight += strings.map(|text| 64 + text.len()).sum::<usize>();
+        if weight > MAX_RESERVATION_BYTES {
+            return Err(
+                item.error("every resource carries these, and they exceed 64 KiB; shorten them")
+            );
         }
         stack.push(reservation);
     }
@@ -250,10 +267,16 @@ fn role(value: &Value<'_>) -> Result<String, Error> {
 
 /// A mapping serves a whole cluster, so a profile that selects no provider here is passed over.
 fn map_profiles(file: &Document, mesos: &mut Mesos, config: &mut Config) -> Result<(), Error> {
+    let mut weight = 0;
     for (name, entry) in profile_matrix::read(file)? {
         let selected: Vec<_> = (mesos.providers.iter_mut())
             .filter(|(_, provider)| entry.selects(&mesos.provider_type, provider))
             .collect();
+        weight += selected.len() * (name.len() + entry.weight());
+        if weight > MAX_MAPPED_BYTES {
+            let problem = "its profiles, once for each provider that they select, would take more than 64 MiB; select fewer";
+            return Err(file.error(None, problem));
+        }
         let shared = selected.len() > 1;
         for (plugin, provider) in selected {
             // Our profiles have one plugin each, and names that are safe to type.

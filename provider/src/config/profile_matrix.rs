@@ -11,6 +11,11 @@ use serde::{
 use super::{Error, file::Document, mesos::Provider, value::MAX_MAP_BYTES};
 use crate::model::{Access, AccessMode, Form, Map, MountFlags, PluginName, Profile};
 
+/// Each can take 700 bytes to parse. This allows some 30,000 profiles.
+const MAX_PARTS: usize = 400_000;
+/// Longer than any number. Without a limit, a run of digits would be read anew from each.
+const MAX_SCALAR_BYTES: usize = 64;
+
 /// In the order of their numbers, from 1.
 const MODES: [AccessMode; 5] = [
     AccessMode::SingleNodeWriter,
@@ -42,6 +47,17 @@ impl Entry {
         }
     }
 
+    /// About how much memory a profile made of it takes.
+    pub fn weight(&self) -> usize {
+        let (fs_type, flags) = match &self.access.form {
+            Form::Mount { fs_type, flags } => (fs_type.as_ref(), &flags.0[..]),
+            Form::Block => (None, &[][..]),
+        };
+        let parameters = self.parameters.iter().flat_map(|(key, value)| [key, value]);
+        let strings = parameters.chain(flags).chain(fs_type);
+        strings.fold(1024, |sum, text| sum + 64 + text.len())
+    }
+
     pub fn profile(&self, plugin: PluginName) -> Profile {
         Profile {
             plugin,
@@ -55,7 +71,14 @@ impl Entry {
 }
 
 pub(super) fn read(file: &Document) -> Result<BTreeMap<String, Entry>, Error> {
-    let mapping: Mapping = serde_json::from_str(&strict(file.text())).map_err(|error| {
+    let json = strict(file.text());
+    if json.matches(['{', '[', ',']).count() > MAX_PARTS {
+        let problem = format!(
+            "it has more than {MAX_PARTS} brackets and commas, which would take too much memory; keep only this agent's profiles"
+        );
+        return Err(file.error(None, problem));
+    }
+    let mapping: Mapping = serde_json::from_str(&json).map_err(|error| {
         let text = error.to_string();
         let (problem, _) = text.rsplit_once(" at line ").unwrap_or((&text, ""));
         let problem = match error.is_data() {
@@ -145,8 +168,9 @@ fn split_scalar(text: &str) -> Option<(&str, &str)> {
     if !text.starts_with(|c: char| c.is_ascii_digit() || "-tf".contains(c)) {
         return None;
     }
-    let after = text.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "_$.+-".contains(c));
-    let word = text.strip_suffix(after)?;
+    let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || b"_$.+-".contains(byte);
+    let length = (text.bytes().take(MAX_SCALAR_BYTES)).position(|byte| !is_part(&byte))?;
+    let (word, after) = text.split_at_checked(length)?;
     (matches!(word, "true" | "false") || word.parse::<f64>().is_ok()).then_some((word, after))
 }
 

@@ -5,13 +5,18 @@ use std::{fmt, path::Path};
 use super::file::{Document, Error};
 use crate::model::Map;
 
+/// The file is read for every call, and many are made at once.
+const MAX_FILE_MIB: u64 = 1;
+/// Each is looked for in whatever a plugin says.
+const MAX_LINES: usize = 5000;
+
 /// `Debug` shows no value.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secrets(Map);
 
 impl Secrets {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Self::parse(&Document::read(path)?)
+        Self::parse(&Document::read_within(path, MAX_FILE_MIB)?)
     }
 
     /// The values in clear, for a request to a plugin.
@@ -22,6 +27,7 @@ impl Secrets {
     /// Errors quote nothing, not even a key: on a malformed line it may be part of a value.
     fn parse(document: &Document) -> Result<Self, Error> {
         let mut secrets = Map::new();
+        let mut lines = 0;
         let mut rest = document.text().trim_start();
         while !rest.is_empty() {
             let offset = document.text().len() - rest.len();
@@ -31,6 +37,12 @@ impl Secrets {
             } else {
                 let (key, after_key) = key(rest).map_err(refuse)?;
                 let (value, after_value) = value(after_key).map_err(refuse)?;
+                lines += value.lines().count().max(1);
+                if lines > MAX_LINES {
+                    return Err(refuse(
+                        "by here the secrets exceed 5000 lines; keep only those that the plugin needs",
+                    ));
+                }
                 if secrets.insert(key.to_owned(), value).is_some() {
                     return Err(refuse("this key is already set above; keep one of the two"));
                 }

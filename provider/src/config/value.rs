@@ -1,10 +1,14 @@
 //! TOML values, read leniently where the meaning is plain and refused where it is not.
 
 use std::{
-    collections::BTreeMap, fmt::Display, ops::Range, path::PathBuf, str::FromStr, time::Duration,
+    borrow::Cow, collections::BTreeMap, fmt::Display, ops::Range, path::PathBuf, str::FromStr,
+    sync::Arc, time::Duration,
 };
 
-use toml::de::DeValue;
+use toml::{
+    Spanned,
+    de::{DeArray, DeValue},
+};
 
 use super::{
     file::{Document, Error},
@@ -14,6 +18,10 @@ use crate::model::{Map, Size};
 
 /// CSI's limit on a map, and on all mount flags together.
 pub(super) const MAX_MAP_BYTES: usize = 4096;
+/// Deeper than any key of ours.
+const MAX_DEPTH: usize = 12;
+/// The path that leads to a table is cut here, or one long key would be copied for each below it.
+const MAX_PATH_CHARS: usize = 300;
 
 /// A table whose keys are all known.
 pub struct Table<'a> {
@@ -50,45 +58,90 @@ impl<'a> Table<'a> {
     }
 }
 
-/// One value, which knows where it was written.
+/// One value, which knows where it was written. A clone shares what is in it.
 #[derive(Clone)]
-pub struct Value<'a> {
+pub struct Value<'a>(Arc<Node<'a>>);
+
+struct Node<'a> {
     document: &'a Document,
-    /// The dotted path of keys that leads here.
-    name: String,
+    /// The dotted path of keys that leads here is this, and then `key`.
+    parent: Arc<str>,
+    /// Empty for an item of a list.
+    key: Cow<'a, str>,
     /// The whole file has none.
     span: Option<Range<usize>>,
+    /// A table or a list has been emptied into `children`.
     value: DeValue<'a>,
+    /// In the file's order.
+    children: Vec<Value<'a>>,
+}
+
+impl<'a> Node<'a> {
+    fn name(&self) -> String {
+        let both = !self.parent.is_empty() && !self.key.is_empty();
+        let parts = [&*self.parent, if both { "." } else { "" }, &self.key];
+        (parts.into_iter().flat_map(str::chars))
+            .take(MAX_PATH_CHARS)
+            .collect()
+    }
+
+    fn unpack(mut self, depth: usize) -> Value<'a> {
+        let inner: Vec<(_, Spanned<_>)> = match &mut self.value {
+            _ if depth == MAX_DEPTH => Vec::new(),
+            DeValue::Table(table) => {
+                let mut entries: Vec<_> = std::mem::take(table).into_iter().collect();
+                entries.sort_by_key(|(key, _)| key.span().start);
+                let unspanned = |(key, value): (Spanned<_>, _)| (key.into_inner(), value);
+                entries.into_iter().map(unspanned).collect()
+            }
+            DeValue::Array(items) => (std::mem::replace(items, DeArray::new()).into_iter())
+                .map(|item| (Cow::default(), item))
+                .collect(),
+            _ => Vec::new(),
+        };
+        if !inner.is_empty() {
+            let parent: Arc<str> = self.name().into();
+            let child = |(key, value): (_, Spanned<_>)| Self {
+                document: self.document,
+                parent: parent.clone(),
+                key,
+                span: Some(value.span()),
+                value: value.into_inner(),
+                children: Vec::new(),
+            };
+            let children = inner.into_iter().map(|it| child(it).unpack(depth + 1));
+            self.children = children.collect();
+            self.children.shrink_to_fit();
+        }
+        Value(Arc::new(self))
+    }
 }
 
 impl<'a> Value<'a> {
-    pub(super) fn new(
-        document: &'a Document,
-        name: String,
-        span: Option<Range<usize>>,
-        value: DeValue<'a>,
-    ) -> Self {
-        Self {
+    pub(super) fn root(document: &'a Document, value: DeValue<'a>) -> Self {
+        let node = Node {
             document,
-            name,
-            span,
+            parent: Arc::default(),
+            key: Cow::default(),
+            span: None,
             value,
-        }
+            children: Vec::new(),
+        };
+        node.unpack(0)
     }
 
     pub fn error(&self, problem: impl Display) -> Error {
-        match &self.span {
-            Some(span) => self
-                .document
-                .error(Some(span.start), format!("{}: {problem}", self.name)),
-            None => self.document.error(None, problem.to_string()),
+        let Node { document, span, .. } = &*self.0;
+        match span {
+            Some(span) => document.error(Some(span.start), format!("{}: {problem}", self.0.name())),
+            None => document.error(None, problem.to_string()),
         }
     }
 
     fn expected(&self, what: &str) -> Error {
         self.error(format!(
             "expected {what}, not a TOML {}",
-            self.value.type_str()
+            self.0.value.type_str()
         ))
     }
 
@@ -109,40 +162,26 @@ impl<'a> Value<'a> {
 
     /// A table whose keys are names of the writer's choosing, in the file's order.
     pub fn entries<K: FromStr<Err: Display>>(&self) -> Result<Vec<(K, Self)>, Error> {
-        let table = self
-            .value
-            .as_table()
-            .ok_or_else(|| self.expected("a table"))?;
-        let mut entries: Vec<_> = table.iter().collect();
-        entries.sort_by_key(|(key, _)| key.span().start);
-        let dot = if self.name.is_empty() { "" } else { "." };
-        entries
-            .into_iter()
-            .map(|(key, value)| {
-                let name = format!("{}{dot}{}", self.name, key.get_ref());
-                let value = Self::new(
-                    self.document,
-                    name,
-                    Some(value.span()),
-                    value.get_ref().clone(),
-                );
-                let key = key.get_ref().parse().map_err(|why| value.error(why))?;
-                Ok((key, value))
-            })
-            .collect()
+        if !self.0.value.is_table() {
+            return Err(self.expected("a table"));
+        }
+        let entry = |value: &Self| {
+            let key = value.0.key.parse().map_err(|why| value.error(why))?;
+            Ok((key, value.clone()))
+        };
+        self.0.children.iter().map(entry).collect()
     }
 
     /// A string; or a number, boolean or date exactly as it is spelled, so `1.10` stays `1.10`.
     pub fn string(&self) -> Result<String, Error> {
-        let spelling = match &self.value {
+        let spelling = match &self.0.value {
             DeValue::String(text) => Some(text.as_ref()),
             DeValue::Integer(_)
             | DeValue::Float(_)
             | DeValue::Boolean(_)
-            | DeValue::Datetime(_) => self
-                .span
-                .clone()
-                .and_then(|span| self.document.text().get(span)),
+            | DeValue::Datetime(_) => {
+                (self.0.span.clone()).and_then(|span| self.0.document.text().get(span))
+            }
             DeValue::Array(_) => None,
             DeValue::Table(_) => {
                 return Err(self.error(
@@ -198,7 +237,7 @@ impl<'a> Value<'a> {
 
     /// Like `word`, but an integer loses its separators.
     fn number(&self) -> Result<String, Error> {
-        match &self.value {
+        match &self.0.value {
             DeValue::Integer(integer) if integer.radix() == 10 => Ok(integer.as_str().to_owned()),
             _ => self.word(),
         }
@@ -212,18 +251,10 @@ impl<'a> Value<'a> {
 
     /// The items of a list. One value stands for a list of one.
     pub fn items(&self) -> Vec<Self> {
-        let Some(items) = self.value.as_array() else {
-            return vec![self.clone()];
-        };
-        let item = |item: &toml::Spanned<DeValue<'a>>| {
-            Self::new(
-                self.document,
-                self.name.clone(),
-                Some(item.span()),
-                item.get_ref().clone(),
-            )
-        };
-        items.iter().map(item).collect()
+        match self.0.value {
+            DeValue::Array(_) => self.0.children.clone(),
+            _ => vec![self.clone()],
+        }
     }
 
     pub fn strings(&self) -> Result<Vec<String>, Error> {
@@ -273,7 +304,7 @@ impl<'a> Value<'a> {
 
     pub(super) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
         spelling::check_path(path).map_err(|why| self.error(why))?;
-        self.document.resolve(path).map_err(|error| {
+        self.0.document.resolve(path).map_err(|error| {
             self.error(format!(
                 "cannot find the current directory: {error}; name the file by its absolute path"
             ))

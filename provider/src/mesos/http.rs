@@ -105,7 +105,8 @@ async fn exchange(
 
 /// Takes the two forms of Mesos's own `--credential` file.
 fn authorization(path: &Path) -> Result<String, String> {
-    let file = Document::read(path).map_err(|error| error.to_string())?;
+    // Parsed, a large file of the wrong kind would take a hundred times its size.
+    let file = Document::read_within(path, 1).map_err(|error| error.to_string())?;
     let json = serde_json::from_str::<Value>(file.text());
     let pair = match (&json, &*file.text().split_whitespace().collect::<Vec<_>>()) {
         (Ok(json), _) => json["principal"].as_str().zip(json["secret"].as_str()),

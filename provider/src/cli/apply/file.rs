@@ -56,14 +56,19 @@ pub fn read(document: &Document) -> Result<Vec<Entry<'_>>, Error> {
             entry.source = indices.get(name).copied();
         }
     }
+    let mut is_known = vec![false; entries.len()];
     for index in 0..entries.len() {
-        let sources = std::iter::successors(entries[index].source, |at| entries[*at].source);
-        let depth = sources.take(entries.len()).count();
-        if depth == entries.len() {
+        let sources = std::iter::successors(Some(index), |at| entries[*at].source);
+        let unknown = sources.take_while(|at| !is_known[*at]);
+        let chain: Vec<_> = unknown.take(entries.len() + 1).collect();
+        if chain.len() > entries.len() {
             let problem = "from_disk leads round in a circle; clone a disk that can exist first";
             return Err(entries[index].place.error(problem));
         }
-        entries[index].depth = depth;
+        for at in chain.into_iter().rev() {
+            entries[at].depth = entries[at].source.map_or(0, |it| entries[it].depth + 1);
+            is_known[at] = true;
+        }
     }
     Ok(entries)
 }

@@ -19,6 +19,9 @@ use super::{
 };
 use crate::{client::Client, config::file::Document, model::OperationId};
 
+/// One mistake may be in every entry of a large file.
+const MAX_PROBLEMS: usize = 100;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// TOML with one table for each disk, under `disks`
@@ -76,7 +79,7 @@ impl Args {
         })
     }
 
-    /// One row for each entry, or every reason why the file cannot be applied.
+    /// One row for each entry, or the reasons why the file cannot be applied.
     async fn compare(&self, client: &Client, entries: &[Entry<'_>]) -> Result<Vec<Row>, Failure> {
         let mut tasks = entries.iter().enumerate().map(|(index, entry)| {
             let compared = self.task(client, entry).compare(entry.source.is_some());
@@ -89,6 +92,11 @@ impl Args {
                 Ok(row) => drop(rows.insert(index, row)),
                 Err(error) if matches!(error.code(), "invalid_argument" | "not_found") => {
                     problems.insert(index, entries[index].place.error(error).to_string());
+                    if problems.len() == MAX_PROBLEMS {
+                        let more = "The entries after these were not checked.";
+                        problems.insert(usize::MAX, more.to_owned());
+                        break;
+                    }
                 }
                 Err(error) => {
                     let mut failure = Failure::from(error);
