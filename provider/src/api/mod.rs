@@ -7,6 +7,7 @@ mod places;
 mod remote;
 pub mod replies;
 mod requests;
+mod sending;
 mod service;
 mod streams;
 #[cfg(test)]
@@ -17,9 +18,12 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/server/diskward.v1.rs"));
 }
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use tokio::net::{TcpListener, UnixListener};
+use tokio::{
+    net::{TcpListener, UnixListener},
+    time::sleep,
+};
 use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{server::NamedService, service::Routes, transport::Server};
 use tonic_health::ServingStatus;
@@ -28,13 +32,18 @@ pub use self::tls::Tls;
 use self::{
     access::Role, front::Front, generated::diskward_server::DiskwardServer, service::Service,
 };
-use crate::{gate::Gate, proto};
+use crate::{
+    gate::{Gate, Limits, Peer, Share},
+    proto,
+};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The default of 20 closes a connection whose client abandons a burst of calls.
 const MAX_ABANDONED_CALLS: usize = 4096;
 /// A remote peer can vanish without closing its connection, and would hold its streams for ever.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// `accept` fails at once, over and over, while the process is out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -73,14 +82,24 @@ pub async fn serve(
     let diskward = DiskwardServer::new(Service::new(gate.clone()))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
     let others = Routes::new(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    let front = |role| Front::new(diskward.clone(), others.clone(), role);
+        .add_service((reflection().build_v1()?).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service((reflection().build_v1alpha()?).max_decoding_message_size(MAX_REQUEST_BYTES));
+    let front = |identify| Front::new(diskward.clone(), others.clone(), identify);
     let server =
         || Server::builder().http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS));
+    let share = Share::new(&gate, Limits::API);
     let incoming = UnixListenerStream::new(local)
-        .filter(|accepted| accepted.as_ref().map_or(true, |stream| gate.admits(stream)));
-    let local = server().serve_with_incoming_shutdown(front(|_| Role::Operator), incoming, life);
+        .then(async |accepted| match accepted {
+            Ok(stream) => share.admit(stream).await,
+            Err(error) => {
+                gate.turned_away("accept_failed", None, error);
+                sleep(ACCEPT_PAUSE).await;
+                None
+            }
+        })
+        .filter_map(|admitted| admitted.map(io::Result::Ok));
+    let operator = front(|request| Some((request.get::<Peer>()?.clone(), Role::Operator)));
+    let local = server().serve_with_incoming_shutdown(operator, incoming, life);
     let remote = async {
         let Some((listener, tls)) = remote else {
             return Ok(());
@@ -88,8 +107,8 @@ pub async fn serve(
         server()
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .serve_with_incoming_shutdown(
-                front(remote::role),
-                remote::incoming(listener, tls, gate.clone()),
+                front(remote::identify),
+                remote::incoming(listener, tls, Share::new(&gate, Limits::REMOTE)),
                 gate.closed(),
             )
             .await

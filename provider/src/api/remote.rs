@@ -13,59 +13,63 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+use tonic::transport::server::TlsConnectInfo;
 
-use super::{Tls, access::Role};
-use crate::gate::Gate;
+use super::{ACCEPT_PAUSE, Tls, access::Role};
+use crate::gate::{Gate, Guarded, Peer, Share};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 128;
-/// `accept` fails at once, over and over, while the process is out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-type Connection = io::Result<TlsStream<TcpStream>>;
+type Secured = TlsStream<Guarded<TcpStream>>;
+type Connection = io::Result<Secured>;
 
 /// The connections whose certificates were accepted. Listening ends when this is dropped.
 pub fn incoming(
     listener: TcpListener,
     tls: Arc<Tls>,
-    gate: Arc<Gate>,
+    share: Arc<Share>,
 ) -> ReceiverStream<Connection> {
     let (server, connections) = mpsc::channel(1);
     tokio::spawn(async move {
         tokio::select! {
-            () = accept(&listener, &tls, &gate, &server) => {}
+            () = accept(&listener, &tls, &share, &server) => {}
             () = server.closed() => {}
         }
     });
     ReceiverStream::new(connections)
 }
 
-/// What the certificate of a request's connection names.
-pub fn role(request: &Extensions) -> Role {
-    let connection = request.get::<TlsConnectInfo<TcpConnectInfo>>();
-    let chain = (connection.and_then(TlsConnectInfo::peer_certs)).unwrap_or_default();
-    (chain.first())
+/// A request's connection, and what its certificate names.
+pub fn identify(request: &Extensions) -> Option<(Peer, Role)> {
+    let connection = request.get::<TlsConnectInfo<Peer>>()?;
+    let chain = connection.peer_certs().unwrap_or_default();
+    let role = (chain.first())
         .and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok())
-        .map_or(Role::Nobody, |leaf| Role::named_by(leaf.valid_uri_names()))
+        .map_or(Role::Nobody, |leaf| Role::named_by(leaf.valid_uri_names()));
+    Some((connection.get_ref().clone(), role))
 }
 
 async fn accept(
     listener: &TcpListener,
     tls: &Tls,
-    gate: &Arc<Gate>,
+    share: &Arc<Share>,
     server: &mpsc::Sender<Connection>,
 ) {
+    let gate = share.gate();
     let mut handshakes: VecDeque<(AbortHandle, SocketAddr)> = VecDeque::new();
     loop {
         let (stream, peer) = match listener.accept().await {
-            Ok((stream, _)) if !gate.admits(&stream) => continue,
             Ok(accepted) => accepted,
             Err(error) => {
                 gate.turned_away("accept_failed", None, error);
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             }
+        };
+        let _ = stream.set_nodelay(true);
+        let Some(stream) = share.admit(stream).await else {
+            continue;
         };
         handshakes.retain(|(task, _)| !task.is_finished());
         // The oldest makes way: refusing the newest would let idle connections shut the door.
@@ -88,11 +92,10 @@ async fn accept(
 
 async fn shake_hands(
     acceptor: TlsAcceptor,
-    stream: TcpStream,
+    stream: Guarded<TcpStream>,
     peer: SocketAddr,
     gate: &Gate,
-) -> Option<TlsStream<TcpStream>> {
-    let _ = stream.set_nodelay(true);
+) -> Option<Secured> {
     let deadline = Instant::now() + HANDSHAKE_TIME;
     match timeout_at(deadline, acceptor.accept(stream).into_fallible()).await {
         Ok(Ok(stream)) => return Some(stream),

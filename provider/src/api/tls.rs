@@ -41,14 +41,9 @@ impl Tls {
         })
     }
 
-    pub fn reload(&self) {
-        match read(&self.files) {
-            Ok(config) => {
-                *lock(&self.config) = config;
-                tracing::info!("reloaded the certificates");
-            }
-            Err(error) => tracing::error!("keeping the old certificates: {error}"),
-        }
+    pub fn reload(&self) -> Result<(), Error> {
+        *lock(&self.config) = read(&self.files)?;
+        Ok(())
     }
 
     pub(super) fn acceptor(&self) -> TlsAcceptor {

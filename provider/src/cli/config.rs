@@ -8,8 +8,11 @@ use std::{
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Context, Outcome, example, output};
-use crate::config::{self, secrets::Secrets};
+use super::{Context, Exit, Failure, Outcome, context::PATIENCE, example, output};
+use crate::{
+    client::Client,
+    config::{self, Config, secrets::Secrets},
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -19,32 +22,72 @@ pub enum Command {
         /// The configuration file
         file: PathBuf,
     },
+    /// Have the sidecar apply its configuration file again; fails if it keeps the old one
+    #[command(after_help = example!("config reload --config /etc/diskward/diskward.toml"))]
+    Reload {
+        /// The sidecar's file, to check first and to find its socket in
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
 }
 
 impl Command {
     pub async fn run(self, context: &Context) -> Outcome {
-        let Self::Check { file } = self;
-        let config = config::load(&file)?;
-        let of_plugins = config.plugins.values().map(|it| &it.secrets_file);
-        let of_profiles = config.catalog.profiles.values().map(|it| &it.secrets_file);
-        for path in BTreeSet::from_iter(of_plugins.chain(of_profiles).flatten()) {
-            check_secrets(path)?;
+        match self {
+            Self::Check { file } => check(context, &file),
+            Self::Reload { config } => reload(context, config.as_deref()).await,
         }
-        let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
-        let profiles: Vec<_> = config
-            .catalog
-            .profiles
-            .keys()
-            .map(|name| name.as_str())
-            .collect();
-        context.show(&json!({"plugins": plugins, "profiles": profiles}), |_| {
-            output::fields([
-                ("Valid", file.display().to_string()),
-                ("Plugins", plugins.join(", ")),
-                ("Profiles", profiles.join(", ")),
-            ])
-        })
     }
+}
+
+fn check(context: &Context, file: &Path) -> Outcome {
+    let config = with_secrets(config::load(file)?)?;
+    let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
+    let profiles: Vec<_> = config
+        .catalog
+        .profiles
+        .keys()
+        .map(|name| name.as_str())
+        .collect();
+    context.show(&json!({"plugins": plugins, "profiles": profiles}), |_| {
+        output::fields([
+            ("Valid", file.display().to_string()),
+            ("Plugins", plugins.join(", ")),
+            ("Profiles", profiles.join(", ")),
+        ])
+    })
+}
+
+async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
+    let options = &context.options;
+    let load = |file| with_secrets(config::load_with_socket(file, options.socket.as_deref())?);
+    let config = file.map(load).transpose()?;
+    match config.filter(|_| options.server.is_none()) {
+        Some(Config { socket, .. }) => {
+            let client = Client::unix(&socket)?.patience(PATIENCE);
+            client.reload().await.map_err(|error| {
+                let mut failure = Failure::from(error);
+                if failure.exit == Exit::Unreachable {
+                    failure.message += "; a change of socket takes a restart";
+                }
+                failure
+            })?;
+        }
+        None => context.client()?.reload().await?,
+    }
+    context.show(&json!({"reloaded": true}), |_| {
+        "Reloaded the configuration.".to_owned()
+    })
+}
+
+/// The configuration, if the secrets files that it names are sound too.
+fn with_secrets(config: Config) -> Result<Config, config::Error> {
+    let of_plugins = config.plugins.values().map(|it| &it.secrets_file);
+    let of_profiles = config.catalog.profiles.values().map(|it| &it.secrets_file);
+    for path in BTreeSet::from_iter(of_plugins.chain(of_profiles).flatten()) {
+        check_secrets(path)?;
+    }
+    Ok(config)
 }
 
 /// The sidecar may run as another user, or get the file later, so only its contents can be wrong.

@@ -4,6 +4,7 @@
 //! kept here only lets a repeated Mount join its operation, and losing it errs towards
 //! keeping a disk mounted.
 
+mod caller;
 mod holder;
 mod mounts;
 mod options;
@@ -14,7 +15,7 @@ mod stale;
 mod users;
 mod volumes;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::serve::ListenerExt;
 use tokio::{
@@ -28,7 +29,7 @@ use self::{recent::Recents, users::Sight};
 use crate::{
     config::DockerConfig,
     engine::{Engine, Mode, OperationView},
-    gate::{Admitted, FrontEndStatus, Gate},
+    gate::{FrontEndStatus, Gate, Limits, Share, http1},
     model::{
         Caller, Error, OperationId, OperationKey, OperationState, Reason, Refusal, Request,
         Submission, Text,
@@ -39,11 +40,7 @@ use crate::{
 const BRIEFLY: Duration = Duration::from_secs(2);
 
 /// Answers until the gate closes.
-pub async fn serve(
-    listener: UnixListener,
-    config: DockerConfig,
-    gate: Arc<Gate>,
-) -> io::Result<()> {
+pub async fn serve(listener: UnixListener, config: DockerConfig, gate: Arc<Gate>) {
     gate.report(FrontEndStatus {
         name: "docker".into(),
         up: true,
@@ -56,11 +53,11 @@ pub async fn serve(
         sight: Arc::default(),
     });
     let sight = front.sight.clone();
-    let listener = Admitted(listener, gate.clone()).tap_io(move |peer| sight.note(peer));
-    let serving = axum::serve(listener, protocol::router(front.clone()))
-        .with_graceful_shutdown(async move { gate.closed().await });
+    let listener = listener.tap_io(move |peer| sight.note(peer));
+    let answering = front.clone();
+    let answer = move |peer, request| protocol::handle(answering.clone(), peer, request);
     tokio::select! {
-        served = serving => served,
+        () = http1::serve(listener, Share::new(&gate, Limits::DOCKER), answer) => {}
         never = stale::sweep_for_ever(&front) => match never {},
     }
 }
@@ -179,7 +176,11 @@ type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
     fn is_not_found(&self) -> bool {
-        matches!(self, Self::Refused(refusal) if refusal.reason == Reason::NotFound)
+        self.is(Reason::NotFound)
+    }
+
+    fn is(&self, reason: Reason) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.reason == reason)
     }
 }
 

@@ -144,6 +144,8 @@ impl Call<'_> {
         let mut release = Release::Once;
         if let Some(recent) = &mut recent {
             recent.unanswered.remove(&holder);
+            // Podman unmounts only after its last container. So a count above one is of Mounts
+            // that it has forgotten, unless a Podman with other storage has a container too.
             if is_podman && hold.count > 1 && !self.may_be_in_use(&view).await {
                 release = Release::All;
             }
@@ -158,9 +160,7 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Podman unmounts only after its last container. So a count above one is of Mounts
-    /// that it has forgotten, unless a Podman with other storage has a container too.
-    async fn may_be_in_use(&self, view: &DiskView) -> bool {
+    pub(super) async fn may_be_in_use(&self, view: &DiskView) -> bool {
         let users = self.sight.look().await;
         self.here(view)
             .is_some_and(|here| matches!(users.of(here), Use::By(_) | Use::Unknown(_)))

@@ -1,25 +1,20 @@
-//! The wire: JSON in HTTP POSTs. The engines disagree on the media type, so it is not checked.
+//! The wire: JSON in HTTP POSTs. The engines disagree on the media type, so any is taken.
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{
-    Router,
-    body::Bytes,
-    extract::{State, rejection::BytesRejection},
-    http::{StatusCode, Uri, header::CONTENT_TYPE},
-    response::IntoResponse,
-    routing::post,
-};
+use hyper::{Method, Request, StatusCode, body::Incoming};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Call, Failure, FrontEnd, Result, holder};
+use super::{Call, Failure, FrontEnd, Result, caller::Caller, holder};
 use crate::{
     engine::DiskView,
+    gate::{self, Peer, http1::Answer},
     model::{AssetName, HolderName, Map, Reason, Refusal},
 };
 
 const MEDIA_TYPE: &str = "application/vnd.docker.plugins.v1.2+json";
+const MAX_REQUEST_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, strum::EnumString)]
 enum Endpoint {
@@ -59,8 +54,11 @@ struct Body {
 }
 
 impl Body {
-    fn parse(bytes: Result<Bytes>) -> Result<Self> {
-        match bytes?.trim_ascii() {
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > MAX_REQUEST_BYTES {
+            return Err(unreadable("it is longer than 2 MiB").into());
+        }
+        match bytes.trim_ascii() {
             [] | b"null" => Ok(Self::default()),
             json => Ok(serde_json::from_slice(json).map_err(unreadable)?),
         }
@@ -81,21 +79,24 @@ fn unreadable(why: impl std::fmt::Display) -> Refusal {
     ))
 }
 
-pub fn router(front: Arc<FrontEnd>) -> Router {
-    Router::new().fallback(post(handle)).with_state(front)
-}
-
-async fn handle(
-    State(front): State<Arc<FrontEnd>>,
-    uri: Uri,
-    bytes: std::result::Result<Bytes, BytesRejection>,
-) -> impl IntoResponse {
-    let name = uri.path().trim_start_matches('/');
+pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<Incoming>) -> Answer {
+    let (head, body) = request.into_parts();
+    let received = gate::receive(&peer, &head, body, MAX_REQUEST_BYTES).await;
+    let _busy = peer.begin_call();
+    let name = head.uri.path().trim_start_matches('/');
     let endpoint = name.strip_prefix("VolumeDriver.").map(str::parse);
+    let failed = |status, why: String| (status, json!({ "Err": why }).to_string());
     let (status, body) = match endpoint {
+        _ if head.method != Method::POST => failed(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "every call of the volume plugin protocol is a POST".into(),
+        ),
         Some(Ok(endpoint)) => {
-            let bytes = bytes.map_err(|why| unreadable(why).into());
-            match answer(&front, endpoint, bytes).await {
+            let answered = async {
+                let body = Body::parse(&received.as_ref().map_err(unreadable)?.bytes)?;
+                answer(&front, &peer, Caller::of(&head.headers), endpoint, body).await
+            };
+            match answered.await {
                 Ok(body) => (StatusCode::OK, body),
                 Err(failure) => {
                     match &failure {
@@ -103,32 +104,41 @@ async fn handle(
                         Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
                     }
                     // Podman takes any 200 for success, whatever `Err` says.
-                    let body = json!({ "Err": failure.to_string() });
-                    (StatusCode::INTERNAL_SERVER_ERROR, body)
+                    failed(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())
                 }
             }
         }
         None if name == "Plugin.Activate" => {
-            (StatusCode::OK, json!({ "Implements": ["VolumeDriver"] }))
+            let implements = json!({ "Implements": ["VolumeDriver"] });
+            (StatusCode::OK, implements.to_string())
         }
-        Some(Err(_)) | None => {
-            let why = format!("{name} is no part of the volume plugin protocol");
-            (StatusCode::NOT_FOUND, json!({ "Err": why }))
-        }
+        Some(Err(_)) | None => failed(
+            StatusCode::NOT_FOUND,
+            format!("{name} is no part of the volume plugin protocol"),
+        ),
     };
-    (status, [(CONTENT_TYPE, MEDIA_TYPE)], body.to_string())
+    Answer {
+        status,
+        media_type: MEDIA_TYPE,
+        body: body.into(),
+    }
 }
 
-async fn answer(front: &FrontEnd, endpoint: Endpoint, bytes: Result<Bytes>) -> Result<Value> {
-    let body = Body::parse(bytes)?;
+async fn answer(
+    front: &FrontEnd,
+    peer: &Peer,
+    by: Caller,
+    endpoint: Endpoint,
+    body: Body,
+) -> Result<String> {
     let call = front.call(endpoint.patience()).await?;
     let done = |()| json!({});
     let mut reply = match endpoint {
         Endpoint::Create => done(
-            call.create(body.name()?, body.opts.unwrap_or_default())
+            call.create(by, body.name()?, body.opts.unwrap_or_default())
                 .await?,
         ),
-        Endpoint::Remove => done(call.remove(body.name()?).await?),
+        Endpoint::Remove => done(call.remove(by, body.name()?).await?),
         Endpoint::Unmount => done(call.unmount(body.name()?, body.holder()?).await?),
         Endpoint::Mount => {
             let path = call.mount(body.name()?, body.holder()?).await?;
@@ -139,8 +149,10 @@ async fn answer(front: &FrontEnd, endpoint: Endpoint, bytes: Result<Bytes>) -> R
         }
         Endpoint::Get => json!({ "Volume": volume(&call, &call.get(&body.name()?).await?) }),
         Endpoint::List => {
-            let volumes = call.list(|view| volume(&call, view)).await?;
-            json!({ "Volumes": volumes })
+            let _turn = peer.turn_to_list().await;
+            // As text, a volume takes a tenth of the memory.
+            let volumes = call.list(|view| volume(&call, view).to_string()).await?;
+            return Ok(format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(",")));
         }
         Endpoint::Capabilities => {
             let scope = if call.is_global() { "global" } else { "local" };
@@ -148,7 +160,7 @@ async fn answer(front: &FrontEnd, endpoint: Endpoint, bytes: Result<Bytes>) -> R
         }
     };
     reply["Err"] = "".into();
-    Ok(reply)
+    Ok(reply.to_string())
 }
 
 /// Empty unless an engine has it mounted here.

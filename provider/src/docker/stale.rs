@@ -8,7 +8,9 @@ use std::{collections::HashSet, convert::Infallible, future::pending};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    BRIEFLY, Call, FrontEnd, Result, holder,
+    BRIEFLY, Call, FrontEnd, Result,
+    caller::Caller,
+    holder,
     recent::{Recent, mounted_here},
     users::Use,
 };
@@ -114,6 +116,28 @@ impl Call<'_> {
                 "{at} is held by {first}, whose container may be starting; try again in {}s, or release it with {by_hand}",
                 grace.as_secs() + 1
             );
+        }
+        for holder in holders {
+            self.release_stale(here, holder, &mut recent).await?;
+        }
+        Ok(())
+    }
+
+    /// Releases an engine's own mounts of a disk that stays. One that a container may be
+    /// using is another instance's, whose Unmount is still to come.
+    pub(super) async fn release_unused(&self, by: Caller, view: &DiskView) -> Result<()> {
+        let turn = self.recents.of(view.disk.at.id);
+        let Ok(mut recent) = timeout(BRIEFLY, turn.lock()).await else {
+            return Ok(());
+        };
+        let view = self.get(&view.disk.at.name).await?;
+        let Some(here) = self.here(&view) else {
+            return Ok(());
+        };
+        let mut holders = holder::of_engines(here).collect::<Vec<_>>();
+        holders.retain(|holder| by.is_behind(holder));
+        if holders.is_empty() || self.may_be_in_use(&view).await {
+            return Ok(());
         }
         for holder in holders {
             self.release_stale(here, holder, &mut recent).await?;

@@ -1,6 +1,10 @@
 //! Create, Remove, Get and List. The last two read only the ledger, so no plugin can delay them.
 
-use super::{Call, Failure, Result, options};
+use super::{
+    Call, Failure, Result,
+    caller::{Caller, MAKER},
+    options,
+};
 use crate::{
     engine::DiskView,
     model::{
@@ -58,7 +62,7 @@ impl Call<'_> {
         config.cluster.is_some() && plugins.all(|offer| offer.site.member.is_none())
     }
 
-    pub(super) async fn create(&self, name: AssetName, options: Map) -> Result<()> {
+    pub(super) async fn create(&self, by: Caller, name: AssetName, options: Map) -> Result<()> {
         // With no options, the caller wants the volume of that name, however it was made.
         if options.is_empty() {
             match self.usable(&name).await {
@@ -66,10 +70,31 @@ impl Call<'_> {
                 existing => return existing.map(drop),
             }
         }
-        let request =
-            options::request(name, &options, &self.config, &self.engine.config().catalog)?;
+        let config = self.engine.config();
+        let request = options::request(name, &options, &self.config, &config.catalog)?;
         self.check_mountable(&request).await?;
-        self.run(Request::CreateDisk(request)).await
+        let mut signed = request.clone();
+        signed.labels.insert(MAKER.into(), by.signature(&config));
+        match self.run(Request::CreateDisk(signed)).await {
+            Err(failure) if failure.is(Reason::NameTaken) && self.was_made_by(&request).await? => {
+                self.usable(&request.name).await.map(drop)
+            }
+            created => created,
+        }
+    }
+
+    /// Whether the disk came from this very request, whoever sent it.
+    async fn was_made_by(&self, request: &CreateDisk) -> Result<bool> {
+        let view = self.lookup(&request.name).await?;
+        let Some(view) = view.filter(|view| is_visible(&view.disk, &self.engine.member())) else {
+            return Ok(false);
+        };
+        let original = self.engine.operation(view.disk.created_by).await?;
+        let Some(Request::CreateDisk(mut original)) = original.operation.request.clone() else {
+            return Ok(false);
+        };
+        original.labels.remove(MAKER);
+        Ok(original == *request)
     }
 
     /// Refuses now what every Mount would have to.
@@ -121,12 +146,22 @@ impl Call<'_> {
         Ok(view.into_ready()?)
     }
 
-    pub(super) async fn remove(&self, name: AssetName) -> Result<()> {
+    /// An engine prunes every volume that it sees and does not use, so it may destroy
+    /// only what it is known to have made.
+    pub(super) async fn remove(&self, by: Caller, name: AssetName) -> Result<()> {
         // A Remove that the engine gave up on may have finished since.
         if self.lookup(&name).await?.is_none() {
             return Ok(());
         }
         let view = self.get(&name).await?;
+        if view.disk.labels.get(MAKER) != Some(&by.signature(&self.engine.config())) {
+            self.release_unused(by, &view).await?;
+            tracing::info!(
+                disk = %name,
+                "kept a disk that {by} removed, since {by} on this node is not known to have made it; `diskward disk destroy {name}` destroys it"
+            );
+            return Ok(());
+        }
         if !view.disk.protected {
             self.release_for_removal(&view).await?;
         }

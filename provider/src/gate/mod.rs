@@ -1,21 +1,29 @@
 //! Readiness. The socket answers before the engine exists and after it has stopped,
-//! and every "not now" has a reason, a log line and a count.
+//! and every "not now" has a reason, a log line and a count. Each listener has a [`Share`].
 
-mod admitted;
+mod accounts;
+mod bodies;
+mod guarded;
+pub mod http1;
+mod reload;
+mod share;
 
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
     net::SocketAddr,
-    os::fd::AsRawFd,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicUsize},
     time::{Duration, Instant, SystemTime},
 };
 
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 
-pub use self::admitted::Admitted;
+pub use self::{
+    accounts::{Awaiting, Limits},
+    bodies::{CALL_BYTES, Received, receive, until_sent},
+    guarded::Guarded,
+    share::{Busy, Charge, Peer, Share, Turn},
+};
 use crate::{
     engine::{Engine, shutting_down},
     metrics::Metrics,
@@ -26,10 +34,6 @@ use crate::{
 /// A crowd that retries is logged once in this long, for each reason.
 const LOG_EVERY: Duration = Duration::from_secs(1);
 
-const MAX_CONNECTIONS: u64 = 4096;
-/// Kept from callers, for the ledger, the plugins and secrets files.
-const SPARE_DESCRIPTORS: u64 = 128;
-
 pub struct Gate {
     phase: watch::Sender<Phase>,
     metrics: Arc<Metrics>,
@@ -37,6 +41,9 @@ pub struct Gate {
     front_ends: Mutex<BTreeMap<String, FrontEndStatus>>,
     /// When each reason was last logged, and how often it has been given since.
     logged: Mutex<HashMap<&'static str, (Instant, u64)>>,
+    /// By all the listeners together.
+    connections_wanted: AtomicUsize,
+    reloads: reload::Reloads,
 }
 
 /// What `status` says of a front end.
@@ -65,6 +72,8 @@ impl Gate {
             started_at: SystemTime::now().into(),
             front_ends: Mutex::default(),
             logged: Mutex::default(),
+            connections_wanted: AtomicUsize::default(),
+            reloads: reload::Reloads::default(),
         }
     }
 
@@ -123,10 +132,6 @@ impl Gate {
         let _ = self.phase.subscribe().wait_for(reached).await;
     }
 
-    pub async fn reload(&self) -> Result<(), Refusal> {
-        Err(Reason::Unsupported.because("send SIGHUP instead"))
-    }
-
     pub fn started_at(&self) -> Time {
         self.started_at
     }
@@ -137,21 +142,6 @@ impl Gate {
 
     pub fn front_ends(&self) -> Vec<FrontEndStatus> {
         lock(&self.front_ends).values().cloned().collect()
-    }
-
-    /// Whether a new connection may stay open. The kernel hands out the lowest free
-    /// descriptor, so its number says how many are in use.
-    pub fn admits(&self, connection: &impl AsRawFd) -> bool {
-        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let limit = MAX_CONNECTIONS.min(allowed - SPARE_DESCRIPTORS.min(allowed / 2));
-        let fits = u64::from(connection.as_raw_fd().unsigned_abs()) < limit;
-        if !fits {
-            let why = format!(
-                "closing a connection, since {limit} files and connections are open; have callers share connections, or raise `ulimit -n` if it is below {MAX_CONNECTIONS}"
-            );
-            self.refused("connect", &Reason::Overloaded.because(why));
-        }
-        fits
     }
 
     /// Every front end passes its refusals through here.

@@ -2,12 +2,15 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+use hyper::{Method, Request, StatusCode, body::Incoming};
 use tokio::net::TcpListener;
 
 use super::Error;
 use crate::{
-    gate::{Admitted, Gate},
+    gate::{
+        Gate, Limits, Peer, Share,
+        http1::{self, Answer},
+    },
     metrics::Metrics,
 };
 
@@ -28,21 +31,39 @@ pub async fn serve(
     metrics: Arc<Metrics>,
     gate: Arc<Gate>,
 ) -> Result<(), Error> {
-    let scraped = gate.clone();
-    let scrape = async move || {
-        if let Ok(engine) = scraped.engine()
-            && let Err(error) = engine.refresh_metrics().await
-        {
-            tracing::warn!("the backlog metrics are stale: {error}");
-        }
-        ([(CONTENT_TYPE, OPEN_METRICS)], metrics.encode())
+    let share = Share::new(&gate, Limits::METRICS);
+    let answer = move |peer, request| scrape(gate.clone(), metrics.clone(), peer, request);
+    http1::serve(listener, share, answer).await;
+    Ok(())
+}
+
+async fn scrape(
+    gate: Arc<Gate>,
+    metrics: Arc<Metrics>,
+    peer: Peer,
+    request: Request<Incoming>,
+) -> Answer {
+    let _busy = peer.begin_call();
+    let refuse = |status| Answer {
+        status,
+        media_type: "text/plain",
+        body: "only GET /metrics is served here\n".into(),
     };
-    let listener = Admitted(listener, gate.clone());
-    axum::serve(listener, Router::new().route("/metrics", get(scrape)))
-        .with_graceful_shutdown(async move { gate.closed().await })
-        .await
-        .map_err(|source| Error::Listen {
-            address: "metrics_listen".to_owned(),
-            source,
-        })
+    if request.uri().path() != "/metrics" {
+        return refuse(StatusCode::NOT_FOUND);
+    }
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return refuse(StatusCode::METHOD_NOT_ALLOWED);
+    }
+    let _turn = peer.turn_to_list().await;
+    if let Ok(engine) = gate.engine()
+        && let Err(error) = engine.refresh_metrics().await
+    {
+        tracing::warn!("the backlog metrics are stale: {error}");
+    }
+    Answer {
+        status: StatusCode::OK,
+        media_type: OPEN_METRICS,
+        body: metrics.encode().into(),
+    }
 }

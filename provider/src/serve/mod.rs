@@ -2,6 +2,7 @@
 
 mod import;
 mod metrics;
+mod reload;
 mod remote;
 mod signals;
 mod socket;
@@ -15,7 +16,7 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 use tokio::task::{JoinError, JoinSet};
 
 pub use self::{import::import, source::Source};
-use self::{signals::Signals, socket::Socket, state_dir::StateDir};
+use self::{reload::reload, signals::Signals, socket::Socket, state_dir::StateDir};
 use crate::{
     api,
     config::{self, Config, DockerConfig},
@@ -133,11 +134,12 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let outcome = loop {
         tokio::select! {
             () = signals.stop.recv() => break Ok(()),
-            _ = signals.reload.recv() => {
-                systemd::reloading();
-                tls.iter().for_each(|tls| tls.reload());
-                source.reload(&engine).await;
-                systemd::ready();
+            _ = signals.reload.recv() => drop(reload(&source, &engine, tls.as_deref()).await),
+            askers = gate.reload_asked() => {
+                let outcome = reload(&source, &engine, tls.as_deref()).await;
+                for asker in askers {
+                    let _ = asker.send(outcome.clone());
+                }
             }
             error = failure(&mut front_ends) => break Err(error),
             error = failure(&mut mesos) => break Err(error),
@@ -201,12 +203,10 @@ fn serve_docker(
     front_ends: &mut FrontEnds,
 ) -> Result<Socket, Error> {
     let (socket, listener) = Socket::bind(&config.socket)?;
-    let address = config.socket.display().to_string();
     let serving = docker::serve(listener, config, gate.clone());
     front_ends.spawn(async {
-        serving
-            .await
-            .map_err(|source| Error::Listen { address, source })
+        serving.await;
+        Ok(())
     });
     Ok(socket)
 }

@@ -1,12 +1,9 @@
-//! Where the configuration comes from, at the start and on SIGHUP.
+//! Where the configuration comes from, at the start and at a reload.
 
-use std::{env, path::PathBuf, sync::Arc};
+use std::{env, path::PathBuf};
 
 use super::Error;
-use crate::{
-    config::{self, Config},
-    engine::Engine,
-};
+use crate::config::{self, Config};
 
 const DEV_STATE_DIR: &str = ".diskward";
 const FAKE_PLUGIN: &str = "fake-csi-plugin";
@@ -32,21 +29,6 @@ impl Source {
                 fake_plugin()?,
             )?),
         }
-    }
-
-    /// A file is taken whole or not at all.
-    pub(super) async fn reload(&self, engine: &Arc<Engine>) {
-        let new = match self.load() {
-            Ok(new) => new,
-            Err(error) => return tracing::error!("keeping the old configuration: {error}"),
-        };
-        if let Some(key) = engine.config().needs_restart_for(&new) {
-            return tracing::error!(
-                "keeping the old configuration: a change of {key} takes a restart"
-            );
-        }
-        engine.reload(new).await;
-        tracing::info!("reloaded the configuration");
     }
 }
 

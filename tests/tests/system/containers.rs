@@ -145,7 +145,8 @@ fn a_volume_that_a_container_uses_is_never_taken_for_stale() {
     else {
         return;
     };
-    podman.ok("volume create --driver diskward data");
+    driver.create("data", Value::Null).unwrap();
+    podman.ok("volume reload");
     podman.container("-d --name long -v data:/data", "exec sleep 600");
     driver.mount("data", "crashed").unwrap();
     driver.create("idle", Value::Null).unwrap();
@@ -163,6 +164,27 @@ fn a_volume_that_a_container_uses_is_never_taken_for_stale() {
     podman.ok("kill long");
     podman.ok("rm --force long");
     wait_unpublished(&plugin);
+}
+
+#[test]
+fn podmans_prune_destroys_its_own_volumes_and_releases_the_others() {
+    let Some((plugin, sidecar, driver, podman)) = with(ContainerEngine::podman, "") else {
+        return;
+    };
+    sidecar.create("by-hand");
+    driver.create("dockers", Value::Null).unwrap();
+    podman.ok("volume create --driver diskward own");
+    podman.ok("volume reload");
+    podman.container("--rm -v by-hand:/data --rootfs", "echo one > /data/file");
+    podman.ok("volume prune --force");
+    assert_eq!(podman.ok("volume ls --quiet"), "");
+    sidecar.assert_settled(&plugin);
+    assert_eq!(driver.names(), ["by-hand", "dockers"]);
+    wait_unpublished(&plugin);
+
+    podman.ok("volume reload");
+    let read = podman.container("--rm -v by-hand:/data", "cat /data/file");
+    assert_eq!(read, "one");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
 };
 
 use diskward_tests::harness::{
-    Fields, Need, PATIENCE, Signal, World, assert_contains, binary, eventually, prepared,
+    Fields, Need, PATIENCE, Sidecar, Signal, World, assert_contains, binary, eventually, prepared,
 };
 
 #[track_caller]
@@ -130,4 +130,37 @@ fn systemd_hears_of_readiness_reload_and_stop() {
     hear("READY=1");
     sidecar.stop();
     hear("STOPPING=1");
+}
+
+#[test]
+fn the_units_reload_fails_unless_the_sidecar_took_the_file() {
+    let (_plugin, mut sidecar) = prepared();
+    sidecar.start();
+    let unit = include_str!("../../../provider/dist/diskward.service");
+    let line = (unit.lines()).find_map(|it| it.strip_prefix("ExecReload=/usr/bin/diskward "));
+    let file = sidecar.config_file().display().to_string();
+    let line = line.unwrap().replace("/etc/diskward/diskward.toml", &file);
+    let reload = |sidecar: &Sidecar| {
+        let mut command = sidecar.command(&line);
+        // Only the file says where the socket is.
+        command.env_remove("DISKWARD_SOCKET").arg("--json");
+        sidecar.world().spawn(&mut command).wait()
+    };
+
+    reload(sidecar.configure("[profiles.fast]")).ok();
+    sidecar.create("a --profile fast");
+
+    let refused = reload(sidecar.configure("state_dir = 'elsewhere'\n[profiles.slow]"));
+    let message = refused.error(2, "invalid_argument");
+    assert_contains(message, &["state_dir", "takes a restart"]);
+    let create = sidecar.run("disk create b --size 1GiB --profile slow");
+    assert_contains(create.error(2, "invalid_argument"), &["no profile slow"]);
+
+    let moved = reload(sidecar.configure("socket = 'moved.sock'"));
+    assert_contains(moved.error(4, "unreachable"), &["takes a restart"]);
+
+    sidecar.configure("colour = 'red'");
+    for refused in [reload(&sidecar), sidecar.run("config reload")] {
+        assert_contains(refused.error(2, "invalid_argument"), &["colour"]);
+    }
 }

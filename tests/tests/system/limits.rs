@@ -1,6 +1,14 @@
 //! Past each limit there is a quick, clear refusal, and work goes on once there is room.
 
-use std::{fs::File, io::Read, os::unix::net::UnixStream, time::Duration};
+mod callers;
+mod files;
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    os::unix::net::UnixStream,
+    time::Duration,
+};
 
 use diskward::{
     client::{Client, Error},
@@ -143,38 +151,6 @@ async fn past_the_call_limit_only_status_is_answered() {
         assert_eq!(ended.state(), OperationState::Finished);
     }
     client.submit(create("c")).await.unwrap();
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn idle_connections_cannot_take_the_descriptors_that_the_work_needs() {
-    let (mut plugin, mut sidecar) = prepared();
-    let docker = sidecar.world().path("docker.sock");
-    sidecar
-        .configure(format!("docker.socket = {docker:?}"))
-        .start();
-    let client = Client::unix(sidecar.socket()).unwrap();
-    client.status().await.unwrap();
-    let pid = Pid::from_raw(sidecar.process().pid().try_into().unwrap());
-    let few = Rlimit {
-        current: Some(200),
-        ..getrlimit(Resource::Nofile)
-    };
-    prlimit(pid, Resource::Nofile, few).unwrap();
-    let mut idle = Vec::new();
-    for socket in [sidecar.socket(), docker] {
-        idle.extend((0..200).map(|_| UnixStream::connect(&socket).unwrap()));
-        let last = idle.last_mut().unwrap();
-        last.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert_eq!(last.read(&mut [0]).unwrap(), 0);
-    }
-    assert_contains(sidecar.log(), &["closing a connection", "ulimit -n"]);
-
-    // Reaching the plugin again takes a new descriptor.
-    plugin.restart();
-    let ended = client.submit(waiting("data")).await.unwrap();
-    assert_eq!(ended.state(), OperationState::Finished);
-    drop(idle);
-    sidecar.wait_healthy();
 }
 
 #[tokio::test(flavor = "multi_thread")]

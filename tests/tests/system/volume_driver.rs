@@ -1,5 +1,7 @@
 //! The volume plugin protocol, spoken directly so that any order of calls can be forced.
 
+mod removal;
+
 use std::{
     fs::{self, Permissions},
     io::Read,

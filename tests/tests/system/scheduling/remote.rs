@@ -278,6 +278,8 @@ fn sighup_takes_new_certificates_and_unusable_ones_are_named() {
         &remote.sidecar,
         &["keeping the old certificates", "sidecar.key"],
     );
+    let refusal = remote.run("operator", "config reload");
+    assert_contains(refusal.error(2, "invalid_argument"), &["sidecar.key"]);
     remote.run("operator", "disk list").ok();
 
     remote.sidecar.stop();

@@ -1,0 +1,211 @@
+//! Callers that stall, read nothing or do nothing, on every listener.
+
+use std::{
+    io::{ErrorKind, Write},
+    net::TcpStream,
+};
+
+use diskward::proto::SubscribeRequest;
+use serde_json::json;
+use tonic::transport::Endpoint;
+
+use super::*;
+
+const MIB: usize = 1 << 20;
+
+fn allow_descriptors(sidecar: &mut Sidecar, count: u64) {
+    let pid = Pid::from_raw(sidecar.process().pid().try_into().unwrap());
+    let few = Rlimit {
+        current: Some(count),
+        ..getrlimit(Resource::Nofile)
+    };
+    prlimit(pid, Resource::Nofile, few).unwrap();
+}
+
+fn peak_bytes(sidecar: &mut Sidecar) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", sidecar.process().pid())).unwrap();
+    let mut words = status.split_whitespace().skip_while(|it| *it != "VmHWM:");
+    words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+fn wait_logged(sidecar: &Sidecar, text: &str) {
+    eventually(text, || sidecar.log().contains(text));
+}
+
+/// The sidecar may hang up at any moment.
+fn send(stream: &mut UnixStream, bytes: &[u8]) {
+    if let Err(error) = stream.write_all(bytes) {
+        let hung_up = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
+        assert!(hung_up.contains(&error.kind()), "{error}");
+    }
+}
+
+/// Operations with long ids, of which a page of 5,000 is about a megabyte.
+async fn fill_history(client: &Client) {
+    let leader = Leader {
+        framework: "f".into(),
+        epoch: 1,
+    };
+    let ids: Vec<_> = (0..5000).map(|nth| format!("{nth:0>128}")).collect();
+    client.reconcile_operations(&leader, &ids).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn idle_connections_keep_out_neither_callers_nor_the_work() {
+    let (mut plugin, mut sidecar) = prepared();
+    let driver = VolumeDriver::configure(&mut sidecar, "");
+    let metrics = format!("127.0.0.1:{}", free_port());
+    sidecar
+        .configure(format!("metrics_listen = {metrics:?}"))
+        .start();
+    allow_descriptors(&mut sidecar, 200);
+    let _scrapers: Vec<_> = (0..200)
+        .map(|_| TcpStream::connect(&metrics).unwrap())
+        .collect();
+    let mut idle = Vec::new();
+    for socket in [&sidecar.socket(), &driver.socket] {
+        let mut first = UnixStream::connect(socket).unwrap();
+        idle.extend((0..200).map(|_| UnixStream::connect(socket).unwrap()));
+        first.set_read_timeout(Some(PATIENCE)).unwrap();
+        first.read_to_end(&mut Vec::new()).unwrap();
+    }
+    assert_contains(sidecar.log(), &["closing a connection", "ulimit -n"]);
+    sidecar.run("status").ok();
+    let (mut scraper, mut scraped) = (TcpStream::connect(&metrics).unwrap(), String::new());
+    write!(scraper, "GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    scraper.read_to_string(&mut scraped).unwrap();
+    assert_contains(scraped, &["200 OK", "# EOF"]);
+
+    // Reaching the plugin again takes a new descriptor.
+    plugin.restart();
+    driver.create("data", Value::Null).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn subscribers_cannot_take_the_last_connections_and_are_not_closed_for_them() {
+    let (_plugin, mut sidecar) = started();
+    allow_descriptors(&mut sidecar, 200);
+    let address = format!("unix://{}", sidecar.socket().display());
+    let mut streams = Vec::new();
+    let refusal = loop {
+        assert!(streams.len() < 200);
+        let mut stub = DiskwardClient::connect(address.clone()).await.unwrap();
+        let leader = Some(Leader {
+            framework: format!("f{}", streams.len()),
+            epoch: 1,
+        });
+        match stub.subscribe(SubscribeRequest { leader }).await {
+            Ok(stream) => streams.push(stream.into_inner()),
+            Err(refusal) => break refusal,
+        }
+    };
+    assert_contains(refusal.message(), &["nearly every connection"]);
+    let _idle = [(); 20].map(|()| UnixStream::connect(sidecar.socket()).unwrap());
+    sidecar.run("status").ok();
+
+    let mut oldest = streams.swap_remove(0);
+    drop(streams);
+    sidecar.create("data --framework f0 --epoch 1");
+    let is_update = |event| matches!(event, Some(diskward::proto::event::Event::Update(_)));
+    while !is_update(oldest.message().await.unwrap().unwrap().event) {}
+}
+
+#[test]
+fn stalled_bodies_on_the_docker_socket_are_closed_and_a_slow_mount_is_not() {
+    let (plugin, mut sidecar) = prepared();
+    let driver = VolumeDriver::configure(&mut sidecar, "");
+    sidecar.start();
+    driver.create("data", Value::Null).unwrap();
+    plugin.inject(Fault::on(Rpc::NodePublishVolume).before(Step::hold("slow")));
+    let mount = driver.send("VolumeDriver.Mount", json!({ "Name": "data", "ID": "a" }));
+    plugin.wait_held("slow");
+
+    let head = format!(
+        "POST /VolumeDriver.Get HTTP/1.1\r\nContent-Length: {}\r\n\r\n",
+        2 * MIB
+    );
+    let request = head + &" ".repeat(2 * MIB - 1);
+    let stall = |_| {
+        let mut stream = UnixStream::connect(&driver.socket).unwrap();
+        send(&mut stream, request.as_bytes());
+        stream
+    };
+    let _stalled: Vec<_> = (0..300).map(stall).collect();
+    wait_logged(&sidecar, "holds_too_much");
+    assert_eq!(driver.names(), ["data"]);
+    assert!(peak_bytes(&mut sidecar) < 400 * MIB);
+    plugin.release("slow");
+    VolumeDriver::receive(mount).unwrap();
+}
+
+#[test]
+fn stalled_calls_on_the_api_socket_are_closed() {
+    let (_plugin, mut sidecar) = started();
+    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
+        let length = u32::try_from(payload.len()).unwrap().to_be_bytes();
+        [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    };
+    // In HPACK: POST, http, and then the path.
+    let path = b"/diskward.v1.Diskward/Submit";
+    let headers = [&[0x83, 0x86, 0x04, path.len() as u8], &path[..]].concat();
+    let mut bytes = [
+        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
+        &frame(4, 0, 0, &[]),
+    ]
+    .concat();
+    for stream in (0..5000).map(|nth| 2 * nth + 1) {
+        bytes.extend(frame(1, 4, stream, &headers));
+    }
+    let _stalled = [(); 20].map(|()| {
+        let mut stream = UnixStream::connect(sidecar.socket()).unwrap();
+        send(&mut stream, &bytes);
+        stream
+    });
+    wait_logged(&sidecar, "closed a connection to the API socket");
+    sidecar.create("data");
+    assert!(peak_bytes(&mut sidecar) < 550 * MIB);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
+    let (_plugin, mut sidecar, client) = limited("");
+    fill_history(&client).await;
+    let address = format!("unix://{}", sidecar.socket().display());
+    let deaf = Endpoint::from_shared(address).unwrap();
+    let deaf = deaf.initial_stream_window_size(0).connect().await.unwrap();
+    let mut lists = tokio::task::JoinSet::new();
+    for _ in 0..200 {
+        let mut stub = DiskwardClient::new(deaf.clone());
+        let page = Some(PageRequest {
+            page_size: 5000,
+            page_token: String::new(),
+        });
+        let request = diskward::proto::ListOperationsRequest {
+            page,
+            ..Default::default()
+        };
+        lists.spawn(async move { stub.list_operations(request).await.map(drop) });
+    }
+    assert!(client.status().await.unwrap().healthy);
+    client.submit(waiting("data")).await.unwrap();
+    let ended = tokio::time::timeout(PATIENCE, lists.join_all()).await;
+    assert!(ended.unwrap().iter().all(Result::is_err));
+    wait_logged(&sidecar, "answer_unread");
+    assert_eq!(sidecar.run("disk list").ok().column("name"), ["data"]);
+    assert!(peak_bytes(&mut sidecar) < 400 * MIB);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_burst_of_calls_on_one_connection_is_answered_whole() {
+    let (_plugin, sidecar) = started();
+    let address = format!("unix://{}", sidecar.socket().display());
+    let stub = DiskwardClient::connect(address).await.unwrap();
+    let mut calls = tokio::task::JoinSet::new();
+    for _ in 0..1500 {
+        let mut stub = stub.clone();
+        calls.spawn(async move { stub.list_disks(ListRequest::default()).await });
+    }
+    for answer in calls.join_all().await {
+        answer.unwrap();
+    }
+}
