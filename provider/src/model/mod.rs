@@ -21,6 +21,7 @@ mod operation;
 mod publication;
 mod quirks;
 mod records;
+mod recovery;
 mod request;
 mod size;
 mod text;
@@ -29,8 +30,8 @@ mod time;
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
-    names::*, operation::*, publication::*, quirks::*, records::*, request::*, size::*, text::*,
-    time::*,
+    names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
+    size::*, text::*, time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

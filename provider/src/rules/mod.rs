@@ -9,6 +9,7 @@
 
 mod accept;
 mod adopt;
+mod adopt_snapshot;
 mod backoff;
 mod cancel;
 mod claims;
@@ -36,6 +37,7 @@ mod mount;
 mod needs;
 mod order;
 pub mod plugins;
+pub mod recovery;
 mod repair;
 mod resize;
 pub mod retention;
@@ -47,6 +49,7 @@ pub mod secrets;
 mod sources;
 mod spec;
 mod start;
+pub mod takeover;
 mod unmount;
 mod verdict;
 
