@@ -23,7 +23,19 @@ use strum::{IntoEnumIterator, VariantArray, VariantNames};
 use crate::model::{Code, Failure, Method, PluginName, Reason};
 
 /// Leftovers have a metric of their own.
-const FINDING_KINDS: [&str; 5] = ["untracked", "unsettled", "missing", "resized", "undeleted"];
+const FINDING_KINDS: [&str; 11] = [
+    "untracked",
+    "unsettled",
+    "missing",
+    "resized",
+    "undeleted",
+    "shared",
+    "stranded",
+    "scope_differs",
+    "profile_differs",
+    "stray_mount",
+    "unrecovered",
+];
 const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];
 const OK: &str = "OK";
 const NOT_SENT: &str = "NOT_SENT";

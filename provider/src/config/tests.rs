@@ -149,7 +149,9 @@ fn the_defaults_are_the_documented_ones() {
          give_up_after = '2m'\nsettle_window = '10m'\npark_after = '24h'\nmax_in_flight = 64\n\
          verify_mounts = true"
     );
-    assert_eq!(parse(PLUGIN).unwrap(), parse(&written).unwrap());
+    let mut written = parse(&written).unwrap();
+    (written.plugins.values_mut()).for_each(|plugin| plugin.scope_is_written = false);
+    assert_eq!(parse(PLUGIN).unwrap(), written);
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub fn plugin(
     let unconfigured = proto::PluginStatus {
         name: name.to_string(),
         error: Some(
-            "it has unfinished work, but is not in the configuration; put it back".to_owned(),
+            "it has unfinished work, but is not in the configuration; put it back or, if it was renamed, see `diskward reconcile`".to_owned(),
         ),
         paused: text(load.paused.as_ref()),
         pending: load.backlog.pending,

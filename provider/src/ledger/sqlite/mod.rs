@@ -31,7 +31,8 @@ const APPLICATION_ID: u32 = 0x6473_6b77;
 /// "dskm", once the records have moved into a cluster.
 const RETIRED_ID: u32 = 0x6473_6b6d;
 
-const CORRUPT_REMEDY: &str = "restore a backup, or move the file aside and adopt the volumes again";
+const CORRUPT_REMEDY: &str =
+    "restore a backup, or move the file aside, start again and run `diskward recover`";
 
 #[derive(Clone)]
 pub struct Sqlite(Arc<Shared>);
