@@ -50,6 +50,8 @@ pub struct PluginConfig {
     /// The driver name to expect, in place of the one that the records came from.
     pub driver: Option<String>,
     pub scope: Scope,
+    /// Whether `scope` is in the file, or only the default.
+    pub scope_is_written: bool,
     pub rpc_timeout: Duration,
     /// By CSI method name.
     pub rpc_timeouts: BTreeMap<String, Duration>,
@@ -69,6 +71,7 @@ impl PluginConfig {
             command: None,
             driver: None,
             scope: Scope::Node,
+            scope_is_written: false,
             rpc_timeout: Duration::from_mins(1),
             rpc_timeouts: BTreeMap::new(),
             max_in_flight: 64,
@@ -147,6 +150,7 @@ pub(super) fn read(
             .filter(|node| *node != endpoint),
         command,
         driver: table.get("driver", driver)?,
+        scope_is_written: table.get("scope", Value::choice::<Scope>)?.is_some(),
         secrets_file: table.get("secrets_file", Value::path)?,
         name_format: table.get("name_format", Value::parse)?,
         ..PluginConfig::at(endpoint)

@@ -95,6 +95,7 @@ fn every_key_is_read() {
         }),
         driver: Some("lvm.csi.example".into()),
         scope: plugins::Scope::Shared,
+        scope_is_written: true,
         rpc_timeout: Duration::from_secs(30),
         rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
         max_in_flight: 1,
@@ -148,7 +149,9 @@ fn the_defaults_are_the_documented_ones() {
          give_up_after = '2m'\nsettle_window = '10m'\npark_after = '24h'\nmax_in_flight = 64\n\
          verify_mounts = true"
     );
-    assert_eq!(parse(PLUGIN).unwrap(), parse(&written).unwrap());
+    let mut written = parse(&written).unwrap();
+    (written.plugins.values_mut()).for_each(|plugin| plugin.scope_is_written = false);
+    assert_eq!(parse(PLUGIN).unwrap(), written);
 }
 
 #[test]

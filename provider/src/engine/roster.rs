@@ -6,12 +6,19 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::Engine;
 use crate::{
-    model::{Intent, KEY, Lease, Member, MemberName, Read, Result, Work},
-    rules::{Ring, roster},
+    config::secrets::Secrets,
+    model::{
+        Catalog, Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result,
+        SecretsRef, Work,
+    },
+    rules::{Ring, roster, scope::settings},
 };
 
 /// Everything is read again after this many leases, in case a commit's signals were
@@ -34,10 +41,20 @@ pub struct Burden {
 }
 
 impl Engine {
-    /// Work is looked at again after every change, since it may have lost or found an owner.
     pub(super) async fn follow_roster(self: Arc<Self>, lease: Duration) {
+        // Side by side, so that a secrets file that hangs cannot hold up the ring.
+        let changed = Notify::new();
+        tokio::join!(
+            self.follow_ring(lease, &changed),
+            self.share_settings(lease, &changed)
+        );
+    }
+
+    /// Work is looked at again after every change, since it may have lost or found an owner.
+    async fn follow_ring(self: &Arc<Self>, lease: Duration, changed: &Notify) {
         loop {
             self.guard.held().await;
+            changed.notify_one();
             if self.review_roster().await.is_err() {
                 sleep(lease / 10).await;
                 continue;
@@ -45,6 +62,26 @@ impl Engine {
             self.clone().wake_all(None).await;
             let _ = timeout(lease * REVIEW_EVERY, self.roster_changed.notified()).await;
         }
+    }
+
+    /// Keeps this member's row true to its configuration, and to secrets files that change.
+    async fn share_settings(&self, lease: Duration, changed: &Notify) {
+        loop {
+            changed.notified().await;
+            while self.record_settings().await.is_err() {
+                sleep(lease / 10).await;
+            }
+        }
+    }
+
+    async fn record_settings(&self) -> Result<()> {
+        let config = self.config();
+        let theirs = config.clone();
+        let secrets = tokio::task::spawn_blocking(move || secrets(&theirs.catalog)).await;
+        let secrets = secrets.unwrap_or_default();
+        let settings = settings::of(&config.catalog, &secrets, config.mesos.is_some());
+        self.transact(move |tx, env| settings::record(tx, env, &settings))
+            .await
     }
 
     async fn review_roster(&self) -> Result<()> {
@@ -102,4 +139,17 @@ impl Engine {
         })
         .await
     }
+}
+
+/// What each profile's calls would carry. A file that cannot be read is reported by its calls.
+fn secrets(catalog: &Catalog) -> BTreeMap<ProfileName, Map> {
+    let read = catalog.profiles.iter().filter_map(|(name, profile)| {
+        let file = catalog.secrets_for(&SecretsRef::Unknown, &profile.plugin, Some(name));
+        let secrets = match file {
+            Some(file) => Secrets::read(&file).ok()?.expose().clone(),
+            None => Map::new(),
+        };
+        Some((name.clone(), secrets))
+    });
+    read.collect()
 }

@@ -22,7 +22,7 @@ fn a_restore_has_its_disks_size_and_not_the_bytes_that_were_used() {
     sidecar.run("disk destroy a").ok();
     sidecar
         .run("disk create b --from-snapshot s --size 1GiB")
-        .refused("invalid_argument");
+        .error(2, "invalid_argument");
     let made = sidecar.run("disk create b --from-snapshot s").ok();
     assert_eq!(volume(&plugin, &made).capacity_bytes, 10 * GIB);
 }
@@ -37,8 +37,11 @@ fn a_copy_is_read_as_its_source_was_whatever_its_profile_says() {
     sidecar.run("snapshot create s --disk a").ok();
     for (name, source) in [("b", "--from-snapshot s"), ("c", "--from-disk a")] {
         let copy = |more| sidecar.run(format!("disk create {name} {source} {more}"));
-        assert_contains(copy("--profile ext4").refused("invalid_argument"), &["xfs"]);
-        copy("--param encrypted=false").refused("invalid_argument");
+        assert_contains(
+            copy("--profile ext4").error(2, "invalid_argument"),
+            &["xfs"],
+        );
+        copy("--param encrypted=false").error(2, "invalid_argument");
         let made = volume(&plugin, &copy("--profile plain").ok());
         assert_eq!(made.parameters["encrypted"], "true");
         assert_eq!(made.parameters["tier"], "cold");

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use diskward_tests::harness::*;
-use fake_plugin::{Fault, Rpc, Step};
+use fake_plugin::{Code, Fault, Rpc, Step};
 
 use super::{hosting, publish, rename_driver};
 
@@ -120,7 +120,7 @@ fn a_directory_that_would_not_be_the_disks_own_is_refused_before_any_call() {
     let (plugin, sidecar) = hosting(NFS, &profile("p", "onDelete = 'delete'"));
     let create = |parameter| {
         let line = format!("disk create a --size 1GiB --profile p --param {parameter}");
-        sidecar.run(line).refused("invalid_argument")
+        sidecar.run(line).error(2, "invalid_argument")
     };
     assert_contains(create("subDir=team"), &["\"team-${pv.metadata.name}\""]);
     for parameter in [
@@ -232,7 +232,11 @@ fn no_other_spelling_of_a_held_id_can_delete_or_adopt_its_directory() {
             format!("untracked delete {alias} --snapshot --yes"),
             format!("disk adopt b --profile p --volume-id {alias}"),
         ] {
-            assert!(sidecar.run(line).exits(1)["error"].is_object());
+            let refusal = sidecar.run(line).json()["error"].text("message");
+            assert!(
+                refusal.contains("disk a") || refusal.contains("names no directory"),
+                "{refusal}"
+            );
         }
     }
     assert_eq!(tree(&plugin), before);
@@ -243,8 +247,12 @@ fn no_other_spelling_of_a_held_id_can_delete_or_adopt_its_directory() {
 
 #[test]
 fn a_check_of_an_unknown_driver_finds_volumes_that_are_not_apart_and_deletes_none() {
-    for has_files in [false, true] {
+    for (has_files, can_publish) in [(false, true), (true, true), (true, false)] {
         let (plugin, sidecar) = hosting(UNKNOWN, &profile("p", "subDir = 'team'"));
+        if !can_publish {
+            let fault = Fault::on(Rpc::NodePublishVolume);
+            plugin.inject(fault.before(Step::Fail(Code::InvalidArgument)));
+        }
         sidecar.create("a --profile p");
         if has_files {
             plant(&plugin, "team");
@@ -305,11 +313,11 @@ fn an_adoption_mounts_its_own_directory_and_only_one_that_exists() {
     plant(&plugin, "other");
     let adopt = |rest| sidecar.run(format!("disk adopt a --profile p --volume-id {rest}"));
     assert_contains(
-        adopt("no-such-thing").refused("invalid_argument"),
+        adopt("no-such-thing").error(2, "invalid_argument"),
         &["SERVER#SHARE#SUBDIR"],
     );
-    adopt("nas#export#").refused("invalid_argument");
-    adopt("nas#export#old --context subDir=other").refused("invalid_argument");
+    adopt("nas#export#").error(2, "invalid_argument");
+    adopt("nas#export#old --context subDir=other").error(2, "invalid_argument");
     assert_contains(
         adopt("nas#export#absent").exits(1).text("message"),
         &["may not exist"],
@@ -323,4 +331,40 @@ fn an_adoption_mounts_its_own_directory_and_only_one_that_exists() {
         tree(&plugin),
         ["old", "old/new", "old/older", "other", "other/older"]
     );
+}
+
+#[test]
+fn an_adopted_directory_is_not_erased_against_its_profile_or_under_another_name() {
+    let profiles = profile("keep", "onDelete = 'retain'")
+        + &profile("p", "subDir = 'old/${pv.metadata.name}'");
+    let (plugin, sidecar) = hosting(NFS, &profiles);
+    plant(&plugin, "old");
+    let adopt = |name, rest| {
+        sidecar
+            .run(format!("disk adopt {name} --volume-id {rest}"))
+            .ok();
+        sidecar.run(format!("disk unprotect {name}")).ok();
+        sidecar.run(format!("disk destroy {name}"))
+    };
+    let refusal = adopt("a", "nas#export#old --profile keep").refused("wrong_state");
+    assert_contains(refusal, &["nas#export#old##retain"]);
+    adopt("b", "10.0.0.1#export#old --profile p").refused("in_use");
+    sidecar
+        .run("disk create c --size 1GiB --profile p")
+        .refused("in_use");
+    assert_eq!(tree(&plugin), ["old", "old/older"]);
+}
+
+#[test]
+fn a_disk_in_an_azure_share_of_a_fixed_name_is_not_destroyed() {
+    let (mut plugin, mut sidecar) = hosting("", "profiles.p.parameters.shareName = 'team'");
+    let id = sidecar.create("a --profile p");
+    rename_driver(&mut plugin, &mut sidecar, "file.csi.azure.com");
+    sidecar.run("disk destroy a").refused("in_use");
+    sidecar
+        .run("disk create b --size 1GiB --profile p")
+        .error(2, "invalid_argument");
+    sidecar.create("b --param shareName=${pvc.metadata.name}");
+    sidecar.run("disk destroy b").ok();
+    assert_eq!(plugin.volumes(), [id]);
 }
