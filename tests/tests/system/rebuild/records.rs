@@ -96,6 +96,15 @@ fn a_plugin_that_cannot_list_is_asked_by_id_and_one_that_is_down_is_not_waited_f
     plugin.control().remove(&gone).unwrap();
     sidecar.start();
     assert_eq!(findings(&sidecar, "unrecovered").len(), 1);
+    // A denial is proof only beside a listing.
+    assert_eq!(
+        results(&sidecar.run("recover --yes").ok()),
+        ["gone=unchecked", "kept=recovered"]
+    );
+
+    lose_ledger(&mut sidecar);
+    plugin.control().enable(Capability::ListVolumes).unwrap();
+    sidecar.start();
     assert_eq!(
         results(&sidecar.run("recover --yes").ok()),
         ["gone=missing", "kept=recovered"]
