@@ -4,6 +4,7 @@
 //! power cut takes is copied from the ledger again. Every call blocks.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File},
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
@@ -12,7 +13,7 @@ use std::{
 
 use rusqlite::{Connection, ErrorCode, Params, params};
 
-use crate::model::{Asset, AssetId, AssetKind, AssetName, BackendId, InventoryEntry};
+use crate::model::{Asset, AssetId, AssetKind, AssetName, BackendId, InventoryEntry, MemberName};
 
 pub const FILE_NAME: &str = "inventory.db";
 const GIVEN_UP: &str = "given-up.jsonl";
@@ -25,6 +26,7 @@ const SETUP: &str = "
     CREATE TABLE IF NOT EXISTS entries (
         id TEXT NOT NULL PRIMARY KEY, name TEXT NOT NULL, backend_id TEXT NOT NULL,
         lost INTEGER NOT NULL, body TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS members (name TEXT NOT NULL PRIMARY KEY);
     CREATE INDEX IF NOT EXISTS lost_ids ON entries (id) WHERE lost;
     CREATE INDEX IF NOT EXISTS lost_names ON entries (name) WHERE lost;
     CREATE INDEX IF NOT EXISTS lost_backend_ids ON entries (backend_id) WHERE lost;";
@@ -53,7 +55,7 @@ impl Error {
 pub enum Change {
     /// The ledger has it.
     Recorded(InventoryEntry),
-    /// The ledger knows nothing of it.
+    /// The ledger knows nothing of it, or has it as it was earlier.
     Lost(InventoryEntry),
     /// It was destroyed or forgotten.
     Ended(AssetId),
@@ -118,6 +120,30 @@ impl Inventory {
         &self.path
     }
 
+    pub fn dir(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// A cluster's members, any of which may have mounts.
+    pub fn members(&self) -> Result<BTreeSet<MemberName>> {
+        let mut statement = self.db.prepare_cached("SELECT name FROM members")?;
+        let names = statement.query_map([], |row| row.get::<_, String>(0))?;
+        let names = names.collect::<rusqlite::Result<Vec<_>>>()?;
+        Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+    }
+
+    pub fn set_members(&mut self, members: &BTreeSet<MemberName>) -> Result<()> {
+        let before = self.members()?;
+        let tx = self.db.transaction()?;
+        for gone in before.difference(members) {
+            tx.execute("DELETE FROM members WHERE name = ?", [gone.as_str()])?;
+        }
+        for new in members.difference(&before) {
+            tx.execute("INSERT INTO members VALUES (?)", [new.as_str()])?;
+        }
+        Ok(tx.commit()?)
+    }
+
     /// Closes a damaged file and moves it out of the way of a new one.
     pub fn discard(self) -> Result<()> {
         drop(self.db);
@@ -172,6 +198,24 @@ impl Inventory {
     /// Those of every plugin, and of both kinds.
     pub fn lost_with(&self, id: &BackendId) -> Result<Vec<InventoryEntry>> {
         Ok((self.select("WHERE lost AND backend_id = ?", [id.key()], 0)?).items)
+    }
+
+    /// Those whose id passes a test. It reads the id of every lost entry.
+    pub fn lost_where(&self, test: impl Fn(&BackendId) -> bool) -> Result<Vec<InventoryEntry>> {
+        let all = "SELECT DISTINCT backend_id FROM entries WHERE lost";
+        let (mut statement, mut found) = (self.db.prepare_cached(all)?, Vec::new());
+        for key in statement.query_map([], |row| row.get::<_, String>(0))? {
+            let key = key?;
+            let is_hashed = key.starts_with('#');
+            if is_hashed || BackendId::new(&key).is_some_and(|id| test(&id)) {
+                found.extend(
+                    self.select("WHERE lost AND backend_id = ?", [key], 0)?
+                        .items,
+                );
+            }
+        }
+        found.retain(|it| it.asset.backend_id.as_ref().is_some_and(&test));
+        Ok(found)
     }
 
     fn select(&self, rest: &str, parameters: impl Params, page_size: u32) -> Result<Entries> {

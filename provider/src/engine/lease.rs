@@ -8,11 +8,11 @@ use super::{Clock, Engine, clock::Uptime, crash, transact};
 use crate::{
     config::{Cluster, Config},
     ledger::{Express, Ledger, Tx, Witness},
-    model::{Error, MemberName, Reason, Result, Text},
+    model::{Error, Member, MemberName, Read, Reason, Result, Text},
     rules::{
         leases,
         members::{self, Joined},
-        plugins, retention,
+        plugins, restoration, retention, unheard,
     },
 };
 
@@ -68,8 +68,15 @@ fn witness(config: &Config) -> Witness {
     let offers = config.catalog.plugins.values();
     let sites: Vec<_> = offers.map(|offer| offer.site.clone()).collect();
     let member = config.cluster.as_ref().map(|cluster| &cluster.member);
+    let is_shared = member.is_some();
     Witness::new(&config.state_dir, member, move |tx, how| {
         let now = tx.clock()?;
+        restoration::record(tx, now)?;
+        if is_shared {
+            let mut members = Vec::new();
+            tx.each_intact(|member: Member| members.push(member.name))?;
+            unheard::expect(tx, members, now)?;
+        }
         plugins::pause_restored(tx, &sites, how, now)
     })
 }

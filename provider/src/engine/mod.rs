@@ -12,7 +12,9 @@ mod inventory;
 mod lease;
 mod lease_guard;
 mod mount_guard;
+mod mount_notes;
 mod mounting;
+mod mounts_elsewhere;
 mod notices;
 mod offline;
 mod operations;
@@ -103,7 +105,8 @@ impl Engine {
     ) -> Result<Arc<Self>> {
         let (ledger, signals) = Ledger::start(store, metrics.clone())?;
         let (clock, config) = (Clock::start(), Arc::new(config));
-        let keeper = recovery::Keeper::new(&config.inventory_dirs);
+        let keeper = recovery::Keeper::new(&config);
+        keeper.recall(&ledger).await?;
         keeper.look_back(&ledger, &config, clock.now()).await?;
         let (joined, until) = lease::first_join(&ledger, &clock, &config).await?;
         let engine = Arc::new(Self {
@@ -142,6 +145,7 @@ impl Engine {
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().recover());
         engine.spawn(engine.clone().record_secrets());
+        engine.spawn(engine.clone().write_missing_notes());
         engine.spawn(engine.clone().prune());
         Ok(engine)
     }

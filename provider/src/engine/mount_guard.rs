@@ -3,7 +3,7 @@
 //! A request is checked so that it can be refused at once, and each call is checked again as it
 //! is about to leave, which covers work that was pending before the mount was lost.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{
     Engine,
@@ -12,15 +12,17 @@ use super::{
 };
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, AssetRef, BackendId, Call, Failure, Intent, Mounted, Outcome,
-        Publication, Read, Reason, Request, Result, Stray, Submission, Text, Work, refuse,
+        Asset, AssetKind, AssetRef, BackendId, Call, Failure, Intent, Mounted, Naming, Outcome,
+        PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text, Work,
+        refuse,
     },
-    mount_dirs::{self, Note, Table},
-    rules::{self, recovery, takeover::UNRECORDED},
+    mount_dirs::{self, Table},
+    rules::{self, spellings, takeover::UNRECORDED},
 };
 
 impl Engine {
-    /// Refuses a delete under a stray mount. For a publish or an unpublish, finds the disk's own.
+    /// Refuses a delete under a stray mount, or a publish beside another member's. For a publish
+    /// or an unpublish, finds the disk's own.
     pub(super) async fn check_mounts(&self, submission: &Submission) -> Result<Option<Stray>> {
         let (name, deletes) = match &submission.request {
             Request::PublishDisk(request) => (&request.name, false),
@@ -31,7 +33,8 @@ impl Engine {
                     plugin: untracked.plugin.clone(),
                     id: untracked.id.clone(),
                     disk: None,
-                    layout: None,
+                    naming: self.naming(untracked.plugin.as_ref()),
+                    is_deleted: true,
                 };
                 let dirs = self.mount_dirs().await?;
                 return self.refuse_if_mounted(submission, dirs, &subject).await;
@@ -43,19 +46,27 @@ impl Engine {
             Err(_) if !deletes => Vec::new(),
             dirs => dirs?,
         };
-        if dirs.is_empty() && !(deletes && self.config().cluster.is_some()) {
+        if dirs.is_empty() && self.config().cluster.is_none() {
             return Ok(None);
         }
         let key = Asset::key_of(AssetKind::Disk, name);
-        let disk = self.read(move |tx| tx.get::<Asset>(&key)).await?;
-        let Some((disk, id)) = disk.and_then(|disk| Some((disk.clone(), disk.backend_id?))) else {
+        let read = self.read(move |tx| {
+            let disk = tx.get::<Asset>(&key)?;
+            let naming = disk.as_ref().map(|it| spellings::naming(tx, &it.site));
+            Ok(disk.zip(naming.transpose()?))
+        });
+        let Some((disk, naming)) = read.await? else {
+            return Ok(None);
+        };
+        let Some(id) = disk.backend_id.clone() else {
             return Ok(None);
         };
         let subject = Subject {
-            plugin: Some(disk.site.plugin),
+            plugin: Some(disk.site.plugin.clone()),
             id,
-            disk: Some(disk.at),
-            layout: None,
+            disk: Some(disk.at.clone()),
+            naming,
+            is_deleted: deletes,
         };
         if deletes {
             return self.refuse_if_mounted(submission, dirs, &subject).await;
@@ -65,7 +76,20 @@ impl Engine {
             .await?;
         let config = self.config();
         strays.retain(|stray| subject.has(stray, &config.catalog));
+        if let (Request::PublishDisk(request), true) = (&submission.request, strays.is_empty()) {
+            let why = self
+                .rival_elsewhere(&subject, &disk, request.read_only)
+                .await?;
+            return self.refuse_unless_repeated(submission, why).await;
+        }
         Ok(strays.into_iter().max_by_key(|stray| stray.targets.len()))
+    }
+
+    /// Going by a plugin that is up. `None` stands for any.
+    pub(super) fn naming(&self, plugin: Option<&PluginName>) -> Naming {
+        let setup = self.setup();
+        let mut named = (setup.plugins.iter()).filter(|it| plugin.is_none_or(|name| name == it.0));
+        Naming(named.find_map(|(_, it)| it.plugin.facts()?.quirks().layout))
     }
 
     async fn refuse_if_mounted(
@@ -77,7 +101,16 @@ impl Engine {
         let here = self
             .mount_in_the_way(dirs, subject, Counting::Unexplained)
             .await?;
-        let Some(why) = here.or(self.mount_elsewhere(subject).await?) else {
+        let why = here.or(self.mount_elsewhere(subject).await?);
+        self.refuse_unless_repeated(submission, why).await
+    }
+
+    async fn refuse_unless_repeated(
+        &self,
+        submission: &Submission,
+        why: Option<String>,
+    ) -> Result<Option<Stray>> {
+        let Some(why) = why else {
             return Ok(None);
         };
         let key = submission.key();
@@ -118,35 +151,9 @@ impl Engine {
         }))
     }
 
-    async fn mount_elsewhere(&self, subject: &Subject) -> Result<Option<String>> {
-        let (config, me) = (self.config(), self.member());
-        if config.cluster.is_none() {
-            return Ok(None);
-        }
-        for remains in self.read(|tx| recovery::remains(tx)).await? {
-            let is_it = |at: &&Mounted| {
-                (at.volume.as_ref()).is_some_and(|it| subject.is(it, &config.catalog))
-            };
-            let unknown = remains.strays.iter().find(|at| at.volume.is_none());
-            if remains.member != me
-                && let Some(at) = remains
-                    .strays
-                    .iter()
-                    .find(is_it)
-                    .or(self.may_be(unknown, subject).await?)
-            {
-                return Ok(Some(format!(
-                    "{at} on member {}, and no record explains that; `diskward reconcile` there says what to do",
-                    remains.member
-                )));
-            }
-        }
-        Ok(None)
-    }
-
     /// A disk that we made is mounted under its own id, and one whose mount has been taken over
     /// is accounted for. Any other volume may be an unknown mount's.
-    async fn may_be<'a>(
+    pub(super) async fn may_be<'a>(
         &self,
         unknown: Option<&'a Mounted>,
         subject: &Subject,
@@ -184,7 +191,7 @@ impl Engine {
             return calling.await;
         };
         // The inventory still tells whose the directory is.
-        let is_new = self.write_note(dir, disk).await.unwrap_or_else(|error| {
+        let is_new = self.renew_note(dir, disk).await.unwrap_or_else(|error| {
             tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
             false
         });
@@ -203,17 +210,11 @@ impl Engine {
 
     async fn obstacle(&self, intent: &Intent, call: &Call) -> Result<Option<String>> {
         let plugin = &intent.site.plugin;
-        let facts = self
-            .setup()
-            .plugins
-            .get(plugin)
-            .and_then(|it| it.plugin.facts());
         let subject = |id: &BackendId| Subject {
             plugin: Some(plugin.clone()),
             id: id.clone(),
-            layout: facts
-                .filter(|_| intent.asset.is_none())
-                .and_then(|it| it.quirks().layout),
+            naming: self.naming(Some(plugin)),
+            is_deleted: matches!(call, Call::Delete { .. }),
             disk: match &intent.work {
                 Work::Evict(eviction) => Some(eviction.publication.disk.clone()),
                 Work::Settle(_) => None,
@@ -221,6 +222,15 @@ impl Engine {
             },
         };
         match call {
+            Call::Create(order) => self.why_not_replay(intent, order).await,
+            Call::Unpublish { target, .. } if matches!(intent.work, Work::Unmount { .. }) => {
+                let later = self
+                    .later_holders(target.parent().unwrap_or(target))
+                    .await?;
+                Ok(later.first().map(|holder| {
+                    format!("it was published for {holder} after the ledger's copy was taken; `diskward recover` puts that on record")
+                }))
+            }
             Call::Unstage { staging, .. } => {
                 let dir = staging.parent().unwrap_or(staging).to_owned();
                 on_disk(move || {
@@ -235,7 +245,12 @@ impl Engine {
                 (self.mount_in_the_way(self.mount_dirs().await?, &subject(id), Counting::All)).await
             }
             Call::Delete { kind, id } => {
-                if let Some(lost) = self.keeper.lost_with(Some(plugin), *kind, id).await? {
+                let naming = self.naming(Some(plugin));
+                if let Some(lost) = self
+                    .keeper
+                    .lost_under(Some(plugin), *kind, id, naming)
+                    .await?
+                {
                     return Ok(Some(is_lost(&lost)));
                 }
                 if *kind == AssetKind::Snapshot {
@@ -246,48 +261,6 @@ impl Engine {
                 Ok(here.or(self.mount_elsewhere(&subject).await?))
             }
             _ => Ok(None),
-        }
-    }
-
-    /// Says whether it had to make the directory.
-    async fn write_note(&self, dir: &Path, disk: &AssetRef) -> Result<bool> {
-        let (disk, me) = (disk.clone(), self.member());
-        let read = self.read(move |tx| {
-            let publication = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
-            let entry = rules::asset(tx, &disk)?.map(|it| recovery::entry(tx, it));
-            Ok((entry.transpose()?.flatten(), publication))
-        });
-        let (Some(entry), publication) = read.await? else {
-            return Ok(false);
-        };
-        self.set_owner(dir, &entry.asset);
-        let dir = dir.to_owned();
-        on_disk(move || Note::new(entry, publication, Note::read(&dir)).write(&dir)).await
-    }
-
-    /// Takes an operator's word for which disk an unknown mount is.
-    pub async fn identify_mount(&self, dir: PathBuf, name: AssetName, dry_run: bool) -> Result<()> {
-        let disk = self.asset_named(AssetKind::Disk, name).await?;
-        let mut strays = self.strays_and_disks().await?.into_iter();
-        let Some((Stray { at, .. }, _)) = strays.find(|(stray, _)| dir.starts_with(&stray.at.dir))
-        else {
-            refuse!(
-                Reason::NotFound,
-                "there is no stray mount under {}; `diskward reconcile` shows those that there are",
-                dir.display()
-            );
-        };
-        let id = rules::ready(&disk)?;
-        if at.volume.as_ref().is_some_and(|volume| volume.id != *id) {
-            refuse!(
-                Reason::VolumeMismatch,
-                "{at}, and {} holds volume {id}",
-                disk.at
-            );
-        }
-        match dry_run {
-            true => Ok(()),
-            false => self.write_note(&at.dir, &disk.at).await.map(drop),
         }
     }
 }

@@ -104,6 +104,7 @@ impl Engine {
     /// Checks a request against what the rules cannot see, and finds any mount for it to take over.
     async fn check_surroundings(&self, submission: &Submission) -> Result<Option<Box<Stray>>> {
         self.check_recovered(submission).await?;
+        self.check_not_behind(submission).await?;
         self.check_snapshot_exists(submission).await?;
         Ok(self.check_mounts(submission).await?.map(Box::new))
     }
@@ -222,6 +223,7 @@ impl Engine {
     }
 
     pub async fn cancel(&self, caller: Caller, id: OperationId) -> Result<OperationView> {
+        self.check_not_finished(caller.key(id.clone())).await?;
         let operation = self
             .transact(move |tx, env| rules::cancel(tx, env, &caller, &id))
             .await?;

@@ -8,26 +8,21 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tokio::{
-    task::spawn_blocking,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{Engine, Notice};
 use crate::{
     model::{
         Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
-        Layout, MemberName, Mounted, Object, PluginName, Publication, Read, Reason, Result,
+        MemberName, Mounted, Naming, Object, PluginName, Publication, Read, Reason, Record, Result,
         Standing, Stray, Work, refuse,
     },
     mount_dirs::{self, Note, Table},
-    rules::{self, recovery, takeover::UNRECORDED},
+    rules::{self, restoration, spellings::Holders, takeover::UNRECORDED},
     sync::lock,
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How often, at most, a member looks for stray mounts to tell the others of.
-const TELLING: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Owners {
@@ -58,22 +53,19 @@ pub struct Subject {
     pub plugin: Option<PluginName>,
     pub id: BackendId,
     pub disk: Option<AssetRef>,
-    /// For an id that no record vouches for, which may be another spelling of a mounted one.
-    pub layout: Option<Layout>,
+    pub naming: Naming,
+    /// Then any volume counts whose files would go with it.
+    pub is_deleted: bool,
 }
 
 impl Subject {
     /// A plugin that is not configured may be this one, under its earlier name.
     pub fn is(&self, volume: &Object, catalog: &Catalog) -> bool {
         let named = &volume.site.plugin;
-        let holds = |layout: Layout| {
-            layout
-                .directory(&self.id)
-                .contains(&layout.directory(&volume.id))
-        };
-        (volume.id == self.id || self.layout.is_some_and(holds))
-            && (self.plugin.as_ref().is_none_or(|plugin| plugin == named)
-                || !catalog.plugins.contains_key(named))
+        let is_ours = self.plugin.as_ref().is_none_or(|plugin| plugin == named)
+            || !catalog.plugins.contains_key(named);
+        (is_ours && self.naming.is_same(&self.id, &volume.id))
+            || (self.is_deleted && self.naming.erases(&self.id, &volume.id))
     }
 
     /// Whether a mount is known to be this volume's.
@@ -223,8 +215,8 @@ impl Engine {
                     continue;
                 }
                 let owner = lock(&owners).get(&dir).cloned();
-                let (holds, noted) = Note::read(&dir)
-                    .map(|it| (it.holds, it.targets))
+                let (holds, noted, restored_at) = Note::read(&dir)
+                    .map(|it| (it.holds, it.targets, it.entry.restored_at))
                     .unwrap_or_default();
                 for (slot, read_only) in &mut mounts.targets {
                     *read_only = noted.get(slot).copied().unwrap_or(*read_only);
@@ -239,6 +231,8 @@ impl Engine {
                     is_staged: mounts.is_staged,
                     targets: mounts.targets,
                     holds,
+                    restored_at,
+                    later: Default::default(),
                     hints: mounts.hints,
                     since: since.unwrap_or(SystemTime::now()).into(),
                 });
@@ -258,6 +252,7 @@ impl Engine {
         }
         let config = self.config();
         self.read(move |tx| {
+            let mut holders = Holders::default();
             let with_disk = |mut stray: Stray| {
                 let Some(volume) = &mut stray.at.volume else {
                     return Ok((stray, None));
@@ -267,14 +262,16 @@ impl Engine {
                 }
                 Ok(
                     match tx.get::<Claim>(&volume.key())?.map(|it| it.standing) {
-                        Some(Standing::Held(disk)) => (stray, Some(disk)),
                         Some(Standing::Deleting(intent)) => {
                             let delete = tx
                                 .get::<Intent>(&intent.key())?
                                 .filter(|it| it.leftover().is_none());
                             (stray, delete.and_then(|it| it.asset))
                         }
-                        _ => (stray, None),
+                        _ => {
+                            let disk = holders.of(tx, volume)?;
+                            (stray, disk)
+                        }
                     },
                 )
             };
@@ -344,29 +341,6 @@ impl Engine {
             ),
         }
     }
-
-    /// Keeps this member's stray mounts in the ledger, where the others see them.
-    pub(super) async fn tell_of_strays(self: Arc<Self>) {
-        loop {
-            let began = Instant::now();
-            let tell = async {
-                let strays = self.strays_and_disks().await?.into_iter();
-                let (now, me): (Vec<_>, _) = (strays.map(|it| it.0.at).collect(), self.member());
-                let told = self.read(|tx| recovery::remains(tx)).await?;
-                let told = told.into_iter().find(|it| it.member == me);
-                if told.map(|it| it.strays).unwrap_or_default() == now {
-                    return Ok(());
-                }
-                self.transact(move |tx, _| {
-                    recovery::change_remains(tx, &me, |it| it.strays = now.clone())
-                })
-                .await
-            };
-            // Whoever keeps the lease reports a ledger that is away.
-            let _: Result<()> = tell.await;
-            sleep((began.elapsed().min(TELLING / 4) * 50).max(TELLING)).await;
-        }
-    }
 }
 
 /// Takes from each what the records explain, and names its volume if they can.
@@ -393,11 +367,25 @@ fn unexplained(
         let Some(publication) = publication.filter(|_| counting == Counting::Unexplained) else {
             continue;
         };
-        stray.is_staged = false;
-        stray.targets.retain(|slot, _| {
+        stray.later = restoration::later_holders(tx, publication, stray)?;
+        // An operator has answered for what is evicted.
+        if !stray.later.is_empty() && tx.get::<Publication>(&publication.key())?.is_none() {
+            stray.later.clear();
+        }
+        let is_explained = |slot: &_| {
             let is_held = publication.holds.values().any(|hold| hold.slot == *slot);
-            (publication.targets.get(slot)).is_none_or(|target| target.inherited && !is_held)
-        });
+            (publication.targets.get(slot)).is_some_and(|target| !target.inherited || is_held)
+        };
+        let Stray {
+            is_staged,
+            targets,
+            holds,
+            later,
+            ..
+        } = stray;
+        *is_staged = false;
+        holds.retain(|name, hold| later.contains(name) || !is_explained(&hold.slot));
+        targets.retain(|slot, _| !is_explained(slot) || holds.values().any(|it| it.slot == *slot));
     }
     mounted.retain(|stray| stray.is_staged || !stray.targets.is_empty());
     Ok(mounted)

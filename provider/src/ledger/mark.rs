@@ -57,6 +57,22 @@ impl Mark {
         }
     }
 
+    /// Takes over the position of a copy elsewhere, if that is further on in the same ledger.
+    pub fn catch_up_with(&mut self, copy: &Self) {
+        if let (Some(own), Some(other)) = (self.position, copy.position)
+            && other.follows(&own)
+        {
+            self.advance(other);
+        }
+    }
+
+    /// The mark may be written meanwhile, so only a position that reads the same twice counts.
+    pub fn copy_to(&self, copy: &mut Self) {
+        if let Some(position) = self.position.filter(|it| stored(&self.path) == Some(*it)) {
+            copy.advance(position);
+        }
+    }
+
     /// For a ledger that is made anew, and so lacks nothing.
     pub fn remove(self) -> io::Result<()> {
         match self.exists {

@@ -92,6 +92,16 @@ impl Witness {
         }
     }
 
+    /// Keeps a copy of the mark in `dir`, where a restore of the state directory does not reach it.
+    pub fn copy_mark(state_dir: &Path, member: Option<&MemberName>, dir: &Path) {
+        Mark::read(state_dir, member).copy_to(&mut Mark::read(dir, member));
+    }
+
+    /// Goes by the later of the mark and its copy in `dir`. Must come before [`Self::new`].
+    pub fn recall_mark(state_dir: &Path, member: Option<&MemberName>, dir: &Path) {
+        Mark::read(state_dir, member).catch_up_with(&Mark::read(dir, member));
+    }
+
     /// Comes first in every transaction.
     pub(super) fn begin(&mut self, tx: &mut Tx<'_>) -> Result<Found> {
         let own = readable::<Commits>(tx, &self.key).map(|row| row.position);

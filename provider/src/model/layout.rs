@@ -1,7 +1,7 @@
 //! Ids that name a directory. Many ids can name the same one, so ids alone do not tell
 //! such a driver's volumes apart.
 
-use super::{BackendId, Map};
+use super::{BackendId, CsiName, Map};
 
 const SEPARATOR: char = '#';
 
@@ -114,6 +114,44 @@ impl Directory {
     }
 }
 
+/// How a driver's ids compare. Without a layout, each id is a volume of its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Naming(pub Option<Layout>);
+
+impl Naming {
+    /// Whether two ids are one volume's. A server has many names, so those count only if
+    /// the directory's own name could be on another server too.
+    pub fn is_same(self, a: &BackendId, b: &BackendId) -> bool {
+        let names = [a, b].map(|id| CsiName::generated_in(id.as_str()));
+        let were_made_apart = matches!(names, [Some(a), Some(b)] if a != b);
+        let is_one_directory = |(a, b): (Directory, Directory)| {
+            a.path == b.path && (a.host == b.host || CsiName::generated_in(&a.path).is_some())
+        };
+        a == b || (!were_made_apart && self.directories(a, b).is_some_and(is_one_directory))
+    }
+
+    /// Whether deleting one could erase files in the other's directory.
+    pub fn erases(self, deleted: &BackendId, other: &BackendId) -> bool {
+        let (Some(layout), Some((ours, theirs))) = (self.0, self.directories(deleted, other))
+        else {
+            return false;
+        };
+        // What we made is ours to delete, even within another's directory.
+        let is_ours = components(&ours.path)
+            .last()
+            .and_then(CsiName::generated_in)
+            .is_some();
+        layout.on_delete(deleted) != OnDelete::Retain
+            && (ours.contains(&theirs) || (!is_ours && theirs.contains(&ours)))
+    }
+
+    fn directories(self, a: &BackendId, b: &BackendId) -> Option<(Directory, Directory)> {
+        let layout = self.0?;
+        let of = |id| layout.subdirectory(id).map(|_| layout.directory(id));
+        of(a).zip(of(b))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -147,6 +185,33 @@ mod tests {
         assert!(nfs.directory(&id("nas#export#a")).contains(&plain));
         assert!(!nfs.directory(&id("nas#export#a/bc")).contains(&plain));
         assert!(!plain.contains(&nfs.directory(&id("nas#export#a/bc"))));
+    }
+
+    #[test]
+    fn a_delete_reaches_further_than_the_same_volume() {
+        let nfs = Naming(Some(layout("nfs.csi.k8s.io")));
+        let spell = |text: &str| {
+            let name = |letter: &str| format!("dw-{}", letter.repeat(25));
+            id(&text.replace('A', &name("a")).replace('B', &name("b")))
+        };
+        for (a, b, is_same, erases) in [
+            ("s#e#d", "s#e#d##", true, true),
+            ("s#e#d##retain", "s#e#d", true, false),
+            ("other#e#d", "s#e#d", false, true),
+            ("other#e#A", "s#e#A##", true, true),
+            ("s#e#d#A#", "s#e#d#B#", false, true),
+            ("s#e#d", "s#e#d/A", false, true),
+            ("s#e#d/A", "s#e#d", false, false),
+            ("s#e#A/d", "s#e#A", false, true),
+            ("s#e#d", "vol-1", false, false),
+        ] {
+            let (a, b) = (spell(a), spell(b));
+            assert_eq!(
+                (nfs.is_same(&a, &b), nfs.erases(&a, &b)),
+                (is_same, erases),
+                "{a} {b}"
+            );
+        }
     }
 
     #[test]

@@ -49,6 +49,9 @@ pub struct Member {
     /// It has given the records of earlier releases their reference to their secrets.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_recorded_secrets: bool,
+    /// It tells the others of its stray mounts, which earlier releases do not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reports_mounts: bool,
     /// An operator has taken it out of the ring. This outlasts a restart.
     #[serde(default, skip_serializing_if = "is_default")]
     pub draining: bool,
@@ -74,6 +77,7 @@ impl Member {
             plugins: BTreeSet::new(),
             settings: Map::new(),
             has_recorded_secrets: false,
+            reports_mounts: false,
             draining: false,
             removed: false,
             imported: None,

@@ -145,6 +145,16 @@ impl CsiName {
         text.to_lowercase().contains(&self.0.to_lowercase())
     }
 
+    /// The last name in `text` that could be one of [`Self::generated`].
+    pub fn generated_in(text: &str) -> Option<&str> {
+        let is_digit = |c: &char| c.is_ascii_digit() || c.is_ascii_lowercase();
+        let mut rests = text
+            .rmatch_indices("dw-")
+            .filter_map(|(at, _)| text.get(at..));
+        let whole = rests.find(|rest| rest.chars().skip(3).take_while(is_digit).count() == 25);
+        whole?.get(..28)
+    }
+
     /// 28 characters, the random ones first, because some backends cut names short.
     pub fn generated(nonce: Uuid) -> Self {
         let mut rest = nonce.as_u128();

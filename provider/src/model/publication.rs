@@ -40,6 +40,9 @@ pub struct Publication {
     pub stage: Mark,
     pub targets: BTreeMap<Slot, Target>,
     pub holds: BTreeMap<HolderName, Hold>,
+    /// The [`super::Restoration`] whose lost holders have been put back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub caught_up: Option<Time>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +78,7 @@ impl Publication {
             stage: Mark::Down,
             targets: BTreeMap::new(),
             holds: BTreeMap::new(),
+            caught_up: None,
         }
     }
 

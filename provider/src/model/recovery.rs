@@ -1,12 +1,16 @@
 //! What outlives a ledger, and what a ledger knows of an earlier one.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetRef, BackendId, FORMAT, Form, Hold, HolderName, MemberName, Object, Record,
-    Request, Slot, Text, Time, is_default, join_key,
+    Asset, AssetRef, AssetState, BackendId, FORMAT, Form, Hold, HolderName, MemberName, Object,
+    Record, Request, Slot, Text, Time, is_default, join_key,
 };
 
 /// All that it takes to put a disk or a snapshot on record again.
@@ -18,11 +22,18 @@ pub struct InventoryEntry {
     /// They can hold credentials, so they are left out, and come back from the profile.
     #[serde(default, skip_serializing_if = "is_default")]
     pub had_mount_flags: bool,
+    /// The ledger's latest [`Restoration`] when this was copied from it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restored_at: Option<Time>,
 }
 
 impl InventoryEntry {
     /// `None` while it has no id, without which there is nothing to bring back.
-    pub fn new(mut asset: Asset, request: Option<Request>) -> Option<Self> {
+    pub fn new(
+        mut asset: Asset,
+        request: Option<Request>,
+        restored_at: Option<Time>,
+    ) -> Option<Self> {
         asset.backend_id.as_ref()?;
         asset.stall = None;
         let had_mount_flags = match &mut asset.spec.access.form {
@@ -33,7 +44,75 @@ impl InventoryEntry {
             asset,
             request,
             had_mount_flags,
+            restored_at,
         })
+    }
+
+    /// Whether it knows something that must not be lost, and that a restore has taken from
+    /// the record: that its create has finished, or that it is protected.
+    pub fn is_ahead_of(&self, record: &Asset, restored_at: Option<Time>) -> bool {
+        let is_made = |it: &Asset| it.state != AssetState::Creating;
+        (is_made(&self.asset) && !is_made(record))
+            || (self.asset.protected && !record.protected && self.restored_at != restored_at)
+    }
+}
+
+/// The last time that the ledger was found to be an old copy.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Restoration {
+    /// As in [`Remains`].
+    version: u32,
+    pub at: Time,
+    /// When the last request that the copy knew of was made.
+    pub knew_until: Time,
+}
+
+impl Restoration {
+    pub const KEY: &str = "restored";
+
+    pub fn new(at: Time, knew_until: Time) -> Self {
+        Self {
+            version: FORMAT,
+            at,
+            knew_until,
+        }
+    }
+}
+
+impl Record for Restoration {
+    const TABLE: &'static str = "formats";
+
+    fn key(&self) -> String {
+        Self::KEY.to_owned()
+    }
+}
+
+/// The members that have not said what they have mounted since the ledger was restored or lost.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unheard {
+    /// As in [`Remains`].
+    version: u32,
+    pub since: Time,
+    pub members: BTreeSet<MemberName>,
+}
+
+impl Unheard {
+    pub const KEY: &str = "unheard";
+
+    pub fn new(since: Time, members: BTreeSet<MemberName>) -> Self {
+        Self {
+            version: FORMAT,
+            since,
+            members,
+        }
+    }
+}
+
+impl Record for Unheard {
+    const TABLE: &'static str = "formats";
+
+    fn key(&self) -> String {
+        Self::KEY.to_owned()
     }
 }
 
@@ -105,6 +184,10 @@ pub struct Stray {
     pub targets: BTreeMap<Slot, bool>,
     /// Who had those targets, as far as that is known.
     pub holds: BTreeMap<HolderName, Hold>,
+    /// As in its note's [`InventoryEntry`].
+    pub restored_at: Option<Time>,
+    /// The holders that came to a target on record after the ledger's copy was taken.
+    pub later: BTreeSet<HolderName>,
     /// What the volume may be called, for a mount that says no more.
     pub hints: Vec<BackendId>,
     pub since: Time,

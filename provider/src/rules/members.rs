@@ -49,6 +49,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
         clock_steady_since,
         format: FORMAT,
         plugins: Default::default(),
+        reports_mounts: true,
         removed: false,
         ..earlier
     })?;

@@ -40,6 +40,7 @@ pub mod plugins;
 pub mod recovery;
 mod repair;
 mod resize;
+pub mod restoration;
 pub mod retention;
 mod ring;
 pub mod roster;
@@ -48,8 +49,10 @@ pub mod scope;
 pub mod secrets;
 mod sources;
 mod spec;
+pub mod spellings;
 mod start;
 pub mod takeover;
+pub mod unheard;
 mod unmount;
 mod verdict;
 
@@ -66,7 +69,7 @@ pub use self::{
     forecast::describe,
     import::import,
     labels::unlabel,
-    lookup::{asset, by_id, lane_head, named, operation, publications, ready},
+    lookup::{asset, by_id, lane_head, listed, named, operation, publications, ready},
     ring::Ring,
 };
 use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};

@@ -101,6 +101,9 @@ pub fn start(
     };
     let hold = publication.holds.entry(holder.clone()).or_insert(new);
     let counted = hold.count == 0 || request.tenure == Tenure::Counted;
+    if hold.count == 0 {
+        hold.since = env.now;
+    }
     if counted {
         hold.count = hold.count.saturating_add(1);
         hold.tenure = request.tenure;

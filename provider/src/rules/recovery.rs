@@ -1,9 +1,9 @@
 //! Bringing back records that the ledger has lost, and waiting until that is done.
 
-use super::{Env, claims, lookup, start::bind};
+use super::{Env, claims, lookup, restoration, spellings::Holders, start::bind};
 use crate::model::{
-    Asset, AssetRef, AssetState, BackendId, Catalog, Difference, Finding, Form, InventoryEntry,
-    KEY, KeyPart, Member, MemberName, Object, Operation, OperationId, OperationState, Range, Read,
+    Asset, AssetRef, AssetState, Catalog, CsiName, Difference, Finding, Form, InventoryEntry, KEY,
+    KeyPart, Member, MemberName, Object, Operation, OperationId, OperationState, Range, Read,
     Reason, Record, Remains, Result, Signal, Signs, Site, Standing, Text, Time, Write, refuse,
 };
 
@@ -11,7 +11,9 @@ use crate::model::{
 pub enum Fate {
     /// With its entry as it should now be, unless the ledger has yet to learn its id.
     Recorded(Option<Box<InventoryEntry>>),
-    /// It was destroyed or forgotten, or another record has its volume.
+    /// The ledger has it as it was earlier. See [`InventoryEntry::is_ahead_of`].
+    Behind,
+    /// It was destroyed or forgotten, or a newer record has its volume.
     Ended,
     Lost,
 }
@@ -19,13 +21,27 @@ pub enum Fate {
 /// The inventory's entry for a record.
 pub fn entry(tx: &impl Read, asset: Asset) -> Result<Option<InventoryEntry>> {
     let origin = tx.get::<Operation>(&asset.created_by.key())?;
-    Ok(InventoryEntry::new(asset, origin.and_then(|it| it.request)))
+    Ok(InventoryEntry::new(
+        asset,
+        origin.and_then(|it| it.request),
+        restoration::latest(tx)?,
+    ))
 }
 
 /// A record that is absent has ended only if the ledger shows that it once knew of it.
-pub fn fate(tx: &impl Read, catalog: &Catalog, me: &MemberName, was: &Asset) -> Result<Fate> {
+pub fn fate(
+    tx: &impl Read,
+    catalog: &Catalog,
+    me: &MemberName,
+    holders: &mut Holders,
+    kept: &InventoryEntry,
+) -> Result<Fate> {
+    let was = &kept.asset;
     if let Some(asset) = lookup::asset(tx, &was.at)? {
-        return Ok(Fate::Recorded(entry(tx, asset)?.map(Box::new)));
+        return Ok(match kept.is_ahead_of(&asset, restoration::latest(tx)?) {
+            true => Fate::Behind,
+            false => Fate::Recorded(entry(tx, asset)?.map(Box::new)),
+        });
     }
     let origin = tx.get::<Operation>(&was.created_by.key())?;
     if origin.is_some_and(|it| it.asset.as_ref() == Some(&was.at)) {
@@ -34,9 +50,13 @@ pub fn fate(tx: &impl Read, catalog: &Catalog, me: &MemberName, was: &Asset) -> 
     let Some(object) = object_now(catalog, me, was) else {
         return Ok(Fate::Lost);
     };
+    if let Some(holder) = holders.of(tx, &object)?
+        && lookup::asset(tx, &holder)?.is_some_and(|it| it.created_at >= was.created_at)
+    {
+        return Ok(Fate::Ended);
+    }
     Ok(
         match claims::get(tx, &object)?.map(|claim| claim.standing) {
-            Some(Standing::Held(_)) => Fate::Ended,
             Some(Standing::Deleted(at)) if at >= was.created_at => Fate::Ended,
             _ => Fate::Lost,
         },
@@ -56,16 +76,21 @@ pub fn object_now(catalog: &Catalog, me: &MemberName, was: &Asset) -> Option<Obj
 }
 
 /// Puts a lost record back, as `missing` if its plugin denies having it. It calls no plugin, and
-/// refuses before it writes anything.
+/// refuses before it writes anything. For a record that was only behind, it says what it did.
 pub fn restore(
     tx: &mut impl Write,
     env: &Env<'_>,
+    holders: &mut Holders,
     entry: &InventoryEntry,
     is_missing: bool,
-) -> Result<()> {
-    let Some((mut asset, object)) = placed(tx, env, entry)? else {
-        return Ok(());
-    };
+) -> Result<Option<&'static str>> {
+    if let Some(record) = lookup::asset(tx, &entry.asset.at)? {
+        let is_behind = entry.is_ahead_of(&record, restoration::latest(tx)?);
+        return is_behind
+            .then(|| restoration::catch_up(tx, env, record, entry))
+            .transpose();
+    }
+    let (mut asset, object) = placed(tx, env, holders, entry)?;
     // A framework that asked about the id meanwhile has been told that it was dropped.
     if lookup::by_id(tx, &asset.created_by)?.is_some() {
         asset.created_by.id = OperationId::generated(env.derive_id(&asset.key()));
@@ -104,17 +129,18 @@ pub fn restore(
         })?;
     }
     tx.signal(Signal::Operation(origin.key));
-    Ok(())
+    Ok(None)
 }
 
-/// The record as it would be restored, or `None` if it is back already.
+/// The record as it would be restored.
 fn placed(
     tx: &impl Read,
     env: &Env<'_>,
+    holders: &mut Holders,
     entry: &InventoryEntry,
-) -> Result<Option<(Asset, Object)>> {
+) -> Result<(Asset, Object)> {
     let asset = &entry.asset;
-    let AssetRef { kind, name, id } = &asset.at;
+    let AssetRef { kind, name, .. } = &asset.at;
     let Some(object) = object_now(env.catalog, &env.me.member, asset) else {
         refuse!(
             Reason::NotFound,
@@ -123,7 +149,6 @@ fn placed(
         );
     };
     match tx.get::<Asset>(&asset.key())? {
-        Some(other) if other.at.id == *id => return Ok(None),
         Some(other) if other.state == AssetState::Missing => refuse!(
             Reason::NameTaken,
             "an earlier {kind} of that name is on record, and is missing; `diskward {kind} forget {name}` frees the name"
@@ -134,11 +159,15 @@ fn placed(
         ),
         None => {}
     }
+    if let Some(holder) = holders.of(tx, &object)? {
+        refuse!(
+            Reason::VolumeTaken,
+            "{object} is on record as {holder}, which it was earlier; `diskward {kind} forget {}` frees it",
+            holder.name
+        );
+    }
     claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
-    Ok(Some((
-        as_restored(env.catalog, entry, object.clone())?,
-        object,
-    )))
+    Ok((as_restored(env.catalog, entry, object.clone())?, object))
 }
 
 /// The entry's record, at its present site and with its mount flags.
@@ -169,6 +198,11 @@ pub fn remains(tx: &impl Read) -> Result<Vec<Remains>> {
         }
     }
     Ok(all)
+}
+
+/// When an operator last gave up on whatever had been lost.
+pub fn afresh_at(tx: &impl Read) -> Result<Option<Time>> {
+    Ok(remains(tx)?.iter().filter_map(|it| it.afresh_at).max())
 }
 
 /// Changes one member's, and tells the others.
@@ -213,7 +247,9 @@ pub fn is_unused(tx: &impl Read) -> Result<bool> {
 /// A volume of the site that no record holds, and whose id has a name such as we give.
 pub fn sign_in_listing(tx: &impl Read, site: &Site, now: Time) -> Result<Option<Signs>> {
     for finding in tx.page::<Finding>(Range::of(KEY, &site.prefix()))?.items {
-        if has_our_name(&finding.object.id) && claims::get(tx, &finding.object)?.is_none() {
+        if CsiName::generated_in(finding.object.id.as_str()).is_some()
+            && claims::get(tx, &finding.object)?.is_none()
+        {
             return Ok(Some(Signs {
                 what: Text::new(format!(
                     "plugin {site} has {}, which a diskward made",
@@ -227,23 +263,15 @@ pub fn sign_in_listing(tx: &impl Read, site: &Site, now: Time) -> Result<Option<
     Ok(None)
 }
 
-/// See [`crate::model::CsiName::generated`].
-fn has_our_name(id: &BackendId) -> bool {
-    let is_digit = |c: &char| c.is_ascii_digit() || c.is_ascii_lowercase();
-    let mut rests = id.as_str().split("dw-").skip(1);
-    rests.any(|rest| rest.chars().take_while(is_digit).count() == 25)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::CsiName;
 
     proptest::proptest! {
         #[test]
         fn only_an_id_with_a_whole_name_of_ours_is_a_sign(nonce: u128) {
             let name = CsiName::generated(uuid::Uuid::from_u128(nonce));
-            let has = |id: String| has_our_name(&BackendId::new(&id).unwrap());
+            let has = |id: String| CsiName::generated_in(&id).is_some();
             assert!(has(name.to_string()) && has(format!("nas#export#{name}#")));
             assert!(!has(format!("{name}0")) && !has("dw-warehouse".into()));
         }

@@ -7,6 +7,7 @@ use super::{
     job::{Ending, Job, Then},
     lookup,
     start::Start,
+    unheard,
 };
 use crate::model::{
     Asset, Error, Finding, Intent, KEY, KeyPart, Lease, Member, MemberName, MemberState,
@@ -50,6 +51,10 @@ pub(super) fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> R
 
 /// Refuses while anything on record could be reached only through the member.
 pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
+    // It may be known only from an inventory.
+    if unheard::strike(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
+        return Ok(Start::Done(Ending::FINISHED));
+    }
     let member = named(tx, name)?;
     if member.state == MemberState::Active {
         refuse!(

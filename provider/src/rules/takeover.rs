@@ -4,10 +4,10 @@
 //! No teardown touches those, or the staging and attachment under them, until a publish has
 //! handed one to a holder or an unpublish has named it.
 
-use super::{Env, lookup, unmount};
+use super::{Env, lookup, restoration, unmount};
 use crate::model::{
-    Asset, AssetKind, Capability, Hold, HolderName, Mark, Publication, PublishDisk, Reason,
-    Request, Result, Slot, Step, Stray, Submission, Target, Tenure, Write, refuse,
+    AccessMode, Asset, AssetKind, Capability, Hold, HolderName, Mark, Publication, PublishDisk,
+    Reason, Request, Result, Slot, Step, Stray, Submission, Target, Tenure, Write, refuse,
 };
 
 /// Unpublishing this holder takes down all of a disk's stray mounts.
@@ -54,6 +54,11 @@ pub fn prepare(
     let Publication { targets, holds, .. } = &mut publication;
     targets.retain(|slot, it| !it.inherited || holds.values().any(|hold| hold.slot == *slot));
     if let Some(stray) = stray {
+        let restored_at = restoration::latest(tx)?;
+        if publication.caught_up != restored_at && holder.as_str() != UNRECORDED {
+            add_later_holders(&disk, &mut publication, stray, &submission.request);
+        }
+        publication.caught_up = restored_at;
         inherit(env, &disk, &mut publication, stray);
         match &submission.request {
             _ if publication.holds.contains_key(holder) && holder.as_str() != UNRECORDED => {}
@@ -66,6 +71,39 @@ pub fn prepare(
         tx.put(&publication)?;
     }
     Ok(())
+}
+
+/// Puts back the holders of a target on record that a restore has lost.
+fn add_later_holders(
+    disk: &Asset,
+    publication: &mut Publication,
+    stray: &Stray,
+    request: &Request,
+) {
+    for (name, hold) in (stray.holds.iter()).filter(|(name, _)| stray.later.contains(*name)) {
+        // It could not have come before the others had left.
+        if disk.spec.access.mode == AccessMode::SingleNodeSingleWriter {
+            publication.holds.clear();
+        }
+        // Its own publish counts it, and must unmount nothing if it fails.
+        let is_counted_next = hold.tenure == Tenure::Counted
+            && matches!(request, Request::PublishDisk(it) if it.holder == *name);
+        let count = if is_counted_next { 0 } else { hold.count };
+        publication.holds.insert(
+            name.clone(),
+            Hold {
+                count,
+                ..hold.clone()
+            },
+        );
+        if let Some(target) = publication.targets.get_mut(&hold.slot) {
+            target.inherited |= is_counted_next;
+            target.read_only = *stray.targets.get(&hold.slot).unwrap_or(&target.read_only);
+            if target.mark == Mark::Down {
+                target.mark = Mark::Unknown;
+            }
+        }
+    }
 }
 
 /// The steps under a stray mount may stand, so they are redone before use, and undone after it.

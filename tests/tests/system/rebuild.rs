@@ -1,8 +1,10 @@
 //! A ledger that was lost or is out of date: stray mounts, and getting the records back.
 
 mod cluster;
+mod directories;
 mod mounts;
 mod records;
+mod stale;
 
 use std::{fs, path::PathBuf};
 

@@ -4,7 +4,7 @@
 //! start and whenever news may have been missed, finds the rest.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -19,7 +19,7 @@ use crate::{
     backoff::doubling,
     engine::Engine,
     inventory::Change,
-    ledger::{News, Signals},
+    ledger::{News, Signals, Witness},
     model::{
         Asset, AssetRef, InventoryEntry, KEY, Operation, OperationKey, OperationState, Range, Read,
         Request, Result, Signal,
@@ -27,6 +27,8 @@ use crate::{
     rules::{
         self,
         recovery::{self, Fate},
+        restoration,
+        spellings::{self, Holders},
     },
     sync::lock,
 };
@@ -84,7 +86,9 @@ impl Keeper {
     }
 
     pub(super) async fn apply(&self, changes: Vec<Change>) -> Result<()> {
+        let (state_dir, member) = (self.state_dir.clone(), self.member.clone());
         let has_lost = self.with(move |inventory| {
+            Witness::copy_mark(&state_dir, member.as_ref(), inventory.dir());
             inventory.apply(&changes)?;
             inventory.has_lost()
         });
@@ -99,6 +103,9 @@ impl Keeper {
 impl Engine {
     /// Starts following the ledger's news, and passes it on.
     pub(in crate::engine) async fn keep_inventory(self: &Arc<Self>, mut news: Signals) -> Signals {
+        if let Err(error) = self.import_notes().await {
+            tracing::warn!("cannot read the notes beside stray mounts: {error}");
+        }
         // What an old ledger lacks is the newest, so a create meets it even before the sweep.
         match self.sort_page(None).await {
             Ok(next) => self.keeper.is_sorted.store(next.is_none(), Relaxed),
@@ -177,24 +184,42 @@ impl Engine {
             }
             let subjects = ended.values().filter_map(|it| it.asset.clone());
             records.extend(subjects.map(|at| (at.id, at)));
-            let mut changes = Vec::new();
+            let (mut changes, restored_at) = (Vec::new(), restoration::latest(tx)?);
             for at in records.into_values() {
                 let Some(asset) = rules::asset(tx, &at)? else {
                     changes.push(Change::Ended(at.id));
                     continue;
                 };
                 let entry = match ended.get(&asset.created_by.key()) {
-                    Some(origin) => InventoryEntry::new(asset, origin.request.clone()),
+                    Some(origin) => InventoryEntry::new(asset, origin.request.clone(), restored_at),
                     None => recovery::entry(tx, asset)?,
                 };
                 changes.extend(entry.map(Change::Recorded));
             }
             Ok((changes, ended))
         });
-        let (changes, ended) = read.await?;
-        if !changes.is_empty() {
-            self.keeper.apply(changes).await?;
-        }
+        let (mut changes, ended) = read.await?;
+        let is_unprotect =
+            |it: &&Arc<Operation>| matches!(it.request, Some(Request::UnprotectDisk { .. }));
+        let unprotected = ended.values().filter(is_unprotect);
+        let unprotected: BTreeSet<_> = unprotected
+            .filter_map(|it| Some(it.asset.as_ref()?.id))
+            .collect();
+        // Only an operator's word overrides an entry that is ahead of its record.
+        let kept = self.keeper.with(move |inventory| {
+            for change in &mut changes {
+                if let Change::Recorded(now) = change
+                    && now.restored_at.is_some()
+                    && !unprotected.contains(&now.asset.at.id)
+                    && let Some(was) = inventory.get(now.asset.at.id)?
+                    && was.is_ahead_of(&now.asset, now.restored_at)
+                {
+                    *change = Change::Lost(was);
+                }
+            }
+            Ok(changes)
+        });
+        self.keeper.apply(kept.await?).await?;
         if self.keeper.has_lost.load(Relaxed) {
             for operation in ended.values() {
                 self.settle_by_hand(operation).await?;
@@ -205,8 +230,9 @@ impl Engine {
 
     /// A lost volume that an operator has adopted or ignored is lost no more.
     async fn settle_by_hand(&self, operation: &Operation) -> Result<()> {
-        let (Some(request), Some(id), OperationState::Finished) = (
+        let (Some(request), Some(site), Some(id), OperationState::Finished) = (
             &operation.request,
+            operation.site.clone(),
             operation.backend_id.clone(),
             operation.state,
         ) else {
@@ -215,7 +241,12 @@ impl Engine {
         if !matches!(request, Request::AdoptDisk(_) | Request::IgnoreUntracked(_)) {
             return Ok(());
         }
-        let mut lost = self.keeper.with(move |it| it.lost_with(&id)).await?;
+        let naming = self.read(move |tx| spellings::naming(tx, &site)).await?;
+        let lost = self.keeper.with(move |it| match naming.0 {
+            Some(_) => it.lost_where(|other| naming.is_same(&id, other)),
+            None => it.lost_with(&id),
+        });
+        let mut lost = lost.await?;
         let Request::IgnoreUntracked(ignored) = request else {
             return self.sort(lost).await;
         };
@@ -311,23 +342,34 @@ impl Engine {
         Ok(page.next)
     }
 
+    /// Takes in what only the note beside a stray mount still knows.
+    pub(super) async fn import_notes(&self) -> Result<()> {
+        let mut entries = self.entries_of_strays().await?;
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let _turn = self.keeper.turn.lock().await;
+        let lacking = self.keeper.with(move |inventory| {
+            entries.retain(|it| inventory.has(it.asset.at.id).is_ok_and(|has| !has));
+            Ok(entries)
+        });
+        self.sort(lacking.await?).await
+    }
+
     /// The caller has the turn.
     pub(super) async fn sort(&self, entries: Vec<InventoryEntry>) -> Result<()> {
         let (config, me) = (self.config(), self.member());
         let changes = self.read(move |tx| {
-            let afresh_at = recovery::remains(tx)?
-                .iter()
-                .filter_map(|it| it.afresh_at)
-                .max();
+            let (afresh_at, mut holders) = (recovery::afresh_at(tx)?, Holders::default());
             let change = |entry: InventoryEntry| {
                 // An entry whose record is damaged stays as it is.
-                match recovery::fate(tx, &config.catalog, &me, &entry.asset).ok()? {
+                match recovery::fate(tx, &config.catalog, &me, &mut holders, &entry).ok()? {
                     Fate::Recorded(now) => Some(Change::Recorded(now.map_or(entry, |now| *now))),
                     Fate::Ended => Some(Change::Ended(entry.asset.at.id)),
                     Fate::Lost if Some(entry.asset.created_at) <= afresh_at => {
                         Some(Change::GivenUp(entry))
                     }
-                    Fate::Lost => Some(Change::Lost(entry)),
+                    Fate::Lost | Fate::Behind => Some(Change::Lost(entry)),
                 }
             };
             let changes = entries.into_iter().filter_map(change).collect();

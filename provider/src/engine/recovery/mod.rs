@@ -1,9 +1,12 @@
 //! Surviving a ledger that is lost or old.
 //!
-//! The inventory follows the ledger. An entry that the ledger knows nothing of is *lost*, and
-//! stays so until an operator recovers it or gives it up.
+//! The inventory follows the ledger. An entry that the ledger knows nothing of, or has as it was
+//! earlier, is *lost*, and stays so until an operator recovers it or gives it up.
 
+mod behind;
 mod follow;
+mod mounts;
+mod recall;
 mod restore;
 mod waiting;
 
@@ -24,8 +27,9 @@ pub use self::{
     waiting::{Advice, is_lost},
 };
 use crate::{
+    config::Config,
     inventory::{self, Inventory},
-    model::{Reason, Remains, Result, refuse},
+    model::{MemberName, Reason, Remains, Result, refuse},
 };
 
 /// A hung file system costs one thread, and holds nobody up for longer than this.
@@ -35,6 +39,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Keeper {
     dirs: Arc<[PathBuf]>,
+    state_dir: PathBuf,
+    /// Absent for a standalone sidecar.
+    member: Option<MemberName>,
     inventory: Arc<tokio::sync::Mutex<Option<Inventory>>>,
     /// Held from reading the ledger to writing the inventory, so that no older copy wins.
     turn: tokio::sync::Mutex<()>,
@@ -53,9 +60,11 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(dirs: &[PathBuf]) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
-            dirs: dirs.into(),
+            dirs: config.inventory_dirs.as_slice().into(),
+            state_dir: config.state_dir.clone(),
+            member: config.cluster.as_ref().map(|it| it.member.clone()),
             ..Self::default()
         }
     }

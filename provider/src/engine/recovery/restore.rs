@@ -1,7 +1,6 @@
 //! `diskward recover`, a page at a time: the lost records, what else the plugins have, the mounts.
 
 use std::{
-    collections::BTreeSet,
     path::PathBuf,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -11,17 +10,16 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use crate::{
-    engine::{Engine, Mode},
+    engine::Engine,
     inventory::Change,
     ledger::Tx,
     model::{
-        Asset, AssetKind, AssetName, BackendId, Caller, Difference, Error, Finding, Hold,
-        HolderName, InventoryEntry, KEY, KeyPart, Object, OperationId, OperationState, Page, Pause,
-        PluginName, ProfileName, PublishDisk, Range, Read, Reason, Request, Result, Signs, Size,
-        Stray, Submission, Tenure, refuse,
+        Asset, AssetKind, AssetName, BackendId, Difference, Error, Finding, InventoryEntry, KEY,
+        Object, Page, PluginName, ProfileName, Range, Read, Reason, Request, Result, Signs, Size,
+        Submission, refuse,
     },
     plugin::{Coverage, Presence, Unlisted},
-    rules::{self, Env, recovery},
+    rules::{self, Env, recovery, spellings::Holders},
     sync::lock,
 };
 
@@ -29,7 +27,7 @@ const PAGE: u32 = 100;
 /// After this many that fail, the rest of a page is left for reconciliation to check.
 const LOOK_UP_FAILURES: usize = 3;
 /// How long the mounts get to be taken over, and the other members to notice that all is back.
-const SETTLING: Duration = Duration::from_secs(10);
+pub(super) const SETTLING: Duration = Duration::from_secs(10);
 
 const LOST: &str = "lost/";
 const LISTED: &str = "listed/";
@@ -71,7 +69,7 @@ impl Recovered {
         }
     }
 
-    fn other(object: Option<&Object>, result: &'static str, detail: String) -> Self {
+    pub(super) fn other(object: Option<&Object>, result: &'static str, detail: String) -> Self {
         Self {
             result,
             kind: object.map_or(AssetKind::Disk, |it| it.kind),
@@ -96,6 +94,9 @@ impl Engine {
         let page = if token.is_empty() {
             self.reconcile(None).await?;
             self.look_at_listings().await?;
+            if let Err(error) = self.import_notes().await {
+                tracing::warn!("cannot read the notes beside stray mounts: {error}");
+            }
             // Starting afresh must work even if the inventory does not.
             match self.sort_all(true).await {
                 Err(Error::Refused(_)) if how.afresh => page_of(Vec::new(), MOUNTS.into()),
@@ -129,19 +130,12 @@ impl Engine {
         let next = page
             .next
             .map_or(LISTED.to_owned(), |id| format!("{LOST}{id}"));
-        if how.afresh {
-            let row = |it: &InventoryEntry| Recovered::record(&it.asset, "given_up", None);
-            let items = page.items.iter().map(row).collect();
-            if !how.dry_run {
-                let _turn = self.keeper.turn.lock().await;
-                self.keeper
-                    .apply(page.items.into_iter().map(Change::GivenUp).collect())
-                    .await?;
-            }
-            return Ok(page_of(items, next));
-        }
+        let (mut items, entries) = match how.afresh {
+            true => self.give_up(how, page.items).await?,
+            false => (Vec::new(), page.items),
+        };
         let (mut checked, mut failures) = (Vec::new(), 0);
-        for entry in &page.items {
+        for entry in &entries {
             let presence = match failures < LOOK_UP_FAILURES {
                 true => self.check_lost(entry).await?,
                 false => Presence::Unsupported,
@@ -150,25 +144,53 @@ impl Engine {
             checked.push((entry.clone(), presence));
         }
         let restore = move |tx: &mut Tx<'_>, env: &Env<'_>| {
+            let mut holders = Holders::default();
             let restore = |(entry, presence): &(InventoryEntry, Presence)| {
-                let restored = recovery::restore(tx, env, entry, *presence == Presence::Absent);
-                let (result, detail) = match restored {
-                    Ok(()) => verdict(presence),
-                    Err(Error::Refused(refusal)) => ("unplaced", Some(refusal.to_string())),
-                    Err(error) => return Err(error),
-                };
+                let is_missing = *presence == Presence::Absent;
+                let (result, detail) =
+                    match recovery::restore(tx, env, &mut holders, entry, is_missing) {
+                        Ok(Some(done)) => ("recovered", Some(done.to_owned())),
+                        Ok(None) => verdict(presence),
+                        Err(Error::Refused(refusal)) => ("unplaced", Some(refusal.to_string())),
+                        Err(error) => return Err(error),
+                    };
                 Ok(Recovered::record(&entry.asset, result, detail))
             };
-            checked.iter().map(restore).collect()
+            checked.iter().map(restore).collect::<Result<Vec<_>>>()
         };
         if how.dry_run {
             let rehearsal = self.context(Uuid::now_v7(), None).bind(restore);
-            return Ok(page_of(self.ledger.rehearse(rehearsal).await?, next));
+            items.extend(self.ledger.rehearse(rehearsal).await?);
+        } else {
+            items.extend(self.transact(restore).await?);
+            let _turn = self.keeper.turn.lock().await;
+            self.sort(entries).await?;
         }
-        let items = self.transact(restore).await?;
-        let _turn = self.keeper.turn.lock().await;
-        self.sort(page.items).await?;
         Ok(page_of(items, next))
+    }
+
+    /// Hands back the entries that have a record. Without them, its stale work would run.
+    async fn give_up(
+        &self,
+        how: Recovery,
+        entries: Vec<InventoryEntry>,
+    ) -> Result<(Vec<Recovered>, Vec<InventoryEntry>)> {
+        let read = self.read(move |tx| {
+            let has_record =
+                |it: &InventoryEntry| matches!(rules::asset(tx, &it.asset.at), Ok(Some(_)));
+            Ok(entries.into_iter().partition::<Vec<_>, _>(has_record))
+        });
+        let (behind, lost) = read.await?;
+        let row = |it: &InventoryEntry| Recovered::record(&it.asset, "given_up", None);
+        let items = lost.iter().map(row).collect();
+        if !how.dry_run {
+            let _turn = self.keeper.turn.lock().await;
+            (self
+                .keeper
+                .apply(lost.into_iter().map(Change::GivenUp).collect()))
+            .await?;
+        }
+        Ok((items, behind))
     }
 
     /// What the plugin says of a lost volume: in the round just made, or else when asked by id.
@@ -276,101 +298,6 @@ impl Engine {
         ))
     }
 
-    /// Publishes each stray mount's disk again for the holders that it had, which takes it over.
-    async fn recover_mounts(self: &Arc<Self>, how: Recovery) -> Result<Vec<Recovered>> {
-        let (mut items, deadline) = (Vec::new(), Instant::now() + SETTLING);
-        for (stray, disk) in self.strays_and_disks().await? {
-            let lost = match &stray.at.volume {
-                Some(it) => {
-                    self.keeper
-                        .lost_with(Some(&it.site.plugin), it.kind, &it.id)
-                        .await?
-                }
-                None => None,
-            };
-            let known = disk.clone().or(lost.filter(|_| how.dry_run));
-            let row = |result, detail| Recovered {
-                name: known.as_ref().map(|at| at.name.clone()),
-                dir: Some(stray.at.dir.clone()),
-                ..Recovered::other(stray.at.volume.as_ref(), result, detail)
-            };
-            let holds = holds_to_publish(&stray);
-            let Some(at) = known.as_ref().filter(|_| !how.afresh && !holds.is_empty()) else {
-                let (detail, repair) = self.stray_advice(&stray, known.as_ref());
-                let detail = match repair.as_str() {
-                    "diskward recover" => detail,
-                    _ => format!("{detail}: `{repair}`"),
-                };
-                items.push(row("stray", detail));
-                continue;
-            };
-            for (holder, hold) in holds {
-                let request = PublishDisk {
-                    name: at.name.clone(),
-                    holder: holder.clone(),
-                    read_only: stray.targets.get(&hold.slot) == Some(&true),
-                    tenure: hold.tenure,
-                    dir: None,
-                };
-                let (result, detail) = match how.dry_run {
-                    true => ("taken_over", format!("held by {holder}")),
-                    false => self.take_over(request, &stray, deadline).await?,
-                };
-                items.push(row(result, detail));
-            }
-        }
-        Ok(items)
-    }
-
-    async fn take_over(
-        self: &Arc<Self>,
-        request: PublishDisk,
-        stray: &Stray,
-        deadline: Instant,
-    ) -> Result<(&'static str, String)> {
-        let holder = request.holder.clone();
-        let site = stray
-            .at
-            .volume
-            .as_ref()
-            .map(|it| it.site.key())
-            .unwrap_or_default();
-        let patience = match self.read(move |tx| tx.get::<Pause>(&site)).await? {
-            Some(_) => Duration::ZERO,
-            None => deadline.saturating_duration_since(Instant::now()),
-        };
-        let submission = Submission {
-            caller: Caller::Operator,
-            id: OperationId::generated(Uuid::now_v7()),
-            request: Request::PublishDisk(request),
-        };
-        let view = match self.submit(submission, Mode::Wait(patience)).await {
-            Err(Error::Refused(refusal)) => return Ok(("unplaced", refusal.to_string())),
-            view => view?,
-        };
-        let operation = &view.operation;
-        Ok(match (operation.state, view.wait) {
-            (OperationState::Finished, _) => ("taken_over", format!("held by {holder}")),
-            (_, Some(wait)) => (
-                "pending",
-                format!(
-                    "operation {} publishes it for {holder}, and waits for {}",
-                    operation.key, wait.on
-                ),
-            ),
-            (state, None) => {
-                let why = operation
-                    .message
-                    .as_ref()
-                    .map_or(state.to_string(), ToString::to_string);
-                (
-                    "unplaced",
-                    format!("it stays mounted, but could not be published for {holder}: {why}"),
-                )
-            }
-        })
-    }
-
     /// Ends the wait if nothing is unaccounted for, or if the operator says so.
     async fn conclude_recovery(&self, how: Recovery) -> Result<()> {
         let is_all_back = !self.keeper.has_lost.load(Relaxed);
@@ -440,17 +367,4 @@ fn verdict(presence: &Presence) -> (&'static str, Option<String>) {
         Presence::Unknown(why) => ("unchecked", format!("the plugin could not be asked: {why}")),
     };
     (result, Some(detail))
-}
-
-/// One publish brings back all the containers on its path, and a second would count one twice.
-fn holds_to_publish(stray: &Stray) -> Vec<(&HolderName, &Hold)> {
-    let (mut holds, containers): (Vec<_>, Vec<_>) =
-        (stray.holds.iter()).partition(|(_, hold)| hold.tenure == Tenure::Lasting);
-    let mut slots: BTreeSet<_> = holds.iter().map(|(_, hold)| hold.slot).collect();
-    holds.extend(
-        containers
-            .into_iter()
-            .filter(|(_, hold)| slots.insert(hold.slot)),
-    );
-    holds
 }

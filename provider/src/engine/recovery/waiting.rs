@@ -19,14 +19,15 @@ use crate::{
     inventory::{self, Change},
     ledger::Ledger,
     model::{
-        Asset, AssetKind, AssetRef, BackendId, Difference, Finding, InventoryEntry, KEY, Member,
-        MemberName, Object, PluginName, Read, Reason, Remains, Request, Result, Signs, Submission,
+        Asset, AssetKind, AssetRef, BackendId, Difference, Finding, KEY, Member, MemberName,
+        Naming, Object, PluginName, Read, Reason, Remains, Request, Result, Signs, Submission,
         Text, Time, refuse,
     },
     mount_dirs::{self, Note},
     rules::{
         self,
         recovery::{self, Fate},
+        spellings::Holders,
     },
     sync::lock,
 };
@@ -157,12 +158,13 @@ impl Keeper {
                 .await?;
             let (config, me) = (config.clone(), me.clone());
             let lost = ledger.read(move |tx| {
-                for InventoryEntry { asset, .. } in page.items {
+                let mut holders = Holders::default();
+                for entry in page.items {
                     if matches!(
-                        recovery::fate(tx, &config.catalog, &me, &asset)?,
+                        recovery::fate(tx, &config.catalog, &me, &mut holders, &entry)?,
                         Fate::Lost
                     ) {
-                        return Ok(Some(asset.at));
+                        return Ok(Some(entry.asset.at));
                     }
                 }
                 Ok(None)
@@ -178,6 +180,23 @@ impl Keeper {
     pub(super) fn waiting(&self) -> Option<(MemberName, Signs)> {
         let remains = lock(&self.remains);
         (remains.iter()).find_map(|it| Some((it.member.clone(), it.signs.clone()?)))
+    }
+
+    /// A lost entry whose data a delete of this id would take.
+    pub async fn lost_under(
+        &self,
+        plugin: Option<&PluginName>,
+        kind: AssetKind,
+        id: &BackendId,
+        naming: Naming,
+    ) -> Result<Option<AssetRef>> {
+        let exact = self.lost_with(plugin, kind, id).await?;
+        if exact.is_some() || naming.0.is_none() || !self.has_lost.load(Relaxed) {
+            return Ok(exact);
+        }
+        let id = id.clone();
+        let lost = self.with(move |it| it.lost_where(|other| naming.erases(&id, other)));
+        Ok(lost.await?.pop().map(|it| it.asset.at))
     }
 
     /// The lost entry that has this volume or snapshot.
@@ -277,7 +296,10 @@ impl Engine {
         }
         let lost = match (&submission.request, name.cloned()) {
             (Request::DeleteUntracked(it), _) => {
-                keeper.lost_with(it.plugin.as_ref(), kind, &it.id).await?
+                let plugin = it.plugin.as_ref();
+                keeper
+                    .lost_under(plugin, kind, &it.id, self.naming(plugin))
+                    .await?
             }
             (_, Some(name)) => {
                 let found = keeper.with(move |it| it.lost_named(kind, &name)).await?;
@@ -345,6 +367,8 @@ impl Engine {
             while self.review_remains().await.is_err() {
                 self.wait_out_ledger(Duration::from_secs(1)).await;
             }
+            // The next sweep comes here again.
+            let _ = self.copy_members().await;
         }
     }
 
@@ -416,15 +440,17 @@ impl Engine {
         let lost = lost.map(|page| page.items).unwrap_or_default();
         let (config, me) = (self.config(), self.member());
         self.read(move |tx| {
-            for InventoryEntry { asset, .. } in lost {
-                let object = recovery::object_now(&config.catalog, &me, &asset);
+            let mut holders = Holders::default();
+            for entry in lost {
+                let object = recovery::object_now(&config.catalog, &me, &entry.asset);
                 let listed = object.map(|it| tx.get::<Finding>(&it.key())).transpose()?;
                 if listed.flatten().is_none()
                     && matches!(
-                        recovery::fate(tx, &config.catalog, &me, &asset)?,
-                        Fate::Lost
+                        recovery::fate(tx, &config.catalog, &me, &mut holders, &entry)?,
+                        Fate::Lost | Fate::Behind
                     )
                 {
+                    let asset = entry.asset;
                     let detail = is_lost(&asset.at);
                     return Ok(vec![notice(asset.site.plugin, asset.created_at, detail)]);
                 }
@@ -437,6 +463,6 @@ impl Engine {
 
 pub fn is_lost(record: &AssetRef) -> String {
     format!(
-        "the inventory has {record}, of which the ledger knows nothing; `diskward recover` brings it back, and `diskward recover --afresh` gives it up"
+        "the inventory has {record}, which the ledger lacks or has only as it was earlier; `diskward recover` brings it back, and `diskward recover --afresh` gives up what the ledger lacks"
     )
 }

@@ -1,0 +1,97 @@
+//! Keeping a restored record from being acted on while the inventory knows better.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::is_lost;
+use crate::{
+    engine::Engine,
+    model::{
+        Asset, AssetKind, AssetState, Intent, Operation, OperationKey, Order, Read, Reason,
+        Request, Result, Submission, Work, refuse,
+    },
+    rules::{self, restoration},
+};
+
+impl Engine {
+    fn may_be_behind(&self) -> bool {
+        self.keeper.has_lost.load(Relaxed) || !self.keeper.is_sorted.load(Relaxed)
+    }
+
+    /// Refuses to destroy what has been finished or protected since the ledger's copy was taken.
+    pub(in crate::engine) async fn check_not_behind(&self, submission: &Submission) -> Result<()> {
+        let (kind, name) = match &submission.request {
+            Request::DestroyDisk { name, .. } => (AssetKind::Disk, name),
+            Request::DestroySnapshot { name } => (AssetKind::Snapshot, name),
+            _ => return Ok(()),
+        };
+        if !self.may_be_behind() {
+            return Ok(());
+        }
+        let (id, key) = (submission.key(), Asset::key_of(kind, name));
+        let record = self.read(move |tx| match rules::by_id(tx, &id)? {
+            Some(_repeat) => Ok(None),
+            None => tx.get::<Asset>(&key),
+        });
+        self.refuse_if_behind(record.await?).await
+    }
+
+    /// Refuses to cancel a create that has finished since, which would delete its volume.
+    pub(in crate::engine) async fn check_not_finished(&self, key: OperationKey) -> Result<()> {
+        if !self.may_be_behind() {
+            return Ok(());
+        }
+        let record = self.read(move |tx| {
+            let at = tx.get::<Operation>(&key.key())?.and_then(|it| it.asset);
+            Ok(at.map(|at| rules::asset(tx, &at)).transpose()?.flatten())
+        });
+        let record = record.await?.filter(|it| it.state == AssetState::Creating);
+        self.refuse_if_behind(record).await
+    }
+
+    async fn refuse_if_behind(&self, record: Option<Asset>) -> Result<()> {
+        let Some(record) = record else {
+            return Ok(());
+        };
+        let restored_at = self.read(|tx| restoration::latest(tx)).await?;
+        if restored_at.is_none() && record.state != AssetState::Creating {
+            return Ok(());
+        }
+        let id = record.at.id;
+        match self.keeper.with(move |it| it.get(id)).await {
+            Ok(Some(entry)) if entry.is_ahead_of(&record, restored_at) => {
+                refuse!(Reason::WrongState, "{}", is_lost(&record.at))
+            }
+            Err(error) if self.keeper.has_lost.load(Relaxed) => Err(error),
+            Ok(_) | Err(_) => Ok(()),
+        }
+    }
+
+    /// Why a create must not be sent again: a driver may copy the source over a volume in use.
+    pub(in crate::engine) async fn why_not_replay(
+        &self,
+        intent: &Intent,
+        order: &Order,
+    ) -> Result<Option<String>> {
+        let has_lost = self.keeper.has_lost.load(Relaxed);
+        let found = match (&intent.work, &intent.asset) {
+            (Work::Create(_), Some(at)) if has_lost || intent.progress.doubt => {
+                let id = at.id;
+                let entry = self.keeper.with(move |it| it.get(id)).await;
+                entry.map(|it| it.filter(|it| it.asset.state != AssetState::Creating))
+            }
+            // A leftover's volume may have been adopted since.
+            (Work::Settle(_), _) if has_lost => {
+                let name = order.csi_name.clone();
+                let lost = self
+                    .keeper
+                    .with(move |it| it.lost_where(|id| name.occurs_in(id.as_str())));
+                lost.await.map(|mut it| it.pop())
+            }
+            _ => Ok(None),
+        };
+        match found {
+            Err(_) if !has_lost => Ok(None),
+            found => Ok(found?.map(|it| is_lost(&it.asset.at))),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The last part of `diskward recover`: giving stray mounts back to their holders.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use super::{Recovered, Recovery, restore::SETTLING};
+use crate::{
+    engine::{Engine, Mode},
+    model::{
+        Caller, Error, Hold, HolderName, KeyPart, OperationId, OperationState, Pause, PublishDisk,
+        Read, Request, Result, Stray, Submission, Tenure,
+    },
+};
+
+impl Engine {
+    /// Publishes each stray mount's disk again for the holders that it had, which takes it over.
+    pub(super) async fn recover_mounts(self: &Arc<Self>, how: Recovery) -> Result<Vec<Recovered>> {
+        let (mut items, deadline) = (Vec::new(), Instant::now() + SETTLING);
+        for (stray, disk) in self.strays_and_disks().await? {
+            let lost = match &stray.at.volume {
+                Some(it) => {
+                    self.keeper
+                        .lost_with(Some(&it.site.plugin), it.kind, &it.id)
+                        .await?
+                }
+                None => None,
+            };
+            // An earlier record of its volume must stay free to be forgotten.
+            let known = match (disk, lost) {
+                (Some(disk), Some(lost)) if disk != lost => None,
+                (disk, lost) => disk.or(lost.filter(|_| how.dry_run)),
+            };
+            let row = |result, detail| Recovered {
+                name: known.as_ref().map(|at| at.name.clone()),
+                dir: Some(stray.at.dir.clone()),
+                ..Recovered::other(stray.at.volume.as_ref(), result, detail)
+            };
+            let holds = holds_to_publish(&stray);
+            let Some(at) = known.as_ref().filter(|_| !how.afresh && !holds.is_empty()) else {
+                let (detail, repair) = self.stray_advice(&stray, known.as_ref());
+                let detail = match repair.as_str() {
+                    "diskward recover" => detail,
+                    _ => format!("{detail}: `{repair}`"),
+                };
+                items.push(row("stray", detail));
+                continue;
+            };
+            for (holder, hold) in holds {
+                let request = PublishDisk {
+                    name: at.name.clone(),
+                    holder: holder.clone(),
+                    read_only: stray.targets.get(&hold.slot) == Some(&true),
+                    tenure: hold.tenure,
+                    dir: None,
+                };
+                let (result, detail) = match how.dry_run {
+                    true => ("taken_over", format!("held by {holder}")),
+                    false => self.take_over(request, &stray, deadline).await?,
+                };
+                items.push(row(result, detail));
+            }
+        }
+        Ok(items)
+    }
+
+    async fn take_over(
+        self: &Arc<Self>,
+        request: PublishDisk,
+        stray: &Stray,
+        deadline: Instant,
+    ) -> Result<(&'static str, String)> {
+        let holder = request.holder.clone();
+        let site = stray
+            .at
+            .volume
+            .as_ref()
+            .map(|it| it.site.key())
+            .unwrap_or_default();
+        let patience = match self.read(move |tx| tx.get::<Pause>(&site)).await? {
+            Some(_) => Duration::ZERO,
+            None => deadline.saturating_duration_since(Instant::now()),
+        };
+        let submission = Submission {
+            caller: Caller::Operator,
+            id: OperationId::generated(Uuid::now_v7()),
+            request: Request::PublishDisk(request),
+        };
+        let view = match self.submit(submission, Mode::Wait(patience)).await {
+            Err(Error::Refused(refusal)) => return Ok(("unplaced", refusal.to_string())),
+            view => view?,
+        };
+        let operation = &view.operation;
+        Ok(match (operation.state, view.wait) {
+            (OperationState::Finished, _) => ("taken_over", format!("held by {holder}")),
+            (_, Some(wait)) => (
+                "pending",
+                format!(
+                    "operation {} publishes it for {holder}, and waits for {}",
+                    operation.key, wait.on
+                ),
+            ),
+            (state, None) => {
+                let why = operation
+                    .message
+                    .as_ref()
+                    .map_or(state.to_string(), ToString::to_string);
+                (
+                    "unplaced",
+                    format!("it stays mounted, but could not be published for {holder}: {why}"),
+                )
+            }
+        })
+    }
+}
+
+/// One publish brings back all the containers on its path, and a second would count one twice.
+fn holds_to_publish(stray: &Stray) -> Vec<(&HolderName, &Hold)> {
+    let (mut holds, containers): (Vec<_>, Vec<_>) =
+        (stray.holds.iter()).partition(|(_, hold)| hold.tenure == Tenure::Lasting);
+    let mut slots: BTreeSet<_> = holds.iter().map(|(_, hold)| hold.slot).collect();
+    holds.extend(
+        containers
+            .into_iter()
+            .filter(|(_, hold)| slots.insert(hold.slot)),
+    );
+    holds
+}

@@ -1,0 +1,53 @@
+//! What is kept with the inventory besides the records: the mark, and a cluster's members.
+
+use super::Keeper;
+use crate::{
+    engine::Engine,
+    ledger::{Ledger, Witness},
+    model::{Member, Read, Result},
+    rules::unheard,
+};
+
+impl Keeper {
+    /// Comes before this member joins. A member's row is never deleted, so a ledger that
+    /// lacks one has lost it, and with it that member's publications.
+    pub async fn recall(&self, ledger: &Ledger) -> Result<()> {
+        let (state_dir, member) = (self.state_dir.clone(), self.member.clone());
+        let members = self.with(move |inventory| {
+            Witness::recall_mark(&state_dir, member.as_ref(), inventory.dir());
+            inventory.members()
+        });
+        // Whoever follows the ledger reports an inventory that cannot be used.
+        let members = members.await.unwrap_or_default();
+        if self.member.is_none() || members.is_empty() {
+            return Ok(());
+        }
+        let expect = ledger.write(move |tx| {
+            let mut lacking = members.clone();
+            tx.each_intact(|member: Member| {
+                lacking.remove(&member.name);
+            })?;
+            if lacking.is_empty() {
+                return Ok(());
+            }
+            let now = tx.clock()?;
+            unheard::expect(tx, lacking, now)
+        });
+        expect.await
+    }
+}
+
+impl Engine {
+    pub(super) async fn copy_members(&self) -> Result<()> {
+        if self.keeper.member.is_none() {
+            return Ok(());
+        }
+        let read = self.read(|tx| {
+            let mut members = unheard::awaited(tx)?;
+            tx.each_intact(|it: Member| members.extend((!it.removed).then_some(it.name)))?;
+            Ok(members)
+        });
+        let members = read.await?;
+        self.keeper.with(move |it| it.set_members(&members)).await
+    }
+}

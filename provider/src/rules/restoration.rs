@@ -1,0 +1,111 @@
+//! Bringing the records of a restored ledger up to what the inventory and the notes know.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Env, claims, destroy,
+    job::{Ending, Job},
+    lookup,
+};
+use crate::model::{
+    Asset, AssetState, HolderName, InventoryEntry, Operation, OperationState, Publication, Read,
+    Restoration, Result, Standing, Stray, Time, Work, Write,
+};
+
+/// Comes first in the transaction that finds the ledger to be an old copy.
+pub fn record(tx: &mut impl Write, now: Time) -> Result<()> {
+    let newest = tx
+        .first::<Operation>(Operation::BY_RECENCY, "")
+        .ok()
+        .flatten();
+    let knew_until = newest.map(|it| it.submitted_at).unwrap_or_default();
+    tx.put(&Restoration::new(now, knew_until))
+}
+
+pub fn latest(tx: &impl Read) -> Result<Option<Time>> {
+    Ok(tx.get::<Restoration>(Restoration::KEY)?.map(|it| it.at))
+}
+
+/// For a record that its entry [is ahead of](InventoryEntry::is_ahead_of). Says what it did.
+pub fn catch_up(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    record: Asset,
+    entry: &InventoryEntry,
+) -> Result<&'static str> {
+    if record.state == AssetState::Creating {
+        finish_create(tx, env, record, entry)?;
+        return Ok("its create had finished, and is not sent again");
+    }
+    let lane = lookup::lane(tx, record.at.id)?;
+    tx.put(&Asset {
+        protected: true,
+        ..record
+    })?;
+    let Some(delete) = lane
+        .into_iter()
+        .find(|it| matches!(it.work, Work::Delete(_)))
+    else {
+        return Ok("it is protected again");
+    };
+    let mut job = Job::load(tx, delete)?;
+    let ending = Ending::new(
+        OperationState::Cancelled,
+        "the disk has been protected since",
+    );
+    let then = destroy::call_off(tx, env, &mut job, ending)?;
+    job.hand_back(tx, then)?;
+    Ok("it is protected again, and its pending destroy is cancelled")
+}
+
+/// A replay could copy the source over what has been written since.
+fn finish_create(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    record: Asset,
+    entry: &InventoryEntry,
+) -> Result<()> {
+    let mut asset = Asset {
+        site: record.site,
+        spec: record.spec,
+        ..entry.asset.clone()
+    };
+    asset.set_state(AssetState::Ready, env.now);
+    if let Some(object) = asset.object() {
+        if record.backend_id != asset.backend_id {
+            claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+        }
+        claims::put(tx, &object, Standing::Held(asset.at.clone()), true)?;
+    }
+    tx.put(&asset)?;
+    let Some(create) = lookup::lane(tx, asset.at.id)?.into_iter().next() else {
+        return Ok(());
+    };
+    let mut job = Job::load(tx, create)?;
+    job.note(env, "its end was lost, and has been recovered");
+    if let Some(operation) = job.operation() {
+        (operation.backend_id, operation.csi_name) = (asset.backend_id, asset.csi_name);
+    }
+    let then = job.finish(tx, env)?;
+    job.hand_back(tx, then)
+}
+
+/// The holders in a note who came to one of the publication's targets after the ledger's copy
+/// was taken. A note lags an unpublish, so only one from before the restore can know better.
+pub fn later_holders(
+    tx: &impl Read,
+    publication: &Publication,
+    noted: &Stray,
+) -> Result<BTreeSet<HolderName>> {
+    let is_news =
+        |it: &Restoration| ![noted.restored_at, publication.caught_up].contains(&Some(it.at));
+    let Some(restored) = tx.get(Restoration::KEY)?.filter(is_news) else {
+        return Ok(BTreeSet::new());
+    };
+    let later = noted.holds.iter().filter(|(_, hold)| {
+        hold.since > restored.knew_until
+            && noted.targets.contains_key(&hold.slot)
+            && (publication.targets.get(&hold.slot)).is_some_and(|it| !it.inherited)
+    });
+    Ok(later.map(|(name, _)| name.clone()).collect())
+}

@@ -1,0 +1,191 @@
+//! Records that a restored ledger has as they were, when the inventory or a note knows better.
+
+use fake_plugin::Rpc;
+
+use super::*;
+use crate::using::*;
+
+#[test]
+fn a_holder_that_came_after_the_backup_keeps_its_mount() {
+    for (options, recovers) in [
+        ("", true),
+        ("", false),
+        ("--access single-node-single-writer", true),
+    ] {
+        let (plugin, mut sidecar) = started();
+        sidecar.create(format!("data {options}"));
+        publish(&sidecar, "data", "old");
+        let backup = back_up(&sidecar);
+        unpublish(&sidecar, "data", "old");
+        let path = publish(&sidecar, "data", "new");
+        write(&path).unwrap();
+        restore(&mut sidecar, &backup);
+        sidecar.run("plugin resume fake").ok();
+        assert_eq!(findings(&sidecar, "stray_mount").len(), 1);
+        if recovers {
+            assert_eq!(
+                results(&sidecar.run("recover --yes").ok()),
+                ["data=taken_over"]
+            );
+        }
+        unpublish(&sidecar, "data", "old");
+        assert_contains(sidecar.run("disk destroy data").refused("held"), &["new"]);
+        assert!(holds_data(&path));
+        sidecar.run("reconcile").ok();
+        unpublish(&sidecar, "data", "new");
+        assert_down(&sidecar, &plugin);
+    }
+}
+
+#[test]
+fn an_unpublish_that_was_pending_in_the_backup_spares_a_later_mount() {
+    let (plugin, mut sidecar) = started();
+    sidecar.create("data");
+    publish(&sidecar, "data", "db");
+    sidecar.run("plugin pause fake").ok();
+    let stale = sidecar.begin("disk unpublish data --holder db");
+    let backup = back_up(&sidecar);
+    sidecar.run("plugin resume fake").ok();
+    sidecar.run(format!("op wait {stale}")).ok();
+    let path = publish(&sidecar, "data", "db");
+    write(&path).unwrap();
+    restore(&mut sidecar, &backup);
+    sidecar.run("plugin resume fake").ok();
+    sidecar.wait_for(format!("op show {stale}"), |it| {
+        it["last_error"].to_string().contains("diskward recover")
+    });
+    sidecar.run("recover --yes").ok();
+    sidecar.run(format!("op wait {stale}")).ok();
+    assert_eq!(plugin.calls(Rpc::NodeUnpublishVolume).len(), 1);
+    assert!(holds_data(&path));
+    unpublish(&sidecar, "data", "db");
+    assert_down(&sidecar, &plugin);
+}
+
+#[test]
+fn a_note_that_lags_an_unpublish_brings_no_holder_back_before_or_after_a_restore() {
+    let (plugin, mut sidecar) = started();
+    sidecar.create("data");
+    publish(&sidecar, "data", "stays");
+    for _ in 0..2 {
+        publish(&sidecar, "data", "leaves");
+        unpublish(&sidecar, "data", "leaves");
+        sidecar.run("reconcile").ok();
+        let backup = back_up(&sidecar);
+        sidecar.run("plugin pause fake").ok();
+        restore(&mut sidecar, &backup);
+        fs::remove_file(backup).unwrap();
+        sidecar.run("plugin resume fake").ok();
+        sidecar.run("reconcile").ok();
+    }
+    unpublish(&sidecar, "data", "stays");
+    assert_down(&sidecar, &plugin);
+}
+
+#[test]
+fn a_volume_that_got_another_name_after_the_backup_gets_it_back() {
+    let (_plugin, mut sidecar) = started();
+    let volume = sidecar.create("tmp");
+    let backup = back_up(&sidecar);
+    sidecar.run("disk forget tmp --yes").ok();
+    sidecar
+        .run(format!("disk adopt prod --volume-id {volume}"))
+        .ok();
+    publish(&sidecar, "prod", "db");
+    restore(&mut sidecar, &backup);
+    sidecar.run("plugin resume fake").ok();
+    assert_creates_wait(&sidecar, "prod");
+    let report = sidecar.run("recover --yes").exits(3);
+    assert_eq!(results(&report), ["?=stray", "prod=unplaced"]);
+    assert_contains(report.to_string(), &["diskward disk forget tmp"]);
+    sidecar.run("disk forget tmp --yes").ok();
+    let report = sidecar.run("recover --yes").ok();
+    assert_eq!(results(&report), ["prod=recovered", "prod=taken_over"]);
+}
+
+#[test]
+fn with_a_backup_and_no_inventory_the_notes_bring_back_what_is_mounted() {
+    let (_plugin, mut sidecar) = started();
+    let backup = back_up(&sidecar);
+    sidecar.create("data");
+    publish(&sidecar, "data", "db");
+    sidecar.stop();
+    fs::remove_dir_all(inventory_dir(&sidecar)).unwrap();
+    fs::copy(backup, sidecar.ledger()).unwrap();
+    sidecar.start();
+    sidecar.run("plugin resume fake").ok();
+    assert_creates_wait(&sidecar, "data");
+    let report = sidecar.run("recover --yes").ok();
+    assert_eq!(results(&report), ["data=recovered", "data=taken_over"]);
+}
+
+#[test]
+fn a_mount_that_has_no_note_gets_one_at_the_next_start() {
+    let (_plugin, mut sidecar) = started();
+    sidecar.create("data");
+    let note = publish(&sidecar, "data", "db").with_file_name("disk.json");
+    fs::remove_file(&note).unwrap();
+    sidecar.restart();
+    eventually("the note to be written", || note.exists());
+    lose_ledger(&mut sidecar);
+    sidecar.start();
+    let report = sidecar.run("recover --yes").ok();
+    assert_eq!(results(&report), ["data=recovered", "data=taken_over"]);
+}
+
+#[test]
+fn protection_that_is_newer_than_the_backup_holds_and_comes_back() {
+    let (plugin, mut sidecar) = started();
+    let names = ["doomed", "kept", "released"];
+    names.iter().for_each(|name| drop(sidecar.create(name)));
+    sidecar.run("plugin pause fake").ok();
+    let destroy = sidecar.begin("disk destroy doomed");
+    let backup = back_up(&sidecar);
+    sidecar.run(format!("op cancel {destroy}")).ok();
+    for name in names {
+        sidecar.run(format!("disk protect {name}")).ok();
+    }
+    restore(&mut sidecar, &backup);
+    sidecar.run("plugin resume fake").ok();
+    publish(&sidecar, "kept", "db");
+    unpublish(&sidecar, "kept", "db");
+    sidecar.run("disk unprotect released").ok();
+    sidecar.restart();
+    sidecar.run("disk destroy kept").refused("wrong_state");
+    let report = sidecar.run("recover --yes").ok();
+    assert_eq!(results(&report), ["doomed=recovered", "kept=recovered"]);
+    for name in ["doomed", "kept"] {
+        sidecar
+            .run(format!("disk destroy {name}"))
+            .refused("protected");
+    }
+    assert!(plugin.calls(Rpc::DeleteVolume).is_empty());
+    sidecar.run("disk unprotect kept").ok();
+    sidecar.run("disk destroy kept").ok();
+    sidecar.assert_settled(&plugin);
+}
+
+#[test]
+fn an_old_copy_of_the_whole_state_directory_opens_paused_and_a_current_one_does_not() {
+    let (_plugin, mut sidecar) = started();
+    let (state, world) = (sidecar.state_dir(), sidecar.world().clone());
+    let copy = |name: &str| {
+        let mut copy = world.command("cp");
+        copy.arg("-a").arg(&state).arg(world.path(name));
+        assert!(world.spawn(&mut copy).wait().status.success());
+    };
+    sidecar.stop();
+    copy("old");
+    sidecar.start();
+    sidecar.create("data");
+    sidecar.stop();
+    copy("current");
+    for (name, is_paused) in [("current", false), ("old", true)] {
+        fs::remove_dir_all(&state).unwrap();
+        fs::rename(world.path(name), &state).unwrap();
+        sidecar.start();
+        let paused = &sidecar.run("plugin list").ok()[0]["paused"];
+        assert_eq!(paused.is_string(), is_paused, "{name}");
+        sidecar.stop();
+    }
+}
