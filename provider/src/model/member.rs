@@ -86,7 +86,7 @@ impl Member {
 }
 
 /// One boot of a machine.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Boot {
     pub id: String,
     /// When it was, by today's clock. If this moves while the id stays, the clock was set.

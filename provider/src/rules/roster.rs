@@ -10,7 +10,7 @@ use super::{
     unheard,
 };
 use crate::model::{
-    Asset, Error, Finding, Intent, KEY, KeyPart, Lease, Member, MemberName, MemberState,
+    Asset, Boot, Error, Finding, Intent, KEY, KeyPart, Lease, Member, MemberName, MemberState,
     PluginName, Publication, Read, Reason, Record, Result, Signal, Work, Write, refuse,
 };
 
@@ -51,9 +51,9 @@ pub(super) fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> R
 
 /// Refuses while anything on record could be reached only through the member.
 pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
-    // It may be known only from an inventory.
+    // It may be known only from the inventories, and its row keeps them from naming it again.
     if unheard::strike(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
-        return Ok(Start::Done(Ending::FINISHED));
+        tx.put(&Member::new(name.clone(), Boot::default()))?;
     }
     let member = named(tx, name)?;
     if member.state == MemberState::Active {

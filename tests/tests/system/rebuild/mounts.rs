@@ -137,6 +137,7 @@ fn a_leftover_in_the_backup_does_not_delete_a_volume_that_was_put_to_use() {
     write(&path).unwrap();
     sidecar.stop();
     fs::remove_dir_all(inventory_dir(&sidecar)).unwrap();
+    fs::remove_file(path.with_file_name("disk.json")).unwrap();
     fs::copy(backup, sidecar.ledger()).unwrap();
     sidecar.start();
     sidecar.run("plugin resume fake").ok();

@@ -7,12 +7,13 @@ use crate::using::*;
 
 #[test]
 fn a_holder_that_came_after_the_backup_keeps_its_mount() {
-    for (options, recovers) in [
-        ("", true),
-        ("", false),
-        ("--access single-node-single-writer", true),
-    ] {
-        let (plugin, mut sidecar) = started();
+    for (options, recovers) in [("", true), ("", false), ("--profile one", true)] {
+        let (plugin, mut sidecar) = prepared();
+        let profile = "profiles.one.access_mode = 'single-node-single-writer'";
+        if !options.is_empty() {
+            sidecar.configure(profile);
+        }
+        sidecar.start();
         sidecar.create(format!("data {options}"));
         publish(&sidecar, "data", "old");
         let backup = back_up(&sidecar);
