@@ -137,7 +137,7 @@ impl Engine {
         } else if let Err(error) = engine.find_moved_mounts().await {
             tracing::warn!("cannot look for mounts outside mount_root: {error}");
         }
-        let signals = engine.keep_inventory(signals).await;
+        engine.keep_inventory().await;
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().recover());

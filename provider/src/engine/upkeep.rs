@@ -64,6 +64,7 @@ impl Engine {
         let rest = unlogged.clone();
         self.ledger.after_close(move || lock(&rest).log_the_rest());
         while let Some(news) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
+            self.keeper.listen(&news);
             let (signals, change) = match news {
                 News::Ours(signals) => (signals, Change::StillPending),
                 News::Theirs(signals) => (signals, Change::Unknown),

@@ -152,11 +152,11 @@ impl Ledger {
         let (store, idle) = (self.store.clone(), self.idle_readers.clone());
         let read = move || {
             let _turn = turn;
-            let pooled = lock(&idle).pop().filter(|pooled| pooled.check().is_ok());
+            let pooled = lock(&idle).pop().filter(|pooled| pooled.is_reusable());
             let connection = pooled.map_or_else(|| store.connect(Access::Read), Ok)?;
             connection.begin()?;
             let result = body(&Tx::new(&*connection));
-            if connection.rollback().is_ok() {
+            if connection.rollback().is_ok() && connection.is_reusable() {
                 lock(&idle).push(connection);
             }
             result

@@ -46,6 +46,11 @@ pub trait Connection: Send {
         Ok(())
     }
 
+    /// Whether a reader may be kept for another transaction.
+    fn is_reusable(&self) -> bool {
+        self.check().is_ok()
+    }
+
     /// Where the ledger's origin is stored, in words that a restored dump would not repeat.
     fn place(&self) -> Result<Option<String>, Fault> {
         Ok(None)

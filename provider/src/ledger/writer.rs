@@ -222,7 +222,7 @@ impl Writer {
 
     fn connect(&self) -> Result<Box<dyn Connection>, Fault> {
         // Readers that hold a lost log would keep a new one from being made.
-        lock(&self.idle_readers).retain(|reader| reader.check().is_ok());
+        lock(&self.idle_readers).retain(|reader| reader.is_reusable());
         self.store.connect(self.access)
     }
 

@@ -59,7 +59,8 @@ pub fn check_not_nested(tx: &impl Read, quirks: &Quirks, site: &Site, order: &Or
         id,
     };
     match overlapping(tx, layout, &object, Hosts::AsWritten, |ours, theirs| {
-        theirs.contains(ours)
+        // The very same one has this volume's name, so an earlier attempt made it.
+        theirs != ours && theirs.contains(ours)
     })? {
         Some(other) => refuse!(
             Reason::InUse,

@@ -182,7 +182,7 @@ fn a_stop_logs_the_end_of_an_operation_that_commits_during_it() {
     };
     plugin.release("made");
     eventually("the result to be on its way to the disk", || {
-        strace.lines().iter().any(|line| line.contains("sync("))
+        (strace.lines().iter()).any(|line| line.contains("sync(") && line.contains("ledger.db"))
     });
     sidecar.stop();
     let is_end = |line: &&str| line.contains("finished") && line.contains("operation=last");

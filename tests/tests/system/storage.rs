@@ -22,6 +22,12 @@ const FAILING_SYNC: &str = "fsync,fdatasync:error=EIO";
 /// Submits a create once, where the command line would keep trying, and expects a "not now".
 #[track_caller]
 fn assert_not_accepted(sidecar: &Sidecar, name: &str) {
+    assert_contains(unavailable(sidecar, name), &[name, "same id"]);
+}
+
+/// The refusal of a create while the ledger cannot be used.
+#[track_caller]
+fn unavailable(sidecar: &Sidecar, name: &str) -> String {
     let create = CreateDisk {
         name: name.into(),
         size_bytes: 1 << 30,
@@ -38,7 +44,7 @@ fn assert_not_accepted(sidecar: &Sidecar, name: &str) {
     });
     let error: Error = answer.unwrap_err();
     assert_eq!(error.code(), "ledger_unavailable", "{error}");
-    assert_contains(error.to_string(), &[name, "same id"]);
+    error.to_string()
 }
 
 /// One call is answered and one request arrives while the ledger cannot be written.

@@ -9,17 +9,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Keeper;
 use crate::{
     backoff::doubling,
     engine::Engine,
     inventory::Change,
-    ledger::{News, Signals},
+    ledger::News,
     model::{
         Asset, AssetRef, InventoryEntry, KEY, Operation, OperationKey, OperationState, Range, Read,
         Request, Result, Signal,
@@ -65,7 +62,7 @@ impl Keeper {
         self.hear(Heard::Record(record));
     }
 
-    fn listen(&self, news: &News) {
+    pub(in crate::engine) fn listen(&self, news: &News) {
         let (News::Ours(signals) | News::Theirs(signals)) = news else {
             self.sweep_due.notify_one();
             return self.remains_changed.notify_one();
@@ -97,21 +94,13 @@ impl Keeper {
 }
 
 impl Engine {
-    /// Starts following the ledger's news, and passes it on.
-    pub(in crate::engine) async fn keep_inventory(self: &Arc<Self>, mut news: Signals) -> Signals {
+    /// Starts copying whatever [`Keeper::listen`] hears of.
+    pub(in crate::engine) async fn keep_inventory(self: &Arc<Self>) {
         // What an old ledger lacks is the newest, so a create meets it even before the sweep.
         match self.sort_page(None).await {
             Ok(next) => self.keeper.is_sorted.store(next.is_none(), Relaxed),
             Err(error) => tracing::warn!("{error}"),
         }
-        let (onward, passed_on) = mpsc::unbounded_channel();
-        let engine = self.clone();
-        self.spawn(async move {
-            while let Some(news) = news.recv().await {
-                engine.keeper.listen(&news);
-                let _ = onward.send(news);
-            }
-        });
         self.spawn(self.clone().sweep_regularly());
         self.spawn(self.clone().follow_remains());
         let engine = self.clone();
@@ -122,7 +111,6 @@ impl Engine {
                 .await;
             let _ = timeout(LAST_COPY, engine.copy_heard()).await;
         });
-        passed_on
     }
 
     async fn copy_as_heard(&self) {

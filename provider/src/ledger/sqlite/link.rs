@@ -197,6 +197,11 @@ impl Connection for Link {
         checked.map_err(|upset| self.shared.refusal(upset))
     }
 
+    /// One that was opened before there was a log would never hear that the log is lost.
+    fn is_reusable(&self) -> bool {
+        self.log.is_some() && self.check().is_ok()
+    }
+
     fn begin(&self) -> Result<(), Fault> {
         self.check()?;
         self.execute(

@@ -11,7 +11,7 @@ use std::{
 use diskward_tests::harness::*;
 use fake_plugin::{Fault, Rpc, Step};
 
-use super::assert_not_accepted;
+use super::unavailable;
 
 fn log(sidecar: &Sidecar) -> PathBuf {
     sidecar.ledger().with_extension("db-wal")
@@ -36,7 +36,7 @@ fn paused(sidecar: &Sidecar) -> Value {
 #[track_caller]
 fn assert_refuses_work(sidecar: &Sidecar, plugin: &Plugin, why: &str) {
     let calls = plugin.calls(Rpc::CreateVolume).len();
-    assert_not_accepted(sidecar, "refused");
+    unavailable(sidecar, "refused");
     let status = sidecar.wait_for("status", |it| it["not_ready"].to_string().contains(why));
     assert_eq!(status["healthy"], false);
     assert_eq!(status["plugins"][0]["up"], true);
@@ -203,7 +203,7 @@ fn a_commit_whose_log_goes_during_its_sync_is_not_acted_on_until_it_is_safe() {
     plugin.inject(Fault::on(Rpc::CreateVolume).after(Step::hold("made")));
     let _create = sidecar.spawn("disk create data --size 1GiB --id data");
     eventually("the sync to begin", || {
-        strace.lines().iter().any(|line| line.contains("sync("))
+        (strace.lines().iter()).any(|line| line.contains("sync(") && line.contains("ledger.db"))
     });
     fs::remove_file(log(&sidecar)).unwrap();
     plugin.wait_held("made");
@@ -284,7 +284,7 @@ fn a_damaged_page_that_refuses_some_writes_is_not_healthy() {
     (file.write_all_at(&[0xab; 4096], u64::from(page - 1) * 4096)).unwrap();
     sidecar.launch();
     sidecar.wait_for("status", |status| status["plugins"][0]["up"] == true);
-    assert_not_accepted(&sidecar, "data");
+    unavailable(&sidecar, "data");
     sidecar.run("plugin pause fake").ok();
     let status = sidecar.run("status").exits(3);
     assert_contains(status.text("not_ready"), &["is corrupt"]);
