@@ -7,8 +7,8 @@ use std::{
 };
 
 use diskward::proto::{
-    CreateDisk, CreateSnapshot, DestroyDisk, ExpandDisk, Named, Operation, OperationRef,
-    OperationState, PublishDisk, SubmitRequest, UnpublishDisk, create_disk::Source,
+    AdoptSnapshot, CreateDisk, CreateSnapshot, DestroyDisk, ExpandDisk, Named, Operation,
+    OperationRef, OperationState, PublishDisk, SubmitRequest, UnpublishDisk, create_disk::Source,
     submit_request::Request,
 };
 use fastrand::Rng;
@@ -111,14 +111,39 @@ impl User {
             disk: disk.name.clone(),
             ..Default::default()
         });
-        if let Some(created) = self.anywhere("snapshot", request).await {
-            self.notes.snapshots.push(Asset {
-                name,
-                id: created.snapshot_id.unwrap(),
-                mount: None,
-                ..disk
-            });
+        let Some(created) = self.anywhere("snapshot", request).await else {
+            return;
+        };
+        let id = created.snapshot_id.unwrap();
+        // Forgetting gives up on an attempt that may yet land, which is the operator's risk.
+        if created.attempts == 1 && self.rng.bool() {
+            self.adopt_again(&name, &id, &disk.name).await;
         }
+        self.notes.snapshots.push(Asset {
+            name,
+            id,
+            mount: None,
+            ..disk
+        });
+    }
+
+    /// Forgets a snapshot, and takes it back.
+    async fn adopt_again(&mut self, name: &str, id: &str, disk: &str) {
+        let forget = Request::ForgetSnapshot(Named { name: name.into() });
+        if self.anywhere("forget snapshot", forget).await.is_none() {
+            return;
+        }
+        let adopt = Request::AdoptSnapshot(AdoptSnapshot {
+            name: name.into(),
+            snapshot_id: id.into(),
+            disk: disk.into(),
+            ..Default::default()
+        });
+        while self
+            .anywhere("adopt snapshot", adopt.clone())
+            .await
+            .is_none()
+        {}
     }
 
     async fn destroy(&mut self, disk: usize) {
