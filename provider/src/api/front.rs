@@ -27,8 +27,8 @@ type Diskward = DiskwardServer<Service>;
 const PREFIX_BYTES: usize = 5;
 /// A connection's whole window can lie unread in a stream of requests, beside the one being read.
 const REFLECTION_BYTES: usize = (1 << 20) + MAX_REQUEST_BYTES;
-/// What a call to the health service holds, which no key of `[limits]` counts.
-const HEALTH_BYTES: usize = 16 << 10;
+/// What a call holds that no key of `[limits]` counts.
+const UNCOUNTED_BYTES: usize = 16 << 10;
 
 /// Who is behind a request, from what its listener has attached.
 pub type Identify = fn(&Extensions) -> Option<(Peer, Role)>;
@@ -86,11 +86,18 @@ async fn ours(
     kind: Kind,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
-    let (request, charge, bytes) = whole(&peer, request).await?;
-    let mut sending = begin(peer, kind)?;
-    sending.take_turn().await;
-    // From here on, the call itself counts against `limits.calls`.
-    charge.set(Awaiting::Work, bytes);
+    let (mut request, charge, bytes) = whole(&peer, request).await?;
+    let sending = begin(peer, kind)?;
+    if let Some(lister) = sending.lister() {
+        request.extensions_mut().insert(lister);
+    }
+    // From here on, any other call counts against `limits.calls`.
+    let call = if kind == Kind::Exempt {
+        UNCOUNTED_BYTES
+    } else {
+        0
+    };
+    charge.set(Awaiting::Work, call + bytes);
     let Ok(response) = diskward.call(request).await;
     Ok(response.map(|body| sending.of(body, None)))
 }
@@ -105,7 +112,7 @@ async fn other(
         (request, peer.charge(Awaiting::Work, REFLECTION_BYTES))
     } else {
         let (request, charge, bytes) = whole(&peer, request).await?;
-        charge.set(Awaiting::Work, HEALTH_BYTES + bytes);
+        charge.set(Awaiting::Work, UNCOUNTED_BYTES + bytes);
         (request, charge)
     };
     let sending = begin(peer, kind)?;
@@ -130,7 +137,7 @@ async fn whole(
 }
 
 fn begin(peer: Peer, kind: Kind) -> Result<Sending, Status> {
-    if kind != Kind::Status {
+    if kind != Kind::Exempt {
         (peer.check_room()).map_err(|refusal| errors::status(&refusal))?;
     }
     Ok(Sending::begin(peer, kind))

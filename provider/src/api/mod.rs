@@ -3,6 +3,7 @@
 mod access;
 mod errors;
 mod front;
+mod lister;
 mod places;
 mod remote;
 pub mod replies;

@@ -9,7 +9,8 @@ use std::{
 use hyper::body::{Bytes, Frame};
 use tonic::{Status, body::Body};
 
-use crate::gate::{self, Awaiting, Busy, CALL_BYTES, Charge, Peer, Turn};
+use super::lister::Lister;
+use crate::gate::{self, Awaiting, Busy, CALL_BYTES, Charge, Peer};
 
 /// The page of updates that waits behind a subscription's unsent one.
 const SUBSCRIPTION_BYTES: usize = 64 << 10;
@@ -19,8 +20,8 @@ const HEARTBEAT_BYTES: usize = 7;
 /// How a call holds memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// Answered whatever else is refused.
-    Status,
+    /// Answered whatever else is refused, so no key of `[limits]` counts it.
+    Exempt,
     /// A page of records.
     Listing,
     Subscription,
@@ -33,12 +34,12 @@ pub enum Kind {
 impl Kind {
     pub fn of(method: &str) -> Self {
         match method {
-            "GetStatus" | "Check" => Self::Status,
+            "GetStatus" | "Check" | "Reload" => Self::Exempt,
             "Subscribe" => Self::Subscription,
             "FollowOperation" | "Watch" => Self::Stream,
             "ServerReflectionInfo" => Self::Reflection,
-            // It is small, and waits for plugins, which must not hold up the listings.
-            "ListPools" => Self::Other,
+            // These are small, and have no pages.
+            "ListPools" | "ListMembers" => Self::Other,
             "ReconcileOperations" => Self::Listing,
             _ if method.starts_with("List") => Self::Listing,
             _ => Self::Other,
@@ -51,7 +52,7 @@ pub struct Sending {
     kind: Kind,
     body: Body,
     /// A listing's, until it has been encoded.
-    turn: Option<Turn>,
+    lister: Option<Lister>,
     /// For what the call holds beside its unsent parts, which share this.
     behind: Weak<Charge>,
     _lasting: Option<Charge>,
@@ -62,19 +63,17 @@ impl Sending {
     pub fn begin(peer: Peer, kind: Kind) -> Self {
         Self {
             _busy: peer.begin_call(),
+            lister: (kind == Kind::Listing).then(|| Lister::new(peer.clone())),
             peer,
             kind,
             body: Body::empty(),
-            turn: None,
             behind: Weak::new(),
             _lasting: None,
         }
     }
 
-    pub async fn take_turn(&mut self) {
-        if self.kind == Kind::Listing {
-            self.turn = Some(self.peer.turn_to_list().await);
-        }
+    pub fn lister(&self) -> Option<Lister> {
+        self.lister.clone()
     }
 
     pub fn of(self, body: Body, lasting: Option<Charge>) -> Body {
@@ -87,7 +86,7 @@ impl Sending {
 
     fn charged(&mut self, data: Bytes) -> Bytes {
         let (awaiting, behind) = match self.kind {
-            Kind::Status | Kind::Listing | Kind::Other => {
+            Kind::Exempt | Kind::Listing | Kind::Other => {
                 let charge = self.peer.charge(Awaiting::Reader, CALL_BYTES + data.len());
                 return gate::until_sent(data, charge);
             }
@@ -116,7 +115,7 @@ impl hyper::body::Body for Sending {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         let frame = frame.map(|frame| Ok(frame?.map_data(|data| self.charged(data))));
-        self.turn = None;
+        self.lister = None;
         Poll::Ready(frame)
     }
 

@@ -9,6 +9,7 @@ use super::{
     access::{self, Confined, Role},
     errors,
     generated::diskward_server::Diskward,
+    lister::Lister,
     places::{Place, Places},
     replies,
     requests::{self, optional},
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     engine::{Engine, Mode, Recovery},
-    gate::Gate,
+    gate::{Gate, Shared},
     model::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
         Reason, Refusal, Result, Submission, refuse,
@@ -28,6 +29,7 @@ pub struct Service {
     gate: Arc<Gate>,
     calls: Places,
     streams: Places,
+    status: Shared<proto::Status>,
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -38,6 +40,7 @@ impl Service {
             gate,
             calls: Places::new("calls"),
             streams: Places::new("streams"),
+            status: Shared::default(),
         }
     }
 
@@ -119,7 +122,7 @@ fn split<T, U>(page: Page<T>, convert: impl FnMut(T) -> U) -> (Vec<U>, String) {
     )
 }
 
-fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + use<>> {
+fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + Clone + use<>> {
     let (plugin, framework) = (
         optional::<PluginName>(&request.plugin)?,
         optional::<FrameworkName>(&request.framework)?,
@@ -136,6 +139,34 @@ fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool 
             ]
             .contains(&state)
     })
+}
+
+async fn status(gate: Arc<Gate>) -> proto::Status {
+    let mut status = proto::Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        started_at: replies::timestamp(gate.started_at()),
+        front_ends: (gate.front_ends().into_iter())
+            .map(replies::front_end)
+            .collect(),
+        ..Default::default()
+    };
+    match gate.engine() {
+        Ok(engine) => {
+            let (plugins, readable) = engine.status().await;
+            status.plugins = plugins.into_iter().map(replies::plugin).collect();
+            status.ledger = engine.ledger_location();
+            status.member = engine.member().to_string();
+            let unwritable = engine
+                .ledger_fault()
+                .map(|fault| format!("the ledger cannot be written: {fault}"));
+            status.not_ready = unwritable.or(readable
+                .err()
+                .map(|error| format!("the ledger cannot be read: {error}")));
+        }
+        Err(refusal) => status.not_ready = Some(refusal.to_string()),
+    }
+    status.healthy = status.not_ready.is_none() && status.plugins.iter().all(|plugin| plugin.up);
+    status
 }
 
 #[tonic::async_trait]
@@ -194,6 +225,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
+        let lister = Lister::of(&request)?;
         self.answer_confined("ListOperations", request, async |engine, message| {
             let (framework, disk) = (
                 optional::<FrameworkName>(&message.framework)?,
@@ -209,8 +241,10 @@ impl Diskward for Service {
                     ]
                     .contains(&state)
             };
-            let page = engine
-                .operations(None, requests::paging(message.page)?, wanted)
+            let page = lister
+                .page(requests::paging(message.page)?, |at| {
+                    engine.operations(None, at, wanted.clone())
+                })
                 .await?;
             let (operations, next_page_token) = split(page, replies::summary);
             Ok(proto::ListOperationsResponse {
@@ -272,10 +306,13 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListDisksResponse> {
+        let lister = Lister::of(&request)?;
         self.answer_confined("ListDisks", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
-            let page = engine
-                .disks(requests::paging(message.page)?, wanted)
+            let page = lister
+                .page(requests::paging(message.page)?, |at| {
+                    engine.disks(at, wanted.clone())
+                })
                 .await?;
             let (disks, next_page_token) = split(page, replies::disk);
             Ok(proto::ListDisksResponse {
@@ -290,10 +327,13 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListSnapshotsResponse> {
+        let lister = Lister::of(&request)?;
         self.answer_confined("ListSnapshots", request, async |engine, message| {
             let wanted = asset_filter(&message)?;
-            let page = engine
-                .snapshots(requests::paging(message.page)?, wanted)
+            let page = lister
+                .page(requests::paging(message.page)?, |at| {
+                    engine.snapshots(at, wanted.clone())
+                })
                 .await?;
             let (snapshots, next_page_token) = split(page, replies::snapshot);
             Ok(proto::ListSnapshotsResponse {
@@ -308,8 +348,10 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListLeftoversResponse> {
+        let lister = Lister::of(&request)?;
         self.answer("ListLeftovers", request, async |engine, page| {
-            let page = engine.leftovers(requests::paging(Some(page))?).await?;
+            let paging = requests::paging(Some(page))?;
+            let page = lister.page(paging, |at| engine.leftovers(at)).await?;
             let (leftovers, next_page_token) = split(page, replies::leftover);
             Ok(proto::ListLeftoversResponse {
                 leftovers,
@@ -341,31 +383,9 @@ impl Diskward for Service {
         let confined = role
             .confinement()
             .map_err(|refusal| self.refuse("GetStatus", &refusal))?;
-        let mut status = proto::Status {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            started_at: replies::timestamp(self.gate.started_at()),
-            front_ends: (self.gate.front_ends().into_iter())
-                .map(replies::front_end)
-                .collect(),
-            ..Default::default()
-        };
-        match self.gate.engine() {
-            Ok(engine) => {
-                let (plugins, readable) = engine.status().await;
-                status.plugins = plugins.into_iter().map(replies::plugin).collect();
-                status.ledger = engine.ledger_location();
-                status.member = engine.member().to_string();
-                let unwritable = engine
-                    .ledger_fault()
-                    .map(|fault| format!("the ledger cannot be written: {fault}"));
-                status.not_ready = unwritable.or(readable
-                    .err()
-                    .map(|error| format!("the ledger cannot be read: {error}")));
-            }
-            Err(refusal) => status.not_ready = Some(refusal.to_string()),
-        }
-        status.healthy =
-            status.not_ready.is_none() && status.plugins.iter().all(|plugin| plugin.up);
+        let gate = self.gate.clone();
+        let crashed = || Status::internal("finding the status crashed; this is a bug in diskward");
+        let status = (self.status.get(|| status(gate)).await).ok_or_else(crashed)?;
         Ok(Response::new(match confined {
             Some(_) => replies::health_only(status),
             None => status,
@@ -391,8 +411,10 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFindingsResponse> {
+        let lister = Lister::of(&request)?;
         self.answer("ListFindings", request, async |engine, page| {
-            let page = engine.problems(requests::paging(Some(page))?).await?;
+            let paging = requests::paging(Some(page))?;
+            let page = lister.page(paging, |at| engine.problems(at)).await?;
             let mut advice = engine.advice_on(&page.items).await?.into_iter();
             let (findings, next_page_token) = split(page, |problem| {
                 replies::advised(replies::problem(problem), advice.next().flatten())
@@ -461,11 +483,14 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReloadRequest>,
     ) -> Answer<proto::ReloadResponse> {
-        self.answer("Reload", request, async |_, _| {
-            self.gate.reload().await?;
-            Ok(proto::ReloadResponse {})
-        })
-        .await
+        // It takes no place among the calls, since it may be what raises their limit.
+        let reloaded = async {
+            access::operator(request)?;
+            self.gate.engine()?;
+            self.gate.reload().await
+        };
+        (reloaded.await).map_err(|refusal| self.refuse("Reload", &refusal))?;
+        Ok(Response::new(proto::ReloadResponse {}))
     }
 
     async fn move_records(
@@ -526,6 +551,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReconcileOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
+        let lister = Lister::of(&request)?;
         self.answer_confined("ReconcileOperations", request, async |engine, message| {
             let leader = requests::leader(message.leader.as_ref())?;
             if message.ids.len() > MAX_RECONCILED_IDS {
@@ -537,19 +563,15 @@ impl Diskward for Service {
             }
             let page = if message.ids.is_empty() {
                 engine.lead(leader.clone()).await?;
-                engine
-                    .operations(
-                        Some(leader.framework),
-                        requests::paging(message.page)?,
-                        |_| true,
-                    )
-                    .await?
+                let read = |at| engine.operations(Some(leader.framework.clone()), at, |_| true);
+                lister.page(requests::paging(message.page)?, read).await?
             } else {
                 let ids = message
                     .ids
                     .iter()
                     .map(|id| id.parse())
                     .collect::<Result<_, _>>()?;
+                lister.make_way(message.ids.len()).await;
                 Page {
                     items: engine.reconcile_operations(leader, ids).await?,
                     next: None,
@@ -587,8 +609,10 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFrameworksResponse> {
+        let lister = Lister::of(&request)?;
         self.answer("ListFrameworks", request, async |engine, page| {
-            let page = engine.frameworks(requests::paging(Some(page))?).await?;
+            let paging = requests::paging(Some(page))?;
+            let page = lister.page(paging, |at| engine.frameworks(at)).await?;
             let (frameworks, next_page_token) = split(page, replies::framework);
             Ok(proto::ListFrameworksResponse {
                 frameworks,

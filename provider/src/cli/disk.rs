@@ -368,6 +368,7 @@ fn describe(disk: &Disk) -> String {
         ("Modified", output::pairs(&disk.mutable_parameters)),
         ("From snapshot", optional(&disk.from_snapshot)),
         ("From disk", optional(&disk.from_disk)),
+        ("Made by", optional(&disk.made_by)),
         ("Framework", optional(&disk.framework)),
         ("Member", optional(&disk.member)),
         ("Created", output::moment(disk.created_at)),

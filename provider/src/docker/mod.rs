@@ -18,6 +18,7 @@ mod volumes;
 use std::{sync::Arc, time::Duration};
 
 use axum::serve::ListenerExt;
+use hyper::body::Bytes;
 use tokio::{
     net::UnixListener,
     sync::OnceCell,
@@ -25,11 +26,12 @@ use tokio::{
 };
 use uuid::Uuid;
 
+pub use self::caller::MAKER;
 use self::{recent::Recents, users::Sight};
 use crate::{
     config::DockerConfig,
     engine::{Engine, Mode, OperationView},
-    gate::{FrontEndStatus, Gate, Limits, Share, http1},
+    gate::{FrontEndStatus, Gate, Limits, Share, Shared, http1},
     model::{
         Caller, Error, OperationId, OperationKey, OperationState, Reason, Refusal, Request,
         Submission, Text,
@@ -51,6 +53,7 @@ pub async fn serve(listener: UnixListener, config: DockerConfig, gate: Arc<Gate>
         config,
         recents: OnceCell::new(),
         sight: Arc::default(),
+        list: Shared::default(),
     });
     let sight = front.sight.clone();
     let listener = listener.tap_io(move |peer| sight.note(peer));
@@ -68,6 +71,7 @@ struct FrontEnd {
     config: DockerConfig,
     recents: OnceCell<Recents>,
     sight: Arc<Sight>,
+    list: Shared<Result<Bytes>>,
 }
 
 impl FrontEnd {
@@ -163,7 +167,7 @@ fn succeeded(view: &OperationView) -> Result<()> {
 }
 
 /// What the engine's user is told, in one sentence.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 enum Failure {
     #[error(transparent)]
     Refused(#[from] Refusal),

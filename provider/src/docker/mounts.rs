@@ -128,8 +128,14 @@ impl Call<'_> {
     }
 
     /// Succeeds once the release is on disk, however the teardown fares. After an error
-    /// Podman would go on using the path without another Mount.
-    pub(super) async fn unmount(&self, name: AssetName, holder: HolderName) -> Result<()> {
+    /// Podman would go on using the path without another Mount, so where there is no room to
+    /// wait for the teardown, it is the wait that is left out.
+    pub(super) async fn unmount(
+        &self,
+        name: AssetName,
+        holder: HolderName,
+        may_wait: bool,
+    ) -> Result<()> {
         let view = match self.get(&name).await {
             Err(failure) if failure.is_not_found() => return Ok(()),
             found => found?,
@@ -153,7 +159,7 @@ impl Call<'_> {
         let patience = if is_podman { BRIEFLY } else { 10 * BRIEFLY };
         let released = self.release(name, holder, release).await?;
         drop(recent);
-        if released.operation.is_pending() {
+        if may_wait && released.operation.is_pending() {
             let mut teardown = self.engine.follow(released.operation.key.clone());
             let _ = timeout_at(Instant::now() + patience, teardown.end(true)).await;
         }

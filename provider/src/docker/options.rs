@@ -1,6 +1,11 @@
 //! A Create's options, which are all strings.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, MapAccess, Visitor},
+};
 
 use super::root::{self, Root};
 use crate::{
@@ -9,6 +14,38 @@ use crate::{
 };
 
 const KNOWN: [&str; 5] = ["size", "profile", "plugin", "from-snapshot", "from-disk"];
+
+/// Far more than are known. Each takes many times its bytes once it is parsed.
+const MAX_OPTIONS: usize = 32;
+
+#[derive(Default)]
+pub struct Options(pub Map);
+
+impl<'de> Deserialize<'de> for Options {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Options {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map of options")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = entries.next_entry()? {
+            self.0.insert(key, value);
+            if self.0.len() > MAX_OPTIONS {
+                return Err(Error::custom(format!(
+                    "it has more than {MAX_OPTIONS} options"
+                )));
+            }
+        }
+        Ok(self)
+    }
+}
 
 pub fn request(
     name: AssetName,

@@ -2,15 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use hyper::{Method, Request, StatusCode, body::Incoming};
-use serde::Deserialize;
+use hyper::{
+    Method, Request, StatusCode,
+    body::{Bytes, Incoming},
+};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Call, Failure, FrontEnd, Result, caller::Caller, holder};
+use super::{
+    Call, Failure, FrontEnd, Result,
+    caller::{Caller, MAKER},
+    holder,
+    options::Options,
+};
 use crate::{
     engine::DiskView,
-    gate::{self, Peer, http1::Answer},
-    model::{AssetName, HolderName, Map, Reason, Refusal},
+    gate::{self, Peer, Received, http1::Answer},
+    model::{AssetName, HolderName, Reason, Refusal, Text},
 };
 
 const MEDIA_TYPE: &str = "application/vnd.docker.plugins.v1.2+json";
@@ -41,29 +49,40 @@ impl Endpoint {
             | Self::Capabilities => 50,
         })
     }
+
+    /// Whether it cannot be answered without a plugin, which may take any time.
+    fn needs_plugin(self) -> bool {
+        matches!(self, Self::Create | Self::Remove | Self::Mount)
+    }
 }
 
-/// Every request's fields. Go writes an empty map as null.
+/// What any request may name.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Body {
     name: String,
     #[serde(rename = "ID")]
     id: String,
-    opts: Option<Map>,
+}
+
+/// What only a Create has. Go writes an empty map as null.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct CreateBody {
+    opts: Option<Options>,
+}
+
+fn parse<T: Default + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    if bytes.len() > MAX_REQUEST_BYTES {
+        return Err(unreadable("it is longer than 2 MiB").into());
+    }
+    match bytes.trim_ascii() {
+        [] | b"null" => Ok(T::default()),
+        json => Ok(serde_json::from_slice(json).map_err(unreadable)?),
+    }
 }
 
 impl Body {
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        if bytes.len() > MAX_REQUEST_BYTES {
-            return Err(unreadable("it is longer than 2 MiB").into());
-        }
-        match bytes.trim_ascii() {
-            [] | b"null" => Ok(Self::default()),
-            json => Ok(serde_json::from_slice(json).map_err(unreadable)?),
-        }
-    }
-
     fn name(&self) -> Result<AssetName> {
         Ok(self.name.parse()?)
     }
@@ -82,10 +101,13 @@ fn unreadable(why: impl std::fmt::Display) -> Refusal {
 pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<Incoming>) -> Answer {
     let (head, body) = request.into_parts();
     let received = gate::receive(&peer, &head, body, MAX_REQUEST_BYTES).await;
+    let may_wait = peer.has_room();
     let _busy = peer.begin_call();
     let name = head.uri.path().trim_start_matches('/');
-    let endpoint = name.strip_prefix("VolumeDriver.").map(str::parse);
-    let failed = |status, why: String| (status, json!({ "Err": why }).to_string());
+    let endpoint = name
+        .strip_prefix("VolumeDriver.")
+        .map(str::parse::<Endpoint>);
+    let failed = |status, why: String| (status, text(&json!({ "Err": why })));
     let (status, body) = match endpoint {
         _ if head.method != Method::POST => failed(
             StatusCode::METHOD_NOT_ALLOWED,
@@ -93,8 +115,15 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
         ),
         Some(Ok(endpoint)) => {
             let answered = async {
-                let body = Body::parse(&received.as_ref().map_err(unreadable)?.bytes)?;
-                answer(&front, &peer, Caller::of(&head.headers), endpoint, body).await
+                if endpoint.needs_plugin() && !may_wait {
+                    return Err(peer.crowded().into());
+                }
+                let Received {
+                    bytes,
+                    charge: _held,
+                } = received.map_err(unreadable)?;
+                let by = Caller::of(&head.headers);
+                answer(&front, &peer, by, endpoint, bytes, may_wait).await
             };
             match answered.await {
                 Ok(body) => (StatusCode::OK, body),
@@ -110,7 +139,7 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
         }
         None if name == "Plugin.Activate" => {
             let implements = json!({ "Implements": ["VolumeDriver"] });
-            (StatusCode::OK, implements.to_string())
+            (StatusCode::OK, text(&implements))
         }
         Some(Err(_)) | None => failed(
             StatusCode::NOT_FOUND,
@@ -120,26 +149,34 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
     Answer {
         status,
         media_type: MEDIA_TYPE,
-        body: body.into(),
+        body,
     }
 }
 
 async fn answer(
-    front: &FrontEnd,
+    front: &Arc<FrontEnd>,
     peer: &Peer,
     by: Caller,
     endpoint: Endpoint,
-    body: Body,
-) -> Result<String> {
+    bytes: Bytes,
+    may_wait: bool,
+) -> Result<Bytes> {
+    let body: Body = parse(&bytes)?;
+    let CreateBody { opts } = match endpoint {
+        Endpoint::Create => parse(&bytes)?,
+        _ => CreateBody::default(),
+    };
+    // What was parsed takes their place in the charge.
+    drop(bytes);
     let call = front.call(endpoint.patience()).await?;
     let done = |()| json!({});
     let mut reply = match endpoint {
         Endpoint::Create => done(
-            call.create(by, body.name()?, body.opts.unwrap_or_default())
+            call.create(by, body.name()?, opts.unwrap_or_default().0)
                 .await?,
         ),
         Endpoint::Remove => done(call.remove(by, body.name()?).await?),
-        Endpoint::Unmount => done(call.unmount(body.name()?, body.holder()?).await?),
+        Endpoint::Unmount => done(call.unmount(body.name()?, body.holder()?, may_wait).await?),
         Endpoint::Mount => {
             let path = call.mount(body.name()?, body.holder()?).await?;
             json!({ "Mountpoint": path.to_string_lossy() })
@@ -149,10 +186,13 @@ async fn answer(
         }
         Endpoint::Get => json!({ "Volume": volume(&call, &call.get(&body.name()?).await?) }),
         Endpoint::List => {
+            let (shared, first) = (front.clone(), peer.clone());
+            let crashed =
+                || Failure::Unfinished(Text::new("listing crashed; this is a bug in diskward"));
+            let list = (front.list.get(|| list(shared, first)).await).ok_or_else(crashed)??;
+            // Each reader is charged for all of it, since any may be the last to hold it.
             let _turn = peer.turn_to_list().await;
-            // As text, a volume takes a tenth of the memory.
-            let volumes = call.list(|view| volume(&call, view).to_string()).await?;
-            return Ok(format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(",")));
+            return Ok(list);
         }
         Endpoint::Capabilities => {
             let scope = if call.is_global() { "global" } else { "local" };
@@ -160,7 +200,20 @@ async fn answer(
         }
     };
     reply["Err"] = "".into();
-    Ok(reply.to_string())
+    Ok(text(&reply))
+}
+
+fn text(json: &Value) -> Bytes {
+    json.to_string().into()
+}
+
+async fn list(front: Arc<FrontEnd>, peer: Peer) -> Result<Bytes> {
+    let _turn = peer.turn_to_list().await;
+    let call = front.call(Endpoint::List.patience()).await?;
+    // As text, a volume takes a tenth of the memory.
+    let volumes = call.list(|view| volume(&call, view).to_string()).await?;
+    let list = format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(","));
+    Ok(list.into_bytes().into_boxed_slice().into())
 }
 
 /// Empty unless an engine has it mounted here.
@@ -182,6 +235,7 @@ fn volume(call: &Call<'_>, view: &DiskView) -> Value {
             "state": disk.state,
             "plugin": disk.site.plugin,
             "profile": disk.spec.profile,
+            "made_by": disk.labels.get(MAKER),
             "volume_id": disk.backend_id,
             // Go would show a number this large with an exponent.
             "size": disk.size.map(|size| size.to_string()),

@@ -15,6 +15,8 @@ const DEADLINE_IF_CROWDED: Duration = Duration::from_secs(5);
 pub struct Limits {
     pub(super) name: &'static str,
     pub(super) connections: usize,
+    /// Of those, so many are kept from calls that may last.
+    pub(super) kept: usize,
     bytes: usize,
     /// How long a connection may go without a call.
     idle: Option<Duration>,
@@ -24,6 +26,7 @@ impl Limits {
     pub const API: Self = Self {
         name: "the API socket",
         connections: 4096,
+        kept: 8,
         bytes: 128 << 20,
         idle: None,
     };
@@ -35,12 +38,15 @@ impl Limits {
     pub const DOCKER: Self = Self {
         name: "the Docker socket",
         connections: 1024,
+        // Each call has a connection to itself.
+        kept: 32,
         bytes: 128 << 20,
         idle: Some(Duration::from_mins(5)),
     };
     pub const METRICS: Self = Self {
         name: "the metrics port",
         connections: 64,
+        kept: 0,
         bytes: 16 << 20,
         idle: Some(DEADLINE),
     };
@@ -152,6 +158,11 @@ impl Accounts {
         self.busy -= usize::from(account.calls > 0);
         account.ends.closing.cancel();
         Some(account.ends)
+    }
+
+    pub fn has_idle_for(&self, time: Duration) -> bool {
+        let now = Instant::now();
+        (self.peers.values()).any(|it| it.calls == 0 && now.duration_since(it.idle_since) >= time)
     }
 
     pub fn close_longest_idle(&mut self) -> Option<Ends> {

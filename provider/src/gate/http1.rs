@@ -22,7 +22,7 @@ const BUFFER_BYTES: usize = 32 << 10;
 pub struct Answer {
     pub status: StatusCode,
     pub media_type: &'static str,
-    pub body: Vec<u8>,
+    pub body: Bytes,
 }
 
 /// Serves until the gate has closed and the calls under way have been answered.
@@ -65,9 +65,9 @@ pub async fn serve<F>(
 }
 
 fn respond(peer: &Peer, answer: Answer) -> Response<Full<Bytes>> {
-    let body = answer.body.into_boxed_slice();
+    let body = answer.body;
     let charge = peer.charge(Awaiting::Reader, body.len());
-    let mut response = Response::new(Full::new(until_sent(body.into(), charge)));
+    let mut response = Response::new(Full::new(until_sent(body, charge)));
     *response.status_mut() = answer.status;
     let media_type = HeaderValue::from_static(answer.media_type);
     response.headers_mut().insert(CONTENT_TYPE, media_type);

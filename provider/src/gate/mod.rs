@@ -7,6 +7,7 @@ mod guarded;
 pub mod http1;
 mod reload;
 mod share;
+mod shared;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,6 +24,7 @@ pub use self::{
     bodies::{CALL_BYTES, Received, receive, until_sent},
     guarded::Guarded,
     share::{Busy, Charge, Peer, Share, Turn},
+    shared::Shared,
 };
 use crate::{
     engine::{Engine, shutting_down},

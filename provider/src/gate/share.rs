@@ -24,11 +24,11 @@ use crate::{
 
 /// Kept from callers, for the ledger, the plugins and secrets files.
 const SPARE_DESCRIPTORS: usize = 128;
-/// Of a listener's connections, so many are kept from calls that may last.
-const KEPT_FOR_STATUS: usize = 8;
 /// A listing takes ten times its size to make, and the ledger reads one at a time anyway.
 const LISTINGS_AT_ONCE: usize = 2;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// For a connection that was only just accepted to make its call, or a brief call to end.
+const GRACE: Duration = Duration::from_millis(20);
 const ROOM_POLL: Duration = Duration::from_millis(20);
 
 pub struct Share {
@@ -36,6 +36,7 @@ pub struct Share {
     limits: Limits,
     accounts: Mutex<Accounts>,
     listings: Arc<Semaphore>,
+    glances: Arc<Semaphore>,
 }
 
 impl Share {
@@ -46,6 +47,7 @@ impl Share {
             limits,
             accounts: Mutex::new(Accounts::new(limits)),
             listings: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
+            glances: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
         })
     }
 
@@ -64,7 +66,11 @@ impl Share {
         let most = (self.limits.connections * wanted.min(allowed - spare) / wanted).max(2);
         // The kernel hands out the lowest free descriptor, so its number says how many are in use.
         let is_last = io.as_raw_fd().unsigned_abs() as usize >= allowed - spare / 4;
-        if is_last || lock(&self.accounts).connections() >= most {
+        let is_full = || is_last || lock(&self.accounts).connections() >= most;
+        if is_full() && !lock(&self.accounts).has_idle_for(GRACE) {
+            sleep(GRACE).await;
+        }
+        if is_full() {
             let idle = lock(&self.accounts).close_longest_idle();
             let (name, which) = (self.limits.name, idle.as_ref().map_or("new", |_| "idle"));
             let why = format!(
@@ -76,7 +82,7 @@ impl Share {
         }
         let ends = Ends::default();
         let mut accounts = lock(&self.accounts);
-        accounts.most_busy = most - KEPT_FOR_STATUS.min(most / 2);
+        accounts.most_busy = most - self.limits.kept.min(most / 2);
         let id = accounts.open(ends.clone(), Instant::now());
         if !std::mem::replace(&mut accounts.is_swept, true) {
             tokio::spawn(self.clone().sweep());
@@ -133,30 +139,54 @@ impl Peer {
         Busy(self.clone())
     }
 
+    /// Whether a call may last, without tying up one of the listener's last connections.
+    pub fn has_room(&self) -> bool {
+        self.accounts().may_be_busy(self.id)
+    }
+
     /// Refuses a call that would tie up one of the listener's last connections.
     pub fn check_room(&self) -> Result<(), Refusal> {
-        if self.accounts().may_be_busy(self.id) {
+        if self.has_room() {
             return Ok(());
         }
-        let refusal = Reason::Overloaded.because(format!(
-            "nearly every connection that {} may have is in use; have callers share connections, or raise `ulimit -n`",
-            self.share.limits.name
-        ));
+        let refusal = self.crowded();
         self.share.gate.refused("connect", &refusal);
         Err(refusal)
+    }
+
+    /// What a call is told that found no room.
+    pub fn crowded(&self) -> Refusal {
+        Reason::Overloaded.because(format!(
+            "nearly every connection that {} may have is in use; try again when some calls have ended, have callers share connections, or raise `ulimit -n`",
+            self.share.limits.name
+        ))
     }
 
     /// Waits until there is room for a large answer. Keep the turn until that is charged.
     pub async fn turn_to_list(&self) -> Turn {
         let permit = self.share.listings.clone().acquire_owned().await.ok();
-        loop {
-            let (has_room, closed) = self.accounts().make_room(Instant::now());
-            self.share.report(closed);
-            if has_room {
-                return Turn { _permit: permit };
-            }
+        while !self.make_room() {
             sleep(ROOM_POLL).await;
         }
+        Turn { _permit: permit }
+    }
+
+    /// The same, if it takes no waiting.
+    pub fn turn_if_free(&self) -> Option<Turn> {
+        let permit = Some(self.share.listings.clone().try_acquire_owned().ok()?);
+        self.make_room().then_some(Turn { _permit: permit })
+    }
+
+    /// For reading a few records, which waits only for other such reads.
+    pub async fn turn_to_glance(&self) -> Turn {
+        let permit = self.share.glances.clone().acquire_owned().await.ok();
+        Turn { _permit: permit }
+    }
+
+    fn make_room(&self) -> bool {
+        let (has_room, closed) = self.accounts().make_room(Instant::now());
+        self.share.report(closed);
+        has_room
     }
 
     pub(super) fn hang_up(&self) {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{name_if, raw, text, timestamp};
 use crate::{
+    docker::MAKER,
     engine::{DiskView, Pool, SnapshotView},
     model::{AssetKind, AssetState, Form, Publication, Size},
     plugin::Usage,
@@ -48,6 +49,7 @@ pub fn disk(DiskView { disk, publications }: DiskView) -> proto::Disk {
         created_at: timestamp(disk.created_at),
         usage: None,
         member: text(disk.site.member.as_ref()),
+        made_by: disk.labels.get(MAKER).cloned(),
         parameters: disk.spec.parameters,
         mutable_parameters: disk.mutable_parameters,
     }

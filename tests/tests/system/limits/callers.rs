@@ -5,9 +5,11 @@ use std::{
     net::TcpStream,
 };
 
-use diskward::proto::SubscribeRequest;
+use diskward::proto::{
+    GetStatusRequest, ListOperationsRequest, ListPoolsRequest, SubscribeRequest,
+};
 use serde_json::json;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 
 use super::*;
 
@@ -38,6 +40,35 @@ fn send(stream: &mut UnixStream, bytes: &[u8]) {
         let hung_up = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
         assert!(hung_up.contains(&error.kind()), "{error}");
     }
+}
+
+/// The bytes of an HTTP/2 connection that begins so many calls, and if `whole` sends each an
+/// empty message.
+fn calls(method: &str, count: u32, whole: bool) -> Vec<u8> {
+    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
+        let length = u32::try_from(payload.len()).unwrap().to_be_bytes();
+        [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    };
+    // In HPACK: POST, http, and then the path.
+    let path = format!("/diskward.v1.Diskward/{method}");
+    let headers = [&[0x83, 0x86, 0x04, path.len() as u8], path.as_bytes()].concat();
+    let mut bytes = [
+        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
+        &frame(4, 0, 0, &[]),
+    ]
+    .concat();
+    for stream in (0..count).map(|nth| 2 * nth + 1) {
+        bytes.extend(frame(1, 4, stream, &headers));
+        if whole {
+            bytes.extend(frame(0, 1, stream, &[0; 5]));
+        }
+    }
+    bytes
+}
+
+async fn stub(sidecar: &Sidecar) -> DiskwardClient<Channel> {
+    let address = format!("unix://{}", sidecar.socket().display());
+    DiskwardClient::connect(address).await.unwrap()
 }
 
 /// Operations with long ids, of which a page of 5,000 is about a megabyte.
@@ -141,21 +172,7 @@ fn stalled_bodies_on_the_docker_socket_are_closed_and_a_slow_mount_is_not() {
 #[test]
 fn stalled_calls_on_the_api_socket_are_closed() {
     let (_plugin, mut sidecar) = started();
-    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
-        let length = u32::try_from(payload.len()).unwrap().to_be_bytes();
-        [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-    };
-    // In HPACK: POST, http, and then the path.
-    let path = b"/diskward.v1.Diskward/Submit";
-    let headers = [&[0x83, 0x86, 0x04, path.len() as u8], &path[..]].concat();
-    let mut bytes = [
-        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
-        &frame(4, 0, 0, &[]),
-    ]
-    .concat();
-    for stream in (0..5000).map(|nth| 2 * nth + 1) {
-        bytes.extend(frame(1, 4, stream, &headers));
-    }
+    let bytes = calls("Submit", 5000, false);
     let _stalled = [(); 20].map(|()| {
         let mut stream = UnixStream::connect(sidecar.socket()).unwrap();
         send(&mut stream, &bytes);
@@ -180,7 +197,7 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
             page_size: 5000,
             page_token: String::new(),
         });
-        let request = diskward::proto::ListOperationsRequest {
+        let request = ListOperationsRequest {
             page,
             ..Default::default()
         };
@@ -188,6 +205,25 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
     }
     assert!(client.status().await.unwrap().healthy);
     client.submit(waiting("data")).await.unwrap();
+
+    // Small answers come while the large ones still wait, even one that takes a long search.
+    let leader = Leader {
+        framework: "f".into(),
+        epoch: 1,
+    };
+    let ids = ["data".to_owned()];
+    client.reconcile_operations(&leader, &ids).await.unwrap();
+    let mut stub = stub(&sidecar).await;
+    let leftovers = stub.list_leftovers(PageRequest::default()).await.unwrap();
+    assert!(leftovers.into_inner().leftovers.is_empty());
+    let search = ListOperationsRequest {
+        disk: "data".into(),
+        ..Default::default()
+    };
+    let found = stub.list_operations(search).await.unwrap().into_inner();
+    assert!(found.operations.len() <= 1 && !found.next_page_token.is_empty());
+    assert!(!sidecar.log().contains("answer_unread"));
+
     let ended = tokio::time::timeout(PATIENCE, lists.join_all()).await;
     assert!(ended.unwrap().iter().all(Result::is_err));
     wait_logged(&sidecar, "answer_unread");
@@ -198,8 +234,7 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_of_calls_on_one_connection_is_answered_whole() {
     let (_plugin, sidecar) = started();
-    let address = format!("unix://{}", sidecar.socket().display());
-    let stub = DiskwardClient::connect(address).await.unwrap();
+    let stub = stub(&sidecar).await;
     let mut calls = tokio::task::JoinSet::new();
     for _ in 0..1500 {
         let mut stub = stub.clone();
@@ -208,4 +243,121 @@ async fn a_burst_of_calls_on_one_connection_is_answered_whole() {
     for answer in calls.join_all().await {
         answer.unwrap();
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crowd_that_asks_for_the_status_shares_its_probes_and_is_charged() {
+    let (plugin, mut sidecar) = started();
+    let stub = stub(&sidecar).await;
+    let before = plugin.calls(Rpc::Probe).len();
+    plugin.inject(Fault::on(Rpc::Probe).before(Step::hold("slow")));
+    let mut asked = tokio::task::JoinSet::new();
+    for _ in 0..200 {
+        let mut stub = stub.clone();
+        asked.spawn(async move { stub.get_status(GetStatusRequest {}).await });
+    }
+    plugin.wait_held("slow");
+    let bytes = calls("GetStatus", 1000, true);
+    let _crowd = [(); 30].map(|()| {
+        let mut stream = UnixStream::connect(sidecar.socket()).unwrap();
+        send(&mut stream, &bytes);
+        stream
+    });
+    wait_logged(&sidecar, "holds_too_much");
+    assert!(plugin.calls(Rpc::Probe).len() - before < 100);
+    plugin.heal();
+    plugin.release("slow");
+    assert!(asked.join_all().await.iter().all(Result::is_ok));
+    sidecar.run("status").ok();
+    assert!(peak_bytes(&mut sidecar) < 550 * MIB);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reload_raises_the_limit_on_calls_when_it_is_used_up() {
+    let (plugin, sidecar, client) = limited("calls = 1");
+    plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::hold("busy")));
+    let mut stub = stub(&sidecar).await;
+    let mut waiter = stub.clone();
+    let _waiting = tokio::spawn(async move { waiter.submit(waiting("data")).await });
+    plugin.wait_held("busy");
+    stub.list_pools(ListPoolsRequest {}).await.unwrap_err();
+    let file = sidecar.config_file();
+    let raised = fs::read_to_string(&file)
+        .unwrap()
+        .replace("calls = 1", "calls = 9");
+    fs::write(file, raised).unwrap();
+    client.reload().await.unwrap();
+    stub.list_pools(ListPoolsRequest {}).await.unwrap();
+}
+
+#[test]
+fn options_are_parsed_only_for_a_create_and_only_a_few() {
+    let (_plugin, mut sidecar) = prepared();
+    let driver = VolumeDriver::configure(&mut sidecar, "");
+    sidecar.start();
+    driver.create("data", Value::Null).unwrap();
+    // Whatever parsed them all would stumble over the last.
+    let many: Vec<_> = (0..1000).map(|nth| format!(r#""{nth}":"x""#)).collect();
+    let body = format!(
+        r#"{{"Name":"data","ID":"a","Opts":{{{},"last":1}}}}"#,
+        many.join(",")
+    );
+    let call = |path| VolumeDriver::receive(driver.send(path, &body));
+    assert_contains(
+        call("VolumeDriver.Create").unwrap_err(),
+        &["more than 32 options"],
+    );
+    call("VolumeDriver.Mount").unwrap();
+}
+
+#[test]
+fn calls_that_wait_for_a_plugin_leave_room_on_the_docker_socket() {
+    let (plugin, mut sidecar) = prepared();
+    let driver = VolumeDriver::configure(&mut sidecar, "");
+    sidecar.start();
+    driver.create("data", Value::Null).unwrap();
+    driver.mount("data", "a").unwrap();
+    allow_descriptors(&mut sidecar, 300);
+    hold_creates(&plugin);
+    let mut waiting = Vec::new();
+    while !sidecar.log().contains("nearly every connection") {
+        let name = format!("disk{}", waiting.len());
+        waiting.push(driver.send("VolumeDriver.Create", json!({ "Name": name })));
+        eventually("an answer or a disk", || {
+            driver.names().contains(&name) || sidecar.log().contains("nearly every connection")
+        });
+    }
+    let refusals = [
+        VolumeDriver::receive(waiting.pop().unwrap()).unwrap_err(),
+        driver.mount("data", "b").unwrap_err(),
+        driver.remove("data").unwrap_err(),
+    ];
+    for refusal in refusals {
+        assert_contains(refusal, &["nearly every connection"]);
+    }
+    driver.get("data").unwrap();
+    driver.unmount("data", "a");
+    plugin.heal();
+    plugin.release("busy");
+    for create in waiting {
+        VolumeDriver::receive(create).unwrap();
+    }
+    sidecar.assert_settled(&plugin);
+    assert!(plugin.state().publications.is_empty());
+}
+
+#[test]
+fn a_list_that_is_shared_shows_what_its_caller_has_just_made() {
+    let (_plugin, mut sidecar) = prepared();
+    let driver = &VolumeDriver::configure(&mut sidecar, "");
+    sidecar.start();
+    std::thread::scope(|scope| {
+        for nth in 0..30 {
+            scope.spawn(move || {
+                let name = format!("disk{nth}");
+                driver.create(&name, Value::Null).unwrap();
+                assert!(driver.names().contains(&name));
+            });
+        }
+    });
 }

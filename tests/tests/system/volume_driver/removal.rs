@@ -40,6 +40,7 @@ fn a_disk_that_was_made_in_another_way_stays_whatever_the_engine_asked_for() {
         as_podman(&driver, "Remove", json!({ "Name": name }));
     }
     assert!(plugin.calls(Rpc::DeleteVolume).is_empty());
+    assert!(driver.get("made").unwrap()["Status"]["made_by"].is_null());
     assert_eq!(driver.names(), ["adopted", "made"]);
     assert_contains(sidecar.log(), &["diskward disk destroy made"]);
 }
@@ -60,6 +61,13 @@ fn neither_engine_destroys_the_others_disk() {
     let (plugin, mut sidecar, driver) = with_volume();
     as_podman(&driver, "Create", json!({ "Name": "podmans" }));
     sidecar.restart();
+    for (name, maker) in [("data", "docker"), ("podmans", "podman")] {
+        assert_eq!(driver.get(name).unwrap()["Status"]["made_by"], maker);
+        assert_eq!(
+            sidecar.run(format!("disk show {name}")).ok()["made_by"],
+            maker
+        );
+    }
     driver.remove("podmans").unwrap();
     as_podman(&driver, "Remove", json!({ "Name": "data" }));
     assert_eq!(plugin.volumes().len(), 2);
