@@ -204,25 +204,29 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
         lists.spawn(async move { stub.list_operations(request).await.map(drop) });
     }
     assert!(client.status().await.unwrap().healthy);
-    client.submit(waiting("data")).await.unwrap();
 
-    // Small answers come while the large ones still wait, even one that takes a long search.
+    // Small answers come while the large ones still wait, even one that is picked from many.
     let leader = Leader {
         framework: "f".into(),
         epoch: 1,
     };
-    let ids = ["data".to_owned()];
+    let ids = ["lost".to_owned()];
     client.reconcile_operations(&leader, &ids).await.unwrap();
     let mut stub = stub(&sidecar).await;
     let leftovers = stub.list_leftovers(PageRequest::default()).await.unwrap();
     assert!(leftovers.into_inner().leftovers.is_empty());
     let search = ListOperationsRequest {
         disk: "data".into(),
+        page: Some(PageRequest {
+            page_size: 100,
+            page_token: String::new(),
+        }),
         ..Default::default()
     };
     let found = stub.list_operations(search).await.unwrap().into_inner();
-    assert!(found.operations.len() <= 1 && !found.next_page_token.is_empty());
+    assert!(found.operations.is_empty() && !found.next_page_token.is_empty());
     assert!(!sidecar.log().contains("answer_unread"));
+    client.submit(waiting("data")).await.unwrap();
 
     let ended = tokio::time::timeout(PATIENCE, lists.join_all()).await;
     assert!(ended.unwrap().iter().all(Result::is_err));
@@ -275,7 +279,7 @@ async fn a_crowd_that_asks_for_the_status_shares_its_probes_and_is_charged() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reload_raises_the_limit_on_calls_when_it_is_used_up() {
     let (plugin, sidecar, client) = limited("calls = 1");
-    plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::hold("busy")));
+    hold_creates(&plugin);
     let mut stub = stub(&sidecar).await;
     let mut waiter = stub.clone();
     let _waiting = tokio::spawn(async move { waiter.submit(waiting("data")).await });
@@ -324,7 +328,9 @@ fn calls_that_wait_for_a_plugin_leave_room_on_the_docker_socket() {
         let name = format!("disk{}", waiting.len());
         waiting.push(driver.send("VolumeDriver.Create", json!({ "Name": name })));
         eventually("an answer or a disk", || {
-            driver.names().contains(&name) || sidecar.log().contains("nearly every connection")
+            // Asked over the API, since a List would itself take a connection.
+            sidecar.run("disk list").ok().column("name").contains(&name)
+                || sidecar.log().contains("nearly every connection")
         });
     }
     let refusals = [
