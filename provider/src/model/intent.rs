@@ -79,10 +79,13 @@ pub struct Leftover {
     /// The last check for a create that landed after its delete.
     pub is_final: bool,
     pub found: Option<Found>,
+    /// What the delete before a final leftover removed, and when. Its claim may be pruned first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deleted: Option<Found>,
 }
 
 /// What a leftover's create made. Its id is claimed for deletion.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     pub id: BackendId,
     pub at: Time,

@@ -17,10 +17,7 @@ pub fn cancel(
     caller: &Caller,
     id: &OperationId,
 ) -> Result<Operation> {
-    // A retired framework has no leader left to do it.
-    if !frameworks::is_retired(tx, caller)? {
-        frameworks::admit(tx, caller)?;
-    }
+    frameworks::admit_to_cancel(tx, caller)?;
     let operation = find(tx, env, caller, id)?;
     if operation.state == OperationState::Cancelled {
         return Ok(operation);

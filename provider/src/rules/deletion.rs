@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::{Env, claims, directories, lookup};
 use crate::model::{
-    AssetKind, BackendId, CsiName, Intent, Layout, NameFormat, Object, OnDelete, Quirks, Read,
-    Reason, Result, SecretsRef, Site, Standing, Time, refuse,
+    AssetKind, BackendId, CsiName, Found, Intent, Layout, NameFormat, Object, OnDelete, Quirks,
+    Read, Reason, Result, SecretsRef, Site, Standing, Time, refuse,
 };
 
 /// Longer than the minute for which some drivers answer a delete from their memory of the last.
@@ -77,9 +77,19 @@ pub fn memory(env: &Env<'_>, site: &Site) -> Duration {
 }
 
 /// For an id that we have deleted before: from when it can be deleted again.
-pub fn again_from(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<Option<Time>> {
-    let Some(Standing::Deleted(at)) = claims::get(tx, object)?.map(|claim| claim.standing) else {
-        return Ok(None);
+pub fn again_from(
+    tx: &impl Read,
+    env: &Env<'_>,
+    object: &Object,
+    deleted: Option<&Found>,
+) -> Result<Option<Time>> {
+    let at = match (
+        claims::get(tx, object)?.map(|claim| claim.standing),
+        deleted,
+    ) {
+        (Some(Standing::Deleted(at)), _) => at,
+        (None, Some(deleted)) if deleted.id == object.id => deleted.at,
+        _ => return Ok(None),
     };
     let layout = lookup::quirks(tx, env, &object.site)?.and_then(|quirks| quirks.layout);
     if layout.is_some_and(|layout| layout.on_delete(&object.id) == OnDelete::Archive) {

@@ -88,6 +88,7 @@ pub fn record_doubt(
             since: env.now,
             is_final: false,
             found: None,
+            deleted: None,
         }),
         progress: Progress {
             doubt: true,

@@ -63,11 +63,16 @@ pub(super) fn admit(tx: &mut impl Write, caller: &Caller) -> Result<Option<Frame
     }
 }
 
-pub(super) fn is_retired(tx: &impl Read, caller: &Caller) -> Result<bool> {
-    let known = caller
-        .framework()
-        .map(|name| tx.get::<Framework>(name.as_str()));
-    Ok(known.transpose()?.flatten().is_some_and(|it| it.retired))
+/// A retired framework's last leader can still be acted for, since its work must be stoppable.
+pub(super) fn admit_to_cancel(tx: &mut impl Write, caller: &Caller) -> Result<()> {
+    if let Caller::Framework(leader) = caller
+        && let Some(known) = tx.get::<Framework>(leader.framework.as_str())?
+        && known.retired
+        && known.epoch <= leader.epoch
+    {
+        return Ok(());
+    }
+    admit(tx, caller).map(drop)
 }
 
 /// Updates are never discarded, so what is bounded is the taking on of more.

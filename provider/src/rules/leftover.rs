@@ -38,6 +38,7 @@ pub fn open(
         since: env.now,
         is_final: false,
         found: None,
+        deleted: None,
     });
 
     let mut parked = job.intent.progress.schedule == Schedule::Parked && asset.backend_id.is_none();
@@ -106,7 +107,8 @@ pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId)
         return Ok(Then::Continue);
     }
     let object = object(&job.intent, id)?;
-    let again_from = match deletion::again_from(tx, env, &object) {
+    let again_from = match deletion::again_from(tx, env, &object, of(&job.intent)?.deleted.as_ref())
+    {
         Err(Error::Refused(why)) => {
             let why = Text::new(format!("{why}; {}", advice(&job.intent)));
             return park(tx, env, job, why);
@@ -137,6 +139,7 @@ pub fn twin(tx: &mut impl Write, env: &Env<'_>, of: &Intent, id: BackendId) -> R
         since: env.now,
         is_final: false,
         found: Some(Found { id, at: env.now }),
+        deleted: None,
     };
     let mut job = Job::new(env, of.site.clone(), Work::Settle(leftover));
     job.intent.id = IntentId(env.derive_id(&object.key()));
@@ -226,6 +229,10 @@ pub fn after_delete(
         since: due,
         is_final: true,
         found: None,
+        deleted: Some(Found {
+            id: object.id.clone(),
+            at: env.now,
+        }),
     });
     job.intent.progress = Progress {
         schedule: Schedule::At(due),

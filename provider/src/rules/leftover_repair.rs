@@ -83,7 +83,8 @@ pub fn settle(
             if let Some(quirks) = lookup::quirks(tx, env, &object.site)? {
                 deletion::check(tx, quirks, &object, Some(&of(&job.intent)?.order.csi_name))?;
             }
-            let earliest = deletion::again_from(tx, env, &object)?;
+            let earliest =
+                deletion::again_from(tx, env, &object, of(&job.intent)?.deleted.as_ref())?;
             match claims::doom(tx, &object, id)? {
                 Doom::Granted => drop(found(env, &mut job, made.clone(), earliest)?),
                 Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),

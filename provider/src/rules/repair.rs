@@ -125,7 +125,7 @@ pub fn delete_untracked(
     );
     job.intent.secrets = secrets.unwrap_or_default();
     // An operator who repeats a delete is not kept waiting, but must not replace an archive.
-    deletion::again_from(tx, env, &object)?;
+    deletion::again_from(tx, env, &object, None)?;
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     Ok(job.into())
 }

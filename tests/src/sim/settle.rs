@@ -122,8 +122,9 @@ impl World {
         match &intent.work {
             Work::Settle(leftover) if is_parked => {
                 let order = &leftover.order;
+                let error = intent.progress.last_error.as_ref();
                 let is_hopeless = match self.backend.id_of(&order.csi_name) {
-                    Some(id) => self.backend.would_replace_archive(&id),
+                    Some(_) => error.is_some_and(|it| it.as_str().contains("archived once")),
                     None => self.backend.refusal(order).is_some(),
                 };
                 Some(match is_hopeless {

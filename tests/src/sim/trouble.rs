@@ -118,7 +118,7 @@ impl World {
         }
     }
 
-    pub(super) fn prune(&mut self) {
+    pub fn prune(&mut self) {
         if let Some(node) = self.any_running() {
             drop(self.transact(node, |tx, env| {
                 retention::prune(tx, env.now, env.now - RETENTION)

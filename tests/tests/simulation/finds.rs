@@ -438,3 +438,23 @@ fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
     assert_state(&world, &copy, OperationState::Finished);
     assert_ends_with(world, 2);
 }
+
+#[test]
+fn a_final_leftover_outwaits_the_drivers_memory_although_history_was_pruned() {
+    let mut climate = Climate::still();
+    climate.ids = Ids::Hashed;
+    let mut world = world(climate);
+    play(
+        &mut world,
+        create("a"),
+        &[Fate::Stalled(Duration::from_secs(4))],
+    );
+    // The first delete lands last, on what the stalled create has made again.
+    play(&mut world, destroy("a"), &[STALLED]);
+    world.set_clock(0, 86_400);
+    world.start(0);
+    world.run_for(A_WHILE);
+    world.prune();
+    world.run_for(3 * POLICY.settle_window);
+    assert_ends_with(world, 0);
+}
