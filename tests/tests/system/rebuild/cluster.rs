@@ -70,9 +70,10 @@ fn nothing_is_deleted_until_every_member_has_said_what_it_has_mounted() {
         cluster.members[2].stop();
         cluster.members[0].create("ordinary");
         cluster.members[0].run("disk destroy ordinary").ok();
-        let dump = is_restored
-            .then(|| cluster.database.dump())
-            .unwrap_or_default();
+        let dump = match is_restored {
+            true => cluster.database.dump(),
+            false => String::new(),
+        };
         let path = publish(&cluster.members[1], "mounted", "db");
         write(&path).unwrap();
         wait_inventory(&cluster.members[0], &["disk/idle", "disk/mounted"]);
