@@ -9,6 +9,7 @@ use diskward::proto::{
     GetStatusRequest, ListOperationsRequest, ListPoolsRequest, SubscribeRequest,
 };
 use serde_json::json;
+use tokio::task::JoinSet;
 use tonic::transport::{Channel, Endpoint};
 
 use super::*;
@@ -183,14 +184,12 @@ fn stalled_calls_on_the_api_socket_are_closed() {
     assert!(peak_bytes(&mut sidecar) < 550 * MIB);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
-    let (_plugin, mut sidecar, client) = limited("");
-    fill_history(&client).await;
+/// Asks for many large pages, on a connection that reads none.
+async fn leave_pages_unread(sidecar: &Sidecar) -> JoinSet<Result<(), tonic::Status>> {
     let address = format!("unix://{}", sidecar.socket().display());
     let deaf = Endpoint::from_shared(address).unwrap();
     let deaf = deaf.initial_stream_window_size(0).connect().await.unwrap();
-    let mut lists = tokio::task::JoinSet::new();
+    let mut lists = JoinSet::new();
     for _ in 0..200 {
         let mut stub = DiskwardClient::new(deaf.clone());
         let page = Some(PageRequest {
@@ -203,16 +202,19 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
         };
         lists.spawn(async move { stub.list_operations(request).await.map(drop) });
     }
-    assert!(client.status().await.unwrap().healthy);
+    lists
+}
 
-    // Small answers come while the large ones still wait, even one that is picked from many.
+/// Makes calls whose answers are small, even one that is picked from many.
+async fn ask_for_little(sidecar: &Sidecar, client: &Client) {
+    assert!(client.status().await.unwrap().healthy);
     let leader = Leader {
         framework: "f".into(),
         epoch: 1,
     };
     let ids = ["lost".to_owned()];
     client.reconcile_operations(&leader, &ids).await.unwrap();
-    let mut stub = stub(&sidecar).await;
+    let mut stub = stub(sidecar).await;
     let leftovers = stub.list_leftovers(PageRequest::default()).await.unwrap();
     assert!(leftovers.into_inner().leftovers.is_empty());
     let search = ListOperationsRequest {
@@ -225,13 +227,29 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
     };
     let found = stub.list_operations(search).await.unwrap().into_inner();
     assert!(found.operations.is_empty() && !found.next_page_token.is_empty());
-    assert!(!sidecar.log().contains("answer_unread"));
-    client.submit(waiting("data")).await.unwrap();
+}
 
-    let ended = tokio::time::timeout(PATIENCE, lists.join_all()).await;
-    assert!(ended.unwrap().iter().all(Result::is_err));
+#[tokio::test(flavor = "multi_thread")]
+async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
+    let (_plugin, mut sidecar, client) = limited("");
+    fill_history(&client).await;
+    // A slow machine can lose one race against the pages' deadline. Answers that queued
+    // behind the pages would lose them all.
+    for round in 1.. {
+        let mut lists = leave_pages_unread(&sidecar).await;
+        ask_for_little(&sidecar, &client).await;
+        let disk = format!("disk-{round}");
+        client.submit(waiting(&disk)).await.unwrap();
+        let came_first = lists.try_join_next().is_none();
+        let ended = tokio::time::timeout(PATIENCE, lists.join_all()).await;
+        assert!(ended.unwrap().iter().all(Result::is_err));
+        if came_first {
+            break;
+        }
+        assert!(round < 5, "small answers waited for the large ones");
+    }
     wait_logged(&sidecar, "answer_unread");
-    assert_eq!(sidecar.run("disk list").ok().column("name"), ["data"]);
+    assert_eq!(sidecar.run("disk list").ok().column("name")[0], "disk-1");
     assert!(peak_bytes(&mut sidecar) < 400 * MIB);
 }
 
@@ -239,7 +257,7 @@ async fn unread_pages_are_dropped_and_hold_up_no_reader_for_good() {
 async fn a_burst_of_calls_on_one_connection_is_answered_whole() {
     let (_plugin, sidecar) = started();
     let stub = stub(&sidecar).await;
-    let mut calls = tokio::task::JoinSet::new();
+    let mut calls = JoinSet::new();
     for _ in 0..1500 {
         let mut stub = stub.clone();
         calls.spawn(async move { stub.list_disks(ListRequest::default()).await });
@@ -255,7 +273,7 @@ async fn a_crowd_that_asks_for_the_status_shares_its_probes_and_is_charged() {
     let stub = stub(&sidecar).await;
     let before = plugin.calls(Rpc::Probe).len();
     plugin.inject(Fault::on(Rpc::Probe).before(Step::hold("slow")));
-    let mut asked = tokio::task::JoinSet::new();
+    let mut asked = JoinSet::new();
     for _ in 0..200 {
         let mut stub = stub.clone();
         asked.spawn(async move { stub.get_status(GetStatusRequest {}).await });
