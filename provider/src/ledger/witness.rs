@@ -160,7 +160,8 @@ impl Witness {
             return Ok(None);
         };
         let own = readable::<Commits>(tx, &self.key).map(|row| row.position);
-        let is_stranger = || readable::<Member>(tx, self.member.as_str()).is_none();
+        let is_stranger =
+            || readable::<Member>(tx, self.member.as_str()).is_none_or(|it| it.is_only_a_name());
         Ok(match own.or(origin.map(|origin| origin.start)) {
             Some(position) if position.follows(mark) => None,
             Some(position) if position.ledger == mark.ledger => Some(BEHIND),

@@ -89,8 +89,8 @@ pub struct Asset {
     pub csi_name: Option<CsiName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Size>,
-    /// An expansion to this size was given up, and may have taken effect. A plugin refuses a
-    /// copy that is smaller than its source, so copies get this size.
+    /// A larger size that the plugin lists or, until it has said, that of an expansion which was
+    /// given up in doubt. A plugin refuses a copy that is smaller than its source.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_hold: Option<Size>,
     /// For a snapshot, its disk's size when it was taken. Its own may be only the bytes used.

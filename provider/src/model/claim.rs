@@ -42,6 +42,9 @@ pub struct Claim {
     /// Those of the record that last held it, for an operator who deletes it as untracked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretsRef,
+    /// A delete of it was dropped while in doubt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub may_be_deleted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

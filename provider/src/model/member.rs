@@ -83,6 +83,11 @@ impl Member {
             imported: None,
         }
     }
+
+    /// Whether an operator removed it before this ledger had ever seen it.
+    pub fn is_only_a_name(&self) -> bool {
+        self.removed && self.incarnation == 0 && self.imported.is_none()
+    }
 }
 
 /// One boot of a machine.

@@ -125,6 +125,7 @@ pub fn withdraw(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
             if let (true, Work::Expand { size, .. }) = (doubt, &job.intent.work) {
                 let mut disk = lookup::asset_of(tx, &job.intent)?;
                 disk.may_hold = disk.may_hold.max(Some(*size));
+                disk.changed_at = env.now;
                 tx.put(&disk)?;
             }
             job.end(

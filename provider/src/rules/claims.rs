@@ -1,6 +1,6 @@
 //! Claims on backend ids. Every delete and every record takes one first.
 
-use super::Env;
+use super::{Env, job::Job};
 use crate::model::{
     AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result,
     SecretsRef, Site, Standing, Write, refuse,
@@ -23,6 +23,7 @@ fn new(object: &Object, standing: Standing, spared: bool) -> Claim {
         standing,
         spared,
         secrets,
+        may_be_deleted: false,
     }
 }
 
@@ -52,6 +53,20 @@ pub fn change(
     };
     more(&mut claim);
     write(tx, &claim)
+}
+
+/// Drops a job's delete, and keeps what a later one must know of it.
+pub fn drop_delete(
+    tx: &mut impl Write,
+    job: &Job,
+    object: &Object,
+    standing: Standing,
+) -> Result<()> {
+    let is_in_doubt = job.may_have_taken_effect(tx)?;
+    change(tx, object, standing, |claim| {
+        claim.secrets = job.intent.secrets.clone();
+        claim.may_be_deleted |= is_in_doubt;
+    })
 }
 
 /// Refuses if a record holds the object or a delete is under way.

@@ -383,7 +383,9 @@ fn defect(order: &Order, made: &Description) -> Option<String> {
 /// A plugin that gives two ids for one name leaves the first to be reported as untracked.
 fn release_id(tx: &mut impl Write, asset: &Asset) -> Result<()> {
     asset.object().map_or(Ok(()), |object| {
-        claims::set(tx, &object, Standing::Released)
+        claims::change(tx, &object, Standing::Released, |claim| {
+            claim.secrets = asset.spec.secrets.clone();
+        })
     })
 }
 

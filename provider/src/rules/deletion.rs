@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::{Env, claims, directories, lookup};
 use crate::model::{
-    AssetKind, BackendId, CsiName, Found, Intent, Layout, NameFormat, Object, OnDelete, Quirks,
-    Read, Reason, Result, SecretsRef, Site, Standing, Time, refuse,
+    AssetKind, BackendId, CsiName, Form, Found, Intent, NameFormat, Object, OnDelete, Quirks, Read,
+    Reason, Result, SecretsRef, Site, Standing, Time, refuse,
 };
 
 /// Longer than the minute for which some drivers answer a delete from their memory of the last.
@@ -35,20 +35,39 @@ pub fn check(
     }
 }
 
-/// Refuses to repeat a delete that may have archived the volume, where that removes the archive.
-pub fn check_replay(quirks: &Quirks, intent: &Intent, object: &Object) -> Result<()> {
-    let archives = |layout: Layout| layout.on_delete(&object.id) == OnDelete::Archive;
-    if quirks.replay_removes_archive
-        && intent.progress.doubt
-        && !intent.scratch
-        && quirks.layout.is_some_and(archives)
+/// Refuses a mount flag that puts the data where a delete does not look.
+pub fn check_flags(quirks: &Quirks, form: &Form) -> Result<()> {
+    if let (Some(refused), Form::Mount { flags, .. }) = (quirks.refused_flag, form)
+        && (flags.0.iter().flat_map(|it| it.split(','))).any(|it| it.trim().starts_with(refused))
     {
         refuse!(
-            Reason::WrongState,
-            "an earlier attempt may have archived {object}, and another would remove the archive; see whether its directory is still there"
+            Reason::InvalidArgument,
+            "with the mount flag {refused}, this driver would answer OK to a delete and keep the data"
         );
     }
     Ok(())
+}
+
+/// Refuses to repeat a delete that may have archived the volume, where that removes the archive.
+pub fn check_replay(quirks: &Quirks, intent: &Intent, object: &Object) -> Result<()> {
+    match intent.progress.doubt && !intent.scratch {
+        true => check_repeat(quirks, object),
+        false => Ok(()),
+    }
+}
+
+fn check_repeat(quirks: &Quirks, object: &Object) -> Result<()> {
+    if quirks.replay_removes_archive && archives(quirks, object) {
+        refuse!(
+            Reason::WrongState,
+            "an earlier attempt may have archived {object}, and another would remove the archive; if its directory is still there, archive it by hand"
+        );
+    }
+    Ok(())
+}
+
+fn archives(quirks: &Quirks, object: &Object) -> bool {
+    (quirks.layout).is_some_and(|layout| layout.on_delete(&object.id) == OnDelete::Archive)
 }
 
 /// Refuses to guess the account of a record that does not say which secrets it was made with.
@@ -83,16 +102,21 @@ pub fn again_from(
     object: &Object,
     deleted: Option<&Found>,
 ) -> Result<Option<Time>> {
-    let at = match (
-        claims::get(tx, object)?.map(|claim| claim.standing),
-        deleted,
-    ) {
+    let (claim, quirks) = (
+        claims::get(tx, object)?,
+        lookup::quirks(tx, env, &object.site)?,
+    );
+    if let Some(quirks) = quirks
+        && claim.as_ref().is_some_and(|it| it.may_be_deleted)
+    {
+        check_repeat(quirks, object)?;
+    }
+    let at = match (claim.map(|claim| claim.standing), deleted) {
         (Some(Standing::Deleted(at)), _) => at,
         (None, Some(deleted)) if deleted.id == object.id => deleted.at,
         _ => return Ok(None),
     };
-    let layout = lookup::quirks(tx, env, &object.site)?.and_then(|quirks| quirks.layout);
-    if layout.is_some_and(|layout| layout.on_delete(&object.id) == OnDelete::Archive) {
+    if quirks.is_some_and(|quirks| archives(quirks, object)) {
         refuse!(
             Reason::WrongState,
             "{object} has been archived once, and a second delete could replace that archive; if its directory is there again, remove it by hand"

@@ -226,7 +226,7 @@ pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
             })?;
         }
     } else {
-        claims::set(tx, &object, was.unwrap_or(Standing::Released))?;
+        claims::drop_delete(tx, job, &object, was.unwrap_or(Standing::Released))?;
     }
     let outcome = match job.may_have_taken_effect(tx)? {
         true => format!("an earlier attempt may have deleted {object}"),

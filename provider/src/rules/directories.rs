@@ -3,8 +3,8 @@
 
 use super::{lookup, order};
 use crate::model::{
-    Asset, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, KEY, KeyPart, Layout,
-    Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
+    Asset, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, Intent, KEY, KeyPart,
+    Layout, Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
 };
 
 /// Refuses a create unless its directory has the volume's own name in it, which is new.
@@ -180,12 +180,33 @@ fn subdirectory(layout: Layout, object: &Object) -> Result<&str> {
     }
 }
 
-/// Visits the records of every plugin and member that has this site's driver, since they
+/// What the intent's copy or snapshot made, if an operator has since adopted, forgotten or
+/// ignored it. A replay would copy the source over whatever it holds by now.
+pub fn taken_over(tx: &impl Read, quirks: &Quirks, intent: &Intent) -> Result<Option<Object>> {
+    let copies = |order: &&Order| quirks.layout.is_some() && order.source().is_some();
+    let Some(order) = intent.order().filter(copies) else {
+        return Ok(None);
+    };
+    let (ours, mut found) = (intent.asset.clone().map(Standing::Held), None);
+    each_claim(tx, &intent.site, |claim| {
+        if claim.spared
+            && claim.object.kind == order.kind()
+            && order.csi_name.occurs_in(claim.object.id.as_str())
+            && Some(claim.standing) != ours
+        {
+            found = Some(claim.object);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+/// Visits the claims of every plugin and member that has this site's driver, since they
 /// may all reach one server.
-fn each_held(
+fn each_claim(
     tx: &impl Read,
     site: &Site,
-    mut visit: impl FnMut(Object, AssetRef) -> Result<()>,
+    mut visit: impl FnMut(Claim) -> Result<()>,
 ) -> Result<()> {
     let drivers = tx.all::<Driver>(KEY, "")?;
     let ours = drivers
@@ -193,14 +214,20 @@ fn each_held(
         .find(|it| it.site == *site)
         .map(|it| &it.name);
     for driver in drivers.iter().filter(|it| Some(&it.name) == ours) {
-        tx.each(KEY, &driver.site.prefix(), |claim: Claim| {
-            match claim.standing {
-                Standing::Held(at) => visit(claim.object, at),
-                _ => Ok(()),
-            }
-        })?;
+        tx.each(KEY, &driver.site.prefix(), &mut visit)?;
     }
     Ok(())
+}
+
+fn each_held(
+    tx: &impl Read,
+    site: &Site,
+    mut visit: impl FnMut(Object, AssetRef) -> Result<()>,
+) -> Result<()> {
+    each_claim(tx, site, |claim| match claim.standing {
+        Standing::Held(at) => visit(claim.object, at),
+        _ => Ok(()),
+    })
 }
 
 /// A server has many names, so two hosts may be one.

@@ -165,9 +165,14 @@ fn correction(asset: &Asset, sighting: Sighting, now: Time) -> Option<Asset> {
         Sighting::Doubted | Sighting::Unknowable => (AssetState::Ready, asset.size),
         Sighting::Absent => (AssetState::Missing, asset.size),
     };
-    ((state, size) != (asset.state, asset.size)).then(|| Asset {
+    let may_hold = match (sighting, asset.at.kind) {
+        (Sighting::Present(listed @ Some(_)), AssetKind::Disk) => listed.filter(|_| listed > size),
+        _ => asset.may_hold,
+    };
+    ((state, size, may_hold) != (asset.state, asset.size, asset.may_hold)).then(|| Asset {
         state,
         size,
+        may_hold,
         changed_at: now,
         ..asset.clone()
     })

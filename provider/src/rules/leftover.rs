@@ -4,7 +4,7 @@
 use super::{
     Env,
     claims::{self, Doom},
-    create, deletion, destroy,
+    create, deletion, destroy, directories,
     drive::Setback,
     job::{self, Ending, Job, Then},
     lookup,
@@ -90,12 +90,23 @@ pub fn call(leftover: &mut Leftover, facts: &Facts) -> (Step, Call) {
     }
 }
 
-/// A cancelled create whose every attempt was refused, or never sent, made nothing.
+/// Ends a leftover that needs no replay: every attempt was refused or never sent, or what it
+/// made is known to be no longer ours to delete.
 pub fn close_if_certain(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-    if job.intent.progress.doubt || of(&job.intent)?.found.is_some() {
+    if of(&job.intent)?.found.is_some() {
         return Ok(None);
     }
-    close(tx, env, job, "no attempt had made anything").map(Some)
+    if !job.intent.progress.doubt {
+        return close(tx, env, job, "no attempt had made anything").map(Some);
+    }
+    let Some(quirks) = lookup::quirks(tx, env, &job.intent.site)? else {
+        return Ok(None);
+    };
+    let Some(object) = directories::taken_over(tx, quirks, &job.intent)? else {
+        return Ok(None);
+    };
+    let why = format!("nothing was deleted, because an operator has taken over {object}");
+    close(tx, env, job, &why).map(Some)
 }
 
 /// The replay answered with an id.

@@ -115,7 +115,8 @@ pub fn dismiss(
     let mut job = subject(tx, operation, id)?;
     job.check_idle(tx)?;
     if let Some(found) = of(&job.intent)?.found.clone() {
-        claims::set(tx, &object(&job.intent, found.id)?, Standing::Released)?;
+        let object = object(&job.intent, found.id)?;
+        claims::drop_delete(tx, &job, &object, Standing::Released)?;
     }
     let why = format!("dismissed by operation {}", operation.key);
     job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;

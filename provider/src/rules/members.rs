@@ -22,7 +22,7 @@ pub struct Joined {
 /// Starts a new incarnation, which orphans the work of every earlier one. If the
 /// machine has rebooted, [`remount`] must follow in the same transaction.
 pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> Result<Joined> {
-    let earlier = tx.get::<Member>(name.as_str())?;
+    let earlier = (tx.get::<Member>(name.as_str())?).filter(|it| !it.is_only_a_name());
     let rebooted = earlier
         .as_ref()
         .is_some_and(|member| member.boot.id != boot.id);

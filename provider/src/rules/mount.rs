@@ -361,6 +361,10 @@ pub fn roll_back(
         hold.count = hold.count.saturating_sub(1);
         tx.put(&publication)?;
     }
+    let ending = match wanted(tx, &job.intent)? {
+        Some(_) => ending.and(format!("{holder} still holds the disk")),
+        None => ending,
+    };
     job.end(tx, env, ending)?;
     // An override that waits behind this covers the teardown that it now becomes.
     let lane = lookup::lane(tx, lookup::asset_of(tx, &job.intent)?.at.id)?;

@@ -1,6 +1,6 @@
 //! What a create sends. It is fitted to the driver before it is first sent, and never after.
 
-use super::{Env, lookup, needs};
+use super::{Env, deletion, lookup, needs, safety};
 use crate::model::{
     Asset, AssetKind, CsiName, Facts, Form, FrameworkName, Item, Map, NameFormat, Order, Placement,
     Quirks, Reason, Result, refuse,
@@ -81,7 +81,8 @@ pub fn fit(
         {
             *fs_type = quirks.fs_type.map(str::to_owned);
         }
-        check_flags(quirks, &access.form)?;
+        deletion::check_flags(quirks, &access.form)
+            .map_err(|error| safety::advise(error, "remove the flag"))?;
         asset.spec.access = access.clone();
         if let Some(key) = quirks.location_parameter.filter(|_| quirks.needs_location)
             && values(&order.parameters, key).all(String::is_empty)
@@ -95,18 +96,6 @@ pub fn fit(
         needs::check_map("parameters", &order.parameters)?;
     }
     asset.csi_name = Some(order.csi_name.clone());
-    Ok(())
-}
-
-fn check_flags(quirks: &Quirks, form: &Form) -> Result<()> {
-    if let (Some(refused), Form::Mount { flags, .. }) = (quirks.refused_flag, form)
-        && (flags.0.iter().flat_map(|it| it.split(','))).any(|it| it.trim().starts_with(refused))
-    {
-        refuse!(
-            Reason::InvalidArgument,
-            "with the mount flag {refused}, this driver would answer OK to a delete and keep the data; remove the flag"
-        );
-    }
     Ok(())
 }
 

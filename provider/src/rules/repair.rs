@@ -53,6 +53,9 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         }
         let mut job = Job::load(tx, intent)?;
         job.check_idle(tx)?;
+        if let Work::Delete(Deletion { object, .. }) = &job.intent.work {
+            claims::drop_delete(tx, &job, object, Standing::Released)?;
+        }
         job.end(tx, env, Ending::failed(format!("an operator forgot {at}")))?;
         job.hand_back(tx, Then::Close)?;
     }

@@ -165,6 +165,9 @@ pub fn expanded(
     // A node reports its file system, which is a little smaller than the volume.
     let size = reported.filter(|_| step == Step::Expand).unwrap_or(*asked);
     disk.size = disk.size.max(Some(size));
+    if step == Step::Expand && reported.is_some() {
+        disk.may_hold = None;
+    }
     disk.changed_at = env.now;
     tx.put(&disk)?;
     if let Some(object) = disk.object() {

@@ -8,8 +8,8 @@ use super::{
     lookup,
 };
 use crate::model::{
-    Asset, AssetState, HolderName, InventoryEntry, Operation, OperationState, Publication, Read,
-    Restoration, Result, Standing, Stray, Time, Work, Write,
+    Asset, AssetState, HolderName, Intent, InventoryEntry, Operation, OperationState, Publication,
+    Read, Restoration, Result, Standing, Stray, Time, Work, Write,
 };
 
 /// Comes first in the transaction that finds the ledger to be an old copy.
@@ -19,7 +19,22 @@ pub fn record(tx: &mut impl Write, now: Time) -> Result<()> {
         .ok()
         .flatten();
     let knew_until = newest.map(|it| it.submitted_at).unwrap_or_default();
+    keep_tentative_holds(tx)?;
     tx.put(&Restoration::new(now, knew_until))
+}
+
+/// A publish that is pending in the copy may have finished since, and its holder be at work.
+/// So it no longer takes its hold back if it fails.
+fn keep_tentative_holds(tx: &mut impl Write) -> Result<()> {
+    let mut publishes = Vec::new();
+    tx.each_intact(|mut intent: Intent| {
+        if let Work::Mount(mount) = &mut intent.work
+            && std::mem::take(&mut mount.counted)
+        {
+            publishes.push(intent);
+        }
+    })?;
+    publishes.iter().try_for_each(|intent| tx.put(intent))
 }
 
 pub fn latest(tx: &impl Read) -> Result<Option<Time>> {

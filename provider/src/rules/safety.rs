@@ -1,12 +1,24 @@
 //! The checks that stand between a piece of work and a call that could lose data. They run when
 //! it is accepted, and again before each call, since work can be older than they are.
 
+use std::fmt::Display;
+
 use super::{Env, deletion, directories, leftover, lookup};
-use crate::model::{Deletion, Error, Intent, Object, Quirks, Read, Result, Work};
+use crate::model::{
+    AssetKind, Deletion, Error, Intent, Object, Quirks, Read, Reason, Result, Work, refuse,
+};
 
 pub fn check(tx: &impl Read, env: &Env<'_>, quirks: &Quirks, intent: &Intent) -> Result<()> {
     match &intent.work {
-        Work::Create(order) if intent.progress.doubt => directories::check_order(quirks, order),
+        Work::Create(order) if intent.progress.doubt => {
+            if let Some(object) = directories::taken_over(tx, quirks, intent)? {
+                refuse!(
+                    Reason::VolumeTaken,
+                    "an operator has taken over {object}, and another attempt would overwrite it"
+                );
+            }
+            directories::check_order(quirks, order)
+        }
         Work::Create(order) => {
             directories::check_order(quirks, order)?;
             directories::check_not_nested(tx, quirks, &intent.site, order)
@@ -34,6 +46,9 @@ pub fn check(tx: &impl Read, env: &Env<'_>, quirks: &Quirks, intent: &Intent) ->
             let check = || {
                 deletion::check_replay(quirks, intent, object)?;
                 deletion::check(tx, quirks, object, asset.csi_name.as_ref())?;
+                if at.kind == AssetKind::Disk {
+                    deletion::check_flags(quirks, &asset.spec.access.form)?;
+                }
                 directories::check_parameters(quirks, &asset, object)
             };
             let advice = format!(
@@ -62,7 +77,7 @@ pub fn check(tx: &impl Read, env: &Env<'_>, quirks: &Quirks, intent: &Intent) ->
     }
 }
 
-fn advise(error: Error, advice: String) -> Error {
+pub fn advise(error: Error, advice: impl Display) -> Error {
     match error {
         Error::Refused(refusal) => refusal
             .reason

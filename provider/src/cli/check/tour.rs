@@ -157,10 +157,16 @@ impl Tour<'_> {
         let disk = self.check.client.disk(&self.disk).await?;
         let quirks = Quirks::of(self.check.plugin.driver());
         let is_fixed = |(key, value): &(&String, &String)| {
+            let (id, directory) = (disk.volume_id(), value.trim_matches('/'));
+            // The volume's own name in the path keeps it apart.
+            let is_own = (id.split('#').find(|part| part.contains(directory)))
+                .is_some_and(|path| path.contains(disk.csi_name()));
             ["dir", "path", "folder"]
                 .iter()
                 .any(|word| key.to_lowercase().contains(word))
-                && disk.volume_id().contains(value.trim_matches('/'))
+                && !directory.is_empty()
+                && id.contains(directory)
+                && !is_own
         };
         let found = disk.parameters.iter().find(is_fixed);
         Ok(found

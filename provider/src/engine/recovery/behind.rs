@@ -73,23 +73,24 @@ impl Engine {
         order: &Order,
     ) -> Result<Option<String>> {
         let has_lost = self.keeper.has_lost.load(Relaxed);
-        let found = match (&intent.work, &intent.asset) {
-            (Work::Create(_), Some(at)) if has_lost || intent.progress.doubt => {
-                let id = at.id;
-                let entry = self.keeper.with(move |it| it.get(id)).await;
-                entry.map(|it| it.filter(|it| it.asset.state != AssetState::Creating))
-            }
-            // A leftover's volume may have been adopted since.
-            (Work::Settle(_), _) if has_lost => {
-                let name = order.csi_name.clone();
-                let lost = self
-                    .keeper
-                    .with(move |it| it.lost_where(|id| name.occurs_in(id.as_str())));
-                lost.await.map(|mut it| it.pop())
-            }
-            _ => Ok(None),
+        let is_replay = intent.progress.doubt;
+        let own = match (&intent.work, &intent.asset) {
+            (Work::Create(_), Some(at)) if has_lost || is_replay => Some(at.id),
+            (Work::Settle(_), _) if has_lost => None,
+            _ => return Ok(None),
         };
-        match found {
+        let name = order.csi_name.clone();
+        let look = self.keeper.with(move |inventory| {
+            let entry = own.map(|id| inventory.get(id)).transpose()?.flatten();
+            match entry.filter(|it| it.asset.state != AssetState::Creating) {
+                // Its volume may have been adopted since, under another name.
+                None if has_lost && is_replay => {
+                    Ok((inventory.lost_where(|id| name.occurs_in(id.as_str()))?).pop())
+                }
+                finished => Ok(finished),
+            }
+        });
+        match look.await {
             Err(_) if !has_lost => Ok(None),
             found => Ok(found?.map(|it| is_lost(&it.asset.at))),
         }

@@ -55,7 +55,7 @@ impl Keeper {
         if ledger
             .read(move |tx| tx.get::<Member>(name.as_str()))
             .await?
-            .is_none()
+            .is_none_or(|it| it.is_only_a_name())
             && let Some((what, is_itemised)) = self.signs(ledger, config, &me).await?
         {
             let signs = Signs {

@@ -1,7 +1,7 @@
 //! A driver whose secrets choose an account, where the wrong one answers OK to any delete.
 
 use diskward_tests::harness::*;
-use fake_plugin::{Fault, Rpc, Step};
+use fake_plugin::{Code, Fault, Rpc, Step};
 
 use super::hosting;
 
@@ -112,5 +112,29 @@ fn a_create_that_waits_for_a_mistyped_secrets_file_goes_on_once_that_is_correcte
         .signal(Signal::HUP);
     sidecar.run(format!("op wait {create}")).ok();
     sidecar.run("disk destroy a").ok();
+    assert!(plugin.volumes().is_empty());
+}
+
+#[test]
+fn a_dismissed_leftovers_volume_is_deleted_in_its_own_account() {
+    let (plugin, sidecar) = with_two_accounts();
+    let refuse = Fault::on(Rpc::DeleteVolume).times(1);
+    plugin.inject(refuse.before(Step::Fail(Code::InvalidArgument)));
+    plugin.inject(
+        Fault::on(Rpc::CreateVolume)
+            .times(1)
+            .after(Step::hold("made")),
+    );
+    let create = sidecar.begin("disk create a --size 1GiB --profile p");
+    plugin.wait_held("made");
+    let cancelled = sidecar.run(format!("op cancel {create}")).ok();
+    plugin.release("made");
+    sidecar.wait_for("leftover list", |list| list[0]["state"] == "parked");
+    let leftover = cancelled.text("leftover");
+    sidecar
+        .run(format!("leftover dismiss {leftover} --yes"))
+        .ok();
+    let id = plugin.volumes().remove(0);
+    sidecar.run(format!("untracked delete {id} --yes")).ok();
     assert!(plugin.volumes().is_empty());
 }

@@ -1,6 +1,7 @@
 //! What a new disk gets that its request does not say: a size, a file system, a name.
 
 use diskward_tests::harness::*;
+use fake_plugin::{Code, Fault, Rpc, Step};
 
 use super::{hosting, publish, rename_driver};
 
@@ -145,4 +146,39 @@ fn a_destroyed_disks_snapshots_are_not_listed_under_its_successor() {
     };
     assert_eq!(of(0), ("new".into(), "a".into(), None));
     assert_eq!(of(1), ("old".into(), String::new(), Some("a")));
+}
+
+#[test]
+fn a_disk_under_a_mount_flag_that_hides_it_from_deletes_is_neither_made_nor_destroyed() {
+    let toml = "profiles.p.mount_flags = ['subdir=x']";
+    let (plugin, sidecar) = hosting("--imitate juicefs", toml);
+    sidecar
+        .run("disk create a --size 1GiB --profile p")
+        .error(2, "invalid_argument");
+    let id = sidecar.create("a");
+    sidecar.run("disk forget a --yes").ok();
+    sidecar
+        .run(format!("disk adopt a --profile p --volume-id {id}"))
+        .ok();
+    sidecar.run("disk unprotect a").ok();
+    let refusal = sidecar.run("disk destroy a").error(2, "invalid_argument");
+    assert_contains(refusal, &["subdir=", "disk forget a"]);
+    assert_eq!(plugin.volumes(), [id]);
+}
+
+#[test]
+fn an_expansion_that_was_given_up_sizes_copies_only_until_the_plugin_has_told_the_truth() {
+    for (learn, size) in [("reconcile", GIB), ("disk expand a --size 2GiB", 2 * GIB)] {
+        let (plugin, sidecar) = started();
+        sidecar.run("disk create a --size 1GiB").ok();
+        for code in [Code::Unavailable, Code::OutOfRange] {
+            let fault = Fault::on(Rpc::ControllerExpandVolume).times(1);
+            plugin.inject(fault.before(Step::Fail(code)));
+        }
+        let failed = sidecar.run("disk expand a --size 100GiB").exits(1);
+        assert_contains(failed.text("message"), &["may have taken effect"]);
+        sidecar.run(learn).ok();
+        let made = sidecar.run("disk create b --from-disk a").ok();
+        assert_eq!(volume(&plugin, &made).capacity_bytes, size);
+    }
 }

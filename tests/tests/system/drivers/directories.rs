@@ -368,3 +368,75 @@ fn a_disk_in_an_azure_share_of_a_fixed_name_is_not_destroyed() {
     sidecar.run("disk destroy b").ok();
     assert_eq!(plugin.volumes(), [id]);
 }
+
+#[test]
+fn a_copy_whose_directory_was_adopted_is_never_made_again() {
+    for is_cancelled in [true, false] {
+        let (plugin, mut sidecar) = hosting(NFS, &profile("p", ""));
+        sidecar.create("a --profile p");
+        fs::write(publish(&sidecar, "a").join("file"), "old").unwrap();
+        let source = plugin.volumes();
+        let create = interrupt_create(&plugin, &mut sidecar, "b --from-disk a");
+        let copy = plugin.volumes().into_iter().find(|it| *it != source[0]);
+        plugin.inject(Fault::on(Rpc::CreateVolume).before(Step::Fail(Code::Unavailable)));
+        sidecar.start();
+        if is_cancelled {
+            sidecar.run(format!("op cancel {create}")).ok();
+        }
+        let adopt = format!("disk adopt c --profile p --volume-id {}", copy.unwrap());
+        sidecar.run(adopt).ok();
+        let file = publish(&sidecar, "c").join("file");
+        fs::write(&file, "new").unwrap();
+        plugin.heal();
+        sidecar.wait_for(format!("op show {create}"), |it| it["state"] != "pending");
+        wait_for_clean_up(&sidecar);
+        assert_eq!(sidecar.run("disk list").ok().column("name"), ["a", "c"]);
+        assert_eq!(fs::read(&file).unwrap(), b"new");
+    }
+}
+
+#[test]
+fn an_archiving_delete_in_doubt_is_not_repeated_where_that_removes_the_archive() {
+    let id = "nas/share#d##archive";
+    for is_adopted in [true, false] {
+        let (mut plugin, mut sidecar) = hosting(&format!("--quirk new-id={id}"), "");
+        sidecar.create("a");
+        sidecar.run("disk forget a --yes").ok();
+        let file = sidecar.world().write("secrets.env", "username=u");
+        sidecar.configure(format!("plugins.fake.secrets_file = {file:?}"));
+        rename_driver(&mut plugin, &mut sidecar, "smb.csi.k8s.io");
+        plugin.inject(Fault::on(Rpc::DeleteVolume).after(Step::Fail(Code::Unavailable)));
+        let delete = format!("untracked delete {id} --yes");
+        if is_adopted {
+            sidecar.run(format!("disk adopt a --volume-id {id}")).ok();
+            sidecar.run("disk unprotect a").ok();
+            let destroy = sidecar.begin("disk destroy a");
+            sidecar.wait_for(format!("op show {destroy}"), |it| {
+                it["last_error"].to_string().contains("may have archived")
+            });
+            sidecar.run("disk forget a --yes").ok();
+        } else {
+            sidecar.run(&delete).exits(1);
+        }
+        assert_contains(sidecar.run(delete).refused("wrong_state"), &["archive"]);
+        assert_eq!(plugin.calls(Rpc::DeleteVolume).len(), 1);
+    }
+}
+
+#[test]
+fn a_check_does_not_take_the_parent_of_a_volumes_own_directory_for_a_shared_one() {
+    for value in ["/", "export"] {
+        let toml = format!(
+            "profiles.p.parameters.basePath = '{value}'
+             plugins.fake.name_format = 'export-{{uuid}}'"
+        );
+        let (plugin, sidecar) = hosting("--quirk name-as-id", &toml);
+        let fault = Fault::on(Rpc::NodePublishVolume);
+        plugin.inject(fault.before(Step::Fail(Code::InvalidArgument)));
+        let report = sidecar.run("plugin check fake --profile p --size 1MiB");
+        let report = report.json();
+        let apart = |row: &Value| row["check"] == "apart" && row["result"] == "broken";
+        assert!(!report["checks"].items().iter().any(apart), "{report:#}");
+        assert!(plugin.volumes().is_empty());
+    }
+}

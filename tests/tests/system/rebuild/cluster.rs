@@ -81,7 +81,7 @@ fn nothing_is_deleted_until_every_member_has_said_what_it_has_mounted() {
         let clean = "DROP SCHEMA public CASCADE; CREATE SCHEMA public;";
         cluster.database.sql(&format!("{clean} {dump}"));
 
-        let [a, b, _] = &mut cluster.members[..] else {
+        let [a, b, removed] = &mut cluster.members[..] else {
             panic!()
         };
         a.start();
@@ -95,5 +95,10 @@ fn nothing_is_deleted_until_every_member_has_said_what_it_has_mounted() {
         a.wait_for("disk destroy idle", |_| true);
         a.run("disk destroy mounted").refused("held");
         assert!(holds_data(&path));
+
+        if !is_restored {
+            removed.start();
+            assert!(removed.run("plugin list").ok()[0]["paused"].is_null());
+        }
     }
 }

@@ -70,6 +70,44 @@ fn a_copy_that_was_under_way_in_the_backup_is_finished_and_never_made_again() {
 }
 
 #[test]
+fn nor_is_it_made_again_once_its_volume_has_another_name() {
+    for is_cancelled in [true, false] {
+        let (plugin, mut sidecar) = nfs();
+        sidecar.create("a --profile p");
+        fs::write(publish(&sidecar, "a", "db").join("file"), "old").unwrap();
+        let fault = Fault::on(Rpc::CreateVolume).times(1);
+        plugin.inject(fault.after(Step::hold("made")));
+        let create = sidecar.begin("disk create b --from-disk a");
+        plugin.wait_held("made");
+        let backup = back_up(&sidecar);
+        plugin.release("made");
+        let made = sidecar.run(format!("op wait {create}")).ok();
+        sidecar.run("disk forget b --yes").ok();
+        let id = made.text("volume_id");
+        sidecar
+            .run(format!("disk adopt c --profile p --volume-id {id}"))
+            .ok();
+        let file = publish(&sidecar, "c", "db").join("file");
+        fs::write(&file, "new").unwrap();
+        wait_inventory(&sidecar, &["disk/a", "disk/c"]);
+        restore(&mut sidecar, &backup);
+
+        if is_cancelled {
+            sidecar.run(format!("op cancel {create}")).ok();
+        }
+        sidecar.run("plugin resume fake").ok();
+        sidecar.wait_for(format!("op show {create}"), |it| {
+            it["history"].to_string().contains("diskward recover")
+        });
+        sidecar.run("recover --yes").ok();
+        sidecar.wait_for(format!("op show {create}"), |it| it["state"] != "pending");
+        sidecar.wait_for("leftover list", |list| list.items().is_empty());
+        assert_eq!(fs::read(&file).unwrap(), b"new");
+        assert_eq!(plugin.calls(Rpc::CreateVolume).len(), 2);
+    }
+}
+
+#[test]
 fn a_directory_adopted_under_another_id_is_the_one_that_is_mounted() {
     let (plugin, mut sidecar) = nfs();
     let volume = sidecar.create("a --profile p");
@@ -92,6 +130,7 @@ fn a_directory_adopted_under_another_id_is_the_one_that_is_mounted() {
     let before = plugin.calls(Rpc::NodePublishVolume).len();
     sidecar.begin("disk publish a --holder db");
     plugin.wait_answered(Rpc::NodePublishVolume, before + 1);
+    sidecar.wait_for("disk show a", |it| it["holders"].items().is_empty());
     assert_eq!(sidecar.world().mounts(), mounts);
     assert!(holds_data(&path));
 }

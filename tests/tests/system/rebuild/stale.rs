@@ -1,6 +1,6 @@
 //! Records that a restored ledger has as they were, when the inventory or a note knows better.
 
-use fake_plugin::Rpc;
+use fake_plugin::{Fault, Rpc, Step};
 
 use super::*;
 use crate::using::*;
@@ -189,4 +189,28 @@ fn an_old_copy_of_the_whole_state_directory_opens_paused_and_a_current_one_does_
         assert_eq!(paused.is_string(), is_paused, "{name}");
         sidecar.stop();
     }
+}
+
+#[test]
+fn a_publish_that_was_pending_in_the_backup_is_not_undone_under_its_holder() {
+    let (plugin, mut sidecar) = started();
+    sidecar.create("data");
+    let fault = Fault::on(Rpc::NodePublishVolume).times(1);
+    plugin.inject(fault.after(Step::hold("mounted")));
+    let stale = sidecar.begin("disk publish data --holder db");
+    plugin.wait_held("mounted");
+    let backup = back_up(&sidecar);
+    plugin.release("mounted");
+    let path = PathBuf::from(sidecar.run(format!("op wait {stale}")).ok().text("path"));
+    write(&path).unwrap();
+    restore(&mut sidecar, &backup);
+    let cancelled = sidecar.run(format!("op cancel {stale}")).ok();
+    assert_contains(cancelled.text("message"), &["db still holds"]);
+    sidecar.run("plugin resume fake").ok();
+    // This queues behind whatever the cancel has left to do.
+    sidecar.run("disk modify data --param a=b").ok();
+    assert!(holds_data(&path));
+    assert_contains(sidecar.run("disk destroy data").refused("held"), &["db"]);
+    unpublish(&sidecar, "data", "db");
+    assert_down(&sidecar, &plugin);
 }
