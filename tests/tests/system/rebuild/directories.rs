@@ -128,8 +128,9 @@ fn a_directory_adopted_under_another_id_is_the_one_that_is_mounted() {
     // The fake knows a mount only by the id that it was made with, so this goes no further.
     let mounts = sidecar.world().mounts();
     let before = plugin.calls(Rpc::NodePublishVolume).len();
-    sidecar.begin("disk publish a --holder db");
+    let again = sidecar.begin("disk publish a --holder db");
     plugin.wait_answered(Rpc::NodePublishVolume, before + 1);
+    sidecar.run(format!("op cancel {again}")).ok();
     sidecar.wait_for("disk show a", |it| it["holders"].items().is_empty());
     assert_eq!(sidecar.world().mounts(), mounts);
     assert!(holds_data(&path));
