@@ -408,6 +408,7 @@ fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Opt
         }
         Work::Adopt { .. } | Work::Modify { .. } => Ok(None),
         Work::Expand { .. } => resize::deferred(tx, env, job),
+        Work::Settle(leftover) if leftover.found.is_some() => Ok(leftover::outwait_stall(env, job)),
         Work::Settle(_) => leftover::close_if_certain(tx, env, job),
         Work::Mount(_) => mount::finish_if_up(tx, env, job),
         Work::Unmount { .. } => unmount::finish_if_down(tx, env, job),

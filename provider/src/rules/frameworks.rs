@@ -70,7 +70,8 @@ pub(super) fn admit_to_cancel(tx: &mut impl Write, caller: &Caller) -> Result<()
         && known.retired
         && known.epoch <= leader.epoch
     {
-        return Ok(());
+        let epoch = leader.epoch;
+        return tx.put(&Framework { epoch, ..known });
     }
     admit(tx, caller).map(drop)
 }

@@ -93,9 +93,6 @@ pub fn call(leftover: &mut Leftover, facts: &Facts) -> (Step, Call) {
 /// Ends a leftover that needs no replay: every attempt was refused or never sent, or what it
 /// made is known to be no longer ours to delete.
 pub fn close_if_certain(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-    if of(&job.intent)?.found.is_some() {
-        return Ok(None);
-    }
     if !job.intent.progress.doubt {
         return close(tx, env, job, "no attempt had made anything").map(Some);
     }
@@ -127,7 +124,7 @@ pub fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId)
         other => other?,
     };
     match claims::doom(tx, &object, job.intent.id)? {
-        Doom::Granted => found(env, job, object.id, again_from),
+        Doom::Granted => Ok(found(env, job, object.id, again_from)),
         Doom::Later => Ok(create::ask_again(env, job, &object)),
         Doom::Never(why) => close(tx, env, job, &format!("nothing was deleted, because {why}")),
     }
@@ -163,21 +160,29 @@ pub fn twin(tx: &mut impl Write, env: &Env<'_>, of: &Intent, id: BackendId) -> R
 }
 
 /// The id is claimed, and its delete comes next, though not before `earliest`.
-pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId, earliest: Option<Time>) -> Result<Then> {
+pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId, earliest: Option<Time>) -> Then {
     if let Some(operation) = job.operation() {
         operation.backend_id = Some(id.clone());
     }
-    let leftover = of(&job.intent)?;
-    // Where no final leftover may follow, the delete itself waits for a stalled attempt.
-    let is_last = leftover.is_final || deletion::id_returns(&leftover.order.csi_name, &id);
     if let Work::Settle(leftover) = &mut job.intent.work {
         leftover.found = Some(Found { id, at: env.now });
     }
     job.next_step();
+    job.intent.progress.not_before = earliest;
+    outwait_stall(env, job);
+    Then::Continue
+}
+
+/// Where no final leftover may follow, the delete itself waits for a stalled attempt. That can
+/// be one that was still under way when the id was claimed.
+pub fn outwait_stall(env: &Env<'_>, job: &mut Job) -> Option<Then> {
+    let leftover = job.intent.leftover()?;
+    let id = &leftover.found.as_ref()?.id;
+    let is_last = leftover.is_final || deletion::id_returns(&leftover.order.csi_name, id);
     let Intent { site, progress, .. } = &mut job.intent;
-    let stalled_at = progress.stalled_at.take_if(|_| is_last);
-    progress.not_before = stalled_at.map(|at| env.window_end(site, at)).max(earliest);
-    Ok(Then::Continue)
+    let stalled_at = progress.stalled_at.take_if(|_| is_last)?;
+    progress.not_before = (progress.not_before).max(Some(env.window_end(site, stalled_at)));
+    Some(Then::Continue)
 }
 
 pub fn deleted(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Then> {

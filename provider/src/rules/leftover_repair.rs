@@ -86,7 +86,7 @@ pub fn settle(
             let earliest =
                 deletion::again_from(tx, env, &object, of(&job.intent)?.deleted.as_ref())?;
             match claims::doom(tx, &object, id)? {
-                Doom::Granted => drop(found(env, &mut job, made.clone(), earliest)?),
+                Doom::Granted => _ = found(env, &mut job, made.clone(), earliest),
                 Doom::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
                 Doom::Never(why) => refuse!(
                     Reason::VolumeTaken,

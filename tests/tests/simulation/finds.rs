@@ -458,3 +458,40 @@ fn a_final_leftover_outwaits_the_drivers_memory_although_history_was_pruned() {
     world.run_for(3 * POLICY.settle_window);
     assert_ends_with(world, 0);
 }
+
+#[test]
+fn a_delete_outwaits_a_create_that_stalls_after_its_id_was_known() {
+    let mut climate = Climate::still();
+    climate.ids = Ids::Directories;
+    let mut world = world(climate);
+    // A scratch disk's create is sent twice, and the cancel comes during the second.
+    world.script.extend([Fate::Answered, STALLED]);
+    let scratch = Request::CreateScratchDisk(create_disk("a"));
+    let operation = world.ask(0, scratch).unwrap();
+    world.run_for(A_WHILE / 4);
+    world
+        .cancel(0, &Caller::Operator, &operation.key.id)
+        .unwrap();
+    assert_ends_with(world, 0);
+}
+
+#[test]
+fn a_retired_frameworks_leader_is_deposed_by_a_later_one_that_cancels() {
+    let mut world = world(Climate::still());
+    let leader = |epoch| {
+        let framework = name("old");
+        Caller::Framework(Leader { framework, epoch })
+    };
+    let submission = Submission {
+        caller: leader(1),
+        id: name("create"),
+        request: create("a"),
+    };
+    world.script.push_back(Fate::RequestLost);
+    world.submit(0, &submission).unwrap();
+    let retire = Request::RetireFramework { name: name("old") };
+    world.ask(0, retire).unwrap();
+    world.cancel(0, &leader(2), &submission.id).unwrap();
+    assert!(world.cancel(0, &leader(1), &submission.id).is_err());
+    assert_ends_with(world, 0);
+}
