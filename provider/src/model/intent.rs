@@ -128,6 +128,9 @@ pub struct Progress {
     /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
     #[serde(skip_serializing_if = "is_default")]
     pub stalled_at: Option<Time>,
+    /// A late create may have made the volume again since an attempt at its delete.
+    #[serde(skip_serializing_if = "is_default")]
+    pub may_be_remade: bool,
     /// A delete waits until then: for a stalled create, if no final leftover may follow it,
     /// or for the plugin to forget an earlier delete of the same id.
     /// Unlike the schedule, a retry does not bring this forward.

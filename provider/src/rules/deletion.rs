@@ -50,6 +50,12 @@ pub fn check_flags(quirks: &Quirks, form: &Form) -> Result<()> {
 
 /// Refuses to repeat a delete that may have archived the volume, where that removes the archive.
 pub fn check_replay(quirks: &Quirks, intent: &Intent, object: &Object) -> Result<()> {
+    if intent.progress.may_be_remade && intent.progress.doubt && archives(quirks, object) {
+        refuse!(
+            Reason::WrongState,
+            "{object} may have been archived once and then made again by a late create, so another delete could replace the archive; if its directory is there, move it by hand"
+        );
+    }
     match intent.progress.doubt && !intent.scratch {
         true => check_repeat(quirks, object),
         false => Ok(()),

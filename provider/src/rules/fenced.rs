@@ -52,14 +52,20 @@ pub fn record_doubt(
     let position = lane.last().map_or(0, |last| last.position + 1);
     for mut intent in lane {
         let progress = &mut intent.progress;
+        let was_tried =
+            progress.not_before.is_none() && (progress.doubt || progress.flight.is_some());
         match &mut intent.work {
             Work::Delete(_) if progress.not_before.is_some() => {
                 progress.not_before = Some(env.window_end(&sent.site, env.now));
             }
-            Work::Delete(deletion) => deletion.stall = stall(),
+            Work::Delete(deletion) => {
+                deletion.stall = stall();
+                progress.may_be_remade |= was_tried;
+            }
             Work::Create(_) => (progress.doubt, progress.stalled_at) = (true, Some(env.now)),
             Work::Settle(leftover) => {
                 progress.doubt |= leftover.found.is_none();
+                progress.may_be_remade |= was_tried && leftover.found.is_some();
                 progress.stalled_at = Some(env.now);
                 // This doubt is newer than the one that it was the last check for.
                 if std::mem::take(&mut leftover.is_final) {

@@ -164,6 +164,9 @@ impl World {
     /// Half the time the worst follows: the disk is destroyed, and the member sleeps
     /// through the last check for a late create.
     pub(super) fn freeze_at_create(&mut self, node: usize, intent: &Intent) {
+        if let Some(span) = self.scripted_freeze.take() {
+            return self.freeze(node, span);
+        }
         let mut span = self.any_outage();
         if let Some(disk) = intent.asset.as_ref().filter(|_| self.rng.bool()) {
             span += POLICY.settle_window + LEASE * 3;

@@ -2,8 +2,8 @@
 //! steps in only for what the product says needs one, so no lost wake-up is covered up.
 
 use diskward::model::{
-    Asset, AssetState, Claim, Finding, Intent, Member, Operation, Pause, Publication, PublishDisk,
-    Release, Request, Schedule, Standing, Update, Work,
+    Asset, AssetKind, AssetState, Claim, Finding, Intent, Member, Operation, Pause, Publication,
+    PublishDisk, Release, Request, Schedule, Standing, Update, Work,
 };
 
 use super::{
@@ -119,14 +119,21 @@ impl World {
             .and_then(|disk| disk.backend_id.as_ref())
             .is_some_and(is_gone);
         let (id, name) = (intent.id, intent.asset.as_ref().map(|at| at.name.as_str()));
+        let error = intent.progress.last_error.as_ref();
+        let spares_archive = error.is_some_and(|it| it.as_str().contains("archived once"));
         match &intent.work {
+            Work::Delete(deletion) if is_parked && spares_archive => {
+                let name = self::name(name?);
+                Some(match deletion.object.kind {
+                    AssetKind::Disk => Request::ForgetDisk { name },
+                    AssetKind::Snapshot => Request::ForgetSnapshot { name },
+                })
+            }
             Work::Settle(leftover) if is_parked => {
                 let order = &leftover.order;
-                let error = intent.progress.last_error.as_ref();
-                let is_hopeless = match self.backend.id_of(&order.csi_name) {
-                    Some(_) => error.is_some_and(|it| it.as_str().contains("archived once")),
-                    None => self.backend.refusal(order).is_some(),
-                };
+                let is_hopeless = spares_archive
+                    || (self.backend.id_of(&order.csi_name).is_none()
+                        && self.backend.refusal(order).is_some());
                 Some(match is_hopeless {
                     true => Request::DismissLeftover { id },
                     false => Request::RetryLeftover { id },

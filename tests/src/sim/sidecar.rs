@@ -447,7 +447,8 @@ impl World {
                 let is_create = matches!(*call, Call::Create(_));
                 let passed_check = is_create
                     && self.may_call(node, &next.intent)
-                    && std::mem::take(&mut self.machines[node].freezes_at_next_create);
+                    && (self.scripted_freeze.is_some()
+                        || std::mem::take(&mut self.machines[node].freezes_at_next_create));
                 if passed_check {
                     self.freeze_at_create(node, &next.intent);
                 }

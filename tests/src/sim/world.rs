@@ -38,6 +38,8 @@ pub struct World {
     pub report: Report,
     /// The fates of the next calls, ahead of chance.
     pub script: VecDeque<Fate>,
+    /// Whoever next sends a create first freezes for this long, having checked its lease.
+    pub scripted_freeze: Option<Duration>,
     pub(super) options: Options,
     pub(super) climate: Climate,
     pub(super) catalog: Catalog,
@@ -77,6 +79,7 @@ impl World {
             backend: Backend::new(&climate),
             report: Report::default(),
             script: VecDeque::new(),
+            scripted_freeze: None,
             options,
             catalog: sidecar::catalog(options.mutant),
             rng: Rng::with_seed(seed),

@@ -495,3 +495,36 @@ fn a_retired_frameworks_leader_is_deposed_by_a_later_one_that_cancels() {
     assert!(world.cancel(0, &leader(1), &submission.id).is_err());
     assert_ends_with(world, 0);
 }
+
+#[test]
+fn an_archiving_delete_is_not_repeated_once_a_frozen_members_create_has_landed() {
+    for is_cancelled in [true, false] {
+        let mut climate = Climate::still();
+        (climate.ids, climate.members) = (Ids::Directories, 2);
+        let mut world = world(climate);
+        world.scripted_freeze = Some(4 * POLICY.settle_window);
+        let operation = play(&mut world, create("a"), &[]);
+        let intent = world.store.rows::<Intent>().next().unwrap();
+        let awake = usize::from(intent.owner.as_ref().unwrap().member == name("node-0"));
+        if is_cancelled {
+            (world.cancel(awake, &Caller::Operator, &operation.key.id)).unwrap();
+        }
+        // The other member makes the volume, archives it, and parks without knowing that it has.
+        let (lost, invalid) = (Code::Unknown, Code::InvalidArgument);
+        let fates = [
+            Fate::Answered,
+            Fate::ReplyLost(lost),
+            Fate::Refused(invalid),
+        ];
+        world.script.extend(fates);
+        world.run_for(POLICY.settle_window);
+        if !is_cancelled {
+            world.ask(awake, destroy("a")).unwrap();
+        }
+        world.run_for(4 * POLICY.settle_window);
+        world.settle();
+        let trace = &world.report.trace;
+        assert_eq!(world.report.violation, None, "{trace}");
+        assert_eq!(world.backend.objects.len(), 1, "{trace}");
+    }
+}
