@@ -13,12 +13,15 @@ mod backoff;
 mod docker;
 mod engine;
 mod gate;
+mod host;
 mod inventory;
 mod mesos;
 mod mount_dirs;
 mod mount_table;
 mod plugin;
 mod serve;
+mod shared;
+mod standing;
 mod sync;
 mod tls;
 

@@ -312,7 +312,7 @@ impl Metrics {
         took: Duration,
     ) {
         let code = match failure {
-            None | Some(Failure::Unusable(_)) => OK,
+            None | Some(Failure::Unusable(_) | Failure::Unfit(_)) => OK,
             Some(Failure::NotSent(_)) => NOT_SENT,
             Some(Failure::Transport(code, _) | Failure::Plugin(code, _)) => code.into(),
         };

@@ -4,20 +4,25 @@
 //! a mount can be told from the others when the ledger has lost it. Every call blocks.
 
 use std::{
+    cell::OnceCell,
     collections::BTreeMap,
-    ffi::OsStr,
     fs::{self, DirBuilder, File, Permissions},
     io::{self, ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard},
 };
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, Publication, Slot},
+    host::{self, At},
+    model::{
+        AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, Part, Publication, Slot,
+    },
     mount_table,
+    sync::lock,
 };
 
 /// A workload of another user can reach its own volume, but cannot list the others.
@@ -66,8 +71,20 @@ impl Note {
         serde_json::from_slice(&fs::read(dir.join(NOTE)).ok()?).ok()
     }
 
+    pub fn drop_holders(dir: &Path) -> io::Result<()> {
+        let Some(mut note) = Self::read(dir).filter(|it| !it.holds.is_empty()) else {
+            return Ok(());
+        };
+        note.holds.clear();
+        note.write(dir, false).map(drop)
+    }
+
     /// Says whether it had to make the directory. No mount outlives a power cut, so it is not synced.
-    pub fn write(&self, dir: &Path) -> io::Result<bool> {
+    pub fn write(&self, dir: &Path, may_make: bool) -> io::Result<bool> {
+        let _alone = turn_to_write();
+        if !may_make && !dir.exists() {
+            return Ok(false);
+        }
         let is_new = !make(dir)?.is_empty();
         let (draft, mut options) = (dir.join(DRAFT), File::options());
         options.write(true).create(true).truncate(true).mode(0o600);
@@ -80,6 +97,12 @@ impl Note {
         write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
         Ok(is_new)
     }
+}
+
+/// Keeps the writers of the files in a disk's directory, and its removal, apart.
+pub fn turn_to_write() -> MutexGuard<'static, ()> {
+    static WRITING: Mutex<()> = Mutex::new(());
+    lock(&WRITING)
 }
 
 /// Returns the directories that it made, outermost first.
@@ -103,9 +126,11 @@ pub fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(made)
 }
 
-/// Removes a disk's directory if there is nothing in it but the note.
+/// Removes a disk's directory if there is nothing in it but our own files.
 pub fn remove_if_unused(dir: &Path) {
-    let ours = [NOTE, DRAFT].map(|name| dir.join(name));
+    let _alone = turn_to_write();
+    let names = [NOTE, DRAFT].into_iter().chain(host::PRINT_FILES);
+    let ours: Vec<_> = names.map(|name| dir.join(name)).collect();
     if children(dir).is_ok_and(|found| found.iter().all(|path| ours.contains(path))) {
         ours.iter().for_each(|path| drop(fs::remove_file(path)));
         let _ = fs::remove_dir(dir);
@@ -142,12 +167,13 @@ pub fn disk_id(dir: &Path) -> Option<AssetId> {
     dir.file_name()?.to_str()?.parse().ok().map(AssetId)
 }
 
-pub fn is_device_or_link(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|found| {
-        path.is_symlink()
-            || found.file_type().is_block_device()
-            || found.file_type().is_char_device()
-    })
+/// Whether the path has the shape of a disk's directory.
+pub fn is_disks(dir: &Path) -> bool {
+    disk_id(dir).is_some()
+        || dir
+            .ancestors()
+            .nth(2)
+            .is_some_and(|it| it.ends_with("mesos"))
 }
 
 /// What is mounted in one directory.
@@ -160,37 +186,35 @@ pub struct Mounts {
     pub hints: Vec<BackendId>,
 }
 
-/// One reading of the kernel's table. Looking at a dead mount itself can hang.
-pub struct Table(BTreeMap<PathBuf, mount_table::Entry>);
+/// At most one reading of the kernel's table, for what nothing else can tell.
+#[derive(Default)]
+pub struct Table(OnceCell<BTreeMap<PathBuf, mount_table::Entry>>);
 
 impl Table {
-    pub fn read() -> io::Result<Self> {
-        let table = fs::read(mount_table::OURS)?;
-        let entries = mount_table::parse(&table).map(|entry| (entry.point.clone(), entry));
-        Ok(Self(entries.collect()))
+    fn entries(&self) -> io::Result<&BTreeMap<PathBuf, mount_table::Entry>> {
+        if let Some(entries) = self.0.get() {
+            return Ok(entries);
+        }
+        let entries = mount_table::ours()?.into_iter();
+        Ok((self.0).get_or_init(|| entries.map(|it| (it.point.clone(), it)).collect()))
     }
 
     /// The directories that look like a disk's and have a mount, but are not in `mount_root`.
     /// One that shows there as well, through a bind mount above it, does not count.
-    pub fn disk_dirs_outside(&self, mount_root: &Path) -> Vec<PathBuf> {
-        let is_step = |point: &&PathBuf| {
-            point.ends_with("staging") || point.file_name().and_then(slot_named).is_some()
-        };
-        let dirs = self
-            .0
-            .keys()
-            .filter(is_step)
-            .filter_map(|point| point.parent());
+    pub fn disk_dirs_outside(&self, mount_root: &Path) -> io::Result<Vec<PathBuf>> {
+        let points = self.entries()?.keys().filter(|it| part_at(it).is_some());
+        let dirs = points.filter_map(|point| point.parent());
         let is_outside =
             |dir: &&Path| disk_id(dir).is_some_and(|id| !mount_root.join(id.to_string()).exists());
         let dirs: BTreeMap<_, _> = dirs
             .filter(is_outside)
             .map(|dir| (dir.file_name(), dir.to_owned()))
             .collect();
-        dirs.into_values().collect()
+        Ok(dirs.into_values().collect())
     }
 
-    pub fn mounts_in(&self, dir: &Path) -> io::Result<Mounts> {
+    /// A directory's `note` spares the table, and with it the hints.
+    pub fn mounts_in(&self, dir: &Path, note: Option<&Note>) -> io::Result<Mounts> {
         let mut mounts = Mounts::default();
         // The table has real paths, and mount_root may lead through a link.
         let real = match fs::canonicalize(dir) {
@@ -199,24 +223,23 @@ impl Table {
         };
         let mut sources = Vec::new();
         for path in children(&real)? {
-            let slot = path.file_name().and_then(slot_named);
-            if slot.is_none() && !path.ends_with("staging") {
+            let Some(part) = part_at(&path) else { continue };
+            let Some(shown) = host::mount_in(&path)? else {
                 continue;
+            };
+            let mut read_only = match part {
+                Part::Staging => note.map(|_| false),
+                Part::Target(slot) => note.and_then(|it| it.targets.get(&slot).copied()),
+            };
+            if read_only.is_none() && host::at(&shown)? == At::Mount {
+                let entry = self.entries()?.get(&shown);
+                sources.extend(entry.map(|it| it.root.clone()));
+                read_only = entry.map(|it| it.read_only);
             }
-            let first = self.0.range(path.clone()..).next();
-            let entry = first.filter(|(point, _)| point.starts_with(&path));
-            match entry {
-                Some((_, entry)) => sources.push(entry.root.clone()),
-                None if is_device_or_link(&path) => sources.extend(fs::read_link(&path)),
-                None => continue,
-            }
-            match slot {
-                Some(slot) => drop(
-                    mounts
-                        .targets
-                        .insert(slot, entry.is_some_and(|it| it.1.read_only)),
-                ),
-                None => mounts.is_staged = true,
+            sources.extend(fs::read_link(&path));
+            match part {
+                Part::Target(slot) => drop(mounts.targets.insert(slot, read_only == Some(true))),
+                Part::Staging => mounts.is_staged = true,
             }
         }
         let sources = sources
@@ -243,9 +266,6 @@ fn name_from(dir: &Path) -> Option<BackendId> {
     }
 }
 
-fn slot_named(name: &OsStr) -> Option<Slot> {
-    match name.to_str()?.strip_prefix("target")? {
-        "" => Some(Slot(0)),
-        rest => rest.strip_prefix('-')?.parse().ok().map(Slot),
-    }
+fn part_at(path: &Path) -> Option<Part> {
+    Part::named(path.file_name()?.to_str()?)
 }

@@ -1,29 +1,70 @@
 //! Reads the kernel's `mountinfo` format.
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::PathBuf};
+use std::{ffi::OsString, fs, io, os::unix::ffi::OsStringExt, path::PathBuf};
+
+use rustix::fs::makedev;
 
 pub const OURS: &str = "/proc/self/mountinfo";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// `major:minor`, the same for every mount of one file system.
-    pub device: Vec<u8>,
+    pub id: u64,
+    pub parent: u64,
+    /// The same for every mount of one file system.
+    pub device: u64,
     /// The directory of that file system which is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
     pub read_only: bool,
+    pub fs_type: String,
+    pub source: String,
+}
+
+impl Entry {
+    /// The device and the directory that it shows. NFS has one device for a whole export, gives
+    /// every mount the root `/`, and names the directory in the source.
+    pub fn files(&self) -> (u64, PathBuf) {
+        let exported = (self.source.split_once(":/")).filter(|_| self.fs_type.starts_with("nfs"));
+        let root = match (exported, self.root.strip_prefix("/")) {
+            (Some((_, path)), Ok(below)) => {
+                PathBuf::from_iter(["/".as_ref(), path.as_ref(), below])
+            }
+            _ => self.root.clone(),
+        };
+        (self.device, root)
+    }
+}
+
+/// This process's mounts, in the order that they were made.
+pub fn ours() -> io::Result<Vec<Entry>> {
+    Ok(parse(&fs::read(OURS)?).collect())
 }
 
 pub fn parse(table: &[u8]) -> impl Iterator<Item = Entry> {
     table.split(|b| *b == b'\n').filter_map(|line| {
-        let mut fields = line.split(|b| *b == b' ').skip(2);
+        let mut fields = line.split(|b| *b == b' ');
+        let mut word = || str::from_utf8(fields.next()?).ok();
+        let (id, parent) = (word()?.parse().ok()?, word()?.parse().ok()?);
+        let (major, minor) = word()?.split_once(':')?;
+        let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
+        let is_read_only = |options: &[u8]| options.starts_with(b"ro");
+        let options = fields.next()?;
+        let mut fields = fields.skip_while(|it| *it != b"-").skip(1);
+        let mut text = || {
+            unescape(fields.next().unwrap_or_default())
+                .display()
+                .to_string()
+        };
         Some(Entry {
-            device: fields.next()?.to_vec(),
-            root: unescape(fields.next()?),
-            point: unescape(fields.next()?),
+            id,
+            parent,
+            device: makedev(major.parse().ok()?, minor.parse().ok()?),
+            root,
+            point,
+            fs_type: text(),
+            source: text(),
             // The mount's options, and the file system's.
-            read_only: (fields.next().into_iter().chain(fields.last()))
-                .any(|options| options.starts_with(b"ro")),
+            read_only: is_read_only(options) || fields.next().is_some_and(is_read_only),
         })
     })
 }
@@ -70,7 +111,11 @@ mod tests {
     fn the_mount_table_is_unescaped() {
         let table = b"36 35 98:0 /v\\0111 /mnt/a\\040b\\134 rw - ext3 /dev/root rw\n";
         let entry = Entry {
-            device: b"98:0".into(),
+            id: 36,
+            parent: 35,
+            device: makedev(98, 0),
+            fs_type: "ext3".into(),
+            source: "/dev/root".into(),
             root: "/v\t1".into(),
             point: "/mnt/a b\\".into(),
             read_only: false,

@@ -25,6 +25,10 @@ pub fn status(Refusal { reason, message }: &Refusal) -> Status {
     Status::with_metadata(code(*reason), message.as_str(), metadata)
 }
 
+pub fn is(status: &Status, reason: Reason) -> bool {
+    (status.metadata().get(CODE_KEY)).is_some_and(|code| code == <&str>::from(reason))
+}
+
 fn code(reason: Reason) -> Code {
     match reason {
         Reason::InvalidArgument => Code::InvalidArgument,

@@ -10,6 +10,7 @@ pub mod replies;
 mod requests;
 mod sending;
 mod service;
+mod standing;
 mod streams;
 #[cfg(test)]
 mod tests;

@@ -151,6 +151,7 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
                 name: r.name.parse()?,
                 holder: r.holder.parse()?,
                 release,
+                member: optional(&r.member)?,
             }
         }
         Wire::ExpandDisk(r) => Request::ExpandDisk {

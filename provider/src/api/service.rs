@@ -13,6 +13,7 @@ use super::{
     places::{Place, Places},
     replies,
     requests::{self, optional},
+    standing::Standing,
     streams::{self, Stream},
 };
 use crate::{
@@ -175,7 +176,8 @@ impl Diskward for Service {
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
-        self.answer_confined("Submit", request, async |engine, message| {
+        let standing = Standing::asked_by(&request);
+        let answer = self.answer_confined("Submit", request, async |engine, message| {
             let submission = Submission {
                 caller: requests::caller(message.leader.as_ref())?,
                 id: optional(&message.id)?
@@ -185,8 +187,11 @@ impl Diskward for Service {
             let limit = engine.config().catalog.limits.streams;
             let (mode, _place) = self.mode(message.dry_run, message.wait_ms, limit);
             Ok(replies::operation(engine.submit(submission, mode).await?))
-        })
-        .await
+        });
+        match (answer.await, standing) {
+            (Err(status), Some(standing)) => Box::pin(standing.answer(&self.gate, status)).await,
+            (answer, _) => answer,
+        }
     }
 
     async fn get_operation(
@@ -291,12 +296,15 @@ impl Diskward for Service {
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
         let role = Role::of(&request);
         self.answer_confined("GetDisk", request, async |engine, message| {
-            let view = engine.disk(message.name.parse()?).await?;
+            let mut view = engine.disk(message.name.parse()?).await?;
             role.check_sees(&view.disk)?;
+            if !view.publications.is_empty() && engine.check_paths(&view.disk.at).await? {
+                view = engine.disk(view.disk.at.name).await?;
+            }
             let usage = engine.usage(&view).await.map(replies::usage);
             Ok(proto::Disk {
                 usage,
-                ..replies::disk(view)
+                ..replies::disk(view, &engine.config().catalog)
             })
         })
         .await
@@ -314,7 +322,8 @@ impl Diskward for Service {
                     engine.disks(at, wanted.clone())
                 })
                 .await?;
-            let (disks, next_page_token) = split(page, replies::disk);
+            let config = engine.config();
+            let (disks, next_page_token) = split(page, |it| replies::disk(it, &config.catalog));
             Ok(proto::ListDisksResponse {
                 disks,
                 next_page_token,

@@ -88,6 +88,9 @@ pub enum Command {
         /// Who no longer uses it
         #[arg(long)]
         holder: HolderName,
+        /// Release the holder on this other member of the cluster
+        #[arg(long)]
+        member: Option<MemberName>,
         /// Try each step of the teardown once and go on whatever the answer; asks first
         #[arg(long)]
         force: bool,
@@ -243,6 +246,7 @@ impl Command {
             Self::Unpublish {
                 name,
                 holder,
+                member,
                 force,
                 destructive,
             } => {
@@ -251,6 +255,7 @@ impl Command {
                     name,
                     holder,
                     force,
+                    member: optional(&member),
                 });
                 if force {
                     return destructive.ask_and_run(context, request).await;
@@ -382,7 +387,14 @@ fn describe(disk: &Disk) -> String {
             hold.holder.clone(),
             hold.member.clone(),
             phrase(
-                [hold.state.clone(), flag(hold.read_only, "read-only")],
+                [
+                    hold.state.clone(),
+                    flag(hold.read_only, "read-only"),
+                    flag(
+                        hold.mount_flags_differ,
+                        "mount flags differ from the profile's",
+                    ),
+                ],
                 ", ",
             ),
             output::age(hold.since),

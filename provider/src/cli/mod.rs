@@ -162,6 +162,9 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if let Some(exit) = crate::host::serve_as_helper() {
+        return exit;
+    }
     let Cli { command, options } = match parse() {
         Ok(cli) => cli,
         Err(error) => return reject(&error).into(),

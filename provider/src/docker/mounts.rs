@@ -167,9 +167,10 @@ impl Call<'_> {
     }
 
     pub(super) async fn may_be_in_use(&self, view: &DiskView) -> bool {
-        let users = self.sight.look().await;
-        self.here(view)
-            .is_some_and(|here| matches!(users.of(here), Use::By(_) | Use::Unknown(_)))
+        match self.here(view) {
+            Some(here) => self.use_of(here).await.is_some_and(|it| it != Use::Unused),
+            None => false,
+        }
     }
 
     pub(super) async fn release(
@@ -182,6 +183,7 @@ impl Call<'_> {
             name,
             holder,
             release,
+            member: Some(self.engine.member()),
         };
         self.submit(new_id(), request, Mode::Wait(Duration::ZERO))
             .await

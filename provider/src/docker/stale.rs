@@ -48,8 +48,8 @@ impl Call<'_> {
             return Ok(unused);
         }
         let looked_at = Instant::now();
-        let users = self.sight.look().await;
-        for here in mounted.iter().filter(|here| users.of(here) == Use::Unused) {
+        let uses = mounted.iter().zip(self.uses_of(&mounted).await);
+        for (here, _) in uses.filter(|(_, it)| *it == Some(Use::Unused)) {
             unused.insert(here.disk.id);
             let turn = self.recents.of(here.disk.id);
             if let Ok(mut recent) = turn.try_lock()
@@ -99,16 +99,16 @@ impl Call<'_> {
             .config
             .release_after
             .saturating_sub(recent.mounted_at.elapsed());
-        match self.sight.look().await.of(here) {
-            Use::By(pid) => refuse!(
+        match self.use_of(here).await {
+            Some(Use::By(user)) => refuse!(
                 Reason::Held,
-                "{at} is in use by process {pid}; stop its container first"
+                "{at} is in use by {user}; stop its container first"
             ),
-            Use::Unknown(why) => refuse!(
+            Some(Use::Unknown(why)) => refuse!(
                 Reason::Held,
                 "{at} is held by {first}, and may be in use ({why}); if it is not, {by_hand} releases it"
             ),
-            Use::Unused | Use::Unpublished => {}
+            Some(Use::Unused) | None => {}
         }
         if !grace.is_zero() && !here.active().all(is_unanswered) {
             refuse!(

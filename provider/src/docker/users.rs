@@ -1,36 +1,24 @@
 //! Whether any container has a volume, by the kernel's word rather than the engine's.
 //!
-//! A container gets a volume as a bind mount, which shows in its processes' mount tables
-//! with the same device and root as the published path. Nothing here touches a volume.
+//! A hold is released only if we could have seen its user, so this also says when we could not.
 
 use std::{
-    collections::{HashMap, HashSet},
-    fs,
-    io::{self, ErrorKind},
+    fs, io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use rustix::io::Errno;
-use tokio::{net::UnixStream, task::spawn_blocking};
+use tokio::net::UnixStream;
 
+use super::Call;
+pub use crate::host::Use;
 use crate::{
+    host::{self, Users},
     model::{Mark, Publication},
-    mount_table::{self, Entry},
 };
 
 /// The kernel's fixed name for the namespace that has every process in it.
 const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Use {
-    /// There is no path yet for a container to have been given.
-    Unpublished,
-    Unused,
-    /// One process that has it.
-    By(u32),
-    Unknown(String),
-}
 
 /// Whether our `/proc` shows the engines' containers. It does if it shows the engines.
 #[derive(Default)]
@@ -49,138 +37,39 @@ impl Sight {
         flag.store(true, Ordering::Relaxed);
     }
 
-    pub async fn look(&self) -> Users {
+    fn check_complete(&self) -> io::Result<()> {
         let sees_engines = self.seen_an_engine.load(Ordering::Relaxed)
             && !self.missed_an_engine.load(Ordering::Relaxed);
-        let read = spawn_blocking(move || Tables::read(sees_engines)).await;
-        let read = read.unwrap_or_else(|error| Err(error.into()));
-        Users(read.map_err(|error| format!("cannot see every process: {error}")))
-    }
-}
-
-/// Every mount on the machine, or why they are not known.
-pub struct Users(Result<Tables, String>);
-
-impl Users {
-    pub fn of(&self, publication: &Publication) -> Use {
-        // Some drivers make a file system for each target, so every one is looked at.
-        let up = (publication.targets.iter()).filter(|(_, target)| target.mark == Mark::Up);
-        let uses = up.map(|(slot, _)| match &self.0 {
-            Ok(tables) => tables.user(&publication.target_path(*slot)),
-            Err(why) => Use::Unknown(why.clone()),
-        });
-        uses.reduce(|first, next| if first == Use::Unused { next } else { first })
-            .unwrap_or(Use::Unpublished)
-    }
-}
-
-struct Tables {
-    ours: Vec<Entry>,
-    /// Each with one process that has it.
-    all: HashMap<Entry, u32>,
-}
-
-impl Tables {
-    fn read(sees_engines: bool) -> io::Result<Self> {
         if !sees_engines && fs::read_link("/proc/self/ns/pid")? != Path::new(FIRST_PID_NAMESPACE) {
             return Err(io::Error::other("diskward has a PID namespace of its own"));
         }
         // This fails where `/proc` hides the processes of others.
-        fs::File::open("/proc/1/mountinfo")?;
-        let (mut all, mut views) = (HashMap::new(), HashSet::new());
-        for process in fs::read_dir("/proc")? {
-            let dir = process?.path();
-            let Some(pid) = dir.file_name().and_then(|it| it.to_str()?.parse().ok()) else {
-                continue;
-            };
-            // `docker cp` mounts a volume in the namespace of a single thread.
-            for thread in threads_of(&dir)? {
-                // Threads with the same namespace and root have the same table.
-                let link = |name| fs::read_link(thread.join(name)).ok();
-                let view = link("ns/mnt").zip(link("root"));
-                if view.as_ref().is_some_and(|view| views.contains(view)) {
-                    continue;
-                }
-                if let Some(table) = unless_ended(fs::read(thread.join("mountinfo")))? {
-                    all.extend(mount_table::parse(&table).map(|entry| (entry, pid)));
-                    views.extend(view);
-                }
-            }
-        }
-        let ours = mount_table::parse(&fs::read(mount_table::OURS)?).collect();
-        Ok(Self { ours, all })
+        fs::File::open("/proc/1/mountinfo").map(drop)
+    }
+}
+
+impl Call<'_> {
+    /// `None` for one that has never had a path for a container to be given.
+    pub(super) async fn use_of(&self, here: &Publication) -> Option<Use> {
+        self.uses_of(std::slice::from_ref(here)).await.pop()?
     }
 
-    fn user(&self, target: &Path) -> Use {
-        // The disk's directory has a unique name, by which its staging and target paths
-        // are known through a link, or in a container that is shown the host's root.
-        let disk_dir = |path: &Path| path.parent()?.file_name().map(PathBuf::from);
-        let is_ours = |entry: &Entry| disk_dir(&entry.point) == disk_dir(target);
-        let is_target =
-            |entry: &&Entry| is_ours(entry) && entry.point.file_name() == target.file_name();
-        let Some(volume) = self.ours.iter().rfind(is_target) else {
-            return Use::Unknown(format!("{} is not a mount point", target.display()));
+    /// As [`Self::use_of`], with one look for all.
+    pub(super) async fn uses_of(&self, publications: &[Publication]) -> Vec<Option<Use>> {
+        let has_had_path = |it: &&Publication| {
+            (it.targets.values()).any(|target| target.mark == Mark::Up || target.ailment.is_some())
         };
-        let user = self.all.iter().find(|(entry, _)| {
-            entry.device == volume.device && entry.root.starts_with(&volume.root) && !is_ours(entry)
-        });
-        user.map_or(Use::Unused, |(_, pid)| Use::By(*pid))
-    }
-}
-
-fn threads_of(process: &Path) -> io::Result<Vec<PathBuf>> {
-    let list = || {
-        fs::read_dir(process.join("task"))?
-            .map(|thread| Ok(thread?.path()))
-            .collect()
-    };
-    Ok(unless_ended(list())?.unwrap_or_default())
-}
-
-/// `None` if the process or thread that was read has ended.
-fn unless_ended<T>(read: io::Result<T>) -> io::Result<Option<T>> {
-    let has_ended = |error: &io::Error| {
-        matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput)
-            || Errno::from_io_error(error) == Some(Errno::SRCH)
-    };
-    match read {
-        Err(error) if has_ended(&error) => Ok(None),
-        read => read.map(Some),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const HOST: &str = "1 0 8:1 / / rw\n\
-                        2 1 8:1 /pool/v1 /real/mounts/id/staging rw\n\
-                        3 1 8:1 /pool/v1 /real/mounts/id/target rw\n";
-
-    fn user(target: &str, container: &str) -> Use {
-        let entries = |table: &str| mount_table::parse(table.as_bytes()).collect::<Vec<_>>();
-        let of = |table, pid| entries(table).into_iter().map(move |entry| (entry, pid));
-        let tables = Tables {
-            ours: entries(HOST),
-            all: of(HOST, 1).chain(of(container, 7)).collect(),
+        let dir = |it| Some(it).filter(has_had_path).map(|it| it.dir.clone());
+        let dirs: Vec<Option<PathBuf>> = publications.iter().map(dir).collect();
+        let look = async {
+            self.sight.check_complete()?;
+            let (users, dirs) = (Users::now(self.engine.plugin_pids()).await?, dirs.clone());
+            let use_of = move |dir: Option<PathBuf>| dir.map(|dir| users.of_disk(&dir));
+            host::blocking(move || Ok(dirs.into_iter().map(use_of).collect())).await
         };
-        tables.user(Path::new(target))
-    }
-
-    #[test]
-    fn only_a_mount_of_the_volume_or_a_part_of_it_is_a_use() {
-        for (container, expected) in [
-            ("9 8 8:1 /pool/v1 /data rw", Use::By(7)),
-            ("9 8 8:1 /pool/v1/sub /data rw", Use::By(7)),
-            ("9 8 8:1 /pool/v10 /data rw", Use::Unused),
-            ("9 8 8:2 /pool/v1 /data rw", Use::Unused),
-            (
-                "9 8 8:1 /pool/v1 /host/real/mounts/id/target rw",
-                Use::Unused,
-            ),
-        ] {
-            assert_eq!(user("/link/id/target", container), expected, "{container}");
-        }
-        assert!(matches!(user("/link/other/target", ""), Use::Unknown(_)));
+        look.await.unwrap_or_else(|error| {
+            let unknown = |_| Use::Unknown(format!("cannot see every process: {error}"));
+            dirs.iter().map(|dir| dir.as_ref().map(unknown)).collect()
+        })
     }
 }

@@ -31,6 +31,7 @@ impl Engine {
     pub async fn reload(self: &Arc<Self>, config: Config) {
         self.host(Arc::new(config)).await;
         self.spawn(self.clone().wake_all(None));
+        self.reloaded.notify_waiters();
     }
 
     pub(super) async fn host(self: &Arc<Self>, config: Arc<Config>) {
@@ -91,7 +92,8 @@ impl Engine {
                 let tend = async {
                     tokio::join!(
                         engine.resume_on_connect(&hosted),
-                        engine.reconcile_regularly(&hosted)
+                        engine.reconcile_regularly(&hosted),
+                        engine.check_mounts_regularly(&hosted)
                     )
                 };
                 removed.run_until_cancelled(tend).await;

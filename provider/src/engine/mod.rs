@@ -11,6 +11,7 @@ mod hosting;
 mod inventory;
 mod lease;
 mod lease_guard;
+mod mount_checks;
 mod mount_guard;
 mod mount_notes;
 mod mounting;
@@ -81,6 +82,7 @@ pub struct Engine {
     /// Has the members read again.
     roster_changed: Notify,
     ring_changed: Notify,
+    reloaded: Notify,
     operations: Watchers<OperationKey, operations::Change>,
     frameworks: Watchers<FrameworkName, ()>,
     stopping: CancellationToken,
@@ -118,6 +120,7 @@ impl Engine {
             owners: stray_mounts::Owners::default(),
             roster_changed: Notify::new(),
             ring_changed: Notify::new(),
+            reloaded: Notify::new(),
             setup: Mutex::new(Arc::new(Setup {
                 joined,
                 ring: Arc::default(),

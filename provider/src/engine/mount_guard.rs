@@ -11,12 +11,13 @@ use super::{
     stray_mounts::{Counting, Subject, on_disk},
 };
 use crate::{
+    host::{Use, Users},
     model::{
-        Asset, AssetKind, AssetRef, BackendId, Call, Failure, Intent, Mounted, Naming, Outcome,
-        PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text, Work,
-        refuse,
+        Asset, AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming,
+        Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
+        Text, Work, refuse,
     },
-    mount_dirs::{self, Table},
+    mount_dirs::{self, Note, Table},
     rules::{self, spellings, takeover::UNRECORDED},
 };
 
@@ -41,14 +42,6 @@ impl Engine {
             }
             _ => return Ok(None),
         };
-        // A publish that cannot look fails in its own time, and an unpublish must stay possible.
-        let dirs = match self.mount_dirs().await {
-            Err(_) if !deletes => Vec::new(),
-            dirs => dirs?,
-        };
-        if dirs.is_empty() && self.config().cluster.is_none() {
-            return Ok(None);
-        }
         let key = Asset::key_of(AssetKind::Disk, name);
         let read = self.read(move |tx| {
             let disk = tx.get::<Asset>(&key)?;
@@ -69,8 +62,11 @@ impl Engine {
             is_deleted: deletes,
         };
         if deletes {
+            let dirs = self.mount_dirs().await?;
             return self.refuse_if_mounted(submission, dirs, &subject).await;
         }
+        // A publish that cannot look fails in its own time, and an unpublish must stay possible.
+        let dirs = self.dirs_of(&subject).await.unwrap_or_default();
         let mut strays = self
             .strays(dirs, Some(&subject), Counting::Unexplained)
             .await?;
@@ -191,15 +187,20 @@ impl Engine {
             return calling.await;
         };
         // The inventory still tells whose the directory is.
-        let is_new = self.renew_note(dir, disk).await.unwrap_or_else(|error| {
+        let is_new = self.renew_note(dir, disk, true).await.unwrap_or_else(|error| {
             tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
             false
         });
         let outcome = calling.await;
         // Such a call is never undone, so what was made for it goes now.
-        if is_new && matches!(&outcome, Err(failure) if !failure.class().raises_doubt()) {
+        let is_void = matches!(
+            outcome,
+            Err(Failure::NotSent(_) | Failure::Plugin(Code::Unimplemented, _))
+        );
+        if is_new && is_void {
             let dir = dir.to_owned();
             let remove = move || {
+                let _ = std::fs::remove_dir(dir.join(Part::Staging.file_name()));
                 mount_dirs::remove_if_unused(&dir);
                 Ok(())
             };
@@ -234,15 +235,23 @@ impl Engine {
             Call::Unstage { staging, .. } => {
                 let dir = staging.parent().unwrap_or(staging).to_owned();
                 on_disk(move || {
-                    let is_used = !Table::read()?.mounts_in(&dir)?.targets.is_empty();
+                    let mounts = Table::default().mounts_in(&dir, Note::read(&dir).as_ref())?;
+                    let is_used = !mounts.targets.is_empty();
                     Ok(is_used
                         .then(|| format!("a target is still mounted under {}", dir.display())))
                 })
                 .await
             }
+            // The node's mounts rest on the attachment under its present id.
+            Call::Detach { node_id, .. }
+                if intent.loose_attachment().is_some() && self.is_former(plugin, node_id) =>
+            {
+                Ok(None)
+            }
             // That one is from another node, whose operator has answered for it.
             Call::Detach { id, .. } if !matches!(intent.work, Work::Detach { .. }) => {
-                (self.mount_in_the_way(self.mount_dirs().await?, &subject(id), Counting::All)).await
+                let dirs = self.dirs_of(&subject(id)).await?;
+                (self.mount_in_the_way(dirs, &subject(id), Counting::All)).await
             }
             Call::Delete { kind, id } => {
                 let naming = self.naming(Some(plugin));
@@ -258,9 +267,42 @@ impl Engine {
                 }
                 let (dirs, subject) = (self.mount_dirs().await?, subject(id));
                 let here = self.mount_in_the_way(dirs, &subject, Counting::All).await?;
+                let here = here.or(self.user_in_the_way(&subject).await?);
                 Ok(here.or(self.mount_elsewhere(&subject).await?))
             }
             _ => Ok(None),
         }
+    }
+
+    fn is_former(&self, plugin: &PluginName, node_id: &str) -> bool {
+        let facts = (self.setup().plugins.get(plugin)).and_then(|it| it.plugin.facts());
+        facts.is_some_and(|facts| facts.node.as_ref().is_some_and(|node| node.id != node_id))
+    }
+
+    /// A teardown that was forced may have left a user behind, though no mount of ours.
+    async fn user_in_the_way(&self, subject: &Subject) -> Result<Option<String>> {
+        let mut dirs = self.dirs_of(subject).await?;
+        if dirs.is_empty() {
+            return Ok(None);
+        }
+        let left = on_disk(move || {
+            dirs.retain(|dir| Note::read(dir).is_some());
+            Ok(dirs)
+        });
+        let dirs = left.await?;
+        if dirs.is_empty() {
+            return Ok(None);
+        }
+        let users = match Users::now(self.plugin_pids()).await {
+            Ok(users) => users,
+            Err(error) => return Ok(Some(error.to_string())),
+        };
+        on_disk(move || {
+            Ok(dirs.iter().find_map(|dir| match users.of_disk(dir) {
+                Use::By(user) => Some(format!("the volume is in use by {user}")),
+                Use::Unused | Use::Unknown(_) => None,
+            }))
+        })
+        .await
     }
 }

@@ -15,13 +15,18 @@ use crate::{
         AssetKind, AssetName, AssetRef, Claim, HolderName, InventoryEntry, Publication, Read,
         Reason, Result, Standing, Stray, refuse,
     },
-    mount_dirs::{self, Note},
+    mount_dirs::Note,
     rules::{self, recovery, restoration},
 };
 
 impl Engine {
     /// Says whether it had to make the directory.
-    pub(super) async fn renew_note(&self, dir: &Path, disk: &AssetRef) -> Result<bool> {
+    pub(super) async fn renew_note(
+        &self,
+        dir: &Path,
+        disk: &AssetRef,
+        may_make: bool,
+    ) -> Result<bool> {
         let Some((entry, publication)) = self.to_note(disk).await? else {
             return Ok(false);
         };
@@ -31,7 +36,7 @@ impl Engine {
         }
         self.set_owner(dir, &entry.asset);
         let dir = dir.to_owned();
-        on_disk(move || Note::new(entry, publication, Note::read(&dir)).write(&dir)).await
+        on_disk(move || Note::new(entry, publication, Note::read(&dir)).write(&dir, may_make)).await
     }
 
     async fn to_note(
@@ -58,8 +63,8 @@ impl Engine {
                 {
                     // A publish may have written it meanwhile, or a teardown have ended.
                     let write = move || {
-                        if lacks_note(&dir) && Note::new(entry, publication, None).write(&dir)? {
-                            mount_dirs::remove_if_unused(&dir);
+                        if lacks_note(&dir) {
+                            Note::new(entry, publication, None).write(&dir, false)?;
                         }
                         Ok(())
                     };
@@ -135,7 +140,7 @@ impl Engine {
         }
         match dry_run {
             true => Ok(()),
-            false => self.renew_note(&at.dir, &disk.at).await.map(drop),
+            false => self.renew_note(&at.dir, &disk.at, true).await.map(drop),
         }
     }
 }

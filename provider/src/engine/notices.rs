@@ -24,6 +24,7 @@ impl Engine {
     pub(super) async fn notices(&self) -> Result<Vec<Notice>> {
         let mut notices = self.unrecovered().await?;
         notices.extend(self.stray_mounts().await?);
+        notices.extend(self.broken_mounts().await?);
         notices.extend(self.configuration_differences().await?);
         for hosted in self.setup().plugins.values() {
             let round = lock(&hosted.last_round);

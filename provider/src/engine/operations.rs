@@ -18,8 +18,8 @@ use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Wa
 use crate::{
     ledger::Tx,
     model::{
-        Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, Reason, Result,
-        Stray, Submission, Text, refuse,
+        Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, OperationState,
+        Reason, Request, Result, Stray, Submission, Text, refuse,
     },
     rules::{self, Accepted},
 };
@@ -83,8 +83,15 @@ impl Engine {
         };
         let key = submission.key();
         self.check_intake(&submission).await?;
+        Box::pin(self.flush_source(&submission)).await?;
         let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
         let mut operation = self.accept(submission, stray).await?;
+        match (&operation.request, &operation.asset) {
+            (Some(Request::UnpublishDisk { .. }), Some(disk)) => {
+                Box::pin(self.refresh_note(disk)).await;
+            }
+            _ => drop(Box::pin(self.check_path(&operation)).await),
+        }
         if let Some(follower) = follower.as_mut().filter(|_| operation.is_pending()) {
             let joined_another = operation.key != key;
             if joined_another {
@@ -210,8 +217,23 @@ impl Engine {
 
     pub async fn operation(&self, key: OperationKey) -> Result<OperationView> {
         let viewer = self.viewer();
-        self.read(move |tx| viewer.operation(tx, rules::operation(tx, &key)?.into()))
-            .await
+        let read = self.read(move |tx| viewer.operation(tx, rules::operation(tx, &key)?.into()));
+        let view = read.await?;
+        match Box::pin(self.check_path(&view.operation)).await {
+            true => self.view(view.operation).await,
+            false => Ok(view),
+        }
+    }
+
+    /// A publish that ended earlier gives its path again only if that is still sound. Says
+    /// whether the record may have changed.
+    async fn check_path(&self, operation: &Operation) -> bool {
+        match (&operation.request, &operation.asset, operation.state) {
+            (Some(Request::PublishDisk(_)), Some(disk), OperationState::Finished) => {
+                self.check_paths(disk).await.unwrap_or(false)
+            }
+            _ => false,
+        }
     }
 
     pub fn follow(self: &Arc<Self>, key: OperationKey) -> Follower {

@@ -85,7 +85,8 @@ impl Engine {
             let (engine, hosted) = (self.clone(), hosted.clone());
             rounds.spawn(async move {
                 hosted.plugin.settled().await;
-                engine.round(&hosted).await
+                let mounts = engine.check_mounts_of(&hosted.site.plugin);
+                tokio::join!(engine.round(&hosted), mounts).0
             });
         }
         let mut reports = self.unless_stopping(rounds.join_all()).await?;

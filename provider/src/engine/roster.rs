@@ -111,7 +111,8 @@ impl Engine {
                 if let Some(member) = intent.pinned_to.or(intent.owner.map(|owner| owner.member)) {
                     let work = work.entry(member).or_default();
                     work.intents += 1;
-                    work.evictions += u64::from(matches!(intent.work, Work::Evict(_)));
+                    work.evictions +=
+                        u64::from(matches!(&intent.work, Work::Evict(it) if !it.is_loose));
                 }
                 Ok(())
             })?;

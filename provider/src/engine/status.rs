@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::timeout};
 
-use super::{Engine, Report};
+use super::{Engine, Report, mount_checks::BROKEN_MOUNT};
 use crate::{
     config::PluginConfig,
     metrics::Backlog,
@@ -127,8 +127,13 @@ impl Engine {
         self.read(move |tx| {
             let mut loads = BTreeMap::<PluginName, Load>::new();
             for notice in notices {
-                let findings = &mut loads.entry(notice.plugin).or_default().backlog.findings;
-                *findings.entry(notice.kind).or_default() += 1;
+                let load = loads.entry(notice.plugin).or_default();
+                *load.backlog.findings.entry(notice.kind).or_default() += 1;
+                if let (BROKEN_MOUNT, Some(disk)) = (notice.kind, notice.disk)
+                    && load.stuck.len() < STUCK_SHOWN
+                {
+                    load.stuck.push(format!("disk {disk}: {}", notice.detail));
+                }
             }
             // Another member's node-scoped plugin is not the one of that name here.
             let here = |site: &Site| site.member.as_ref().is_none_or(|member| *member == me);
@@ -178,7 +183,8 @@ impl Load {
             self.backlog.leftovers += 1;
             self.backlog.parked += u64::from(intent.progress.schedule == Schedule::Parked);
         }
-        if intent.leftover().is_some() && intent.operation.is_none() {
+        let is_only_watching = intent.loose_attachment().is_some() && intent.progress.failures == 0;
+        if is_only_watching || (intent.leftover().is_some() && intent.operation.is_none()) {
             return;
         }
         self.backlog.pending += 1;
@@ -191,11 +197,17 @@ impl Load {
             Work::Evict(eviction) => Some(&eviction.publication.disk),
             _ => intent.asset.as_ref(),
         };
-        if let (None, Some(asset), Some(error)) =
-            (&intent.operation, asset, &intent.progress.last_error)
+        let progress = &intent.progress;
+        let waiting = (progress.waits_for.as_ref()).map(|what| format!("waits for {what}"));
+        let trouble = waiting.or(progress.last_error.as_ref().map(Text::to_string));
+        if let (None, Some(asset), Some(trouble)) = (&intent.operation, asset, trouble)
             && self.stuck.len() < STUCK_SHOWN
+            && !self
+                .stuck
+                .iter()
+                .any(|it| it.starts_with(&format!("{asset}: ")))
         {
-            self.stuck.push(format!("{asset}: {error}"));
+            self.stuck.push(format!("{asset}: {trouble}"));
         }
     }
 }

@@ -5,13 +5,12 @@ use std::{
     io, mem,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, OnceLock},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
-
-use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{Engine, Notice};
 use crate::{
+    host,
     model::{
         Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
         MemberName, Mounted, Naming, Object, PluginName, Publication, Read, Reason, Record, Result,
@@ -22,12 +21,12 @@ use crate::{
     sync::lock,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
-
 #[derive(Default)]
 pub struct Owners {
     /// The record that each directory was made for, once that is known. Its volume never changes.
     known: Arc<Mutex<HashMap<PathBuf, Arc<Owner>>>>,
+    /// The directories that the last listing could not place, once there has been one.
+    unknown: Mutex<Option<Vec<PathBuf>>>,
     /// Our directories that were outside `mount_root` at the start.
     moved: OnceLock<Vec<PathBuf>>,
 }
@@ -90,17 +89,13 @@ pub enum Counting {
     All,
 }
 
-/// A hung file system costs a thread, and not the caller.
 pub async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
-    let why = match timeout(PATIENCE, spawn_blocking(work)).await {
-        Ok(Ok(Ok(result))) => return Ok(result),
-        Ok(Ok(Err(error))) => error.to_string(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "its file system does not answer".to_owned(),
-    };
-    refuse!(Reason::WrongState, "cannot use mount_root: {why}")
+    match host::blocking(work).await {
+        Ok(result) => Ok(result),
+        Err(why) => refuse!(Reason::WrongState, "cannot use mount_root: {why}"),
+    }
 }
 
 impl Engine {
@@ -130,6 +125,7 @@ impl Engine {
             Ok((dirs, unknown))
         });
         let (dirs, unknown) = listing.await?;
+        *lock(&self.owners.unknown) = Some(unknown.clone());
         for dir in unknown {
             if let Some(id) = mount_dirs::disk_id(&dir)
                 && let Ok(Some(entry)) = self.keeper.with(move |it| it.get(id)).await
@@ -140,11 +136,31 @@ impl Engine {
         Ok(dirs)
     }
 
+    /// The directories that may be the subject's, without a listing. Those that have appeared
+    /// since the last are our own.
+    pub(super) async fn dirs_of(&self, subject: &Subject) -> Result<Vec<PathBuf>> {
+        if lock(&self.owners.unknown).is_none() {
+            self.mount_dirs().await?;
+        }
+        let (config, known) = (self.config(), lock(&self.owners.known));
+        let mut dirs = lock(&self.owners.unknown).clone().unwrap_or_default();
+        dirs.retain(|dir| !known.contains_key(dir));
+        let is_its =
+            |it: &Owner| (it.volume.as_ref()).is_none_or(|it| subject.is(it, &config.catalog));
+        dirs.extend(
+            known
+                .iter()
+                .filter(|it| is_its(it.1))
+                .map(|it| it.0.clone()),
+        );
+        Ok(dirs)
+    }
+
     /// Mounts go along with a state directory that is moved aside, and stay if `mount_root` changes.
     /// Only the inventory's ids count, which a cluster's members on one machine would share.
     pub(super) async fn find_moved_mounts(&self) -> Result<()> {
         let root = self.config().catalog.mount_root.clone();
-        let mut dirs = on_disk(move || Ok(Table::read()?.disk_dirs_outside(&root))).await?;
+        let mut dirs = on_disk(move || Table::default().disk_dirs_outside(&root)).await?;
         let ours = self.keeper.with(move |inventory| {
             dirs.retain(|dir| {
                 mount_dirs::disk_id(dir).is_some_and(|id| inventory.has(id).unwrap_or(false))
@@ -208,19 +224,16 @@ impl Engine {
         }
         let owners = self.owners.known.clone();
         on_disk(move || {
-            let (table, mut found) = (Table::read()?, Vec::new());
+            let (table, mut found) = (Table::default(), Vec::new());
             for dir in dirs {
-                let mut mounts = table.mounts_in(&dir)?;
+                let note = Note::read(&dir);
+                let mounts = table.mounts_in(&dir, note.as_ref())?;
                 if !mounts.is_staged && mounts.targets.is_empty() {
                     continue;
                 }
                 let owner = lock(&owners).get(&dir).cloned();
-                let (holds, noted, restored_at) = Note::read(&dir)
-                    .map(|it| (it.holds, it.targets, it.entry.restored_at))
-                    .unwrap_or_default();
-                for (slot, read_only) in &mut mounts.targets {
-                    *read_only = noted.get(slot).copied().unwrap_or(*read_only);
-                }
+                let (holds, restored_at) =
+                    (note.map(|it| (it.holds, it.entry.restored_at))).unwrap_or_default();
                 let since = dir.metadata().and_then(|it| it.modified());
                 found.push(Stray {
                     at: Mounted {
@@ -420,7 +433,7 @@ fn publications_in(
     let evicted = evictions
         .into_iter()
         .filter_map(|intent| match intent.work {
-            Work::Evict(eviction) => Some(eviction.publication),
+            Work::Evict(eviction) if !eviction.is_loose => Some(eviction.publication),
             _ => None,
         });
     let all = evicted.chain(tx.all(Publication::BY_MEMBER, &me.prefix())?);

@@ -279,10 +279,15 @@ impl Survey<'_> {
                 matches!(asset.state, AssetState::Ready | AssetState::Missing)
                     && !(listed_from..=self.clock.now()).contains(&asset.changed_at)
             };
-            let Some(asset) = asset.filter(settled) else {
+            let Some(mut asset) = asset.filter(settled) else {
                 extent.unchecked -= 1;
                 continue;
             };
+            let flags = self
+                .catalog
+                .flags_now(&self.site.plugin, &asset.spec)
+                .cloned();
+            asset.spec.access.set_flags(flags.as_ref());
             let spec = &asset.spec;
             let secrets =
                 (self.catalog).secrets_for(&spec.secrets, &self.site.plugin, spec.profile.as_ref());

@@ -18,7 +18,8 @@ use crate::{
     backoff::doubling,
     ledger::{News, Signals},
     model::{
-        AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Result, Signal,
+        AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Request,
+        Result, Signal,
     },
     rules::{
         self,
@@ -91,6 +92,15 @@ impl Engine {
                             .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics
                             .operation(operation.kind(), operation.state.into());
+                        // A publish that ends like this takes its hold back.
+                        if let (Some(Request::PublishDisk(_)), Some(disk), false) = (
+                            &operation.request,
+                            operation.asset.clone(),
+                            operation.state == OperationState::Finished,
+                        ) {
+                            let engine = self.clone();
+                            self.spawn(async move { engine.refresh_note(&disk).await });
+                        }
                         lock(&unlogged).ended.push(operation);
                     }
                     Signal::Framework(name) => self.frameworks.tell(&name, ()),

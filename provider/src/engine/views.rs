@@ -178,6 +178,21 @@ impl Viewer {
                 ..on(text, intent.created_at)
             });
         }
+        if let Some(what) = &progress.waits_for {
+            return Ok(Wait {
+                next_attempt_at: match progress.schedule {
+                    Schedule::At(due) => Some(due),
+                    Schedule::Now | Schedule::Parked => None,
+                },
+                ..on(what.to_string(), since)
+            });
+        }
+        if let Some(Intent { progress, .. }) = rules::call_ahead(tx, intent)?
+            && let Some(flight) = progress.flight
+        {
+            let text = format!("a {} of the same disk to end", flight.step.method());
+            return Ok(on(text, flight.since));
+        }
         if let Some(until) = progress.not_before {
             let text = "an unanswered attempt at its create, which could land after the delete";
             return Ok(Wait {
@@ -210,7 +225,7 @@ impl Viewer {
             && let Some(eviction) = rules::eviction_ahead(tx, member, intent)?
         {
             return Ok(Wait {
-                obstacle: eviction.progress.last_error,
+                obstacle: eviction.progress.waits_for.or(eviction.progress.last_error),
                 ..on(
                     format!("member {member} to take down its stale mounts"),
                     eviction.created_at,

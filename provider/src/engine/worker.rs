@@ -114,6 +114,16 @@ impl Worker {
                 crash::point(format_args!("committed:{}", flight.step.method()));
                 turn
             }
+            Plan::Look(look) => {
+                // This look answers any wake so far.
+                self.take_wake();
+                let (id, sight) = (
+                    self.id,
+                    Arc::new(Box::pin(self.engine.look(&intent, look)).await),
+                );
+                let looked = self.commit(room, move |tx, env| rules::looked(tx, env, id, &sight));
+                looked.await.unwrap_or_default()
+            }
             Plan::Sleep(due) => {
                 tokio::select! {
                     () = self.engine.clock.sleep_until(due) => {}
@@ -235,9 +245,13 @@ impl Worker {
     }
 }
 
-/// Room is held only for a call.
+/// Room is held only for a call, or the look that comes just before one.
 pub fn turn(next: Next, room: Option<Room>) -> (Next, Option<Room>) {
-    let room = room.filter(|_| matches!(next.plan, Plan::Call(..)));
+    let room = room.filter(|_| match &next.plan {
+        Plan::Call(..) => true,
+        Plan::Look(look) => look.before.is_some(),
+        Plan::Sleep(_) | Plan::AwaitRoom => false,
+    });
     (next, room)
 }
 

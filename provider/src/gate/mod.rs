@@ -7,13 +7,13 @@ mod guarded;
 pub mod http1;
 mod reload;
 mod share;
-mod shared;
 
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
     net::SocketAddr,
-    sync::{Arc, Mutex, atomic::AtomicUsize},
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -24,8 +24,8 @@ pub use self::{
     bodies::{CALL_BYTES, Received, receive, until_sent},
     guarded::Guarded,
     share::{Busy, Charge, Peer, Share, Turn},
-    shared::Shared,
 };
+pub use crate::shared::Shared;
 use crate::{
     engine::{Engine, shutting_down},
     metrics::Metrics,
@@ -46,6 +46,8 @@ pub struct Gate {
     /// By all the listeners together.
     connections_wanted: AtomicUsize,
     reloads: reload::Reloads,
+    /// As it was at the start.
+    mount_root: OnceLock<PathBuf>,
 }
 
 /// What `status` says of a front end.
@@ -76,7 +78,20 @@ impl Gate {
             logged: Mutex::default(),
             connections_wanted: AtomicUsize::default(),
             reloads: reload::Reloads::default(),
+            mount_root: OnceLock::new(),
         }
+    }
+
+    pub fn set_mount_root(&self, dir: PathBuf) {
+        let _ = self.mount_root.set(dir);
+    }
+
+    /// Known even while there is no engine.
+    pub fn mount_root(&self) -> Option<PathBuf> {
+        let now = self
+            .engine()
+            .map(|it| it.config().catalog.mount_root.clone());
+        now.ok().or_else(|| self.mount_root.get().cloned())
     }
 
     pub fn still_starting(&self, why: Text) {
@@ -84,6 +99,10 @@ impl Gate {
         if !matches!(earlier, Phase::Starting(Some(known)) if known == why) {
             tracing::warn!("waiting for the database: {why}");
         }
+    }
+
+    pub fn waits_for_database(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Starting(Some(_)))
     }
 
     pub fn open(&self, engine: Arc<Engine>) {

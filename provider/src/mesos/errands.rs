@@ -152,6 +152,7 @@ impl Errands {
                     name: name.clone(),
                     holder: HOLDER.parse()?,
                     release: Release::All,
+                    member: None,
                 };
                 self.step(uuid, "unpublish", unpublish).await?;
                 let if_volume_id = Some(id);

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, Map, Object, OperationKey,
-    ProfileName, Record, SecretsRef, Site, Size, Time, Volume, is_default, join_key,
+    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, IntentId, Map, Object,
+    OperationKey, ProfileName, Record, SecretsRef, Site, Size, Time, Volume, is_default, join_key,
 };
 
 #[derive(
@@ -118,6 +118,13 @@ pub struct Asset {
     /// The volume has grown, and a node has yet to follow.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_expansion_due: bool,
+    /// The plugin last said that nodes need not follow, but an answer that was lost may have
+    /// said otherwise. So they try, and a refusal is no failure.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_expansion_guessed: bool,
+    /// The work outside its lane, such as a snapshot, that last had the turn to call about it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_by: Option<IntentId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub stall: Option<Box<Stall>>,
 }

@@ -65,7 +65,7 @@ pub enum Call {
         volume: Volume,
         /// The profile's, which may serve as the context.
         parameters: Map,
-        /// Where to mount it for a moment, if only that can show that it exists.
+        /// The directory to mount it in for a moment, if only that can show that it exists.
         trial: PathBuf,
     },
     Attach {
@@ -84,18 +84,20 @@ pub enum Call {
         staging: Option<PathBuf>,
         target: PathBuf,
         read_only: bool,
-        /// The staging is an earlier publish's, and may have been lost since.
-        staged_earlier: bool,
     },
     Unpublish {
         id: BackendId,
         target: PathBuf,
+        /// Its holder still has the path, so no write may get through meanwhile.
+        is_held: bool,
     },
     Unstage {
         id: BackendId,
         staging: PathBuf,
         /// Targets to unpublish once more first.
         again: Vec<PathBuf>,
+        /// The plugin no longer stages, so we unmount it ourselves.
+        by_hand: bool,
     },
     Detach {
         id: BackendId,
@@ -175,6 +177,8 @@ pub enum Failure {
     Plugin(Code, Text),
     /// The plugin answered OK, but not what OK promises: no id, or no mount.
     Unusable(Text),
+    /// The plugin answered OK, but did what we cannot accept, and would do so again.
+    Unfit(Text),
 }
 
 impl fmt::Display for Failure {
@@ -183,7 +187,7 @@ impl fmt::Display for Failure {
             Self::NotSent(why) => write!(f, "not sent: {why}"),
             Self::Transport(code, why) => write!(f, "{code} (no answer from the plugin): {why}"),
             Self::Plugin(code, why) => write!(f, "{code}: {why}"),
-            Self::Unusable(why) => write!(f, "OK, but {why}"),
+            Self::Unusable(why) | Self::Unfit(why) => write!(f, "OK, but {why}"),
         }
     }
 }

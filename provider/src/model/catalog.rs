@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Map, NameFormat, PluginName, ProfileName, Site, is_default};
+use super::{Map, NameFormat, PluginName, ProfileName, Site, Spec, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
@@ -47,6 +47,17 @@ impl Catalog {
             Some(file) => SecretsRef::File(file.strip_prefix(&self.dir).unwrap_or(file).into()),
             None => SecretsRef::Absent,
         }
+    }
+
+    /// The mount flags for a disk's next mount: its profile's as they are now, if it has one.
+    pub fn flags_now<'a>(&'a self, plugin: &PluginName, spec: &'a Spec) -> Option<&'a MountFlags> {
+        let profile = spec
+            .profile
+            .as_ref()
+            .and_then(|name| self.profiles.get(name));
+        let of_profile = profile.filter(|it| it.plugin == *plugin);
+        let own = spec.access.flags()?;
+        Some(of_profile.and_then(|it| it.access.flags()).unwrap_or(own))
     }
 
     /// The file to read for a call. A record that names none follows the configuration.
@@ -140,6 +151,22 @@ pub struct Access {
     pub mode: AccessMode,
     #[serde(skip_serializing_if = "is_default")]
     pub form: Form,
+}
+
+impl Access {
+    /// A block device has none.
+    pub fn flags(&self) -> Option<&MountFlags> {
+        match &self.form {
+            Form::Mount { flags, .. } => Some(flags),
+            Form::Block => None,
+        }
+    }
+
+    pub fn set_flags(&mut self, new: Option<&MountFlags>) {
+        if let (Form::Mount { flags, .. }, Some(new)) = (&mut self.form, new) {
+            flags.clone_from(new);
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

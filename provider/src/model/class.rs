@@ -29,6 +29,7 @@ impl Failure {
             Self::NotSent(_) => return Class::NotSent,
             Self::Transport(..) => return Class::Transient,
             Self::Unusable(_) => return Class::Unclear,
+            Self::Unfit(_) => return Class::Invalid,
             Self::Plugin(code, _) => code,
         };
         match code {

@@ -24,7 +24,7 @@ use super::{KeyPart, Map, Quirks, Record, Site, Text, Time};
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Capability {
     ControllerService,
-    /// Not one of CSI's: the plugin answers NodeGetInfo.
+    /// Not one of CSI's: the plugin serves the Node service.
     NodeService,
     VolumeAccessibilityConstraints,
     OnlineExpansion,
@@ -63,6 +63,11 @@ impl Facts {
         let topology = &self.node.as_ref()?.topology;
         (self.has(Capability::VolumeAccessibilityConstraints) && !topology.is_empty())
             .then_some(topology)
+    }
+
+    /// A socket without a Controller service says nothing of what the driver does.
+    pub fn has_stopped_attaching(&self) -> bool {
+        self.has(Capability::ControllerService) && !self.has(Capability::PublishUnpublishVolume)
     }
 
     pub fn quirks(&self) -> &'static Quirks {

@@ -53,11 +53,15 @@ pub enum Work {
     Evict(Box<Eviction>),
 }
 
-/// What a member still had of a disk when an operator detached it.
+/// What a member may have of a disk that no publication stands for any more: all that it had
+/// when an operator detached the disk, or only an attachment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Eviction {
     pub volume: BackendId,
     pub publication: Publication,
+    /// It is only an attachment, from a late attach or under a former node id.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_loose: bool,
 }
 
 /// Which of a plugin's services does the next part of an expansion.
@@ -109,8 +113,26 @@ pub struct Mount {
     pub holder: HolderName,
     /// This publish added to the hold's count, and takes that back if it fails.
     pub counted: bool,
-    /// This intent has seen NodePublishVolume succeed.
+    /// This intent has seen the holder's path to be sound.
     pub published: bool,
+    /// It has compared the record with the kernel since it last failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub looked: bool,
+    /// A failure has sent it back to earlier steps, whose success is then no progress.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub started_over: bool,
+}
+
+impl Mount {
+    pub fn new(holder: HolderName, counted: bool) -> Self {
+        Self {
+            holder,
+            counted,
+            published: false,
+            looked: false,
+            started_over: false,
+        }
+    }
 }
 
 /// How the attempts have gone.
@@ -146,6 +168,9 @@ pub struct Progress {
     pub patience_from: Option<Time>,
     #[serde(skip_serializing_if = "is_default")]
     pub last_error: Option<Text>,
+    /// What on the node keeps the next call from being made.
+    #[serde(skip_serializing_if = "is_default")]
+    pub waits_for: Option<Text>,
     /// A success that waits to be compared with the answer to its replay.
     #[serde(skip_serializing_if = "is_default")]
     pub answer: Option<Box<(Step, Reply)>>,
@@ -179,6 +204,13 @@ impl Intent {
 
     pub fn prefix(asset: AssetId) -> String {
         asset.prefix()
+    }
+
+    pub fn loose_attachment(&self) -> Option<&Eviction> {
+        match &self.work {
+            Work::Evict(eviction) if eviction.is_loose => Some(eviction),
+            _ => None,
+        }
     }
 
     pub fn leftover(&self) -> Option<&Leftover> {

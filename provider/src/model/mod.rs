@@ -23,6 +23,7 @@ mod quirks;
 mod records;
 mod recovery;
 mod request;
+mod sight;
 mod size;
 mod text;
 mod time;
@@ -31,7 +32,7 @@ pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
     names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
-    size::*, text::*, time::*,
+    sight::*, size::*, text::*, time::*,
 };
 
 /// String pairs, ordered so that equal maps are stored and sent alike.

@@ -1,12 +1,15 @@
 //! A disk's presence on one node: who holds it there, and which steps stand.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetId, AssetRef, HolderName, Map, MemberName, Record, Step, Tenure, Time, is_default,
-    join_key,
+    Ailment, Asset, AssetId, AssetRef, HolderName, Look, Map, MemberName, MountFlags, Part, Record,
+    Step, Tenure, Time, is_default, join_key,
 };
 
 /// What we know of one step: attach, stage or publish.
@@ -22,12 +25,20 @@ pub enum Mark {
     Up,
 }
 
+impl Mark {
+    pub fn distrust(&mut self) {
+        if *self == Self::Up {
+            *self = Self::Unknown;
+        }
+    }
+}
+
 /// Tells a publication's target paths apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Slot(pub u32);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
     pub disk: AssetRef,
     pub member: MemberName,
@@ -43,18 +54,59 @@ pub struct Publication {
     /// The [`super::Restoration`] whose lost holders have been put back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub caught_up: Option<Time>,
+    /// Every replay of an attach that may stand must say the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attached_read_only: bool,
+    /// When an attach last ended in doubt. It may yet land, even after a detach.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attach_stalled_at: Option<Time>,
+    /// Ids that this node no longer has, and that are still to be detached from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub former_nodes: BTreeSet<String>,
+    /// See [`Target::spoilt`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stage_spoilt: bool,
+    /// Those that it is mounted with, where they are not the ones that the disk was made with.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub flags: Option<MountFlags>,
+    /// The volume has grown, and this node has yet to follow.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub must_grow: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub read_only: bool,
     pub mark: Mark,
     /// It was found mounted, and may have a user that no record knows, so no teardown undoes it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inherited: bool,
+    /// It is undone before it is done again, since drivers take any mount for a good one, or
+    /// refuse a path that they believe to be published.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spoilt: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ailment: Option<Ailment>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl Target {
+    pub fn new(read_only: bool) -> Self {
+        Self {
+            read_only,
+            mark: Mark::Down,
+            inherited: false,
+            spoilt: false,
+            ailment: None,
+        }
+    }
+
+    /// Whether somebody may be working on it.
+    pub fn is_live(&self) -> bool {
+        self.mark == Mark::Up || self.inherited
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub slot: Slot,
     pub tenure: Tenure,
@@ -79,6 +131,12 @@ impl Publication {
             targets: BTreeMap::new(),
             holds: BTreeMap::new(),
             caught_up: None,
+            attached_read_only: false,
+            attach_stalled_at: None,
+            former_nodes: BTreeSet::new(),
+            stage_spoilt: false,
+            flags: None,
+            must_grow: false,
         }
     }
 
@@ -87,7 +145,7 @@ impl Publication {
     }
 
     pub fn staging_path(&self) -> PathBuf {
-        self.dir.join("staging")
+        self.dir.join(Part::Staging.file_name())
     }
 
     /// The staging path, for a plugin that stages.
@@ -119,10 +177,52 @@ impl Publication {
     }
 
     pub fn target_path(&self, slot: Slot) -> PathBuf {
-        match slot.0 {
-            0 => self.dir.join("target"),
-            n => self.dir.join(format!("target-{n}")),
+        self.dir.join(Part::Target(slot).file_name())
+    }
+
+    /// Asks about every path that may be mounted, and the staging path whatever is on record.
+    pub fn look(&self, before: Option<Step>) -> Look {
+        let targets = self.targets.iter().filter(|(_, it)| it.mark != Mark::Down);
+        let targets = targets.map(|(slot, it)| (Part::Target(*slot), it.mark));
+        Look {
+            dir: self.dir.clone(),
+            parts: targets.chain([(Part::Staging, self.stage)]).collect(),
+            before,
         }
+    }
+
+    /// Says whether a part must be undone before it is done again. One that is down need not.
+    pub fn set_spoilt(&mut self, part: Part, is_spoilt: bool) {
+        let (mark, spoilt) = match part {
+            Part::Staging => (&mut self.stage, &mut self.stage_spoilt),
+            Part::Target(slot) => match self.targets.get_mut(&slot) {
+                Some(target) => (&mut target.mark, &mut target.spoilt),
+                None => return,
+            },
+        };
+        *spoilt = is_spoilt && *mark != Mark::Down;
+        if is_spoilt {
+            mark.distrust();
+        }
+    }
+
+    /// Records that a step has been seen done or undone.
+    pub fn settle(&mut self, step: Step, now: Mark) {
+        if let Some(mark) = self.mark_of(step) {
+            *mark = now;
+        }
+        if let Some(part) = Part::of(step) {
+            self.set_spoilt(part, false);
+        }
+    }
+
+    pub fn has_live_target(&self) -> bool {
+        self.targets.values().any(Target::is_live)
+    }
+
+    /// Whether nothing that rests on the attachment may stand.
+    pub fn is_unmounted(&self) -> bool {
+        self.stage == Mark::Down && self.targets.values().all(|it| it.mark == Mark::Down)
     }
 
     pub fn has_inherited(&self) -> bool {
@@ -150,11 +250,11 @@ impl Publication {
         self.holds.iter().filter(|(_, hold)| hold.count > 0)
     }
 
-    /// The holder's path, only if it has been seen published since the last boot.
+    /// The holder's path, only if it was sound when it was last seen.
     pub fn path_for(&self, holder: &HolderName) -> Option<PathBuf> {
         let hold = self.holds.get(holder).filter(|hold| hold.count > 0)?;
         let target = self.targets.get(&hold.slot)?;
-        (target.mark == Mark::Up).then(|| self.target_path(hold.slot))
+        (target.mark == Mark::Up && target.ailment.is_none()).then(|| self.target_path(hold.slot))
     }
 }
 

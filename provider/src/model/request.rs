@@ -66,6 +66,9 @@ pub enum Request {
         name: AssetName,
         holder: HolderName,
         release: Release,
+        /// Whose hold it is, if not that of the member that is asked.
+        #[serde(default, skip_serializing_if = "is_default")]
+        member: Option<MemberName>,
     },
     ExpandDisk {
         name: AssetName,

@@ -11,7 +11,8 @@ use super::{
     session::{Session, if_implemented},
 };
 use crate::model::{
-    AssetKind, Call, Capability, Code, Description, Failure, Map, Outcome, Reply, Text, Volume,
+    AssetKind, Call, Capability, Code, Description, Failure, Map, Outcome, Part, Reply, Slot, Text,
+    Volume,
 };
 
 impl Plugin {
@@ -112,11 +113,18 @@ impl Plugin {
         &self,
         session: &Session,
         volume: Volume,
-        path: &Path,
+        dir: &Path,
         secrets_file: Option<&Path>,
     ) -> Result<(), Failure> {
-        let (id, path, publish_context) = (volume.id.clone(), path.to_owned(), Map::new());
-        let (mount, unmount) = match session.facts.has(Capability::StageUnstageVolume) {
+        let stages = session.facts.has(Capability::StageUnstageVolume);
+        let part = if stages {
+            Part::Staging
+        } else {
+            Part::Target(Slot(0))
+        };
+        let (id, path, publish_context) =
+            (volume.id.clone(), dir.join(part.file_name()), Map::new());
+        let (mount, unmount) = match stages {
             true => (
                 Call::Stage {
                     volume,
@@ -127,6 +135,7 @@ impl Plugin {
                     id,
                     staging: path,
                     again: Vec::new(),
+                    by_hand: false,
                 },
             ),
             false => (
@@ -136,9 +145,12 @@ impl Plugin {
                     staging: None,
                     target: path.clone(),
                     read_only: true,
-                    staged_earlier: false,
                 },
-                Call::Unpublish { id, target: path },
+                Call::Unpublish {
+                    id,
+                    target: path,
+                    is_held: false,
+                },
             ),
         };
         let mounted = Box::pin(self.call(&mount, secrets_file)).await;

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use csi_proto as csi;
 
-use super::{Plugin, convert, paths, session::Session};
+use super::{Plugin, convert, session::Session};
 use crate::model::{
     AssetKind, Call, Capability, Code, Failure, Item, Map, Order, Outcome, Placement, Reply, Size,
-    Text, Volume,
+    Text,
 };
 
 const DONE: Reply = Reply::Done(None);
@@ -90,74 +90,10 @@ impl Plugin {
                 };
                 self.send(controller, request).await.map(|_| DONE)
             }
-            Call::Stage {
-                volume,
-                publish_context,
-                staging,
-            } => {
-                self.stage(&session, volume, publish_context, staging, secrets.await?)
-                    .await
-            }
-            Call::Publish {
-                volume,
-                publish_context,
-                staging,
-                target,
-                read_only,
-                staged_earlier,
-            } => {
-                let secrets = secrets.await?;
-                // Drivers bind whatever is at the staging path, even a bare directory of the host.
-                if let Some(staging) = staging.as_ref().filter(|_| *staged_earlier)
-                    && !paths::any_stands([staging, target]).await?
-                {
-                    self.stage(&session, volume, publish_context, staging, secrets.clone())
-                        .await?;
-                }
-                let request = csi::NodePublishVolumeRequest {
-                    volume_id: volume.id.as_str().into(),
-                    publish_context: publish_context.clone(),
-                    staging_target_path: convert::optional_path(staging.as_deref())?,
-                    target_path: convert::path(target)?,
-                    volume_capability: Some(self.capability(&volume.access)),
-                    readonly: *read_only,
-                    secrets,
-                    volume_context: session.context(&volume.id, &volume.context),
-                };
-                let parent = target.parent().unwrap_or(target);
-                paths::with_directory(parent, self.send(node, request)).await?;
-                if self.config().verify_mounts {
-                    return paths::verify(target, *read_only).await;
-                }
-                Ok(DONE)
-            }
-            Call::Unpublish { id, target } => {
-                let request = csi::NodeUnpublishVolumeRequest {
-                    volume_id: id.as_str().into(),
-                    target_path: convert::path(target)?,
-                };
-                // Not sent, but an error may repeat those of the publish, from before a restart.
-                let _ = secrets.await;
-                self.send(node, request).await?;
-                paths::tidy(target).await
-            }
-            Call::Unstage { id, staging, again } => {
-                for target in again {
-                    let request = csi::NodeUnpublishVolumeRequest {
-                        volume_id: id.as_str().into(),
-                        target_path: convert::path(target)?,
-                    };
-                    // It has succeeded before, so only the answer to the unstage counts.
-                    let _ = self.send(node, request).await;
-                }
-                let request = csi::NodeUnstageVolumeRequest {
-                    volume_id: id.as_str().into(),
-                    staging_target_path: convert::path(staging)?,
-                };
-                let _ = secrets.await;
-                self.send(node, request).await?;
-                paths::tidy(staging).await
-            }
+            Call::Stage { .. }
+            | Call::Publish { .. }
+            | Call::Unpublish { .. }
+            | Call::Unstage { .. } => Box::pin(self.call_node(&session, call, secrets)).await,
             Call::Expand { volume, size } => {
                 let request = csi::ControllerExpandVolumeRequest {
                     volume_id: volume.id.as_str().into(),
@@ -199,26 +135,6 @@ impl Plugin {
                 self.send(controller, request).await.map(|_| DONE)
             }
         }
-    }
-
-    async fn stage(
-        &self,
-        session: &Session,
-        volume: &Volume,
-        publish_context: &Map,
-        staging: &Path,
-        secrets: Map,
-    ) -> Outcome {
-        let request = csi::NodeStageVolumeRequest {
-            volume_id: volume.id.as_str().into(),
-            publish_context: publish_context.clone(),
-            staging_target_path: convert::path(staging)?,
-            volume_capability: Some(self.capability(&volume.access)),
-            secrets,
-            volume_context: session.context(&volume.id, &volume.context),
-        };
-        paths::with_directory(staging, self.send(session.node(), request)).await?;
-        Ok(DONE)
     }
 
     async fn create(&self, session: &Session, order: &Order, secrets: Map) -> Outcome {

@@ -103,6 +103,8 @@ enum Seen {
 
 pub(super) struct Connection {
     sender: SendRequest<Body>,
+    /// The process that listens, if we can see it.
+    pub peer: Option<u32>,
     closed: CancellationToken,
     _driver: AbortOnDropHandle<()>,
 }
@@ -118,6 +120,10 @@ impl Connection {
         let stream = UnixStream::connect(socket)
             .await
             .map_err(|error| refuse(&error))?;
+        let peer = stream.peer_cred().ok().and_then(|it| it.pid());
+        let peer = peer
+            .and_then(|pid| pid.try_into().ok())
+            .filter(|pid| *pid > 1);
         let (sender, driver) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .max_header_list_size(MAX_HEADER_BYTES)
@@ -134,6 +140,7 @@ impl Connection {
         });
         Ok(Self {
             sender,
+            peer,
             closed,
             _driver: AbortOnDropHandle::new(driver),
         })

@@ -12,7 +12,7 @@ use super::{
     connection::{Connection, Rpc},
     session::{Session, if_implemented},
 };
-use crate::model::{Capabilities, Capability, Facts, Failure, Method, NodeFacts, Text};
+use crate::model::{Capabilities, Capability, Class, Facts, Failure, Method, NodeFacts, Text};
 
 impl Plugin {
     pub(super) async fn handshake(&self) -> Result<Session, Text> {
@@ -129,15 +129,30 @@ impl Plugin {
         to: &Connection,
         all: &mut Capabilities,
     ) -> Result<Option<NodeFacts>, Text> {
-        let Some(info) = self.inquire::<csi::NodeGetInfoRequest>(to).await? else {
-            return Ok(None);
+        let reply = self.inquire::<csi::NodeGetCapabilitiesRequest>(to).await?;
+        // Only attaching and topology need its answer, so other drivers need not give one.
+        let is_needed = all.contains(&Capability::PublishUnpublishVolume)
+            || all.contains(&Capability::VolumeAccessibilityConstraints);
+        let request = csi::NodeGetInfoRequest {};
+        let info = match self
+            .send_within(self.patience(Method::NodeGetInfo), to, request)
+            .await
+        {
+            Err(failure) if !is_needed && failure.class() != Class::Transient => None,
+            info => if_implemented(info)
+                .map_err(|failure| Text::new(format!("NodeGetInfo failed: {failure}")))?,
         };
-        let reply = self
-            .inquire::<csi::NodeGetCapabilitiesRequest>(to)
-            .await?
-            .unwrap_or_default();
-        all.insert(Capability::NodeService);
-        all.extend(reply.capabilities.iter().filter_map(of_node));
+        if reply.is_some() || info.is_some() {
+            all.insert(Capability::NodeService);
+        }
+        all.extend(
+            reply
+                .unwrap_or_default()
+                .capabilities
+                .iter()
+                .filter_map(of_node),
+        );
+        let info = info.unwrap_or_default();
         Ok((!info.node_id.is_empty()).then(|| NodeFacts {
             id: info.node_id,
             topology: info.accessible_topology.unwrap_or_default().segments,

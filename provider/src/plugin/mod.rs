@@ -10,7 +10,7 @@ mod handshake;
 mod limiter;
 mod listing;
 mod monitor;
-mod paths;
+mod mounting;
 mod presence;
 mod process;
 mod queries;

@@ -75,6 +75,16 @@ impl Session {
 }
 
 impl Plugin {
+    /// The processes behind its sockets, while it is up.
+    pub fn pids(&self) -> Vec<u32> {
+        let peers = |it: Arc<Session>| [it.controller.peer, it.node().peer];
+        self.session()
+            .into_iter()
+            .flat_map(peers)
+            .flatten()
+            .collect()
+    }
+
     pub(super) fn session(&self) -> Result<Arc<Session>, Failure> {
         let session = self.session.borrow().clone();
         session.ok_or_else(|| {

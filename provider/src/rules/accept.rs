@@ -156,9 +156,10 @@ fn start(
             name,
             holder,
             release,
+            member,
         } => {
             let disk = bind(&*tx, Disk, name)?;
-            unmount::start(tx, env, &disk, holder, *release)
+            unmount::start(tx, env, &disk, holder, *release, member.as_ref())
         }
         Request::ExpandDisk { name, size } => {
             resize::expand(tx, env, &bind(&*tx, Disk, name)?, *size)

@@ -51,7 +51,7 @@ pub fn call(env: &Env<'_>, disk: &Asset, id: BackendId) -> (Step, Call) {
     let call = Call::Validate {
         volume: disk.volume(id),
         parameters: disk.spec.parameters.clone(),
-        trial: (env.catalog.mount_root.join(disk.at.id.to_string())).join("target"),
+        trial: env.catalog.mount_root.join(disk.at.id.to_string()),
     };
     (Step::Validate, call)
 }

@@ -3,7 +3,7 @@
 use super::{
     Env, create, destroy, frameworks,
     job::{Ending, Job, Then},
-    lookup, members, mount,
+    lookup, members, mount, unmount,
 };
 use crate::model::{
     Caller, Intent, KeyPart, Operation, OperationId, OperationState, Read, Reason, Result,
@@ -31,7 +31,7 @@ pub fn cancel(
                 "operation {key} cannot be cancelled: its delete may already have taken effect"
             )
         }
-        Work::Settle(_) | Work::Unmount { .. } | Work::Detach { .. } | Work::Evict(_) => {
+        Work::Settle(_) | Work::Detach { .. } | Work::Evict(_) => {
             refuse!(
                 Reason::TooLate,
                 "operation {key} cannot be cancelled: a teardown must finish once it has begun"
@@ -41,16 +41,16 @@ pub fn cancel(
         | Work::Delete(_)
         | Work::Adopt { .. }
         | Work::Mount(_)
+        | Work::Unmount { .. }
         | Work::Expand { .. }
         | Work::Modify { .. } => {}
     }
     job.intent.progress.schedule = Schedule::Now;
-    let then = withdraw(
-        tx,
-        env,
-        &mut job,
-        Ending::new(OperationState::Cancelled, "cancelled on request"),
-    )?;
+    let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
+    let then = match job.intent.work {
+        Work::Unmount { .. } => unmount::call_off(tx, env, &mut job, ending)?,
+        _ => withdraw(tx, env, &mut job, ending)?,
+    };
     job.hand_back(tx, then)?;
     lookup::operation(tx, key)
 }

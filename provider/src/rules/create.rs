@@ -58,7 +58,8 @@ pub fn disk(
     let asset = Asset {
         size: Some(size),
         labels: request.labels.clone(),
-        node_expansion_due: from.is_some_and(|from| from.node_expansion_due),
+        node_expansion_due: from.as_ref().is_some_and(|it| it.node_expansion_due),
+        node_expansion_guessed: from.is_some_and(|it| it.node_expansion_guessed),
         ..record(env, operation, AssetKind::Disk, &request.name, site, spec)
     };
     begin(tx, env, operation, asset, parameters, item)
@@ -96,6 +97,7 @@ pub fn snapshot(
         disk_size: disk.size,
         scratch: disk.scratch,
         node_expansion_due: disk.node_expansion_due,
+        node_expansion_guessed: disk.node_expansion_guessed,
         ..record(
             env,
             operation,
@@ -196,6 +198,8 @@ pub fn record(
         protected: false,
         scratch: matches!(operation.request, Some(Request::CreateScratchDisk(_))),
         node_expansion_due: false,
+        node_expansion_guessed: false,
+        read_by: None,
         stall: None,
     };
     bind(operation, &asset);

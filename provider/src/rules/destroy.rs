@@ -1,7 +1,7 @@
 //! Destroying disks and snapshots.
 
 use super::{
-    Env, claims, create, deletion,
+    Env, attachment, claims, create, deletion,
     job::{Ending, Job, Then},
     leftover, lookup,
     sources::{self, Prospect},
@@ -84,6 +84,9 @@ pub fn start(
     };
     let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
     job.intent.progress.not_before = not_before;
+    if at.kind == AssetKind::Disk {
+        attachment::hurry(tx, &at)?;
+    }
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     asset.set_state(AssetState::Destroying, env.now);
     tx.put(&asset)?;

@@ -6,7 +6,7 @@
 //! is in no lane, because meanwhile the disk must be free to move on, or to be destroyed.
 
 use super::{
-    Env,
+    Env, attachment,
     drive::Setback,
     job::{Ending, Job, Then},
     lookup, roster,
@@ -14,9 +14,9 @@ use super::{
     unmount,
 };
 use crate::model::{
-    Asset, AssetRef, AssetState, Call, Eviction, Intent, IntentId, KeyPart, Mark, MemberName,
-    MemberState, OperationKey, Publication, Read, Reason, Record, Result, Schedule, Side, Signal,
-    Step, Text, Work, Write, refuse,
+    Asset, AssetRef, AssetState, Call, Code, Eviction, Facts, Intent, IntentId, KeyPart, Mark,
+    MemberName, MemberState, OperationKey, Publication, Read, Reason, Record, Result, Schedule,
+    Side, Signal, Step, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -42,7 +42,10 @@ pub fn start(
             "member {member} is active, and may be using {at}; unpublish it instead"
         );
     }
-    let was_attaching = call_off(tx, env, &mut publication)?;
+    if call_off(tx, env, &mut publication)? {
+        publication.attach_stalled_at = Some(env.now);
+    }
+    let was_attaching = attachment::may_land(env, &disk.site, &publication);
     publication.holds.clear();
     publication.own_all();
 
@@ -57,13 +60,9 @@ pub fn start(
         let work = Work::Evict(Box::new(Eviction {
             volume,
             publication,
+            is_loose: false,
         }));
-        let mut job = Job::new(env, disk.site.clone(), work);
-        job.intent.id = IntentId(env.derive_id("eviction"));
-        job.intent.pinned_to = Some(member.clone());
-        job.intent.profile = disk.spec.profile.clone();
-        job.intent.secrets = disk.spec.secrets.clone();
-        job.hand_back(tx, Then::Continue)?;
+        apart(env, disk, member, "eviction", work).hand_back(tx, Then::Continue)?;
     }
     publication.targets.clear();
     publication.stage = Mark::Down;
@@ -79,6 +78,16 @@ pub fn start(
     let mut job = Job::queued(tx, env, disk, Work::Detach { member, force })?;
     unmount::keep_delete_last(tx, &mut job)?;
     Ok(job.into())
+}
+
+/// Work for one member that is in no lane.
+pub fn apart(env: &Env<'_>, disk: &Asset, member: &MemberName, purpose: &str, work: Work) -> Job {
+    let mut job = Job::new(env, disk.site.clone(), work);
+    job.intent.id = IntentId(env.derive_id(purpose));
+    job.intent.pinned_to = Some(member.clone());
+    job.intent.profile = disk.spec.profile.clone();
+    job.intent.secrets = disk.spec.secrets.clone();
+    job
 }
 
 /// A detach that is stuck can be overridden even after its member has returned.
@@ -137,12 +146,23 @@ fn publication(tx: &impl Read, intent: &Intent) -> Result<Option<Publication>> {
     }
 }
 
-pub fn call(tx: &impl Read, intent: &Intent) -> Result<Option<(Step, Call)>> {
+/// Ends a detach that the plugin no longer has.
+pub fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    let step = match &job.intent.work {
+        Work::Evict(eviction) => unmount::next_step(&eviction.publication),
+        _ => Some(Step::Detach),
+    };
+    let dropped = step.filter(|step| unmount::is_dropped(env, job, *step));
+    dropped.map(|step| lowered(tx, env, job, step)).transpose()
+}
+
+pub fn call(tx: &impl Read, intent: &Intent, facts: &Facts) -> Result<Option<(Step, Call)>> {
     let (publication, step, volume) = match &intent.work {
         Work::Evict(eviction) => {
             let Eviction {
                 volume,
                 publication,
+                ..
             } = Eviction::clone(eviction);
             let step = unmount::next_step(&publication);
             (Some(publication), step, volume)
@@ -152,26 +172,32 @@ pub fn call(tx: &impl Read, intent: &Intent) -> Result<Option<(Step, Call)>> {
             (publication(tx, intent)?, Some(Step::Detach), volume.id)
         }
     };
-    let call = |(publication, step)| Ok((step, unmount::undo(intent, publication, step, volume)?));
+    let call = |(publication, step)| {
+        Ok((
+            step,
+            unmount::undo(intent, facts, publication, step, volume)?,
+        ))
+    };
     publication.zip(step).map(call).transpose()
 }
 
 /// A step succeeded.
 pub fn lowered(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     if let Work::Evict(eviction) = &mut job.intent.work {
-        if let Some(mark) = eviction.publication.mark_of(step) {
-            *mark = Mark::Down;
-        }
+        eviction.publication.settle(step, Mark::Down);
         if eviction.publication.stands() {
             job.next_step();
             return Ok(Then::Continue);
         }
+        let mut publication = eviction.publication.clone();
+        attachment::detached(tx, env, &job.intent, &mut publication)?;
         tx.signal(Signal::Plugin(job.intent.site.plugin.clone()));
     }
     match publication(tx, &job.intent)? {
         // The member is back, and a publish there waits behind this.
         Some(publication) if !publication.holds.is_empty() => tx.put(&Publication {
             attach: Mark::Down,
+            attached_read_only: false,
             ..publication
         })?,
         Some(publication) => tx.delete::<Publication>(&publication.key())?,
@@ -197,7 +223,7 @@ pub fn set_back(
         }
         // No attempt can succeed, and a destroy may be waiting behind this.
         Work::Evict(eviction)
-            if setback.is_not_found && is_gone(tx, &eviction.publication.disk)? =>
+            if setback.code == Some(Code::NotFound) && is_gone(tx, &eviction.publication.disk)? =>
         {
             return lowered(tx, env, job, setback.step);
         }
@@ -221,8 +247,8 @@ fn is_gone(tx: &impl Read, disk: &AssetRef) -> Result<bool> {
     ))
 }
 
-/// The eviction that a member must finish before it runs an intent. One that is failing
-/// holds up only its own disk.
+/// The eviction that a member must finish before it runs an intent. One that is failing or
+/// waiting holds up only its own disk, and a loose attachment only for its next attempt.
 pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Result<Option<Intent>> {
     if matches!(of.work, Work::Evict(_)) {
         return Ok(None);
@@ -231,6 +257,11 @@ pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Resul
     Ok(evictions.into_iter().find(|intent| {
         let is_same_disk = matches!(&intent.work, Work::Evict(eviction)
             if Some(&eviction.publication.disk) == of.asset.as_ref());
-        is_same_disk || (intent.site == of.site && intent.progress.failures == 0)
+        let progress = &intent.progress;
+        if intent.loose_attachment().is_some() {
+            return is_same_disk && progress.schedule == Schedule::Now;
+        }
+        is_same_disk
+            || (intent.site == of.site && progress.failures == 0 && progress.waits_for.is_none())
     }))
 }

@@ -2,14 +2,14 @@
 //! This file is the order of events; each kind of work supplies the decisions.
 
 use super::{
-    Env, adopt, cancel, create, destroy, detach, idempotence,
+    Env, adopt, attachment, bring_up, cancel, create, destroy, detach, idempotence,
     job::{Ending, Job, Then},
-    leftover, lookup, members, modify, mount, needs, resize, safety, unmount,
+    leftover, lookup, members, modify, needs, resize, safety, turns, unmount, users,
     verdict::Verdict,
 };
 use crate::model::{
-    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, KeyPart, Outcome, Pause,
-    Reply, Result, Schedule, Signal, Step, Text, Time, Work, Write,
+    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, KeyPart, Look, Outcome,
+    Pause, Reply, Result, Schedule, Sight, Signal, Step, Text, Time, Work, Write,
 };
 
 /// What the loop does next for an intent. Without one, it rests until a signal.
@@ -23,6 +23,8 @@ pub struct Next {
 pub enum Plan {
     /// Make this call once the transaction is durable, then [`conclude`] it.
     Call(Flight, Box<Call>),
+    /// Ask the kernel, and tell [`looked`]. Looking needs no record.
+    Look(Look),
     /// [`begin`] again at this time.
     Sleep(Time),
     /// [`begin`] again when the plugin has room for a call.
@@ -35,11 +37,32 @@ pub struct Setback {
     pub class: Class,
     pub verdict: Verdict,
     pub error: Text,
-    pub is_not_found: bool,
+    /// If the plugin itself gave one.
+    pub code: Option<Code>,
 }
 
 /// Decides an intent's next move. The caller must have no call under way for it.
 pub fn begin(tx: &mut impl Write, env: &Env<'_>, id: IntentId) -> Result<Option<Next>> {
+    resume(tx, env, id, None)
+}
+
+/// As [`begin`], with the answer to a [`Plan::Look`]. It counts only in this transaction, and
+/// only if the same question is still open.
+pub fn looked(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    id: IntentId,
+    sight: &Sight,
+) -> Result<Option<Next>> {
+    resume(tx, env, id, Some(sight))
+}
+
+fn resume(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    id: IntentId,
+    sight: Option<&Sight>,
+) -> Result<Option<Next>> {
     members::check(tx, env)?;
     let Some(intent) = tx.get::<Intent>(&id.key())? else {
         return Ok(None);
@@ -59,7 +82,7 @@ pub fn begin(tx: &mut impl Write, env: &Env<'_>, id: IntentId) -> Result<Option<
         Some(_) | None => false,
     };
     let Some(flight) = job.intent.progress.flight else {
-        return advance(tx, env, job, inherited);
+        return advance_seeing(tx, env, job, inherited, sight.filter(|_| !inherited));
     };
     let lost = Text::new("the sidecar stopped while the call was under way");
     land(
@@ -116,6 +139,9 @@ fn inherit(env: &Env<'_>, job: &mut Job) {
         Work::Settle(leftover) => leftover.found.is_none() && !leftover.is_final,
         _ => false,
     };
+    if let Work::Mount(mount) = &mut job.intent.work {
+        (mount.looked, mount.published) = (false, false);
+    }
     let progress = &mut job.intent.progress;
     progress.doubt = true;
     // A reboot may have undone what it answered.
@@ -147,6 +173,7 @@ fn land(
     if let Some(operation) = job.operation() {
         operation.attempts = operation.attempts_with_call(is_retry);
     }
+    turns::release(tx, &job.intent)?;
     let then = match idempotence::compare(tx, env, &mut job, step, outcome)? {
         Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,
         Err(failure) => failed(tx, env, &mut job, step, &failure)?,
@@ -180,11 +207,14 @@ fn succeeded(
         (Step::Delete(_), _) if job.intent.leftover().is_some() => leftover::deleted(tx, env, job),
         (Step::Delete(_), _) => destroy::deleted(tx, env, job),
         (Step::Attach | Step::Stage | Step::Publish(_), reply) => {
-            mount::raised(tx, job, step, reply)
+            bring_up::raised(tx, job, step, reply)
         }
         (Step::Unpublish(_) | Step::Unstage | Step::Detach, _) => match job.intent.work {
+            _ if job.intent.loose_attachment().is_some() => {
+                Ok(attachment::undone(env, job, sent_at))
+            }
             Work::Detach { .. } | Work::Evict(_) => detach::lowered(tx, env, job, step),
-            _ => unmount::lowered(tx, job, step),
+            _ => unmount::lowered(tx, env, job, step),
         },
         (
             Step::Expand | Step::NodeExpand,
@@ -212,24 +242,25 @@ fn failed(
     failure: &Failure,
 ) -> Result<Then> {
     let setback = judge(env, job, step, failure);
-    if setback.class.raises_doubt() {
-        mount::unsettle(tx, job, step)?;
+    bring_up::note_failure(tx, env, job, &setback)?;
+    if step == Step::NodeExpand
+        && let Some(then) = resize::node_failed(tx, env, job, &setback)?
+    {
+        return Ok(then);
     }
     match &job.intent.work {
+        _ if job.intent.loose_attachment().is_some() => {
+            Ok(attachment::set_back(env, job, &setback))
+        }
         Work::Settle(_) => leftover::set_back(tx, env, job, &setback),
         Work::Unmount { .. } => unmount::set_back(tx, env, job, &setback),
         Work::Detach { .. } | Work::Evict(_) => detach::set_back(tx, env, job, &setback),
-        Work::Mount(_) if step == Step::NodeExpand => {
-            mount::expansion_failed(tx, env, job, &setback)
-        }
-        // A remount has no operation to fail, and its holder still needs the disk.
-        Work::Mount(_) if job.intent.operation.is_none() => Ok(job.persist(env, setback.class)),
+        Work::Mount(_) => bring_up::set_back(tx, env, job, &setback),
         // A delete in doubt cannot be called off: the volume may be gone.
         Work::Delete(_) if setback.verdict != Verdict::Fail => Ok(job.persist(env, setback.class)),
         Work::Create(_)
         | Work::Delete(_)
         | Work::Adopt { .. }
-        | Work::Mount(_)
         | Work::Expand { .. }
         | Work::Modify { .. } => {
             if setback.verdict == Verdict::Retry {
@@ -276,7 +307,10 @@ fn judge(env: &Env<'_>, job: &mut Job, step: Step, failure: &Failure) -> Setback
         class,
         verdict: class.verdict(doubt, out_of_patience),
         error,
-        is_not_found: matches!(failure, Failure::Plugin(Code::NotFound, _)),
+        code: match failure {
+            Failure::Plugin(code, _) => Some(*code),
+            _ => None,
+        },
     }
 }
 
@@ -284,30 +318,28 @@ fn judge(env: &Env<'_>, job: &mut Job, step: Step, failure: &Failure) -> Setback
 pub fn advance(
     tx: &mut impl Write,
     env: &Env<'_>,
+    job: Job,
+    changed: bool,
+) -> Result<Option<Next>> {
+    advance_seeing(tx, env, job, changed, None)
+}
+
+fn advance_seeing(
+    tx: &mut impl Write,
+    env: &Env<'_>,
     mut job: Job,
     mut changed: bool,
+    mut sight: Option<&Sight>,
 ) -> Result<Option<Next>> {
-    let owner = is_mine(env, &job.intent).then(|| env.me.clone());
-    changed |= job.intent.owner != owner;
-    job.intent.owner = owner;
-    if job.intent.owner.is_none() {
-        if changed {
-            let Intent {
-                id,
-                site,
-                pinned_to,
-                ..
-            } = &job.intent;
-            tx.signal(match pinned_to {
-                Some(_) => Signal::Intent(*id),
-                None => Signal::Offered(site.plugin.clone(), *id),
-            });
-            job.write(tx, Then::Continue)?;
-        }
-        return Ok(None);
-    }
     let plan = loop {
-        match decide(tx, env, &mut job)? {
+        // Asked each time, since an expansion goes from node to node.
+        let owner = is_mine(env, &job.intent).then(|| env.me.clone());
+        changed |= job.intent.owner != owner;
+        job.intent.owner = owner;
+        if job.intent.owner.is_none() {
+            return if changed { offer(tx, job) } else { Ok(None) };
+        }
+        match decide(tx, env, &mut job, &mut sight)? {
             Decision::Moved(Then::Continue) => changed = true,
             Decision::Moved(Then::Close) => return job.write(tx, Then::Close).map(|_| None),
             Decision::Rest => break None,
@@ -325,6 +357,16 @@ pub fn advance(
     }))
 }
 
+/// Leaves the job to another member.
+fn offer(tx: &mut impl Write, job: Job) -> Result<Option<Next>> {
+    let intent = &job.intent;
+    tx.signal(match intent.pinned_to {
+        Some(_) => Signal::Intent(intent.id),
+        None => Signal::Offered(intent.site.plugin.clone(), intent.id),
+    });
+    job.write(tx, Then::Continue).map(|_| None)
+}
+
 enum Decision {
     /// The job changed without a call; decide again.
     Moved(Then),
@@ -333,7 +375,12 @@ enum Decision {
     Plan(Plan),
 }
 
-fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision> {
+fn decide(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    sight: &mut Option<&Sight>,
+) -> Result<Decision> {
     if lookup::lane_head(tx, &job.intent)?.is_some()
         || detach::eviction_ahead(tx, &env.me.member, &job.intent)?.is_some()
     {
@@ -361,11 +408,33 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
         Schedule::At(_) | Schedule::Now => {}
     }
 
+    // A path that is sound needs no plugin.
+    if let Some(look) = bring_up::look_due(tx, &job.intent)? {
+        return Ok(match sight.take_if(|sight| sight.of == look) {
+            Some(sight) => Decision::Moved(bring_up::looked(tx, env, job, sight)?),
+            None => Decision::Plan(Plan::Look(look)),
+        });
+    }
+
     let plugin = job.intent.site.plugin.clone();
     let paused = tx.get::<Pause>(&job.intent.site.key())?.is_some();
     let Some(facts) = env.host.facts(&plugin).filter(|_| !paused) else {
         return Ok(unmount::skip_if_forced(tx, env, job)?.map_or(Decision::Rest, Decision::Moved));
     };
+    if bring_up::follow_plugin(tx, env, job, &facts)? {
+        return Ok(Decision::Moved(Then::Continue));
+    }
+    if let Some(again) = turns::wait(tx, env, &job.intent)? {
+        return Ok(Decision::Plan(Plan::Sleep(again)));
+    }
+    if let Some(look) = users::look_due(tx, &job.intent, &facts)? {
+        let Some(sight) = sight.take_if(|sight| sight.of == look) else {
+            return Ok(Decision::Plan(Plan::Look(look)));
+        };
+        if let Some(then) = users::heed(tx, env, job, sight)? {
+            return Ok(Decision::Moved(then));
+        }
+    }
     if !env.host.admit(&plugin) {
         return Ok(Decision::Plan(Plan::AwaitRoom));
     }
@@ -375,7 +444,9 @@ fn decide(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Decision>
                 step,
                 since: env.now,
             };
+            turns::take(tx, &job.intent)?;
             job.intent.progress.flight = Some(flight);
+            job.intent.progress.waits_for = None;
             job.intent.progress.schedule = Schedule::Now;
             Ok(Decision::Plan(Plan::Call(flight, Box::new(call))))
         }
@@ -393,6 +464,8 @@ fn refused(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Resu
         Work::Delete(_) if job.intent.asset.is_some() && job.may_have_taken_effect(tx)? => {
             Ok(job.park(env, why))
         }
+        // A repair has no operation to fail, and its holder still needs the disk.
+        Work::Mount(_) if job.intent.operation.is_none() => Ok(job.park(env, why)),
         _ => cancel::withdraw(tx, env, job, Ending::failed(why.as_str())),
     }
 }
@@ -400,7 +473,9 @@ fn refused(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Resu
 /// Ends or changes work that turns out to need no further call.
 fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
     match &job.intent.work {
-        Work::Create(_) | Work::Delete(_) | Work::Detach { .. } | Work::Evict(_) => Ok(None),
+        Work::Create(_) | Work::Delete(_) => Ok(None),
+        Work::Evict(eviction) if eviction.is_loose => attachment::close_if_moot(tx, env, job),
+        Work::Detach { .. } | Work::Evict(_) => detach::without_call(tx, env, job),
         Work::Adopt { .. } | Work::Modify { .. } | Work::Expand { .. }
             if job.intent.operation.is_none() =>
         {
@@ -410,7 +485,7 @@ fn without_call(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Opt
         Work::Expand { .. } => resize::deferred(tx, env, job),
         Work::Settle(leftover) if leftover.found.is_some() => Ok(leftover::outwait_stall(env, job)),
         Work::Settle(_) => leftover::close_if_certain(tx, env, job),
-        Work::Mount(_) => mount::finish_if_up(tx, env, job),
+        Work::Mount(_) => bring_up::finish_if_up(tx, env, job),
         Work::Unmount { .. } => unmount::finish_if_down(tx, env, job),
     }
 }
@@ -440,12 +515,12 @@ fn next_call(
             let id = volume_id.clone();
             adopt::call(env, &lookup::asset_of(tx, &job.intent)?, id)
         }
-        Work::Mount(_) => return mount::call(tx, &job.intent, facts),
-        Work::Unmount { .. } => return unmount::call(tx, &job.intent),
-        Work::Detach { .. } | Work::Evict(_) => return detach::call(tx, &job.intent),
+        Work::Mount(_) => return bring_up::call(tx, &job.intent, facts),
+        Work::Unmount { .. } => return unmount::call(tx, &job.intent, facts),
+        Work::Detach { .. } | Work::Evict(_) => return detach::call(tx, &job.intent, facts),
         Work::Expand { size, on } => {
             let (size, on) = (*size, *on);
-            resize::expand_call(tx, &job.intent, facts, size, on)?
+            resize::expand_call(tx, env, &job.intent, facts, size, on)?
         }
         Work::Modify { parameters } => {
             let parameters = parameters.clone();

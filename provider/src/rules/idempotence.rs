@@ -2,9 +2,9 @@
 //! again, as it would be had a crash lost the answer. The work goes on with the first answer.
 
 use super::{
-    Env,
+    Env, bring_up,
     job::{Job, Then},
-    leftover, mount,
+    leftover,
 };
 use crate::model::{Class, Outcome, Replay, Reply, Result, Step, Text, Write};
 
@@ -63,6 +63,6 @@ pub fn compare(
 /// Leaves a step that has succeeded in doubt, so that it is called again, or undone.
 pub fn again(tx: &mut impl Write, job: &mut Job, step: Step) -> Result<Then> {
     job.intent.progress.doubt = true;
-    mount::unsettle(tx, job, step)?;
+    bring_up::unsettle(tx, &job.intent, step)?;
     Ok(Then::Continue)
 }

@@ -140,6 +140,11 @@ impl Job {
 
     /// Starts the count of attempts afresh, for a different call.
     pub fn next_step(&mut self) {
+        if matches!(&self.intent.work, Work::Mount(it) if it.started_over && !it.published) {
+            let progress = &mut self.intent.progress;
+            (progress.doubt, progress.answer) = (false, None);
+            return;
+        }
         let Progress {
             flight, stalled_at, ..
         } = self.intent.progress;
@@ -191,7 +196,9 @@ impl Job {
 
     pub fn longest_wait(&self, env: &Env<'_>) -> std::time::Duration {
         let policy = env.policy(&self.intent.site);
-        if self.intent.leftover().is_some() {
+        let is_watch =
+            self.intent.loose_attachment().is_some() && self.intent.progress.failures == 0;
+        if self.intent.leftover().is_some() || is_watch {
             policy.settle_window
         } else {
             policy.retry_max

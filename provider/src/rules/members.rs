@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Env, unmount};
+use super::{Env, mounts};
 use crate::model::{
     Boot, Error, FORMAT, Incarnation, KeyPart, Member, MemberName, MemberState, Publication, Read,
     Result, Time, Write,
@@ -68,7 +68,7 @@ pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let publications = tx.all::<Publication>(Publication::BY_MEMBER, &env.me.member.prefix())?;
     publications
         .into_iter()
-        .try_for_each(|publication| unmount::after_reboot(tx, env, publication))
+        .try_for_each(|publication| mounts::after_reboot(tx, env, publication))
 }
 
 /// A write with no other purpose, to learn whether the ledger takes writes.

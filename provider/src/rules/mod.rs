@@ -6,11 +6,16 @@
 //!
 //! Nothing is called that `begin` has not first made durable, so after a crash an
 //! attempt is found under way and is concluded as one whose answer was lost.
+//!
+//! Where a decision rests on what is mounted, or on who uses it, `begin` asks for a look
+//! instead of a call, and [`looked`] goes on with the answer.
 
 mod accept;
 mod adopt;
 mod adopt_snapshot;
+mod attachment;
 mod backoff;
+mod bring_up;
 mod cancel;
 mod claims;
 mod create;
@@ -34,6 +39,7 @@ mod lookup;
 pub mod members;
 mod modify;
 mod mount;
+pub mod mounts;
 mod needs;
 mod order;
 pub mod plugins;
@@ -52,8 +58,10 @@ mod spec;
 pub mod spellings;
 mod start;
 pub mod takeover;
+mod turns;
 pub mod unheard;
 mod unmount;
+mod users;
 mod verdict;
 
 use std::sync::Arc;
@@ -64,13 +72,14 @@ pub use self::{
     accept::{Accepted, accept},
     cancel::{cancel, retry},
     detach::eviction_ahead,
-    drive::{Next, Plan, begin, conclude},
+    drive::{Next, Plan, begin, conclude, looked},
     fenced::record_doubt,
     forecast::describe,
     import::import,
     labels::unlabel,
     lookup::{asset, by_id, lane_head, listed, named, operation, publications, ready},
     ring::Ring,
+    turns::ahead as call_ahead,
 };
 use crate::model::{Catalog, Facts, Incarnation, Intent, PluginName, Policy, Site, Time};
 

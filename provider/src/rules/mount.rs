@@ -1,17 +1,14 @@
-//! Publishing: attach, stage and publish, each only where it is advertised.
+//! Accepting a publish, and taking it back. Its calls are in [`super::bring_up`].
 
 use super::{
     Env,
-    drive::Setback,
     job::{Ending, Job, Then},
-    lookup, resize,
+    lookup,
     start::Start,
-    verdict::Verdict,
 };
 use crate::model::{
-    AccessMode, Asset, Call, Capability, Facts, Hold, Intent, Mark, Mount, Publication,
-    PublishDisk, Read, Reason, Reply, Result, Schedule, Slot, Step, Target, Tenure, Work, Write,
-    refuse,
+    AccessMode, Asset, Hold, Intent, Mount, Publication, PublishDisk, Read, Reason, Result,
+    Schedule, Slot, Target, Tenure, Volume, Work, Write, refuse,
 };
 
 /// Bounds a publication's record.
@@ -71,11 +68,7 @@ pub fn start(
             .unwrap_or_default(),
         None => Slot::default(),
     };
-    let target = publication.targets.entry(slot).or_insert(Target {
-        read_only,
-        mark: Mark::Down,
-        inherited: false,
-    });
+    let target = (publication.targets.entry(slot)).or_insert(Target::new(read_only));
     if target.read_only != read_only {
         let how = if target.read_only {
             "read-only"
@@ -91,6 +84,13 @@ pub fn start(
             Reason::Held,
             "{at} is published {how} for {}, at the path that {holder} would get; ask for the same, or unpublish it first",
             lookup::listed(sharers)
+        );
+    }
+    if publication.attached_read_only && !read_only {
+        refuse!(
+            Reason::Held,
+            "{at} is attached to this node read-only, for {}; unpublish it first, and publish its writer before its readers",
+            lookup::listed(publication.holds.keys())
         );
     }
     let new = Hold {
@@ -110,17 +110,8 @@ pub fn start(
     }
     tx.put(&publication)?;
     hurry_lane(tx, disk)?;
-    Ok(on_this_node(
-        tx,
-        env,
-        disk,
-        Work::Mount(Mount {
-            holder: holder.clone(),
-            counted,
-            published: false,
-        }),
-    )?
-    .into())
+    let work = Work::Mount(Mount::new(holder.clone(), counted));
+    Ok(on_this_node(tx, env, disk, work)?.into())
 }
 
 /// A publish must not sit out the back-off, or the parking, of a teardown that it has
@@ -179,7 +170,7 @@ pub fn publication(tx: &impl Read, intent: &Intent) -> Result<Option<Publication
     }
 }
 
-fn of(intent: &Intent) -> Result<&Mount> {
+pub fn of(intent: &Intent) -> Result<&Mount> {
     match &intent.work {
         Work::Mount(mount) => Ok(mount),
         _ => Err(lookup::lacks(intent, "mount")),
@@ -187,7 +178,7 @@ fn of(intent: &Intent) -> Result<&Mount> {
 }
 
 /// The intent's publication and target, unless its hold has been released.
-fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
+pub fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
     let holder = &of(intent)?.holder;
     Ok(publication(tx, intent)?.and_then(|publication| {
         let slot = publication
@@ -199,149 +190,30 @@ fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>
     }))
 }
 
-pub fn finish_if_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-    let Some((publication, slot)) = wanted(tx, &job.intent)? else {
-        return roll_back(tx, env, job, Ending::failed("its hold was released")).map(Some);
-    };
-    let mount = of(&job.intent)?;
-    let up = mount.published && publication.path_for(&mount.holder).is_some();
-    // A read-only file system cannot grow, so that waits for a writer.
-    let must_grow =
-        !publication.is_read_only(slot) && lookup::asset_of(tx, &job.intent)?.node_expansion_due;
-    if !up || must_grow {
-        return Ok(None);
-    }
-    hand_over(tx, &job.intent)?;
-    job.finish(tx, env).map(Some)
+/// The volume, with the flags that its mounts on this node are made with.
+pub fn volume(intent: &Intent, disk: &Asset, publication: &Publication) -> Result<Volume> {
+    let mut volume = lookup::volume_of(intent, disk)?;
+    volume.access.set_flags(publication.flags.as_ref());
+    Ok(volume)
 }
 
-/// A target that was taken over is its holder's once the publish has succeeded, and no sooner.
-fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
-    match wanted(tx, intent)? {
-        Some((mut publication, slot)) if publication.has_inherited() => {
-            publication.own(slot);
-            tx.put(&publication)
+/// Leaves the hold to a later publish of the same holder that relies on it, if there is one.
+fn pass_hold_on(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
+    let holder = &of(intent)?.holder;
+    for mut later in lookup::lane(tx, lookup::asset_of(tx, intent)?.at.id)? {
+        if let Work::Mount(mount) = &mut later.work
+            && mount.holder == *holder
+            && !mount.counted
+            && later.operation.is_some()
+            && later.pinned_to == intent.pinned_to
+            && later.id != intent.id
+        {
+            mount.counted = true;
+            tx.put(&later)?;
+            return Ok(true);
         }
-        Some(_) | None => Ok(()),
     }
-}
-
-/// Every publish calls NodePublishVolume itself, so that no path is handed out unchecked.
-pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Option<(Step, Call)>> {
-    let Some((mut publication, slot)) = wanted(tx, intent)? else {
-        return Ok(None);
-    };
-    let disk = lookup::asset_of(tx, intent)?;
-    let volume = lookup::volume_of(intent, &disk)?;
-    let publish_context = publication.publish_context.clone();
-    let mount = of(intent)?;
-
-    if facts.has(Capability::PublishUnpublishVolume) && publication.attach != Mark::Up {
-        // Once an attach may stand, only the id that it was made with can undo it.
-        let earlier = publication
-            .node_id
-            .clone()
-            .filter(|_| publication.attach != Mark::Down);
-        let node_id = match earlier.or_else(|| Some(facts.node.as_ref()?.id.clone())) {
-            Some(id) => id,
-            None if intent.operation.is_none() => return Ok(None),
-            None => refuse!(
-                Reason::Unsupported,
-                "plugin {} gives no id for this node, and attaching needs one; check its options",
-                intent.site
-            ),
-        };
-        publication.node_id = Some(node_id.clone());
-        tx.put(&publication)?;
-        let read_only = volume.access.mode.is_read_only() && facts.has(Capability::PublishReadonly);
-        return Ok(Some((
-            Step::Attach,
-            Call::Attach {
-                volume,
-                node_id,
-                read_only,
-            },
-        )));
-    }
-    if facts.has(Capability::StageUnstageVolume) && publication.stage != Mark::Up {
-        return Ok(Some((
-            Step::Stage,
-            Call::Stage {
-                volume,
-                publish_context,
-                staging: publication.staging_path(),
-            },
-        )));
-    }
-    if let Some(size) = disk
-        .size
-        .filter(|_| mount.published && publication.path_for(&mount.holder).is_some())
-    {
-        return Ok(Some(resize::node_call(&publication, slot, volume, size)));
-    }
-    let mut targets = publication.targets.values();
-    let staged_earlier = targets.any(|target| target.mark == Mark::Up);
-    let (staging, target) = (publication.staged_at(), publication.target_path(slot));
-    Ok(Some((
-        Step::Publish(slot),
-        Call::Publish {
-            volume,
-            publish_context,
-            staging,
-            target,
-            read_only: publication.is_read_only(slot),
-            staged_earlier,
-        },
-    )))
-}
-
-/// A step succeeded. The job may meanwhile have become a teardown, which must then undo it.
-pub fn raised(tx: &mut impl Write, job: &mut Job, step: Step, reply: Reply) -> Result<Then> {
-    if let Some(mut publication) = publication(tx, &job.intent)? {
-        if let Some(mark) = publication.mark_of(step) {
-            *mark = Mark::Up;
-        }
-        if let Reply::Attached { publish_context } = reply {
-            publication.publish_context = publish_context;
-        }
-        tx.put(&publication)?;
-    }
-    if let (Step::Publish(_), Work::Mount(mount)) = (step, &mut job.intent.work) {
-        mount.published = true;
-    }
-    job.next_step();
-    Ok(Then::Continue)
-}
-
-/// A step that may have taken effect must be redone or undone before anything relies on it.
-pub fn unsettle(tx: &mut impl Write, job: &Job, step: Step) -> Result<()> {
-    if matches!(step, Step::Attach | Step::Stage | Step::Publish(_))
-        && let Some(mut publication) = publication(tx, &job.intent)?
-        && let Some(mark @ Mark::Down) = publication.mark_of(step)
-    {
-        *mark = Mark::Unknown;
-        tx.put(&publication)?;
-    }
-    Ok(())
-}
-
-/// A disk that is mounted but not yet grown is still usable, so this does not fail the publish.
-pub fn expansion_failed(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    setback: &Setback,
-) -> Result<Then> {
-    if setback.verdict == Verdict::Retry {
-        return Ok(job.back_off(env));
-    }
-    let message = format!(
-        "the disk is published, but has not grown to its new size: {}",
-        setback.error
-    );
-    hand_over(tx, &job.intent)?;
-    job.end(tx, env, Ending::finished(message))?;
-    Ok(Then::Close)
+    Ok(false)
 }
 
 /// Takes back what the publish added to the hold, and undoes whatever nobody then needs.
@@ -355,6 +227,8 @@ pub fn roll_back(
         holder, counted, ..
     } = of(&job.intent)?.clone();
     if counted
+        && wanted(tx, &job.intent)?.is_some()
+        && !pass_hold_on(tx, &job.intent)?
         && let Some(mut publication) = publication(tx, &job.intent)?
         && let Some(hold) = publication.holds.get_mut(&holder)
     {

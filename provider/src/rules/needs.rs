@@ -62,7 +62,12 @@ pub fn check(
         Work::Adopt { .. } => need(Capability::ControllerService),
         Work::Modify { .. } => need(Capability::ModifyVolume),
         Work::Mount(_) => {
-            need(Capability::NodeService)?;
+            if !has(Capability::NodeService) {
+                refuse!(
+                    Reason::Unsupported,
+                    "plugin {site} has no Node service, so it cannot mount; run the driver's node plugin, and name its socket in node_endpoint"
+                );
+            }
             let disk = lookup::asset_of(tx, intent)?;
             match node {
                 Some(node) if !reaches(&node.topology, &disk.topology) => refuse!(

@@ -53,6 +53,7 @@ pub fn resolve<'a>(
         }
         (None, Some(from)) => {
             let mut spec = from.spec.clone();
+            (spec.access).set_flags(env.catalog.flags_now(&from.site.plugin, &from.spec));
             spec.parameters.retain(|key, _| !order::is_metadata(key));
             (choice.plugin.as_ref().or(Some(&from.site.plugin)), spec)
         }

@@ -22,7 +22,12 @@ pub fn prepare(
 ) -> Result<()> {
     let (name, holder) = match &submission.request {
         Request::PublishDisk(PublishDisk { name, holder, .. }) if stray.is_some() => (name, holder),
-        Request::UnpublishDisk { name, holder, .. } => (name, holder),
+        Request::UnpublishDisk {
+            name,
+            holder,
+            member,
+            ..
+        } if member.as_ref().is_none_or(|it| *it == env.me.member) => (name, holder),
         _ => return Ok(()),
     };
     let Some(disk) = tx.get::<Asset>(&Asset::key_of(AssetKind::Disk, name))? else {
@@ -110,9 +115,9 @@ fn add_later_holders(
 fn inherit(env: &Env<'_>, disk: &Asset, publication: &mut Publication, stray: &Stray) {
     for (&slot, &read_only) in &stray.targets {
         publication.targets.entry(slot).or_insert(Target {
-            read_only,
             mark: Mark::Unknown,
             inherited: true,
+            ..Target::new(read_only)
         });
     }
     let Some(facts) = env.host.facts(&disk.site.plugin) else {

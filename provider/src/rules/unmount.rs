@@ -1,15 +1,17 @@
 //! Unpublishing: the steps of a publish in reverse, each complete only on OK.
 
 use super::{
-    Env,
+    Env, attachment,
     drive::Setback,
     job::{Ending, Job, Then},
-    lookup, mount,
+    lookup, mount, roster,
     start::Start,
+    takeover::UNRECORDED,
 };
 use crate::model::{
-    Asset, BackendId, Call, HolderName, Intent, IntentId, Mark, Mount, OperationState, Publication,
-    Read, Reason, Record, Release, Result, Schedule, Step, Tenure, Text, Work, Write, refuse,
+    AccessMode, Asset, AssetState, BackendId, Call, Capability, Facts, HolderName, Intent, Mark,
+    MemberName, MemberState, Mount, OperationState, Publication, Read, Reason, Record, Release,
+    Result, Schedule, Slot, Step, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -18,30 +20,15 @@ pub fn start(
     disk: &Asset,
     holder: &HolderName,
     release: Release,
+    member: Option<&MemberName>,
 ) -> Result<Start> {
-    let at = &disk.at;
-    let mut holding = lookup::publications(tx, at.id)?;
-    holding.retain(|publication| publication.holds.contains_key(holder));
-    // Asked on another member, the hold is released where it is, if that is clear.
-    let here = holding
-        .iter()
-        .position(|publication| publication.member == env.me.member);
-    let mut publication = match (here, holding.len()) {
-        (Some(here), _) => holding.swap_remove(here),
-        (None, 0) => {
-            hurry_what_outlived_its_hold(tx, env, disk, holder, release == Release::Force)?;
-            return Ok(Start::Done(Ending::finished(format!(
-                "{holder} does not hold {at}"
-            ))));
+    let (at, force) = (&disk.at, release == Release::Force);
+    let Some(mut publication) = holding(tx, env, disk, holder, member)? else {
+        hurry_what_outlived_its_hold(tx, env, disk, holder, force)?;
+        if force {
+            attachment::give_up(tx, at, member.unwrap_or(&env.me.member))?;
         }
-        (None, 1) => holding.swap_remove(0),
-        (None, _) => {
-            let nodes = lookup::listed(holding.iter().map(|publication| &publication.member));
-            refuse!(
-                Reason::InvalidArgument,
-                "{holder} holds {at} on members {nodes}; unpublish it on each"
-            );
-        }
+        return Ok(Start::Done(not_held(tx, env, disk, holder, member)?));
     };
     let mut left = 0;
     if let Some(hold) = publication.holds.get_mut(holder) {
@@ -59,13 +46,12 @@ pub fn start(
         ))));
     }
 
-    let force = release == Release::Force;
     clear_the_way(tx, env, &publication, holder, force)?;
     // Leaving a shared path takes no call, so it need not wait for work that may be stuck.
     if stays_for_another(tx, &publication, holder)? {
         publication.holds.remove(holder);
         tx.put(&publication)?;
-        return Ok(Start::Done(Ending::FINISHED));
+        return Ok(Start::Done(stays_mounted(&publication)));
     }
     let mut job = Job::queued(
         tx,
@@ -79,6 +65,62 @@ pub fn start(
     job.intent.pinned_to = Some(publication.member);
     keep_delete_last(tx, &mut job)?;
     Ok(job.into())
+}
+
+/// The publication whose hold is meant. The same name on a live member is another process,
+/// which only `member` can mean.
+fn holding(
+    tx: &impl Read,
+    env: &Env<'_>,
+    disk: &Asset,
+    holder: &HolderName,
+    member: Option<&MemberName>,
+) -> Result<Option<Publication>> {
+    let at = &disk.at;
+    let mut holding = lookup::publications(tx, at.id)?;
+    holding.retain(|publication| publication.holds.contains_key(holder));
+    let meant = member.unwrap_or(&env.me.member);
+    if let Some(found) = holding.iter().position(|it| it.member == *meant) {
+        return Ok(Some(holding.swap_remove(found)));
+    }
+    match (member, holding.as_slice()) {
+        (Some(member), _) => roster::named(tx, member).map(|_| None),
+        (None, []) => Ok(None),
+        (None, [only]) if roster::named(tx, &only.member)?.state != MemberState::Active => {
+            Ok(holding.pop())
+        }
+        (None, [first, ..]) => refuse!(
+            Reason::Held,
+            "{holder} does not hold {at} on this member, but on {}; if that is the one you mean, add `--member {}`",
+            lookup::listed(holding.iter().map(|it| &it.member)),
+            first.member
+        ),
+    }
+}
+
+/// Unpublishing twice is harmless, but a mistyped name must show.
+fn not_held(
+    tx: &impl Read,
+    env: &Env<'_>,
+    disk: &Asset,
+    holder: &HolderName,
+    member: Option<&MemberName>,
+) -> Result<Ending> {
+    let mut holders = Vec::new();
+    for publication in lookup::publications(tx, disk.at.id)? {
+        holders.extend(publication.holds.keys().map(|name| {
+            match publication.member == env.me.member {
+                true => name.to_string(),
+                false => format!("{name} on member {}", publication.member),
+            }
+        }));
+    }
+    let there = member.map_or_else(String::new, |member| format!(" on member {member}"));
+    let ending = Ending::finished(format!("{holder} does not hold {}{there}", disk.at));
+    Ok(match holders.is_empty() {
+        true => ending,
+        false => ending.and(format!("it is held by {}", lookup::listed(holders))),
+    })
 }
 
 /// A teardown goes by its holder's name even once the hold has gone, and can still be stuck.
@@ -126,6 +168,11 @@ fn stays_for_another(
     Ok((publication.active()).any(|(name, hold)| Some(hold.slot) == slot && !is_tentative(name)))
 }
 
+fn stays_mounted(publication: &Publication) -> Ending {
+    let others = lookup::listed(publication.active().map(|(name, _)| name));
+    Ending::finished(format!("it stays mounted for {others}"))
+}
+
 /// Calls off the holder's unfinished publishes, and hurries the teardowns ahead in the lane.
 fn clear_the_way(
     tx: &mut impl Write,
@@ -161,75 +208,156 @@ fn clear_the_way(
 
 /// The last step that stands and that no holder needs.
 pub fn next_step(publication: &Publication) -> Option<Step> {
+    next_step_but(publication, |_| false)
+}
+
+fn next_step_but(publication: &Publication, is_left: impl Fn(Slot) -> bool) -> Option<Step> {
     let needed = |slot| publication.active().any(|(_, hold)| hold.slot == slot);
-    let spare = publication
-        .targets
-        .iter()
-        .find(|(slot, target)| target.mark != Mark::Down && !target.inherited && !needed(**slot));
+    let standing = || (publication.targets.iter()).filter(|(_, it)| it.mark != Mark::Down);
+    let spare = standing().find(|(slot, it)| !it.inherited && !needed(**slot) && !is_left(**slot));
     match spare {
         Some((slot, _)) => Some(Step::Unpublish(*slot)),
         None if publication.active().next().is_some() || publication.has_inherited() => None,
+        None if standing().next().is_some() => None,
         None if publication.stage != Mark::Down => Some(Step::Unstage),
         None if publication.attach != Mark::Down => Some(Step::Detach),
         None => None,
     }
 }
 
+/// A teardown's next step. Another holder's path is left to that holder's teardown, which may
+/// have a user to wait for.
+pub fn next(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Step)>> {
+    let (Some(publication), Work::Unmount { holder, .. }) =
+        (mount::publication(tx, intent)?, &intent.work)
+    else {
+        return Ok(None);
+    };
+    let slot_of = |name| publication.holds.get(name).map(|hold| hold.slot);
+    let lane = lookup::lane(tx, publication.disk.id)?;
+    let is_anothers = |slot| {
+        slot_of(holder) != Some(slot)
+            && lane.iter().any(|other| {
+                other.pinned_to == intent.pinned_to
+                    && matches!(&other.work, Work::Unmount { holder, .. } if slot_of(holder) == Some(slot))
+            })
+    };
+    let step = next_step_but(&publication, is_anothers);
+    Ok(step.map(|step| (publication, step)))
+}
+
 /// The holder stays on record until nothing of its publish stands.
 pub fn finish_if_down(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    if let Some((_, step)) = next(tx, &job.intent)? {
+        return match is_dropped(env, job, step) {
+            true => lowered(tx, env, job, step).map(Some),
+            false => Ok(None),
+        };
+    }
+    let mut ending = Ending::FINISHED;
     if let (Some(mut publication), Work::Unmount { holder, .. }) =
         (mount::publication(tx, &job.intent)?, &job.intent.work)
     {
-        if next_step(&publication).is_some() {
-            return Ok(None);
+        let slot = publication.holds.get(holder).map(|hold| hold.slot);
+        if publication.active().any(|(name, _)| name == holder) {
+            let why = format!("{holder} has published the disk again, so it stays mounted");
+            ending = Ending::new(OperationState::Cancelled, why);
+        } else if publication
+            .active()
+            .any(|(_, hold)| Some(hold.slot) == slot)
+        {
+            ending = stays_mounted(&publication);
         }
+        attachment::leave_former_nodes(tx, env, &mut publication)?;
         let Publication { holds, targets, .. } = &mut publication;
         holds.retain(|name, hold| name != holder || hold.count > 0);
         targets.retain(|slot, it| it.inherited || holds.values().any(|hold| hold.slot == *slot));
         if holds.is_empty() {
-            if let (true, Some(operation)) = (publication.has_inherited(), job.operation()) {
-                operation.message = Some(Text::new(
+            if publication.has_inherited() {
+                ending = Ending::finished(
                     "it stays mounted for a user that no record knows; see `diskward reconcile`",
-                ));
+                );
             }
             tx.delete::<Publication>(&publication.key())?;
         } else {
             tx.put(&publication)?;
         }
     }
-    job.finish(tx, env).map(Some)
+    job.end(tx, env, ending)?;
+    Ok(Some(Then::Close))
 }
 
-pub fn call(tx: &mut impl Write, intent: &Intent) -> Result<Option<(Step, Call)>> {
-    let Some(mut publication) = mount::publication(tx, intent)? else {
-        return Ok(None);
+/// Whether the step is a detach for a plugin that no longer attaches. An unstage that the
+/// plugin can no longer do is done by hand instead, and so is brought back if it was parked.
+pub fn is_dropped(env: &Env<'_>, job: &mut Job, step: Step) -> bool {
+    let Some(facts) = env.host.facts(&job.intent.site.plugin) else {
+        return false;
     };
-    let Some(step) = next_step(&publication) else {
-        return Ok(None);
-    };
+    let schedule = &mut job.intent.progress.schedule;
+    if step == Step::Unstage && !stages(&facts) && *schedule == Schedule::Parked {
+        *schedule = Schedule::Now;
+    }
+    let is_dropped = step == Step::Detach && facts.has_stopped_attaching();
+    if is_dropped {
+        job.note(
+            env,
+            "the plugin no longer attaches, so there is nothing to detach",
+        );
+    }
+    is_dropped
+}
+
+/// A socket without a Node service says nothing of what the driver does.
+fn stages(facts: &Facts) -> bool {
+    facts.has(Capability::StageUnstageVolume) || !facts.has(Capability::NodeService)
+}
+
+pub fn call(tx: &mut impl Write, intent: &Intent, facts: &Facts) -> Result<Option<(Step, Call)>> {
+    let next = next(tx, intent)?;
+    next.map(|(publication, step)| lower(tx, intent, facts, publication, step))
+        .transpose()
+}
+
+/// The call that undoes a step, which from now on may not stand.
+pub fn lower(
+    tx: &mut impl Write,
+    intent: &Intent,
+    facts: &Facts,
+    mut publication: Publication,
+    step: Step,
+) -> Result<(Step, Call)> {
     if let Some(mark) = publication.mark_of(step) {
         *mark = Mark::Unknown;
     }
     tx.put(&publication)?;
     let id = lookup::volume_of(intent, &lookup::asset_of(tx, intent)?)?.id;
-    Ok(Some((step, undo(intent, publication, step, id)?)))
+    Ok((step, undo(intent, facts, publication, step, id)?))
 }
 
-pub fn undo(intent: &Intent, publication: Publication, step: Step, id: BackendId) -> Result<Call> {
+pub fn undo(
+    intent: &Intent,
+    facts: &Facts,
+    publication: Publication,
+    step: Step,
+    id: BackendId,
+) -> Result<Call> {
+    let is_repair = matches!(intent.work, Work::Mount(_));
     Ok(match step {
         Step::Unpublish(slot) => Call::Unpublish {
             id,
             target: publication.target_path(slot),
+            is_held: is_repair,
         },
         Step::Unstage => Call::Unstage {
             id,
             staging: publication.staging_path(),
-            // Some drivers count the publish after a reboot as a second one, and
+            // Some drivers count a replayed publish as a second one, and
             // refuse to unstage until each has been undone.
             again: (publication.targets.keys())
-                .filter(|_| intent.progress.failures > 0)
+                .filter(|_| intent.progress.failures > 0 && !is_repair)
                 .map(|slot| publication.target_path(*slot))
                 .collect(),
+            by_hand: !stages(facts),
         },
         _ => Call::Detach {
             id,
@@ -240,10 +368,12 @@ pub fn undo(intent: &Intent, publication: Publication, step: Step, id: BackendId
     })
 }
 
-pub fn lowered(tx: &mut impl Write, job: &mut Job, step: Step) -> Result<Then> {
+/// A step has been undone. The job may be a repair, or a teardown that has been cancelled.
+pub fn lowered(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     if let Some(mut publication) = mount::publication(tx, &job.intent)? {
-        if let Some(mark) = publication.mark_of(step) {
-            *mark = Mark::Down;
+        publication.settle(step, Mark::Down);
+        if step == Step::Detach {
+            attachment::detached(tx, env, &job.intent, &mut publication)?;
         }
         tx.put(&publication)?;
     }
@@ -251,7 +381,46 @@ pub fn lowered(tx: &mut impl Write, job: &mut Job, step: Step) -> Result<Then> {
     Ok(Then::Continue)
 }
 
-fn is_forced(job: &Job) -> bool {
+/// Gives the holder its hold back, and brings up again whatever has come down.
+pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+    let disk = lookup::asset_of(tx, &job.intent)?;
+    let Work::Unmount { holder, force } = job.intent.work.clone() else {
+        return Err(lookup::lacks(&job.intent, "teardown"));
+    };
+    let too_late = |why: &str| {
+        refuse!(
+            Reason::TooLate,
+            "the unpublish of {} cannot be cancelled: {why}",
+            disk.at
+        )
+    };
+    if force || holder.as_str() == UNRECORDED {
+        return too_late("an override must finish once it has begun");
+    }
+    if disk.state == AssetState::Destroying {
+        return too_late("a destroy waits behind it; cancel that first");
+    }
+    let Some(mut publication) = mount::publication(tx, &job.intent)? else {
+        return too_late("the disk has been taken down");
+    };
+    let is_taken = disk.spec.access.mode == AccessMode::SingleNodeSingleWriter
+        && publication.active().any(|(name, _)| *name != holder);
+    match publication.holds.get_mut(&holder) {
+        Some(hold) if !is_taken => hold.count = hold.count.max(1),
+        Some(_) | None => return too_late("the hold has gone"),
+    }
+    tx.put(&publication)?;
+    job.end(
+        tx,
+        env,
+        ending.and(format!("{holder} still holds the disk")),
+    )?;
+    job.intent.work = Work::Mount(Mount::new(holder, false));
+    job.next_step();
+    Ok(Then::Continue)
+}
+
+pub fn is_forced(job: &Job) -> bool {
     matches!(job.intent.work, Work::Unmount { force: true, .. })
 }
 
@@ -281,14 +450,13 @@ pub fn skip_if_forced(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Resu
     if !is_forced(job) {
         return Ok(None);
     }
-    let step = mount::publication(tx, &job.intent)?
-        .as_ref()
-        .and_then(next_step);
-    step.map(|step| pass_over(tx, env, job, step)).transpose()
+    let next = next(tx, &job.intent)?;
+    next.map(|(_, step)| pass_over(tx, env, job, step))
+        .transpose()
 }
 
 /// The override goes on the record of every unpublish that waits for this step.
-fn pass_over(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
+pub fn pass_over(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     let record = |job: &mut Job| {
         if let (Work::Unmount { force: true, .. }, Some(operation)) =
             (job.intent.work.clone(), job.operation())
@@ -310,53 +478,12 @@ fn pass_over(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> R
             waiting.write(tx, Then::Continue)?;
         }
     }
-    lowered(tx, job, step)
-}
-
-/// A reboot undoes every mount. Lasting holds get theirs back, and counted ones end.
-pub fn after_reboot(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    mut publication: Publication,
-) -> Result<()> {
-    let Some(disk) = lookup::asset(tx, &publication.disk)? else {
-        return Ok(());
-    };
-    publication.own_all();
-    let Publication {
-        attach,
-        stage,
-        targets,
-        holds,
-        ..
-    } = &mut publication;
-    for mark in targets
-        .values_mut()
-        .map(|target| &mut target.mark)
-        .chain([attach, stage])
+    if step == Step::Detach
+        && let Some(mut publication) = mount::publication(tx, &job.intent)?
     {
-        if *mark == Mark::Up {
-            *mark = Mark::Unknown;
-        }
+        publication.attach_stalled_at = None;
+        publication.former_nodes.clear();
+        tx.put(&publication)?;
     }
-    for (holder, hold) in holds.iter_mut().filter(|(_, hold)| hold.count > 0) {
-        let work = match hold.tenure {
-            Tenure::Lasting => Work::Mount(Mount {
-                holder: holder.clone(),
-                counted: false,
-                published: false,
-            }),
-            Tenure::Counted => {
-                hold.count = 0;
-                Work::Unmount {
-                    holder: holder.clone(),
-                    force: false,
-                }
-            }
-        };
-        let mut job = mount::on_this_node(tx, env, &disk, work)?;
-        job.intent.id = IntentId(env.derive_id(&format!("{}/{holder}", disk.at.id)));
-        job.hand_back(tx, Then::Continue)?;
-    }
-    tx.put(&publication)
+    lowered(tx, env, job, step)
 }

@@ -90,6 +90,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let _state_dir = StateDir::create(&config.state_dir)?;
     let metrics = Arc::new(Metrics::new());
     let gate = Arc::new(Gate::new(metrics.clone()));
+    gate.set_mount_root(config.catalog.mount_root.clone());
 
     let mut front_ends = FrontEnds::new();
     let (_socket, listener) = Socket::bind(&config.socket)?;

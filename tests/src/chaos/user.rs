@@ -210,6 +210,7 @@ impl User {
     async fn unpublish(&mut self, disk: usize) {
         let Mount { sidecar, .. } = self.read_back(disk);
         let request = Request::UnpublishDisk(UnpublishDisk {
+            member: String::new(),
             name: self.notes.disks[disk].name.clone(),
             holder: HOLDER.into(),
             force: false,

@@ -48,7 +48,7 @@ pub use self::{
     strace::Strace,
     volume_driver::VolumeDriver,
     wait::{PATIENCE, eventually, eventually_some},
-    world::{World, binary, free_port},
+    world::{World, binary, free_port, unseal},
 };
 
 /// A running plugin called `fake`, and a sidecar for it that has yet to be started.

@@ -18,6 +18,7 @@ use std::{
 
 use fake_plugin::Control;
 use rustix::{
+    fs::{IFlags, ioctl_getflags, ioctl_setflags},
     mount::{UnmountFlags, unmount},
     process::{Pid, Signal, kill_process},
 };
@@ -190,12 +191,32 @@ impl Drop for Place {
         for point in self.mounts().iter().rev() {
             let _ = unmount(point, UnmountFlags::DETACH);
         }
+        if self.mounts().is_empty() {
+            unseal(&self.root);
+        }
         // Removing would reach through a mount that is still there.
         if env::var_os(KEEP).is_some() || !self.mounts().is_empty() {
             eprintln!("kept {}", self.root.display());
         } else {
             let _ = fs::remove_dir_all(&self.root);
         }
+    }
+}
+
+/// The sidecar makes what is under a mount immutable.
+pub fn unseal(path: &Path) {
+    let Ok(found) = path.symlink_metadata() else {
+        return;
+    };
+    if (found.is_dir() || (found.is_file() && found.len() == 0))
+        && let Ok(file) = fs::File::open(path)
+        && let Ok(flags) = ioctl_getflags(&file)
+        && flags.contains(IFlags::IMMUTABLE)
+    {
+        let _ = ioctl_setflags(&file, flags - IFlags::IMMUTABLE);
+    }
+    if found.is_dir() {
+        entries(path).for_each(|child| unseal(&child));
     }
 }
 

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diskward::model::{
     Alias, Asset, AssetId, AssetState, BackendId, Call, CsiName, Difference, Finding, Framework,
-    Intent, IntentId, Operation, OperationId, OperationState, Order, Publication, Record, Release,
-    Request, Schedule, Update, UpdateId, Work,
+    Intent, IntentId, Operation, OperationId, OperationState, Order, Publication, Release, Request,
+    Schedule, Update, UpdateId, Work,
 };
 
 use super::{Guarantee, World, store::Change, world::trace};
@@ -61,6 +61,10 @@ impl Oracle {
 
     pub fn force(&mut self, id: Option<BackendId>) {
         self.forced.extend(id);
+    }
+
+    pub fn is_spared(&self, id: &BackendId) -> bool {
+        self.spared.contains(id)
     }
 
     pub fn has_vanished(&self, id: &BackendId) -> bool {
@@ -148,17 +152,8 @@ impl World {
             self.violate(Guarantee::NoLostAnswer, detail);
         }
         self.learn_from(operation);
-        if let (Some(Request::PublishDisk(publish)), OperationState::Finished) =
-            (&operation.request, state)
-        {
-            let has_path = |publication: &Publication| {
-                Some(&publication.disk) == operation.asset.as_ref()
-                    && publication.path_for(&publish.holder).is_some()
-            };
-            if !self.store.rows().any(has_path) {
-                let detail = format!("publish {key} finished with no path");
-                self.violate(Guarantee::PathsAreMounted, detail);
-            }
+        if state == OperationState::Finished {
+            self.audit_mounting(operation);
         }
     }
 
@@ -368,6 +363,7 @@ impl World {
         if let Some((guarantee, detail)) = self.discrepancy() {
             self.violate(guarantee, detail);
         }
+        self.let_holders_write();
     }
 
     fn discrepancy(&self) -> Option<(Guarantee, String)> {
@@ -396,27 +392,11 @@ impl World {
             else {
                 continue;
             };
-            let Some(made) = self.backend.objects.get(id) else {
-                if asset.state == AssetState::Destroying {
-                    continue;
-                }
+            if !self.backend.objects.contains_key(id) && asset.state != AssetState::Destroying {
                 return Some((Guarantee::NoLoss, format!("{} has lost {id}", asset.at)));
-            };
-            for publication in store.rows::<Publication>().filter(|p| p.disk == asset.at) {
-                // A node that has rebooted hands out nothing until its sidecar has started.
-                let running = (self.machines.iter()).position(|machine| {
-                    machine.name == publication.member && machine.process.is_some()
-                });
-                let mut paths = publication
-                    .holds
-                    .keys()
-                    .filter_map(|h| publication.path_for(h));
-                if running.is_some_and(|node| paths.any(|path| !made.is_mounted_at(node, &path))) {
-                    let detail = format!("{} has a path with no mount", publication.key());
-                    return Some((Guarantee::PathsAreMounted, detail));
-                }
             }
         }
-        None
+        let unsound = self.unsound_path(false);
+        unsound.map(|detail| (Guarantee::PathsAreMounted, detail))
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use diskward::model::{
     AccessMode, AssetKind, BackendId, Call, Capabilities, Capability, Code, CsiName, Description,
-    Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Reply, Size, Text, Time,
+    Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Part, Reply, Size, Text, Time,
 };
 
 use super::{Climate, Ids, climate::DELETE_MEMORY};
@@ -21,22 +21,81 @@ pub struct Made {
     source: Option<BackendId>,
     /// How many more times a snapshot answers that it is not ready.
     unready: u8,
+    /// The node whose plugin has it, if each has its own.
+    home: Option<usize>,
     attached: BTreeSet<String>,
-    staged: BTreeSet<usize>,
-    mounted: BTreeSet<(usize, PathBuf)>,
+    /// Attachments that no mount rests on: from a late attach, or under a node's former id.
+    pub loose: BTreeSet<String>,
+    /// Its staging and target paths. The plugin goes on believing in one that is lost.
+    pub(super) mounts: BTreeMap<(usize, PathBuf), Mount>,
+    /// The nodes on which something has it open.
+    pub(super) users: BTreeSet<usize>,
+    /// How often it has been written to.
+    pub(super) writes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mount {
+    Sound,
+    Hung,
+    Dead,
+    Lost,
+}
+
+impl Mount {
+    pub fn stands(self) -> bool {
+        matches!(self, Self::Sound | Self::Hung)
+    }
+}
+
+pub(super) fn is_staging(path: &Path) -> bool {
+    path.ends_with(Part::Staging.file_name())
 }
 
 impl Made {
     pub fn is_on_a_node(&self) -> bool {
-        !(self.attached.is_empty() && self.staged.is_empty() && self.mounted.is_empty())
+        self.attached.iter().any(|it| !self.loose.contains(it)) || self.standing().next().is_some()
     }
 
-    pub fn is_mounted_at(&self, node: usize, path: &Path) -> bool {
-        self.mounted.contains(&(node, path.to_owned()))
+    pub(super) fn mount_at(&self, node: usize, path: &Path) -> Mount {
+        (self.mounts.get(&(node, path.to_owned())).copied()).unwrap_or(Mount::Lost)
     }
 
-    fn is_mounted_on(&self, node: usize) -> bool {
-        self.mounted.iter().any(|(on, _)| *on == node)
+    fn standing(&self) -> impl Iterator<Item = &(usize, PathBuf)> {
+        (self.mounts.iter()).filter_map(|(at, mount)| mount.stands().then_some(at))
+    }
+
+    pub(super) fn targets_on(&self, node: usize) -> impl Iterator<Item = &PathBuf> {
+        (self.standing())
+            .filter_map(move |(on, path)| (*on == node && !is_staging(path)).then_some(path))
+    }
+
+    pub(super) fn is_staged_on(&self, node: usize) -> bool {
+        self.standing()
+            .any(|(on, path)| *on == node && is_staging(path))
+    }
+
+    /// Takes the node's attachments, and with them what is mounted.
+    pub(super) fn cut_off(&mut self, node: usize) {
+        self.attached.retain(|id| !is_of(id, node));
+        self.loose.retain(|id| !is_of(id, node));
+        self.set_mounts(node, Mount::Dead);
+    }
+
+    pub(super) fn set_mounts(&mut self, node: usize, to: Mount) {
+        let here = self
+            .mounts
+            .iter_mut()
+            .filter(|((on, _), it)| *on == node && it.stands());
+        here.for_each(|(_, mount)| *mount = to);
+        if to == Mount::Dead {
+            self.users.remove(&node);
+        }
+    }
+
+    /// Where the volume is attached, unless that is only to this node under this id.
+    fn other_attachments(&self, node_id: &str) -> impl Iterator<Item = &String> {
+        self.attached.iter().filter(move |it| *it != node_id)
     }
 }
 
@@ -45,19 +104,22 @@ pub struct Backend {
     /// The name of everything that was ever made.
     pub(super) names: BTreeMap<BackendId, CsiName>,
     pub(super) is_up: bool,
+    pub(super) is_node_scoped: bool,
+    refuses_repeats: bool,
     capabilities: Capabilities,
     ids: Ids,
     /// When a delete last removed each id.
     deleted: BTreeMap<BackendId, Time>,
+    /// How often each node has had a new id.
+    renamings: BTreeMap<usize, u32>,
 }
 
-fn node_id(node: usize) -> String {
-    format!("node-{node}")
+/// Whether the node has, or once had, this id.
+fn is_of(node_id: &str, node: usize) -> bool {
+    node_id.starts_with(&format!("node-{node}."))
 }
 
-fn publish_context(node_id: &str) -> Map {
-    [("device".to_owned(), node_id.to_owned())].into()
-}
+const DEVICE: &str = "device";
 
 pub fn failure(code: Code) -> Outcome {
     Err(Failure::Plugin(code, Text::new("says the plugin")))
@@ -90,7 +152,26 @@ impl Backend {
             capabilities: climate.capabilities.clone(),
             ids: climate.ids,
             deleted: BTreeMap::new(),
+            is_node_scoped: climate.is_node_scoped && climate.members > 1,
+            refuses_repeats: climate.refuses_repeats,
+            renamings: BTreeMap::new(),
         }
+    }
+
+    fn node_id(&self, node: usize) -> String {
+        format!("node-{node}.{}", self.renamings.get(&node).unwrap_or(&0))
+    }
+
+    pub(super) fn rename(&mut self, node: usize) {
+        *self.renamings.entry(node).or_default() += 1;
+        for made in self.objects.values_mut() {
+            let former = made.attached.iter().filter(|id| is_of(id, node));
+            made.loose.extend(former.cloned());
+        }
+    }
+
+    pub(super) fn seen_from(&self, node: usize) -> impl Iterator<Item = (&BackendId, &Made)> {
+        (self.objects.iter()).filter(move |(_, made)| made.home.is_none_or(|home| home == node))
     }
 
     pub(super) fn has(&self, capability: Capability) -> bool {
@@ -106,7 +187,7 @@ impl Backend {
             version: Text::new("1"),
             capabilities: self.capabilities.clone(),
             node: Some(NodeFacts {
-                id: node_id(node),
+                id: self.node_id(node),
                 topology: [("zone".to_owned(), "a".to_owned())].into(),
             }),
         }
@@ -119,16 +200,50 @@ impl Backend {
 
     pub(super) fn reboot(&mut self, node: usize, detach: bool) {
         for made in self.objects.values_mut() {
-            made.mounted.retain(|(on, _)| *on != node);
-            made.staged.remove(&node);
             if detach {
-                made.attached.remove(&node_id(node));
+                made.cut_off(node);
             }
+            made.users.remove(&node);
+            let here = made.mounts.iter_mut().filter(|((on, _), _)| *on == node);
+            here.for_each(|(_, mount)| *mount = Mount::Lost);
         }
     }
 
-    /// Why a host should not have made this call, if it should not.
-    pub(super) fn objection(&self, node: usize, call: &Call) -> Option<&'static str> {
+    /// The earlier step that a call needs, and that does not stand.
+    fn lack(&self, node: usize, made: &Made, call: &Call) -> Option<&'static str> {
+        let unattached = |context: &Map| {
+            let device = context.get(DEVICE).filter(|id| is_of(id, node));
+            self.has(Capability::PublishUnpublishVolume)
+                && !device.is_some_and(|id| made.attached.contains(id))
+        };
+        match call {
+            Call::Stage {
+                publish_context, ..
+            }
+            | Call::Publish {
+                publish_context, ..
+            } if unattached(publish_context) => Some("the volume is not attached"),
+            Call::Publish { staging, .. }
+                if self.has(Capability::StageUnstageVolume)
+                    && !(staging.is_some() && made.is_staged_on(node)) =>
+            {
+                Some("the volume is not staged")
+            }
+            Call::NodeExpand { target, .. } if !made.mount_at(node, target).stands() => {
+                Some("the volume is not published there")
+            }
+            _ => None,
+        }
+    }
+
+    /// Why a host should not have made this call, if it should not. `is_current` if nothing has
+    /// happened to the volume's mounts that the host could not have seen.
+    pub(super) fn objection(
+        &self,
+        node: usize,
+        call: &Call,
+        is_current: bool,
+    ) -> Option<&'static str> {
         use Capability::*;
         let needed = match call {
             Call::Create(order) if order.kind() == AssetKind::Snapshot => CreateDeleteSnapshot,
@@ -143,15 +258,21 @@ impl Backend {
             return Some("it is not advertised");
         }
         let made = self.objects.get(subject(call)?)?;
-        let unattached = |context: &Map| {
-            self.has(PublishUnpublishVolume)
-                && !(made.attached.contains(&node_id(node))
-                    && *context == publish_context(&node_id(node)))
-        };
+        if made.home.is_some_and(|home| home != node) {
+            return Some("the volume is in another node's plugin");
+        }
         let elsewhere = |mode: AccessMode| {
+            let mut attached = made.attached.difference(&made.loose);
             !mode.spans_nodes()
-                && (made.attached.iter().any(|on| *on != node_id(node))
-                    || made.mounted.iter().any(|(on, _)| *on != node))
+                && (attached.any(|id| !is_of(id, node))
+                    || made.standing().any(|(on, _)| *on != node))
+        };
+        // The node's mounts rest on none that is loose, unless they were made before its new id.
+        let carries_mounts = |node_id: &String| {
+            made.attached.contains(node_id)
+                && !made
+                    .other_attachments(node_id)
+                    .any(|other| is_of(other, node))
         };
         match call {
             Call::Attach { volume, .. } | Call::Publish { volume, .. }
@@ -159,67 +280,94 @@ impl Backend {
             {
                 Some("the volume is on another node")
             }
-            Call::Stage {
-                publish_context, ..
-            }
-            | Call::Publish {
-                publish_context, ..
-            } if unattached(publish_context) => Some("the volume is not attached"),
-            Call::Publish { staging, .. }
-                if self.has(StageUnstageVolume)
-                    && !(staging.is_some() && made.staged.contains(&node)) =>
-            {
-                Some("the volume is not staged")
-            }
+            _ if is_current && let Some(why) = self.lack(node, made, call) => Some(why),
             Call::Publish { volume, target, .. }
                 if !volume.access.mode.allows_several_targets()
-                    && made.mounted.iter().any(|(_, path)| path != target) =>
+                    && made.targets_on(node).any(|path| path != target) =>
             {
                 Some("the access mode allows one target")
             }
-            Call::Unstage { .. } | Call::Detach { .. } if made.is_mounted_on(node) => {
+            Call::Detach { node_id, .. } if !carries_mounts(node_id) => None,
+            Call::Unstage { .. } | Call::Detach { .. }
+                if made.targets_on(node).next().is_some() =>
+            {
                 Some("the volume is still published")
             }
-            Call::Detach { .. } if made.staged.contains(&node) => {
-                Some("the volume is still staged")
-            }
+            Call::Detach { .. } if made.is_staged_on(node) => Some("the volume is still staged"),
             Call::Expand { .. } if !self.has(OnlineExpansion) && made.is_on_a_node() => {
                 Some("the plugin expands only offline")
-            }
-            Call::NodeExpand { target, .. } if !made.is_mounted_at(node, target) => {
-                Some("the volume is not published there")
             }
             _ => None,
         }
     }
 
     /// Carries out a call from a node.
-    pub(super) fn apply(&mut self, node: usize, call: &Call, now: Time) -> Outcome {
+    pub(super) fn apply(&mut self, node: usize, call: &Call, now: Time, is_late: bool) -> Outcome {
+        let known = subject(call).and_then(|id| self.objects.get(id));
+        if known.is_some_and(|made| self.lack(node, made, call).is_some()) {
+            return failure(Code::FailedPrecondition);
+        }
+        let (present_id, refuses_repeats) = (self.node_id(node), self.refuses_repeats);
         let (controller_expands, node_expands) = (
             self.has(Capability::ExpandVolume),
             self.has(Capability::NodeExpandVolume),
         );
         let made = subject(call).and_then(|id| self.objects.get_mut(id));
         match (call, made) {
-            (Call::Create(order), _) => return self.create(order),
+            (Call::Create(order), _) => return self.create(node, order),
             (Call::Delete { id, .. }, _) => self.delete(id, now),
             (_, None) => return failure(Code::NotFound),
             (Call::Validate { volume, .. }, Some(_)) => {
                 return Ok(Reply::Exists(Description::of(volume.id.clone())));
             }
-            (Call::Attach { node_id, .. }, Some(made)) => {
-                made.attached.insert(node_id.clone());
-                let publish_context = publish_context(node_id);
+            (Call::Attach { node_id, .. }, Some(_)) if *node_id != present_id => {
+                return failure(Code::NotFound);
+            }
+            (
+                Call::Attach {
+                    node_id, volume, ..
+                },
+                Some(made),
+            ) => {
+                let is_taken = |other: &String| is_late || made.loose.contains(other);
+                if !volume.access.mode.spans_nodes()
+                    && made.other_attachments(node_id).any(is_taken)
+                {
+                    return failure(Code::FailedPrecondition);
+                }
+                match (made.attached.insert(node_id.clone()), is_late) {
+                    (true, true) => drop(made.loose.insert(node_id.clone())),
+                    (_, false) => drop(made.loose.remove(node_id)),
+                    (false, true) => {}
+                }
+                let publish_context = [(DEVICE.to_owned(), node_id.clone())].into();
                 return Ok(Reply::Attached { publish_context });
             }
-            (Call::Detach { node_id, .. }, Some(made)) => made.attached.retain(|on| on != node_id),
-            (Call::Stage { .. }, Some(made)) => made.staged.extend([node]),
-            (Call::Unstage { .. }, Some(made)) => made.staged.retain(|on| *on != node),
-            (Call::Publish { target, .. }, Some(made)) => {
-                made.mounted.insert((node, target.clone()));
+            (Call::Detach { node_id, .. }, Some(made)) => {
+                made.attached.remove(node_id);
+                made.loose.remove(node_id);
             }
-            (Call::Unpublish { target, .. }, Some(made)) => {
-                made.mounted.remove(&(node, target.clone()));
+            (
+                Call::Stage { staging: path, .. } | Call::Publish { target: path, .. },
+                Some(made),
+            ) => {
+                let at = (node, path.clone());
+                // It takes any mount for a good one, and it is the host that finds out.
+                match made.mounts.get(&at) {
+                    Some(Mount::Lost) if refuses_repeats => {
+                        return failure(Code::FailedPrecondition);
+                    }
+                    Some(Mount::Dead | Mount::Hung) => {
+                        return Err(Failure::Unusable(Text::new("the mount does not answer")));
+                    }
+                    Some(Mount::Lost | Mount::Sound) | None => made.mounts.insert(at, Mount::Sound),
+                };
+            }
+            (
+                Call::Unstage { staging: path, .. } | Call::Unpublish { target: path, .. },
+                Some(made),
+            ) => {
+                made.mounts.remove(&(node, path.clone()));
             }
             (Call::Expand { size, .. } | Call::NodeExpand { size, .. }, Some(made)) => {
                 let on_node = matches!(call, Call::NodeExpand { .. });
@@ -263,7 +411,7 @@ impl Backend {
         (is_too_small && !order.any_size).then_some(Code::OutOfRange)
     }
 
-    pub(super) fn create(&mut self, order: &Order) -> Outcome {
+    pub(super) fn create(&mut self, node: usize, order: &Order) -> Outcome {
         let name = &order.csi_name;
         let source = order.source().map(|source| source.id.clone());
         let id = match (self.id_of(name), self.refusal(order)) {
@@ -282,9 +430,12 @@ impl Backend {
             size,
             source,
             unready: unready as u8,
+            home: self.is_node_scoped.then_some(node),
             attached: BTreeSet::new(),
-            staged: BTreeSet::new(),
-            mounted: BTreeSet::new(),
+            loose: BTreeSet::new(),
+            mounts: BTreeMap::new(),
+            users: BTreeSet::new(),
+            writes: 0,
         });
         let ready = made.unready == 0;
         made.unready = made.unready.saturating_sub(1);

@@ -3,8 +3,8 @@
 use std::{rc::Rc, time::Duration};
 
 use diskward::model::{
-    Asset, AssetState, Call, Code, Description, Failure, Flight, Intent, Order, Outcome, Reply,
-    Size, Text, Work,
+    Asset, AssetKind, AssetState, BackendId, Call, Code, Description, Failure, Flight, Intent,
+    Order, Outcome, Reply, Size, Step, Text, Work,
 };
 use strum::VariantArray;
 
@@ -40,7 +40,7 @@ pub enum Fate {
     RequestLost,
     /// The call times out and lands this much later. Until then, others get ABORTED.
     Slow(Duration),
-    /// As `Slow`, but other calls overtake it. Only for creates and deletes.
+    /// As `Slow`, but other calls overtake it. Only for creates, deletes and attaches.
     Stalled(Duration),
     /// The plugin does the work, and its OK has no id.
     Unusable,
@@ -60,6 +60,8 @@ pub struct Exchange {
     caller: Option<(Rc<Intent>, Flight)>,
     /// Its sender froze just before sending it, and has lost its lease.
     is_stale: bool,
+    /// How many changes to mounts its sender could have known of.
+    knew: u64,
 }
 
 fn transport(code: Code) -> Outcome {
@@ -127,6 +129,7 @@ impl World {
         self.abandon_at_lease_end(node, serial, intent.clone());
         self.after(landing, move |world| world.land(serial));
         let exchange = Exchange {
+            knew: self.knowledge(node, &call),
             node,
             call,
             fate,
@@ -185,7 +188,13 @@ impl World {
     fn overlap(&self, a: &Call, b: &Call) -> bool {
         match (a, b) {
             (Call::Validate { .. }, _) | (_, Call::Validate { .. }) => false,
-            (Call::Create(a), Call::Create(b)) => a.csi_name == b.csi_name,
+            (Call::Create(a), Call::Create(b)) if a.csi_name == b.csi_name => true,
+            _ if source(a).or(source(b)).is_some()
+                && source(a).or(subject(a)) == source(b).or(subject(b)) =>
+            {
+                true
+            }
+            (Call::Create(_), Call::Create(_)) => false,
             (Call::Create(order), other) | (other, Call::Create(order)) => {
                 let name = subject(other).and_then(|id| self.backend.names.get(id));
                 name == Some(&order.csi_name) && !self.oracle.is_excused(&order.csi_name)
@@ -202,10 +211,17 @@ impl World {
             return Fate::Answered;
         }
         let any = Code::VARIANTS[self.rng.usize(..Code::VARIANTS.len())];
-        let can_be_overtaken = matches!(call, Call::Create(_) | Call::Delete { .. });
+        let can_be_overtaken = matches!(
+            call,
+            Call::Create(_) | Call::Delete { .. } | Call::Attach { .. }
+        );
         let is_create = matches!(call, Call::Create(_));
         match self.rng.u8(..20) {
             0..=5 => Fate::Refused(any),
+            // Drivers mount, and then find something to refuse.
+            6 if matches!(call, Call::Stage { .. } | Call::Publish { .. }) => {
+                Fate::Botched(Code::FailedPrecondition)
+            }
             6..=8 => Fate::Botched(one_of(&mut self.rng, UNSURE)),
             9 => Fate::RequestLost,
             10 | 11 => Fate::Slow(self.up_to(2 * RPC_TIMEOUT)),
@@ -270,9 +286,23 @@ impl World {
         let Exchange { node, call, .. } = exchange;
         let is_late = exchange.caller.is_none();
         let forced = subject(call).is_some_and(|id| self.oracle.is_overridden(id));
-        if let Some(why) = self.backend.objection(*node, call).filter(|_| !forced) {
-            self.violate(Guarantee::CallDiscipline, format!("{call:?}, but {why}"));
+        let is_overtaken = matches!(
+            (exchange.fate, call),
+            (Fate::Stalled(_), Call::Attach { .. })
+        );
+        let is_current = self.is_current(*node, call, exchange.knew);
+        let objection = self.backend.objection(*node, call, is_current);
+        if let Some(why) = objection.filter(|_| !forced && !is_overtaken) {
+            let guarantee = match call {
+                Call::Detach { .. } => Guarantee::UsersKeepTheirDisks,
+                _ => Guarantee::CallDiscipline,
+            };
+            self.violate(guarantee, format!("{call:?}, but {why}"));
         }
+        if is_overtaken {
+            self.reach("attach", "landed late");
+        }
+        self.audit_users(*node, call);
         match call {
             Call::Create(Order { csi_name, .. }) if is_late => {
                 let was_made = self.backend.names.values().any(|name| name == csi_name);
@@ -294,7 +324,8 @@ impl World {
                 format!("the archive of {id} is replaced"),
             );
         }
-        let outcome = self.backend.apply(*node, call, self.now);
+        let outcome = self.backend.apply(*node, call, self.now, is_overtaken);
+        self.guard_path(*node, call, &outcome);
         if is_late {
             trace!(self, "a late call for {} lands", about(call));
         }
@@ -317,6 +348,12 @@ impl World {
             && let Err(Failure::Transport(Code::DeadlineExceeded, _)) = outcome
         {
             outcome = failure(Code::ResourceExhausted);
+        }
+        if self.is_mutant(Mutant::RefusedStageIsDown)
+            && flight.step == Step::Stage
+            && let Err(Failure::Plugin(Code::FailedPrecondition, _)) = outcome
+        {
+            outcome = failure(Code::Unimplemented);
         }
         trace!(
             self,
@@ -353,6 +390,15 @@ impl World {
             !(on_node && exchange.node == node)
         });
     }
+}
+
+/// The volume that a snapshot or a clone reads.
+fn source(call: &Call) -> Option<&BackendId> {
+    let Call::Create(order) = call else {
+        return None;
+    };
+    let source = order.source().filter(|it| it.asset.kind == AssetKind::Disk);
+    source.map(|it| &it.id)
 }
 
 fn about(call: &Call) -> String {

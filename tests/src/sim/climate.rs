@@ -40,6 +40,10 @@ pub struct Climate {
     pub members: usize,
     pub capabilities: Capabilities,
     pub ids: Ids,
+    /// Each member has a plugin of its own.
+    pub is_node_scoped: bool,
+    /// The plugin refuses to stage or publish what it believes to be mounted already.
+    pub refuses_repeats: bool,
     pub max_in_flight: usize,
     pub requests: u32,
     pub(super) wishes: Vec<Wish>,
@@ -47,6 +51,8 @@ pub struct Climate {
     pub call_faults: u8,
     pub commit_faults: u8,
     pub troubles: u32,
+    /// Mounts that are lost, die or hang, detaches by others, and new node ids.
+    pub meddlings: u32,
     pub listings: u32,
 }
 
@@ -57,6 +63,9 @@ impl Climate {
             members: 1,
             capabilities: Capability::VARIANTS.iter().copied().collect(),
             ids: Ids::Fresh,
+            is_node_scoped: false,
+            refuses_repeats: false,
+            meddlings: 0,
             max_in_flight: 64,
             requests: 0,
             wishes: Vec::new(),
@@ -89,6 +98,9 @@ impl Climate {
             commit_faults: one_of(rng, [0, 0, 3, 10]),
             troubles: one_of(rng, [0, 2, 4, 8]),
             listings: one_of(rng, [0, 2, 6]),
+            meddlings: one_of(rng, [0, 3, 10]),
+            is_node_scoped: rng.u8(..4) == 0,
+            refuses_repeats: rng.u8(..4) == 0,
         }
     }
 }

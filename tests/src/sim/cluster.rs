@@ -10,7 +10,7 @@ use diskward::{
 use super::{
     Guarantee, Mutant, Store, World,
     climate::{LEASE, POLICY, one_of},
-    sidecar::site,
+    sidecar::plugin,
     store::Change,
     world::trace,
 };
@@ -100,7 +100,7 @@ impl World {
         let delay = self.retry_pause(node);
         self.in_process(node, delay, move |world| {
             let facts = world.machines[node].process.iter().flat_map(|it| &it.facts);
-            let plugins: BTreeSet<_> = facts.map(|_| site().plugin).collect();
+            let plugins: BTreeSet<_> = facts.map(|_| plugin()).collect();
             match world.transact(node, |tx, env| roster::offer(tx, env, &plugins)) {
                 Ok(()) => {}
                 // Joining again brings another review.

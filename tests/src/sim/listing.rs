@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use diskward::{
-    model::{Asset, AssetKind, BackendId, Capability, Finding, Object, Time},
+    model::{Asset, AssetKind, BackendId, Capability, Finding, Object, Site, Time},
     rules::findings::{self, Observation, Sighting},
 };
 
-use super::{Mutant, World, sidecar::site, world::trace};
+use super::{Mutant, World, world::trace};
 
 const PAGES: u8 = 2;
 
@@ -21,24 +21,31 @@ struct Round {
     seen: Vec<(Object, Sighting)>,
 }
 
-fn object(kind: AssetKind, id: &BackendId) -> Object {
+fn object(site: &Site, kind: AssetKind, id: &BackendId) -> Object {
     Object {
-        site: site(),
+        site: site.clone(),
         kind,
         id: id.clone(),
     }
 }
 
 impl World {
-    /// Starts a round, unless one is under way.
+    /// Starts a round for each plugin, unless one is under way.
     pub(super) fn list(&mut self) {
-        let processes = self.machines.iter().flat_map(|machine| &machine.process);
-        if processes.into_iter().any(|process| process.listing) || !self.backend.is_up {
+        if self.backend.is_node_scoped {
+            (0..self.machines.len()).for_each(|node| self.list_from(node));
+        } else if let Some(node) = self.any_running() {
+            self.list_from(node);
+        }
+    }
+
+    fn list_from(&mut self, node: usize) {
+        let site = &self.machines[node].site;
+        let alike = self.machines.iter().filter(|machine| machine.site == *site);
+        let is_listing = alike.flat_map(|it| &it.process).any(|it| it.listing);
+        if is_listing || !self.backend.is_up || !self.is_in_touch(node) {
             return;
         }
-        let Some(node) = self.any_running() else {
-            return;
-        };
         trace!(self, "node-{node} starts a listing");
         self.set_listing(node, true);
         let from = self.clock(node);
@@ -78,9 +85,13 @@ impl World {
 
     fn read_page(&mut self, mut round: Round, page: u8) {
         let flaws = self.climate.call_faults / 2;
-        let listed = self.backend.objects.iter().filter(|_| self.can_list());
+        let listed = self
+            .backend
+            .seen_from(round.node)
+            .filter(|_| self.can_list());
+        let site = &self.machines[round.node].site;
         for object in listed
-            .map(|(id, made)| object(made.kind, id))
+            .map(|(id, made)| object(site, made.kind, id))
             .collect::<Vec<_>>()
         {
             let belongs = object.id.as_str().bytes().fold(0, |a, b| a ^ b) % PAGES == page;
@@ -102,6 +113,7 @@ impl World {
         let held = self.store.rows::<Asset>().filter_map(Asset::object);
         let reported = self.store.rows::<Finding>().map(|f| f.object.clone());
         let mut rest: BTreeMap<_, _> = held.chain(reported).map(|o| (o.id.clone(), o)).collect();
+        rest.retain(|_, object| object.site == self.machines[round.node].site);
         for (object, _) in &round.seen {
             rest.remove(&object.id);
         }

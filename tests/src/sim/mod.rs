@@ -10,6 +10,8 @@ mod backend;
 mod calls;
 mod climate;
 mod cluster;
+mod holders;
+mod kernel;
 mod listing;
 mod mutant;
 mod report;
@@ -27,6 +29,7 @@ pub use self::{
     backend::Backend,
     calls::Fate,
     climate::{Climate, Ids, POLICY},
+    kernel::Meddling,
     mutant::Mutant,
     report::{Guarantee, Reached, Report, Violation},
     store::Store,

@@ -24,6 +24,14 @@ pub enum Mutant {
     AnyLeaderAcknowledges,
     /// Mounts are taken to have survived a reboot.
     RebootUnnoticed,
+    /// Any mount is taken for a good one, even if it is dead.
+    DeadMountsPass,
+    /// The directory under a mount can be written to.
+    PathsUnguarded,
+    /// Nobody is ever seen to use a disk.
+    UsersUnseen,
+    /// A stage that was refused is taken to have mounted nothing.
+    RefusedStageIsDown,
     /// A listing is taken to be a snapshot of the moment when it is applied.
     ListingIsAtomic,
     /// Signals wake nobody.

@@ -9,8 +9,10 @@ pub enum Guarantee {
     NoLostAnswer,
     /// Calls are checkpointed, in order, one at a time, and replayed unchanged.
     CallDiscipline,
-    /// A path that we would hand out is mounted.
+    /// A path that we would hand out is mounted and alive. Where it is not, a write fails.
     PathsAreMounted,
+    /// Nothing is unmounted, unstaged, detached or deleted under a user.
+    UsersKeepTheirDisks,
     NoFalseFinding,
     /// A deposed leader changes nothing, and a dropped id makes no disk.
     OneLeader,

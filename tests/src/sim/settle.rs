@@ -11,7 +11,7 @@ use super::{
     climate::{LEASE, POLICY},
     name, publish,
     scheduler::{FRAMEWORK, Message},
-    sidecar::site,
+    sidecar::plugin,
     unpublish,
     world::trace,
 };
@@ -29,7 +29,9 @@ impl World {
         for machine in &mut self.machines {
             machine.freezes_at_next_create = false;
         }
+        self.stop_meddling();
         for _ in 0..ROUNDS {
+            (0..self.machines.len()).for_each(|node| self.check_mounts(node));
             self.run_for(POLICY.settle_window);
             if self.report.violation.is_some()
                 || (!self.step_in() && self.is_quiet() && self.now > self.stirred_at + LEASE)
@@ -51,9 +53,10 @@ impl World {
     /// Whether there was anything for an operator or a leader to do.
     fn step_in(&mut self) -> bool {
         let mut requests = Vec::new();
-        if self.store.rows::<Pause>().next().is_some() {
-            let name = site().plugin;
-            requests.push((0, Request::ResumePlugin { name }));
+        for pause in self.store.rows::<Pause>() {
+            let node = self.machines.iter().position(|it| it.site == pause.site);
+            let name = plugin();
+            requests.push((node.unwrap_or(0), Request::ResumePlugin { name }));
         }
         for member in self.store.rows::<Member>().filter(|member| member.draining) {
             let name = member.name.clone();
@@ -218,6 +221,9 @@ impl World {
                 return unsettled(format!("{holder} holds {} with no path", publication.disk));
             }
         }
+        if let Some(detail) = self.unsound_path(true) {
+            return Some((Guarantee::PathsAreMounted, detail));
+        }
         for asset in store.rows::<Asset>() {
             let exists = (asset.backend_id.iter()).any(|id| self.backend.objects.contains_key(id));
             let truth = if exists {
@@ -238,6 +244,19 @@ impl World {
                 .any(|p: &Publication| disk.is_some_and(|d| d.at == p.disk));
             if made.is_on_a_node() && !is_published && !self.oracle.is_forced(id) {
                 return unsettled(format!("{id} was left mounted or attached"));
+            }
+            let is_wanted = |node_id: &String| {
+                (self.store.rows()).any(|it: &Publication| {
+                    disk.is_some_and(|disk| disk.at == it.disk)
+                        && (it.node_id.as_ref() == Some(node_id)
+                            || it.former_nodes.contains(node_id))
+                })
+            };
+            if let Some(node_id) = made.loose.iter().find(|it| !is_wanted(it))
+                && !self.oracle.is_forced(id)
+                && !self.oracle.is_spared(id)
+            {
+                return unsettled(format!("{id} was left attached to {node_id}"));
             }
             let is_ignored =
                 |claim: &Claim| claim.object.id == *id && claim.standing == Standing::Ignored;

@@ -8,14 +8,14 @@ use diskward::{
     model::{
         Access, AccessMode, Boot, Call, Catalog, Claim, Error, Facts, Failure, Flight, Framework,
         Incarnation, Intent, IntentId, Map, MemberName, Offer, Outcome, PluginName, Profile,
-        Record, Result, Signal, Site, Text, Time,
+        Record, Result, Sight, Signal, Site, Text, Time,
     },
     rules::{self, Env, Host, Next, Plan, Ring, leases, members, members::Joined, plugins},
 };
 use uuid::Uuid;
 
 use super::{
-    Guarantee, Mutant, Store, World,
+    Climate, Guarantee, Mutant, Store, World,
     climate::{LEASE, POLICY},
     name,
     world::{Event, trace},
@@ -28,15 +28,12 @@ pub const MODES: [AccessMode; 3] = [
     AccessMode::MultiNodeSingleWriter,
 ];
 
-pub fn site() -> Site {
-    Site {
-        plugin: name("model"),
-        member: None,
-    }
+pub fn plugin() -> PluginName {
+    name("model")
 }
 
-pub fn catalog(mutant: Option<Mutant>) -> Catalog {
-    let (site, mut policy) = (site(), POLICY);
+fn catalog(site: Site, mutant: Option<Mutant>) -> Catalog {
+    let mut policy = POLICY;
     if mutant == Some(Mutant::NoSettleWindow) {
         policy.settle_window = Duration::from_millis(100);
     }
@@ -70,6 +67,8 @@ pub fn catalog(mutant: Option<Mutant>) -> Catalog {
 
 pub struct Machine {
     pub name: MemberName,
+    pub site: Site,
+    catalog: Catalog,
     pub boots: u32,
     pub booted_at: Time,
     /// How far its clock is ahead of true time, in microseconds.
@@ -86,9 +85,16 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(node: usize, booted_at: Time) -> Self {
+    pub fn new(node: usize, booted_at: Time, climate: &Climate, mutant: Option<Mutant>) -> Self {
+        let name: MemberName = name(format!("node-{node}"));
+        let site = Site {
+            plugin: plugin(),
+            member: (climate.is_node_scoped && climate.members > 1).then(|| name.clone()),
+        };
         Self {
-            name: name(format!("node-{node}")),
+            catalog: catalog(site.clone(), mutant),
+            name,
+            site,
             boots: 0,
             booted_at,
             skew: 0,
@@ -131,6 +137,8 @@ pub struct Process {
 enum Worker {
     /// From a call's checkpoint to its conclusion, which sees whatever was signalled meanwhile.
     Calling,
+    /// Likewise, from a look to what is decided from it.
+    Looking,
     Sleeping {
         timer: u64,
     },
@@ -159,7 +167,7 @@ impl Host for View<'_> {
 
 impl Process {
     fn is_proposed(&self, id: IntentId) -> bool {
-        self.ring.proposes(&site().plugin, id) == Some(&self.joined.me.member)
+        self.ring.proposes(&plugin(), id) == Some(&self.joined.me.member)
     }
 }
 
@@ -235,12 +243,14 @@ impl World {
                 return;
             }
             let facts = Arc::new(world.backend.facts(node));
-            let greeted = world.transact(node, |tx, _| plugins::greet(tx, &site(), &facts, false));
+            let site = world.machines[node].site.clone();
+            let greeted = world.transact(node, |tx, _| plugins::greet(tx, &site, &facts, false));
             match (greeted, &mut world.machines[node].process) {
                 (Ok(()), Some(process)) => {
                     process.facts = Some(facts);
                     world.sweep(node);
                     world.review_soon(node);
+                    world.check_mounts(node);
                 }
                 _ => world.connect(node),
             }
@@ -323,7 +333,7 @@ impl World {
             now: machine.clock(self.now),
             clock_steady_since: process.joined.clock_steady_since,
             me: &process.joined.me,
-            catalog: &self.catalog,
+            catalog: &machine.catalog,
             host: &View {
                 process,
                 has_room: calling.count() < self.climate.max_in_flight,
@@ -423,7 +433,7 @@ impl World {
     }
 
     fn wake(&mut self, node: usize, id: IntentId) {
-        if self.worker(node, id) == Some(Worker::Calling) {
+        if let Some(Worker::Calling | Worker::Looking) = self.worker(node, id) {
             return;
         }
         let intent = self
@@ -463,6 +473,15 @@ impl World {
                 });
                 Worker::Calling
             }
+            Plan::Look(look) => {
+                let delay = self.a_moment();
+                self.in_process(node, delay, move |world| {
+                    let sight = world.look(node, &next.intent, look);
+                    let delay = world.a_moment();
+                    world.in_process(node, delay, move |world| world.looked(node, id, sight));
+                });
+                Worker::Looking
+            }
             Plan::Sleep(until) => {
                 let sleeping = Worker::Sleeping {
                     timer: self.next_serial(),
@@ -481,6 +500,15 @@ impl World {
             }
         });
         self.set_worker(node, id, worker);
+    }
+
+    fn looked(&mut self, node: usize, id: IntentId, sight: Sight) {
+        self.set_worker(node, id, None);
+        match self.transact(node, |tx, env| rules::looked(tx, env, id, &sight)) {
+            Ok(next) => self.follow(node, id, next),
+            Err(Error::Fenced) => {}
+            Err(_) => self.wake_soon(node, id),
+        }
     }
 
     pub(super) fn conclude(

@@ -104,11 +104,13 @@ impl World {
         let order = Order::new(name, Map::new(), item);
         trace!(self, "somebody else makes v{}", self.backend.names.len());
         self.oracle.excuse(&order.csi_name);
-        drop(self.backend.create(&order));
+        let node = self.rng.usize(..self.machines.len());
+        drop(self.backend.create(node, &order));
     }
 
     pub fn remove_behind_our_back(&mut self) {
-        let Some((_, id)) = self.any_object() else {
+        let node = self.rng.usize(..self.machines.len());
+        let Some((_, id)) = self.any_object(node) else {
             return;
         };
         trace!(self, "somebody else removes {id}");

@@ -18,7 +18,7 @@ use super::{
     Guarantee, Mutant, World,
     climate::{LEASE, one_of},
     scheduler::{FRAMEWORK, Message},
-    sidecar::{MODES, site},
+    sidecar::{MODES, plugin},
     world::trace,
 };
 
@@ -110,6 +110,7 @@ pub fn unpublish(disk: &str, holder: &str, release: Release) -> Request {
         name: name(disk),
         holder: name(holder),
         release,
+        member: None,
     }
 }
 
@@ -144,7 +145,7 @@ impl World {
                 (Some(key), _) => self.hurry(node, &key),
                 (None, _) => {}
             }
-        } else if let Some(request) = self.request_for(wish) {
+        } else if let Some(request) = self.request_for(node, wish) {
             if !request.is_repair() && self.chance(self.climate.framework_share) {
                 self.order(request);
             } else {
@@ -170,13 +171,15 @@ impl World {
         self.any(|it: &Member| (it.state != MemberState::Active).then(|| it.name.clone()))
     }
 
-    /// Anything in the plugin, whether or not it is ours.
-    pub(super) fn any_object(&mut self) -> Option<(AssetKind, BackendId)> {
-        let (id, made) = self.rng.choice(&self.backend.objects)?;
+    /// Anything in the node's plugin, whether or not it is ours.
+    pub(super) fn any_object(&mut self, node: usize) -> Option<(AssetKind, BackendId)> {
+        let (id, made) = self
+            .rng
+            .choice(Vec::from_iter(self.backend.seen_from(node)))?;
         Some((made.kind, id.clone()))
     }
 
-    fn request_for(&mut self, wish: Wish) -> Option<Request> {
+    fn request_for(&mut self, node: usize, wish: Wish) -> Option<Request> {
         let new_name = one_of(&mut self.rng, ["a", "b", "c"]);
         let holder = one_of(&mut self.rng, ["x", "y"]);
         let heads = self.rng.bool();
@@ -232,13 +235,19 @@ impl World {
                 ..publish(self.any_disk()?.as_str(), holder)
             }),
             Wish::Unpublish | Wish::Force => {
-                let disk = self.any(|p: &Publication| Some(p.disk.name.clone()))?;
+                let (disk, member) =
+                    self.any(|p: &Publication| Some((p.disk.name.clone(), p.member.clone())))?;
                 let release = match (wish, heads) {
                     (Wish::Force, _) => Release::Force,
                     (_, true) => Release::Once,
                     (_, false) => Release::All,
                 };
-                unpublish(disk.as_str(), holder, release)
+                Request::UnpublishDisk {
+                    name: disk,
+                    holder: name(holder),
+                    release,
+                    member: Some(member).filter(|_| self.chance(70)),
+                }
             }
             Wish::Expand => Request::ExpandDisk {
                 name: self.any_disk()?,
@@ -253,7 +262,7 @@ impl World {
                 name => Request::UnprotectDisk { name },
             },
             Wish::Adopt => {
-                let (kind, volume_id) = self.any_object()?;
+                let (kind, volume_id) = self.any_object(node)?;
                 let snapshot = (kind == AssetKind::Snapshot).then(|| SnapshotOrigin {
                     disk: self.any_disk().filter(|_| heads),
                     size: None,
@@ -267,19 +276,15 @@ impl World {
                 })
             }
             Wish::Untracked => {
-                let ((kind, id), plugin) = (self.any_object()?, None);
+                let ((kind, id), plugin) = (self.any_object(node)?, None);
                 match (Untracked { plugin, kind, id }, self.chance(75)) {
                     (untracked, true) => Request::DeleteUntracked(untracked),
                     (untracked, false) => Request::IgnoreUntracked(untracked),
                 }
             }
             Wish::Leftover => self.leftover_repair()?,
-            Wish::Pause if heads => Request::PausePlugin {
-                name: site().plugin,
-            },
-            Wish::Pause => Request::ResumePlugin {
-                name: site().plugin,
-            },
+            Wish::Pause if heads => Request::PausePlugin { name: plugin() },
+            Wish::Pause => Request::ResumePlugin { name: plugin() },
             Wish::Retire => Request::RetireFramework {
                 name: name(FRAMEWORK),
             },

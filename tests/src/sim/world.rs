@@ -6,16 +6,12 @@ use std::{
     time::Duration,
 };
 
-use diskward::model::{Catalog, IntentId, Time};
+use diskward::model::{IntentId, Time};
 use fastrand::Rng;
 
 use super::{
-    Backend, Climate, Fate, Guarantee, Mutant, Report, Store, Violation,
-    audit::Oracle,
-    calls::Exchange,
-    climate::one_of,
-    scheduler::Scheduler,
-    sidecar::{self, Machine},
+    Backend, Climate, Fate, Guarantee, Mutant, Report, Store, Violation, audit::Oracle,
+    calls::Exchange, climate::one_of, holders::Holders, scheduler::Scheduler, sidecar::Machine,
 };
 
 const START: Time = Time(1_800_000_000_000_000);
@@ -42,7 +38,6 @@ pub struct World {
     pub scripted_freeze: Option<Duration>,
     pub(super) options: Options,
     pub(super) climate: Climate,
-    pub(super) catalog: Catalog,
     pub(super) rng: Rng,
     /// True time. A machine's clock may differ.
     pub(super) now: Time,
@@ -57,6 +52,7 @@ pub struct World {
     pub(super) exchanges: BTreeMap<u64, Exchange>,
     pub(super) scheduler: Scheduler,
     pub(super) oracle: Oracle,
+    pub(super) holders: Holders,
     events: BTreeMap<(Time, u64), Event>,
     serial: u64,
 }
@@ -81,11 +77,10 @@ impl World {
             script: VecDeque::new(),
             scripted_freeze: None,
             options,
-            catalog: sidecar::catalog(options.mutant),
             rng: Rng::with_seed(seed),
             now: START,
             machines: (0..climate.members)
-                .map(|n| Machine::new(n, START))
+                .map(|n| Machine::new(n, START, &climate, options.mutant))
                 .collect(),
             beats: 0,
             stirred_at: START,
@@ -94,6 +89,7 @@ impl World {
             exchanges: BTreeMap::new(),
             scheduler: Scheduler::default(),
             oracle: Oracle::default(),
+            holders: Holders::default(),
             events: BTreeMap::new(),
             serial: 0,
             climate: Climate::still(),
@@ -127,10 +123,14 @@ impl World {
             }
         };
         let Climate {
-            troubles, listings, ..
+            troubles,
+            listings,
+            meddlings,
+            ..
         } = self.climate;
         scatter(self, troubles, Self::make_trouble);
         scatter(self, listings, Self::list);
+        scatter(self, meddlings, Self::meddle);
         let aftermath = self.any_pause();
         self.run_for(end + aftermath * 4);
     }

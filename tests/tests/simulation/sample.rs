@@ -11,7 +11,7 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("CREATE_SNAPSHOT", "finished, failed, cancelled"),
     ("DESTROY_SNAPSHOT", "finished, failed"),
     ("PUBLISH_DISK", "finished, failed, cancelled"),
-    ("UNPUBLISH_DISK", "finished"),
+    ("UNPUBLISH_DISK", "finished, cancelled"),
     ("EXPAND_DISK", "finished, failed, cancelled"),
     ("MODIFY_DISK", "finished, failed, cancelled"),
     ("ADOPT_DISK", "finished, failed"),
@@ -61,6 +61,12 @@ const SITUATIONS: &[(&str, &str)] = &[
         "taken over, waited for room, replayed without its size",
     ),
     ("listing", "overtaken by a change"),
+    (
+        "mount",
+        "lose_one, lose_all, kill, hang, detach, rename, use",
+    ),
+    ("attach", "landed late"),
+    ("teardown", "met a user"),
     ("operation", "pruned"),
     ("request", "joined another"),
     ("reboot", "with a volume in use"),
@@ -164,6 +170,26 @@ fn obeying_a_deposed_leader_is_caught() {
 #[test]
 fn an_unnoticed_reboot_is_caught_handing_out_an_empty_path() {
     assert_caught(Mutant::RebootUnnoticed, Guarantee::PathsAreMounted);
+}
+
+#[test]
+fn taking_a_dead_mount_for_a_good_one_is_caught() {
+    assert_caught(Mutant::DeadMountsPass, Guarantee::PathsAreMounted);
+}
+
+#[test]
+fn a_writable_directory_under_a_lost_mount_is_caught() {
+    assert_caught(Mutant::PathsUnguarded, Guarantee::PathsAreMounted);
+}
+
+#[test]
+fn a_teardown_that_ignores_users_is_caught() {
+    assert_caught(Mutant::UsersUnseen, Guarantee::UsersKeepTheirDisks);
+}
+
+#[test]
+fn believing_a_refused_stage_is_caught_detaching_under_its_mount() {
+    assert_caught(Mutant::RefusedStageIsDown, Guarantee::UsersKeepTheirDisks);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::{name_if, raw, text, timestamp};
 use crate::{
     docker::MAKER,
     engine::{DiskView, Pool, SnapshotView},
-    model::{AssetKind, AssetState, Form, Publication, Size},
+    model::{AssetKind, AssetState, Catalog, Flaw, Form, Publication, Size},
     plugin::Usage,
     proto,
 };
@@ -20,8 +20,11 @@ pub fn asset_state(state: AssetState) -> proto::AssetState {
     }
 }
 
-pub fn disk(DiskView { disk, publications }: DiskView) -> proto::Disk {
-    let holds: Vec<_> = publications.iter().flat_map(holds).collect();
+pub fn disk(DiskView { disk, publications }: DiskView, catalog: &Catalog) -> proto::Disk {
+    let flags = catalog.flags_now(&disk.site.plugin, &disk.spec);
+    let differ = |it: &Publication| it.flags.as_ref().or(disk.spec.access.flags()) != flags;
+    let holds = publications.iter().flat_map(|it| holds(it, differ(it)));
+    let holds: Vec<_> = holds.collect();
     let holders: BTreeSet<_> = holds.iter().map(|hold| hold.holder.clone()).collect();
     let (block, fs_type) = match &disk.spec.access.form {
         Form::Mount { fs_type, .. } => (false, fs_type.clone()),
@@ -55,18 +58,25 @@ pub fn disk(DiskView { disk, publications }: DiskView) -> proto::Disk {
     }
 }
 
-fn holds(publication: &Publication) -> impl Iterator<Item = proto::Hold> {
-    publication.holds.iter().map(|(holder, hold)| {
+fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = proto::Hold> {
+    publication.holds.iter().map(move |(holder, hold)| {
+        let target = publication.targets.get(&hold.slot);
         let path = publication.path_for(holder);
         let state = match (&path, hold.count) {
             (Some(_), _) => "published",
             (None, 0) => "releasing",
+            (None, _)
+                if target.is_some_and(|it| it.ailment.is_some_and(|it| it.flaw != Flaw::Lost)) =>
+            {
+                "broken"
+            }
             (None, _) => "publishing",
         };
         proto::Hold {
             holder: holder.to_string(),
             member: publication.member.to_string(),
             state: state.to_owned(),
+            mount_flags_differ: flags_differ && path.is_some(),
             path: path.map(|path| path.display().to_string()),
             read_only: publication.is_read_only(hold.slot),
             count: hold.count,

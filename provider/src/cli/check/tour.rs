@@ -368,6 +368,6 @@ pub fn unpublish(disk: &str) -> Request {
     Request::UnpublishDisk(UnpublishDisk {
         name: disk.into(),
         holder: SCRATCH.into(),
-        force: false,
+        ..Default::default()
     })
 }

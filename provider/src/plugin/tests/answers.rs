@@ -161,7 +161,6 @@ async fn a_publish_that_mounts_nothing_is_unusable_unless_configured() {
         staging: None,
         target: host.path("disk/target"),
         read_only: false,
-        staged_earlier: false,
     };
     assert!(matches!(
         plugin.call(&publish, None).await,

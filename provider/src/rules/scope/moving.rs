@@ -247,7 +247,10 @@ fn detach_evicted(tx: &mut impl Write, env: &Env<'_>, intent: &Intent) -> Result
     let Some(disk) = lookup::asset(tx, &stale.disk)? else {
         return Ok(());
     };
-    if stale.attach == Mark::Down || tx.get::<Publication>(&stale.key())?.is_some() {
+    if eviction.is_loose
+        || stale.attach == Mark::Down
+        || tx.get::<Publication>(&stale.key())?.is_some()
+    {
         return Ok(());
     }
     tx.put(&Publication {

@@ -1,0 +1,250 @@
+//! Checking the mounts that this node holds: regularly, and whenever a path is to be shown.
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+
+use super::{Engine, Notice, hosting::Hosted, stray_mounts::on_disk};
+use crate::{
+    host::{self, Driver},
+    model::{
+        Asset, AssetKind, AssetRef, Condition, Flaw, Intent, KeyPart, Look, Mark, Part, PluginName,
+        Publication, Read, Reason, Request, Result, Sight, Slot, Submission, refuse,
+    },
+    mount_dirs::Note,
+    rules::{self, mounts},
+};
+
+/// A mount that hangs keeps its place for five seconds.
+const CHECKS_AT_ONCE: usize = 64;
+
+impl Engine {
+    pub(super) fn driver(&self, plugin: &PluginName) -> Driver {
+        let setup = self.setup();
+        let plugin = setup.plugins.get(plugin).map(|hosted| &hosted.plugin);
+        Driver {
+            must_mount: plugin.is_none_or(|it| it.config().verify_mounts),
+            pids: self.plugin_pids(),
+        }
+    }
+
+    pub fn plugin_pids(&self) -> Vec<u32> {
+        let setup = self.setup();
+        let plugins = setup.plugins.values();
+        plugins.flat_map(|hosted| hosted.plugin.pids()).collect()
+    }
+
+    /// Answers the question of work that has its disk's turn.
+    pub(super) async fn look(&self, intent: &Intent, look: Look) -> Sight {
+        if let Some(disk) = &intent.asset {
+            self.refresh_note(disk).await;
+        } else {
+            // An eviction: its holders have lost the disk.
+            let dir = look.dir.clone();
+            let _ = on_disk(move || Note::drop_holders(&dir)).await;
+        }
+        host::look(look, &self.driver(&intent.site.plugin)).await
+    }
+
+    /// A round follows every connection, since a plugin that has restarted may have taken its
+    /// mounts with it, and every interval. No listing delays it.
+    pub(super) async fn check_mounts_regularly(self: &Arc<Self>, hosted: &Hosted) {
+        let mut health = hosted.plugin.health();
+        loop {
+            self.guard.held().await;
+            let was_up = health.borrow_and_update().facts.is_ok();
+            self.check_mounts_of(&hosted.site.plugin).await;
+            let changed = health.wait_for(|it| it.facts.is_ok() != was_up);
+            let changed = async { drop(changed.await) };
+            tokio::select! {
+                () = tokio::time::sleep(self.config().reconcile_interval) => {}
+                () = changed => {}
+                () = self.reloaded.notified() => {}
+            }
+        }
+    }
+
+    pub(super) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) {
+        let (prefix, name) = (self.member().prefix(), plugin.clone());
+        let held = self.read(move |tx| {
+            let mut held = Vec::new();
+            for publication in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
+                let disk = rules::asset(tx, &publication.disk)?;
+                held.extend(
+                    disk.filter(|it| it.site.plugin == name)
+                        .map(|_| publication),
+                );
+            }
+            Ok(held)
+        });
+        let mut checks = JoinSet::new();
+        // The ledger's faults are reported where they are met.
+        for publication in held.await.unwrap_or_default() {
+            if checks.len() >= CHECKS_AT_ONCE {
+                checks.join_next().await;
+            }
+            let (engine, plugin) = (self.clone(), plugin.clone());
+            checks.spawn(async move { engine.check_mount(&plugin, &publication).await });
+        }
+        checks.join_all().await;
+    }
+
+    /// Has a mount that is flawed withdrawn and repaired. Says whether the record may have changed.
+    async fn check_mount(&self, plugin: &PluginName, publication: &Publication) -> bool {
+        // The others are being brought up or taken down, and a probe would keep them busy.
+        let mut look = publication.look(None);
+        let held = publication.active().map(|(_, hold)| hold.slot);
+        let held: Vec<_> = held.map(Part::Target).collect();
+        (look.parts).retain(|part, mark| *mark == Mark::Up && held.contains(part));
+        let sight = host::peek(look, &self.driver(plugin)).await;
+        if !mounts::is_news(publication, &sight) {
+            return false;
+        }
+        for (part, condition) in &sight.parts {
+            if let Condition::Flawed(flaw) = condition {
+                let path = publication.dir.join(part.file_name());
+                tracing::warn!(disk = %publication.disk.name, "{} {flaw}", path.display());
+            }
+        }
+        let disk = publication.disk.id;
+        let reported = self.transact(move |tx, env| mounts::report(tx, env, disk, &sight));
+        reported.await.is_ok()
+    }
+
+    /// Checks a disk's paths on this node before they are shown.
+    pub async fn check_paths(&self, disk: &AssetRef) -> Result<bool> {
+        let Some((disk, here)) = self.here(disk).await? else {
+            return Ok(false);
+        };
+        Ok(self.check_mount(&disk.site.plugin, &here).await)
+    }
+
+    pub(super) async fn here(&self, disk: &AssetRef) -> Result<Option<(Asset, Publication)>> {
+        let (disk, me) = (disk.clone(), self.member());
+        self.read(move |tx| {
+            let here = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
+            Ok(rules::asset(tx, &disk)?.zip(here))
+        })
+        .await
+    }
+
+    /// A snapshot or a clone must hold what was written on this node before it was asked for.
+    pub(super) async fn flush_source(&self, submission: &Submission) -> Result<()> {
+        let name = match &submission.request {
+            Request::CreateSnapshot { disk, .. } => disk,
+            Request::CreateDisk(it) | Request::CreateScratchDisk(it) => match &it.source {
+                Some((AssetKind::Disk, name)) => name,
+                Some(_) | None => return Ok(()),
+            },
+            _ => return Ok(()),
+        };
+        let (key, id, me) = (
+            Asset::key_of(AssetKind::Disk, name),
+            submission.key(),
+            self.member(),
+        );
+        let here = self.read(move |tx| match tx.get::<Asset>(&key)? {
+            Some(disk) if rules::by_id(tx, &id)?.is_none() => {
+                tx.get::<Publication>(&Publication::key_of(disk.at.id, &me))
+            }
+            Some(_) | None => Ok(None),
+        });
+        let Some(here) = here.await? else {
+            return Ok(());
+        };
+        let writable = here.targets.iter().filter(|(_, it)| !it.read_only);
+        let targets = writable.map(|(slot, _)| here.target_path(*slot));
+        for path in targets.chain([here.staging_path()]) {
+            let Some(path) = on_disk(move || host::mount_in(&path)).await? else {
+                continue;
+            };
+            if let Err(error) = host::flush(&path).await {
+                refuse!(
+                    Reason::WrongState,
+                    "disk {name} cannot be flushed at {} ({error}), so a copy could lack what was written; try again, or unpublish it first",
+                    path.display()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the holders in a directory's note current, for [`crate::standing`].
+    pub(super) async fn refresh_note(&self, disk: &AssetRef) {
+        let refresh = async {
+            let Some((_, here)) = self.here(disk).await? else {
+                return Ok(());
+            };
+            let dir = here.dir.clone();
+            let noted = on_disk(move || Ok(Note::read(&dir))).await?;
+            match noted
+                .as_ref()
+                .is_some_and(|note| !note.holds.iter().eq(here.active()))
+            {
+                true => self.renew_note(&here.dir, disk, false).await.map(drop),
+                false => Ok(()),
+            }
+        };
+        let refreshed: Result<()> = refresh.await;
+        if let Err(error) = refreshed {
+            tracing::warn!(disk = %disk.name, "cannot write the note beside its mount: {error}");
+        }
+    }
+
+    /// A finding for each held path that is not sound.
+    pub(super) async fn broken_mounts(&self) -> Result<Vec<Notice>> {
+        let prefix = self.member().prefix();
+        self.read(move |tx| {
+            let mut notices = Vec::new();
+            for here in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
+                let is_held = |slot: Slot| here.active().any(|(_, hold)| hold.slot == slot);
+                for (&slot, target) in &here.targets {
+                    if let Some(ailment) = target.ailment.filter(|_| is_held(slot))
+                        && let Some(disk) = rules::asset(tx, &here.disk)?
+                    {
+                        let (detail, repair) = advice(tx, &here, slot, ailment.flaw)?;
+                        notices.push(Notice {
+                            kind: BROKEN_MOUNT,
+                            plugin: disk.site.plugin,
+                            disk: Some(disk.at.name),
+                            volume_id: disk.backend_id,
+                            since: ailment.since,
+                            detail,
+                            repair,
+                        });
+                    }
+                }
+            }
+            Ok(notices)
+        })
+        .await
+    }
+}
+
+pub(super) const BROKEN_MOUNT: &str = "broken_mount";
+
+fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {
+    let what = format!("the path {} {flaw}", here.target_path(slot).display());
+    let head = tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(here.disk.id))?;
+    let progress = head.map(|it| it.progress).unwrap_or_default();
+    let detail = match (flaw, progress.waits_for, progress.last_error) {
+        (Flaw::Hung, ..) => {
+            format!("{what}; it may come back, so it is left alone: see to its server")
+        }
+        (_, Some(user), _) => format!("{what}, and its repair waits for {user}"),
+        (_, _, Some(error)) => format!("{what}, and its repair is failing: {error}"),
+        (_, None, None) => format!("{what}, and is mounted again as soon as its plugin allows"),
+    };
+    let holder = here.active().find(|(_, hold)| hold.slot == slot);
+    let holder = holder.map_or("HOLDER", |(name, _)| name.as_str());
+    let flag = if here.is_read_only(slot) {
+        " --read-only"
+    } else {
+        ""
+    };
+    let repair = format!(
+        "diskward disk publish {} --holder {holder}{flag}",
+        here.disk.name
+    );
+    Ok((detail, repair))
+}

@@ -1,0 +1,82 @@
+//! Keeping writes out of the host's own directory under a target, for when the mount is gone.
+//!
+//! The immutable flag is the one guard that stops root, and that is still there after a reboot,
+//! before we have started. Every call blocks.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+    sync::Once,
+};
+
+use rustix::{
+    fs::{CWD, IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags, open, openat},
+    mount::{OpenTreeFlags, open_tree},
+};
+
+use super::path::{self, At};
+
+const READING: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::CLOEXEC);
+
+/// The host's directory or file at the path, even if a mount covers it.
+fn placeholder(path: &Path) -> io::Result<Option<OwnedFd>> {
+    Ok(
+        match (path::at(path)?, path.parent().zip(path.file_name())) {
+            (At::Bare, _) => Some(open(path, READING, Mode::empty())?),
+            (At::Mount, Some((dir, name))) => {
+                // A copy of the directory's mount has none of the mounts below it.
+                let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+                let copy = open_tree(CWD, dir, flags)?;
+                let found = openat(&copy, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+                // Opening a device node can have effects.
+                let kind = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(found)?.st_mode);
+                match kind.is_dir() || kind.is_file() {
+                    true => Some(openat(&copy, name, READING, Mode::empty())?),
+                    false => None,
+                }
+            }
+            _ => None,
+        },
+    )
+}
+
+/// Says whether the flag was set before.
+fn set(file: impl AsFd, sealed: bool) -> io::Result<bool> {
+    let mut flags = ioctl_getflags(&file)?;
+    let was = flags.contains(IFlags::IMMUTABLE);
+    if was != sealed {
+        flags.set(IFlags::IMMUTABLE, sealed);
+        ioctl_setflags(&file, flags)?;
+    }
+    Ok(was)
+}
+
+/// Where that is not allowed, the disk still works, and the log says once what is at risk.
+pub fn seal(path: &Path) {
+    static WARNING: Once = Once::new();
+    let sealed = placeholder(path).and_then(|it| it.map(|file| set(file, true)).transpose());
+    if let Err(error) = sealed {
+        WARNING.call_once(|| {
+            tracing::warn!(
+                "cannot make {} immutable ({error}), so a path that loses its mount can be written to until it is repaired; run diskward as root, with mount_root on a local file system",
+                path.display()
+            );
+        });
+    }
+}
+
+/// Says whether it was sealed. If it could not be, there is nothing to lift.
+pub fn unseal(path: &Path) -> bool {
+    let file = placeholder(path).ok().flatten();
+    file.is_some_and(|file| set(file, false).unwrap_or(false))
+}
+
+/// While a disk's directory is sealed, nothing can be made in the place of a target.
+pub fn seal_directory(dir: &Path, sealed: bool) {
+    if let Ok(dir) = open(dir, READING | OFlags::DIRECTORY, Mode::empty()) {
+        let _ = set(dir, sealed);
+    }
+}

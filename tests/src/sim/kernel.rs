@@ -1,0 +1,206 @@
+//! The nodes' kernels: what happens to mounts behind our back, and what a look shows.
+
+use std::path::PathBuf;
+
+use diskward::{
+    model::{
+        Asset, AssetRef, BackendId, Capability, Condition, Flaw, Intent, Look, Mark, Part,
+        Publication, Sight, Text, Work,
+    },
+    rules::mounts,
+};
+
+use super::{
+    Mutant, World,
+    backend::{Made, Mount},
+    climate::one_of,
+    world::trace,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Meddling {
+    /// Somebody unmounts one path.
+    LoseOne,
+    LoseAll,
+    /// The server of the mounts dies.
+    Kill,
+    /// It stops answering for a while.
+    Hang,
+    Detach,
+    /// The node gets a new id, with or without a reboot.
+    Rename,
+    /// A process keeps a file open for a while, whether or not its holder unpublishes.
+    Use,
+}
+
+impl World {
+    pub(super) fn meddle(&mut self) {
+        use Meddling::*;
+        let what = one_of(
+            &mut self.rng,
+            [
+                LoseOne, LoseAll, Kill, Kill, Hang, Detach, Rename, Use, Use, Use,
+            ],
+        );
+        let mut mounted = Vec::new();
+        for (id, made) in &self.backend.objects {
+            let standing = made.mounts.iter().filter(|(_, it)| it.stands());
+            mounted.extend(standing.map(|((node, path), _)| (id.clone(), *node, path.clone())));
+        }
+        if let Some((id, node, path)) = self.rng.choice(mounted) {
+            self.meddle_with(what, id, node, path);
+        }
+    }
+
+    pub fn meddle_with(&mut self, what: Meddling, id: BackendId, node: usize, path: PathBuf) {
+        let attaches = self.backend.has(Capability::PublishUnpublishVolume);
+        let may_use = self.holders.has_path(node, &path);
+        let Some(made) = self.backend.objects.get_mut(&id) else {
+            return;
+        };
+        match what {
+            Meddling::Use if may_use && made.mount_at(node, &path) == Mount::Sound => {
+                made.users.insert(node);
+            }
+            Meddling::Use => return,
+            Meddling::LoseOne => drop(made.mounts.insert((node, path.clone()), Mount::Lost)),
+            Meddling::LoseAll => made.set_mounts(node, Mount::Lost),
+            Meddling::Detach if attaches => made.cut_off(node),
+            Meddling::Kill | Meddling::Detach => made.set_mounts(node, Mount::Dead),
+            Meddling::Hang => made.set_mounts(node, Mount::Hung),
+            Meddling::Rename => {
+                match self.rng.bool() {
+                    true => self.reboot(node),
+                    false => self.crash(node),
+                }
+                self.backend.rename(node);
+            }
+        }
+        trace!(
+            self,
+            "on node-{node}, {what:?} befalls {id} at {}",
+            path.display()
+        );
+        self.reach("mount", what.into());
+        if what != Meddling::Use {
+            self.holders.disturb(node, &id);
+        }
+        self.stirred_at = self.now;
+        let (lasts, noticed) = (self.any_pause() * 2, self.any_pause());
+        self.after(noticed, move |world| world.check_mounts(node));
+        self.after(lasts, move |world| {
+            match (what, world.backend.objects.get_mut(&id)) {
+                (Meddling::Hang, Some(made)) => made.set_mounts(node, Mount::Sound),
+                (Meddling::Use, Some(made)) => drop(made.users.remove(&node)),
+                _ => {}
+            }
+        });
+    }
+
+    pub(super) fn stop_meddling(&mut self) {
+        for made in self.backend.objects.values_mut() {
+            made.users.clear();
+            (0..self.machines.len()).for_each(|node| made.set_mounts(node, Mount::Sound));
+        }
+    }
+
+    pub(super) fn volume_of(&self, disk: &AssetRef) -> Option<BackendId> {
+        let disk = self.store.rows().find(|it: &&Asset| it.at == *disk)?;
+        disk.backend_id.clone()
+    }
+
+    fn condition(&self, made: Option<&Made>, node: usize, look: &Look, part: Part) -> Condition {
+        let path = look.dir.join(part.file_name());
+        let is_hidden = part == Part::Staging && self.is_mutant(Mutant::RefusedStageIsDown);
+        match made.map(|it| it.mount_at(node, &path)) {
+            _ if is_hidden && look.parts.get(&part) == Some(&Mark::Down) => Condition::Bare,
+            // The simulator's volumes vanish from under their mounts, and only a listing tells.
+            None if part == Part::Staging => Condition::Bare,
+            None | Some(Mount::Sound) => Condition::Sound,
+            Some(Mount::Dead) if self.is_mutant(Mutant::DeadMountsPass) => Condition::Sound,
+            Some(Mount::Dead) => Condition::Flawed(Flaw::Dead),
+            Some(Mount::Hung) => Condition::Flawed(Flaw::Hung),
+            Some(Mount::Lost)
+                if part == Part::Staging
+                    && !made.is_some_and(|it| it.mounts.contains_key(&(node, path))) =>
+            {
+                Condition::Bare
+            }
+            Some(Mount::Lost) => Condition::Flawed(Flaw::Lost),
+        }
+    }
+
+    fn peek(&self, node: usize, id: Option<&BackendId>, of: Look) -> Sight {
+        let made = id.and_then(|id| self.backend.objects.get(id));
+        let condition = |part: &Part| (*part, self.condition(made, node, &of, *part));
+        Sight {
+            parts: of.parts.keys().map(condition).collect(),
+            of,
+            user: None,
+        }
+    }
+
+    /// The look of an intent that has its disk's turn.
+    pub(super) fn look(&mut self, node: usize, intent: &Intent, of: Look) -> Sight {
+        let id = match &intent.work {
+            Work::Evict(eviction) => Some(eviction.volume.clone()),
+            _ => intent.asset.as_ref().and_then(|disk| self.volume_of(disk)),
+        };
+        let mut sight = self.peek(node, id.as_ref(), of);
+        let sees_users = !self.is_mutant(Mutant::UsersUnseen);
+        let Some((id, made)) =
+            id.and_then(|id| self.backend.objects.get_mut(&id).map(|it| (id, it)))
+        else {
+            return sight;
+        };
+        let Some(step) = sight.of.before else {
+            self.holders.look(node, &id);
+            trace!(self, "node-{node} sees {:?} of {id}", sight.parts);
+            return sight;
+        };
+        let path = Part::of(step).map(|part| sight.of.dir.join(part.file_name()));
+        let mount = path
+            .clone()
+            .and_then(|path| made.mounts.get_mut(&(node, path)));
+        if let Some(dead @ Mount::Dead) = mount {
+            *dead = Mount::Lost;
+        }
+        let is_last = !made
+            .targets_on(node)
+            .any(|other| Some(other) != path.as_ref());
+        if sees_users && is_last && made.users.contains(&node) {
+            sight.user = Some(Text::new("a process"));
+            self.reach("teardown", "met a user");
+        }
+        trace!(
+            self,
+            "node-{node} sees {:?} and {:?} of {id} before {step:?}", sight.parts, sight.user
+        );
+        sight
+    }
+
+    /// The regular check. What it saw is reported a moment later, and may be stale by then.
+    pub fn check_mounts(&mut self, node: usize) {
+        let name = &self.machines[node].name;
+        let here = self
+            .store
+            .rows()
+            .filter(|it: &&Publication| it.member == *name);
+        let mut news = Vec::new();
+        for publication in here {
+            let id = self.volume_of(&publication.disk);
+            let sight = self.peek(node, id.as_ref(), publication.look(None));
+            if mounts::is_news(publication, &sight) {
+                news.push((publication.disk.id, sight));
+            }
+        }
+        for (disk, sight) in news {
+            let delay = self.any_pause() / 8;
+            self.in_process(node, delay, move |world| {
+                trace!(world, "node-{node} reports {:?}", sight.parts);
+                drop(world.transact(node, |tx, env| mounts::report(tx, env, disk, &sight)));
+            });
+        }
+    }
+}
