@@ -190,7 +190,7 @@ impl Arrival {
         let (data, mounter) = if quirks.has(&Quirk::SkipWork) {
             (&no_data, Mounter::Inert)
         } else {
-            (&plugin.data, plugin.mounter)
+            (&plugin.data, plugin.mounter.with(quirks))
         };
         let mut context = Context {
             backend: &mut plugin.backend(),

@@ -53,16 +53,20 @@ impl Plugin {
     pub fn open(
         dir: Option<&StateDir>,
         settings: Settings,
-        nodes: Vec<Node>,
+        mut nodes: Vec<Node>,
         mounter: Mounter,
     ) -> Result<Self, Error> {
         let dir = dir.map(|dir| dir.path.as_path());
         let call_log = dir.map(|dir| Appender::open(dir.join(call_log::FILE)));
+        let mut backend = Backend::open(dir)?;
+        for node in &mut nodes {
+            node.id = backend.follow_renames(node.id.clone())?;
+        }
         Ok(Self {
             nodes,
             mounter,
             data: Data::open(dir)?,
-            backend: Mutex::new(Backend::open(dir)?),
+            backend: Mutex::new(backend),
             script: Mutex::new(Script::open(dir, settings)?),
             in_flight: Mutex::default(),
             call_log: call_log.transpose()?.map(Mutex::new),

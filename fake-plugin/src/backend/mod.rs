@@ -7,6 +7,7 @@
 
 mod catalog;
 mod data;
+mod fuse;
 mod loop_device;
 mod mounts;
 mod shares;
@@ -63,6 +64,7 @@ pub(crate) enum Change {
     Snapshot(Snapshot),
     SnapshotDeleted(String, Deleter),
     Usage(String, Usage),
+    NodeRenamed(String, String),
 }
 
 /// The volume ids that quirks keep in the process's memory, and lose with it.
@@ -78,6 +80,8 @@ pub(crate) struct Backend {
     pub snapshots: Catalog<Snapshot>,
     pub usages: BTreeMap<String, Usage>,
     pub memory: Memory,
+    /// Old and new node ids, oldest first.
+    renames: Vec<(String, String)>,
     journal: Option<Appender>,
     /// Random for each process, so that no id is ever given twice.
     id_prefix: u32,
@@ -114,7 +118,34 @@ impl Backend {
             Change::SnapshotDeleted(id, by) => self.snapshots.delete(id, by),
             Change::Usage(id, usage) if usage == Usage::default() => drop(self.usages.remove(&id)),
             Change::Usage(id, usage) => drop(self.usages.insert(id, usage)),
+            Change::NodeRenamed(old, new) => self.renames.push((old, new)),
         }
+    }
+
+    /// The id of the node that was started as `id`. Its mounts follow it, since they are the
+    /// machine's. Its attachments do not.
+    pub fn follow_renames(&mut self, mut id: String) -> Result<String, Error> {
+        let mut former = Vec::new();
+        for (old, new) in &self.renames {
+            if *old == id {
+                former.push(std::mem::replace(&mut id, new.clone()));
+            }
+        }
+        if former.is_empty() {
+            return Ok(id);
+        }
+        for (volume_id, before) in self.usages.clone() {
+            let mut usage = before.clone();
+            let stagings = usage.stagings.iter_mut().chain(&mut usage.lost_stagings);
+            let publications = usage.publications.iter_mut().map(|it| &mut it.node);
+            (stagings.map(|it| &mut it.node).chain(publications))
+                .filter(|node| former.contains(node))
+                .for_each(|node| node.clone_from(&id));
+            if usage != before {
+                self.commit(Change::Usage(volume_id, usage))?;
+            }
+        }
+        Ok(id)
     }
 
     pub fn new_id(&mut self, kind: &str) -> String {

@@ -8,18 +8,23 @@ use std::{
 };
 
 use rustix::{
+    fs::{
+        AtFlags, CWD, IFlags, StatxAttributes, StatxFlags, ioctl_getflags, ioctl_setflags, statx,
+    },
     io::Errno,
     mount::{self, MountFlags, UnmountFlags},
     thread::{CapabilitySet, capabilities},
 };
 
-use super::loop_device;
-use crate::{Access, Error, Publication, Volume};
+use super::{fuse, loop_device};
+use crate::{Access, Error, Publication, Quirk, Volume, script::Quirks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mounter {
     /// Bind mounts and loop devices.
     Bind,
+    /// The same, but what is bound is a FUSE mount, and any mount passes for a good one.
+    Fuse,
     /// The target is a symbolic link, and read-only is not enforced.
     Symlink,
     /// Touches nothing.
@@ -35,22 +40,57 @@ impl Mounter {
         }
     }
 
+    /// The mounter for one call.
+    pub fn with(self, quirks: Quirks<'_>) -> Self {
+        match self {
+            Self::Bind if quirks.has(&Quirk::Fuse) => Self::Fuse,
+            _ => self,
+        }
+    }
+
+    fn mounts(self) -> bool {
+        matches!(self, Self::Bind | Self::Fuse)
+    }
+
+    /// Whether anything is shown at `path`, good or not.
+    pub fn occupies(self, path: &Path) -> bool {
+        self == Self::Inert || is_mount(path) || path.is_symlink()
+    }
+
+    pub fn is_directory(self, path: &Path) -> bool {
+        (self == Self::Fuse && is_mount(path)) || path.is_dir()
+    }
+
+    fn shows(self, source: &Path, path: &Path) -> bool {
+        match self {
+            Self::Fuse => is_mount(path),
+            _ => same_file(source, path),
+        }
+    }
+
+    fn mount(self, data: &Path, path: &Path) -> Result<(), Error> {
+        match self {
+            Self::Fuse => fuse::mount(data, path).map_err(Error::at(path)),
+            _ => mount::mount_bind(data, path).map_err(Error::at(path)),
+        }
+    }
+
     fn data(self, volume: &Volume) -> Option<&Path> {
         volume.data_path.as_deref().filter(|_| self != Self::Inert)
     }
 
     fn uses_loop(self, volume: &Volume) -> bool {
-        self == Self::Bind && volume.access == Access::Block && loop_device::available()
+        self.mounts() && volume.access == Access::Block && loop_device::available()
     }
 
     fn mounts_at_staging(self, volume: &Volume) -> bool {
-        self == Self::Bind && volume.access == Access::Mount
+        self.mounts() && volume.access == Access::Mount
     }
 
     pub fn stage(self, volume: &Volume, path: &Path) -> Result<(), Error> {
         match self.data(volume) {
-            Some(data) if self.mounts_at_staging(volume) && !same_file(data, path) => {
-                mount::mount_bind(data, path).map_err(Error::at(path))
+            Some(data) if self.mounts_at_staging(volume) && !self.shows(data, path) => {
+                self.mount(data, path)
             }
             Some(_) | None => Ok(()),
         }
@@ -58,49 +98,61 @@ impl Mounter {
 
     /// Whether a recorded staging is really there.
     pub fn is_staged(self, volume: &Volume, path: &Path) -> bool {
-        !self.mounts_at_staging(volume) || self.data(volume).is_none_or(|it| same_file(it, path))
+        !self.mounts_at_staging(volume) || self.data(volume).is_none_or(|it| self.shows(it, path))
     }
 
-    pub fn unstage(self, path: &Path) -> Result<(), Error> {
-        self.unmount(path, UnmountFlags::empty())
+    pub fn unstage(self, path: &Path, quirks: Quirks<'_>) -> Result<(), Error> {
+        self.unmount(path, unmount_flags(quirks))
     }
 
-    /// Shows the volume at the target, or `instead` if that is given.
+    /// Shows the volume at the target, or the bare `staging` directory if it is hollow.
     pub fn publish(
         self,
         volume: &Volume,
         publication: &Publication,
-        instead: Option<&Path>,
+        staging: Option<&Path>,
+        quirks: Quirks<'_>,
     ) -> Result<(), Error> {
         let Some(data) = self.data(volume) else {
             return Ok(());
         };
+        let staged_fuse = |path: &&Path| self == Self::Fuse && is_mount(path);
+        let instead = staging.filter(|path| publication.hollow || staged_fuse(path));
         let (source, target) = (instead.unwrap_or(data), publication.path.as_path());
         if self.uses_loop(volume) {
             if loop_device::number(target).is_none() {
-                File::create(target).map_err(Error::at(target))?;
+                // The host may have made it, and made it immutable.
+                if !target.is_file() {
+                    File::create(target).map_err(Error::at(target))?;
+                }
                 // A read-only bind would not stop writes to a device node.
-                let device = loop_device::attach(data, publication.read_only)?;
+                let read_only = publication.read_only && !quirks.has(&Quirk::WritableDevice);
+                let device = loop_device::attach(data, read_only)?;
                 mount::mount_bind(device, target).map_err(Error::at(target))?;
             }
         } else if self.mounts_at_staging(volume) {
-            if !same_file(source, target) {
+            if !self.shows(source, target) {
                 fs::create_dir_all(target).map_err(Error::at(target))?;
-                mount::mount_bind(source, target).map_err(Error::at(target))?;
+                match instead {
+                    Some(staging) => Self::Bind.mount(staging, target)?,
+                    None => self.mount(data, target)?,
+                }
             }
             if publication.read_only {
                 let flags = MountFlags::BIND | MountFlags::RDONLY;
                 mount::mount_remount(target, flags, "").map_err(Error::at(target))?;
             }
         } else if !same_file(source, target) {
+            // A mount could cover an immutable target, so its stand-in must too.
+            let _ = make_mutable(target);
             self.remove_placeholder(target);
             symlink(source, target).map_err(Error::at(target))?;
         }
         Ok(())
     }
 
-    pub fn unpublish(self, target: &Path) -> Result<(), Error> {
-        self.unmount(target, UnmountFlags::empty())?;
+    pub fn unpublish(self, target: &Path, quirks: Quirks<'_>) -> Result<(), Error> {
+        self.unmount(target, unmount_flags(quirks))?;
         if self != Self::Inert && target.is_symlink() {
             fs::remove_file(target).map_err(Error::at(target))?;
         }
@@ -160,7 +212,7 @@ impl Mounter {
     }
 
     fn unmount(self, path: &Path, flags: UnmountFlags) -> Result<(), Error> {
-        if self != Self::Bind {
+        if !self.mounts() {
             return Ok(());
         }
         // Mounts can be stacked.
@@ -172,6 +224,28 @@ impl Mounter {
             }
         }
     }
+}
+
+fn unmount_flags(quirks: Quirks<'_>) -> UnmountFlags {
+    match quirks.has(&Quirk::LazyUnmount) {
+        true => UnmountFlags::DETACH,
+        false => UnmountFlags::empty(),
+    }
+}
+
+/// Asks the kernel alone, so a dead or hung mount answers too.
+fn is_mount(path: &Path) -> bool {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
+    statx(CWD, path, flags, StatxFlags::empty())
+        .is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+fn make_mutable(path: &Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    Ok(ioctl_setflags(
+        &file,
+        ioctl_getflags(&file)? - IFlags::IMMUTABLE,
+    )?)
 }
 
 fn same_file(a: &Path, b: &Path) -> bool {

@@ -110,6 +110,22 @@ pub(super) enum Command {
         #[arg(long)]
         detach: bool,
     },
+    /// Unmount a volume behind the host's back, and keep its records
+    LoseMounts {
+        id: String,
+        /// Only on this node
+        #[arg(long)]
+        node: Option<String>,
+    },
+    /// Detach a volume behind the host's back, and drop its mounts
+    Detach {
+        id: String,
+        /// Only from this node
+        #[arg(long)]
+        node: Option<String>,
+    },
+    /// Give a node another id from the next start on
+    RenameNode { old: String, new: String },
 }
 
 #[derive(clap::Args)]
@@ -180,5 +196,8 @@ pub(super) fn run(command: Command, dir: PathBuf) -> Result<(), Error> {
         Command::Restore { id } => control.restore(&id),
         Command::Resize { id, size } => control.resize(&id, size),
         Command::Reboot { node, detach } => control.reboot_node(node.as_deref(), detach),
+        Command::LoseMounts { id, node } => control.lose_mounts(&id, node.as_deref()),
+        Command::Detach { id, node } => control.detach(&id, node.as_deref()),
+        Command::RenameNode { old, new } => control.rename_node(&old, &new),
     }
 }

@@ -224,6 +224,25 @@ impl Control {
         self.send(&Command::Reboot { node, detach })
     }
 
+    /// Unmounts a volume on one node, or on all. The plugin's records stay as they are.
+    pub fn lose_mounts(&self, volume_id: &str, node: Option<&str>) -> Result<(), Error> {
+        let (id, node) = (volume_id.into(), node.map(str::to_owned));
+        self.send(&Command::LoseMounts { id, node })
+    }
+
+    /// Detaches a volume from one node, or from all. Its mounts go too, as in a reboot.
+    pub fn detach(&self, volume_id: &str, node: Option<&str>) -> Result<(), Error> {
+        let (id, node) = (volume_id.into(), node.map(str::to_owned));
+        self.send(&Command::Detach { id, node })
+    }
+
+    /// Gives a node another id from the plugin's next start on, with the same command line.
+    /// Its mounts follow it, and its attachments stay with the old id.
+    pub fn rename_node(&self, old: &str, new: &str) -> Result<(), Error> {
+        let (old, new) = (old.into(), new.into());
+        self.send(&Command::RenameNode { old, new })
+    }
+
     fn send<T: DeserializeOwned>(&self, command: &Command) -> Result<T, Error> {
         let line = serde_json::to_string(command).map_err(Error::refused)? + "\n";
         let answer = self.poll("the plugin to answer", || match self.connect() {

@@ -125,18 +125,62 @@ pub(super) fn resize(plugin: &Plugin, id: &str, bytes: i64) -> Result<(), Error>
     }
 }
 
+/// What a node loses beside its mounts and loop devices.
+#[derive(Clone, Copy, PartialEq)]
+enum Loss {
+    MountsOnly,
+    Records,
+    Attachments,
+}
+
 /// Drops the mounts of one node, or of all.
 pub(super) fn reboot(plugin: &Plugin, node: Option<&str>, detach: bool) -> Result<(), Error> {
-    let meant = |other: &str| node.is_none_or(|node| node == other);
-    // A stopped plugin does not know its nodes.
-    if !plugin.nodes.is_empty() && !plugin.nodes.iter().any(|it| meant(&it.id)) {
-        return Err(Error::Refused(format!(
-            "there is no node {}",
-            node.unwrap_or_default()
-        )));
+    let loss = if detach {
+        Loss::Attachments
+    } else {
+        Loss::Records
+    };
+    lose(plugin, None, node, loss)
+}
+
+pub(super) fn lose_mounts(plugin: &Plugin, id: &str, node: Option<&str>) -> Result<(), Error> {
+    lose(plugin, Some(id), node, Loss::MountsOnly)
+}
+
+pub(super) fn detach(plugin: &Plugin, id: &str, node: Option<&str>) -> Result<(), Error> {
+    lose(plugin, Some(id), node, Loss::Attachments)
+}
+
+pub(super) fn rename_node(plugin: &Plugin, old: String, new: String) -> Result<(), Error> {
+    if plugin.is_in_memory() {
+        return Err(Error::refused("with --in-memory, a restart keeps nothing"));
     }
+    check_node(plugin, Some(&old))?;
+    plugin.backend().commit(Change::NodeRenamed(old, new))
+}
+
+fn check_node(plugin: &Plugin, node: Option<&str>) -> Result<(), Error> {
+    match node {
+        // A stopped plugin does not know its nodes.
+        Some(node) if !plugin.nodes.is_empty() && !plugin.nodes.iter().any(|it| it.id == node) => {
+            Err(Error::Refused(format!("there is no node {node}")))
+        }
+        Some(_) | None => Ok(()),
+    }
+}
+
+fn lose(plugin: &Plugin, only: Option<&str>, node: Option<&str>, loss: Loss) -> Result<(), Error> {
+    check_node(plugin, node)?;
+    let meant = |other: &str| node.is_none_or(|node| node == other);
     let mut backend = plugin.backend();
-    for (id, mut usage) in backend.usages.clone() {
+    let usages = match only {
+        None => backend.usages.clone(),
+        Some(id) if backend.usages.contains_key(id) || backend.volumes.get(id).is_some() => {
+            [(id.to_owned(), backend.usage(id))].into()
+        }
+        Some(id) => return Err(unknown(id)),
+    };
+    for (id, mut usage) in usages {
         // The quirk `directories` publishes under any id.
         let unrecorded = Volume::default();
         let volume = backend.volumes.get_even_deleted(&id).unwrap_or(&unrecorded);
@@ -148,8 +192,12 @@ pub(super) fn reboot(plugin: &Plugin, node: Option<&str>, detach: bool) -> Resul
             plugin.mounter.lose(&staging.path, Access::Mount)?;
             usage.lost_stagings.push(staging);
         }
-        usage.attachments.retain(|it| !(detach && meant(&it.node)));
-        backend.commit(Change::Usage(id, usage))?;
+        if loss == Loss::Attachments {
+            usage.attachments.retain(|it| !meant(&it.node));
+        }
+        if loss != Loss::MountsOnly {
+            backend.commit(Change::Usage(id, usage))?;
+        }
     }
     Ok(())
 }

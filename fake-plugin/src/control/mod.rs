@@ -71,6 +71,18 @@ enum Command {
         node: Option<String>,
         detach: bool,
     },
+    LoseMounts {
+        id: String,
+        node: Option<String>,
+    },
+    Detach {
+        id: String,
+        node: Option<String>,
+    },
+    RenameNode {
+        old: String,
+        new: String,
+    },
 }
 
 impl Command {

@@ -67,5 +67,8 @@ pub(super) fn answer(plugin: &Plugin, line: &str) -> serde_json::Result<Vec<u8>>
         Command::Restore(id) => json(meddle::restore(plugin, &id)),
         Command::Resize { id, bytes } => json(meddle::resize(plugin, &id, bytes)),
         Command::Reboot { node, detach } => json(meddle::reboot(plugin, node.as_deref(), detach)),
+        Command::LoseMounts { id, node } => json(meddle::lose_mounts(plugin, &id, node.as_deref())),
+        Command::Detach { id, node } => json(meddle::detach(plugin, &id, node.as_deref())),
+        Command::RenameNode { old, new } => json(meddle::rename_node(plugin, old, new)),
     }
 }

@@ -4,6 +4,7 @@ use csi_proto::{
     self as csi, controller_service_capability as controller, node_service_capability as node,
     plugin_capability::{self as plugin, service, volume_expansion},
 };
+use tonic::Status;
 
 use super::{Context, Reply};
 use crate::{Capability as C, Quirk};
@@ -118,6 +119,9 @@ pub(super) fn node(
     cx: &mut Context<'_>,
     _: &csi::NodeGetInfoRequest,
 ) -> Reply<csi::NodeGetInfoResponse> {
+    if cx.quirks.has(&Quirk::NoNodeInfo) {
+        return Err(Status::unimplemented("NodeGetInfo is not served here"));
+    }
     Ok(csi::NodeGetInfoResponse {
         node_id: cx.node.id.clone(),
         max_volumes_per_node: cx.settings.max_volumes_per_node.into(),

@@ -82,8 +82,30 @@ fn check_unshared(cx: &Context<'_>, id: &str, path: &Path) -> Reply<()> {
     Ok(())
 }
 
-fn check_directory(directory: &Path) -> Reply<()> {
-    if directory.is_dir() {
+fn check_flags(cx: &Context<'_>, capability: &Option<csi::VolumeCapability>) -> Reply<()> {
+    if let Some(AccessType::Mount(mount)) =
+        capability.as_ref().and_then(|it| it.access_type.as_ref())
+        && let Some(flag) = (mount.mount_flags.iter())
+            .find(|flag| cx.quirks.has(&Quirk::RefuseFlag((*flag).clone())))
+    {
+        return Err(Status::invalid_argument(format!(
+            "unknown mount flag {flag}"
+        )));
+    }
+    Ok(())
+}
+
+/// For a path that is on record already.
+fn check_repeat(cx: &Context<'_>, id: &str, path: &Path) -> Reply<()> {
+    if cx.quirks.has(&Quirk::RefuseRepublish) {
+        let message = format!("{id} is already at {}", path.display());
+        return Err(Status::failed_precondition(message));
+    }
+    Ok(())
+}
+
+fn check_directory(cx: &Context<'_>, directory: &Path) -> Reply<()> {
+    if cx.mounter.is_directory(directory) {
         return Ok(());
     }
     let message = format!("the host must create {}", directory.display());
@@ -111,7 +133,8 @@ pub(super) fn stage(
     let wanted = Use::of(cx, request.volume_capability.as_ref())?;
     let contexts = (&request.volume_context, &request.publish_context);
     let (volume, before) = usable(cx, id, wanted, contexts)?;
-    check_directory(path)?;
+    check_flags(cx, &request.volume_capability)?;
+    check_directory(cx, path)?;
     check_unshared(cx, id, path)?;
     format(cx, id, &request.volume_capability)?;
 
@@ -121,7 +144,9 @@ pub(super) fn stage(
         path: path.into(),
     };
     let mut usage = before.clone();
-    if !usage.stagings.contains(&staging) {
+    if usage.stagings.contains(&staging) {
+        check_repeat(cx, id, path)?;
+    } else {
         if let Some(other) = usage.stagings.iter().find(|it| it.node == staging.node) {
             cx.out_of_order(format!(
                 "{id} is already staged at {}",
@@ -157,7 +182,7 @@ pub(super) fn unstage(
                 left.path.display()
             ))?;
         }
-        cx.mounter.unstage(path)?;
+        cx.mounter.unstage(path, cx.quirks)?;
     }
     usage.stagings.retain(|it| !meant(it));
     usage.lost_stagings.retain(|it| !meant(it));
@@ -165,28 +190,23 @@ pub(super) fn unstage(
     Ok(csi::NodeUnstageVolumeResponse {})
 }
 
-/// Returns the staging directory if it has lost its mount. Like most real
+/// Whether the staging directory has lost its mount. Like most real
 /// drivers, this one then publishes whatever is there, and answers OK.
-fn bare_staging<'a>(
-    cx: &mut Context<'_>,
-    volume: &Volume,
-    usage: &Usage,
-    path: &'a Path,
-) -> Reply<Option<&'a Path>> {
+fn is_bare(cx: &mut Context<'_>, volume: &Volume, usage: &Usage, path: &Path) -> Reply<bool> {
     if !cx.has(Capability::StageUnstageVolume) {
-        return Ok(None);
+        return Ok(false);
     }
     let meant = |it: &Staging| it.node == cx.node.id && it.path == path;
     let recorded = usage.stagings.iter().any(meant);
     if recorded && cx.mounter.is_staged(volume, path) {
-        return Ok(None);
+        return Ok(false);
     }
     if volume.access == Access::Mount && (recorded || usage.lost_stagings.iter().any(meant)) {
         cx.notes.out_of_order = true;
-        return Ok(Some(path));
+        return Ok(true);
     }
     cx.out_of_order(format!("{} is not staged at {path:?}", volume.id))?;
-    Ok(None)
+    Ok(false)
 }
 
 pub(super) fn publish(
@@ -198,13 +218,17 @@ pub(super) fn publish(
     let wanted = Use::of(cx, request.volume_capability.as_ref())?;
     let contexts = (&request.volume_context, &request.publish_context);
     let (volume, before) = usable(cx, id, wanted, contexts)?;
-    let bare = bare_staging(
-        cx,
-        &volume,
-        &before,
-        Path::new(&request.staging_target_path),
-    )?;
-    check_directory(target.parent().unwrap_or(target))?;
+    check_flags(cx, &request.volume_capability)?;
+    if before
+        .publications
+        .iter()
+        .any(|it| it.node == node && it.path == target)
+    {
+        check_repeat(cx, id, target)?;
+    }
+    let staging = Path::new(&request.staging_target_path);
+    let hollow = is_bare(cx, &volume, &before, staging)?;
+    check_directory(cx, target.parent().unwrap_or(target))?;
     check_unshared(cx, id, target)?;
     format(cx, id, &request.volume_capability)?;
 
@@ -214,7 +238,7 @@ pub(super) fn publish(
         node: node.clone(),
         path: target.into(),
         read_only: request.readonly || wanted.is_read_only() || attached_read_only,
-        hollow: bare.is_some(),
+        hollow,
     };
     let mut usage = before.clone();
     match before.publications.iter().find(|it| it.path == target) {
@@ -222,9 +246,14 @@ pub(super) fn publish(
             let message = format!("{id} is published there with another readonly flag");
             return Err(Status::already_exists(message));
         }
-        // Something is mounted there, which is all that a real driver looks for.
         Some(existing) if existing.hollow != publication.hollow => {
-            return Ok(csi::NodePublishVolumeResponse {});
+            // That something is mounted there is all that a real driver looks for.
+            if cx.mounter.occupies(target) {
+                return Ok(csi::NodePublishVolumeResponse {});
+            }
+            usage.publications.retain(|it| it.path != target);
+            usage.publications.push(publication.clone());
+            cx.commit_usage(id, &usage)?;
         }
         Some(_) => {}
         None => {
@@ -239,9 +268,13 @@ pub(super) fn publish(
             cx.commit_usage(id, &usage)?;
         }
     }
-    if let Err(error) = cx.mounter.publish(&volume, &publication, bare) {
+    let staging = cx.has(Capability::StageUnstageVolume).then_some(staging);
+    if let Err(error) = cx
+        .mounter
+        .publish(&volume, &publication, staging, cx.quirks)
+    {
         if usage != before {
-            cx.mounter.unpublish(target)?;
+            cx.mounter.unpublish(target, cx.quirks)?;
             cx.mounter.free_devices(&volume, &before.publications)?;
             cx.commit_usage(id, &before)?;
         }
@@ -266,7 +299,7 @@ pub(super) fn unpublish(
         return Ok(csi::NodeUnpublishVolumeResponse {});
     };
     usage.publications.remove(index);
-    cx.mounter.unpublish(target)?;
+    cx.mounter.unpublish(target, cx.quirks)?;
     cx.mounter.free_devices(&volume, &usage.publications)?;
     if cx.quirks.has(&Quirk::LeaveFiles) {
         cx.mounter.litter(target)?;

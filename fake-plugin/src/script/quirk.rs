@@ -75,6 +75,18 @@ pub enum Quirk {
     MissingIsNotFound,
     /// NodeUnpublishVolume unmounts, but leaves a file in the target.
     LeaveFiles,
+    /// Serve mount volumes by FUSE from this process, and take any mount for a good one.
+    Fuse,
+    /// Refuse to stage or publish a path that is on record, mounted or not.
+    RefuseRepublish,
+    /// A read-only block publish gives a writable device.
+    WritableDevice,
+    /// Unpublish and unstage detach lazily, so they succeed under an open file.
+    LazyUnmount,
+    /// Stage and publish answer `INVALID_ARGUMENT` to this mount flag.
+    RefuseFlag(String),
+    /// NodeGetInfo answers `UNIMPLEMENTED`.
+    NoNodeInfo,
     /// Probe answers `ready = false`.
     NotReady,
     /// Probe leaves `ready` unset.

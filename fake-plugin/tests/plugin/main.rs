@@ -6,6 +6,8 @@ mod directories;
 mod drivers;
 mod faults;
 mod harness;
+mod host;
 mod listing;
+mod mounts;
 mod node;
 mod process;
