@@ -162,6 +162,9 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if env::args_os().eq([crate::plugin::KEEPER]) {
+        return crate::plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let Cli { command, options } = match parse() {
         Ok(cli) => cli,
         Err(error) => return reject(&error).into(),

@@ -55,7 +55,11 @@ fn is_starting(status: &Status) -> bool {
 pub fn plugin_state(plugin: &PluginStatus) -> String {
     let state = if plugin.up { "up" } else { "down" };
     phrase(
-        [state.to_owned(), flag(plugin.paused.is_some(), "paused")],
+        [
+            state.to_owned(),
+            flag(plugin.paused.is_some(), "paused"),
+            flag(plugin.outdated.is_some(), "outdated"),
+        ],
         ", ",
     )
 }
@@ -140,9 +144,7 @@ fn problems(status: &Status) -> impl Iterator<Item = String> {
         let paused = plugin.paused.as_ref().map(|why| {
             format!("plugin {name} is paused: {why}; `diskward plugin resume {name}` resumes it")
         });
-        let stuck = plugin
-            .stuck
-            .iter()
+        let stuck = (plugin.outdated.iter().chain(&plugin.stuck))
             .map(move |work| format!("plugin {name}: {work}"));
         down.into_iter().chain(paused).chain(stuck)
     }))

@@ -26,7 +26,7 @@ pub use self::{
     cluster::{Authority, Cluster, Database, Trust},
     docker::DockerConfig,
     file::Error,
-    plugins::{Command, PluginConfig},
+    plugins::{Command, Lifetime, PluginConfig},
     remote::Remote,
 };
 use crate::model::{Catalog, Limits, Offer, PluginName, Policy, Site};
@@ -115,6 +115,7 @@ impl Config {
         };
         let plugin = PluginConfig {
             command: Some(command),
+            lifetime: Lifetime::Never,
             ..PluginConfig::at(endpoint)
         };
         config.add(name, plugin, Policy::default());

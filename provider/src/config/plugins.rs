@@ -26,6 +26,7 @@ pub(super) const KEYS: &[&str] = &[
     "node_endpoint",
     "command",
     "env",
+    "outlives_sidecar",
     "driver",
     "scope",
     "rpc_timeout",
@@ -47,6 +48,7 @@ pub struct PluginConfig {
     pub endpoint: PathBuf,
     pub node_endpoint: Option<PathBuf>,
     pub command: Option<Command>,
+    pub lifetime: Lifetime,
     /// The driver name to expect, in place of the one that the records came from.
     pub driver: Option<String>,
     pub scope: Scope,
@@ -69,6 +71,7 @@ impl PluginConfig {
             endpoint,
             node_endpoint: None,
             command: None,
+            lifetime: Lifetime::WhileServing,
             driver: None,
             scope: Scope::Node,
             scope_is_written: false,
@@ -91,6 +94,16 @@ impl PluginConfig {
     fn uses(&self, socket: &Path) -> bool {
         self.endpoint == socket || self.node_endpoint.as_deref() == Some(socket)
     }
+}
+
+/// When a supervised plugin is left running without us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    /// When ending it would kill a mount.
+    WhileServing,
+    Always,
+    /// Only for `serve --dev`, which leaves nothing behind.
+    Never,
 }
 
 /// Who may drive a plugin's volumes.
@@ -164,6 +177,13 @@ pub(super) fn read(
         &mut plugin.max_in_flight,
     )?;
     table.set("verify_mounts", Value::boolean, &mut plugin.verify_mounts)?;
+    if table.get("outlives_sidecar", Value::boolean)? == Some(true) {
+        if plugin.command.is_none() {
+            let problem = "it has no effect without a command; add one, or remove outlives_sidecar";
+            return Err(table.error("outlives_sidecar", problem));
+        }
+        plugin.lifetime = Lifetime::Always;
+    }
 
     check_unshared(&table, "endpoint", &plugin.endpoint, config)?;
     if let Some(socket) = &plugin.node_endpoint {

@@ -59,6 +59,7 @@ fn every_key_is_read() {
         max_in_flight = 1
         secrets_file = "lvm.env"
         verify_mounts = false
+        outlives_sidecar = true
 
         [profiles.fast]
         access_mode = "MULTI_NODE_READER_ONLY"
@@ -102,6 +103,7 @@ fn every_key_is_read() {
         name_format: None,
         secrets_file: Some("/etc/dw/lvm.env".into()),
         verify_mounts: false,
+        lifetime: Lifetime::Always,
     };
     assert_eq!(config.plugins[&lvm], expected);
     assert_eq!(

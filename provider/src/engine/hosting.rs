@@ -12,7 +12,7 @@ use super::{Engine, Report, survey::Cursors};
 use crate::{
     config::Config,
     model::{Site, Text},
-    plugin::{Plugin, Vet},
+    plugin::{self, Plugin, Supervision, Vet},
     rules,
 };
 
@@ -52,8 +52,11 @@ impl Engine {
                 gone.push(hosted.clone());
             }
         }
-        // The old copy ends before the new one starts.
+        // The old copy ends before the new one starts, or is left for it to take back.
         stop_all(gone.iter().cloned()).await;
+        if !self.setup().plugins.is_empty() {
+            plugin::settle_strays(&config).await;
+        }
         gone.iter()
             .for_each(|hosted| self.metrics.forget_plugin(&hosted.site.plugin));
 
@@ -71,7 +74,7 @@ impl Engine {
                     plugin: Plugin::start(
                         name.clone(),
                         settings.clone(),
-                        &config.state_dir,
+                        Supervision::new(&config, name),
                         self.metrics.clone(),
                         vet,
                     ),

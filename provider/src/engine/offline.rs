@@ -8,12 +8,12 @@ use crate::{
     ledger::{Ledger, Store},
     metrics::Metrics,
     model::{MemberName, PluginName, Result, Site, Text},
-    plugin::{Plugin, Vet},
+    plugin::{Plugin, Supervision, Vet},
     rules,
 };
 
-/// Surveys one plugin or all of them, each running only meanwhile. The caller holds the state
-/// directory's lock.
+/// Surveys one plugin or all of them, starting and stopping each as a sidecar would. The caller
+/// holds the state directory's lock.
 pub async fn reconcile_offline(
     config: &Config,
     store: Arc<dyn Store>,
@@ -38,7 +38,10 @@ pub async fn reconcile_offline(
         let plugin = Plugin::start(
             name.clone(),
             settings.clone(),
-            &config.state_dir,
+            Supervision {
+                has_log: false,
+                ..Supervision::new(config, name)
+            },
             metrics.clone(),
             vet,
         );

@@ -34,6 +34,7 @@ pub struct Hosting {
     pub health: Health,
     pub probe: Result<(), Text>,
     pub restarts: u64,
+    pub outdated: Option<Text>,
     pub last_round: Option<Report>,
 }
 
@@ -66,6 +67,7 @@ impl Engine {
                         health,
                         probe,
                         restarts: plugin.restarts(),
+                        outdated: plugin.outdated(),
                         last_round,
                     },
                 )

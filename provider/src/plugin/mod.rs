@@ -7,21 +7,20 @@ mod calls;
 mod connection;
 mod convert;
 mod handshake;
+mod launch;
 mod limiter;
 mod listing;
 mod monitor;
 mod paths;
 mod presence;
-mod process;
 mod queries;
-mod reaper;
 mod scrub;
 mod session;
+mod supervisor;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    path::Path,
     pin::Pin,
     sync::{
         Arc,
@@ -37,14 +36,15 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::{limiter::Limiter, reaper::PidFile, scrub::Scrubber, session::Session};
 pub use self::{
+    launch::{KEEPER, keep_output, settle_strays, sweep_strays},
     limiter::Permit,
     listing::Coverage,
     presence::{Presence, Unlisted},
     queries::{Capacity, Usage},
-    reaper::end_strays,
+    supervisor::Supervision,
 };
+use self::{limiter::Limiter, scrub::Scrubber, session::Session};
 use crate::{
     config::PluginConfig,
     metrics::Metrics,
@@ -72,7 +72,11 @@ pub struct Health {
 
 pub struct Plugin {
     name: PluginName,
+    /// With the endpoints that are in use, which are an outdated process's own.
     config: watch::Sender<Arc<PluginConfig>>,
+    /// As it was when this was started.
+    configured: PluginConfig,
+    outdated: watch::Sender<Option<Text>>,
     metrics: Arc<Metrics>,
     scrubber: Arc<Scrubber>,
     limiter: Limiter,
@@ -94,11 +98,10 @@ impl Plugin {
     pub fn start(
         name: PluginName,
         config: PluginConfig,
-        state_dir: &Path,
+        supervision: Supervision,
         metrics: Arc<Metrics>,
         vet: Vet,
     ) -> Arc<Self> {
-        let pid_file = PidFile::path(state_dir, &name);
         let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
         metrics.set_up(&name, false);
         metrics.add_restarts(&name, 0);
@@ -114,6 +117,8 @@ impl Plugin {
                     config.endpoint.display()
                 ))),
             }),
+            configured: config.clone(),
+            outdated: watch::Sender::new(None),
             config: watch::Sender::new(Arc::new(config)),
             session: watch::Sender::new(None),
             restarts: AtomicU64::new(0),
@@ -124,7 +129,11 @@ impl Plugin {
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });
-        tokio::spawn(Arc::clone(&plugin).monitor(pid_file, vet).instrument(span));
+        tokio::spawn(
+            Arc::clone(&plugin)
+                .monitor(supervision, vet)
+                .instrument(span),
+        );
         plugin
     }
 
@@ -143,6 +152,11 @@ impl Plugin {
 
     pub fn restarts(&self) -> u64 {
         self.restarts.load(Ordering::Relaxed)
+    }
+
+    /// Why its process is not the one that the configuration asks for.
+    pub fn outdated(&self) -> Option<Text> {
+        self.outdated.borrow().clone()
     }
 
     /// Waits until the plugin has had its first chance to come up.
@@ -184,20 +198,25 @@ impl Plugin {
     /// Applies `new` in place, unless it needs another connection or process.
     #[must_use]
     pub fn reconfigure(&self, new: &PluginConfig) -> bool {
-        self.config.send_if_modified(|old| {
+        self.config.send_if_modified(|now| {
+            let old = &self.configured;
             let is_same_plugin = old.endpoint == new.endpoint
                 && old.node_endpoint == new.node_endpoint
                 && old.command == new.command
                 && old.driver == new.driver;
             if is_same_plugin {
-                self.limiter.resize(old.max_in_flight, new.max_in_flight);
-                *old = Arc::new(new.clone());
+                self.limiter.resize(now.max_in_flight, new.max_in_flight);
+                *now = Arc::new(PluginConfig {
+                    endpoint: now.endpoint.clone(),
+                    node_endpoint: now.node_endpoint.clone(),
+                    ..new.clone()
+                });
             }
             is_same_plugin
         })
     }
 
-    /// Refuses further calls, and ends the plugin's process if we started it.
+    /// Refuses further calls, and ends a supervised plugin unless it is to outlive us.
     pub async fn stop(&self) {
         self.stopping.cancel();
         self.stopped.cancelled().await;

@@ -11,7 +11,7 @@ mod state_dir;
 mod store;
 mod systemd;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use tokio::task::{JoinError, JoinSet};
 
@@ -131,6 +131,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
 
     systemd::ready();
 
+    let mut sweeping = pin!(plugin::sweep_strays(engine.config().state_dir.clone()));
     let outcome = loop {
         tokio::select! {
             () = signals.stop.recv() => break Ok(()),
@@ -143,6 +144,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
             }
             error = failure(&mut front_ends) => break Err(error),
             error = failure(&mut mesos) => break Err(error),
+            never = &mut sweeping => match never {},
         }
     };
     tracing::info!("shutting down");
@@ -187,7 +189,7 @@ pub async fn reconcile_offline(
     })?;
     // A renamed plugin's old copy would still hold the socket that the new one needs.
     if only.is_none() {
-        plugin::end_strays(&config).await;
+        plugin::settle_strays(&config).await;
     }
     let store = store::open(&config).await?;
     let (reports, problems) = engine::reconcile_offline(&config, store, only).await?;
@@ -214,7 +216,7 @@ fn serve_docker(
 /// A full disk, or a database that is away, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
     // First, since a renamed plugin may want the socket that its earlier copy has.
-    plugin::end_strays(&config).await;
+    plugin::settle_strays(&config).await;
     loop {
         let attempt = async {
             let store = store::open_or_create(&config).await?;

@@ -33,6 +33,7 @@ pub fn plugin(
         health,
         probe,
         restarts,
+        outdated,
         last_round,
     }) = hosting
     else {
@@ -54,6 +55,7 @@ pub fn plugin(
             .collect(),
         supervised: config.command.is_some(),
         restarts,
+        outdated: text(outdated.as_ref()),
         reconciled: last_round.map(listing),
         ..unconfigured
     }

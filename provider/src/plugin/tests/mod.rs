@@ -194,7 +194,11 @@ impl Host {
         Plugin::start(
             "p".parse().unwrap(),
             self.config.clone(),
-            self.dir.path(),
+            Supervision {
+                state_dir: self.dir.path().into(),
+                profiles: Vec::new(),
+                has_log: true,
+            },
             Arc::default(),
             vet,
         )

@@ -1,0 +1,213 @@
+//! Copies a plugin's output to our log. Its runs share one pipe, since a daemon may outlive one.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::FileExt,
+    sync::Arc,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    net::unix::pipe::Receiver,
+    sync::{mpsc, oneshot},
+    task::{JoinHandle, yield_now},
+};
+use tracing::Instrument;
+
+use super::{
+    LIMIT, POLL, Process,
+    keeper::{self, CHUNK_BYTES, both_ends, path_of, reader_of},
+    pid_file::Files,
+};
+use crate::{
+    model::Text,
+    plugin::{blocking, scrub::Scrubber},
+};
+
+/// Far more than is shown, so that a secret which straddles the cut is still recognised.
+const MAX_LINE_BYTES: usize = 64 << 10;
+/// How long a keeper is given to let go of the spool, or to exit.
+const HANDOVER: Duration = Duration::from_millis(500);
+
+pub(in crate::plugin) struct Output {
+    files: Files,
+    pipe: File,
+    /// Locked, which keeps the keeper asleep.
+    spool: Option<File>,
+    flushes: mpsc::Sender<oneshot::Sender<Option<Text>>>,
+    /// Ends with the line that is unfinished.
+    relay: JoinHandle<Vec<u8>>,
+}
+
+impl Output {
+    /// Starts with what was written while no sidecar ran, if that `can_be_scrubbed`.
+    pub async fn open(
+        files: &Files,
+        running: Option<&Process>,
+        scrubber: Arc<Scrubber>,
+        can_be_scrubbed: bool,
+    ) -> Result<Self, Text> {
+        let (files, plugin) = (files.clone(), running.and_then(Process::taken_back));
+        let span = tracing::Span::current();
+        let open = move || -> io::Result<Self> {
+            let _entered = span.enter();
+            // A full disk must not keep the plugin down.
+            let spool = keeper::open_spool(&files).ok();
+            spool
+                .iter()
+                .for_each(|it| wait_until(|| it.try_lock().is_ok()));
+            let pipe = match keeper::existing_pipe(spool.as_ref(), plugin) {
+                Some(pipe) => pipe,
+                None => both_ends(&path_of(&io::pipe()?.0))?,
+            };
+            keeper::ensure(&files, &pipe);
+            let reader = Receiver::from_file(reader_of(&path_of(&pipe))?)?;
+            let mut backlog = spool.as_ref().map(take).unwrap_or_default();
+            if !can_be_scrubbed && !backlog.is_empty() {
+                tracing::warn!(
+                    "a secrets file cannot be read, so what the plugin wrote while diskward was away is dropped"
+                );
+                backlog.clear();
+            }
+            let (flushes, asked) = mpsc::channel(1);
+            let lines = Lines {
+                scrubber,
+                line: Vec::new(),
+                last: None,
+            };
+            let relay = tokio::spawn(relay(backlog, reader, lines, asked).in_current_span());
+            Ok(Self {
+                files,
+                pipe,
+                spool,
+                flushes,
+                relay,
+            })
+        };
+        blocking("opening the plugin's output", LIMIT, || {
+            open().map_err(|error| format!("cannot open a pipe for the plugin's output: {error}"))
+        })
+        .await
+    }
+
+    /// With flags of its own, so that a run which changes them leaves the next alone.
+    pub(super) fn writer(&self) -> io::Result<File> {
+        both_ends(&path_of(&self.pipe))
+    }
+
+    /// Logs all that a run which has ended wrote, and returns the last line.
+    pub async fn last_words(&self) -> Option<Text> {
+        let (tell, told) = oneshot::channel();
+        self.flushes.send(tell).await.ok()?;
+        told.await.ok()?
+    }
+
+    /// Hands the pipe to the keeper, which exits unless the plugin `is_left` running.
+    pub async fn close(self, is_left: bool) {
+        drop(self.flushes);
+        let unfinished = self.relay.await.unwrap_or_default();
+        let (files, pipe, spool) = (self.files, self.pipe, self.spool);
+        let close = move || {
+            let Some(mut spool) = spool else {
+                return Ok(());
+            };
+            if is_left {
+                let _ = spool.write_all(&unfinished);
+                keeper::ensure(&files, &pipe);
+                return Ok(());
+            }
+            let keeper = keeper::find(&spool);
+            drop((pipe, spool));
+            // It stays for a helper that the plugin detached.
+            let is_gone = || keeper.is_none_or(|it| !it.is_alive());
+            wait_until(is_gone);
+            if is_gone() {
+                let _ = fs::remove_file(files.spool());
+            }
+            Ok(())
+        };
+        let _ = blocking("closing the plugin's output", LIMIT, close).await;
+    }
+}
+
+fn wait_until(is_done: impl Fn() -> bool) {
+    let deadline = Instant::now() + HANDOVER;
+    while !is_done() && Instant::now() < deadline {
+        sleep(POLL / 5);
+    }
+}
+
+/// Empties the spool, and returns what it held.
+fn take(spool: &File) -> Vec<u8> {
+    let length = spool.metadata().map_or(0, |it| it.len());
+    let mut backlog = vec![0; length.min(keeper::MAX_SPOOL_BYTES * 2) as usize];
+    if spool.read_exact_at(&mut backlog, 0).is_err() {
+        backlog.clear();
+    }
+    let _ = spool.set_len(0);
+    backlog
+}
+
+async fn relay(
+    backlog: Vec<u8>,
+    pipe: Receiver,
+    mut lines: Lines,
+    mut flushes: mpsc::Receiver<oneshot::Sender<Option<Text>>>,
+) -> Vec<u8> {
+    if !backlog.is_empty() {
+        tracing::info!("the plugin's output from while diskward was away follows");
+    }
+    for chunk in backlog.chunks(CHUNK_BYTES) {
+        lines.add(chunk);
+        yield_now().await;
+    }
+    drop(backlog);
+    lines.last = None;
+    let mut chunk = vec![0; CHUNK_BYTES];
+    loop {
+        tokio::select! {
+            Ok(()) = pipe.readable() => {
+                lines.add(pipe.try_read(&mut chunk).map_or(&[], |length| &chunk[..length]));
+                yield_now().await;
+            }
+            flush = flushes.recv() => {
+                let Some(tell) = flush else { return lines.line };
+                // The runtime may not have heard yet that there is more.
+                let read = rustix::io::read(&pipe, chunk.as_mut_slice());
+                lines.add(read.map_or(&[], |length| &chunk[..length]));
+                lines.finish();
+                let _ = tell.send(lines.last.take());
+            }
+        }
+    }
+}
+
+struct Lines {
+    scrubber: Arc<Scrubber>,
+    line: Vec<u8>,
+    last: Option<Text>,
+}
+
+impl Lines {
+    fn add(&mut self, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let room = MAX_LINE_BYTES - self.line.len();
+            self.line.extend(piece.iter().take(room));
+            if piece.ends_with(b"\n") {
+                self.finish();
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        if !self.line.trim_ascii().is_empty() {
+            let raw = String::from_utf8_lossy(&self.line);
+            let line = self.scrubber.clean(raw.trim_end_matches(['\r', '\n']));
+            tracing::info!(target: "diskward::plugin::output", "{line}");
+            self.last = Some(line);
+        }
+        self.line.clear();
+    }
+}
