@@ -54,6 +54,7 @@ impl Engine {
         }
         // The old copy ends before the new one starts, or is left for it to take back.
         stop_all(gone.iter().cloned()).await;
+        // At a start, that was done before the ledger was opened.
         if !self.setup().plugins.is_empty() {
             plugin::settle_strays(&config).await;
         }

@@ -422,6 +422,6 @@ fn the_dev_sidecar_leaves_no_process_even_under_a_fuse_mount() {
     drop(Workload::start(&sidecar));
     assert_eq!(world.pids_with(&state_dir).len(), 1);
     dev.signal(Signal::TERM);
-    dev.wait();
+    assert_eq!(dev.wait().code(), Some(0));
     assert!(world.pids_with(&state_dir).is_empty() && world.pids_with(KEEPER).is_empty());
 }

@@ -7,7 +7,7 @@ mod hosting;
 use std::{
     collections::HashMap,
     convert::Infallible,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
