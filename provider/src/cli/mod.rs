@@ -165,6 +165,9 @@ pub fn main() -> ExitCode {
     if let Some(exit) = crate::host::serve_as_helper() {
         return exit;
     }
+    if env::args_os().eq([crate::plugin::KEEPER]) {
+        return crate::plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let Cli { command, options } = match parse() {
         Ok(cli) => cli,
         Err(error) => return reject(&error).into(),

@@ -12,7 +12,7 @@ use super::{Engine, Report, survey::Cursors};
 use crate::{
     config::Config,
     model::{Site, Text},
-    plugin::{Plugin, Vet},
+    plugin::{self, Plugin, Supervision, Vet},
     rules,
 };
 
@@ -53,8 +53,12 @@ impl Engine {
                 gone.push(hosted.clone());
             }
         }
-        // The old copy ends before the new one starts.
+        // The old copy ends before the new one starts, or is left for it to take back.
         stop_all(gone.iter().cloned()).await;
+        // At a start, that was done before the ledger was opened.
+        if !self.setup().plugins.is_empty() {
+            plugin::settle_strays(&config).await;
+        }
         gone.iter()
             .for_each(|hosted| self.metrics.forget_plugin(&hosted.site.plugin));
 
@@ -72,7 +76,7 @@ impl Engine {
                     plugin: Plugin::start(
                         name.clone(),
                         settings.clone(),
-                        &config.state_dir,
+                        Supervision::new(&config, name),
                         self.metrics.clone(),
                         vet,
                     ),
