@@ -34,6 +34,9 @@ use crate::model::{Catalog, Limits, Offer, PluginName, Policy, Site};
 pub const DEFAULT_SOCKET: &str = "/run/diskward/api.sock";
 const DEFAULT_STATE_DIR: &str = "/var/lib/diskward";
 
+/// Where in the state directory the plugin of `serve --dev` keeps its volumes.
+pub const DEV_PLUGIN_DIR: &str = "fake";
+
 const KEYS: &[&str] = &[
     "state_dir",
     "socket",
@@ -109,7 +112,10 @@ impl Config {
             } else {
                 fake_plugin
             },
-            args: vec!["--state-dir".into(), config.state_dir.join("fake").into()],
+            args: vec![
+                "--state-dir".into(),
+                config.state_dir.join(DEV_PLUGIN_DIR).into(),
+            ],
             env: BTreeMap::new(),
             dir: "/".into(),
         };

@@ -2,6 +2,7 @@
 
 mod import;
 mod metrics;
+mod privacy;
 mod reload;
 mod remote;
 mod signals;
@@ -11,7 +12,7 @@ mod state_dir;
 mod store;
 mod systemd;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use tokio::task::{JoinError, JoinSet};
 
@@ -88,6 +89,8 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let mut signals = Signals::listen().map_err(Error::Signals)?;
     let config = source.load()?;
     let _state_dir = StateDir::create(&config.state_dir)?;
+    source.prepare(&config);
+    privacy::enforce(&config).await;
     let metrics = Arc::new(Metrics::new());
     let gate = Arc::new(Gate::new(metrics.clone()));
 
@@ -131,8 +134,10 @@ pub async fn run(source: Source) -> Result<(), Error> {
 
     systemd::ready();
 
+    let mut enforcing = pin!(privacy::keep_enforcing(engine.clone()));
     let outcome = loop {
         tokio::select! {
+            never = &mut enforcing => match never {},
             () = signals.stop.recv() => break Ok(()),
             _ = signals.reload.recv() => drop(reload(&source, &engine, tls.as_deref()).await),
             askers = gate.reload_asked() => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Source, systemd};
+use super::{Source, privacy, systemd};
 use crate::{
     api::Tls,
     engine::Engine,
@@ -41,6 +41,7 @@ async fn configuration(source: &Source, engine: &Arc<Engine>) -> Result<(), Stri
     if let Some(key) = engine.config().needs_restart_for(&new) {
         return Err(format!("a change of {key} takes a restart"));
     }
+    privacy::enforce(&new).await;
     engine.reload(new).await;
     Ok(())
 }

@@ -10,6 +10,7 @@ use rustix::fs::Mode;
 use tokio::net::{UnixListener, UnixSocket};
 
 use super::Error;
+use crate::mount_dirs;
 
 /// Removes the socket's file when dropped.
 pub struct Socket(PathBuf);
@@ -31,7 +32,8 @@ impl Drop for Socket {
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // Whatever the umask, nobody else may replace the socket, and mount_root may be beside it.
+    path.parent().map(mount_dirs::make).transpose()?;
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
             return Err(io::Error::other(

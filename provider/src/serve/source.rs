@@ -1,6 +1,6 @@
 //! Where the configuration comes from, at the start and at a reload.
 
-use std::{env, path::PathBuf};
+use std::{env, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf};
 
 use super::Error;
 use crate::config::{self, Config};
@@ -28,6 +28,14 @@ impl Source {
                 socket.clone(),
                 fake_plugin()?,
             )?),
+        }
+    }
+
+    /// The fake plugin would leave its directory open. If this fails, so does the plugin, which says why.
+    pub(super) fn prepare(&self, config: &Config) {
+        if let Self::Dev { .. } = self {
+            let dir = config.state_dir.join(config::DEV_PLUGIN_DIR);
+            let _ = DirBuilder::new().mode(0o700).create(dir);
         }
     }
 }

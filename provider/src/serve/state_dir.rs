@@ -1,13 +1,17 @@
-//! The state directory: closed to other users, and used by one process at a time.
+//! The state directory: private when it is made, and used by one process at a time.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::Path,
 };
 
-use super::Error;
+use super::{
+    Error,
+    privacy::{self, SEARCH},
+};
+use crate::mount_dirs;
 
 const PRIVATE: u32 = 0o700;
 
@@ -21,7 +25,8 @@ pub struct StateDir {
 impl StateDir {
     pub fn create(dir: &Path) -> Result<Self, Error> {
         let prepare = || {
-            dir.parent().map_or(Ok(()), fs::create_dir_all)?;
+            // Searchable whatever the umask, since the way to the disks leads through them.
+            dir.parent().map(mount_dirs::make).transpose()?;
             DirBuilder::new()
                 .recursive(true)
                 .mode(PRIVATE)
@@ -30,17 +35,17 @@ impl StateDir {
             if let Some(Ok(parent)) = dir.parent().map(File::open) {
                 parent.sync_all()?;
             }
-            let mode = fs::metadata(dir)?.permissions().mode();
+            let found = fs::metadata(dir)?;
+            let mode = found.permissions().mode();
             // The sticky bit marks a directory that others share, such as /tmp.
             if mode & 0o1000 != 0 {
                 return Err(io::Error::other(
                     "it is shared with other users, and the ledger needs a directory of its own",
                 ));
             }
-            if mode & 0o077 != 0 {
-                fs::set_permissions(dir, Permissions::from_mode(PRIVATE))?;
-            }
-            Ok(())
+            // Workloads pass through it while we restart. What else is open is not our doing.
+            let kept = if mode & 0o066 == 0 { mode & SEARCH } else { 0 };
+            privacy::allow(dir, &found, kept)
         };
         prepare().map_err(|source| Error::StateDir {
             dir: dir.to_owned(),

@@ -19,6 +19,7 @@ mod install;
 mod limits;
 mod mesos;
 mod observing;
+mod other_users;
 mod publish;
 mod reboot;
 mod rebuild;
