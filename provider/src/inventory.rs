@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rusqlite::{Connection, ErrorCode, Params, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Params, params};
 
 use crate::model::{Asset, AssetId, AssetKind, AssetName, BackendId, InventoryEntry, MemberName};
 
@@ -116,6 +116,16 @@ impl Inventory {
         Ok(Self { db, path })
     }
 
+    /// Opens the one that is in use, if there is one, only to read it.
+    pub fn peek(dirs: &[PathBuf]) -> Result<Option<Self>> {
+        let mut paths = dirs.iter().map(|dir| dir.join(FILE_NAME));
+        let Some(path) = paths.find(|path| path.exists()) else {
+            return Ok(None);
+        };
+        let db = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        Ok(Some(Self { db, path }))
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -193,6 +203,15 @@ impl Inventory {
     pub fn lost_named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
         let found = self.select("WHERE lost AND name = ?", [Asset::key_of(kind, name)], 0)?;
         Ok(found.items.into_iter().next())
+    }
+
+    /// The newest, lost or not. It reads every entry.
+    pub fn named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
+        let key = Asset::key_of(kind, name);
+        Ok(self
+            .select("WHERE name = ? ORDER BY id", [key], 0)?
+            .items
+            .pop())
     }
 
     /// Those of every plugin, and of both kinds.

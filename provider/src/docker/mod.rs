@@ -1,16 +1,20 @@
 //! The volume plugin protocol of Docker and Podman, as a front end to the engine.
 //!
 //! A volume is a disk, and a mount is a counted hold. Both are in the ledger; what is
-//! kept here only lets a repeated Mount join its operation, and losing it errs towards
+//! kept here only says which Mounts were never answered, and losing it errs towards
 //! keeping a disk mounted.
 
+mod attempts;
 mod caller;
 mod holder;
+mod last_known;
+mod lookups;
 mod mounts;
 mod options;
 mod protocol;
 mod recent;
 mod root;
+mod size;
 mod stale;
 mod users;
 mod volumes;
@@ -27,14 +31,14 @@ use tokio::{
 use uuid::Uuid;
 
 pub use self::caller::MAKER;
-use self::{recent::Recents, users::Sight};
+use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Sight};
 use crate::{
-    config::DockerConfig,
+    config::{Config, DockerConfig},
     engine::{Engine, Mode, OperationView},
     gate::{FrontEndStatus, Gate, Limits, Share, Shared, http1},
     model::{
-        Caller, Error, OperationId, OperationKey, OperationState, Reason, Refusal, Request,
-        Submission, Text,
+        Caller, Error, Operation, OperationId, OperationKey, OperationState, Reason, Refusal,
+        Request, Submission, Text,
     },
 };
 
@@ -42,7 +46,7 @@ use crate::{
 const BRIEFLY: Duration = Duration::from_secs(2);
 
 /// Answers until the gate closes.
-pub async fn serve(listener: UnixListener, config: DockerConfig, gate: Arc<Gate>) {
+pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, gate: Arc<Gate>) {
     gate.report(FrontEndStatus {
         name: "docker".into(),
         up: true,
@@ -52,6 +56,9 @@ pub async fn serve(listener: UnixListener, config: DockerConfig, gate: Arc<Gate>
         gate: gate.clone(),
         config,
         recents: OnceCell::new(),
+        attempts: Attempts::new(&whole.state_dir, gate.clone()),
+        last_known: LastKnown::new(&whole),
+        whole: Arc::new(whole),
         sight: Arc::default(),
         list: Shared::default(),
     });
@@ -69,7 +76,11 @@ struct FrontEnd {
     gate: Arc<Gate>,
     /// As it was at the start. A reload can change all but the socket.
     config: DockerConfig,
+    /// For while there is no engine to ask.
+    whole: Arc<Config>,
     recents: OnceCell<Recents>,
+    attempts: Arc<Attempts>,
+    last_known: LastKnown,
     sight: Arc<Sight>,
     list: Shared<Result<Bytes>>,
 }
@@ -80,10 +91,13 @@ impl FrontEnd {
         let deadline = Instant::now() + patience;
         let _ = timeout(BRIEFLY, self.gate.opened()).await;
         let engine = self.gate.engine()?;
-        let recents = self.recents.get_or_try_init(|| Recents::recover(&engine));
+        let recover = || Recents::recover(&engine, &self.attempts);
+        let recents = self.recents.get_or_try_init(recover);
         Ok(Call {
             recents: recents.await?,
             config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
+            attempts: &self.attempts,
+            last_known: &self.last_known,
             sight: &self.sight,
             engine,
             deadline,
@@ -96,6 +110,8 @@ struct Call<'a> {
     engine: Arc<Engine>,
     config: DockerConfig,
     recents: &'a Recents,
+    attempts: &'a Arc<Attempts>,
+    last_known: &'a LastKnown,
     sight: &'a Sight,
     /// When to stop waiting, and say what for.
     deadline: Instant,
@@ -126,11 +142,16 @@ impl Call<'_> {
 
     /// Waits for an operation that is on record to succeed.
     async fn join(&self, key: OperationKey) -> Result<()> {
+        succeeded(&self.outcome(key).await?)
+    }
+
+    /// An operation that is on record, at its end or at the deadline.
+    async fn outcome(&self, key: OperationKey) -> Result<OperationView> {
         let mut follower = self.engine.follow(key.clone());
         if let Ok(ended) = timeout_at(self.deadline, follower.end(true)).await {
             ended?;
         }
-        succeeded(&self.engine.operation(key).await?)
+        Ok(self.engine.operation(key).await?)
     }
 }
 
@@ -141,29 +162,36 @@ fn new_id() -> OperationId {
 /// The protocol has no "pending", so that too is a failure.
 fn succeeded(view: &OperationView) -> Result<()> {
     let operation = &view.operation;
-    let (id, kind) = (&operation.key.id, operation.kind());
-    let subject = (operation.disk()).map_or(kind.to_owned(), |disk| format!("{kind} of {disk}"));
-    let sentence = match (operation.state, &view.wait) {
-        (OperationState::Finished, _) => return Ok(()),
-        (OperationState::Pending, wait) => {
-            let on = wait.as_ref().map_or("its turn", |wait| &wait.on);
-            let obstacle = wait.as_ref().and_then(|wait| wait.obstacle.as_ref());
-            let why = (obstacle.or(operation.last_error.as_ref()))
-                .map_or_else(String::new, |why| format!(" ({why})"));
-            format!(
-                "{subject} is still waiting for {on}{why}; it goes on, so try again, or see `diskward op show {id}`"
-            )
+    let (id, state) = (&operation.key.id, operation.state);
+    let sentence = match waiting(view) {
+        Some(waiting) => {
+            format!("{waiting}; it goes on, so try again, or see `diskward op show {id}`")
         }
-        (
-            state @ (OperationState::Failed | OperationState::Cancelled | OperationState::Dropped),
-            _,
-        ) => {
+        None if state == OperationState::Finished => return Ok(()),
+        None => {
             let why = (operation.message.as_ref().or(operation.last_error.as_ref()))
                 .map_or_else(String::new, |why| format!(": {why}"));
+            let subject = subject(operation);
             format!("{subject} ended as {state}{why}; see `diskward op show {id}`")
         }
     };
     Err(Failure::Unfinished(Text::new(sentence)))
+}
+
+/// What it waits for, if it is pending.
+fn waiting(view: &OperationView) -> Option<String> {
+    let (operation, wait) = (&view.operation, view.wait.as_ref());
+    let on = wait.map_or("its turn", |wait| &wait.on);
+    let obstacle = wait.and_then(|wait| wait.obstacle.as_ref());
+    let why = (obstacle.or(operation.last_error.as_ref()))
+        .map_or_else(String::new, |why| format!(" ({why})"));
+    (operation.is_pending())
+        .then(|| format!("{} is still waiting for {on}{why}", subject(operation)))
+}
+
+fn subject(operation: &Operation) -> String {
+    let kind = operation.kind();
+    (operation.disk()).map_or(kind.to_owned(), |disk| format!("{kind} of {disk}"))
 }
 
 /// What the engine's user is told, in one sentence.
@@ -174,6 +202,9 @@ enum Failure {
     /// The work was accepted, and has failed or is not done yet.
     #[error("{0}")]
     Unfinished(Text),
+    /// Nothing says whether the volume exists.
+    #[error(transparent)]
+    Unknowable(Refusal),
 }
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -181,6 +212,11 @@ type Result<T> = std::result::Result<T, Failure>;
 impl Failure {
     fn is_not_found(&self) -> bool {
         self.is(Reason::NotFound)
+    }
+
+    /// Whether it says nothing about the volume, only that the ledger cannot be asked now.
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.reason.retry_after().is_some())
     }
 
     fn is(&self, reason: Reason) -> bool {

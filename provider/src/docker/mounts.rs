@@ -1,9 +1,12 @@
 //! Mount and Unmount.
 //!
-//! Docker nests Mounts of one id, so each that is answered counts. One that is not
-//! answered stays on record, and the next Mount of that id takes it over.
+//! Docker nests Mounts of one id, so each that is answered counts. One that is not answered
+//! is undone, since Docker forgets its id. Podman's stays on record for its next to take over.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use tokio::{
     sync::OwnedMutexGuard,
@@ -12,115 +15,149 @@ use tokio::{
 };
 
 use super::{
-    BRIEFLY, Call, Failure, Result, holder, new_id,
+    BRIEFLY, Call, Failure, Result,
+    attempts::Attempt,
+    holder, new_id,
     recent::Recent,
     root::{self, Root},
     succeeded,
     users::Use,
+    waiting,
 };
 use crate::{
-    engine::{DiskView, Mode, OperationView},
+    engine::{DiskView, Mode, OperationView, shutting_down},
     model::{
-        AssetName, AssetRef, HolderName, OperationId, PublishDisk, Reason, Release, Request,
-        Tenure, Text, refuse,
+        Asset, AssetName, AssetRef, Caller, HolderName, OperationId, PublishDisk, Reason, Release,
+        Request, Submission, Tenure, Text, refuse,
     },
 };
+
+type Turn = OwnedMutexGuard<Recent>;
 
 impl Call<'_> {
     pub(super) async fn mount(&self, name: AssetName, holder: HolderName) -> Result<PathBuf> {
         let disk = self.usable(&name).await?.at;
         let turn = self.recents.of(disk.id).lock_owned();
-        let Ok(mut recent) = timeout_at(self.deadline, turn).await else {
+        let Ok(mut turn) = timeout_at(self.deadline, turn).await else {
             refuse!(
                 Reason::Busy,
                 "an earlier mount of {disk} is still under way; `diskward op list --state pending` says why"
             );
         };
-        recent.mounted_at = Instant::now();
-        let path = self.publish(&name, &holder, &mut recent).await?;
-        let mut recent = self
-            .prepare_root(disk, &holder, path.clone(), recent)
-            .await?;
-        recent.unanswered.remove(&holder);
-        recent.mounted_at = Instant::now();
-        Ok(path)
-    }
-
-    async fn publish(
-        &self,
-        name: &AssetName,
-        holder: &HolderName,
-        recent: &mut Recent,
-    ) -> Result<PathBuf> {
-        if let Some(id) = recent.unanswered.get(holder) {
-            let earlier = self.submit_publish(id.clone(), name, holder).await?;
-            if let Some(path) = earlier.path {
-                return Ok(path);
-            }
-            // If it has failed, or its hold has been released, a new one may do better.
-            if earlier.operation.is_pending() {
-                succeeded(&earlier)?;
-            }
-        }
-        let id = new_id();
-        recent.unanswered.insert(holder.clone(), id.clone());
-        let view = self.submit_publish(id, name, holder).await?;
-        if let Some(path) = view.path {
-            return Ok(path);
-        }
-        succeeded(&view).inspect_err(|_| {
-            if !view.operation.is_pending() {
-                recent.unanswered.remove(holder);
-            }
-        })?;
-        refuse!(
-            Reason::Busy,
-            "disk {name} was released as soon as it was mounted; try again"
-        )
-    }
-
-    async fn submit_publish(
-        &self,
-        id: OperationId,
-        name: &AssetName,
-        holder: &HolderName,
-    ) -> Result<OperationView> {
+        turn.mounted_at = Instant::now();
+        // What those hold could keep this one out.
+        self.attempts.undo(&self.engine, disk.id).await?;
+        let is_podman = holder::is_podman(&holder);
         let request = Request::PublishDisk(PublishDisk {
-            name: name.clone(),
-            holder: holder.clone(),
+            name,
+            holder,
             read_only: false,
             tenure: Tenure::Counted,
             dir: None,
         });
-        self.submit(id, request, self.until_deadline()).await
+        let (mut turn, path) = match is_podman {
+            true => self.mount_for_podman(&disk, request, turn).await?,
+            false => self.mount_for_docker(&disk, request, turn).await?,
+        };
+        turn.mounted_at = Instant::now();
+        Ok(path)
+    }
+
+    async fn mount_for_docker(
+        &self,
+        disk: &AssetRef,
+        request: Request,
+        turn: Turn,
+    ) -> Result<(Turn, PathBuf)> {
+        let (engine, attempts, at) = (self.engine.clone(), self.attempts.clone(), disk.id);
+        // In a task of its own, so that a hang-up cannot have it undone before it is on record.
+        let entering = tokio::spawn(async move {
+            let attempt = Attempt::begin(attempts, at).await;
+            let submission = Submission {
+                caller: Caller::ContainerEngine,
+                id: attempt.id().clone(),
+                request,
+            };
+            let entered = engine.submit(submission, Mode::Wait(Duration::ZERO)).await;
+            (attempt, turn, entered)
+        });
+        let (attempt, turn, entered) = entering.await.map_err(|_| shutting_down())?;
+        let mut view = entered?;
+        if view.path.is_none() {
+            view = self.outcome(view.operation.key.clone()).await?;
+        }
+        if let Some(waiting) = waiting(&view) {
+            return Err(Failure::Unfinished(Text::new(format!(
+                "{waiting}; it is called off, since Docker would never unmount it, so try again"
+            ))));
+        }
+        let path = path_of(disk, view)?;
+        let turn = self.prepare_root(disk, &path, turn).await?;
+        attempt.answer().await?;
+        Ok((turn, path))
+    }
+
+    async fn mount_for_podman(
+        &self,
+        disk: &AssetRef,
+        request: Request,
+        mut turn: Turn,
+    ) -> Result<(Turn, PathBuf)> {
+        let publish = |id: OperationId| self.submit(id, request.clone(), self.until_deadline());
+        let earlier = match turn.unanswered.clone() {
+            Some(id) => Some(publish(id).await?),
+            None => None,
+        };
+        // If it has failed, or its hold has been released, a new one may do better.
+        let view = match earlier.filter(|it| it.path.is_some() || it.operation.is_pending()) {
+            Some(earlier) => earlier,
+            None => publish(turn.unanswered.insert(new_id()).clone()).await?,
+        };
+        if view.path.is_none() && !view.operation.is_pending() {
+            turn.unanswered = None;
+        }
+        let path = path_of(disk, view)?;
+        let mut turn = self.prepare_root(disk, &path, turn).await?;
+        turn.unanswered = None;
+        Ok((turn, path))
     }
 
     /// The blocking call keeps the turn, so that even if the engine hangs up, it
     /// cannot land after a later Mount has let a container in.
-    async fn prepare_root(
-        &self,
-        disk: AssetRef,
-        holder: &HolderName,
-        path: PathBuf,
-        turn: OwnedMutexGuard<Recent>,
-    ) -> Result<OwnedMutexGuard<Recent>> {
-        let Some(root) = Root::parse(&self.get(&disk.name).await?.disk.labels)? else {
+    async fn prepare_root(&self, disk: &AssetRef, path: &Path, turn: Turn) -> Result<Turn> {
+        let Asset { labels, spec, .. } = self.get(&disk.name).await?.disk;
+        if spec.access.mode.is_read_only() {
+            return Ok(turn);
+        }
+        let silent = || {
+            Failure::Unfinished(Text::new(format!(
+                "{disk} is mounted, but its file system does not answer"
+            )))
+        };
+        // This one is harmless however late it lands.
+        let target = path.to_owned();
+        let clearing = spawn_blocking(move || root::clear_if_new(&target));
+        let _ = (timeout_at(self.deadline, clearing).await).map_err(|_| silent())?;
+
+        let Some(root) = Root::parse(&labels)? else {
             return Ok(turn);
         };
-        let applying = spawn_blocking(move || (root.apply(&path), turn));
+        let target = path.to_owned();
+        let applying = spawn_blocking(move || (root.apply(&target), turn));
         let problem = match timeout_at(self.deadline, applying).await {
             Ok(Ok((Ok(()), turn))) => {
-                self.engine.unlabel(disk, &root::KEYS).await?;
+                self.engine.unlabel(disk.clone(), &root::KEYS).await?;
                 return Ok(turn);
             }
             Ok(Ok((Err(error), mut turn))) => {
-                turn.unanswered.remove(holder);
-                let name = disk.name.clone();
-                self.release(name, holder.clone(), Release::Once).await?;
+                // A repeat would fare no better.
+                if let Some(id) = turn.unanswered.take() {
+                    self.attempts.abandon(disk.id, id);
+                }
                 error.to_string()
             }
             Ok(Err(error)) => error.to_string(),
-            Err(_) => "its file system does not answer".to_owned(),
+            Err(_) => return Err(silent()),
         };
         Err(Failure::Unfinished(Text::new(format!(
             "cannot set the owner and mode of {disk}: {problem}; if its storage does not allow that, create it without uid, gid and mode"
@@ -148,11 +185,11 @@ impl Call<'_> {
         let mut recent = turn.try_lock().ok();
         let is_podman = holder::is_podman(&holder);
         let mut release = Release::Once;
-        if let Some(recent) = &mut recent {
-            recent.unanswered.remove(&holder);
+        if is_podman && let Some(recent) = &mut recent {
+            recent.unanswered = None;
             // Podman unmounts only after its last container. So a count above one is of Mounts
             // that it has forgotten, unless a Podman with other storage has a container too.
-            if is_podman && hold.count > 1 && !self.may_be_in_use(&view).await {
+            if hold.count > 1 && !self.may_be_in_use(&view).await {
                 release = Release::All;
             }
         }
@@ -186,4 +223,15 @@ impl Call<'_> {
         self.submit(new_id(), request, Mode::Wait(Duration::ZERO))
             .await
     }
+}
+
+fn path_of(disk: &AssetRef, publish: OperationView) -> Result<PathBuf> {
+    if let Some(path) = publish.path {
+        return Ok(path);
+    }
+    succeeded(&publish)?;
+    refuse!(
+        Reason::Busy,
+        "{disk} was released as soon as it was mounted; try again"
+    )
 }

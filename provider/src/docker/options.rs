@@ -7,7 +7,10 @@ use serde::{
     de::{Error, MapAccess, Visitor},
 };
 
-use super::root::{self, Root};
+use super::{
+    root::{self, Root},
+    size::Binary,
+};
 use crate::{
     config::DockerConfig,
     model::{AssetKind, AssetName, Catalog, Choice, CreateDisk, Map, Reason, Refusal, refuse},
@@ -77,7 +80,7 @@ pub fn request(
             "a copy keeps the owner and mode of its source; leave out uid, gid and mode"
         );
     }
-    let mut size = get(options, "size")?;
+    let mut size = get(options, "size")?.map(|Binary(size)| size);
     let mut choice = Choice {
         plugin: get(options, "plugin")?,
         profile: get(options, "profile")?,
@@ -101,6 +104,15 @@ pub fn request(
         source,
         labels: root.map(Root::labels).unwrap_or_default(),
     })
+}
+
+/// The same request as earlier releases read it, to whom `10g` was decimal.
+pub fn in_decimal(request: &CreateDisk, options: &Map) -> CreateDisk {
+    let size = get(options, "size").ok().flatten();
+    CreateDisk {
+        size: size.or(request.size),
+        ..request.clone()
+    }
 }
 
 fn get<T: FromStr<Err = Refusal>>(options: &Map, key: &str) -> Result<Option<T>, Refusal> {

@@ -9,14 +9,8 @@ use hyper::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{
-    Call, Failure, FrontEnd, Result,
-    caller::{Caller, MAKER},
-    holder,
-    options::Options,
-};
+use super::{Failure, FrontEnd, Result, caller::Caller, holder, options::Options};
 use crate::{
-    engine::DiskView,
     gate::{self, Peer, Received, http1::Answer},
     model::{AssetName, HolderName, Reason, Refusal, Text},
 };
@@ -25,7 +19,7 @@ const MEDIA_TYPE: &str = "application/vnd.docker.plugins.v1.2+json";
 const MAX_REQUEST_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, strum::EnumString)]
-enum Endpoint {
+pub enum Endpoint {
     Create,
     Remove,
     Mount,
@@ -38,7 +32,7 @@ enum Endpoint {
 
 impl Endpoint {
     /// A little less than Docker's, so that its user hears what we are waiting for.
-    fn patience(self) -> Duration {
+    pub fn patience(self) -> Duration {
         Duration::from_secs(match self {
             Self::Create | Self::Mount => 110,
             Self::Remove
@@ -98,7 +92,12 @@ fn unreadable(why: impl std::fmt::Display) -> Refusal {
     ))
 }
 
-pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<Incoming>) -> Answer {
+/// `None` to hang up.
+pub(super) async fn handle(
+    front: Arc<FrontEnd>,
+    peer: Peer,
+    request: Request<Incoming>,
+) -> Option<Answer> {
     let (head, body) = request.into_parts();
     let received = gate::receive(&peer, &head, body, MAX_REQUEST_BYTES).await;
     let may_wait = peer.has_room();
@@ -114,6 +113,7 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
             "every call of the volume plugin protocol is a POST".into(),
         ),
         Some(Ok(endpoint)) => {
+            let by = Caller::of(&head.headers);
             let answered = async {
                 if endpoint.needs_plugin() && !may_wait {
                     return Err(peer.crowded().into());
@@ -122,15 +122,20 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
                     bytes,
                     charge: _held,
                 } = received.map_err(unreadable)?;
-                let by = Caller::of(&head.headers);
                 answer(&front, &peer, by, endpoint, bytes, may_wait).await
             };
             match answered.await {
                 Ok(body) => (StatusCode::OK, body),
                 Err(failure) => {
                     match &failure {
-                        Failure::Refused(refusal) => front.gate.refused(name, refusal),
+                        Failure::Refused(refusal) | Failure::Unknowable(refusal) => {
+                            front.gate.refused(name, refusal)
+                        }
                         Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
+                    }
+                    // Docker takes any failed Get for absence, unless it is the connection that fails.
+                    if by == Caller::Docker && matches!(failure, Failure::Unknowable(_)) {
+                        return None;
                     }
                     // Podman takes any 200 for success, whatever `Err` says.
                     failed(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())
@@ -146,11 +151,11 @@ pub(super) async fn handle(front: Arc<FrontEnd>, peer: Peer, request: Request<In
             format!("{name} is no part of the volume plugin protocol"),
         ),
     };
-    Answer {
+    Some(Answer {
         status,
         media_type: MEDIA_TYPE,
         body,
-    }
+    })
 }
 
 async fn answer(
@@ -161,6 +166,10 @@ async fn answer(
     bytes: Bytes,
     may_wait: bool,
 ) -> Result<Bytes> {
+    // When Docker repeats a call whose connection broke, it has used up the body.
+    if matches!(endpoint, Endpoint::Get) && bytes.is_empty() {
+        return Err(Failure::Unknowable(unreadable("it is empty")));
+    }
     let body: Body = parse(&bytes)?;
     let CreateBody { opts } = match endpoint {
         Endpoint::Create => parse(&bytes)?,
@@ -168,23 +177,27 @@ async fn answer(
     };
     // What was parsed takes their place in the charge.
     drop(bytes);
-    let call = front.call(endpoint.patience()).await?;
+    let call = || front.call(endpoint.patience());
     let done = |()| json!({});
     let mut reply = match endpoint {
-        Endpoint::Create => done(
-            call.create(by, body.name()?, opts.unwrap_or_default().0)
-                .await?,
-        ),
-        Endpoint::Remove => done(call.remove(by, body.name()?).await?),
-        Endpoint::Unmount => done(call.unmount(body.name()?, body.holder()?, may_wait).await?),
+        Endpoint::Create => {
+            let options = opts.unwrap_or_default().0;
+            done(call().await?.create(by, body.name()?, options).await?)
+        }
+        Endpoint::Remove => done(call().await?.remove(by, body.name()?).await?),
+        Endpoint::Unmount => {
+            let (name, holder) = (body.name()?, body.holder()?);
+            done(call().await?.unmount(name, holder, may_wait).await?)
+        }
         Endpoint::Mount => {
-            let path = call.mount(body.name()?, body.holder()?).await?;
+            let path = call().await?.mount(body.name()?, body.holder()?).await?;
             json!({ "Mountpoint": path.to_string_lossy() })
         }
         Endpoint::Path => {
-            json!({ "Mountpoint": mountpoint(&call, &call.get(&body.name()?).await?) })
+            let call = call().await?;
+            json!({ "Mountpoint": call.mountpoint(&call.get(&body.name()?).await?) })
         }
-        Endpoint::Get => json!({ "Volume": volume(&call, &call.get(&body.name()?).await?) }),
+        Endpoint::Get => json!({ "Volume": front.describe(&body.name()?).await? }),
         Endpoint::List => {
             let (shared, first) = (front.clone(), peer.clone());
             let crashed =
@@ -195,7 +208,7 @@ async fn answer(
             return Ok(list);
         }
         Endpoint::Capabilities => {
-            let scope = if call.is_global() { "global" } else { "local" };
+            let scope = if front.is_global() { "global" } else { "local" };
             json!({ "Capabilities": { "Scope": scope } })
         }
     };
@@ -209,37 +222,7 @@ fn text(json: &Value) -> Bytes {
 
 async fn list(front: Arc<FrontEnd>, peer: Peer) -> Result<Bytes> {
     let _turn = peer.turn_to_list().await;
-    let call = front.call(Endpoint::List.patience()).await?;
-    // As text, a volume takes a tenth of the memory.
-    let volumes = call.list(|view| volume(&call, view).to_string()).await?;
+    let volumes = front.describe_all().await?;
     let list = format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(","));
     Ok(list.into_bytes().into_boxed_slice().into())
-}
-
-/// Empty unless an engine has it mounted here.
-fn mountpoint(call: &Call<'_>, view: &DiskView) -> String {
-    let path = call
-        .here(view)
-        .and_then(|here| holder::of_engines(here).find_map(|holder| here.path_for(holder)));
-    path.unwrap_or_default().to_string_lossy().into_owned()
-}
-
-fn volume(call: &Call<'_>, view: &DiskView) -> Value {
-    let disk = &view.disk;
-    let holders = view.publications.iter().flat_map(|it| it.holds.keys());
-    json!({
-        "Name": disk.at.name,
-        "Mountpoint": mountpoint(call, view),
-        "CreatedAt": disk.created_at.to_string(),
-        "Status": {
-            "state": disk.state,
-            "plugin": disk.site.plugin,
-            "profile": disk.spec.profile,
-            "made_by": disk.labels.get(MAKER),
-            "volume_id": disk.backend_id,
-            // Go would show a number this large with an exponent.
-            "size": disk.size.map(|size| size.to_string()),
-            "holders": holders.collect::<Vec<_>>(),
-        },
-    })
 }

@@ -1,17 +1,17 @@
 //! What the ledger cannot know of a Mount: whether the engine heard the answer.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use tokio::time::Instant;
 
-use super::{Result, holder};
+use super::{Result, attempts::Attempts, holder};
 use crate::{
     engine::Engine,
-    model::{AssetId, HolderName, OperationId, Publication, Work},
+    model::{AssetId, OperationId, Publication, Work},
     sync::lock,
 };
 
@@ -21,8 +21,8 @@ pub type Turn = Arc<tokio::sync::Mutex<Recent>>;
 pub struct Recent {
     /// No Mount has been asked for or answered since.
     pub mounted_at: Instant,
-    /// Publishes that nobody was told of, and so that no Unmount will undo.
-    pub unanswered: BTreeMap<HolderName, OperationId>,
+    /// Podman's publish that it was not told of, which its next Mount takes over.
+    pub unanswered: Option<OperationId>,
 }
 
 pub struct Recents {
@@ -33,7 +33,7 @@ pub struct Recents {
 
 impl Recents {
     /// Runs before the first Mount, when any pending publish is one that lost its caller.
-    pub async fn recover(engine: &Engine) -> Result<Self> {
+    pub async fn recover(engine: &Engine, attempts: &Arc<Attempts>) -> Result<Self> {
         let recents = Self {
             started_at: Instant::now(),
             disks: Mutex::default(),
@@ -45,11 +45,15 @@ impl Recents {
                     && intent.pinned_to.as_ref() == Some(&publication.member)
                     && holder::of_engines(&publication).any(|holder| *holder == mount.holder)
                 {
-                    let turn = recents.of(disk);
-                    turn.lock().await.unanswered.insert(mount.holder, key.id);
+                    if holder::is_podman(&mount.holder) {
+                        recents.of(disk).lock().await.unanswered = Some(key.id);
+                    } else {
+                        attempts.abandon(disk, key.id);
+                    }
                 }
             }
         }
+        attempts.recover(engine).await?;
         Ok(recents)
     }
 
@@ -57,7 +61,7 @@ impl Recents {
         let fresh = || {
             Turn::new(tokio::sync::Mutex::new(Recent {
                 mounted_at: self.started_at,
-                unanswered: BTreeMap::new(),
+                unanswered: None,
             }))
         };
         lock(&self.disks).entry(disk).or_insert_with(fresh).clone()

@@ -1,12 +1,15 @@
-//! The owner and mode of a new volume's root.
+//! A new volume's root: its `lost+found`, its owner and its mode.
 //!
-//! They wait in the disk's labels for its first Mount, which sets them, syncs, removes
+//! The last two wait in the disk's labels for its first Mount, which sets them, syncs, removes
 //! the labels and only then answers. So a crash repeats the work only while no
 //! container has had the volume.
 
 use std::{
-    fs::{File, Permissions},
-    io,
+    fs::{self, File, Permissions},
+    io::{
+        self,
+        ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound},
+    },
     os::unix::fs::{PermissionsExt, fchown},
     path::Path,
 };
@@ -17,6 +20,7 @@ use crate::model::{Map, Reason, Refusal};
 
 /// The names of the options, and of the labels.
 pub const KEYS: [&str; 3] = ["uid", "gid", "mode"];
+const LOST_AND_FOUND: &str = "lost+found";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Root {
@@ -90,9 +94,30 @@ impl Root {
     }
 }
 
+/// Removes an empty `lost+found` from a volume that has nothing else. The engines seed only an
+/// empty volume, and `initdb` takes no other. `fsck` makes it again when it has a use for it.
+pub fn clear_if_new(target: &Path) {
+    let clear = || {
+        for entry in fs::read_dir(target)? {
+            if entry?.file_name() != LOST_AND_FOUND {
+                return Ok(());
+            }
+        }
+        fs::remove_dir(target.join(LOST_AND_FOUND))
+    };
+    if let Err(error) = clear()
+        && ![NotFound, DirectoryNotEmpty, NotADirectory].contains(&error.kind())
+    {
+        tracing::warn!(
+            path = %target.display(),
+            "cannot clear a new volume of {LOST_AND_FOUND}, so an image may not seed it: {error}"
+        );
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 

@@ -58,7 +58,7 @@ impl Call<'_> {
             {
                 for holder in holder::of_engines(here) {
                     // Podman starts containers on a path that it was given, without asking again.
-                    if !holder::is_podman(holder) || recent.unanswered.contains_key(holder) {
+                    if !holder::is_podman(holder) || recent.unanswered.is_some() {
                         self.release_stale(here, holder, &mut recent).await?;
                     }
                 }
@@ -78,6 +78,7 @@ impl Call<'_> {
                 "{at} is being mounted for a container; remove that first"
             );
         };
+        self.attempts.undo(&self.engine, at.id).await?;
         let view = self.get(&at.name).await?;
         let Some(here) = self.here(&view) else {
             return Ok(());
@@ -93,8 +94,9 @@ impl Call<'_> {
             return Ok(());
         };
         let by_hand = format!("`diskward disk unpublish {} --holder {first}`", at.name);
-        let is_unanswered =
-            |(holder, hold): (_, &Hold)| hold.count == 1 && recent.unanswered.contains_key(holder);
+        let is_unanswered = |(holder, hold): (_, &Hold)| {
+            hold.count == 1 && holder::is_podman(holder) && recent.unanswered.is_some()
+        };
         let grace = self
             .config
             .release_after
@@ -153,7 +155,9 @@ impl Call<'_> {
     ) -> Result<()> {
         let name = here.disk.name.clone();
         self.release(name, holder.clone(), Release::All).await?;
-        recent.unanswered.remove(holder);
+        if holder::is_podman(holder) {
+            recent.unanswered = None;
+        }
         tracing::info!(disk = %here.disk.name, %holder, "released a mount that no container uses");
         Ok(())
     }

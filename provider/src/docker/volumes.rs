@@ -1,4 +1,4 @@
-//! Create, Remove, Get and List. The last two read only the ledger, so no plugin can delay them.
+//! Create and Remove, and finding a volume in the ledger.
 
 use super::{
     Call, Failure, Result,
@@ -6,27 +6,46 @@ use super::{
     options,
 };
 use crate::{
-    engine::DiskView,
+    engine::{DiskView, is_lost},
     model::{
         Asset, AssetName, AssetState, CreateDisk, Form, Map, MemberName, Paging, Publication,
-        Reason, Request, refuse,
+        Reason, Request, Work, refuse,
     },
 };
 
 /// A framework's disks are hidden, and so are those that only another member can reach.
-fn is_visible(disk: &Asset, me: &MemberName) -> bool {
+pub fn is_visible(disk: &Asset, me: &MemberName) -> bool {
     disk.framework().is_none() && disk.site.member.as_ref().is_none_or(|home| home == me)
+}
+
+pub fn no_such_volume(name: &AssetName) -> Failure {
+    let sentence =
+        format!("no such volume: {name}; `volume ls` shows those that this engine can use");
+    Reason::NotFound.because(sentence).into()
 }
 
 impl Call<'_> {
     pub(super) async fn get(&self, name: &AssetName) -> Result<DiskView> {
-        match self.lookup(name).await? {
-            Some(view) if is_visible(&view.disk, &self.engine.member()) => Ok(view),
-            Some(_) | None => refuse!(
-                Reason::NotFound,
-                "no such volume: {name}; `volume ls` shows those that this engine can use"
-            ),
+        let found = self.lookup(name).await?;
+        let found = found.filter(|view| is_visible(&view.disk, &self.engine.member()));
+        found.ok_or_else(|| no_such_volume(name))
+    }
+
+    /// The disk of this name that only the inventory still has.
+    pub(super) async fn lost(&self, name: &AssetName) -> Option<Asset> {
+        self.engine.has_lost_records().then_some(())?;
+        self.last_known.lost(name).await
+    }
+
+    /// As [`Self::get`], but a disk that is lost is not passed off as one that never was.
+    async fn get_unless_lost(&self, name: &AssetName) -> Result<DiskView> {
+        let found = self.get(name).await;
+        if found.as_ref().is_err_and(Failure::is_not_found)
+            && let Some(lost) = self.lost(name).await
+        {
+            refuse!(Reason::WrongState, "{}", is_lost(&lost.at));
         }
+        found
     }
 
     async fn lookup(&self, name: &AssetName) -> Result<Option<DiskView>> {
@@ -36,13 +55,16 @@ impl Call<'_> {
         }
     }
 
-    pub(super) async fn list<T>(&self, show: impl Fn(&DiskView) -> T) -> Result<Vec<T>> {
+    pub(super) async fn list<T>(
+        &self,
+        mut show: impl FnMut(&DiskView) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let (mut shown, mut paging) = (Vec::new(), Paging::default());
         loop {
             let me = self.engine.member();
             let visible = move |disk: &Asset| is_visible(disk, &me);
             let page = self.engine.disks(paging.clone(), visible).await?;
-            shown.extend(page.items.iter().map(&show));
+            shown.extend(page.items.iter().filter_map(&mut show));
             paging.after = page.next;
             if paging.after.is_none() {
                 return Ok(shown);
@@ -55,14 +77,8 @@ impl Call<'_> {
         view.publications.iter().find(|it| it.member == me)
     }
 
-    /// Whether a name means the same volume on every host, whichever plugin is chosen.
-    pub(super) fn is_global(&self) -> bool {
-        let config = self.engine.config();
-        let mut plugins = config.catalog.plugins.values();
-        config.cluster.is_some() && plugins.all(|offer| offer.site.member.is_none())
-    }
-
     pub(super) async fn create(&self, by: Caller, name: AssetName, options: Map) -> Result<()> {
+        self.outwait_destroy(&name).await?;
         // With no options, the caller wants the volume of that name, however it was made.
         if options.is_empty() {
             match self.usable(&name).await {
@@ -75,17 +91,48 @@ impl Call<'_> {
         self.check_mountable(&request).await?;
         let mut signed = request.clone();
         signed.labels.insert(MAKER.into(), by.signature(&config));
-        match self.run(Request::CreateDisk(signed)).await {
-            Err(failure) if failure.is(Reason::NameTaken) && self.was_made_by(&request).await? => {
+        let readings = [options::in_decimal(&request, &options), request.clone()];
+        let created = self.run(Request::CreateDisk(signed)).await;
+        if created.is_ok() {
+            self.last_known.note(&request.name);
+        }
+        match created {
+            Err(failure)
+                if failure.is(Reason::NameTaken)
+                    && self.was_made_by(&request.name, &readings).await? =>
+            {
                 self.usable(&request.name).await.map(drop)
             }
             created => created,
         }
     }
 
-    /// Whether the disk came from this very request, whoever sent it.
-    async fn was_made_by(&self, request: &CreateDisk) -> Result<bool> {
-        let view = self.lookup(&request.name).await?;
+    /// If the destroy fails, so does this, or the old data would pass for a new volume.
+    async fn outwait_destroy(&self, name: &AssetName) -> Result<()> {
+        let disk = self.lookup(name).await?.map(|view| view.disk);
+        let Some(disk) = disk.filter(|disk| {
+            disk.state == AssetState::Destroying && is_visible(disk, &self.engine.member())
+        }) else {
+            return Ok(());
+        };
+        let mut lane = self.engine.lane_of(disk.at.id).await?;
+        lane.retain(|intent| matches!(intent.work, Work::Delete(_) | Work::Settle(_)));
+        if let Some(destroy) = lane.pop().and_then(|intent| intent.operation) {
+            self.join(destroy).await?;
+        }
+        match self.lookup(name).await? {
+            Some(view) if view.disk.at == disk.at => refuse!(
+                Reason::WrongState,
+                "the earlier {} has not been destroyed; see `diskward disk show {name}`",
+                disk.at
+            ),
+            Some(_) | None => Ok(()),
+        }
+    }
+
+    /// Whether the disk came from one of these very requests, whoever sent it.
+    async fn was_made_by(&self, name: &AssetName, requests: &[CreateDisk]) -> Result<bool> {
+        let view = self.lookup(name).await?;
         let Some(view) = view.filter(|view| is_visible(&view.disk, &self.engine.member())) else {
             return Ok(false);
         };
@@ -94,7 +141,7 @@ impl Call<'_> {
             return Ok(false);
         };
         original.labels.remove(MAKER);
-        Ok(original == *request)
+        Ok(requests.contains(&original))
     }
 
     /// Refuses now what every Mount would have to.
@@ -130,7 +177,7 @@ impl Call<'_> {
 
     /// The disk, once it is ready to be mounted.
     pub(super) async fn usable(&self, name: &AssetName) -> Result<Asset> {
-        let mut view = self.get(name).await?;
+        let mut view = self.get_unless_lost(name).await?;
         let disk = &view.disk;
         if disk.spec.access.form == Form::Block {
             refuse!(
@@ -150,10 +197,10 @@ impl Call<'_> {
     /// only what it is known to have made.
     pub(super) async fn remove(&self, by: Caller, name: AssetName) -> Result<()> {
         // A Remove that the engine gave up on may have finished since.
-        if self.lookup(&name).await?.is_none() {
+        if self.lookup(&name).await?.is_none() && self.lost(&name).await.is_none() {
             return Ok(());
         }
-        let view = self.get(&name).await?;
+        let view = self.get_unless_lost(&name).await?;
         if view.disk.labels.get(MAKER) != Some(&by.signature(&self.engine.config())) {
             self.release_unused(by, &view).await?;
             tracing::info!(
@@ -165,6 +212,7 @@ impl Call<'_> {
         if !view.disk.protected {
             self.release_for_removal(&view).await?;
         }
+        self.last_known.forget(&name);
         let if_volume_id = view.disk.backend_id;
         match self.run(Request::DestroyDisk { name, if_volume_id }).await {
             Err(failure) if failure.is_not_found() => Ok(()),

@@ -48,7 +48,7 @@ pub use self::{
     notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},
-    recovery::{Advice, Recovered, Recovery},
+    recovery::{Advice, Recovered, Recovery, is_lost},
     roster::MemberView,
     status::{Hosting, PluginStatus},
     survey::Report,

@@ -14,6 +14,11 @@ impl Engine {
         self.read(move |tx| rules::named(tx, kind, &name)).await
     }
 
+    /// Whether the inventory has any record that the ledger has lost.
+    pub fn has_lost_records(&self) -> bool {
+        self.keeper.has_lost()
+    }
+
     /// A disk's unfinished work.
     pub async fn lane_of(&self, disk: AssetId) -> Result<Vec<Intent>> {
         self.read(move |tx| tx.all(Intent::BY_LANE, &Intent::prefix(disk)))

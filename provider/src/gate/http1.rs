@@ -1,6 +1,6 @@
 //! Serving plain HTTP within a share, for the Docker socket and the metrics port.
 
-use std::{convert::Infallible, os::fd::AsRawFd, pin::pin, sync::Arc};
+use std::{os::fd::AsRawFd, pin::pin, sync::Arc};
 
 use axum::serve::Listener;
 use http_body_util::Full;
@@ -26,12 +26,13 @@ pub struct Answer {
 }
 
 /// Serves until the gate has closed and the calls under way have been answered.
+/// Where `answer` gives none, it hangs up.
 pub async fn serve<F>(
     mut listener: impl Listener<Io: AsRawFd>,
     share: Arc<Share>,
     answer: impl Fn(Peer, Request<Incoming>) -> F + Clone + Send + 'static,
 ) where
-    F: Future<Output = Answer> + Send + 'static,
+    F: Future<Output: Into<Option<Answer>>> + Send + 'static,
 {
     let connections = TaskTracker::new();
     loop {
@@ -45,7 +46,10 @@ pub async fn serve<F>(
         let (peer, answer, gate) = (io.peer().clone(), answer.clone(), share.gate().clone());
         let service = service_fn(move |request| {
             let (peer, answering) = (peer.clone(), answer(peer.clone(), request));
-            async move { Ok::<_, Infallible>(respond(&peer, answering.await)) }
+            async move {
+                let answer = answering.await.into();
+                answer.map(|it| respond(&peer, it)).ok_or("no answer")
+            }
         });
         let connection = Builder::new()
             .max_buf_size(BUFFER_BYTES)

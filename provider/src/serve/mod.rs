@@ -111,7 +111,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
         ));
     }
     let _docker_socket = (config.docker.clone())
-        .map(|docker| serve_docker(docker, &gate, &mut front_ends))
+        .map(|docker| serve_docker(docker, &config, &gate, &mut front_ends))
         .transpose()?;
 
     let engine = tokio::select! {
@@ -204,11 +204,12 @@ pub async fn reconcile_offline(
 
 fn serve_docker(
     config: DockerConfig,
+    whole: &Config,
     gate: &Arc<Gate>,
     front_ends: &mut FrontEnds,
 ) -> Result<Socket, Error> {
     let (socket, listener) = Socket::bind(&config.socket)?;
-    let serving = docker::serve(listener, config, gate.clone());
+    let serving = docker::serve(listener, config, whole.clone(), gate.clone());
     front_ends.spawn(async {
         serving.await;
         Ok(())

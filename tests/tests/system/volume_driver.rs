@@ -1,5 +1,8 @@
 //! The volume plugin protocol, spoken directly so that any order of calls can be forced.
 
+mod failed_mounts;
+mod new_volumes;
+mod outage;
 mod removal;
 
 use std::{
@@ -10,7 +13,7 @@ use std::{
         fs::{MetadataExt, PermissionsExt},
         net::UnixStream,
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use diskward_tests::harness::*;

@@ -12,7 +12,10 @@ mod waiting;
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -67,6 +70,10 @@ impl Keeper {
             member: config.cluster.as_ref().map(|it| it.member.clone()),
             ..Self::default()
         }
+    }
+
+    pub(super) fn has_lost(&self) -> bool {
+        self.has_lost.load(Relaxed)
     }
 
     /// Works on the inventory, which is opened again after any failure.
