@@ -49,7 +49,7 @@ pub use self::{
     notices::Notice,
     offline::reconcile_offline,
     operations::{Follower, Mode},
-    recovery::{Advice, Recovered, Recovery},
+    recovery::{Advice, Recovered, Recovery, is_lost},
     roster::MemberView,
     status::{Hosting, PluginStatus},
     survey::Report,

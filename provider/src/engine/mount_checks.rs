@@ -1,6 +1,6 @@
 //! Checking the mounts that this node holds: regularly, and whenever a path is to be shown.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 
@@ -17,6 +17,8 @@ use crate::{
 
 /// A mount that hangs keeps its place for five seconds.
 const CHECKS_AT_ONCE: usize = 64;
+/// So that a finding goes soon after a mount has come back by itself.
+const WHILE_FLAWED: Duration = Duration::from_secs(30);
 
 impl Engine {
     pub(super) fn driver(&self, plugin: &PluginName) -> Driver {
@@ -53,18 +55,23 @@ impl Engine {
         loop {
             self.guard.held().await;
             let was_up = health.borrow_and_update().facts.is_ok();
-            self.check_mounts_of(&hosted.site.plugin).await;
+            let reloaded = self.reloaded.notified();
+            let interval = match self.check_mounts_of(&hosted.site.plugin).await {
+                true => self.config().reconcile_interval.min(WHILE_FLAWED),
+                false => self.config().reconcile_interval,
+            };
             let changed = health.wait_for(|it| it.facts.is_ok() != was_up);
             let changed = async { drop(changed.await) };
             tokio::select! {
-                () = tokio::time::sleep(self.config().reconcile_interval) => {}
+                () = tokio::time::sleep(interval) => {}
                 () = changed => {}
-                () = self.reloaded.notified() => {}
+                () = reloaded => {}
             }
         }
     }
 
-    pub(super) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) {
+    /// Says whether any was flawed.
+    pub(super) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) -> bool {
         let (prefix, name) = (self.member().prefix(), plugin.clone());
         let held = self.read(move |tx| {
             let mut held = Vec::new();
@@ -77,16 +84,16 @@ impl Engine {
             }
             Ok(held)
         });
-        let mut checks = JoinSet::new();
+        let (mut checks, mut is_flawed) = (JoinSet::new(), false);
         // The ledger's faults are reported where they are met.
         for publication in held.await.unwrap_or_default() {
             if checks.len() >= CHECKS_AT_ONCE {
-                checks.join_next().await;
+                is_flawed |= matches!(checks.join_next().await, Some(Ok(true)));
             }
             let (engine, plugin) = (self.clone(), plugin.clone());
             checks.spawn(async move { engine.check_mount(&plugin, &publication).await });
         }
-        checks.join_all().await;
+        checks.join_all().await.contains(&true) || is_flawed
     }
 
     /// Has a mount that is flawed withdrawn and repaired. Says whether the record may have changed.

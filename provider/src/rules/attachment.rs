@@ -162,7 +162,7 @@ fn loosen(
     let publication = Publication {
         node_id: Some(node_id.to_owned()),
         attach: Mark::Unknown,
-        attach_stalled_at: of.attach_stalled_at,
+        attach_stalled_at: of.attach_stalled_at.map(|at| at.min(env.now)),
         ..Publication::new(&disk, &of.member, of.dir.clone())
     };
     let work = Work::Evict(Box::new(Eviction {
@@ -205,6 +205,12 @@ pub fn close_if_moot(tx: &mut impl Write, env: &Env<'_>, job: &Job) -> Result<Op
 
 /// A detach has succeeded. It is the last if it was sent once no attach could land any more.
 pub fn undone(env: &Env<'_>, job: &mut Job, sent_at: Time) -> Then {
+    // The clock may have been set back since.
+    if let Work::Evict(eviction) = &mut job.intent.work
+        && let Some(at) = &mut eviction.publication.attach_stalled_at
+    {
+        *at = env.now.min(*at);
+    }
     let site = &job.intent.site;
     let loose = job.intent.loose_attachment().map(|it| &it.publication);
     let is_early = |it: &&Publication| {

@@ -52,7 +52,8 @@ pub fn start(
     // An attach that was under way could land after our detach, so the member repeats that.
     let only_there = disk.site.member.is_some();
     let mut stale = publication.clone();
-    if !only_there && !was_attaching {
+    publication.former_nodes.clear();
+    if !only_there && !was_attaching && stale.former_nodes.is_empty() {
         stale.attach = Mark::Down;
     }
     if stale.stands() {
@@ -65,6 +66,8 @@ pub fn start(
         apart(env, disk, member, "eviction", work).hand_back(tx, Then::Continue)?;
     }
     publication.targets.clear();
+    publication.attach_stalled_at = None;
+    publication.stage_spoilt = false;
     publication.stage = Mark::Down;
     if only_there || publication.attach == Mark::Down {
         tx.delete::<Publication>(&publication.key())?;

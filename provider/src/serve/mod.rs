@@ -2,6 +2,7 @@
 
 mod import;
 mod metrics;
+mod privacy;
 mod reload;
 mod remote;
 mod signals;
@@ -88,6 +89,8 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let mut signals = Signals::listen().map_err(Error::Signals)?;
     let config = source.load()?;
     let _state_dir = StateDir::create(&config.state_dir)?;
+    source.prepare(&config);
+    privacy::enforce(&config).await;
     let metrics = Arc::new(Metrics::new());
     let gate = Arc::new(Gate::new(metrics.clone()));
     gate.set_mount_root(config.catalog.mount_root.clone());
@@ -109,7 +112,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
         ));
     }
     let _docker_socket = (config.docker.clone())
-        .map(|docker| serve_docker(docker, &gate, &mut front_ends))
+        .map(|docker| serve_docker(docker, &config, &gate, &mut front_ends))
         .transpose()?;
 
     let engine = tokio::select! {
@@ -133,8 +136,10 @@ pub async fn run(source: Source) -> Result<(), Error> {
     systemd::ready();
 
     let mut sweeping = pin!(plugin::sweep_strays(engine.config().state_dir.clone()));
+    let mut enforcing = pin!(privacy::keep_enforcing(engine.clone()));
     let outcome = loop {
         tokio::select! {
+            never = &mut enforcing => match never {},
             () = signals.stop.recv() => break Ok(()),
             _ = signals.reload.recv() => drop(reload(&source, &engine, tls.as_deref()).await),
             askers = gate.reload_asked() => {
@@ -202,11 +207,12 @@ pub async fn reconcile_offline(
 
 fn serve_docker(
     config: DockerConfig,
+    whole: &Config,
     gate: &Arc<Gate>,
     front_ends: &mut FrontEnds,
 ) -> Result<Socket, Error> {
     let (socket, listener) = Socket::bind(&config.socket)?;
-    let serving = docker::serve(listener, config, gate.clone());
+    let serving = docker::serve(listener, config, whole.clone(), gate.clone());
     front_ends.spawn(async {
         serving.await;
         Ok(())

@@ -34,7 +34,11 @@ impl World {
             (0..self.machines.len()).for_each(|node| self.check_mounts(node));
             self.run_for(POLICY.settle_window);
             if self.report.violation.is_some()
-                || (!self.step_in() && self.is_quiet() && self.now > self.stirred_at + LEASE)
+                || (!self.step_in()
+                    && self.is_quiet()
+                    && self.now > self.stirred_at + LEASE
+                    && self.unsound_path(true).is_none()
+                    && self.pathless_hold().is_none())
             {
                 break;
             }
@@ -175,6 +179,13 @@ impl World {
         }
     }
 
+    fn pathless_hold(&self) -> Option<String> {
+        self.store.rows::<Publication>().find_map(|it| {
+            let holder = it.holds.keys().find(|name| it.path_for(name).is_none())?;
+            Some(format!("{holder} holds {} with no path", it.disk))
+        })
+    }
+
     fn loose_end(&self) -> Option<(Guarantee, String)> {
         let store = &self.store;
         let unsettled = |detail| Some((Guarantee::Settles, detail));
@@ -212,14 +223,8 @@ impl World {
                 return unsettled(format!("a claim outlived its reason: {claim:?}"));
             }
         }
-        for publication in store.rows::<Publication>() {
-            if let Some(holder) = publication
-                .holds
-                .keys()
-                .find(|h| publication.path_for(h).is_none())
-            {
-                return unsettled(format!("{holder} holds {} with no path", publication.disk));
-            }
+        if let Some(detail) = self.pathless_hold() {
+            return unsettled(detail);
         }
         if let Some(detail) = self.unsound_path(true) {
             return Some((Guarantee::PathsAreMounted, detail));
