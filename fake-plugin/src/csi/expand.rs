@@ -10,7 +10,7 @@ use super::{
     checks::{Sizes, missing, required},
     listing,
 };
-use crate::{Access, Capability, Volume, backend::Change, script::quirk_value};
+use crate::{Access, Capability, Quirk, Volume, backend::Change, script::quirk_value};
 
 const BYTES_PER_INODE: i64 = 16 * 1024;
 
@@ -48,7 +48,8 @@ pub(super) fn on_controller(
         ))?;
     }
     grow(cx, &mut volume, sizes)?;
-    let node_expansion_required = cx.has(Capability::NodeExpandVolume);
+    let node_expansion_required =
+        cx.has(Capability::NodeExpandVolume) && !cx.quirks.has(&Quirk::NoNodeStep);
     if !node_expansion_required {
         cx.mounter.refresh_size(&volume)?;
         volume.node_capacity_bytes = volume.capacity_bytes;

@@ -87,6 +87,8 @@ pub enum Quirk {
     RefuseFlag(String),
     /// NodeGetInfo answers `UNIMPLEMENTED`.
     NoNodeInfo,
+    /// ControllerExpandVolume says that nodes have nothing to do, as for a block volume.
+    NoNodeStep,
     /// Probe answers `ready = false`.
     NotReady,
     /// Probe leaves `ready` unset.

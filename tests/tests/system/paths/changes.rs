@@ -106,12 +106,10 @@ fn a_driver_that_never_attaches_need_not_answer_node_get_info() {
 
 #[test]
 fn a_node_step_that_is_only_suspected_does_not_stay_due() {
-    let (plugin, sidecar) = started();
-    in_service(&sidecar, "--size 1GiB");
-    plugin
-        .control()
-        .configure(|it| it.node_expansion_required = false)
-        .unwrap();
+    let (mut plugin, mut sidecar) = prepared();
+    plugin.flags("--quirk no-node-step").restart();
+    sidecar.start();
+    in_service(&sidecar, "");
     plugin.inject(refuse(Rpc::NodeExpandVolume, Code::Internal));
     let lost = Fault::on(Rpc::ControllerExpandVolume).times(1);
     plugin.inject(lost.after(Step::Fail(Code::DeadlineExceeded)));

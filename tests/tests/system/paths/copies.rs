@@ -14,7 +14,8 @@ fn a_copy_holds_what_was_written_before_it_was_asked_for() {
     let Some((plugin, sidecar)) = started_as_root("", "") else {
         return;
     };
-    let (volume, path) = in_service(&sidecar, "--block --size 16MiB");
+    let made = sidecar.run("disk create data --block --size 16MiB").ok();
+    let (volume, path) = (made.text("volume_id"), publish(&sidecar, "data", "web"));
     // While a device is open, what is written to it stays in memory.
     let mut device = fs::File::options().write(true).open(&path).unwrap();
     for (nth, line) in COPIES.into_iter().enumerate() {

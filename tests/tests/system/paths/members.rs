@@ -72,7 +72,7 @@ fn every_node_that_has_a_disk_mounted_follows_its_expansion() {
         member.configure("profiles.many.access_mode = 'multi-node-multi-writer'");
     }
     cluster.start();
-    cluster.members[0].create("data --profile many --size 1GiB");
+    cluster.members[0].create("data --profile many");
     for member in &cluster.members {
         publish(member, "data", "web");
     }

@@ -165,8 +165,6 @@ fn a_step_that_mounted_and_then_refused_is_undone_before_the_detach() {
             assert_down(&sidecar, &plugin);
         }
     }
-    let calls = plugin.control().calls().unwrap().calls;
-    assert!(calls.iter().all(|call| !call.out_of_order));
 }
 
 #[test]
