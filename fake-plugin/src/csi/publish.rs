@@ -301,6 +301,9 @@ pub(super) fn unpublish(
     usage.publications.remove(index);
     cx.mounter.unpublish(target, cx.quirks)?;
     cx.mounter.free_devices(&volume, &usage.publications)?;
+    if cx.quirks.has(&Quirk::MustRemoveTarget) && target.exists() {
+        std::fs::remove_dir(target).map_err(crate::Error::at(target))?;
+    }
     if cx.quirks.has(&Quirk::LeaveFiles) {
         cx.mounter.litter(target)?;
     }

@@ -89,6 +89,8 @@ pub enum Quirk {
     NoNodeInfo,
     /// ControllerExpandVolume says that nodes have nothing to do, as for a block volume.
     NoNodeStep,
+    /// NodeUnpublishVolume fails, and forgets nothing, if it cannot remove the target.
+    MustRemoveTarget,
     /// Probe answers `ready = false`.
     NotReady,
     /// Probe leaves `ready` unset.

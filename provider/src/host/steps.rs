@@ -164,7 +164,7 @@ pub(super) fn put_placeholder(path: &Path, is_dir: bool) {
     };
 }
 
-/// A target during its unpublish. The driver must be free to remove it, so while its holder
+/// A target that the driver is free to remove during its unpublish. While its holder
 /// still has the path, the disk's directory is sealed in its place.
 pub struct Unmounting {
     target: PathBuf,
@@ -232,6 +232,11 @@ pub async fn unmount(staging: &Path) -> Result<(), Failure> {
             staging.display()
         )))
     })
+}
+
+/// After the unpublish of a target that stays sealed: checks that it is true.
+pub async fn keep(target: &Path) -> Outcome {
+    finish(target, true).await
 }
 
 /// After an unstage: checks that it is true, and removes what is empty.

@@ -88,8 +88,7 @@ pub enum Call {
     Unpublish {
         id: BackendId,
         target: PathBuf,
-        /// Its holder still has the path, so no write may get through meanwhile.
-        is_held: bool,
+        guard: Guard,
     },
     Unstage {
         id: BackendId,
@@ -117,6 +116,18 @@ pub enum Call {
         id: BackendId,
         parameters: Map,
     },
+}
+
+/// What becomes of the guard against writes under a target, while that is unpublished. It also
+/// keeps a driver from removing the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    /// The path is given up.
+    Lifted,
+    /// Its holder still has the path.
+    Kept,
+    /// Likewise, but the driver has refused to go on without removing it.
+    Swapped,
 }
 
 pub type Outcome = Result<Reply, Failure>;

@@ -121,6 +121,9 @@ pub struct Mount {
     /// A failure has sent it back to earlier steps, whose success is then no progress.
     #[serde(default, skip_serializing_if = "is_default")]
     pub started_over: bool,
+    /// The driver may still believe in the old mount, so it is let remove the target.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_thorough: bool,
 }
 
 impl Mount {
@@ -131,6 +134,7 @@ impl Mount {
             published: false,
             looked: false,
             started_over: false,
+            is_thorough: false,
         }
     }
 }

@@ -11,8 +11,8 @@ use super::{
     session::{Session, if_implemented},
 };
 use crate::model::{
-    AssetKind, Call, Capability, Code, Description, Failure, Map, Outcome, Part, Reply, Slot, Text,
-    Volume,
+    AssetKind, Call, Capability, Code, Description, Failure, Guard, Map, Outcome, Part, Reply,
+    Slot, Text, Volume,
 };
 
 impl Plugin {
@@ -149,7 +149,7 @@ impl Plugin {
                 Call::Unpublish {
                     id,
                     target: path,
-                    is_held: false,
+                    guard: Guard::Lifted,
                 },
             ),
         };

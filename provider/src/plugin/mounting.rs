@@ -5,7 +5,7 @@ use csi_proto as csi;
 use super::{Plugin, convert, session::Session};
 use crate::{
     host::{self, Unmounting},
-    model::{Call, Failure, Map, Outcome, Text},
+    model::{Call, Failure, Guard, Map, Outcome, Text},
 };
 
 impl Plugin {
@@ -60,16 +60,21 @@ impl Plugin {
                 }
                 host::mounted(target, before, *read_only, must_mount, answer).await
             }
-            Call::Unpublish {
-                id,
-                target,
-                is_held,
-            } => {
+            Call::Unpublish { id, target, guard } => {
                 let request = csi::NodeUnpublishVolumeRequest {
                     volume_id: id.as_str().into(),
                     target_path: convert::path(target)?,
                 };
-                let unmounting = Unmounting::begin(target, *is_held).await?;
+                if *guard != Guard::Lifted {
+                    // A swap leaves an instant in which root could write, so it is the last resort.
+                    match (self.send(node, request.clone()).await, guard) {
+                        (Err(Failure::Plugin(..)), Guard::Swapped) => {}
+                        // It has failed only to remove the target, if the kernel agrees.
+                        (Err(failure), _) if !may_be_the_seal(&failure) => return Err(failure),
+                        _ => return host::keep(target).await,
+                    }
+                }
+                let unmounting = Unmounting::begin(target, *guard == Guard::Swapped).await?;
                 unmounting
                     .end(self.send(node, request).await.map(drop))
                     .await
@@ -107,8 +112,8 @@ impl Plugin {
     }
 }
 
-/// A few drivers change or replace the target before they mount on it. The words only choose
-/// whether to try once more: they are those of EPERM, and of `fusermount`.
+/// Drivers remove a target after they unmount it, and a few change it before they mount. The
+/// words are those of EPERM, and of `fusermount`; the kernel says what has really happened.
 fn may_be_the_seal(failure: &Failure) -> bool {
     let words = ["not permitted", "no write access"];
     matches!(failure, Failure::Plugin(_, why) if words.iter().any(|it| why.as_str().contains(it)))

@@ -278,6 +278,7 @@ pub fn set_back(
     setback: &Setback,
 ) -> Result<Then> {
     let is_answer = !matches!(setback.class, Class::NotSent | Class::Transient);
+    let mut is_owed_another = false;
     match setback.step {
         Step::NodeExpand if setback.verdict == Verdict::Retry => return Ok(job.back_off(env)),
         // A disk that is mounted but not yet grown is still usable.
@@ -296,10 +297,11 @@ pub fn set_back(
             job.next_step();
             return Ok(Then::Continue);
         }
-        step if is_answer => start_over(tx, job, step)?,
+        _ if is_answer => is_owed_another = start_over(tx, job, setback)?,
         _ => {}
     }
     match (&job.intent.operation, setback.verdict) {
+        _ if is_owed_another => Ok(job.back_off(env)),
         (None, _) => Ok(job.persist(env, setback.class)),
         (Some(_), Verdict::Retry) => Ok(job.back_off(env)),
         (Some(_), _) => cancel::withdraw(tx, env, job, Ending::failed(setback.error.as_str())),
@@ -315,22 +317,35 @@ pub fn pass_over(tx: &mut impl Write, job: &Job, step: Step) -> Result<()> {
     tx.put(&publication)
 }
 
-/// The next attempt looks again, undoes what failed, and trusts no earlier step.
-fn start_over(tx: &mut impl Write, job: &mut Job, step: Step) -> Result<()> {
-    let Some(mut publication) = mount::publication(tx, &job.intent)? else {
-        return Ok(());
+/// The next attempt looks again, undoes what failed, and trusts no earlier step. Says whether
+/// this was a repair's first failure, which may only mean that its teardown was not thorough.
+fn start_over(tx: &mut impl Write, job: &mut Job, setback: &Setback) -> Result<bool> {
+    let (step, Some((mut publication, slot))) = (setback.step, wanted(tx, &job.intent)?) else {
+        return Ok(false);
     };
-    let is_live = |part| match part {
-        Part::Target(slot) => (publication.targets.get(&slot)).is_some_and(|it| it.is_live()),
-        Part::Staging => publication.has_live_target(),
-    };
+    let own = publication.targets.get_mut(&slot);
+    let mut is_repair = false;
+    if let Some(own) = own.filter(|it| !it.is_live() && step != Step::Attach) {
+        is_repair = own.ailment.is_some();
+        if is_repair {
+            own.mark = Mark::Unknown;
+        }
+        publication.set_spoilt(Part::Target(slot), true);
+    }
     // A former attachment may be what refuses the new one, and it waits for the staging.
     let is_blocked = step == Step::Attach && !publication.former_nodes.is_empty();
-    match Part::of(step) {
-        Some(part) if !is_live(part) => publication.set_spoilt(part, true),
-        None if is_blocked && !publication.has_live_target() => mounts::spoil_all(&mut publication),
-        Some(_) | None => {}
+    if (step == Step::Stage || is_blocked) && !publication.has_live_target() {
+        mounts::spoil_all(&mut publication);
     }
-    change(job, |it| (it.looked, it.started_over) = (false, true));
-    tx.put(&publication)
+    let is_first = !of(&job.intent)?.started_over;
+    let is_believed = matches!(
+        setback.code,
+        None | Some(Code::AlreadyExists | Code::FailedPrecondition)
+    );
+    change(job, |it| {
+        (it.looked, it.started_over) = (false, true);
+        it.is_thorough = is_first || is_believed;
+    });
+    tx.put(&publication)?;
+    Ok(is_repair && is_first)
 }

@@ -119,8 +119,8 @@ pub fn start(
 fn hurry_lane(tx: &mut impl Write, disk: &Asset) -> Result<()> {
     let head = tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(disk.at.id))?;
     let Some(mut head) = head.filter(|head| {
-        head.progress.schedule != Schedule::Now
-            && (head.operation.is_none() || matches!(head.work, Work::Unmount { .. }))
+        matches!(head.work, Work::Unmount { .. })
+            || (head.operation.is_none() && head.progress.schedule != Schedule::Now)
     }) else {
         return Ok(());
     };

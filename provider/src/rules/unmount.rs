@@ -9,9 +9,9 @@ use super::{
     takeover::UNRECORDED,
 };
 use crate::model::{
-    AccessMode, Asset, AssetState, BackendId, Call, Capability, Facts, HolderName, Intent, Mark,
-    MemberName, MemberState, Mount, OperationState, Publication, Read, Reason, Record, Release,
-    Result, Schedule, Slot, Step, Text, Work, Write, refuse,
+    AccessMode, Asset, AssetState, BackendId, Call, Capability, Facts, Guard, HolderName, Intent,
+    Mark, MemberName, MemberState, Mount, OperationState, Publication, Read, Reason, Record,
+    Release, Result, Schedule, Slot, Step, Text, Work, Write, refuse,
 };
 
 pub fn start(
@@ -346,7 +346,11 @@ pub fn undo(
         Step::Unpublish(slot) => Call::Unpublish {
             id,
             target: publication.target_path(slot),
-            is_held: is_repair,
+            guard: match &intent.work {
+                Work::Mount(mount) if mount.is_thorough => Guard::Swapped,
+                Work::Mount(_) => Guard::Kept,
+                _ => Guard::Lifted,
+            },
         },
         Step::Unstage => Call::Unstage {
             id,

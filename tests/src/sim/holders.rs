@@ -7,7 +7,8 @@ use std::{
 };
 
 use diskward::model::{
-    AssetId, BackendId, Call, HolderName, Operation, Outcome, Publication, Record, Release, Request,
+    AssetId, BackendId, Call, Guard, HolderName, Operation, Outcome, Publication, Record, Release,
+    Request,
 };
 
 use super::{
@@ -143,7 +144,7 @@ impl World {
             }
             Call::Unpublish {
                 target,
-                is_held: false,
+                guard: Guard::Lifted,
                 ..
             } if outcome.is_ok() => drop(self.holders.guarded.remove(&(node, target.clone()))),
             _ => {}

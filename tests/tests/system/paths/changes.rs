@@ -74,10 +74,10 @@ fn a_driver_that_has_begun_to_attach_and_stage_is_followed_at_the_next_mount() {
         fake_plugin::Capability::PublishUnpublishVolume,
         fake_plugin::Capability::StageUnstageVolume,
     ];
-    steps_taken.map(|it| control.disable(it).unwrap());
+    (steps_taken.iter()).for_each(|it| control.disable(*it).unwrap());
     sidecar.start();
     let (volume, path) = in_service(&sidecar, "");
-    steps_taken.map(|it| control.enable(it).unwrap());
+    (steps_taken.iter()).for_each(|it| control.enable(*it).unwrap());
     plugin.restart();
     sidecar.wait_for("plugin list", |it| {
         it[0]["capabilities"].to_string().contains("STAGE_UNSTAGE")

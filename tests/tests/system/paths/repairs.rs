@@ -133,6 +133,25 @@ fn a_lost_mount_is_repaired_unasked_with_a_finding_and_takes_no_write_meanwhile(
 }
 
 #[test]
+fn a_driver_that_forgets_a_target_only_by_removing_it_is_let_do_so_and_no_write_gets_through() {
+    let flags = "--quirk must-remove-target --quirk refuse-republish";
+    let Some((plugin, sidecar)) = started_as_root(flags, "") else {
+        return;
+    };
+    let (volume, path) = in_service(&sidecar, "");
+    let third = Fault::on(Rpc::NodeUnpublishVolume).skip(2).times(1);
+    plugin.inject(third.after(Step::hold("removed")));
+    plugin.control().lose_mounts(&volume, None).unwrap();
+    let asking = sidecar.spawn("disk publish data --holder web");
+    plugin.wait_held("removed");
+    assert!(!path.exists());
+    assert_takes_no_write(&path);
+    plugin.release("removed");
+    asking.wait().ok();
+    assert!(holds_data(&path));
+}
+
+#[test]
 fn after_a_reboot_no_write_gets_through_before_the_sidecar_has_started() {
     let Some((plugin, mut sidecar)) = started_as_root("--quirk refuse-republish", "") else {
         return;
@@ -147,7 +166,7 @@ fn after_a_reboot_no_write_gets_through_before_the_sidecar_has_started() {
 
 #[test]
 fn every_write_that_succeeds_during_repairs_is_in_the_volume() {
-    let Some((plugin, sidecar)) = started_as_root("", "") else {
+    let Some((plugin, sidecar)) = started_as_root("--quirk must-remove-target", "") else {
         return;
     };
     let (volume, path) = in_service(&sidecar, "");

@@ -88,8 +88,12 @@ fn a_container_counts_even_when_our_own_mounts_are_gone() {
     wait_waiting(&sidecar, &first, &name);
     plugin.control().lose_mounts(&volume, None).unwrap();
 
-    let forced = unpublish(&sidecar, "data", "web --force --yes");
-    assert_contains(forced["history"].column("text").join("\n"), &[&name]);
+    unpublish(&sidecar, "data", "web --force --yes");
+    let history = &sidecar.run(format!("op show {first}")).ok()["history"];
+    assert_contains(
+        history.column("text").join("\n"),
+        &[&format!("in use by {name}")],
+    );
     assert_eq!(steps(&plugin), UP);
     plugin.inject(Fault::on(Rpc::DeleteVolume).quirk(Quirk::NoOrderChecks));
     let destroy = sidecar.begin("disk destroy data");
