@@ -113,8 +113,9 @@ impl Engine {
                 tracing::warn!(disk = %publication.disk.name, "{} {flaw}", path.display());
             }
         }
-        let disk = publication.disk.id;
-        let reported = self.transact(move |tx, env| mounts::report(tx, env, disk, &sight));
+        let (disk, dir) = (publication.disk.id, publication.dir.clone());
+        let is_cleared = on_disk(move || dir.try_exists()).await.is_ok_and(|it| !it);
+        let reported = self.transact(move |tx, env| mounts::report(tx, env, disk, &sight, is_cleared));
         reported.await.is_ok()
     }
 
@@ -233,11 +234,13 @@ pub(super) const BROKEN_MOUNT: &str = "broken_mount";
 fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {
     let what = format!("the path {} {flaw}", here.target_path(slot).display());
     let head = tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(here.disk.id))?;
+    let is_under_way = head.is_some();
     let progress = head.map(|it| it.progress).unwrap_or_default();
     let detail = match (flaw, progress.waits_for, progress.last_error) {
         (Flaw::Hung, ..) => {
             format!("{what}; it may come back, so it is left alone: see to its server")
         }
+        _ if !is_under_way => format!("{what}; publish it again, or unpublish a holder that has left"),
         (_, Some(user), _) => format!("{what}, and its repair waits for {user}"),
         (_, _, Some(error)) => format!("{what}, and its repair is failing: {error}"),
         (_, None, None) => format!("{what}, and is mounted again as soon as its plugin allows"),

@@ -6,7 +6,7 @@
 use super::{
     Env,
     job::{Job, Then},
-    lookup, mount, resize,
+    lookup, mount, resize, restoration,
 };
 use crate::model::{
     Ailment, Asset, AssetId, Condition, Flaw, HolderName, Intent, IntentId, Mark, Mount, Part,
@@ -84,7 +84,16 @@ pub fn is_news(publication: &Publication, sight: &Sight) -> bool {
 
 /// Withdraws the paths that a sight found flawed, and sees that each has a repair under way.
 /// The sight may have raced a call, so it tears nothing down.
-pub fn report(tx: &mut impl Write, env: &Env<'_>, disk: AssetId, sight: &Sight) -> Result<()> {
+///
+/// `is_cleared` if the disk's directory has gone. In a restored ledger that is the work of an
+/// unpublish which it has lost, and the disk may have gone to another member since.
+pub fn report(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: AssetId,
+    sight: &Sight,
+    is_cleared: bool,
+) -> Result<()> {
     let found = tx.get::<Publication>(&Publication::key_of(disk, &env.me.member))?;
     let Some(seen) = found.filter(|it| it.dir == sight.of.dir) else {
         return Ok(());
@@ -93,13 +102,14 @@ pub fn report(tx: &mut impl Write, env: &Env<'_>, disk: AssetId, sight: &Sight) 
         return Ok(());
     };
     let (mut publication, mut slots) = (seen.clone(), Vec::new());
+    let has_left = is_cleared && restoration::latest(tx)?.is_some();
     for (holder, slot, flaw) in suspects(&seen, sight) {
         let is_up = (seen.targets.get(&slot)).is_some_and(|it| it.mark == Mark::Up);
         if let Some(flaw) = flaw.filter(|_| is_up) {
             ail(&mut publication, slot, flaw, env.now);
         }
         let is_hung = is_up && flaw == Some(Flaw::Hung);
-        if !is_hung && !slots.contains(&slot) {
+        if !is_hung && !has_left && !slots.contains(&slot) {
             slots.push(slot);
             repair(tx, env, &disk, holder)?;
         }

@@ -199,7 +199,7 @@ impl World {
             let delay = self.any_pause() / 8;
             self.in_process(node, delay, move |world| {
                 trace!(world, "node-{node} reports {:?}", sight.parts);
-                drop(world.transact(node, |tx, env| mounts::report(tx, env, disk, &sight)));
+                drop(world.transact(node, |tx, env| mounts::report(tx, env, disk, &sight, false)));
             });
         }
     }
