@@ -18,6 +18,10 @@ pub struct Entry {
     pub read_only: bool,
     pub fs_type: String,
     pub source: String,
+    /// Mounts reach it from another namespace, but none of ours go back.
+    pub is_slave: bool,
+    /// For an overlay, the directories that it is made of.
+    pub layers: Vec<PathBuf>,
 }
 
 impl Entry {
@@ -49,24 +53,43 @@ pub fn parse(table: &[u8]) -> impl Iterator<Item = Entry> {
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
         let is_read_only = |options: &[u8]| options.starts_with(b"ro");
         let options = fields.next()?;
-        let mut fields = fields.skip_while(|it| *it != b"-").skip(1);
+        let tags = fields.by_ref().take_while(|it| *it != b"-");
+        let is_slave = tags.filter(|it| it.starts_with(b"master:")).count() > 0;
         let mut text = || {
             unescape(fields.next().unwrap_or_default())
                 .display()
                 .to_string()
         };
+        let (fs_type, source) = (text(), text());
+        let own_options = fields.next().unwrap_or_default();
         Some(Entry {
             id,
             parent,
             device: makedev(major.parse().ok()?, minor.parse().ok()?),
             root,
             point,
-            fs_type: text(),
-            source: text(),
+            layers: if fs_type == "overlay" {
+                layers(own_options)
+            } else {
+                Vec::new()
+            },
+            fs_type,
+            source,
+            is_slave,
             // The mount's options, and the file system's.
-            read_only: is_read_only(options) || fields.next().is_some_and(is_read_only),
+            read_only: is_read_only(options) || is_read_only(own_options),
         })
     })
+}
+
+fn layers(options: &[u8]) -> Vec<PathBuf> {
+    let keys: [&[u8]; 3] = [b"upperdir=", b"lowerdir=", b"lowerdir+="];
+    let options = options.split(|b| *b == b',');
+    let lists = options.filter_map(|it| keys.iter().find_map(|key| it.strip_prefix(*key)));
+    (lists
+        .flat_map(|list| list.split(|b| *b == b':'))
+        .map(unescape))
+    .collect()
 }
 
 /// A space, say, is written `\040`.
@@ -116,6 +139,8 @@ mod tests {
             device: makedev(98, 0),
             fs_type: "ext3".into(),
             source: "/dev/root".into(),
+            is_slave: false,
+            layers: Vec::new(),
             root: "/v\t1".into(),
             point: "/mnt/a b\\".into(),
             read_only: false,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     host::{self, Driver},
-    model::{Asset, Condition, Look, Mark, Part, PublishDisk, Tenure},
+    model::{Asset, Condition, Expected, Look, Mark, Part, PublishDisk, Tenure},
     mount_dirs::{self, Note},
 };
 
@@ -32,10 +32,27 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
     let path = dir.join(part.file_name());
     let look = Look {
         dir,
-        parts: [(part, Mark::Up)].into(),
+        parts: [(
+            part,
+            Expected {
+                mark: Mark::Up,
+                read_only,
+            },
+        )]
+        .into(),
         before: None,
     };
     let is_sound = host::was_mounted(&look.dir, part).await
-        && host::peek(look, &Driver::default()).await.parts.get(&part) == Some(&Condition::Sound);
+        && host::peek(
+            look,
+            &Driver {
+                must_mount: true,
+                pids: Vec::new(),
+            },
+        )
+        .await
+        .parts
+        .get(&part)
+            == Some(&Condition::Sound);
     is_sound.then_some((disk, path))
 }

@@ -232,8 +232,17 @@ impl Engine {
                     format!("it was published for {holder} after the ledger's copy was taken; `diskward recover` puts that on record")
                 }))
             }
-            Call::Unstage { staging, .. } => {
+            Call::Unstage { id, staging, .. } => {
                 let dir = staging.parent().unwrap_or(staging).to_owned();
+                // Drivers let go of the device by the volume's id, wherever it is staged.
+                let mut others = self.dirs_of(&subject(id)).await?;
+                others.retain(|other| *other != dir);
+                if let why @ Some(_) = self
+                    .mount_in_the_way(others, &subject(id), Counting::Unexplained)
+                    .await?
+                {
+                    return Ok(why);
+                }
                 on_disk(move || {
                     let mounts = Table::default().mounts_in(&dir, Note::read(&dir).as_ref())?;
                     let is_used = !mounts.targets.is_empty();

@@ -433,7 +433,7 @@ fn publications_in(
     let evicted = evictions
         .into_iter()
         .filter_map(|intent| match intent.work {
-            Work::Evict(eviction) if !eviction.is_loose => Some(eviction.publication),
+            Work::Evict(eviction) => Some(eviction.publication),
             _ => None,
         });
     let all = evicted.chain(tx.all(Publication::BY_MEMBER, &me.prefix())?);

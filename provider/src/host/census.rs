@@ -131,6 +131,8 @@ pub struct Open {
 pub struct Census {
     pub mounts: Mounts,
     pub opens: HashSet<Open>,
+    /// The paths that the kernel itself holds, each with what for.
+    pub held: Vec<(PathBuf, String)>,
 }
 
 impl Census {
@@ -155,11 +157,39 @@ impl Census {
                 })
             }));
         }
+        let mounts = every_mount()?;
+        let held = held_by_kernel(&mounts);
         Ok(Self {
-            mounts: every_mount()?,
+            mounts,
             opens,
+            held,
         })
     }
+}
+
+/// The files of loop devices and swap areas, and the layers of overlays.
+fn held_by_kernel(mounts: &Mounts) -> Vec<(PathBuf, String)> {
+    let loops = children(Path::new("/sys/block")).filter_map(|device| {
+        let file = fs::read_to_string(device.join("loop/backing_file")).ok()?;
+        let name = device.file_name()?.display();
+        Some((file.trim_end().into(), format!("device {name}")))
+    });
+    let swaps = fs::read_to_string("/proc/swaps").unwrap_or_default();
+    let swaps = swaps
+        .lines()
+        .skip(1)
+        .filter_map(|line| line.split_whitespace().next());
+    let swaps = swaps.map(|file| (file.into(), format!("the swap area {file}")));
+    let layers = mounts.iter().flat_map(|Mount { entry, .. }| {
+        let overlay = |layer: &PathBuf| {
+            (
+                layer.clone(),
+                format!("the overlay at {}", entry.point.display()),
+            )
+        };
+        entry.layers.iter().map(overlay)
+    });
+    loops.chain(swaps).chain(layers).collect()
 }
 
 fn processes() -> io::Result<impl Iterator<Item = (u32, PathBuf)>> {

@@ -11,19 +11,21 @@ use tokio::task::JoinSet;
 
 use super::{
     blocking,
+    census::{Mounts, Place},
     path::{self, At},
     prints::{self, Print, Prints},
-    probe::{Answer, probe},
-    seal,
-    users::Users,
+    probe::{Answer, Face, probe},
+    seal, steps,
+    users::{Use, Users, disk_dir},
 };
-use crate::model::{Condition, Flaw, Look, Mark, Part, Sight, Step, Text};
+use crate::model::{Condition, Expected, Flaw, Look, Mark, Part, Sight, Step, Text};
+use crate::mount_table;
 
 /// Mounts can be stacked, but not without end.
 const MAX_STACKED: usize = 16;
 
 /// What a look needs to know of the plugin.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Driver {
     /// Whether its targets must be mounts, devices or links.
     pub must_mount: bool,
@@ -76,7 +78,7 @@ async fn user(
     blocking(move || {
         Ok(match (part, users.of_disk(&dir)) {
             (Some(part), _) => users.of_part(&dir, part, &others),
-            (None, super::Use::By(user)) => Some(user),
+            (None, Use::By(user)) => Some(user),
             (None, _) => None,
         })
     })
@@ -85,11 +87,11 @@ async fn user(
 
 async fn examine_all(look: &Look, driver: &Driver, has_turn: bool) -> BTreeMap<Part, Condition> {
     let mut examining = JoinSet::new();
-    for (&part, &mark) in &look.parts {
+    for (&part, &expected) in &look.parts {
         let subject = Subject {
             dir: look.dir.clone(),
             part,
-            mark,
+            expected,
             must_mount: driver.must_mount,
             has_turn,
             is_undone_next: look.before.and_then(Part::of) == Some(part),
@@ -109,7 +111,7 @@ async fn examine_all(look: &Look, driver: &Driver, has_turn: bool) -> BTreeMap<P
 struct Subject {
     dir: PathBuf,
     part: Part,
-    mark: Mark,
+    expected: Expected,
     must_mount: bool,
     has_turn: bool,
     is_undone_next: bool,
@@ -172,41 +174,58 @@ impl Subject {
                 return Ok(flawed(Flaw::Dead, is_cut));
             }
         };
-        match print.map(|it| &it.face) {
-            Some(was)
-                if was.generation.is_some()
-                    && face.generation.is_none()
-                    && was.device == face.device =>
-            {
-                return Ok(flawed(Flaw::Dead, self.is_undone_next));
-            }
-            // A call that is in doubt may have mounted it anew.
-            Some(was) if !was.is_of_same_volume(&face) && self.mark == Mark::Up => {
-                return Ok(flawed(Flaw::Replaced, true));
-            }
-            Some(was) if was.is_of_same_volume(&face) && was.read_only != face.read_only => {
-                return Ok(flawed(Flaw::Altered, false));
-            }
-            Some(was) if *was == face => {}
-            // An earlier release mounted it, or its driver has mounted it again.
-            Some(_) | None if self.has_turn || self.mark == Mark::Up => {
-                let (is_link, place) = (at == At::Link, None);
-                self.guard().await?;
-                prints::record(
-                    &self.dir,
-                    self.part,
-                    Print {
-                        face,
-                        path,
-                        is_link,
-                        place,
-                    },
-                )
-                .await;
-            }
-            Some(_) | None => {}
+        if print.is_some_and(|it| it.face == face) {
+            return Ok((Condition::Sound, None));
+        }
+        let (this, was, seen) = (self.clone(), print.cloned(), (face.clone(), path.clone()));
+        match blocking(move || this.judge(was.as_ref(), seen.0, &seen.1, at)).await? {
+            Some(flaw @ Flaw::Replaced) => return Ok(flawed(flaw, true)),
+            Some(flaw @ Flaw::Dead) => return Ok(flawed(flaw, self.is_undone_next)),
+            Some(flaw) => return Ok(flawed(flaw, false)),
+            None => {}
+        }
+        // An earlier release mounted it, or its driver has mounted it again.
+        if self.has_turn || self.expected.mark == Mark::Up {
+            self.guard().await?;
+            prints::record(&self.dir, self.part, Print::new(face, path, at)).await;
         }
         Ok((Condition::Sound, None))
+    }
+
+    /// What is wrong with a mount that answers, but is not the one in the print. Blocks.
+    fn judge(
+        &self,
+        print: Option<&Print>,
+        face: Face,
+        path: &Path,
+        at: At,
+    ) -> io::Result<Option<Flaw>> {
+        if self.must_mount && self.part != Part::Staging {
+            if steps::is_hollow(path, &face) {
+                return Ok(Some(Flaw::Replaced));
+            }
+            if self.expected.read_only && steps::is_writable(at, &face) {
+                return Ok(Some(Flaw::Altered));
+            }
+        }
+        let Some(print) = print else {
+            return Ok(None);
+        };
+        let was = &print.face;
+        if was.device == face.device && was.generation.is_some() && face.generation.is_none() {
+            return Ok(Some(Flaw::Dead));
+        }
+        if was.is_of_same_volume(&face) && (was.device == face.device || is_remade(print, &face)?) {
+            return Ok((was.read_only != face.read_only).then_some(Flaw::Altered));
+        }
+        // A call that is in doubt may have mounted it anew.
+        if self.expected.mark != Mark::Up && print.intruder.as_ref() != Some(&face) {
+            return Ok(None);
+        }
+        if self.has_turn {
+            prints::note_intruder(&self.dir, self.part, face);
+        }
+        Ok(Some(Flaw::Replaced))
     }
 
     async fn nothing_there(&self, print: Option<Print>) -> io::Result<Condition> {
@@ -217,7 +236,7 @@ impl Subject {
             let path = self.path();
             blocking(move || {
                 if let Some(print) = print.filter(|it| !it.is_link) {
-                    super::steps::put_placeholder(&path, print.face.is_dir);
+                    steps::put_placeholder(&path, print.face.is_dir);
                 }
                 seal::seal(&path);
                 Ok(())
@@ -237,6 +256,24 @@ impl Subject {
     }
 }
 
+/// Whether a new FUSE mount is the driver's own of the same source, and no other disk's.
+fn is_remade(print: &Print, face: &Face) -> io::Result<bool> {
+    if !face.is_fuse {
+        return Ok(true);
+    }
+    let (mounts, path) = (Mounts::ours()?, path::real(&print.path)?);
+    let Some(now) = mounts.place_of(&path, face.mount) else {
+        return Ok(false);
+    };
+    let mut same = mounts
+        .of(&now.files)
+        .filter(|it| it.entry.files() == now.files);
+    let is_anothers =
+        same.any(|it| disk_dir(&it.entry.point).is_some_and(|it| Some(it) != disk_dir(&path)));
+    let is_alike = |was: &Place| (&was.source, &was.files.1) == (&now.source, &now.files.1);
+    Ok(!is_anothers && print.place.as_ref().is_none_or(is_alike))
+}
+
 /// Where a part shows its volume, if it does. Blocks.
 pub(super) fn find(path: &Path, part: Part) -> io::Result<Option<(PathBuf, At)>> {
     let found = match part {
@@ -249,9 +286,22 @@ pub(super) fn find(path: &Path, part: Part) -> io::Result<Option<(PathBuf, At)>>
     Ok(with_kind.and_then(|(at, path)| at.shows_a_volume().then_some((path, at))))
 }
 
+fn is_under_slave(path: &Path) -> io::Result<bool> {
+    let (table, real) = (mount_table::ours()?, path::real(path)?);
+    let above = table
+        .iter()
+        .filter(|it| it.point != real && real.starts_with(&it.point));
+    Ok(above
+        .max_by_key(|it| it.point.as_os_str().len())
+        .is_some_and(|it| it.is_slave))
+}
+
 /// Takes a mount from its path. Whoever has it open keeps it. Blocks.
 pub(super) fn cut(path: &Path) -> io::Result<()> {
     match path::at(path)? {
+        At::Mount if is_under_slave(path)? => Err(io::Error::other(
+            "only we would lose it, since mount_root is a slave here; that is left to the plugin",
+        )),
         At::Mount => Ok(unmount(
             path,
             UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,

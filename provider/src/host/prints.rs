@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     blocking,
     census::{Mounts, Place},
-    path,
+    path::{self, At},
     probe::Face,
 };
 use crate::{model::Part, mount_dirs, sync::lock};
@@ -41,6 +41,8 @@ pub struct Print {
     pub is_link: bool,
     /// Only the mount table has this, so it is added a moment later, for many at once.
     pub place: Option<Place>,
+    /// Something else that was seen at the path. It is never taken for the disk's new mount.
+    pub intruder: Option<Face>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -122,6 +124,16 @@ impl Prints {
 }
 
 impl Print {
+    pub fn new(face: Face, path: PathBuf, at: At) -> Self {
+        Self {
+            face,
+            path,
+            is_link: at == At::Link,
+            place: None,
+            intruder: None,
+        }
+    }
+
     /// Whether they are the same files, through the same file system.
     pub fn is_of(&self, face: &Face) -> bool {
         self.face.is_of_same_volume(face) && self.face.device == face.device
@@ -153,6 +165,15 @@ pub async fn record(dir: &Path, part: Part, mut print: Print) {
 pub async fn was_mounted(dir: &Path, part: Part) -> bool {
     let dir = dir.to_owned();
     (blocking(move || Ok(Prints::read(&dir).of(part).is_some())).await).unwrap_or(false)
+}
+
+/// Blocks.
+pub fn note_intruder(dir: &Path, part: Part, face: Face) {
+    Prints::change(dir, |prints| {
+        if let Some(print) = prints.parts.get_mut(&part.file_name()) {
+            print.intruder = Some(face);
+        }
+    });
 }
 
 /// For a mount that has been undone with no user, or that is dead. Blocks.

@@ -23,7 +23,7 @@ use rustix::{
     io::Errno,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::{io::AsyncReadExt, process::Command, time::timeout};
+use tokio::{io::AsyncReadExt, process::Command, task::spawn_blocking, time::timeout};
 
 use super::{blocking, census, path};
 use crate::sync::lock;
@@ -36,7 +36,7 @@ const PROBE_ARGUMENT: &str = "--probe-mount";
 const FLUSH_ARGUMENT: &str = "--flush-mount";
 const FUSE_MAGIC: u32 = 0x6573_5546;
 
-/// The mounts that a helper is stuck in, by path and mount id. One each is enough.
+/// The mounts that a probe is stuck in, by path and mount id. One each is enough.
 static STUCK: Mutex<BTreeSet<(PathBuf, u64)>> = Mutex::new(BTreeSet::new());
 
 /// What shows at a path.
@@ -189,19 +189,44 @@ fn is_local(path: &Path) -> bool {
 }
 
 pub async fn probe(path: &Path) -> Answer {
-    let owned = path.to_owned();
-    let in_place = blocking(move || Ok(is_local(&owned).then(|| touch(&owned))));
-    let answer = match in_place.await {
-        Ok(Some(answer)) => Ok(answer),
-        Ok(None) => ask_helper(PROBE_ARGUMENT, path, ANSWER).await,
-        Err(error) => Err(error),
+    let asking = async {
+        let owned = path.to_owned();
+        let (mount, is_local) = blocking(move || {
+            let found = path::cached(&owned, AtFlags::empty());
+            Ok((found.map_or(0, |it| it.stx_mnt_id), is_local(&owned)))
+        })
+        .await?;
+        let (owned, key) = (path.to_owned(), (path.to_owned(), mount));
+        if lock(&STUCK).contains(&key) {
+            return Err(silence(ANSWER));
+        }
+        let mut touching = tokio::spawn(async move {
+            match is_local {
+                true => Ok(spawn_blocking(move || touch(&owned)).await?),
+                false => ask_helper(PROBE_ARGUMENT, &owned, ANSWER).await,
+            }
+        });
+        if let Ok(answer) = timeout(ANSWER, &mut touching).await {
+            return answer?;
+        }
+        lock(&STUCK).insert(key.clone());
+        tokio::spawn(async move {
+            let _ = touching.await;
+            lock(&STUCK).remove(&key);
+        });
+        Err(silence(ANSWER))
     };
-    answer.unwrap_or_else(|error| Answer::Silent(error.to_string()))
+    (asking.await).unwrap_or_else(|error| Answer::Silent(error.to_string()))
+}
+
+fn silence(limit: Duration) -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, format!("no answer within {limit:?}"))
 }
 
 /// Writes out what the kernel holds for a volume. A device may have a file system of its user's.
 pub async fn flush(path: &Path) -> io::Result<()> {
-    let flushed: Result<(), String> = ask_helper(FLUSH_ARGUMENT, path, FLUSH).await?;
+    let flushing = timeout(FLUSH, ask_helper(FLUSH_ARGUMENT, path, FLUSH));
+    let flushed: Result<(), String> = flushing.await.map_err(|_| silence(FLUSH))??;
     flushed.map_err(io::Error::other)
 }
 
@@ -228,15 +253,8 @@ fn flush_here(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Past the limit it ends only when the helper has, which may be never.
 async fn ask_helper<T: DeserializeOwned>(job: &str, path: &Path, limit: Duration) -> io::Result<T> {
-    let silent = || io::Error::new(ErrorKind::TimedOut, format!("no answer within {limit:?}"));
-    let owned = path.to_owned();
-    let mount =
-        blocking(move || Ok(path::cached(&owned, AtFlags::empty()).map(|it| it.stx_mnt_id)));
-    let key = (path.to_owned(), mount.await?.unwrap_or_default());
-    if job == PROBE_ARGUMENT && lock(&STUCK).contains(&key) {
-        return Err(silent());
-    }
     // This names the running program even when an upgrade has replaced its file.
     let mut helper = Command::new("/proc/self/exe")
         .arg0("diskward")
@@ -255,14 +273,8 @@ async fn ask_helper<T: DeserializeOwned>(job: &str, path: &Path, limit: Duration
         helper.wait().await?;
         return Ok(serde_json::from_slice(&text)?);
     }
-    if job == PROBE_ARGUMENT {
-        lock(&STUCK).insert(key.clone());
-    }
-    tokio::spawn(async move {
-        let _ = helper.kill().await;
-        lock(&STUCK).remove(&key);
-    });
-    Err(silent())
+    helper.kill().await?;
+    Err(silence(limit))
 }
 
 /// Does the job, if this process was started as a helper.

@@ -16,7 +16,7 @@ use rustix::{
 use super::{
     blocking, look,
     path::{self, At},
-    prints::{self, Print},
+    prints::{self, Print, Prints},
     probe::{Answer, Face, probe},
     seal,
 };
@@ -65,11 +65,11 @@ pub async fn unseal(target: &Path) -> bool {
 }
 
 /// After a stage or a publish, whatever its `answer`: guards the path, and checks that an OK is
-/// true. `read_only` is what a target must be. `before` is what [`prepare`] found.
+/// true. `read_only` is what a target must be, if that is known. `before` is what [`prepare`] found.
 pub async fn mounted(
     path: &Path,
     before: At,
-    read_only: bool,
+    read_only: Option<bool>,
     must_mount: bool,
     answer: Result<(), Failure>,
 ) -> Outcome {
@@ -118,39 +118,54 @@ pub async fn mounted(
             return Err(fault);
         }
     }
-    let print = Print {
-        face,
-        path: shown,
-        is_link: at == At::Link,
-        place: None,
+    let (owned, seen) = (dir.to_owned(), Some(face.clone()));
+    let is_intruder = move || {
+        Ok(Prints::read(&owned)
+            .of(part)
+            .is_some_and(|it| it.intruder == seen))
     };
+    if before.shows_a_volume() && blocking(is_intruder).await.unwrap_or(false) {
+        return Err(unusable(format!(
+            "{} shows something other than its disk; unmount that",
+            shown.display()
+        )));
+    }
+    let print = Print::new(face, shown, at);
     prints::record(dir, part, print).await;
     Ok(Reply::Done(None))
 }
 
-/// Why a target that answers must not be handed out.
-fn fault(target: &Path, at: At, face: &Face, read_only: bool) -> Option<Failure> {
-    let (shown, staging) = (
-        target.display(),
-        target.with_file_name(Part::Staging.file_name()),
-    );
-    // Drivers bind whatever is at the staging path, even a bare directory of the host.
-    let is_hollow = path::at(&staging).is_ok_and(|it| it == At::Bare)
+/// Drivers bind whatever is at the staging path, even a bare directory of the host.
+pub(super) fn is_hollow(target: &Path, face: &Face) -> bool {
+    let staging = target.with_file_name(Part::Staging.file_name());
+    path::at(&staging).is_ok_and(|it| it == At::Bare)
         && path::cached(&staging, AtFlags::empty()).is_ok_and(|it| {
             (makedev(it.stx_dev_major, it.stx_dev_minor), it.stx_ino) == (face.device, face.inode)
-        });
-    if is_hollow {
+        })
+}
+
+/// A link to a directory enforces nothing, and is all that a driver without privileges can give.
+pub(super) fn is_writable(at: At, face: &Face) -> bool {
+    !face.read_only && (face.node.is_some() || at == At::Mount)
+}
+
+/// Why a target that answers must not be handed out.
+fn fault(target: &Path, at: At, face: &Face, read_only: Option<bool>) -> Option<Failure> {
+    let shown = target.display();
+    if is_hollow(target, face) {
         return Some(unusable(format!(
             "{shown} shows the empty staging directory, and not the volume"
         )));
     }
-    let why = match (read_only && !face.read_only, face.node) {
-        (true, Some(_)) => format!(
+    let why = match (read_only?, is_writable(at, face), face.node) {
+        (true, true, Some(_)) => format!(
             "the device at {shown} is writable, although read-only was asked for; this driver cannot give a read-only block device"
         ),
-        // A link enforces nothing, and is all that a driver without privileges can give.
-        (true, None) if at == At::Mount => format!(
+        (true, true, None) => format!(
             "{shown} is mounted read-write, although read-only was asked for; see the plugin's log"
+        ),
+        (false, ..) if face.read_only => format!(
+            "{shown} is read-only, although read-write was asked for; see the kernel's log, or publish it read-only"
         ),
         _ => return None,
     };

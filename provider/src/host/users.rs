@@ -83,11 +83,29 @@ impl Users {
         };
         // The files stay mounted for another holder, so only this way to them must be free.
         if part != Part::Staging && siblings.any(|other| other.is_of(&print.face)) {
-            let is_mounted = path::at(&print.path).is_ok_and(|it| it == path::At::Mount);
-            return self
-                .opener(|open| is_mounted && open.mount != 0 && open.mount == print.face.mount);
+            return self.through(print).or_else(|| self.stacked_on(print));
         }
         self.of(print).or(earlier)
+    }
+
+    /// Who has a file open through this very mount, or through another namespace's copy of it.
+    fn through(&self, print: &Print) -> Option<String> {
+        let covers = |id| self.census.mounts.with_id(id)?.covers.as_ref();
+        let own = self.census.mounts.with_id(print.face.mount);
+        let own = own.filter(|it| path::real(&print.path).is_ok_and(|real| real == it.entry.point));
+        let spot = own?.covers.as_ref()?;
+        self.opener(|open| covers(open.mount) == Some(spot))
+    }
+
+    /// What the kernel has built on a target. On a staging path that is the driver's doing.
+    fn stacked_on(&self, print: &Print) -> Option<String> {
+        Part::named(print.path.file_name()?.to_str()?).filter(|it| *it != Part::Staging)?;
+        let node = (print.face.node).and_then(|it| fs::read_link(sysfs(it)).ok());
+        let node = node.and_then(|it| Some(Path::new("/dev").join(it.file_name()?)));
+        let names = [Some(print.path.clone()), path::real(&print.path).ok(), node];
+        let is_ours = |path: &Path| names.iter().flatten().any(|name| path.starts_with(name));
+        let held = self.census.held.iter().find(|(path, _)| is_ours(path));
+        held.map(|(_, by)| by.clone())
     }
 
     fn prints(&self, dir: &Path) -> Prints {
@@ -102,7 +120,8 @@ impl Users {
         }
         let place = print.place.as_ref().filter(|it| self.is_still(print, it));
         let of_files = place.and_then(|place| self.of_files(print, place));
-        of_files.or_else(|| self.of_device(print, print.face.node?))
+        (of_files.or_else(|| self.stacked_on(print)))
+            .or_else(|| self.of_device(print, print.face.node?))
     }
 
     /// A file system without a device gives its number back when its last mount goes.
@@ -232,7 +251,7 @@ fn name(pid: u32) -> String {
 }
 
 /// The disk's directory, if the path is a staging or target path in one, or is beneath that.
-fn disk_dir(path: &Path) -> Option<PathBuf> {
+pub(super) fn disk_dir(path: &Path) -> Option<PathBuf> {
     let is_part = |it: &&Path| (it.file_name().and_then(|it| Part::named(it.to_str()?))).is_some();
     let mut dirs = path.ancestors().filter(is_part).filter_map(Path::parent);
     let dir = dirs.find(|dir| mount_dirs::is_disks(dir))?;
@@ -278,6 +297,7 @@ mod tests {
             place: mounts.place_of(&target, 3),
             path: target.clone(),
             is_link: false,
+            intruder: None,
             face: Face {
                 mount: 3,
                 device: 0,
@@ -290,9 +310,16 @@ mod tests {
             },
         };
         let rest = "7 0 0:99 / / rw - overlay overlay rw\n8 7 8:1 / /host rw - ext4 /dev/a rw\n";
-        mounts.add(table(&format!("{rest}{container}")), Some(u32::MAX));
+        mounts.add(table(&format!("{rest}{container}")), Some(1 << 30));
         let opens = HashSet::new();
-        let (census, drivers) = (Arc::new(Census { mounts, opens }), Vec::new());
+        let (census, drivers) = (
+            Arc::new(Census {
+                mounts,
+                opens,
+                held: Vec::new(),
+            }),
+            Vec::new(),
+        );
         Users { census, drivers }.of(&print)
     }
 

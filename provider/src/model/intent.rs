@@ -203,11 +203,16 @@ impl Intent {
     pub const BY_SOURCE: &str = "source";
     /// Those that may have made something whose id we lack, by site and oldest first.
     pub const BY_UNSETTLED: &str = "unsettled";
-    /// The evictions, by member.
+    /// The evictions by member, and the loose attachments by disk.
     pub const BY_EVICTION: &str = "eviction";
 
     pub fn prefix(asset: AssetId) -> String {
         asset.prefix()
+    }
+
+    /// No member's name begins like this.
+    pub fn loose_prefix(disk: AssetId) -> String {
+        format!("~{}", disk.prefix())
     }
 
     pub fn loose_attachment(&self) -> Option<&Eviction> {
@@ -270,6 +275,11 @@ impl Record for Intent {
                 .map(|source| join_key(&[&source.asset.id, &id])),
             order.map(|order| join_key(&[&self.site, &order.kind(), &self.created_at, &id])),
             match &self.work {
+                Work::Evict(it) if it.is_loose => Some(format!(
+                    "{}{}",
+                    Self::loose_prefix(it.publication.disk.id),
+                    id.key()
+                )),
                 Work::Evict(eviction) => Some(join_key(&[&eviction.publication.member, &id])),
                 _ => None,
             },

@@ -8,8 +8,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Ailment, Asset, AssetId, AssetRef, HolderName, Look, Map, MemberName, MountFlags, Part, Record,
-    Step, Tenure, Time, is_default, join_key,
+    Ailment, Asset, AssetId, AssetRef, Expected, HolderName, Look, Map, MemberName, MountFlags,
+    Part, Record, Step, Tenure, Time, is_default, join_key,
 };
 
 /// What we know of one step: attach, stage or publish.
@@ -87,6 +87,9 @@ pub struct Target {
     pub spoilt: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ailment: Option<Ailment>,
+    /// A repair has unpublished it, and kept its path guarded. Only another unpublish removes that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_guarded: bool,
 }
 
 impl Target {
@@ -97,6 +100,7 @@ impl Target {
             inherited: false,
             spoilt: false,
             ailment: None,
+            is_guarded: false,
         }
     }
 
@@ -182,11 +186,15 @@ impl Publication {
 
     /// Asks about every path that may be mounted, and the staging path whatever is on record.
     pub fn look(&self, before: Option<Step>) -> Look {
+        let expected = |mark, read_only| Expected { mark, read_only };
         let targets = self.targets.iter().filter(|(_, it)| it.mark != Mark::Down);
-        let targets = targets.map(|(slot, it)| (Part::Target(*slot), it.mark));
+        let targets =
+            targets.map(|(slot, it)| (Part::Target(*slot), expected(it.mark, it.read_only)));
         Look {
             dir: self.dir.clone(),
-            parts: targets.chain([(Part::Staging, self.stage)]).collect(),
+            parts: targets
+                .chain([(Part::Staging, expected(self.stage, false))])
+                .collect(),
             before,
         }
     }
@@ -213,6 +221,11 @@ impl Publication {
         }
         if let Some(part) = Part::of(step) {
             self.set_spoilt(part, false);
+        }
+        if let Step::Publish(slot) | Step::Unpublish(slot) = step
+            && let Some(target) = self.targets.get_mut(&slot)
+        {
+            target.is_guarded = false;
         }
     }
 

@@ -44,10 +44,22 @@ impl Part {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Look {
     pub dir: PathBuf,
-    /// Each with what the record says of it.
-    pub parts: BTreeMap<Part, Mark>,
+    pub parts: BTreeMap<Part, Expected>,
     /// The step that is about to undo something, and so must have no user in its way.
     pub before: Option<Step>,
+}
+
+impl Look {
+    pub fn is_up(&self, part: Part) -> bool {
+        self.parts.get(&part).is_some_and(|it| it.mark == Mark::Up)
+    }
+}
+
+/// What the record says of a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expected {
+    pub mark: Mark,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -34,7 +34,7 @@ impl Plugin {
                 };
                 let before = host::prepare(staging, true).await?;
                 let answer = self.send(node, request).await.map(drop);
-                host::mounted(staging, before, false, must_mount, answer).await
+                host::mounted(staging, before, None, must_mount, answer).await
             }
             Call::Publish {
                 volume,
@@ -58,7 +58,12 @@ impl Plugin {
                 if answer.as_ref().is_err_and(may_be_the_seal) && host::unseal(target).await {
                     answer = self.send(node, request).await.map(drop);
                 }
-                host::mounted(target, before, *read_only, must_mount, answer).await
+                let flags = volume.access.flags().into_iter().flat_map(|it| &it.0);
+                let has_ro = flags
+                    .flat_map(|it| it.split(','))
+                    .any(|it| it.trim() == "ro");
+                let read_only = Some(*read_only).filter(|asked| *asked || !has_ro);
+                host::mounted(target, before, read_only, must_mount, answer).await
             }
             Call::Unpublish { id, target, guard } => {
                 let request = csi::NodeUnpublishVolumeRequest {

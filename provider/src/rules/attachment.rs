@@ -232,10 +232,8 @@ pub fn set_back(env: &Env<'_>, job: &mut Job, setback: &Setback) -> Then {
     }
 }
 
-fn loose_of(tx: &impl Read, disk: &AssetRef) -> Result<Vec<Intent>> {
-    let mut all = tx.all::<Intent>(Intent::BY_EVICTION, "")?;
-    all.retain(|it| (it.loose_attachment()).is_some_and(|it| it.publication.disk == *disk));
-    Ok(all)
+pub fn loose_of(tx: &impl Read, disk: &AssetRef) -> Result<Vec<Intent>> {
+    tx.all(Intent::BY_EVICTION, &Intent::loose_prefix(disk.id))
 }
 
 /// Drivers refuse to delete what is attached, so a destroy has it checked first.

@@ -256,14 +256,23 @@ pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Resul
     if matches!(of.work, Work::Evict(_)) {
         return Ok(None);
     }
+    if let Some(disk) = of
+        .asset
+        .as_ref()
+        .filter(|_| !matches!(of.work, Work::Create(_)))
+    {
+        let is_due = |it: &Intent| {
+            it.pinned_to.as_ref() == Some(member) && it.progress.schedule == Schedule::Now
+        };
+        if let due @ Some(_) = attachment::loose_of(tx, disk)?.into_iter().find(is_due) {
+            return Ok(due);
+        }
+    }
     let evictions = tx.all::<Intent>(Intent::BY_EVICTION, &member.prefix())?;
     Ok(evictions.into_iter().find(|intent| {
         let is_same_disk = matches!(&intent.work, Work::Evict(eviction)
             if Some(&eviction.publication.disk) == of.asset.as_ref());
         let progress = &intent.progress;
-        if intent.loose_attachment().is_some() {
-            return is_same_disk && progress.schedule == Schedule::Now;
-        }
         is_same_disk
             || (intent.site == of.site && progress.failures == 0 && progress.waits_for.is_none())
     }))

@@ -16,7 +16,7 @@ use crate::model::{
 /// Brings the marks in line with a sight that was taken with no call under way.
 pub(super) fn compare(publication: &mut Publication, sight: &Sight, now: Time) {
     for (&part, &condition) in &sight.parts {
-        let was_up = sight.of.parts.get(&part) == Some(&Mark::Up);
+        let was_up = sight.of.is_up(part);
         let flaw = match condition {
             Condition::Flawed(flaw) => Some(flaw),
             Condition::Sound | Condition::Bare => None,
@@ -67,7 +67,7 @@ fn suspects<'a>(
 ) -> impl Iterator<Item = (&'a HolderName, Slot, Option<Flaw>)> {
     publication.active().filter_map(|(holder, hold)| {
         let part = Part::Target(hold.slot);
-        let was_up = sight.of.parts.get(&part) == Some(&Mark::Up);
+        let was_up = sight.of.is_up(part);
         let flaw = match sight.parts.get(&part) {
             Some(Condition::Flawed(flaw)) if was_up => Some(*flaw),
             _ => None,

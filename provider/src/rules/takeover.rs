@@ -39,10 +39,13 @@ pub fn prepare(
     if !(stray.is_some() || has_inherited) || lookup::by_id(tx, &submission.key())?.is_some() {
         return Ok(());
     }
-    // A publish that failed in another directory may be left with only its detach, which waits.
+    // A publish that failed in another directory may be left with its unstage or its detach, which wait.
     if let (Some(recorded), Some(stray)) = (&mut recorded, stray)
         && recorded.dir != stray.at.dir
-        && unmount::next_step(recorded) == Some(Step::Detach)
+        && matches!(
+            unmount::next_step(recorded),
+            Some(Step::Unstage | Step::Detach)
+        )
         && (matches!(submission.request, Request::PublishDisk(_)) || holder.as_str() == UNRECORDED)
     {
         recorded.dir = stray.at.dir.clone();

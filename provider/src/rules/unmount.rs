@@ -213,7 +213,8 @@ pub fn next_step(publication: &Publication) -> Option<Step> {
 
 fn next_step_but(publication: &Publication, is_left: impl Fn(Slot) -> bool) -> Option<Step> {
     let needed = |slot| publication.active().any(|(_, hold)| hold.slot == slot);
-    let standing = || (publication.targets.iter()).filter(|(_, it)| it.mark != Mark::Down);
+    let standing =
+        || (publication.targets.iter()).filter(|(_, it)| it.mark != Mark::Down || it.is_guarded);
     let spare = standing().find(|(slot, it)| !it.inherited && !needed(**slot) && !is_left(**slot));
     match spare {
         Some((slot, _)) => Some(Step::Unpublish(*slot)),
@@ -376,6 +377,11 @@ pub fn undo(
 pub fn lowered(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     if let Some(mut publication) = mount::publication(tx, &job.intent)? {
         publication.settle(step, Mark::Down);
+        if let (Work::Mount(_), Step::Unpublish(slot)) = (&job.intent.work, step)
+            && let Some(target) = publication.targets.get_mut(&slot)
+        {
+            target.is_guarded = true;
+        }
         if step == Step::Detach {
             attachment::detached(tx, env, &job.intent, &mut publication)?;
         }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::{
     Env, bring_up,
     job::{Job, Then},
-    lookup, mount, unmount,
+    lookup, mount, roster, unmount,
 };
 use crate::model::{
-    Facts, Flaw, Intent, Look, Mark, Part, Publication, Read, Record, Result, Schedule, Sight,
-    Signal, Step, Text, Work, Write,
+    Capability, Condition, Facts, Flaw, Intent, Look, Mark, MemberState, Part, Publication, Read,
+    Record, Result, Schedule, Sight, Signal, Step, Text, Work, Write,
 };
 
 /// Nothing tells us when a user leaves, so we look again: soon at first, and then less often.
@@ -58,9 +58,14 @@ pub fn heed(
         let has_target = (sight.parts.keys()).any(|it| *it != Part::Staging && stands(*it));
         let is_needed = step == Step::Unstage && (has_target || publication.has_live_target());
         // Only a new mount can put the access right. Anything else can be mounted over again.
-        let is_altered = (publication.targets.values())
-            .any(|it| it.ailment.is_some_and(|it| it.flaw == Flaw::Altered));
-        if is_needed || (sight.user.is_some() && !is_altered) {
+        let is_altered = (sight.parts.values()).any(|it| *it == Condition::Flawed(Flaw::Altered));
+        let has_recovered = matches!(step, Step::Unpublish(slot)
+        if sight.parts.get(&Part::Target(slot)) == Some(&Condition::Sound)
+            && publication.targets.get(&slot).and_then(|it| it.ailment).is_some_and(|it| {
+                matches!(it.flaw, Flaw::Altered | Flaw::Dead)
+            }));
+        let is_first_try = job.intent.progress.failures == 0;
+        if is_needed || (has_recovered && is_first_try) || (sight.user.is_some() && !is_altered) {
             bring_up::pass_over(tx, job, step)?;
             return Ok(Some(Then::Continue));
         }
@@ -90,22 +95,32 @@ pub fn wait(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, what: String) -> 
         .since(*progress.failing_since.get_or_insert(env.now));
     progress.schedule = Schedule::At(env.now + (waited / 4).clamp(soon, seldom));
     progress.waits_for = Some(what);
-    give_way(tx, job)?;
+    give_way(tx, env, job)?;
     Ok(Then::Continue)
 }
 
-/// Goes behind the publishes and teardowns that follow it. Those that wait thus take
+/// Goes behind the work that follows it and does not need it done. Those that wait thus take
 /// turns, and each is looked at.
-fn give_way(tx: &mut impl Write, job: &mut Job) -> Result<()> {
+fn give_way(tx: &mut impl Write, env: &Env<'_>, job: &mut Job) -> Result<()> {
     let Some(disk) = &job.intent.asset else {
         return Ok(());
     };
     let mut behind = lookup::lane(tx, disk.id)?;
     behind.retain(|other| other.id != job.intent.id);
+    let facts = env.host.facts(&job.intent.site.plugin);
+    let expands_online = facts.is_some_and(|it| it.has(Capability::OnlineExpansion));
     let mut position = job.intent.position;
     for mut other in behind {
-        if !matches!(other.work, Work::Mount(_) | Work::Unmount { .. })
-            || other.pinned_to != job.intent.pinned_to
+        let may_pass = match other.work {
+            Work::Mount(_) | Work::Unmount { .. } | Work::Modify { .. } => true,
+            Work::Expand { .. } => expands_online,
+            _ => false,
+        };
+        let member = other.pinned_to.as_ref().map(|it| roster::named(tx, it));
+        if !may_pass
+            || member
+                .transpose()?
+                .is_some_and(|it| it.state != MemberState::Active)
         {
             break;
         }

@@ -114,7 +114,14 @@ impl World {
         let path = look.dir.join(part.file_name());
         let is_hidden = part == Part::Staging && self.is_mutant(Mutant::RefusedStageIsDown);
         match made.map(|it| it.mount_at(node, &path)) {
-            _ if is_hidden && look.parts.get(&part) == Some(&Mark::Down) => Condition::Bare,
+            _ if is_hidden
+                && look
+                    .parts
+                    .get(&part)
+                    .is_some_and(|it| it.mark == Mark::Down) =>
+            {
+                Condition::Bare
+            }
             // The simulator's volumes vanish from under their mounts, and only a listing tells.
             None if part == Part::Staging => Condition::Bare,
             None | Some(Mount::Sound) => Condition::Sound,

@@ -378,7 +378,7 @@ fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
     };
     let release = |holder| unpublish("a", holder, Release::All);
     // The first teardown takes x's hold away, and leaves the path to y.
-    (world.script).extend([Fate::RequestLost, Fate::Answered, Fate::RequestLost]);
+    (world.script).extend([Fate::RequestLost; 2]);
     for request in [
         release("x"),
         Request::PublishDisk(publish("a", "y")),

@@ -247,10 +247,10 @@ fn a_change_waits_for_the_last_mount_and_says_so() {
 
     workload.finish(&sidecar);
     let listed = sidecar.wait_for("plugin list", |it| {
-        it[0]["up"] == true && it[0]["outdated"].is_null()
+        it[0]["up"] == true && it[0].text("endpoint").ends_with("moved.sock")
     });
     assert!(has_variable(pid(&plugin), "A=new"));
-    assert_contains(listed[0].text("endpoint"), &["moved.sock"]);
+    assert!(listed[0]["outdated"].is_null());
 }
 
 #[test]

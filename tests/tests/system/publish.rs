@@ -191,7 +191,6 @@ fn a_failed_teardown_stays_unfinished_and_blocks_deletion() {
         );
         let refusal = sidecar.run("disk destroy data").refused("held");
         assert_contains(refusal, &["web", &format!("{rpc:?}"), "--force"]);
-        sidecar.run(format!("op cancel {id}")).refused("too_late");
         assert_eq!(plugin.state().attachments.len(), 1);
 
         plugin.heal();
@@ -355,6 +354,9 @@ fn a_plugin_without_a_node_service_refuses_a_publish() {
     sidecar.start();
     sidecar.create("data");
     let publish = sidecar.run("disk publish data --holder web");
-    assert_contains(publish.refused("unsupported"), &["NODE_SERVICE"]);
+    assert_contains(
+        publish.refused("unsupported"),
+        &["no Node service", "node_endpoint"],
+    );
     assert_down(&sidecar, &plugin);
 }

@@ -92,6 +92,13 @@ impl Site {
         volume
     }
 
+    /// So that the next publish has to call the plugin. The check before it is the last for a minute.
+    fn lose_mount(&self) {
+        self.sidecar.run("reconcile");
+        let volume = self.plugin.volumes().remove(0);
+        self.plugin.control().lose_mounts(&volume, None).unwrap();
+    }
+
     /// `kill -9` and start, and waits for the first snapshot.
     fn restart(&mut self) {
         self.sidecar.kill();

@@ -94,7 +94,7 @@ fn a_kill_before_erasing_shows_the_next_volume_none_of_the_files() {
     let mut site = Site::started();
     let volume = site.create_volume();
     fs::write(target(&volume).join("secret"), "old").unwrap();
-    let disk = site.run_crashing_at("after:NodePublishVolume", "DESTROY", volumes(&volume, "p1"));
+    let disk = site.run_crashing_at("accepted", "DESTROY", volumes(&volume, "p1"));
     let next = site.agent.run("CREATE", volumes(&disk, "p2"));
     assert!(site.agent.publish(&next));
     assert_eq!(fs::read_dir(target(&next)).unwrap().count(), 0);

@@ -48,6 +48,7 @@ fn a_launch_fails_if_its_disk_is_unknown_refused_or_too_slow() {
     site.sidecar.configure("mesos.publish_timeout = '100ms'");
     site.restart();
     (site.plugin).inject(Fault::on(Rpc::NodePublishVolume).before(Step::Hang));
+    site.lose_mount();
     assert!(!site.agent.publish(&disk));
 }
 
@@ -122,6 +123,7 @@ fn destroy_erases_nothing_where_the_disk_is_not_published() {
     let site = Site::started();
     let volume = site.create_volume();
     unmount(target(&volume), UnmountFlags::empty()).unwrap();
+    unseal(&target(&volume));
     fs::write(target(&volume).join("hosts"), "data").unwrap();
     let refusal = Step::Fail(Code::InvalidArgument);
     (site.plugin).inject(Fault::on(Rpc::NodePublishVolume).before(refusal));
@@ -135,6 +137,7 @@ fn what_follows_a_destroy_waits_for_the_files_to_go() {
     let site = Site::started();
     let volume = site.create_volume();
     fs::write(target(&volume).join("secret"), "old").unwrap();
+    site.lose_mount();
     (site.plugin).inject(
         Fault::on(Rpc::NodePublishVolume)
             .times(1)
@@ -161,6 +164,7 @@ fn what_follows_a_destroy_waits_for_the_files_to_go() {
 /// fails until the plugin is healed. Returns the DESTROY.
 fn begin_failing_erase(site: &Site, volume: &Value) -> String {
     fs::write(target(volume).join("secret"), "old").unwrap();
+    site.lose_mount();
     let refusal = Fault::on(Rpc::NodePublishVolume)
         .before(Step::hold("asked"))
         .before(Step::Fail(Code::InvalidArgument));

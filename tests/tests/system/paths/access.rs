@@ -1,4 +1,6 @@
-//! Readers.
+//! The access that was asked for.
+
+use rustix::mount::{MountFlags, mount};
 
 use super::*;
 
@@ -48,4 +50,21 @@ fn a_read_only_device_that_comes_out_writable_fails_the_publish() {
         .exits(1);
     assert_contains(failed.text("message"), &["is writable"]);
     assert_down(&sidecar, &plugin);
+}
+
+#[test]
+fn a_writer_is_not_given_a_read_only_mount_unless_its_flags_ask_for_one() {
+    let config = "profiles.frozen.mount_flags = ['nodev,ro']";
+    let Some((plugin, sidecar)) = started_as_root("", config) else {
+        return;
+    };
+    for (name, options, exit) in [("plain", "", 1), ("frozen", "--profile frozen", 0)] {
+        let volume = sidecar.create(format!("{name} {options}"));
+        let data = backing(&plugin, &volume);
+        fs::create_dir_all(&data).unwrap();
+        mount("tmpfs", &data, "tmpfs", MountFlags::RDONLY, None).unwrap();
+        sidecar
+            .run(format!("disk publish {name} --holder web"))
+            .exits(exit);
+    }
 }

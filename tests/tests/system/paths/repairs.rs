@@ -222,22 +222,67 @@ fn a_mount_of_an_earlier_release_is_guarded_from_the_next_start() {
 
 #[test]
 fn another_disk_at_the_path_is_taken_away() {
+    for flags in ["", "--quirk fuse"] {
+        let Some((plugin, sidecar)) = started_as_root(flags, "") else {
+            return;
+        };
+        let (_, path) = in_service(&sidecar, "");
+        sidecar.create("other");
+        let other = publish(&sidecar, "other", "web");
+        for is_own_mount_gone in [false, true] {
+            if is_own_mount_gone {
+                unmount(&path, UnmountFlags::DETACH).unwrap();
+            }
+            let before = steps(&plugin).len();
+            mount_bind(&other, &path).unwrap();
+            assert_eq!(publish(&sidecar, "data", "web"), path);
+            assert!(holds_data(&path) && !holds_data(&other));
+            assert_eq!(steps(&plugin).len() > before, is_own_mount_gone);
+        }
+    }
+}
+
+#[test]
+fn an_empty_staging_directory_that_an_earlier_release_published_is_repaired() {
+    let Some((plugin, mut sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    let (volume, path) = in_service(&sidecar, "");
+    sidecar.stop();
+    fs::remove_file(path.with_file_name("mounts.json")).unwrap();
+    plugin.control().lose_mounts(&volume, None).unwrap();
+    mount_bind(path.with_file_name("staging"), &path).unwrap();
+    sidecar.start();
+    assert!(holds_data(&publish(&sidecar, "data", "web")));
+}
+
+#[test]
+fn a_mount_that_is_writable_again_is_left_to_its_user() {
     let Some((plugin, sidecar)) = started_as_root("", "") else {
         return;
     };
     let (_, path) = in_service(&sidecar, "");
-    sidecar.create("other");
-    let other = publish(&sidecar, "other", "web");
-    for is_own_mount_gone in [false, true] {
-        if is_own_mount_gone {
-            unmount(&path, UnmountFlags::DETACH).unwrap();
-        }
-        let before = steps(&plugin).len();
-        mount_bind(&other, &path).unwrap();
-        assert_eq!(publish(&sidecar, "data", "web"), path);
-        assert!(holds_data(&path) && !holds_data(&other));
-        assert_eq!(steps(&plugin).len() > before, is_own_mount_gone);
-    }
+    let user = user(sidecar.world(), false, "cd $0", &path);
+    mount_remount(&path, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
+    let id = sidecar.begin("disk publish data --holder web");
+    wait_waiting(&sidecar, &id, &format!("process {}", user.pid()));
+    mount_remount(&path, MountFlags::BIND, "").unwrap();
+    sidecar.run(format!("op wait {id}")).ok();
+    assert!(plugin.calls(Rpc::NodeUnpublishVolume).is_empty());
+}
+
+#[test]
+fn an_unpublish_in_the_middle_of_a_repair_leaves_nothing_behind() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    let (volume, _) = in_service(&sidecar, "");
+    plugin.inject(refuse(Rpc::ControllerPublishVolume, Code::PermissionDenied));
+    plugin.control().lose_mounts(&volume, None).unwrap();
+    assert_eq!(broken(&sidecar).len(), 1);
+    plugin.wait_answered(Rpc::ControllerPublishVolume, 2);
+    unpublish(&sidecar, "data", "web");
+    assert_down(&sidecar, &plugin);
 }
 
 #[test]

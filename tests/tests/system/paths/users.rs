@@ -71,6 +71,22 @@ fn a_block_disk_waits_for_an_open_device_and_for_the_file_system_on_it() {
 }
 
 #[test]
+fn a_teardown_waits_for_what_the_kernel_has_built_on_the_disk() {
+    let Some((plugin, sidecar)) = started_as_root("--quirk lazy-unmount", "") else {
+        return;
+    };
+    let overlay = "mkdir -p $0/up $0/work low top && \
+                   mount -t overlay -o lowerdir=low,upperdir=$0/up,workdir=$0/work overlay top";
+    // The device goes when the namespace does.
+    let image = "truncate -s 8M $0/image && mkfs.ext4 -qF $0/image && mount -o loop $0/image top";
+    for (script, name) in [(overlay, "the overlay at"), (image, "device loop")] {
+        let (_, path) = in_service(&sidecar, "");
+        let user = user(sidecar.world(), true, script, &path);
+        waits_for(&plugin, &sidecar, name, || drop(user));
+    }
+}
+
+#[test]
 fn a_container_counts_even_when_our_own_mounts_are_gone() {
     let Some((plugin, sidecar)) = started_as_root("", "") else {
         return;
@@ -135,9 +151,10 @@ fn one_holders_user_holds_up_no_other_holder() {
     };
     let (_, path) = in_service(&sidecar, "--profile many");
     let second = publish(&sidecar, "data", "second");
-    let user = user(sidecar.world(), false, "cd $0", &path);
+    let user = user(sidecar.world(), true, "cd $0", &path);
     let id = sidecar.begin("disk unpublish data --holder web");
     wait_waiting(&sidecar, &id, &format!("process {}", user.pid()));
+    sidecar.run("disk expand data --size 2GiB").ok();
     assert!(holds_data(&publish(&sidecar, "data", "third")));
     unpublish(&sidecar, "data", "third");
     unpublish(&sidecar, "data", "second");

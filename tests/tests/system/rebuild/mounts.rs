@@ -272,7 +272,7 @@ fn a_mount_that_nothing_identifies_guards_every_volume_that_it_could_be() {
     sidecar
         .run(format!("disk adopt data --volume-id {volume}"))
         .ok();
-    // It is staged elsewhere, so this fails, and its undo gets as far as the detach.
+    // It is staged elsewhere, so this fails, and its undo gets as far as the unstage.
     sidecar.run("disk publish data --holder db").exits(1);
     sidecar.wait_for("plugin list", |it| {
         it[0]["stuck"].to_string().contains("may be this one")

@@ -56,7 +56,8 @@ fn an_unpublish_that_was_pending_in_the_backup_spares_a_later_mount() {
         it["last_error"].to_string().contains("diskward recover")
     });
     sidecar.run("recover --yes").ok();
-    sidecar.run(format!("op wait {stale}")).ok();
+    let overtaken = sidecar.run(format!("op wait {stale}")).exits(1);
+    assert_eq!(overtaken["state"], "cancelled");
     assert_eq!(plugin.calls(Rpc::NodeUnpublishVolume).len(), 1);
     assert!(holds_data(&path));
     unpublish(&sidecar, "data", "db");

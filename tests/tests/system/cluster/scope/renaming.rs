@@ -124,7 +124,9 @@ fn a_shared_plugin_is_renamed_once_no_running_member_has_the_old_name() {
     let first = &cluster.members[0];
     assert_eq!(repair(&wait_finding(first, "stranded")), MOVE);
     assert_eq!(amounts(&first.run(MOVE).ok()), [1, 0, 0]);
-    first.run("disk unpublish data --holder app").ok();
+    first
+        .run("disk unpublish data --holder app --member node-1")
+        .ok();
     first.run("disk destroy data --yes").ok();
     assert!(cluster.plugin.volumes().is_empty());
 }
