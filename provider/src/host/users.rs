@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{Mode, OFlags, major, open},
+    fs::{AtFlags, Mode, OFlags, major, open},
     io::Errno,
     process::{Pid, getpgid},
 };
@@ -156,9 +156,17 @@ impl Users {
             .filter(|it| it.seen_by.is_none() && is_step(&it.entry.point))
             .filter_map(|it| Some((it.covers.as_ref()?, disk_dir(&it.entry.point))))
             .collect();
+        // Our own mount may be gone while its copies stay.
+        let home = dir
+            .as_ref()
+            .and_then(|it| path::cached(it, AtFlags::empty()).ok());
+        let home = home.and_then(|it| self.census.mounts.with_id(it.stx_mnt_id));
+        let was_managed = |(device, path): &Spot| {
+            home.is_some_and(|it| it.entry.device == *device) && is_step(path)
+        };
         let is_copy = |it: &Mount| {
             it.covers.as_ref().is_some_and(|spot| {
-                managed.contains_key(spot) || place.prior.contains(spot) || is_step(&spot.1)
+                managed.contains_key(spot) || place.prior.contains(spot) || was_managed(spot)
             })
         };
         let is_anothers = |it: &Mount| {

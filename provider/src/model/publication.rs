@@ -69,6 +69,10 @@ pub struct Publication {
     /// Those that it is mounted with, where they are not the ones that the disk was made with.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flags: Option<MountFlags>,
+    /// How often each target has been repaired. A driver that could not remove it may count
+    /// each time as one more publish.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repairs: BTreeMap<Slot, u8>,
     /// The volume has grown, and this node has yet to follow.
     #[serde(default, skip_serializing_if = "is_default")]
     pub must_grow: bool,
@@ -140,6 +144,7 @@ impl Publication {
             former_nodes: BTreeSet::new(),
             stage_spoilt: false,
             flags: None,
+            repairs: BTreeMap::new(),
             must_grow: false,
         }
     }

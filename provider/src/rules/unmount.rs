@@ -1,5 +1,7 @@
 //! Unpublishing: the steps of a publish in reverse, each complete only on OK.
 
+use std::{iter::repeat_n, path::PathBuf};
+
 use super::{
     Env, attachment,
     drive::Setback,
@@ -356,12 +358,10 @@ pub fn undo(
         Step::Unstage => Call::Unstage {
             id,
             staging: publication.staging_path(),
-            // Some drivers count a replayed publish as a second one, and
-            // refuse to unstage until each has been undone.
-            again: (publication.targets.keys())
-                .filter(|_| intent.progress.failures > 0 && !is_repair)
-                .map(|slot| publication.target_path(*slot))
-                .collect(),
+            again: match intent.progress.failures > 0 && !is_repair {
+                true => published(&publication),
+                false => Vec::new(),
+            },
             by_hand: !stages(facts),
         },
         _ => Call::Detach {
@@ -373,6 +373,14 @@ pub fn undo(
     })
 }
 
+/// Each target, as often as it may have been published. Some drivers count every replay and
+/// repair, and refuse to unstage until each has been undone.
+fn published(publication: &Publication) -> Vec<PathBuf> {
+    let repaired = (publication.repairs.iter()).flat_map(|(slot, n)| repeat_n(slot, (*n).into()));
+    let slots = publication.targets.keys().chain(repaired);
+    slots.map(|slot| publication.target_path(*slot)).collect()
+}
+
 /// A step has been undone. The job may be a repair, or a teardown that has been cancelled.
 pub fn lowered(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     if let Some(mut publication) = mount::publication(tx, &job.intent)? {
@@ -381,6 +389,8 @@ pub fn lowered(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) ->
             && let Some(target) = publication.targets.get_mut(&slot)
         {
             target.is_guarded = true;
+            let repairs = publication.repairs.entry(slot).or_default();
+            *repairs = repairs.saturating_add(1);
         }
         if step == Step::Detach {
             attachment::detached(tx, env, &job.intent, &mut publication)?;

@@ -368,7 +368,7 @@ fn cleaning_up_a_twin_does_not_let_the_create_of_its_disk_be_pruned() {
 }
 
 #[test]
-fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
+fn a_teardown_whose_hold_has_gone_is_not_parked_beyond_an_override() {
     let mut world = world(Climate::still());
     play(&mut world, create("a"), &[]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
@@ -386,13 +386,14 @@ fn an_override_reaches_a_parked_teardown_whose_hold_has_gone() {
     ] {
         world.ask(0, request).unwrap();
     }
-    // Once y has left too, the path is the second one's to take down.
+    // The second has no hold left, and must not get stuck on y's path.
     let second = play(&mut world, release("x"), &[]);
     let invalid = Fate::Refused(Code::InvalidArgument);
-    play(&mut world, release("y"), &[Fate::Answered, invalid]);
-    assert_state(&world, &second, OperationState::Pending);
-    play(&mut world, unpublish("a", "x", Release::Force), &[invalid]);
+    let last = play(&mut world, release("y"), &[Fate::Answered, invalid]);
     assert_state(&world, &second, OperationState::Finished);
+    assert_state(&world, &last, OperationState::Pending);
+    play(&mut world, unpublish("a", "y", Release::Force), &[invalid]);
+    assert_state(&world, &last, OperationState::Finished);
     assert_ends_with(world, 1);
 }
 

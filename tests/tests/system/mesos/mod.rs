@@ -94,7 +94,7 @@ impl Site {
 
     /// So that the next publish has to call the plugin. The check before it is the last for a minute.
     fn lose_mount(&self) {
-        self.sidecar.run("reconcile");
+        self.sidecar.run("reconcile").json();
         let volume = self.plugin.volumes().remove(0);
         self.plugin.control().lose_mounts(&volume, None).unwrap();
     }
