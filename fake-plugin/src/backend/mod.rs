@@ -42,6 +42,12 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
+    /// Each staging and target path, with its node.
+    pub fn paths(&self) -> impl Iterator<Item = (&PathBuf, &String)> {
+        let stagings = self.stagings.iter().map(|it| (&it.path, &it.node));
+        stagings.chain(self.publications.iter().map(|it| (&it.path, &it.node)))
+    }
+
     pub fn describe(&self) -> Option<String> {
         let attached = self.attachments.first();
         (self.describe_mounts(|_| true))
@@ -79,6 +85,8 @@ pub(crate) struct Backend {
     pub volumes: Catalog<Volume>,
     pub snapshots: Catalog<Snapshot>,
     pub usages: BTreeMap<String, Usage>,
+    /// The volume that is staged or published at each path.
+    owners: HashMap<PathBuf, String>,
     pub memory: Memory,
     /// Old and new node ids, oldest first.
     renames: Vec<(String, String)>,
@@ -116,10 +124,27 @@ impl Backend {
             Change::VolumeDeleted(id, by) => self.volumes.delete(id, by),
             Change::Snapshot(snapshot) => self.snapshots.put(snapshot),
             Change::SnapshotDeleted(id, by) => self.snapshots.delete(id, by),
-            Change::Usage(id, usage) if usage == Usage::default() => drop(self.usages.remove(&id)),
-            Change::Usage(id, usage) => drop(self.usages.insert(id, usage)),
+            Change::Usage(id, usage) => self.put_usage(id, usage),
             Change::NodeRenamed(old, new) => self.renames.push((old, new)),
         }
+    }
+
+    fn put_usage(&mut self, id: String, usage: Usage) {
+        for (path, _) in self.usages.remove(&id).unwrap_or_default().paths() {
+            self.owners.remove(path);
+        }
+        let paths = usage.paths().map(|(path, _)| (path.clone(), id.clone()));
+        self.owners.extend(paths);
+        if usage != Usage::default() {
+            self.usages.insert(id, usage);
+        }
+    }
+
+    /// The volume and the node that have a path.
+    pub fn owner(&self, path: &Path) -> Option<(&str, &str)> {
+        let id = self.owners.get(path)?;
+        let (_, node) = self.usages.get(id)?.paths().find(|(it, _)| *it == path)?;
+        Some((id, node))
     }
 
     /// The id of the node that was started as `id`. Its mounts follow it, since they are the

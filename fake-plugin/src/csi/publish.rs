@@ -71,15 +71,13 @@ fn format(cx: &mut Context<'_>, id: &str, capability: &Option<csi::VolumeCapabil
 
 /// Refuses a path that another volume or node has. The nodes share one kernel.
 fn check_unshared(cx: &Context<'_>, id: &str, path: &Path) -> Reply<()> {
-    for (other, usage) in &cx.backend.usages {
-        let stagings = usage.stagings.iter().map(|it| (&it.path, &it.node));
-        let mut paths = stagings.chain(usage.publications.iter().map(|it| (&it.path, &it.node)));
-        if paths.any(|(taken, node)| taken == path && (other != id || *node != cx.node.id)) {
+    match cx.backend.owner(path) {
+        Some((other, node)) if other != id || node != cx.node.id => {
             let message = format!("{} is in use for {other}", path.display());
-            return Err(Status::already_exists(message));
+            Err(Status::already_exists(message))
         }
+        Some(_) | None => Ok(()),
     }
-    Ok(())
 }
 
 fn check_flags(cx: &Context<'_>, capability: &Option<csi::VolumeCapability>) -> Reply<()> {
