@@ -9,6 +9,7 @@ mod cluster;
 mod figures;
 mod keys;
 mod load;
+mod reboot;
 mod rig;
 mod scale;
 mod speed;
@@ -28,6 +29,7 @@ const PARTS: &[Part] = &[
     ("idle", speed::idle),
     ("hung", stress::hung_neighbour),
     ("recovery", stress::recovery),
+    ("reboot", reboot::come_back),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),
     ("takeover", cluster::takeover),
