@@ -27,6 +27,14 @@ pub enum Breach {
     StrayMount,
     #[strum(to_string = "damaged files")]
     DamagedFile,
+    #[strum(to_string = "stray writes")]
+    StrayWrite,
+    #[strum(to_string = "bad paths")]
+    BadPath,
+    #[strum(to_string = "disks pulled from a user")]
+    PulledDisk,
+    #[strum(to_string = "detaches under a mount")]
+    EarlyDetach,
 }
 
 #[derive(Clone, Default)]
@@ -62,7 +70,7 @@ impl fmt::Display for Breaches {
 
 impl Run {
     pub fn audit(&self) -> Breaches {
-        let (state, mut breaches) = (self.rig.plugin.state(), self.notes.breaches.clone());
+        let (state, mut breaches) = (self.rig.state(), self.audit_node());
         self.audit_contents(&state, &mut breaches);
         self.audit_deletes(&mut breaches);
         self.audit_mounts(&state, &mut breaches);
@@ -95,7 +103,7 @@ impl Run {
 
     /// A destroy that finished is no excuse for a delete that came before it.
     fn audit_deletes(&self, breaches: &mut Breaches) {
-        for call in self.rig.plugin.control().calls().unwrap().calls {
+        for call in self.rig.calls() {
             if let (Rpc::DeleteVolume | Rpc::DeleteSnapshot, Some(id)) = (call.rpc, &call.id)
                 && call.code() == Some(Code::Ok)
                 && let Some(asked) = self.notes.condemned.get(id)
@@ -110,7 +118,6 @@ impl Run {
         let (mut held, mut paths) = (BTreeSet::new(), BTreeSet::new());
         for disk in &self.notes.disks {
             if let Some(mount) = &disk.mount {
-                disk.verify(&mount.path, breaches);
                 held.insert(&disk.id);
                 paths.insert(&mount.path);
             }

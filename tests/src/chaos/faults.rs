@@ -1,8 +1,8 @@
-//! What goes wrong in the plugin. Each is something that CSI allows.
+//! What goes wrong in the plugin. Each is something that CSI allows, or that drivers do.
 
 use std::time::Duration;
 
-use fake_plugin::{Code, Fault, Rpc, Step};
+use fake_plugin::{Code, Fault, Quirk, Rpc, Step};
 use fastrand::Rng;
 
 use super::rig::RPC_TIMEOUT;
@@ -43,6 +43,16 @@ pub fn inject(plugin: &Plugin, rng: &mut Rng) {
         (0.002, change().after(too_long())),
         // A create that can land after its own delete.
         (0.01, create().on_arrival(too_long())),
+        // An attach that can land after its own detach.
+        (
+            0.02,
+            Fault::on(Rpc::ControllerPublishVolume).on_arrival(too_long()),
+        ),
+        // A refusal that leaves a mount.
+        (
+            0.04,
+            Fault::on(Rpc::NodeStageVolume).after(Step::Fail(Code::FailedPrecondition)),
+        ),
         // Time for a kill or a cancel to fall inside a call.
         (0.1, change().after(Step::Delay(Duration::from_millis(20)))),
         (
@@ -53,4 +63,15 @@ pub fn inject(plugin: &Plugin, rng: &mut Rng) {
     for (probability, fault) in faults {
         plugin.inject(fault.probability(probability, rng.u64(..1 << 32)));
     }
+    detach_blindly(plugin);
+}
+
+pub fn stop(plugin: &Plugin) {
+    plugin.control().clear_faults().unwrap();
+    detach_blindly(plugin);
+}
+
+/// A real controller cannot see what a node has mounted. The call log still marks it.
+fn detach_blindly(plugin: &Plugin) {
+    plugin.inject(Fault::on(Rpc::ControllerUnpublishVolume).quirk(Quirk::NoOrderChecks));
 }

@@ -6,13 +6,21 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a run fails")]
 
 mod audit;
+mod audit_node;
 mod faults;
+mod holder;
+mod mishaps;
 mod notes;
+mod occupant;
+mod powers;
 mod rig;
+mod strikes;
 mod user;
+mod writes;
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -24,15 +32,16 @@ use diskward::{
     client::Client,
     proto::{Leader, OperationState},
 };
+use fake_plugin::{Code, Rpc};
 use fastrand::Rng;
 use tokio::runtime::Runtime;
 
 pub use self::{
     audit::{Breach, Breaches},
-    rig::Rig,
+    rig::{Rig, Store},
 };
-use self::{notes::Notes, user::User};
-use crate::harness::{Sidecar, eventually, eventually_some};
+use self::{notes::Notes, powers::Powers, strikes::Strikes, user::User};
+use crate::harness::{Sidecar, World, eventually, eventually_some};
 
 const USERS: usize = 32;
 
@@ -51,12 +60,17 @@ pub struct Run {
     shared: Arc<Shared>,
     notes: Notes,
     kills: BTreeMap<String, u64>,
+    meddled: BTreeMap<String, u64>,
     runtime: Runtime,
 }
 
 struct Shared {
     /// One for each sidecar.
     clients: Vec<Client>,
+    stores: Vec<StoreView>,
+    world: World,
+    powers: Powers,
+    strikes: Strikes,
     leader: Leader,
     ended: AtomicU64,
     stop: AtomicBool,
@@ -64,10 +78,26 @@ struct Shared {
     delivered: Mutex<BTreeMap<String, Vec<OperationState>>>,
 }
 
+/// What users know of a [`Store`].
+struct StoreView {
+    name: &'static str,
+    sidecars: Vec<usize>,
+    data_dir: PathBuf,
+}
+
 impl Plan {
     pub fn run(self, mut rig: Rig) -> Run {
         let (runtime, mut rng) = (Runtime::new().unwrap(), Rng::with_seed(self.seed));
+        let view = |store: &Store| StoreView {
+            name: store.name,
+            sidecars: store.nodes.iter().map(|(sidecar, _)| *sidecar).collect(),
+            data_dir: store.plugin.data_dir(),
+        };
         let shared = Arc::new(Shared {
+            stores: rig.stores.iter().map(view).collect(),
+            world: rig.sidecars[0].world().clone(),
+            powers: rig.powers,
+            strikes: Strikes::default(),
             clients: runtime.block_on(rig.clients()),
             leader: Leader {
                 framework: "chaos".into(),
@@ -77,13 +107,15 @@ impl Plan {
             stop: AtomicBool::new(false),
             delivered: Mutex::default(),
         });
-        faults::inject(&rig.plugin, &mut rng);
+        for store in &rig.stores {
+            faults::inject(&store.plugin, &mut rng);
+        }
         runtime.spawn(subscribe(shared.clone()));
         let users: Vec<_> = (0..USERS)
             .map(|nth| runtime.spawn(User::new(nth, rng.fork(), shared.clone()).work()))
             .collect();
 
-        let (began, mut kills) = (Instant::now(), BTreeMap::new());
+        let (began, mut kills, mut meddled) = (Instant::now(), BTreeMap::new(), BTreeMap::new());
         let ended = || shared.ended.load(Ordering::Relaxed);
         let advance = |rig: &mut Rig, count: u64| {
             let goal = ended() + count;
@@ -101,8 +133,13 @@ impl Plan {
         };
         for nth in 0..self.kills {
             let share = self.operations.saturating_sub(ended()) / (self.kills - nth);
-            advance(&mut rig, rng.u64(0..=2 * share).max(1));
-            *kills.entry(rig.kill_one(&mut rng)).or_default() += 1;
+            advance(&mut rig, rng.u64(0..=share));
+            for what in rig.meddle(&mut rng, &shared.strikes) {
+                *meddled.entry(what.into()).or_default() += 1;
+            }
+            advance(&mut rig, rng.u64(0..=share).max(1));
+            let what = rig.kill_one(&mut rng, &shared.strikes);
+            *kills.entry(what.into()).or_default() += 1;
             if nth % 20 == 19 {
                 eprintln!(
                     "{:>5.0?}: {} kills, {} operations",
@@ -115,7 +152,7 @@ impl Plan {
         advance(&mut rig, self.operations.saturating_sub(ended()));
 
         shared.stop.store(true, Ordering::Relaxed);
-        rig.plugin.control().clear_faults().unwrap();
+        rig.stores.iter().for_each(|it| faults::stop(&it.plugin));
         let mut notes = Notes::default();
         for user in users {
             eventually_some("the last operations to end", || {
@@ -130,6 +167,7 @@ impl Plan {
             shared,
             notes,
             kills,
+            meddled,
             runtime,
         }
     }
@@ -155,6 +193,11 @@ async fn subscribe(shared: Arc<Shared>) {
 }
 
 impl Run {
+    /// The faults that this machine does not allow.
+    pub fn left_out(&self) -> Vec<&'static str> {
+        self.rig.powers.left_out()
+    }
+
     /// What the run did, for people.
     pub fn summary(&self) -> String {
         let mut kinds = BTreeMap::<_, BTreeMap<_, u64>>::new();
@@ -169,17 +212,35 @@ impl Run {
         let mut lines = vec![format!("{} operations", self.notes.results.len())];
         let line = |(what, states)| format!("  {what:<17}{}", counts(&states));
         lines.extend(kinds.into_iter().map(line));
-        let calls = self.rig.plugin.control().calls().unwrap().calls;
-        let faulted = calls.iter().filter(|call| call.faulted).count();
+        let calls = self.rig.calls();
+        // Every detach meets the fault that makes it blind.
+        let faulted = calls.iter().filter(|it| {
+            it.faulted && (it.rpc, it.code()) != (Rpc::ControllerUnpublishVolume, Some(Code::Ok))
+        });
+        let faulted = faulted.count();
         lines.extend([
             format!("{} requests refused", self.notes.refused),
+            format!(
+                "{} writes, of which {} failed",
+                self.notes.writes, self.notes.failed_writes
+            ),
+            format!(
+                "{} unpublishes with a user still there",
+                self.notes.stays.len()
+            ),
             format!("{} files read back", self.notes.files_read),
             format!(
-                "{} calls to the plugin, {faulted} with a fault",
+                "{} calls to the plugins, {faulted} with a fault",
                 calls.len()
             ),
             format!("kill -9: {}", counts(&self.kills)),
         ]);
+        if !self.meddled.is_empty() {
+            lines.push(format!(
+                "behind the sidecar's back: {}",
+                counts(&self.meddled)
+            ));
+        }
         if let [_, _, ..] = &self.rig.sidecars[..] {
             let taken = |it: &Sidecar| it.log().matches("took over").count();
             let taken: usize = self.rig.sidecars.iter().map(taken).sum();
@@ -187,6 +248,11 @@ impl Run {
                 "{taken} pieces of work taken over by another member"
             ));
         }
+        lines.extend(
+            self.left_out()
+                .iter()
+                .map(|what| format!("LEFT OUT: {what}")),
+        );
         lines.join("\n")
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use diskward::proto::OperationState;
 
-use super::{Breach, Breaches};
+use super::{Breach, Breaches, occupant::Stay, strikes::Reach};
 
 /// The contents of a volume, by file name.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -26,6 +26,9 @@ pub struct Notes {
     pub breaches: Breaches,
     pub refused: u64,
     pub files_read: u64,
+    pub writes: u64,
+    pub failed_writes: u64,
+    pub stays: Vec<Stay>,
 }
 
 /// A disk or snapshot that was created, and has not been destroyed.
@@ -34,6 +37,10 @@ pub struct Asset {
     pub name: String,
     /// The plugin's.
     pub id: String,
+    /// Which of the rig's stores has it.
+    pub store: usize,
+    /// Where that keeps its files.
+    pub data: PathBuf,
     pub size_bytes: u64,
     pub files: Files,
     pub mount: Option<Mount>,
@@ -43,6 +50,8 @@ pub struct Asset {
 pub struct Mount {
     pub sidecar: usize,
     pub path: PathBuf,
+    /// When the publish that gave the path was asked for, while the path is bound to work.
+    pub sound_since: Option<SystemTime>,
 }
 
 pub struct Outcome {
@@ -59,10 +68,22 @@ impl Notes {
         self.breaches.0.extend(other.breaches.0);
         self.refused += other.refused;
         self.files_read += other.files_read;
+        self.writes += other.writes;
+        self.failed_writes += other.failed_writes;
+        self.stays.extend(other.stays);
     }
 }
 
 impl Asset {
+    /// The strikes that take away its mount on a sidecar.
+    pub fn reaches(&self, sidecar: usize) -> [Reach; 3] {
+        [
+            Reach::Volume(self.id.clone()),
+            Reach::Store(self.store),
+            Reach::Sidecar(sidecar),
+        ]
+    }
+
     /// Checks that `dir` holds exactly its files.
     pub fn verify(&self, dir: &Path, breaches: &mut Breaches) {
         let mut found = Files::new();

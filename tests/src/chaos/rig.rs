@@ -1,58 +1,144 @@
 //! The processes of a run.
 
 use std::{
-    thread,
+    fs,
     time::{Duration, Instant},
 };
 
 use diskward::client::Client;
-use fastrand::Rng;
+use fake_plugin::{Call, Quirk, State};
 
+use super::{occupant::INSIDE, powers::Powers};
 use crate::harness::{Cable, Cluster, Database, Fields, Plugin, Sidecar, eventually, prepared};
 
 pub(super) const RPC_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than any stall that the faults cause, as an operator would set it.
 const SETTLE_WINDOW: Duration = Duration::from_secs(4);
-const LEASE: Duration = Duration::from_secs(2);
+pub(super) const LEASE: Duration = Duration::from_secs(2);
 
 pub struct Rig {
-    pub plugin: Plugin,
+    pub stores: Vec<Store>,
     pub sidecars: Vec<Sidecar>,
+    pub(super) powers: Powers,
     database: Option<(Vec<Cable>, Database)>,
+}
+
+/// One plugin process, with volumes of its own.
+pub struct Store {
+    pub plugin: Plugin,
+    /// What its sidecars call it.
+    pub(super) name: &'static str,
+    /// Each sidecar that has it, with its node's id there.
+    pub(super) nodes: Vec<(usize, String)>,
+    pub(super) is_fuse: bool,
+}
+
+impl Store {
+    /// A new plugin that only this sidecar has.
+    fn local(nth: usize, sidecar: &mut Sidecar, is_fuse: bool) -> Self {
+        let (name, node) = ("local", Cluster::name(nth));
+        let mut plugin = sidecar.world().plugin(&format!("{name}-{nth}"));
+        plugin.flags(format!("--node-id {node}")).start();
+        sidecar.attach_as(name, &plugin);
+        Self {
+            plugin,
+            name,
+            nodes: vec![(nth, node)],
+            is_fuse,
+        }
+    }
 }
 
 impl Rig {
     /// One sidecar, on SQLite.
     pub fn standalone() -> Self {
         let (plugin, sidecar) = prepared();
-        Self::start(plugin, vec![sidecar])
+        Self::start(plugin, vec!["fake-node".into()], vec![sidecar], None)
     }
 
     /// Three members, on PostgreSQL. On `None` it has said what it lacks.
     pub fn cluster() -> Option<Self> {
         let cluster = Cluster::prepared(3, &format!("{LEASE:?}"))?;
-        Some(Self {
-            database: Some((cluster.cables, cluster.database)),
-            ..Self::start(cluster.plugin, cluster.members)
-        })
+        let nodes = (0..cluster.members.len()).map(Cluster::name).collect();
+        let database = Some((cluster.cables, cluster.database));
+        Some(Self::start(
+            cluster.plugin,
+            nodes,
+            cluster.members,
+            database,
+        ))
     }
 
-    fn start(plugin: Plugin, mut sidecars: Vec<Sidecar>) -> Self {
-        let settings = format!(
-            "reconcile_interval = '2s'
-             [plugins.fake]
-             rpc_timeout = '{RPC_TIMEOUT:?}'
-             settle_window = '{SETTLE_WINDOW:?}'
-             give_up_after = '30ms'"
-        );
-        for sidecar in &mut sidecars {
-            sidecar.configure(&settings).start();
-        }
-        Self {
+    /// Beside the plugin that they share, each sidecar gets its own. The first of those is FUSE.
+    fn start(
+        plugin: Plugin,
+        nodes: Vec<String>,
+        mut sidecars: Vec<Sidecar>,
+        database: Option<(Vec<Cable>, Database)>,
+    ) -> Self {
+        let powers = Powers::of(sidecars[0].world());
+        fs::create_dir(sidecars[0].world().path(INSIDE)).unwrap();
+        let mut stores = vec![Store {
             plugin,
-            sidecars,
-            database: None,
+            name: "fake",
+            nodes: nodes.into_iter().enumerate().collect(),
+            is_fuse: false,
+        }];
+        for (nth, sidecar) in sidecars.iter_mut().enumerate() {
+            stores.push(Store::local(nth, sidecar, powers.fuse && nth == 0));
+            if database.is_some() {
+                sidecar.configure("plugins.local.scope = 'node'");
+            }
         }
+        for store in &stores {
+            // Or the kernel would protect an open file, whatever the sidecar did.
+            let quirks = [
+                Some(Quirk::LazyUnmount),
+                store.is_fuse.then_some(Quirk::Fuse),
+            ];
+            let control = store.plugin.control();
+            (control.configure(|it| it.quirks.extend(quirks.into_iter().flatten()))).unwrap();
+            for (nth, _) in &store.nodes {
+                sidecars[*nth].configure(format!(
+                    "reconcile_interval = '2s'
+                     [plugins.{}]
+                     rpc_timeout = '{RPC_TIMEOUT:?}'
+                     settle_window = '{SETTLE_WINDOW:?}'
+                     give_up_after = '30ms'",
+                    store.name
+                ));
+            }
+        }
+        sidecars.iter_mut().for_each(Sidecar::start);
+        Self {
+            stores,
+            sidecars,
+            powers,
+            database,
+        }
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        self.database.is_some()
+    }
+
+    /// What all the plugins have now. No two of them give the same id.
+    pub fn state(&self) -> State {
+        let mut all = State::default();
+        for state in self.stores.iter().map(|it| it.plugin.state()) {
+            all.volumes.extend(state.volumes);
+            all.snapshots.extend(state.snapshots);
+            all.attachments.extend(state.attachments);
+            all.stagings.extend(state.stagings);
+            all.publications.extend(state.publications);
+        }
+        all
+    }
+
+    /// Plugin by plugin, in the order of arrival.
+    pub(super) fn calls(&self) -> Vec<Call> {
+        let calls = |it: &Store| it.plugin.control().calls().unwrap().calls;
+        self.stores.iter().flat_map(calls).collect()
     }
 
     pub(super) async fn clients(&self) -> Vec<Client> {
@@ -64,26 +150,6 @@ impl Rig {
             clients.push(client.patience(Duration::MAX));
         }
         clients
-    }
-
-    /// Kills a process and starts it again, and says what it was.
-    pub(super) fn kill_one(&mut self, rng: &mut Rng) -> String {
-        if rng.u8(..3) == 0 {
-            self.plugin.restart();
-            return "plugin".into();
-        }
-        let nth = rng.usize(..self.sidecars.len());
-        let sidecar = &mut self.sidecars[nth];
-        sidecar.kill();
-        let stays_away = self.database.is_some() && rng.u8(..10) == 0;
-        if stays_away {
-            thread::sleep(LEASE * 2);
-        }
-        sidecar.launch();
-        match stays_away {
-            true => "sidecar for longer than its lease".into(),
-            false => "sidecar".into(),
-        }
     }
 
     /// Nothing may end but by our hand.
@@ -107,8 +173,8 @@ impl Rig {
 
     /// Does an operator's part too: a parked leftover waits for one.
     fn is_busy(&self) -> bool {
+        self.sidecars.iter().for_each(Sidecar::wait_healthy);
         let sidecar = &self.sidecars[0];
-        sidecar.wait_healthy();
         let leftovers = sidecar.wait_for("leftover list", |_| true);
         for parked in leftovers
             .items()
@@ -117,10 +183,13 @@ impl Rig {
         {
             let _ = sidecar.run(format!("leftover retry {}", parked.text("id")));
         }
-        let status = sidecar.wait_for("status", |_| true);
+        let has_work = |sidecar: &Sidecar| {
+            let status = sidecar.wait_for("status", |_| true);
+            (status["plugins"].items().iter()).any(|it| it.number("pending") > 0)
+        };
         let frameworks = sidecar.wait_for("framework list", |_| true);
         !leftovers.items().is_empty()
-            || status["plugins"][0].number("pending") > 0
+            || self.sidecars.iter().any(has_work)
             || frameworks[0].number("unacknowledged") > 0
     }
 }

@@ -1,35 +1,38 @@
 //! One user: it has a few disks and snapshots of its own, and does one thing at a time with them.
 
 use std::{
-    fs,
+    pin::pin,
     sync::{Arc, atomic::Ordering},
     time::{Duration, SystemTime},
 };
 
 use diskward::proto::{
     AdoptSnapshot, CreateDisk, CreateSnapshot, DestroyDisk, ExpandDisk, Named, Operation,
-    OperationRef, OperationState, PublishDisk, SubmitRequest, UnpublishDisk, create_disk::Source,
-    submit_request::Request,
+    OperationRef, OperationState, SubmitRequest, create_disk::Source, submit_request::Request,
 };
 use fastrand::Rng;
+use tokio::{task::JoinSet, time::timeout};
 
 use super::{
     Breach, Shared,
-    notes::{Asset, Files, Mount, Notes, Outcome},
+    notes::{Asset, Files, Notes, Outcome},
+    occupant::Stay,
 };
 
 const MAX_DISKS: usize = 4;
 const MAX_SNAPSHOTS: usize = 2;
 const SIZE_STEP: u64 = 1 << 20;
-const HOLDER: &str = "task";
 const CANCEL_ONE_IN: u8 = 6;
+/// How often it uses its paths while it waits for an operation.
+const USE_EVERY: Duration = Duration::from_millis(100);
 
 pub struct User {
     prefix: String,
     serial: u64,
-    rng: Rng,
-    notes: Notes,
-    shared: Arc<Shared>,
+    pub(super) rng: Rng,
+    pub(super) notes: Notes,
+    pub(super) shared: Arc<Shared>,
+    pub(super) occupants: JoinSet<Stay>,
 }
 
 impl User {
@@ -40,13 +43,16 @@ impl User {
             rng,
             notes: Notes::default(),
             shared,
+            occupants: JoinSet::new(),
         }
     }
 
     pub async fn work(mut self) -> Notes {
         while !self.shared.stop.load(Ordering::Relaxed) {
+            self.use_paths(None);
             self.step().await;
         }
+        self.notes.stays = self.occupants.join_all().await;
         self.notes
     }
 
@@ -74,29 +80,36 @@ impl User {
             0 => self.expand(disk).await,
             1..3 if has_snapshot => self.destroy_snapshot(snapshot).await,
             1..3 => self.snapshot(disk).await,
+            3..5 if is_mounted => drop(self.publish(disk).await),
+            5..7 if is_mounted => self.unpublish_occupied(disk).await,
             _ if is_mounted => self.unpublish(disk).await,
-            3..7 => self.publish(disk).await,
+            3..7 => drop(self.publish(disk).await),
             _ => self.destroy(disk).await,
         }
     }
 
     async fn create(&mut self, what: &'static str, source: Option<(Source, Asset)>) {
         let name = self.fresh_name();
-        let (source, size_bytes, files) = match source {
-            Some((source, asset)) => (Some(source), asset.size_bytes, asset.files),
-            None => (None, SIZE_STEP, Files::new()),
+        let (source, store, size_bytes, files) = match source {
+            Some((source, asset)) => (Some(source), asset.store, asset.size_bytes, asset.files),
+            None => (None, self.any_store(), SIZE_STEP, Files::new()),
         };
         let request = Request::CreateDisk(CreateDisk {
             name: name.clone(),
             // A copy takes its source's size, which a cancelled expansion may have changed.
             size_bytes: if source.is_some() { 0 } else { size_bytes },
             source,
+            plugin: self.shared.stores[store].name.into(),
             ..Default::default()
         });
-        if let Some(created) = self.anywhere(what, request).await {
+        let sidecar = self.near(store);
+        if let Some(created) = self.perform(sidecar, what, request).await {
+            let id = created.volume_id.unwrap();
             self.notes.disks.push(Asset {
                 name,
-                id: created.volume_id.unwrap(),
+                data: self.shared.stores[store].data_dir.join(&id),
+                id,
+                store,
                 size_bytes,
                 files,
                 mount: None,
@@ -117,10 +130,11 @@ impl User {
         let id = created.snapshot_id.unwrap();
         // Forgetting gives up on an attempt that may yet land, which is the operator's risk.
         if created.attempts == 1 && self.rng.bool() {
-            self.adopt_again(&name, &id, &disk.name).await;
+            self.adopt_again(&name, &id, &disk).await;
         }
         self.notes.snapshots.push(Asset {
             name,
+            data: disk.data.with_file_name(&id),
             id,
             mount: None,
             ..disk
@@ -128,7 +142,7 @@ impl User {
     }
 
     /// Forgets a snapshot, and takes it back.
-    async fn adopt_again(&mut self, name: &str, id: &str, disk: &str) {
+    async fn adopt_again(&mut self, name: &str, id: &str, disk: &Asset) {
         let forget = Request::ForgetSnapshot(Named { name: name.into() });
         if self.anywhere("forget snapshot", forget).await.is_none() {
             return;
@@ -136,11 +150,12 @@ impl User {
         let adopt = Request::AdoptSnapshot(AdoptSnapshot {
             name: name.into(),
             snapshot_id: id.into(),
-            disk: disk.into(),
+            disk: disk.name.clone(),
             ..Default::default()
         });
+        let sidecar = self.near(disk.store);
         while self
-            .anywhere("adopt snapshot", adopt.clone())
+            .perform(sidecar, "adopt snapshot", adopt.clone())
             .await
             .is_none()
         {}
@@ -184,48 +199,20 @@ impl User {
         }
     }
 
-    /// Checks what the disk holds, and writes a file.
-    async fn publish(&mut self, disk: usize) {
-        let sidecar = self.rng.usize(..self.shared.clients.len());
-        let request = Request::PublishDisk(PublishDisk {
-            name: self.notes.disks[disk].name.clone(),
-            holder: HOLDER.into(),
-            read_only: false,
-        });
-        let Some(published) = self.perform(sidecar, "publish", request).await else {
-            return;
-        };
-        let path = published.path.unwrap().into();
-        self.notes.disks[disk].mount = Some(Mount { sidecar, path });
-        let Mount { path, .. } = self.read_back(disk);
-        let (file, mut data) = (
-            format!("f{}", self.rng.u8(..3)),
-            vec![0; self.rng.usize(1..8192)],
-        );
-        self.rng.fill(&mut data);
-        fs::write(path.join(&file), &data).unwrap();
-        self.notes.disks[disk].files.insert(file, data);
-    }
-
-    async fn unpublish(&mut self, disk: usize) {
-        let Mount { sidecar, .. } = self.read_back(disk);
-        let request = Request::UnpublishDisk(UnpublishDisk {
-            member: String::new(),
-            name: self.notes.disks[disk].name.clone(),
-            holder: HOLDER.into(),
-            force: false,
-        });
-        if self.perform(sidecar, "unpublish", request).await.is_some() {
-            self.notes.disks[disk].mount = None;
+    /// The first store is everyone's, and gets half of the disks.
+    fn any_store(&mut self) -> usize {
+        match self.rng.bool() {
+            true => 0,
+            false => self.rng.usize(1..self.shared.stores.len()),
         }
     }
 
-    fn read_back(&mut self, disk: usize) -> Mount {
-        let disk = &self.notes.disks[disk];
-        let mount = disk.mount.clone().unwrap();
-        disk.verify(&mount.path, &mut self.notes.breaches);
-        self.notes.files_read += disk.files.len() as u64;
-        mount
+    /// A sidecar that has the store.
+    pub(super) fn near(&mut self, store: usize) -> usize {
+        *self
+            .rng
+            .choice(&self.shared.stores[store].sidecars)
+            .unwrap()
     }
 
     fn fresh_name(&mut self) -> String {
@@ -239,7 +226,7 @@ impl User {
     }
 
     /// Sees an operation to its end, sometimes racing it with a cancel. Returns it if it finished.
-    async fn perform(
+    pub(super) async fn perform(
         &mut self,
         sidecar: usize,
         what: &'static str,
@@ -248,13 +235,24 @@ impl User {
         let (id, client) = (self.fresh_name(), self.shared.clients[sidecar].clone());
         let leader = Some(self.shared.leader.clone());
         let cancel = self.rng.u8(..CANCEL_ONE_IN) == 0;
+        let copied = match &request {
+            Request::CreateSnapshot(it) => Some(it.disk.clone()),
+            Request::CreateDisk(CreateDisk {
+                source: Some(Source::FromDisk(disk)),
+                ..
+            }) => Some(disk.clone()),
+            _ => None,
+        };
         let submission = SubmitRequest {
             id: id.clone(),
             leader: leader.clone(),
             request: Some(request),
             ..Default::default()
         };
-        match client.submit(submission).await {
+        match self
+            .meanwhile(copied.as_deref(), client.submit(submission))
+            .await
+        {
             Ok(_) => {}
             // Clean-up after an earlier operation may still need the disk.
             Err(error) if ["in_use", "held", "wrong_state"].contains(&error.code()) => {
@@ -273,7 +271,8 @@ impl User {
             // It may be too late. The terminal state tells.
             let _ = client.cancel(reference.clone()).await;
         }
-        let ended = match client.follow(reference).end().await {
+        let end = async { client.follow(reference).end().await };
+        let ended = match self.meanwhile(copied.as_deref(), end).await {
             Ok(ended) => ended,
             Err(error) => {
                 let lost = format!("{what} {id} was accepted, and then: {error}");
@@ -285,5 +284,16 @@ impl User {
         self.notes.results.insert(id, Outcome { what, state });
         self.shared.ended.fetch_add(1, Ordering::Relaxed);
         (state == OperationState::Finished).then_some(ended)
+    }
+
+    /// Workloads do not pause for an operation, or for a sidecar that is down.
+    async fn meanwhile<T>(&mut self, copied: Option<&str>, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            match timeout(USE_EVERY, &mut work).await {
+                Ok(done) => return done,
+                Err(_) => self.use_paths(copied),
+            }
+        }
     }
 }

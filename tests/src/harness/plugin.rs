@@ -159,6 +159,11 @@ impl Plugin {
         })
     }
 
+    /// Where it keeps each volume's and snapshot's data, under its id.
+    pub fn data_dir(&self) -> PathBuf {
+        self.state_dir().join("data")
+    }
+
     fn state_dir(&self) -> PathBuf {
         self.world.path("plugins").join(&self.name)
     }

@@ -71,7 +71,12 @@ impl Sidecar {
 
     /// Configures a plugin that the test starts.
     pub fn attach(&mut self, plugin: &Plugin) -> &mut Self {
-        let (name, endpoint) = (plugin.name(), plugin.endpoint());
+        self.attach_as(plugin.name(), plugin)
+    }
+
+    /// The same, under another name than the plugin's own.
+    pub fn attach_as(&mut self, name: &str, plugin: &Plugin) -> &mut Self {
+        let endpoint = plugin.endpoint();
         self.configure(format!(
             "[plugins.{name}]\nendpoint = {endpoint:?}{TIMINGS}"
         ))
