@@ -199,11 +199,13 @@ impl User {
         }
     }
 
-    /// The first store is everyone's, and gets half of the disks.
+    /// The first store is everyone's, and gets the disks that the others' sixths leave.
     fn any_store(&mut self) -> usize {
-        match self.rng.bool() {
-            true => 0,
-            false => self.rng.usize(1..self.shared.stores.len()),
+        let nth = self.rng.usize(..6);
+        if nth < self.shared.stores.len() {
+            nth
+        } else {
+            0
         }
     }
 
