@@ -115,7 +115,8 @@ impl Engine {
         }
         let (disk, dir) = (publication.disk.id, publication.dir.clone());
         let is_cleared = on_disk(move || dir.try_exists()).await.is_ok_and(|it| !it);
-        let reported = self.transact(move |tx, env| mounts::report(tx, env, disk, &sight, is_cleared));
+        let reported =
+            self.transact(move |tx, env| mounts::report(tx, env, disk, &sight, is_cleared));
         reported.await.is_ok()
     }
 
@@ -240,7 +241,9 @@ fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<
         (Flaw::Hung, ..) => {
             format!("{what}; it may come back, so it is left alone: see to its server")
         }
-        _ if !is_under_way => format!("{what}; publish it again, or unpublish a holder that has left"),
+        _ if !is_under_way => {
+            format!("{what}; publish it again, or unpublish a holder that has left")
+        }
         (_, Some(user), _) => format!("{what}, and its repair waits for {user}"),
         (_, _, Some(error)) => format!("{what}, and its repair is failing: {error}"),
         (_, None, None) => format!("{what}, and is mounted again as soon as its plugin allows"),

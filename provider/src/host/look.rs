@@ -237,6 +237,20 @@ impl Subject {
     }
 }
 
+/// Before a publish. If the staging is lost just then, the driver binds the host's directory under
+/// it, at a path that a holder may have already. One that mounts further down needs it writable.
+pub async fn guard_staging(staging: &Path) {
+    let staging = staging.to_owned();
+    let guard = move || {
+        let prints = Prints::read(staging.parent().unwrap_or(&staging));
+        if (prints.of(Part::Staging)).is_some_and(|it| it.path == staging) {
+            seal::seal(&staging);
+        }
+        Ok(())
+    };
+    let _ = blocking(guard).await;
+}
+
 /// Where a part shows its volume, if it does. Blocks.
 pub(super) fn find(path: &Path, part: Part) -> io::Result<Option<(PathBuf, At)>> {
     let found = match part {

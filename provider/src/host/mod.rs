@@ -17,7 +17,7 @@ use std::{io, time::Duration};
 use tokio::{task::spawn_blocking, time::timeout};
 
 pub use self::{
-    look::{Driver, look, peek},
+    look::{Driver, guard_staging, look, peek},
     path::{At, at, mount_in},
     prints::{FILES as PRINT_FILES, was_mounted},
     probe::{flush, serve_as_helper},

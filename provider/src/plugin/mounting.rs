@@ -33,6 +33,7 @@ impl Plugin {
                     volume_context: session.context(&volume.id, &volume.context),
                 };
                 let before = host::prepare(staging, true).await?;
+                host::unseal(staging).await;
                 let answer = self.send(node, request).await.map(drop);
                 host::mounted(staging, before, false, must_mount, answer).await
             }
@@ -54,6 +55,9 @@ impl Plugin {
                     volume_context: session.context(&volume.id, &volume.context),
                 };
                 let before = host::prepare(target, false).await?;
+                if let Some(staging) = staging {
+                    host::guard_staging(staging).await;
+                }
                 let mut answer = self.send(node, request.clone()).await.map(drop);
                 if answer.as_ref().is_err_and(may_be_the_seal) && host::unseal(target).await {
                     answer = self.send(node, request).await.map(drop);
@@ -84,6 +88,7 @@ impl Plugin {
                 by_hand: true,
                 ..
             } => {
+                host::unseal(staging).await;
                 host::unmount(staging).await?;
                 host::tidy(staging).await
             }
@@ -102,6 +107,7 @@ impl Plugin {
                     volume_id: id.as_str().into(),
                     staging_target_path: convert::path(staging)?,
                 };
+                host::unseal(staging).await;
                 self.send(node, request).await?;
                 host::tidy(staging).await
             }

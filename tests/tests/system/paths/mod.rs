@@ -4,6 +4,7 @@ mod access;
 mod changes;
 mod copies;
 mod holders;
+mod hollow;
 mod members;
 mod repairs;
 mod users;
