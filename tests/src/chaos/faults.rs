@@ -50,7 +50,7 @@ pub fn inject(plugin: &Plugin, rng: &mut Rng) {
         ),
         // A refusal that leaves a mount.
         (
-            0.04,
+            0.08,
             Fault::on(Rpc::NodeStageVolume).after(Step::Fail(Code::FailedPrecondition)),
         ),
         // Time for a kill or a cancel to fall inside a call.

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use diskward::proto::{PublishDisk, UnpublishDisk, submit_request::Request};
-use tokio::task::block_in_place;
+use diskward::proto::{OperationRef, PublishDisk, UnpublishDisk, submit_request::Request};
+use tokio::{sync::oneshot, task::block_in_place, time::timeout};
 
 use super::{
     Breach,
@@ -14,6 +14,7 @@ use super::{
 use crate::harness::Cluster;
 
 const HOLDER: &str = "task";
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 impl User {
     /// For the first time, or again as a workload that restarts does. Says whether it got a path.
@@ -91,9 +92,22 @@ impl User {
             Some(file) if shared.powers.mounts => Occupant::open(&mount.path.join(file)),
             Some(_) | None => None,
         };
-        let (from, span) = (SystemTime::now(), self.rng.u64(50..500));
+        let (from, span) = (SystemTime::now(), self.rng.u64(..300));
+        let (unpublishing, mut ended) = oneshot::channel::<()>();
+        let unpublish = OperationRef {
+            id: self.next_name(),
+            leader: Some(shared.leader.clone()),
+        };
         if let Some(occupant) = occupant {
             self.occupants.spawn(async move {
+                // However slow the machine, it stays until the teardown has met it or is over.
+                let client = &shared.clients[mount.sidecar];
+                while timeout(LOOK_EVERY, &mut ended).await.is_err() {
+                    let seen = client.operation(unpublish.clone()).await;
+                    if seen.is_ok_and(|it| it.waiting_on().contains("to let go")) {
+                        break;
+                    }
+                }
                 tokio::time::sleep(Duration::from_millis(span)).await;
                 let stay = Stay {
                     reaches: disk.reaches(mount.sidecar),
@@ -107,6 +121,7 @@ impl User {
             });
         }
         self.unpublish(nth).await;
+        drop(unpublishing);
     }
 
     /// Uses every path but that of a disk which is being copied, whose contents must be known.

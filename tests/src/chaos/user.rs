@@ -58,6 +58,14 @@ impl User {
 
     /// Picks a place for a disk and one for a snapshot, and does what suits what is there.
     async fn step(&mut self) {
+        // A workload whose path has failed may restart before the repair has come.
+        let is_failing = |it: &Asset| it.mount.as_ref().is_some_and(|it| it.sound_since.is_none());
+        if let Some(disk) = self.notes.disks.iter().position(is_failing)
+            && self.rng.u8(..3) == 0
+        {
+            self.publish(disk).await;
+            return;
+        }
         let (disk, snapshot) = (self.rng.usize(..MAX_DISKS), self.rng.usize(..MAX_SNAPSHOTS));
         let has_snapshot = snapshot < self.notes.snapshots.len();
         let roll = self.rng.u8(..10);
@@ -218,7 +226,13 @@ impl User {
     }
 
     fn fresh_name(&mut self) -> String {
+        let name = self.next_name();
         self.serial += 1;
+        name
+    }
+
+    /// The id that its next operation will have.
+    pub(super) fn next_name(&self) -> String {
         format!("{}-{}", self.prefix, self.serial)
     }
 
