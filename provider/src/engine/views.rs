@@ -262,6 +262,10 @@ impl Viewer {
                     ..on("its next attempt".into(), since)
                 },
                 (Some(member), ..) => on(format!("member {member}"), since),
+                (None, ..) if matches!(intent.work, Work::Mount(_) | Work::Unmount { .. }) => on(
+                    format!("a check of its mounts, or its turn among the calls to plugin {site}"),
+                    since,
+                ),
                 (None, ..) => on(format!("its turn among the calls to plugin {site}"), since),
             },
         )
