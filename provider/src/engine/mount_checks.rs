@@ -9,7 +9,7 @@ use crate::{
     host::{self, Driver},
     model::{
         Asset, AssetKind, AssetRef, Condition, Flaw, Intent, KeyPart, Look, Mark, Part, PluginName,
-        Publication, Read, Reason, Request, Result, Sight, Slot, Submission, refuse,
+        Publication, Read, Reason, Request, Result, Sight, Slot, Submission, Work, refuse,
     },
     mount_dirs::Note,
     rules::{self, mounts},
@@ -45,7 +45,8 @@ impl Engine {
             let dir = look.dir.clone();
             let _ = on_disk(move || Note::drop_holders(&dir)).await;
         }
-        host::look(look, &self.driver(&intent.site.plugin)).await
+        let is_repair = matches!(intent.work, Work::Mount(_));
+        host::look(look, &self.driver(&intent.site.plugin), is_repair).await
     }
 
     /// A round follows every connection, since a plugin that has restarted may have taken its

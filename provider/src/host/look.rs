@@ -44,10 +44,10 @@ pub async fn peek(of: Look, driver: &Driver) -> Sight {
 
 /// For the work that has the disk's turn. It takes from a path whatever must not be written to,
 /// clears a dead mount out of the way of its teardown, and looks for users.
-pub async fn look(of: Look, driver: &Driver) -> Sight {
+pub async fn look(of: Look, driver: &Driver, is_repair: bool) -> Sight {
     let parts = examine_all(&of, driver, true).await;
     let user = match of.before {
-        Some(step) => user(&of.dir, step, &parts, driver).await,
+        Some(step) => user(&of.dir, step, &parts, driver, is_repair).await,
         None => Ok(None),
     };
     let user = user.unwrap_or_else(|error| Some(format!("a user that may be there ({error})")));
@@ -63,6 +63,7 @@ async fn user(
     step: Step,
     parts: &BTreeMap<Part, Condition>,
     driver: &Driver,
+    is_repair: bool,
 ) -> io::Result<Option<String>> {
     let (dir, part) = (dir.to_owned(), Part::of(step));
     let read = dir.clone();
@@ -74,7 +75,10 @@ async fn user(
         .iter()
         .filter(|(other, it)| it.stands() && Some(**other) != part);
     let others: Vec<_> = standing.map(|(other, _)| *other).collect();
-    let users = Users::now(driver.pids.clone()).await?;
+    let users = match is_repair && !parts.values().any(|it| it.stands()) {
+        true => Users::lately(driver.pids.clone()).await?,
+        false => Users::now(driver.pids.clone()).await?,
+    };
     blocking(move || {
         Ok(match (part, users.of_disk(&dir)) {
             (Some(part), _) => users.of_part(&dir, part, &others),

@@ -5,7 +5,8 @@ use std::{
     collections::{BTreeSet, HashMap},
     fs, io,
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Mutex, Weak},
+    time::Instant,
 };
 
 use rustix::{
@@ -13,6 +14,7 @@ use rustix::{
     io::Errno,
     process::{Pid, getpgid},
 };
+use tokio::time::sleep;
 
 use super::{
     blocking,
@@ -21,10 +23,28 @@ use super::{
     prints::{Print, Prints},
     probe::sysfs,
 };
-use crate::{model::Part, mount_dirs, shared::Shared};
+use crate::{model::Part, mount_dirs, shared::Shared, sync::lock};
 
 /// Teardowns that come together share one reading of `/proc`.
 static CENSUS: LazyLock<Shared<Result<Arc<Census>, String>>> = LazyLock::new(Shared::default);
+
+/// The last reading, for nine times as long as it took.
+static RECENT: Mutex<Weak<Census>> = Mutex::new(Weak::new());
+
+async fn take_census() -> Result<Arc<Census>, String> {
+    let began = Instant::now();
+    let census = Arc::new(blocking(Census::take).await.map_err(|it| it.to_string())?);
+    *lock(&RECENT) = Arc::downgrade(&census);
+    let (kept, span) = (census.clone(), began.elapsed() * 9);
+    tokio::spawn(async move {
+        sleep(span).await;
+        let mut recent = lock(&RECENT);
+        if recent.ptr_eq(&Arc::downgrade(&kept)) {
+            *recent = Weak::new();
+        }
+    });
+    Ok(census)
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Use {
@@ -44,14 +64,20 @@ pub struct Users {
 
 impl Users {
     pub async fn now(drivers: Vec<u32>) -> io::Result<Self> {
-        let take =
-            || async { (blocking(Census::take).await.map(Arc::new)).map_err(|it| it.to_string()) };
-        let census = CENSUS
-            .get(take)
-            .await
-            .unwrap_or(Err("it crashed".to_owned()));
+        let census = CENSUS.get(take_census).await;
+        let census = census.unwrap_or(Err("it crashed".to_owned()));
         let census = census.map_err(|why| io::Error::other(format!("cannot read /proc: {why}")))?;
         Ok(Self { census, drivers })
+    }
+
+    /// For a mount that is gone, through which no new user can come. Repairing any number of
+    /// those then spends a bounded share of its time on reading `/proc`.
+    pub(super) async fn lately(drivers: Vec<u32>) -> io::Result<Self> {
+        let recent = lock(&RECENT).upgrade();
+        match recent {
+            Some(census) => Ok(Self { census, drivers }),
+            None => Self::now(drivers).await,
+        }
     }
 
     /// Who uses what is, or was, mounted in a disk's directory. Blocks.
