@@ -15,7 +15,9 @@ impl Run {
     pub fn audit_node(&self) -> Breaches {
         let mut breaches = self.notes.breaches.clone();
         self.audit_paths(&mut breaches);
-        self.audit_teardowns(&self.rig.calls(), &mut breaches);
+        let calls = self.rig.calls();
+        audit_detaches(&calls, &mut breaches);
+        self.audit_stays(&calls, &mut breaches);
         breaches
     }
 
@@ -38,16 +40,11 @@ impl Run {
         }
     }
 
-    fn audit_teardowns(&self, calls: &[Call], breaches: &mut Breaches) {
+    fn audit_stays(&self, calls: &[Call], breaches: &mut Breaches) {
         let mut by_volume = HashMap::<_, Vec<_>>::new();
         for call in calls {
             let Some(id) = &call.id else { continue };
             by_volume.entry(id).or_default().push(call);
-            let is_early = call.outcome.as_ref().is_some_and(|it| it.out_of_order);
-            if call.rpc == Rpc::ControllerUnpublishVolume && is_early {
-                let what = format!("{id}, from {}, at {}", call.node, call.at);
-                breaches.add(Breach::EarlyDetach, what);
-            }
         }
         for stay in &self.notes.stays {
             // A fault takes the disk from its occupant before the sidecar can.
@@ -85,5 +82,15 @@ impl Run {
             from,
             until: SystemTime::now(),
         });
+    }
+}
+
+pub(super) fn audit_detaches(calls: &[Call], breaches: &mut Breaches) {
+    for call in calls {
+        let is_early = call.outcome.as_ref().is_some_and(|it| it.out_of_order);
+        if let (Rpc::ControllerUnpublishVolume, Some(id), true) = (call.rpc, &call.id, is_early) {
+            let what = format!("{id}, from {}, at {}", call.node, call.at);
+            breaches.add(Breach::EarlyDetach, what);
+        }
     }
 }

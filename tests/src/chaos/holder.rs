@@ -84,6 +84,9 @@ impl User {
         }
         let (disk, shared) = (self.notes.disks[nth].clone(), self.shared.clone());
         let mount = disk.mount.clone().unwrap();
+        let Some(asked) = mount.sound_since else {
+            return;
+        };
         let occupant = match disk.files.keys().next() {
             _ if shared.powers.namespaces && self.rng.u8(..3) == 0 => {
                 block_in_place(|| Occupant::bind(&shared.world, &mount.path))
@@ -112,7 +115,7 @@ impl User {
                 let stay = Stay {
                     reaches: disk.reaches(mount.sidecar),
                     volume: disk.id,
-                    asked: mount.sound_since.unwrap(),
+                    asked,
                     from,
                     until: SystemTime::now(),
                 };

@@ -153,6 +153,16 @@ impl Plan {
 
         shared.stop.store(true, Ordering::Relaxed);
         rig.stores.iter().for_each(|it| faults::stop(&it.plugin));
+        // The mount that such a detach leaves can keep the work from ever settling.
+        let mut early = Breaches::default();
+        audit_node::audit_detaches(&rig.calls(), &mut early);
+        let early = early.of(Breach::EarlyDetach);
+        assert!(
+            early.is_empty(),
+            "{} {}: {early:#?}",
+            early.len(),
+            Breach::EarlyDetach
+        );
         let mut notes = Notes::default();
         for user in users {
             eventually_some("the last operations to end", || {
