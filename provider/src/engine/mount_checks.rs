@@ -8,8 +8,9 @@ use super::{Engine, Notice, hosting::Hosted, stray_mounts::on_disk};
 use crate::{
     host::{self, Driver},
     model::{
-        Asset, AssetKind, AssetRef, Condition, Flaw, Intent, KeyPart, Look, Mark, Part, PluginName,
-        Publication, Read, Reason, Request, Result, Sight, Slot, Submission, Work, refuse,
+        Asset, AssetKind, AssetRef, Condition, Flaw, HolderName, Intent, KeyPart, Look, Mark, Part,
+        PluginName, Publication, Read, Reason, Request, Result, Sight, Slot, Submission, Work,
+        refuse,
     },
     mount_dirs::Note,
     rules::{self, mounts},
@@ -136,6 +137,16 @@ impl Engine {
             Ok(rules::asset(tx, &disk)?.zip(here))
         })
         .await
+    }
+
+    /// The unpublish that a holder has called off may have lifted the seal for its call.
+    pub(super) async fn guard_again(&self, disk: &AssetRef, holder: &HolderName) {
+        if let Ok(Some((disk, here))) = self.here(disk).await
+            && let Some((_, hold)) = here.active().find(|(name, _)| *name == holder)
+            && self.driver(&disk.site.plugin).must_mount
+        {
+            host::reseal(&here.target_path(hold.slot)).await;
+        }
     }
 
     /// A snapshot or a clone must hold what was written on this node before it was asked for.

@@ -249,6 +249,11 @@ impl Engine {
         let operation = self
             .transact(move |tx, env| rules::cancel(tx, env, &caller, &id))
             .await?;
+        if let (Some(Request::UnpublishDisk { holder, .. }), Some(disk)) =
+            (&operation.request, &operation.asset)
+        {
+            Box::pin(self.guard_again(disk, holder)).await;
+        }
         self.view(operation.into()).await
     }
 

@@ -21,7 +21,7 @@ pub use self::{
     path::{At, at, mount_in},
     prints::{FILES as PRINT_FILES, was_mounted},
     probe::{flush, serve_as_helper},
-    steps::{Unmounting, keep, mounted, prepare, tidy, unmount, unseal},
+    steps::{Unmounting, keep, mounted, prepare, reseal, tidy, unmount, unseal},
     users::{Use, Users},
 };
 

@@ -64,6 +64,15 @@ pub async fn unseal(target: &Path) -> bool {
         .unwrap_or(false)
 }
 
+pub async fn reseal(target: &Path) {
+    let target = target.to_owned();
+    let reseal = move || {
+        seal::seal(&target);
+        Ok(())
+    };
+    let _ = blocking(reseal).await;
+}
+
 /// After a stage or a publish, whatever its `answer`: guards the path, and checks that an OK is
 /// true. `read_only` is what a target must be, if that is known. `before` is what [`prepare`] found.
 pub async fn mounted(

@@ -50,6 +50,7 @@ impl User {
             sidecar,
             path,
             sound_since: Some(asked),
+            is_given_up: false,
         });
         self.use_path(nth);
         true
@@ -71,8 +72,8 @@ impl User {
             force: false,
         });
         if self.perform(sidecar, "unpublish", request).await.is_none() {
-            // A cancel gives the hold back at once, and the mount in its own time.
-            mount.sound_since = None;
+            // A cancel gives the hold back at once, and the path at the next publish.
+            (mount.sound_since, mount.is_given_up) = (None, true);
             self.notes.disks[nth].mount = Some(mount);
         }
     }
@@ -139,7 +140,7 @@ impl User {
     fn use_path(&mut self, nth: usize) {
         let notes = &mut self.notes;
         let disk = &mut notes.disks[nth];
-        let Some(mount) = disk.mount.clone() else {
+        let Some(mount) = disk.mount.clone().filter(|it| !it.is_given_up) else {
             return;
         };
         notes.writes += 1;

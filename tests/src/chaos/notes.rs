@@ -52,6 +52,8 @@ pub struct Mount {
     pub path: PathBuf,
     /// When the publish that gave the path was asked for, while the path is bound to work.
     pub sound_since: Option<SystemTime>,
+    /// Its holder has asked to unpublish it, and has not been given it again.
+    pub is_given_up: bool,
 }
 
 pub struct Outcome {

@@ -52,6 +52,25 @@ fn a_cancelled_unpublish_brings_back_what_had_come_down() {
 }
 
 #[test]
+fn a_path_is_guarded_again_when_its_unpublish_is_cancelled_during_the_call() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    let (_, path) = in_service(&sidecar, "");
+    let held = Fault::on(Rpc::NodeUnpublishVolume).times(1);
+    plugin.inject(held.before(Step::hold("asked")));
+    let id = sidecar.begin("disk unpublish data --holder web");
+    plugin.wait_held("asked");
+    sidecar.run(format!("op cancel {id}")).ok();
+    unmount(&path, UnmountFlags::DETACH).unwrap();
+    write(&path).unwrap_err();
+    plugin.release("asked");
+    assert!(holds_data(&publish(&sidecar, "data", "web")));
+    unpublish(&sidecar, "data", "web");
+    assert_down(&sidecar, &plugin);
+}
+
+#[test]
 fn an_unpublish_that_a_publish_overtakes_is_not_finished() {
     let (plugin, sidecar) = started();
     let (_, path) = in_service(&sidecar, "");
