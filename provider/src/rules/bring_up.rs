@@ -169,7 +169,9 @@ pub fn next(tx: &impl Read, intent: &Intent, facts: &Facts) -> Result<Option<(Pu
         return Ok(None);
     };
     let mut spoilt = publication.targets.iter().filter(|(_, it)| it.spoilt);
-    let spoilt = spoilt.find(|(other, _)| **other == slot || publication.stage_spoilt);
+    // Other holders' targets are left to their own repairs, unless what is under them must go.
+    let must_all_go = publication.stage_spoilt || !publication.former_nodes.is_empty();
+    let spoilt = spoilt.find(|(other, _)| **other == slot || must_all_go);
     let step = if of(intent)?.published {
         Step::NodeExpand
     } else if let Some((slot, _)) = spoilt {

@@ -57,6 +57,10 @@ impl Made {
         self.attached.iter().any(|it| !self.loose.contains(it)) || self.standing().next().is_some()
     }
 
+    pub(super) fn is_attached_on_purpose(&self, node_id: &str) -> bool {
+        self.attached.contains(node_id) && !self.loose.contains(node_id)
+    }
+
     pub(super) fn mount_at(&self, node: usize, path: &Path) -> Mount {
         (self.mounts.get(&(node, path.to_owned())).copied()).unwrap_or(Mount::Lost)
     }
@@ -168,6 +172,12 @@ impl Backend {
             let former = made.attached.iter().filter(|id| is_of(id, node));
             made.loose.extend(former.cloned());
         }
+    }
+
+    /// Whether the call is a detach from a former node id, or after a late attach.
+    pub(super) fn is_loose(&self, call: &Call) -> bool {
+        matches!(call, Call::Detach { id, node_id }
+            if self.objects.get(id).is_some_and(|made| made.loose.contains(node_id)))
     }
 
     pub(super) fn seen_from(&self, node: usize) -> impl Iterator<Item = (&BackendId, &Made)> {

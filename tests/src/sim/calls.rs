@@ -189,7 +189,8 @@ impl World {
         match (a, b) {
             (Call::Validate { .. }, _) | (_, Call::Validate { .. }) => false,
             (Call::Create(a), Call::Create(b)) if a.csi_name == b.csi_name => true,
-            _ if source(a).or(source(b)).is_some()
+            // A disk that has been forgotten has no record to take turns by.
+            _ if (source(a).or(source(b))).is_some_and(|id| !self.oracle.is_spared(id))
                 && source(a).or(subject(a)) == source(b).or(subject(b)) =>
             {
                 true
@@ -217,6 +218,7 @@ impl World {
         );
         let is_create = matches!(call, Call::Create(_));
         match self.rng.u8(..20) {
+            0..=5 if any == Code::NotFound && self.backend.is_loose(call) => Fate::Answered,
             0..=5 => Fate::Refused(any),
             // Drivers mount, and then find something to refuse.
             6 if matches!(call, Call::Stage { .. } | Call::Publish { .. }) => {
@@ -244,7 +246,7 @@ impl World {
             Fate::RequestLost => None,
             Fate::Refused(code) => Some(failure(code)),
             Fate::Aliased => self
-                .alias(&exchange.call)
+                .alias(exchange.node, &exchange.call)
                 .or_else(|| Some(self.take_effect(&exchange))),
             fate => Some(match (fate, self.take_effect(&exchange)) {
                 (Fate::Botched(code), _) => failure(code),
@@ -267,12 +269,13 @@ impl World {
         }
     }
 
-    fn alias(&mut self, call: &Call) -> Option<Outcome> {
+    fn alias(&mut self, node: usize, call: &Call) -> Option<Outcome> {
         let Call::Create(Order { csi_name, .. }) = call else {
             return None;
         };
         let is_other = |asset: &&Asset| {
             asset.state == AssetState::Ready
+                && asset.site == self.machines[node].site
                 && matches!(call, Call::Create(order) if order.kind() == asset.at.kind)
         };
         let id = self.store.rows().find(is_other)?.backend_id.clone()?;

@@ -200,7 +200,7 @@ impl World {
                     && made.mount_at(node, path).stands()
                     && (is_staging(path) || others.next().is_none())
             }
-            Call::Detach { node_id, .. } => is_used && !made.loose.contains(node_id),
+            Call::Detach { node_id, .. } => is_used && made.is_attached_on_purpose(node_id),
             Call::Delete { .. } => !made.users.is_empty(),
             _ => false,
         };

@@ -260,6 +260,7 @@ impl World {
             if let Some(node_id) = made.loose.iter().find(|it| !is_wanted(it))
                 && !self.oracle.is_forced(id)
                 && !self.oracle.is_spared(id)
+                && disk.is_some()
             {
                 return unsettled(format!("{id} was left attached to {node_id}"));
             }
