@@ -285,6 +285,11 @@ pub fn set_back(
         Step::NodeExpand if setback.verdict == Verdict::Retry => return Ok(job.back_off(env)),
         // A disk that is mounted but not yet grown is still usable.
         Step::NodeExpand => {
+            let (publication, mount) = (mount::publication(tx, &job.intent)?, of(&job.intent)?);
+            if publication.is_none_or(|it| it.path_for(&mount.holder).is_none()) {
+                job.next_step();
+                return Ok(Then::Continue);
+            }
             let message = format!(
                 "the disk is published, but has not grown to its new size: {}",
                 setback.error

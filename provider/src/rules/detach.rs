@@ -253,8 +253,12 @@ fn is_gone(tx: &impl Read, disk: &AssetRef) -> Result<bool> {
 /// The eviction that a member must finish before it runs an intent. One that is failing or
 /// waiting holds up only its own disk, and a loose attachment only for its next attempt.
 pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Result<Option<Intent>> {
-    if matches!(of.work, Work::Evict(_)) {
-        return Ok(None);
+    if let Work::Evict(own) = &of.work {
+        let is_of_disk = |it: &Intent| matches!(&it.work, Work::Evict(other) if other.publication.disk == own.publication.disk);
+        return Ok(match own.is_loose {
+            true => (tx.all(Intent::BY_EVICTION, &member.prefix())?.into_iter()).find(is_of_disk),
+            false => None,
+        });
     }
     if let Some(disk) = of
         .asset

@@ -147,12 +147,12 @@ impl World {
             let detail = format!("{method} was sent for {id} without a checkpoint");
             self.violate(Guarantee::CallDiscipline, detail);
         }
-        // The stated limit: an eviction does not hold up the disk's work on other members.
+        // The stated limit: an eviction does not hold up the disk's work on other members, or its copies.
         let is_apart = |other: &Intent| {
             [sent, other]
                 .iter()
                 .any(|it| matches!(it.work, Work::Evict(_)))
-                && other.pinned_to != sent.pinned_to
+                && (other.pinned_to != sent.pinned_to || sent.order().or(other.order()).is_some())
         };
         let awaited = |other: &Exchange| {
             other

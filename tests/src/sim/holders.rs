@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use diskward::model::{
@@ -34,10 +34,6 @@ struct Given {
 }
 
 impl Holders {
-    pub fn has_path(&self, node: usize, path: &Path) -> bool {
-        (self.given.iter()).any(|((on, ..), given)| *on == node && given.path == path)
-    }
-
     pub fn disturb(&mut self, node: usize, id: &BackendId) {
         self.disturbances.entry((node, id.clone())).or_default().0 += 1;
     }

@@ -55,7 +55,12 @@ impl World {
 
     pub fn meddle_with(&mut self, what: Meddling, id: BackendId, node: usize, path: PathBuf) {
         let attaches = self.backend.has(Capability::PublishUnpublishVolume);
-        let may_use = self.holders.has_path(node, &path);
+        // A user that comes between a look and its call is beyond any host.
+        let is_shown = |it: &Publication| {
+            it.member == self.machines[node].name
+                && (it.holds.keys()).any(|holder| it.path_for(holder).as_ref() == Some(&path))
+        };
+        let may_use = self.store.rows().any(is_shown);
         let Some(made) = self.backend.objects.get_mut(&id) else {
             return;
         };

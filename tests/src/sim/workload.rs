@@ -263,8 +263,14 @@ impl World {
             },
             Wish::Adopt => {
                 let (kind, volume_id) = self.any_object(node)?;
+                let site = self.machines[node].site.clone();
+                let is_here = |it: &&Asset| it.at.kind == AssetKind::Disk && it.site == site;
                 let snapshot = (kind == AssetKind::Snapshot).then(|| SnapshotOrigin {
-                    disk: self.any_disk().filter(|_| heads),
+                    disk: self.any(|it: &Asset| {
+                        Some(it)
+                            .filter(|it| heads && is_here(it))
+                            .map(|it| it.at.name.clone())
+                    }),
                     size: None,
                 });
                 Request::AdoptDisk(AdoptDisk {

@@ -82,7 +82,6 @@ fn come_back_ms(plugin: &Plugin, sidecar: &mut Sidecar, files: &[PathBuf]) -> f6
     sidecar.kill();
     plugin.control().reboot().unwrap();
     assert!(!files.iter().any(|file| file.exists()), "a mount survived");
-    date_prints_back(files);
 
     let started = Instant::now();
     sidecar.launch();
@@ -94,15 +93,4 @@ fn come_back_ms(plugin: &Plugin, sidecar: &mut Sidecar, files: &[PathBuf]) -> f6
         }
     }
     millis(started.elapsed())
-}
-
-/// The sidecar notes beside each mount which boot made it. Of an earlier one, no user can be left.
-fn date_prints_back(files: &[PathBuf]) {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-    for target in files.iter().filter_map(|file| file.parent()) {
-        let prints = target.with_file_name("mounts.json");
-        let text = fs::read_to_string(&prints).unwrap();
-        assert!(text.contains(boot.trim()), "{text}");
-        fs::write(prints, text.replace(boot.trim(), "earlier")).unwrap();
-    }
 }
