@@ -7,7 +7,8 @@ use diskward::model::{
     Operation, OperationState, Record, Release, Request, Submission,
 };
 use diskward_tests::sim::{
-    Climate, Fate, Ids, Options, POLICY, World, create_disk, gibibytes, name, publish, unpublish,
+    Climate, Fate, Ids, Meddling, Options, POLICY, World, create_disk, gibibytes, name, publish,
+    unpublish,
 };
 
 const A_WHILE: Duration = Duration::from_secs(2);
@@ -528,4 +529,21 @@ fn an_archiving_delete_is_not_repeated_once_a_frozen_members_create_has_landed()
         assert_eq!(world.report.violation, None, "{trace}");
         assert_eq!(world.backend.objects.len(), 1, "{trace}");
     }
+}
+
+#[test]
+fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage() {
+    let mut climate = Climate::still();
+    climate.capabilities.remove(&Capability::StageUnstageVolume);
+    let mut world = world(climate);
+    let mut request = create_disk("a");
+    request.choice.profile = Some(name("single-node-multi-writer"));
+    play(&mut world, Request::CreateDisk(request), &[]);
+    for holder in ["x", "y"] {
+        play(&mut world, Request::PublishDisk(publish("a", holder)), &[]);
+    }
+    let volume = world.backend.objects.keys().next().cloned().unwrap();
+    world.reboot(0);
+    world.meddle_with(Meddling::Rename, volume, 0, "/".into());
+    assert_ends_with(world, 1);
 }
