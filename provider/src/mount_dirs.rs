@@ -86,17 +86,20 @@ impl Note {
             return Ok(false);
         }
         let is_new = !make(dir)?.is_empty();
-        let (draft, mut options) = (dir.join(DRAFT), File::options());
-        options.write(true).create(true).truncate(true).mode(0o600);
-        let write = || {
-            options
-                .open(&draft)?
-                .write_all(&serde_json::to_vec(self)?)?;
-            fs::rename(&draft, dir.join(NOTE))
-        };
-        write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        replace(&dir.join(NOTE), &dir.join(DRAFT), self)?;
         Ok(is_new)
     }
+}
+
+/// Writes a private JSON file by way of a draft, so that no reader sees half of it.
+pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<()> {
+    let write = || {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        (options.open(draft)?).write_all(&serde_json::to_vec(value)?)?;
+        fs::rename(draft, file)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
 /// Keeps the writers of the files in a disk's directory, and its removal, apart.
@@ -266,6 +269,6 @@ fn name_from(dir: &Path) -> Option<BackendId> {
     }
 }
 
-fn part_at(path: &Path) -> Option<Part> {
+pub fn part_at(path: &Path) -> Option<Part> {
     Part::named(path.file_name()?.to_str()?)
 }

@@ -80,10 +80,12 @@ async fn user(
         false => Users::now(driver.pids.clone()).await?,
     };
     blocking(move || {
-        Ok(match (part, users.of_disk(&dir)) {
-            (Some(part), _) => users.of_part(&dir, part, &others),
-            (None, Use::By(user)) => Some(user),
-            (None, _) => None,
+        Ok(match part {
+            Some(part) => users.of_part(&dir, part, &others),
+            None => match users.of_disk(&dir) {
+                Use::By(user) => Some(user),
+                Use::Unused | Use::Unknown(_) => None,
+            },
         })
     })
     .await

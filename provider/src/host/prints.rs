@@ -5,10 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
-    io::{self, Write},
-    mem,
-    os::unix::fs::OpenOptionsExt,
+    fs, io, mem,
     path::{Path, PathBuf},
     sync::{LazyLock, Mutex},
 };
@@ -83,12 +80,7 @@ impl Prints {
         let mut prints = Self::read(dir);
         change(&mut prints);
         prints.boot.clone_from(&BOOT);
-        let write = || {
-            let mut options = File::options();
-            options.write(true).create(true).truncate(true).mode(0o600);
-            (options.open(&draft)?).write_all(&serde_json::to_vec(&prints)?)?;
-            fs::rename(&draft, &file)
-        };
+        let write = || mount_dirs::replace(&file, &draft, &prints);
         if (prints.parts.is_empty() && prints.earlier.is_empty()) || write().is_err() {
             [&file, &draft]
                 .map(fs::remove_file)

@@ -27,7 +27,7 @@ use crate::{
 
 /// The disk's directory and the part that a path is.
 fn split(path: &Path) -> Option<(&Path, Part)> {
-    Some((path.parent()?, Part::named(path.file_name()?.to_str()?)?))
+    Some((path.parent()?, mount_dirs::part_at(path)?))
 }
 
 fn unusable(why: impl AsRef<str>) -> Failure {

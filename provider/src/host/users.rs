@@ -125,7 +125,7 @@ impl Users {
 
     /// What the kernel has built on a target. On a staging path that is the driver's doing.
     fn stacked_on(&self, print: &Print) -> Option<String> {
-        Part::named(print.path.file_name()?.to_str()?).filter(|it| *it != Part::Staging)?;
+        mount_dirs::part_at(&print.path).filter(|it| *it != Part::Staging)?;
         let node = (print.face.node).and_then(|it| fs::read_link(sysfs(it)).ok());
         let node = node.and_then(|it| Some(Path::new("/dev").join(it.file_name()?)));
         let names = [Some(print.path.clone()), path::real(&print.path).ok(), node];
@@ -286,7 +286,7 @@ fn name(pid: u32) -> String {
 
 /// The disk's directory, if the path is a staging or target path in one, or is beneath that.
 pub(super) fn disk_dir(path: &Path) -> Option<PathBuf> {
-    let is_part = |it: &&Path| (it.file_name().and_then(|it| Part::named(it.to_str()?))).is_some();
+    let is_part = |it: &&Path| mount_dirs::part_at(it).is_some();
     let mut dirs = path.ancestors().filter(is_part).filter_map(Path::parent);
     let dir = dirs.find(|dir| mount_dirs::is_disks(dir))?;
     // What is mounted inside a target is its user's.
