@@ -173,6 +173,11 @@ impl Backend {
         Ok(id)
     }
 
+    /// The id that a node has now, which may once have had this one.
+    pub fn present_id<'a>(&'a self, id: &'a str) -> &'a str {
+        (self.renames.iter()).fold(id, |id, (old, new)| if old == id { new } else { id })
+    }
+
     pub fn new_id(&mut self, kind: &str) -> String {
         self.ids_given += 1;
         format!("{kind}-{:08x}-{:07}", self.id_prefix, self.ids_given)

@@ -101,7 +101,11 @@ pub(super) fn detach(
     let meant = |node: &str| request.node_id.is_empty() || request.node_id == node;
     let mut usage = cx.backend.usage(id);
     if usage.attachments.iter().any(|it| meant(&it.node)) {
-        if let Some(mounted) = usage.describe_mounts(meant) {
+        // A mount from before its node got a new id still rests on the old id's attachment.
+        let renamed = cx.backend.present_id(&request.node_id);
+        let has_own = usage.attachments.iter().any(|it| it.node == renamed);
+        let loses_it = |node: &str| meant(node) || (node == renamed && !has_own);
+        if let Some(mounted) = usage.describe_mounts(loses_it) {
             cx.out_of_order(format!("{id} is still {mounted}"))?;
         }
         usage.attachments.retain(|it| !meant(&it.node));

@@ -175,6 +175,7 @@ async fn a_renamed_node_keeps_its_mounts_but_not_its_attachments() {
     let info = host.client.node_get_info(NodeGetInfoRequest {}).await;
     assert_eq!(info.unwrap().into_inner().node_id, "new");
     assert_eq!(host.stage().await, Code::FailedPrecondition);
+    assert_eq!(host.detach().await, Code::FailedPrecondition);
     host.down().await;
     assert_nothing_mounted(&plugin);
     host.node = "new".into();
