@@ -8,22 +8,12 @@ pub mod proto;
 #[doc(hidden)]
 pub mod cli;
 
-mod api;
-mod backoff;
-mod docker;
 mod engine;
-mod gate;
+mod front;
 mod host;
-mod inventory;
-mod mesos;
-mod mount_dirs;
-mod mount_table;
 mod plugin;
 mod serve;
-mod shared;
-mod standing;
-mod sync;
-mod tls;
+mod support;
 
 #[cfg(not(feature = "internals"))]
 mod config;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Exit, Failure, Outcome, output, socket};
 use crate::{
     client::{Client, Connection},
-    sync::lock,
+    support::sync::lock,
 };
 
 /// How long a sidecar that is starting, or restarting, is waited for.

@@ -20,10 +20,10 @@ use tonic::{
 
 use super::{Error, error::root_cause};
 use crate::{
-    backoff::{Doubling, doubling},
     config::spelling::check_socket_length,
     model::Text,
     proto::diskward_client::DiskwardClient,
+    support::backoff::{Doubling, doubling},
 };
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);

@@ -66,7 +66,7 @@ use crate::{
         Result, Text,
     },
     rules::{Ring, members::Joined},
-    sync::lock,
+    support::sync::lock,
 };
 
 pub struct Engine {

@@ -6,13 +6,12 @@ use tokio::task::JoinSet;
 
 use super::{Engine, Notice, hosting::Hosted, stray_mounts::on_disk};
 use crate::{
-    host::{self, Driver},
+    host::{self, Driver, mount_dirs::Note},
     model::{
         Asset, AssetKind, AssetRef, Condition, Flaw, HolderName, Intent, KeyPart, Look, Mark, Part,
         PluginName, Publication, Read, Reason, Request, Result, Sight, Slot, Submission, Work,
         refuse,
     },
-    mount_dirs::Note,
     rules::{self, mounts},
 };
 
@@ -190,7 +189,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Keeps the holders in a directory's note current, for [`crate::standing`].
+    /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
     pub(super) async fn refresh_note(&self, disk: &AssetRef) {
         let refresh = async {
             let Some((_, here)) = self.here(disk).await? else {

@@ -11,13 +11,15 @@ use super::{
     stray_mounts::{Counting, Subject, on_disk},
 };
 use crate::{
-    host::{Use, Users},
+    host::{
+        Use, Users,
+        mount_dirs::{self, Note, Table},
+    },
     model::{
         Asset, AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming,
         Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
         Text, Work, refuse,
     },
-    mount_dirs::{self, Note, Table},
     rules::{self, spellings, takeover::UNRECORDED},
 };
 

@@ -11,11 +11,11 @@ use super::{
     stray_mounts::{Counting, on_disk},
 };
 use crate::{
+    host::mount_dirs::Note,
     model::{
         AssetKind, AssetName, AssetRef, Claim, HolderName, InventoryEntry, Publication, Read,
         Reason, Result, Standing, Stray, refuse,
     },
-    mount_dirs::Note,
     rules::{self, recovery, restoration},
 };
 

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::{
     model::{AssetName, BackendId, PluginName, Result, Time},
-    sync::lock,
+    support::sync::lock,
 };
 
 #[derive(Clone, Debug)]

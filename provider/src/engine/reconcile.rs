@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use super::{Engine, Report, Survey, hosting::Hosted};
 use crate::{
     model::{PluginName, Reason, Result, Site, refuse},
-    sync::lock,
+    support::sync::lock,
 };
 
 impl Engine {

@@ -14,7 +14,7 @@ use crate::{
     },
     plugin::Health,
     rules::members,
-    sync::lock,
+    support::sync::lock,
 };
 
 /// How many failing intents without an operation are named.

@@ -10,15 +10,17 @@ use std::{
 
 use super::{Engine, Notice};
 use crate::{
-    host,
+    host::{
+        self,
+        mount_dirs::{self, Note, Table},
+    },
     model::{
         Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
         MemberName, Mounted, Naming, Object, PluginName, Publication, Read, Reason, Record, Result,
         Standing, Stray, Work, refuse,
     },
-    mount_dirs::{self, Note, Table},
     rules::{self, restoration, spellings::Holders, takeover::UNRECORDED},
-    sync::lock,
+    support::sync::lock,
 };
 
 #[derive(Default)]

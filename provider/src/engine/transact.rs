@@ -14,7 +14,7 @@ use crate::{
     model::{Facts, Intent, IntentId, PluginName, Result},
     plugin::{Permit, Plugin},
     rules::{self, Env, Host, members::Joined},
-    sync::lock,
+    support::sync::lock,
 };
 
 /// Room for one call to one plugin.

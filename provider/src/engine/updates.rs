@@ -7,12 +7,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Engine, OperationView, crash, watchers::Watch};
 use crate::{
-    backoff::{Doubling, doubling},
     model::{
         FrameworkName, KeyPart, Leader, OperationId, OperationKey, Range, Read, Result, Update,
         UpdateId,
     },
     rules::{self, frameworks},
+    support::backoff::{Doubling, doubling},
 };
 
 /// No stream is silent for longer.

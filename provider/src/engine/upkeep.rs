@@ -15,7 +15,6 @@ use super::{
     worker::{LONGEST_PAUSE, ledger_pauses},
 };
 use crate::{
-    backoff::doubling,
     ledger::{News, Signals},
     model::{
         AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Request,
@@ -25,7 +24,7 @@ use crate::{
         self,
         retention::{self, Watched},
     },
-    sync::lock,
+    support::{backoff::doubling, sync::lock},
 };
 
 /// How often an idle sidecar looks at its ledger's files.

@@ -8,7 +8,7 @@ use std::{
 use foldhash::HashMap;
 use tokio::sync::Notify;
 
-use crate::sync::lock;
+use crate::support::sync::lock;
 
 type Table<K, V> = Arc<Mutex<HashMap<K, Vec<Arc<Mailbox<V>>>>>>;
 

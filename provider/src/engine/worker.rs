@@ -15,14 +15,13 @@ use uuid::Uuid;
 
 use super::{Engine, crash, transact::Room};
 use crate::{
-    backoff::doubling,
     ledger::Tx,
     model::{
         AssetKind, Call, Code, Error, Failure, Flight, Intent, IntentId, Method, Outcome, Result,
         Text,
     },
     rules::{self, Env, Next, Plan},
-    sync::lock,
+    support::{backoff::doubling, sync::lock},
 };
 
 /// Reached only by work that fails while the ledger takes other writes, as on a damaged page.

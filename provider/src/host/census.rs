@@ -13,8 +13,11 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{path::cached, probe::sysfs};
-use crate::mount_table::{self, Entry};
+use super::{
+    mount_table::{self, Entry},
+    path::cached,
+    probe::sysfs,
+};
 
 /// A directory, whatever path leads to it: a device, and a path from that file system's root.
 pub type Spot = (u64, PathBuf);

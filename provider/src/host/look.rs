@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use super::{
     blocking,
     census::{Mounts, Place},
+    mount_table,
     path::{self, At},
     prints::{self, Print, Prints},
     probe::{Answer, Face, probe},
@@ -19,7 +20,6 @@ use super::{
     users::{Use, Users, disk_dir},
 };
 use crate::model::{Condition, Expected, Flaw, Look, Mark, Part, Sight, Step, Text};
-use crate::mount_table;
 
 /// Mounts can be stacked, but not without end.
 const MAX_STACKED: usize = 16;

@@ -4,7 +4,11 @@
 //! that do not reach the file system.
 
 mod census;
+pub mod erase;
+pub mod held_path;
 mod look;
+pub mod mount_dirs;
+mod mount_table;
 mod path;
 mod prints;
 mod probe;

@@ -11,7 +11,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::mount_table::{self, Entry};
+use super::mount_table::{self, Entry};
 
 /// Past this many entries in a directory that is not a mount, the table is the cheaper way.
 const MAX_WALKED: usize = 64;

@@ -16,10 +16,11 @@ use tokio::time::{Instant, sleep};
 use super::{
     blocking,
     census::{Mounts, Place},
+    mount_dirs,
     path::{self, At},
     probe::Face,
 };
-use crate::{model::Part, mount_dirs, sync::lock};
+use crate::{model::Part, support::sync::lock};
 
 /// The file, and its draft.
 pub const FILES: [&str; 2] = ["mounts.json", "mounts.json.partial"];

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncReadExt, process::Command, task::spawn_blocking, time::timeout};
 
 use super::{blocking, census, path};
-use crate::sync::lock;
+use crate::support::sync::lock;
 
 /// How long a mount has to answer.
 const ANSWER: Duration = Duration::from_secs(5);

@@ -14,16 +14,13 @@ use rustix::{
 };
 
 use super::{
-    blocking, look,
+    blocking, look, mount_dirs,
     path::{self, At},
     prints::{self, Print, Prints},
     probe::{Answer, Face, probe},
     seal,
 };
-use crate::{
-    model::{Failure, Outcome, Part, Reply, Text},
-    mount_dirs,
-};
+use crate::model::{Failure, Outcome, Part, Reply, Text};
 
 /// The disk's directory and the part that a path is.
 fn split(path: &Path) -> Option<(&Path, Part)> {

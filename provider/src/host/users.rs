@@ -19,11 +19,14 @@ use tokio::time::sleep;
 use super::{
     blocking,
     census::{self, Census, Mount, Open, Place, Spot},
-    path,
+    mount_dirs, path,
     prints::{Print, Prints},
     probe::sysfs,
 };
-use crate::{model::Part, mount_dirs, shared::Shared, sync::lock};
+use crate::{
+    model::Part,
+    support::{shared::Shared, sync::lock},
+};
 
 /// Teardowns that come together share one reading of `/proc`.
 static CENSUS: LazyLock<Shared<Result<Arc<Census>, String>>> = LazyLock::new(Shared::default);
@@ -303,10 +306,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::{
-        host::{census::Mounts, probe::Face},
-        mount_table,
-    };
+    use crate::host::{census::Mounts, mount_table, probe::Face};
 
     const ID: &str = "01900000-0000-7000-8000-000000000001";
 

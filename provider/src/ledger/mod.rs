@@ -2,6 +2,7 @@
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
 mod cache;
+pub mod inventory;
 mod mark;
 pub mod postgres;
 mod sql;
@@ -20,7 +21,7 @@ pub use self::{store::Store, tx::Tx, witness::Witness};
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},
-    sync::lock,
+    support::sync::lock,
 };
 
 const SCHEMA: &str = include_str!("schema.sql");

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Text},
-    sync::lock,
+    support::sync::lock,
 };
 
 /// Callers wait for a place, so those who give up on a stalled disk leave nothing behind.

@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{Plugin, Supervision, Vet, session::Session};
 use crate::{
-    backoff::doubling,
     model::{Facts, Text},
+    support::backoff::doubling,
 };
 
 impl Plugin {

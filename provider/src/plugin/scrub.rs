@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Mutex};
 
 use crate::{
     model::{Map, MountFlags, Text},
-    sync::lock,
+    support::sync::lock,
 };
 
 const HIDDEN: &str = "<hidden>";

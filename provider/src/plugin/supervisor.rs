@@ -14,9 +14,9 @@ use super::{
     launch::{Files, Output, Process},
 };
 use crate::{
-    backoff::doubling,
     config::{Command, Config, Lifetime},
     model::{Form, PluginName, Profile, Text},
+    support::backoff::doubling,
 };
 
 /// What supervising a plugin takes beside its own settings.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::backoff::doubling;
+use crate::support::backoff::doubling;
 
 /// The wait after `failures` attempts in a row. It depends only on that stored
 /// count, so the schedule survives a restart.

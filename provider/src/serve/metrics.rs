@@ -7,7 +7,7 @@ use tokio::net::TcpListener;
 
 use super::Error;
 use crate::{
-    gate::{
+    front::gate::{
         Gate, Limits, Peer, Share,
         http1::{self, Answer},
     },

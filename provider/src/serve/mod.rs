@@ -19,13 +19,10 @@ use tokio::task::{JoinError, JoinSet};
 pub use self::{import::import, source::Source};
 use self::{reload::reload, signals::Signals, socket::Socket, state_dir::StateDir};
 use crate::{
-    api,
     config::{self, Config, DockerConfig},
-    docker,
     engine::{self, Engine},
-    gate::Gate,
+    front::{api, docker, gate::Gate, mesos},
     ledger::{postgres, sqlite::OpenError},
-    mesos,
     metrics::Metrics,
     model::{self, PluginName},
     plugin, proto,

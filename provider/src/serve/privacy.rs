@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     config::Config,
     engine::Engine,
-    mount_dirs::{self, Note},
+    host::mount_dirs::{self, Note},
 };
 
 /// The group's and the others' bits.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Source, privacy, systemd};
 use crate::{
-    api::Tls,
     engine::Engine,
+    front::api::Tls,
     model::{Reason, Refusal},
 };
 

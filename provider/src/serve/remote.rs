@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::net::TcpListener;
 
 use super::Error;
-use crate::{api::Tls, config::Remote};
+use crate::{config::Remote, front::api::Tls};
 
 pub async fn bind(remote: &Remote) -> Result<(TcpListener, Arc<Tls>), Error> {
     let tls = Tls::load(remote)?;

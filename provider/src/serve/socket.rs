@@ -10,7 +10,7 @@ use rustix::fs::Mode;
 use tokio::net::{UnixListener, UnixSocket};
 
 use super::Error;
-use crate::mount_dirs;
+use crate::host::mount_dirs;
 
 /// Removes the socket's file when dropped.
 pub struct Socket(PathBuf);

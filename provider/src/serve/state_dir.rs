@@ -11,7 +11,7 @@ use super::{
     Error,
     privacy::{self, SEARCH},
 };
-use crate::mount_dirs;
+use crate::host::mount_dirs;
 
 const PRIVATE: u32 = 0o700;
 

@@ -13,10 +13,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Keeper;
 use crate::{
-    backoff::doubling,
     engine::Engine,
-    inventory::Change,
-    ledger::{News, Witness},
+    ledger::{News, Witness, inventory::Change},
     model::{
         Asset, AssetRef, InventoryEntry, KEY, Operation, OperationKey, OperationState, Range, Read,
         Request, Result, Signal,
@@ -27,7 +25,7 @@ use crate::{
         restoration,
         spellings::{self, Holders},
     },
-    sync::lock,
+    support::{backoff::doubling, sync::lock},
 };
 
 pub const PAGE: u32 = 250;

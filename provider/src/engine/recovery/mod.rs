@@ -31,7 +31,7 @@ pub use self::{
 };
 use crate::{
     config::Config,
-    inventory::{self, Inventory},
+    ledger::inventory::{self, Inventory},
     model::{MemberName, Reason, Remains, Result, refuse},
 };
 

@@ -11,8 +11,7 @@ use uuid::Uuid;
 
 use crate::{
     engine::Engine,
-    inventory::Change,
-    ledger::Tx,
+    ledger::{Tx, inventory::Change},
     model::{
         Asset, AssetKind, AssetName, BackendId, Difference, Error, Finding, InventoryEntry, KEY,
         Object, Page, PluginName, ProfileName, Range, Read, Reason, Request, Result, Signs, Size,
@@ -20,7 +19,7 @@ use crate::{
     },
     plugin::{Coverage, Presence, Unlisted},
     rules::{self, Env, recovery, spellings::Holders},
-    sync::lock,
+    support::sync::lock,
 };
 
 const PAGE: u32 = 100;

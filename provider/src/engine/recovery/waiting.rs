@@ -16,20 +16,22 @@ use super::{Keeper, PATIENCE, follow::PAGE};
 use crate::{
     config::Config,
     engine::{Engine, Notice, Problem, shutting_down},
-    inventory::{self, Change},
-    ledger::Ledger,
+    host::mount_dirs::{self, Note},
+    ledger::{
+        Ledger,
+        inventory::{self, Change},
+    },
     model::{
         Asset, AssetKind, AssetRef, BackendId, Difference, Finding, KEY, Member, MemberName,
         Naming, Object, PluginName, Read, Reason, Remains, Request, Result, Signs, Submission,
         Text, Time, refuse,
     },
-    mount_dirs::{self, Note},
     rules::{
         self,
         recovery::{self, Fate},
         spellings::Holders,
     },
-    sync::lock,
+    support::sync::lock,
 };
 
 /// How long a new ledger's first create waits for the plugins' first listings.

@@ -17,7 +17,7 @@ use tokio_postgres::{
 use uuid::Uuid;
 
 use super::{OpenError, hosts, tls::Tls};
-use crate::{config::Database, model::Text, sync::lock};
+use crate::{config::Database, model::Text, support::sync::lock};
 
 /// However short the lease, a statement may take this long.
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);

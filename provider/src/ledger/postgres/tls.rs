@@ -28,7 +28,7 @@ use tokio_rustls::{
 
 use crate::{
     config::{Authority, Trust},
-    tls,
+    support::tls,
 };
 
 #[derive(Clone)]

@@ -22,7 +22,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use super::{CORRUPT_REMEDY, header::Header, publish};
 use crate::{
     model::{Error, Text, Time},
-    sync::lock,
+    support::sync::lock,
 };
 
 /// What became of a file while we had it open.

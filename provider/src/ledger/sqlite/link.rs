@@ -16,7 +16,7 @@ use super::{
 use crate::{
     ledger::store::{Access, Connection, Fault},
     model::{Signal, Text, Time},
-    sync::lock,
+    support::sync::lock,
 };
 
 /// Whoever is removing or replacing files gets this long to finish, before we make any.

@@ -1,0 +1,144 @@
+//! What a listener does with a request: gives it a role, charges it and its answer to its
+//! connection, and hands it to its service.
+
+use std::{
+    convert::Infallible,
+    task::{Context, Poll},
+};
+
+use http_body_util::Full;
+use hyper::http::{Extensions, Request, Response};
+use tonic::{Status, body::Body, codegen::BoxFuture, server::NamedService, service::Routes};
+use tower::Service as _;
+
+use super::{
+    MAX_REQUEST_BYTES,
+    access::Role,
+    errors,
+    generated::diskward_server::DiskwardServer,
+    sending::{Kind, Sending},
+    service::Service,
+};
+use crate::front::gate::{self, Awaiting, Peer, Received};
+
+type Diskward = DiskwardServer<Service>;
+
+/// A message's flag and length.
+const PREFIX_BYTES: usize = 5;
+/// A connection's whole window can lie unread in a stream of requests, beside the one being read.
+const REFLECTION_BYTES: usize = (1 << 20) + MAX_REQUEST_BYTES;
+/// What a call holds that no key of `[limits]` counts.
+const UNCOUNTED_BYTES: usize = 16 << 10;
+
+/// Who is behind a request, from what its listener has attached.
+pub type Identify = fn(&Extensions) -> Option<(Peer, Role)>;
+
+/// Our own calls pass by tonic's router and interceptor, which cost more than handling them.
+#[derive(Clone)]
+pub struct Front {
+    diskward: Diskward,
+    others: Routes,
+    identify: Identify,
+}
+
+impl Front {
+    pub fn new(diskward: Diskward, others: Routes, identify: Identify) -> Self {
+        Self {
+            diskward,
+            others: others.prepare(),
+            identify,
+        }
+    }
+}
+
+impl tower::Service<Request<Body>> for Front {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<Self::Response, Infallible>;
+
+    /// Both services are always ready.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let Some((peer, role)) = (self.identify)(request.extensions()) else {
+            let status = Status::internal("the connection is unknown; this is a bug in diskward");
+            return Box::pin(async { Ok(status.into_http()) });
+        };
+        let mut path = request.uri().path().split('/').skip(1);
+        let (is_ours, method) = (path.next() == Some(Diskward::NAME), path.next());
+        let kind = Kind::of(method.unwrap_or_default());
+        let respond = |answer: Result<_, Status>| Ok(answer.unwrap_or_else(Status::into_http));
+        if !is_ours {
+            let others = self.others.clone();
+            return Box::pin(async move { respond(other(others, peer, kind, request).await) });
+        }
+        request.extensions_mut().insert(role);
+        let diskward = self.diskward.clone();
+        Box::pin(async move { respond(ours(diskward, peer, kind, request).await) })
+    }
+}
+
+async fn ours(
+    mut diskward: Diskward,
+    peer: Peer,
+    kind: Kind,
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
+    let (mut request, charge, bytes) = whole(&peer, request).await?;
+    let sending = begin(peer, kind)?;
+    if let Some(lister) = sending.lister() {
+        request.extensions_mut().insert(lister);
+    }
+    // From here on, any other call counts against `limits.calls`.
+    let call = if kind == Kind::Exempt {
+        UNCOUNTED_BYTES
+    } else {
+        0
+    };
+    charge.set(Awaiting::Work, call + bytes);
+    let Ok(response) = diskward.call(request).await;
+    Ok(response.map(|body| sending.of(body, None)))
+}
+
+async fn other(
+    mut others: Routes,
+    peer: Peer,
+    kind: Kind,
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
+    let (request, charge) = if kind == Kind::Reflection {
+        (request, peer.charge(Awaiting::Work, REFLECTION_BYTES))
+    } else {
+        let (request, charge, bytes) = whole(&peer, request).await?;
+        charge.set(Awaiting::Work, UNCOUNTED_BYTES + bytes);
+        (request, charge)
+    };
+    let sending = begin(peer, kind)?;
+    let Ok(response) = others.call(request).await;
+    Ok(response.map(|body| sending.of(body, Some(charge))))
+}
+
+/// tonic would set aside whatever length a message announces, and wait for it for ever.
+/// It is still tonic that refuses one that is too long.
+async fn whole(
+    peer: &Peer,
+    request: Request<Body>,
+) -> Result<(Request<Body>, gate::Charge, usize), Status> {
+    let (head, body) = request.into_parts();
+    let limit = PREFIX_BYTES + MAX_REQUEST_BYTES;
+    let Received { mut bytes, charge } = gate::receive(peer, &head, body, limit).await?;
+    bytes.truncate(limit);
+    let headers = head.headers.values().map(|value| value.len());
+    let held = bytes.len() + headers.sum::<usize>();
+    let request = Request::from_parts(head, Body::new(Full::new(bytes)));
+    Ok((request, charge, held))
+}
+
+fn begin(peer: Peer, kind: Kind) -> Result<Sending, Status> {
+    if kind != Kind::Exempt {
+        (peer.check_room()).map_err(|refusal| errors::status(&refusal))?;
+    }
+    Ok(Sending::begin(peer, kind))
+}

@@ -1,0 +1,143 @@
+//! Disks, snapshots and pools.
+
+use std::collections::BTreeSet;
+
+use super::{name_if, raw, text, timestamp};
+use crate::{
+    engine::{DiskView, Pool, SnapshotView},
+    front::docker::MAKER,
+    model::{AssetKind, AssetState, Catalog, Flaw, Form, Publication, Size},
+    plugin::Usage,
+    proto,
+};
+
+pub fn asset_state(state: AssetState) -> proto::AssetState {
+    match state {
+        AssetState::Creating => proto::AssetState::Creating,
+        AssetState::Ready => proto::AssetState::Ready,
+        AssetState::Destroying => proto::AssetState::Destroying,
+        AssetState::Missing => proto::AssetState::Missing,
+    }
+}
+
+pub fn disk(DiskView { disk, publications }: DiskView, catalog: &Catalog) -> proto::Disk {
+    let flags = catalog.flags_now(&disk.site.plugin, &disk.spec);
+    let differ = |it: &Publication| it.flags.as_ref().or(disk.spec.access.flags()) != flags;
+    let holds = publications.iter().flat_map(|it| holds(it, differ(it)));
+    let holds: Vec<_> = holds.collect();
+    let holders: BTreeSet<_> = holds.iter().map(|hold| hold.holder.clone()).collect();
+    let (block, fs_type) = match &disk.spec.access.form {
+        Form::Mount { fs_type, .. } => (false, fs_type.clone()),
+        Form::Block => (true, None),
+    };
+    proto::Disk {
+        name: disk.at.name.to_string(),
+        state: asset_state(disk.state).into(),
+        plugin: disk.site.plugin.to_string(),
+        volume_id: raw(disk.backend_id.as_ref()),
+        size_bytes: disk.size.map_or(0, Size::bytes),
+        holders: holders.into_iter().collect(),
+        holds,
+        profile: text(disk.spec.profile.as_ref()),
+        block,
+        access_mode: disk.spec.access.mode.to_string(),
+        fs_type,
+        protected: disk.protected,
+        scratch: disk.scratch,
+        framework: text(disk.framework()),
+        csi_name: text(disk.csi_name.as_ref()),
+        from_snapshot: name_if(AssetKind::Snapshot, disk.source.as_ref()),
+        from_disk: name_if(AssetKind::Disk, disk.source.as_ref()),
+        operation: disk.created_by.id.to_string(),
+        created_at: timestamp(disk.created_at),
+        usage: None,
+        member: text(disk.site.member.as_ref()),
+        made_by: disk.labels.get(MAKER).cloned(),
+        parameters: disk.spec.parameters,
+        mutable_parameters: disk.mutable_parameters,
+    }
+}
+
+fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = proto::Hold> {
+    publication.holds.iter().map(move |(holder, hold)| {
+        let target = publication.targets.get(&hold.slot);
+        let path = publication.path_for(holder);
+        let state = match (&path, hold.count) {
+            (Some(_), _) => "published",
+            (None, 0) => "releasing",
+            (None, _)
+                if target.is_some_and(|it| it.ailment.is_some_and(|it| it.flaw != Flaw::Lost)) =>
+            {
+                "broken"
+            }
+            (None, _) => "publishing",
+        };
+        proto::Hold {
+            holder: holder.to_string(),
+            member: publication.member.to_string(),
+            state: state.to_owned(),
+            mount_flags_differ: flags_differ && path.is_some(),
+            path: path.map(|path| path.display().to_string()),
+            read_only: publication.is_read_only(hold.slot),
+            count: hold.count,
+            since: timestamp(hold.since),
+        }
+    })
+}
+
+pub fn usage(usage: Usage) -> proto::Usage {
+    let Usage {
+        total_bytes,
+        used_bytes,
+        available_bytes,
+        total_inodes,
+        used_inodes,
+        condition,
+    } = usage;
+    proto::Usage {
+        total_bytes,
+        used_bytes,
+        available_bytes,
+        total_inodes,
+        used_inodes,
+        condition: text(condition.as_ref()),
+    }
+}
+
+pub fn snapshot(SnapshotView { snapshot, namesake }: SnapshotView) -> proto::Snapshot {
+    let disk = name_if(AssetKind::Disk, snapshot.source.as_ref());
+    let is_gone = namesake != snapshot.source;
+    proto::Snapshot {
+        name: snapshot.at.name.to_string(),
+        former_disk: disk.clone().filter(|_| is_gone),
+        disk: disk
+            .filter(|_| !is_gone || namesake.is_none())
+            .unwrap_or_default(),
+        disk_size_bytes: snapshot.disk_size.map_or(0, Size::bytes),
+        state: asset_state(snapshot.state).into(),
+        snapshot_id: raw(snapshot.backend_id.as_ref()),
+        plugin: snapshot.site.plugin.to_string(),
+        size_bytes: snapshot.size.map_or(0, Size::bytes),
+        framework: text(snapshot.framework()),
+        operation: snapshot.created_by.id.to_string(),
+        created_at: timestamp(snapshot.created_at),
+        scratch: snapshot.scratch,
+    }
+}
+
+pub fn pool(
+    Pool {
+        plugin,
+        profile,
+        capacity,
+    }: Pool,
+) -> proto::Pool {
+    let known = capacity.as_ref().ok();
+    proto::Pool {
+        profile: text(profile.as_ref()),
+        plugin: plugin.to_string(),
+        available_bytes: known.map(|capacity| capacity.available),
+        maximum_disk_bytes: known.and_then(|capacity| capacity.maximum).map(Size::bytes),
+        error: text(capacity.as_ref().err()),
+    }
+}

@@ -1,0 +1,137 @@
+//! Plugins' and members' health, and how much a reconciliation saw.
+
+use super::{text, timestamp};
+use crate::{
+    engine::{Hosting, MemberView, PluginStatus, Report},
+    front::gate::FrontEndStatus,
+    plugin::Coverage,
+    proto,
+};
+
+pub fn plugin(
+    PluginStatus {
+        name,
+        hosting,
+        load,
+    }: PluginStatus,
+) -> proto::PluginStatus {
+    let unconfigured = proto::PluginStatus {
+        name: name.to_string(),
+        error: Some(
+            "it has unfinished work, but is not in the configuration; put it back or, if it was renamed, see `diskward reconcile`".to_owned(),
+        ),
+        paused: text(load.paused.as_ref()),
+        pending: load.backlog.pending,
+        oldest_pending_at: load.oldest_pending_at.and_then(timestamp),
+        leftovers: load.backlog.leftovers,
+        findings: load.backlog.findings.values().sum(),
+        stuck: load.stuck,
+        ..Default::default()
+    };
+    let Some(Hosting {
+        config,
+        health,
+        probe,
+        restarts,
+        outdated,
+        last_round,
+    }) = hosting
+    else {
+        return unconfigured;
+    };
+    let facts = health.facts.as_deref().ok();
+    proto::PluginStatus {
+        endpoint: format!("unix://{}", config.endpoint.display()),
+        up: probe.is_ok(),
+        error: text(probe.as_ref().err()),
+        since: timestamp(health.since.into()),
+        driver: text(facts.map(|facts| &facts.driver)),
+        driver_version: text(facts.map(|facts| &facts.version)),
+        node_id: facts.and_then(|facts| Some(facts.node.as_ref()?.id.clone())),
+        capabilities: facts
+            .iter()
+            .flat_map(|facts| &facts.capabilities)
+            .map(ToString::to_string)
+            .collect(),
+        supervised: config.command.is_some(),
+        restarts,
+        outdated: text(outdated.as_ref()),
+        reconciled: last_round.map(listing),
+        ..unconfigured
+    }
+}
+
+pub fn front_end(FrontEndStatus { name, up, detail }: FrontEndStatus) -> proto::FrontEndStatus {
+    proto::FrontEndStatus { name, up, detail }
+}
+
+pub fn listing(
+    Report {
+        plugin,
+        at,
+        volumes,
+        snapshots,
+        ..
+    }: Report,
+) -> proto::Listing {
+    let detail = [&volumes, &snapshots]
+        .into_iter()
+        .find_map(|extent| match &extent.coverage {
+            Coverage::Incomplete(why) => Some(why.to_string()),
+            Coverage::Complete | Coverage::Unsupported => (extent.is_blind).then(|| {
+                "the plugin answers alike for an id that exists and one that does not".into()
+            }),
+        });
+    proto::Listing {
+        name: plugin.to_string(),
+        listing: volumes.word().to_owned(),
+        snapshot_listing: snapshots.word().to_owned(),
+        detail,
+        volumes: volumes.listed,
+        snapshots: snapshots.listed,
+        checked_by_id: volumes.checked_by_id + snapshots.checked_by_id,
+        unchecked: volumes.unchecked + snapshots.unchecked,
+        at: timestamp(at),
+    }
+}
+
+pub fn member(
+    MemberView {
+        member,
+        lease_age,
+        share,
+        burden,
+    }: MemberView,
+) -> proto::Member {
+    proto::Member {
+        name: member.name.to_string(),
+        state: member.state.to_string(),
+        incarnation: member.incarnation,
+        lease_age_ms: lease_age.and_then(|age| age.as_millis().try_into().ok()),
+        share,
+        plugins: member.plugins.iter().map(ToString::to_string).collect(),
+        draining: member.draining,
+        work: burden.intents,
+        stale_disks: burden.evictions,
+        format: member.format,
+    }
+}
+
+/// For a framework: whether things work, and nothing about the machine or anybody's disks.
+pub fn health_only(status: proto::Status) -> proto::Status {
+    let plugins = (status.plugins.into_iter()).map(|plugin| proto::PluginStatus {
+        name: plugin.name,
+        up: plugin.up,
+        since: plugin.since,
+        capabilities: plugin.capabilities,
+        ..Default::default()
+    });
+    proto::Status {
+        version: status.version,
+        healthy: status.healthy,
+        not_ready: status.not_ready,
+        started_at: status.started_at,
+        plugins: plugins.collect(),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,125 @@
+//! An answer on its way out. Each part stays charged to its connection until it is written.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, ready},
+};
+
+use hyper::body::{Bytes, Frame};
+use tonic::{Status, body::Body};
+
+use super::lister::Lister;
+use crate::front::gate::{self, Awaiting, Busy, CALL_BYTES, Charge, Peer};
+
+/// The page of updates that waits behind a subscription's unsent one.
+const SUBSCRIPTION_BYTES: usize = 64 << 10;
+/// On the wire. Nothing waits behind a heartbeat.
+const HEARTBEAT_BYTES: usize = 7;
+
+/// How a call holds memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Answered whatever else is refused, so no key of `[limits]` counts it.
+    Exempt,
+    /// A page of records.
+    Listing,
+    Subscription,
+    Stream,
+    /// The one call whose requests are a stream too.
+    Reflection,
+    Other,
+}
+
+impl Kind {
+    pub fn of(method: &str) -> Self {
+        match method {
+            "GetStatus" | "Check" | "Reload" => Self::Exempt,
+            "Subscribe" => Self::Subscription,
+            "FollowOperation" | "Watch" => Self::Stream,
+            "ServerReflectionInfo" => Self::Reflection,
+            // These are small, and have no pages.
+            "ListPools" | "ListMembers" => Self::Other,
+            "ReconcileOperations" => Self::Listing,
+            _ if method.starts_with("List") => Self::Listing,
+            _ => Self::Other,
+        }
+    }
+}
+
+pub struct Sending {
+    peer: Peer,
+    kind: Kind,
+    body: Body,
+    /// A listing's, until it has been encoded.
+    lister: Option<Lister>,
+    /// For what the call holds beside its unsent parts, which share this.
+    behind: Weak<Charge>,
+    _lasting: Option<Charge>,
+    _busy: Busy,
+}
+
+impl Sending {
+    pub fn begin(peer: Peer, kind: Kind) -> Self {
+        Self {
+            _busy: peer.begin_call(),
+            lister: (kind == Kind::Listing).then(|| Lister::new(peer.clone())),
+            peer,
+            kind,
+            body: Body::empty(),
+            behind: Weak::new(),
+            _lasting: None,
+        }
+    }
+
+    pub fn lister(&self) -> Option<Lister> {
+        self.lister.clone()
+    }
+
+    pub fn of(self, body: Body, lasting: Option<Charge>) -> Body {
+        Body::new(Self {
+            body,
+            _lasting: lasting,
+            ..self
+        })
+    }
+
+    fn charged(&mut self, data: Bytes) -> Bytes {
+        let (awaiting, behind) = match self.kind {
+            Kind::Exempt | Kind::Listing | Kind::Other => {
+                let charge = self.peer.charge(Awaiting::Reader, CALL_BYTES + data.len());
+                return gate::until_sent(data, charge);
+            }
+            Kind::Subscription if data.len() > HEARTBEAT_BYTES => {
+                (Awaiting::Subscriber, SUBSCRIPTION_BYTES)
+            }
+            Kind::Subscription | Kind::Stream | Kind::Reflection => {
+                (Awaiting::Subscriber, CALL_BYTES)
+            }
+        };
+        let shared = (self.behind.upgrade()).inspect(|shared| shared.set(awaiting, behind));
+        let shared = shared.unwrap_or_else(|| Arc::new(self.peer.charge(awaiting, behind)));
+        self.behind = Arc::downgrade(&shared);
+        let own = self.peer.charge(awaiting, data.len());
+        gate::until_sent(data, (own, shared))
+    }
+}
+
+impl hyper::body::Body for Sending {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        let frame = frame.map(|frame| Ok(frame?.map_data(|data| self.charged(data))));
+        self.lister = None;
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,93 @@
+//! The two streaming calls. Each is fed only as fast as its caller reads.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{errors, places::Place, replies};
+use crate::{
+    engine::{Delivery, Follower, HEARTBEAT, Subscription},
+    front::gate::Gate,
+    model::{Error, Result},
+    proto::{self, event::Event},
+};
+
+pub type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+/// Where a stream's messages come from, after the first.
+pub trait Source: Send + 'static {
+    const CALL: &str;
+    type Message: Send;
+
+    fn next(&mut self) -> impl Future<Output = Result<Self::Message>> + Send;
+
+    fn is_last(message: &Self::Message) -> bool;
+}
+
+/// A stream that cannot go on ends with the reason, never in silence.
+pub fn open<S: Source>(
+    gate: Arc<Gate>,
+    place: Place,
+    first: S::Message,
+    mut source: S,
+) -> Stream<S::Message> {
+    let (caller, stream) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let (_place, mut next) = (place, Ok(first));
+        loop {
+            let last = next.as_ref().map_or(true, S::is_last);
+            let message = next.map_err(|error: Error| {
+                let refusal = error.into();
+                gate.refused(S::CALL, &refusal);
+                errors::status(&refusal)
+            });
+            if caller.send(message).await.is_err() || last {
+                return;
+            }
+            next = tokio::select! {
+                next = source.next() => next,
+                () = caller.closed() => return,
+            };
+        }
+    });
+    ReceiverStream::new(stream)
+}
+
+impl Source for Follower {
+    const CALL: &str = "FollowOperation";
+    type Message = proto::Operation;
+
+    async fn next(&mut self) -> Result<proto::Operation> {
+        Follower::next(self).await.map(replies::operation)
+    }
+
+    fn is_last(operation: &proto::Operation) -> bool {
+        operation.state() != proto::OperationState::Pending
+    }
+}
+
+impl Source for Subscription {
+    const CALL: &str = "Subscribe";
+    type Message = proto::Event;
+
+    async fn next(&mut self) -> Result<proto::Event> {
+        let event = match Subscription::next(self).await? {
+            Delivery::Update(update, latest) => Event::Update(replies::update(&update, latest)),
+            Delivery::Heartbeat => Event::Heartbeat(proto::Heartbeat {}),
+        };
+        Ok(proto::Event { event: Some(event) })
+    }
+
+    fn is_last(_: &proto::Event) -> bool {
+        false
+    }
+}
+
+pub fn subscribed() -> proto::Event {
+    let heartbeat_ms = u32::try_from(HEARTBEAT.as_millis()).unwrap_or(u32::MAX);
+    proto::Event {
+        event: Some(Event::Subscribed(proto::Subscribed { heartbeat_ms })),
+    }
+}

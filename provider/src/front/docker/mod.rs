@@ -1,0 +1,231 @@
+//! The volume plugin protocol of Docker and Podman, as a front end to the engine.
+//!
+//! A volume is a disk, and a mount is a counted hold. Both are in the ledger; what is
+//! kept here only says which Mounts were never answered, and losing it errs towards
+//! keeping a disk mounted.
+
+mod attempts;
+mod caller;
+mod holder;
+mod last_known;
+mod lookups;
+mod mounts;
+mod options;
+mod protocol;
+mod recent;
+mod root;
+mod size;
+mod stale;
+mod users;
+mod volumes;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::serve::ListenerExt;
+use hyper::body::Bytes;
+use tokio::{
+    net::UnixListener,
+    sync::OnceCell,
+    time::{Instant, timeout, timeout_at},
+};
+use uuid::Uuid;
+
+pub use self::caller::MAKER;
+use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Sight};
+use super::gate::{FrontEndStatus, Gate, Limits, Share, Shared, http1};
+use crate::{
+    config::{Config, DockerConfig},
+    engine::{Engine, Mode, OperationView},
+    model::{
+        Caller, Error, Operation, OperationId, OperationKey, OperationState, Reason, Refusal,
+        Request, Submission, Text,
+    },
+};
+
+/// Well within the five seconds that Podman allows a call.
+const BRIEFLY: Duration = Duration::from_secs(2);
+
+/// Answers until the gate closes.
+pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, gate: Arc<Gate>) {
+    gate.report(FrontEndStatus {
+        name: "docker".into(),
+        up: true,
+        detail: format!("listening on {}", config.socket.display()),
+    });
+    let front = Arc::new(FrontEnd {
+        gate: gate.clone(),
+        config,
+        recents: OnceCell::new(),
+        attempts: Attempts::new(&whole.state_dir, gate.clone()),
+        last_known: LastKnown::new(&whole),
+        whole: Arc::new(whole),
+        sight: Arc::default(),
+        list: Shared::default(),
+    });
+    let sight = front.sight.clone();
+    let listener = listener.tap_io(move |peer| sight.note(peer));
+    let answering = front.clone();
+    let answer = move |peer, request| protocol::handle(answering.clone(), peer, request);
+    tokio::select! {
+        () = http1::serve(listener, Share::new(&gate, Limits::DOCKER), answer) => {}
+        never = stale::sweep_for_ever(&front) => match never {},
+    }
+}
+
+struct FrontEnd {
+    gate: Arc<Gate>,
+    /// As it was at the start. A reload can change all but the socket.
+    config: DockerConfig,
+    /// For while there is no engine to ask.
+    whole: Arc<Config>,
+    recents: OnceCell<Recents>,
+    attempts: Arc<Attempts>,
+    last_known: LastKnown,
+    sight: Arc<Sight>,
+    list: Shared<Result<Bytes>>,
+}
+
+impl FrontEnd {
+    /// The engines do not retry a "not now", so a start is given a moment to finish.
+    async fn call(&self, patience: Duration) -> Result<Call<'_>> {
+        let deadline = Instant::now() + patience;
+        let _ = timeout(BRIEFLY, self.gate.opened()).await;
+        let engine = self.gate.engine()?;
+        let recover = || Recents::recover(&engine, &self.attempts);
+        let recents = self.recents.get_or_try_init(recover);
+        Ok(Call {
+            recents: recents.await?,
+            config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
+            attempts: &self.attempts,
+            last_known: &self.last_known,
+            sight: &self.sight,
+            engine,
+            deadline,
+        })
+    }
+}
+
+/// What answering one call needs.
+struct Call<'a> {
+    engine: Arc<Engine>,
+    config: DockerConfig,
+    recents: &'a Recents,
+    attempts: &'a Arc<Attempts>,
+    last_known: &'a LastKnown,
+    sight: &'a Sight,
+    /// When to stop waiting, and say what for.
+    deadline: Instant,
+}
+
+impl Call<'_> {
+    async fn submit(&self, id: OperationId, request: Request, mode: Mode) -> Result<OperationView> {
+        let submission = Submission {
+            caller: Caller::ContainerEngine,
+            id,
+            request,
+        };
+        Ok(self.engine.submit(submission, mode).await?)
+    }
+
+    fn until_deadline(&self) -> Mode {
+        Mode::Wait(self.deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Starts an operation or joins it, and waits for it to succeed.
+    async fn run(&self, request: Request) -> Result<()> {
+        succeeded(
+            &self
+                .submit(new_id(), request, self.until_deadline())
+                .await?,
+        )
+    }
+
+    /// Waits for an operation that is on record to succeed.
+    async fn join(&self, key: OperationKey) -> Result<()> {
+        succeeded(&self.outcome(key).await?)
+    }
+
+    /// An operation that is on record, at its end or at the deadline.
+    async fn outcome(&self, key: OperationKey) -> Result<OperationView> {
+        let mut follower = self.engine.follow(key.clone());
+        if let Ok(ended) = timeout_at(self.deadline, follower.end(true)).await {
+            ended?;
+        }
+        Ok(self.engine.operation(key).await?)
+    }
+}
+
+fn new_id() -> OperationId {
+    OperationId::generated(Uuid::now_v7())
+}
+
+/// The protocol has no "pending", so that too is a failure.
+fn succeeded(view: &OperationView) -> Result<()> {
+    let operation = &view.operation;
+    let (id, state) = (&operation.key.id, operation.state);
+    let sentence = match waiting(view) {
+        Some(waiting) => {
+            format!("{waiting}; it goes on, so try again, or see `diskward op show {id}`")
+        }
+        None if state == OperationState::Finished => return Ok(()),
+        None => {
+            let why = (operation.message.as_ref().or(operation.last_error.as_ref()))
+                .map_or_else(String::new, |why| format!(": {why}"));
+            let subject = subject(operation);
+            format!("{subject} ended as {state}{why}; see `diskward op show {id}`")
+        }
+    };
+    Err(Failure::Unfinished(Text::new(sentence)))
+}
+
+/// What it waits for, if it is pending.
+fn waiting(view: &OperationView) -> Option<String> {
+    let (operation, wait) = (&view.operation, view.wait.as_ref());
+    let on = wait.map_or("its turn", |wait| &wait.on);
+    let obstacle = wait.and_then(|wait| wait.obstacle.as_ref());
+    let why = (obstacle.or(operation.last_error.as_ref()))
+        .map_or_else(String::new, |why| format!(" ({why})"));
+    (operation.is_pending())
+        .then(|| format!("{} is still waiting for {on}{why}", subject(operation)))
+}
+
+fn subject(operation: &Operation) -> String {
+    let kind = operation.kind();
+    (operation.disk()).map_or(kind.to_owned(), |disk| format!("{kind} of {disk}"))
+}
+
+/// What the engine's user is told, in one sentence.
+#[derive(Clone, Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The work was accepted, and has failed or is not done yet.
+    #[error("{0}")]
+    Unfinished(Text),
+    /// Nothing says whether the volume exists.
+    #[error(transparent)]
+    Unknowable(Refusal),
+}
+
+type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    fn is_not_found(&self) -> bool {
+        self.is(Reason::NotFound)
+    }
+
+    /// Whether it says nothing about the volume, only that the ledger cannot be asked now.
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.reason.retry_after().is_some())
+    }
+
+    fn is(&self, reason: Reason) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.reason == reason)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error.into())
+    }
+}

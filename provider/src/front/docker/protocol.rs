@@ -1,0 +1,228 @@
+//! The wire: JSON in HTTP POSTs. The engines disagree on the media type, so any is taken.
+
+use std::{sync::Arc, time::Duration};
+
+use hyper::{
+    Method, Request, StatusCode,
+    body::{Bytes, Incoming},
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{Failure, FrontEnd, Result, caller::Caller, holder, options::Options};
+use crate::{
+    front::gate::{self, Peer, Received, http1::Answer},
+    model::{AssetName, HolderName, Reason, Refusal, Text},
+};
+
+const MEDIA_TYPE: &str = "application/vnd.docker.plugins.v1.2+json";
+const MAX_REQUEST_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, strum::EnumString)]
+pub enum Endpoint {
+    Create,
+    Remove,
+    Mount,
+    Unmount,
+    Path,
+    Get,
+    List,
+    Capabilities,
+}
+
+impl Endpoint {
+    /// A little less than Docker's, so that its user hears what we are waiting for.
+    pub fn patience(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Create | Self::Mount => 110,
+            Self::Remove
+            | Self::Unmount
+            | Self::Path
+            | Self::Get
+            | Self::List
+            | Self::Capabilities => 50,
+        })
+    }
+
+    /// Whether it cannot be answered without a plugin, which may take any time.
+    fn needs_plugin(self) -> bool {
+        matches!(self, Self::Create | Self::Remove | Self::Mount)
+    }
+}
+
+/// What any request may name.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Body {
+    name: String,
+    #[serde(rename = "ID")]
+    id: String,
+}
+
+/// What only a Create has. Go writes an empty map as null.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct CreateBody {
+    opts: Option<Options>,
+}
+
+fn parse<T: Default + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    if bytes.len() > MAX_REQUEST_BYTES {
+        return Err(unreadable("it is longer than 2 MiB").into());
+    }
+    match bytes.trim_ascii() {
+        [] | b"null" => Ok(T::default()),
+        json => Ok(serde_json::from_slice(json).map_err(unreadable)?),
+    }
+}
+
+impl Body {
+    fn name(&self) -> Result<AssetName> {
+        Ok(self.name.parse()?)
+    }
+
+    fn holder(&self) -> Result<HolderName> {
+        Ok(holder::named(&self.id)?)
+    }
+}
+
+fn unreadable(why: impl std::fmt::Display) -> Refusal {
+    Reason::InvalidArgument.because(format!(
+        "the request is not the JSON of the volume plugin protocol: {why}"
+    ))
+}
+
+/// `None` to hang up.
+pub(super) async fn handle(
+    front: Arc<FrontEnd>,
+    peer: Peer,
+    request: Request<Incoming>,
+) -> Option<Answer> {
+    let (head, body) = request.into_parts();
+    let received = gate::receive(&peer, &head, body, MAX_REQUEST_BYTES).await;
+    let may_wait = peer.has_room();
+    let _busy = peer.begin_call();
+    let name = head.uri.path().trim_start_matches('/');
+    let endpoint = name
+        .strip_prefix("VolumeDriver.")
+        .map(str::parse::<Endpoint>);
+    let failed = |status, why: String| (status, text(&json!({ "Err": why })));
+    let (status, body) = match endpoint {
+        _ if head.method != Method::POST => failed(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "every call of the volume plugin protocol is a POST".into(),
+        ),
+        Some(Ok(endpoint)) => {
+            let by = Caller::of(&head.headers);
+            let answered = async {
+                if endpoint.needs_plugin() && !may_wait {
+                    return Err(peer.crowded().into());
+                }
+                let Received {
+                    bytes,
+                    charge: _held,
+                } = received.map_err(unreadable)?;
+                answer(&front, &peer, by, endpoint, bytes, may_wait).await
+            };
+            match answered.await {
+                Ok(body) => (StatusCode::OK, body),
+                Err(failure) => {
+                    match &failure {
+                        Failure::Refused(refusal) | Failure::Unknowable(refusal) => {
+                            front.gate.refused(name, refusal)
+                        }
+                        Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
+                    }
+                    // Docker takes any failed Get for absence, unless it is the connection that fails.
+                    if by == Caller::Docker && matches!(failure, Failure::Unknowable(_)) {
+                        return None;
+                    }
+                    // Podman takes any 200 for success, whatever `Err` says.
+                    failed(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())
+                }
+            }
+        }
+        None if name == "Plugin.Activate" => {
+            let implements = json!({ "Implements": ["VolumeDriver"] });
+            (StatusCode::OK, text(&implements))
+        }
+        Some(Err(_)) | None => failed(
+            StatusCode::NOT_FOUND,
+            format!("{name} is no part of the volume plugin protocol"),
+        ),
+    };
+    Some(Answer {
+        status,
+        media_type: MEDIA_TYPE,
+        body,
+    })
+}
+
+async fn answer(
+    front: &Arc<FrontEnd>,
+    peer: &Peer,
+    by: Caller,
+    endpoint: Endpoint,
+    bytes: Bytes,
+    may_wait: bool,
+) -> Result<Bytes> {
+    // When Docker repeats a call whose connection broke, it has used up the body.
+    if matches!(endpoint, Endpoint::Get) && bytes.is_empty() {
+        return Err(Failure::Unknowable(unreadable("it is empty")));
+    }
+    let body: Body = parse(&bytes)?;
+    let CreateBody { opts } = match endpoint {
+        Endpoint::Create => parse(&bytes)?,
+        _ => CreateBody::default(),
+    };
+    // What was parsed takes their place in the charge.
+    drop(bytes);
+    let call = || front.call(endpoint.patience());
+    let done = |()| json!({});
+    let mut reply = match endpoint {
+        Endpoint::Create => {
+            let options = opts.unwrap_or_default().0;
+            done(call().await?.create(by, body.name()?, options).await?)
+        }
+        Endpoint::Remove => done(call().await?.remove(by, body.name()?).await?),
+        Endpoint::Unmount => {
+            let (name, holder) = (body.name()?, body.holder()?);
+            done(call().await?.unmount(name, holder, may_wait).await?)
+        }
+        Endpoint::Mount => {
+            let path = call().await?.mount(body.name()?, body.holder()?).await?;
+            json!({ "Mountpoint": path.to_string_lossy() })
+        }
+        Endpoint::Path => {
+            let call = call().await?;
+            json!({ "Mountpoint": call.mountpoint(&call.get(&body.name()?).await?) })
+        }
+        Endpoint::Get => json!({ "Volume": front.describe(&body.name()?).await? }),
+        Endpoint::List => {
+            let (shared, first) = (front.clone(), peer.clone());
+            let crashed =
+                || Failure::Unfinished(Text::new("listing crashed; this is a bug in diskward"));
+            let list = (front.list.get(|| list(shared, first)).await).ok_or_else(crashed)??;
+            // Each reader is charged for all of it, since any may be the last to hold it.
+            let _turn = peer.turn_to_list().await;
+            return Ok(list);
+        }
+        Endpoint::Capabilities => {
+            let scope = if front.is_global() { "global" } else { "local" };
+            json!({ "Capabilities": { "Scope": scope } })
+        }
+    };
+    reply["Err"] = "".into();
+    Ok(text(&reply))
+}
+
+fn text(json: &Value) -> Bytes {
+    json.to_string().into()
+}
+
+async fn list(front: Arc<FrontEnd>, peer: Peer) -> Result<Bytes> {
+    let _turn = peer.turn_to_list().await;
+    let volumes = front.describe_all().await?;
+    let list = format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(","));
+    Ok(list.into_bytes().into_boxed_slice().into())
+}

@@ -1,0 +1,229 @@
+//! A listener's share of the process: how many connections it may have, how many bytes they
+//! may hold, and for how long. Whoever takes too much is closed, and nobody else is refused.
+
+use std::{
+    os::fd::AsRawFd,
+    sync::{Arc, Mutex, MutexGuard, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Resource, getrlimit};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
+
+use super::{
+    Gate, Guarded,
+    accounts::{Accounts, Awaiting, Closed, Ends, Id, Limits},
+};
+use crate::{
+    model::{Reason, Refusal},
+    support::sync::lock,
+};
+
+/// Kept from callers, for the ledger, the plugins and secrets files.
+const SPARE_DESCRIPTORS: usize = 128;
+/// A listing takes ten times its size to make, and the ledger reads one at a time anyway.
+const LISTINGS_AT_ONCE: usize = 2;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// For a connection that was only just accepted to make its call, or a brief call to end.
+const GRACE: Duration = Duration::from_millis(20);
+const ROOM_POLL: Duration = Duration::from_millis(20);
+
+pub struct Share {
+    gate: Arc<Gate>,
+    limits: Limits,
+    accounts: Mutex<Accounts>,
+    listings: Arc<Semaphore>,
+    glances: Arc<Semaphore>,
+}
+
+impl Share {
+    pub fn new(gate: &Arc<Gate>, limits: Limits) -> Arc<Self> {
+        (gate.connections_wanted).fetch_add(limits.connections, Ordering::Relaxed);
+        Arc::new(Self {
+            gate: gate.clone(),
+            limits,
+            accounts: Mutex::new(Accounts::new(limits)),
+            listings: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
+            glances: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
+        })
+    }
+
+    pub fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    /// Takes a new connection, in the place of the longest idle if need be: refusing the
+    /// newest would let idle connections shut the door.
+    pub async fn admit<Io: AsRawFd>(self: &Arc<Self>, io: Io) -> Option<Guarded<Io>> {
+        let allowed = getrlimit(Resource::Nofile).current;
+        let allowed = allowed.map_or(usize::MAX, |it| it.try_into().unwrap_or(usize::MAX));
+        let spare = SPARE_DESCRIPTORS.min(allowed / 2);
+        // Where descriptors are short, every listener gives up the same part.
+        let wanted = self.gate.connections_wanted.load(Ordering::Relaxed);
+        let most = (self.limits.connections * wanted.min(allowed - spare) / wanted).max(2);
+        // The kernel hands out the lowest free descriptor, so its number says how many are in use.
+        let is_last = io.as_raw_fd().unsigned_abs() as usize >= allowed - spare / 4;
+        let is_full = || is_last || lock(&self.accounts).connections() >= most;
+        if is_full() && !lock(&self.accounts).has_idle_for(GRACE) {
+            sleep(GRACE).await;
+        }
+        if is_full() {
+            let idle = lock(&self.accounts).close_longest_idle();
+            let (name, which) = (self.limits.name, idle.as_ref().map_or("new", |_| "idle"));
+            let why = format!(
+                "closing a connection that is {which}, since {name} has no room for another of its {most}; have callers share connections, or raise `ulimit -n` if it is below {}",
+                wanted + SPARE_DESCRIPTORS
+            );
+            (self.gate).refused("connect", &Reason::Overloaded.because(why));
+            let _ = timeout(SWEEP_INTERVAL, idle?.gone.cancelled()).await;
+        }
+        let ends = Ends::default();
+        let mut accounts = lock(&self.accounts);
+        accounts.most_busy = most - self.limits.kept.min(most / 2);
+        let id = accounts.open(ends.clone(), Instant::now());
+        if !std::mem::replace(&mut accounts.is_swept, true) {
+            tokio::spawn(self.clone().sweep());
+        }
+        let share = self.clone();
+        Some(Guarded::new(io, Peer { share, id }, ends))
+    }
+
+    /// Runs for as long as there are connections.
+    async fn sweep(self: Arc<Self>) {
+        loop {
+            sleep(SWEEP_INTERVAL).await;
+            let mut accounts = lock(&self.accounts);
+            let late = accounts.close_late(Instant::now());
+            accounts.is_swept = accounts.connections() > 0;
+            let goes_on = accounts.is_swept;
+            drop(accounts);
+            self.report(late);
+            if !goes_on {
+                return;
+            }
+        }
+    }
+
+    fn report(&self, closed: Vec<Closed>) {
+        for Closed { code, why } in closed {
+            self.gate.log_sparingly(code, |unlogged| {
+                let name = self.limits.name;
+                tracing::warn!(code, unlogged, "closed a connection to {name}: {why}");
+            });
+        }
+    }
+}
+
+/// The caller at the other end of one connection.
+#[derive(Clone)]
+pub struct Peer {
+    share: Arc<Share>,
+    id: Id,
+}
+
+impl Peer {
+    /// Counts memory against this connection, until the charge is dropped.
+    pub fn charge(&self, awaiting: Awaiting, bytes: usize) -> Charge {
+        let (id, closed) = self.accounts().charge(self.id, awaiting, bytes);
+        self.share.report(closed);
+        let peer = self.clone();
+        Charge { peer, id }
+    }
+
+    /// Keeps the connection from counting as idle, until this is dropped.
+    pub fn begin_call(&self) -> Busy {
+        self.accounts().begin_call(self.id);
+        Busy(self.clone())
+    }
+
+    /// Whether a call may last, without tying up one of the listener's last connections.
+    pub fn has_room(&self) -> bool {
+        self.accounts().may_be_busy(self.id)
+    }
+
+    /// Refuses a call that would tie up one of the listener's last connections.
+    pub fn check_room(&self) -> Result<(), Refusal> {
+        if self.has_room() {
+            return Ok(());
+        }
+        let refusal = self.crowded();
+        self.share.gate.refused("connect", &refusal);
+        Err(refusal)
+    }
+
+    /// What a call is told that found no room.
+    pub fn crowded(&self) -> Refusal {
+        Reason::Overloaded.because(format!(
+            "nearly every connection that {} may have is in use; try again when some calls have ended, have callers share connections, or raise `ulimit -n`",
+            self.share.limits.name
+        ))
+    }
+
+    /// Waits until there is room for a large answer. Keep the turn until that is charged.
+    pub async fn turn_to_list(&self) -> Turn {
+        let permit = self.share.listings.clone().acquire_owned().await.ok();
+        while !self.make_room() {
+            sleep(ROOM_POLL).await;
+        }
+        Turn { _permit: permit }
+    }
+
+    /// The same, if it takes no waiting.
+    pub fn turn_if_free(&self) -> Option<Turn> {
+        let permit = Some(self.share.listings.clone().try_acquire_owned().ok()?);
+        self.make_room().then_some(Turn { _permit: permit })
+    }
+
+    /// For reading a few records, which waits only for other such reads.
+    pub async fn turn_to_glance(&self) -> Turn {
+        let permit = self.share.glances.clone().acquire_owned().await.ok();
+        Turn { _permit: permit }
+    }
+
+    fn make_room(&self) -> bool {
+        let (has_room, closed) = self.accounts().make_room(Instant::now());
+        self.share.report(closed);
+        has_room
+    }
+
+    pub(super) fn hang_up(&self) {
+        self.accounts().close(self.id);
+    }
+
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
+        lock(&self.share.accounts)
+    }
+}
+
+pub struct Charge {
+    peer: Peer,
+    id: Id,
+}
+
+impl Charge {
+    pub fn set(&self, awaiting: Awaiting, bytes: usize) {
+        let closed = self.peer.accounts().change(self.id, awaiting, bytes);
+        self.peer.share.report(closed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.peer.accounts().release(self.id);
+    }
+}
+
+pub struct Busy(Peer);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.accounts().end_call(self.0.id);
+    }
+}
+
+pub struct Turn {
+    _permit: Option<OwnedSemaphorePermit>,
+}
