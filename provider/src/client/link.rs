@@ -12,7 +12,6 @@ use std::{
 
 use hyper_util::rt::TokioIo;
 use tokio::{net::UnixStream, time::Instant};
-use tokio_retry::strategy::jitter;
 use tonic::{
     Response, Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
@@ -23,7 +22,7 @@ use crate::{
     config::spelling::check_socket_length,
     model::Text,
     proto::diskward_client::DiskwardClient,
-    support::backoff::{Doubling, doubling},
+    support::backoff::{Doubling, doubling, jitter, spread},
 };
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
@@ -178,8 +177,7 @@ impl Client {
     }
 
     pub(super) async fn back_off(&self, cause: Error, retries: &mut Retries) {
-        let ceiling = retries.delays.pause();
-        let mut after = ceiling / 2 + jitter(ceiling / 2);
+        let mut after = spread(retries.delays.pause(), jitter());
         if let Error::NotNow { retry_after, .. } = cause {
             after = after.max(retry_after);
         }

@@ -1,9 +1,6 @@
 //! Running a rule: this is where it gets its time, its randomness and its view of the plugins.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use uuid::Uuid;
 
@@ -40,7 +37,7 @@ impl Context {
             catalog: &self.setup.config.catalog,
             host: self,
             nonce: self.nonce,
-            jitter: tokio_retry::strategy::jitter(Duration::from_secs(1)).as_secs_f64(),
+            jitter: crate::support::backoff::jitter(),
         })
     }
 

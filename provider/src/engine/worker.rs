@@ -21,7 +21,10 @@ use crate::{
         Text,
     },
     rules::{self, Env, Next, Plan},
-    support::{backoff::doubling, sync::lock},
+    support::{
+        backoff::{doubling, jitter, spread},
+        sync::lock,
+    },
 };
 
 /// Reached only by work that fails while the ledger takes other writes, as on a damaged page.
@@ -256,8 +259,7 @@ pub fn turn(next: Next, room: Option<Room>) -> (Next, Option<Room>) {
 
 /// The waits between attempts on a ledger that is failing.
 pub fn ledger_pauses(longest: Duration) -> impl Iterator<Item = Duration> {
-    doubling(Duration::from_millis(50), longest)
-        .map(|pause| pause + tokio_retry::strategy::jitter(pause))
+    doubling(Duration::from_millis(50), longest).map(|pause| spread(pause * 2, jitter()))
 }
 
 fn log_call(intent: &Intent, method: Method, outcome: &Outcome) {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Env, backoff, frameworks, lookup, members};
+use super::{Env, frameworks, lookup, members};
 use crate::model::{
     Asset, Class, Intent, IntentId, Operation, OperationKey, OperationState, Progress, Read,
     Reason, Record, Result, Schedule, SecretsRef, Signal, Site, Text, Work, Write, refuse,
 };
+use crate::support::backoff;
 
 pub struct Job {
     pub intent: Intent,

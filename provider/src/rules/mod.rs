@@ -14,7 +14,6 @@ mod accept;
 mod adopt;
 mod adopt_snapshot;
 mod attachment;
-mod backoff;
 mod bring_up;
 mod cancel;
 mod claims;

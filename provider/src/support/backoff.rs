@@ -1,8 +1,8 @@
-//! Pauses that grow between attempts.
+//! Exponential back-off.
 
 use std::time::Duration;
 
-use tokio_retry::strategy::ExponentialBackoff;
+use tokio_retry::strategy::{self, ExponentialBackoff};
 
 /// `first`, twice that, and so on up to `cap`, without end. `first` counts in whole milliseconds.
 pub fn doubling(first: Duration, cap: Duration) -> Doubling {
@@ -16,6 +16,24 @@ pub fn doubling(first: Duration, cap: Duration) -> Doubling {
         cap,
         doubled,
     }
+}
+
+/// The pause after `failures` attempts in a row. It depends only on its arguments, so a
+/// schedule survives a restart and can be simulated.
+pub fn delay(first: Duration, cap: Duration, failures: u32, jitter: f64) -> Duration {
+    let doublings = failures.saturating_sub(1).min(64) as usize;
+    spread(doubling(first, cap).nth(doublings).unwrap_or(cap), jitter)
+}
+
+/// Between half of `pause` and all of it, as `jitter` goes from 0 to 1. A retry right after a
+/// timeout would overlap the call that timed out.
+pub fn spread(pause: Duration, jitter: f64) -> Duration {
+    (pause / 2).mul_f64(1.0 + jitter.clamp(0.0, 1.0))
+}
+
+/// A random number from 0 to 1.
+pub fn jitter() -> f64 {
+    strategy::jitter(Duration::from_secs(1)).as_secs_f64()
 }
 
 #[derive(Clone, Debug)]
@@ -59,5 +77,14 @@ mod tests {
         assert_eq!(pauses.nth(1000), Some(ms(150)));
         assert_eq!(pauses.pause_after(ms(150)), ms(150));
         assert_eq!(pauses.pause_after(ms(151)), ms(25));
+    }
+
+    #[test]
+    fn a_delay_follows_the_count_of_failures_and_is_never_near_zero() {
+        let ms = Duration::from_millis;
+        let wait = |failures, jitter| delay(ms(200), ms(1000), failures, jitter).as_millis();
+        let longest = [1, 2, 3, 4, u32::MAX].map(|n| wait(n, 1.0));
+        assert_eq!(longest, [200, 400, 800, 1000, 1000]);
+        assert_eq!([1, u32::MAX].map(|n| wait(n, 0.0)), [100, 500]);
     }
 }

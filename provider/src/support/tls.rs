@@ -16,13 +16,6 @@ use tokio_rustls::{
     },
 };
 
-/// Where Debian, Red Hat and SUSE keep the system's authorities.
-const SYSTEM_AUTHORITIES: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-];
-
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {path}: {why}; give a PEM file")]
 pub struct BadPem {
@@ -40,6 +33,8 @@ pub enum Error {
         key: PathBuf,
         source: rustls::Error,
     },
+    #[error("this system has no CA certificates; install some, or name a CA file")]
+    NoAuthorities,
     #[error("cannot set up TLS: {0}")]
     Setup(#[from] rustls::Error),
 }
@@ -67,14 +62,17 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, BadPem> {
     PrivateKeyDer::from_pem_file(path).map_err(|error| bad_pem(path, error))
 }
 
-pub fn system_authorities() -> Option<&'static Path> {
-    (SYSTEM_AUTHORITIES.into_iter().map(Path::new)).find(|file| file.exists())
-}
-
-/// Skips an authority that rustls cannot use, since a system's list may hold some.
-pub fn authorities(path: &Path) -> Result<RootCertStore, BadPem> {
+/// The certificate authorities in `file`, or else the system's. One that rustls cannot use is
+/// skipped, since a system's list may hold some.
+pub fn authorities(file: Option<&Path>) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(path)?);
+    roots.add_parsable_certificates(match file {
+        Some(file) => certificates(file)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    if file.is_none() && roots.is_empty() {
+        return Err(Error::NoAuthorities);
+    }
     Ok(roots)
 }
 

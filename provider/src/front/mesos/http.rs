@@ -122,12 +122,7 @@ fn authorization(path: &Path) -> Result<String, String> {
 }
 
 fn connector(agent: &Agent) -> Result<TlsConnector, String> {
-    let ca_file = (agent
-        .ca_file
-        .as_deref()
-        .or_else(|| tls::system_authorities()))
-    .ok_or("this system has no certificate authorities; set ca_file")?;
-    let roots = tls::authorities(ca_file).map_err(|error| error.to_string())?;
+    let roots = tls::authorities(agent.ca_file.as_deref()).map_err(|error| error.to_string())?;
     tls::connector(
         |builder| builder.with_root_certificates(roots),
         agent.identity.as_ref(),

@@ -6,7 +6,6 @@ use std::{
 };
 
 use tokio::time::sleep;
-use tokio_retry::strategy::jitter;
 
 use super::{
     books::Identity,
@@ -16,7 +15,7 @@ use super::{
 };
 use crate::{
     model::{Text, Time},
-    support::backoff::{Doubling, doubling},
+    support::backoff::{Doubling, doubling, jitter, spread},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -113,8 +112,7 @@ impl Link {
         if unknown_id >= REBUFFS_BEFORE_NEW_ID {
             applicant.identity = None;
         }
-        let pause = pauses.pause_after(run);
-        let wait = pause / 2 + jitter(pause / 2);
+        let wait = spread(pauses.pause_after(run), jitter());
         let why = Text::new(rebuff.to_string());
         tracing::warn!(retry_in = ?wait, "not subscribed to the Mesos agent: {why}");
         *self = Self::Down(Down {

@@ -61,9 +61,8 @@ impl Tls {
 
 fn roots(authority: &Authority) -> Result<RootCertStore, String> {
     let file = match authority {
-        Authority::File(file) => file,
-        Authority::System => tls::system_authorities()
-            .ok_or("this system has no list of authorities, so the URL needs sslrootcert")?,
+        Authority::File(file) => Some(file.as_path()),
+        Authority::System => None,
     };
     tls::authorities(file).map_err(|error| error.to_string())
 }

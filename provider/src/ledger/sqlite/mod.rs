@@ -7,7 +7,6 @@ mod link;
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -205,26 +204,20 @@ fn set_aside_foreign_log(path: &Path) -> io::Result<()> {
 /// Makes a file appear whole or not at all, closed to other users, and never over another.
 fn publish(path: &Path, fill: impl FnOnce(&Path) -> model::Result<()>) -> model::Result<u64> {
     let failed = |error: io::Error| Error::Store(Text::new(error.to_string()));
-    let draft = path.with_added_extension(format!("{}.partial", uuid::Uuid::new_v4().simple()));
-    File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&draft)
+    let dir = path.parent().unwrap_or(path);
+    let draft = tempfile::Builder::new()
+        .prefix(path.file_name().unwrap_or_default())
+        .suffix(".partial")
+        .tempfile_in(dir)
         .map_err(failed)?;
+    fill(draft.path())?;
     let finish = || {
-        let file = File::open(&draft)?;
-        file.sync_all()?;
-        let cwd = rustix::fs::CWD;
-        // Not every file system can rename without replacing.
-        rustix::fs::renameat_with(cwd, &draft, cwd, path, rustix::fs::RenameFlags::NOREPLACE)
-            .or_else(|_| fs::hard_link(&draft, path))?;
-        File::open(path.parent().unwrap_or(path))?.sync_all()?;
+        draft.as_file().sync_all()?;
+        let file = draft.persist_noclobber(path)?;
+        File::open(dir)?.sync_all()?;
         Ok(file.metadata()?.len())
     };
-    let size = fill(&draft).and_then(|()| finish().map_err(failed));
-    let _ = fs::remove_file(&draft);
-    size
+    finish().map_err(failed)
 }
 
 impl Store for Sqlite {
