@@ -1,5 +1,5 @@
 //! The drivers that need special care to be safe, by the name that GetPluginInfo gives.
-//! `docs/drivers.md` says which were run, and which only read.
+//! `docs/known-drivers.md` says which were run, and which only read.
 
 use super::{Code, Layout};
 

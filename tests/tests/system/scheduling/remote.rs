@@ -11,7 +11,7 @@ use tonic_prost::ProstCodec;
 
 use super::*;
 
-const MANUAL: &str = include_str!("../../../../docs/api.md");
+const MANUAL: &str = include_str!("../../../../docs/remote.md");
 const SCHEMA: &str = include_str!("../../../../provider/proto/diskward.proto");
 
 struct Remote {
