@@ -1,4 +1,7 @@
 //! Group commit: writes that queue during one sync share the next, and nothing waits on a timer.
+//!
+//! Records go straight to their tables. A journal table folded in later would be only a tenth
+//! faster, and would give every record two homes.
 
 use std::{
     cell::RefCell,
