@@ -12,13 +12,22 @@ use crate::{
 /// Something for an operator to look at.
 #[expect(clippy::large_enum_variant, reason = "short-lived")]
 pub enum Problem {
-    Finding(Finding),
+    /// With the record that it is about, if any.
+    Finding(Option<AssetRef>, Finding),
     Notice(Notice),
     Leftover(LeftoverView),
 }
 
+impl Problem {
+    pub(super) fn found(tx: &impl Read, finding: Finding) -> Self {
+        let asset = finding.difference.asset().map(|it| rules::name(tx, it));
+        Self::Finding(asset, finding)
+    }
+}
+
 pub struct SnapshotView {
     pub snapshot: Asset,
+    pub source: Option<AssetRef>,
     /// The disk that now has the name of the snapshot's source.
     pub namesake: Option<AssetRef>,
 }
@@ -112,20 +121,21 @@ impl Engine {
             None => self.notices().await?,
             Some(_) => Vec::new(),
         };
-        let Page { items, next } = self
-            .read(move |tx| tx.page::<Finding>(paging.range(KEY, "")))
-            .await?;
         // A plugin that is removed, or on another node, cannot be repaired from here.
         let setup = self.setup();
-        let is_here = |finding: &Finding| {
+        let is_here = move |finding: &Finding| {
             setup
                 .plugins
                 .values()
                 .any(|hosted| hosted.site == finding.object.site)
         };
-        let stored = items.into_iter().filter(is_here).map(Problem::Finding);
+        let stored = self.read(move |tx| {
+            tx.page::<Finding>(paging.range(KEY, ""))?
+                .filter_map(|it| Ok(is_here(&it).then(|| Problem::found(tx, it))))
+        });
+        let Page { items, next } = stored.await?;
         Ok(Page {
-            items: (notices.into_iter().map(Problem::Notice).chain(stored)).collect(),
+            items: (notices.into_iter().map(Problem::Notice).chain(items)).collect(),
             next: next.or(Some(LEFTOVER_PAGES.into())),
         })
     }
@@ -143,20 +153,24 @@ impl Engine {
 }
 
 fn assets(tx: &impl Read, kind: AssetKind, paging: &Paging) -> Result<Page<Asset>> {
-    tx.page(paging.range(KEY, &kind.prefix()))
+    tx.page(paging.range(Asset::BY_NAME, &kind.prefix()))
 }
 
 fn taken(tx: &impl Read, snapshot: Asset) -> Result<SnapshotView> {
-    let key = (snapshot.source.as_ref()).map(|disk| Asset::key_of(disk.kind, &disk.name));
-    let named = key.map(|key| tx.get::<Asset>(&key)).transpose()?.flatten();
+    let source = rules::source(tx, &snapshot);
+    let named = (source.as_ref())
+        .map(|disk| rules::by_name(tx, disk.kind, &disk.name))
+        .transpose()?;
     Ok(SnapshotView {
-        namesake: named.map(|disk| disk.at),
+        namesake: named.flatten().map(|disk| disk.at),
+        source,
         snapshot,
     })
 }
 
 fn held(tx: &impl Read, disk: Asset) -> Result<DiskView> {
     Ok(DiskView {
+        source: rules::source(tx, &disk),
         publications: rules::publications(tx, disk.at.id)?,
         disk,
     })

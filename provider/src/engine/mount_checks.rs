@@ -8,9 +8,9 @@ use super::{Engine, Notice, hosting::Hosted, stray_mounts::on_disk};
 use crate::{
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetKind, AssetRef, Condition, Flaw, HolderName, Intent, KeyPart, Look, Mark, Part,
-        PluginName, Publication, Read, Reason, Request, Result, Sight, Slot, Submission, Work,
-        refuse,
+        Asset, AssetId, AssetKey, AssetKind, Condition, Flaw, HolderName, Intent, KeyPart, Look,
+        Mark, Part, PluginName, Publication, Read, Reason, Request, Result, Sight, Slot,
+        Submission, Work, refuse,
     },
     rules::{self, mounts},
 };
@@ -39,7 +39,7 @@ impl Engine {
     /// Answers the question of work that has its disk's turn.
     pub(super) async fn look(&self, intent: &Intent, look: Look) -> Sight {
         if let Some(disk) = &intent.asset {
-            self.refresh_note(disk).await;
+            self.refresh_note(disk.id).await;
         } else {
             // An eviction: its holders have lost the disk.
             let dir = look.dir.clone();
@@ -77,7 +77,7 @@ impl Engine {
         let held = self.read(move |tx| {
             let mut held = Vec::new();
             for publication in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
-                let disk = rules::asset(tx, &publication.disk)?;
+                let disk = rules::asset(tx, publication.disk.id)?;
                 held.extend(
                     disk.filter(|it| it.site.plugin == name)
                         .map(|_| publication),
@@ -111,7 +111,8 @@ impl Engine {
         for (part, condition) in &sight.parts {
             if let Condition::Flawed(flaw) = condition {
                 let path = publication.dir.join(part.file_name());
-                tracing::warn!(disk = %publication.disk.name, "{} {flaw}", path.display());
+                let disk = self.name_of(publication.disk).await;
+                tracing::warn!(%disk, "{} {flaw}", path.display());
             }
         }
         let (disk, dir) = (publication.disk.id, publication.dir.clone());
@@ -122,24 +123,24 @@ impl Engine {
     }
 
     /// Checks a disk's paths on this node before they are shown.
-    pub async fn check_paths(&self, disk: &AssetRef) -> Result<bool> {
+    pub async fn check_paths(&self, disk: AssetId) -> Result<bool> {
         let Some((disk, here)) = self.here(disk).await? else {
             return Ok(false);
         };
         Ok(self.check_mount(&disk.site.plugin, &here).await)
     }
 
-    pub(super) async fn here(&self, disk: &AssetRef) -> Result<Option<(Asset, Publication)>> {
-        let (disk, me) = (disk.clone(), self.member());
+    pub(super) async fn here(&self, disk: AssetId) -> Result<Option<(Asset, Publication)>> {
+        let me = self.member();
         self.read(move |tx| {
-            let here = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
-            Ok(rules::asset(tx, &disk)?.zip(here))
+            let here = tx.get::<Publication>(&Publication::key_of(disk, &me))?;
+            Ok(rules::asset(tx, disk)?.zip(here))
         })
         .await
     }
 
     /// The unpublish that a holder has called off may have lifted the seal for its call.
-    pub(super) async fn guard_again(&self, disk: &AssetRef, holder: &HolderName) {
+    pub(super) async fn guard_again(&self, disk: AssetId, holder: &HolderName) {
         if let Ok(Some((disk, here))) = self.here(disk).await
             && let Some((_, hold)) = here.active().find(|(name, _)| *name == holder)
             && self.driver(&disk.site.plugin).must_mount
@@ -158,17 +159,15 @@ impl Engine {
             },
             _ => return Ok(()),
         };
-        let (key, id, me) = (
-            Asset::key_of(AssetKind::Disk, name),
-            submission.key(),
-            self.member(),
+        let (source, id, me) = (name.clone(), submission.key(), self.member());
+        let here = self.read(
+            move |tx| match rules::by_name(tx, AssetKind::Disk, &source)? {
+                Some(disk) if rules::by_id(tx, &id)?.is_none() => {
+                    tx.get::<Publication>(&Publication::key_of(disk.at.id, &me))
+                }
+                Some(_) | None => Ok(None),
+            },
         );
-        let here = self.read(move |tx| match tx.get::<Asset>(&key)? {
-            Some(disk) if rules::by_id(tx, &id)?.is_none() => {
-                tx.get::<Publication>(&Publication::key_of(disk.at.id, &me))
-            }
-            Some(_) | None => Ok(None),
-        });
         let Some(here) = here.await? else {
             return Ok(());
         };
@@ -190,7 +189,7 @@ impl Engine {
     }
 
     /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
-    pub(super) async fn refresh_note(&self, disk: &AssetRef) {
+    pub(super) async fn refresh_note(&self, disk: AssetId) {
         let refresh = async {
             let Some((_, here)) = self.here(disk).await? else {
                 return Ok(());
@@ -207,7 +206,8 @@ impl Engine {
         };
         let refreshed: Result<()> = refresh.await;
         if let Err(error) = refreshed {
-            tracing::warn!(disk = %disk.name, "cannot write the note beside its mount: {error}");
+            let disk = self.name_of(AssetKey::disk(disk)).await;
+            tracing::warn!(%disk, "cannot write the note beside its mount: {error}");
         }
     }
 
@@ -220,7 +220,7 @@ impl Engine {
                 let is_held = |slot: Slot| here.active().any(|(_, hold)| hold.slot == slot);
                 for (&slot, target) in &here.targets {
                     if let Some(ailment) = target.ailment.filter(|_| is_held(slot))
-                        && let Some(disk) = rules::asset(tx, &here.disk)?
+                        && let Some(disk) = rules::asset(tx, here.disk.id)?
                     {
                         let (detail, repair) = advice(tx, &here, slot, ailment.flaw)?;
                         notices.push(Notice {
@@ -268,7 +268,7 @@ fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<
     };
     let repair = format!(
         "diskward disk publish {} --holder {holder}{flag}",
-        here.disk.name
+        rules::name(tx, here.disk).name
     );
     Ok((detail, repair))
 }

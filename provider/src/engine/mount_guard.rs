@@ -16,9 +16,9 @@ use crate::{
         mount_dirs::{self, Note, Table},
     },
     model::{
-        Asset, AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming,
-        Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
-        Text, Work, refuse,
+        AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming, Outcome,
+        Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text,
+        Work, refuse,
     },
     rules::{self, spellings, takeover::UNRECORDED},
 };
@@ -44,9 +44,9 @@ impl Engine {
             }
             _ => return Ok(None),
         };
-        let key = Asset::key_of(AssetKind::Disk, name);
+        let name = name.clone();
         let read = self.read(move |tx| {
-            let disk = tx.get::<Asset>(&key)?;
+            let disk = rules::by_name(tx, AssetKind::Disk, &name)?;
             let naming = disk.as_ref().map(|it| spellings::naming(tx, &it.site));
             Ok(disk.zip(naming.transpose()?))
         });
@@ -163,7 +163,7 @@ impl Engine {
         let is_accounted_for = self.read(move |tx| {
             let here = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
             let made_for = here.and_then(|it| mount_dirs::disk_id(&it.dir));
-            let is_ours = rules::asset(tx, &disk)?.is_some_and(|it| it.csi_name.is_some());
+            let is_ours = rules::asset(tx, disk.id)?.is_some_and(|it| it.csi_name.is_some());
             Ok(is_ours || made_for.is_some_and(|id| id != disk.id))
         });
         let is_accounted_for = is_accounted_for.await?;
@@ -174,10 +174,11 @@ impl Engine {
     pub(super) async fn guarded(
         &self,
         intent: &Intent,
+        disk: Option<&AssetRef>,
         call: &Call,
         calling: impl Future<Output = Outcome>,
     ) -> Outcome {
-        let obstacle = self.obstacle(intent, call).await;
+        let obstacle = self.obstacle(intent, disk, call).await;
         if let Some(why) = obstacle.unwrap_or_else(|error| Some(error.to_string())) {
             return Err(Failure::NotSent(Text::new(why)));
         }
@@ -185,11 +186,11 @@ impl Engine {
             Call::Stage { staging: path, .. } | Call::Publish { target: path, .. } => path.parent(),
             _ => None,
         };
-        let (Some(dir), Some(disk)) = (dir, &intent.asset) else {
+        let (Some(dir), Some(disk)) = (dir, disk) else {
             return calling.await;
         };
         // The inventory still tells whose the directory is.
-        let is_new = self.renew_note(dir, disk, true).await.unwrap_or_else(|error| {
+        let is_new = self.renew_note(dir, disk.id, true).await.unwrap_or_else(|error| {
             tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
             false
         });
@@ -211,18 +212,19 @@ impl Engine {
         outcome
     }
 
-    async fn obstacle(&self, intent: &Intent, call: &Call) -> Result<Option<String>> {
+    async fn obstacle(
+        &self,
+        intent: &Intent,
+        disk: Option<&AssetRef>,
+        call: &Call,
+    ) -> Result<Option<String>> {
         let plugin = &intent.site.plugin;
         let subject = |id: &BackendId| Subject {
             plugin: Some(plugin.clone()),
             id: id.clone(),
             naming: self.naming(Some(plugin)),
             is_deleted: matches!(call, Call::Delete { .. }),
-            disk: match &intent.work {
-                Work::Evict(eviction) => Some(eviction.publication.disk.clone()),
-                Work::Settle(_) => None,
-                _ => intent.asset.clone(),
-            },
+            disk: disk.filter(|_| intent.leftover().is_none()).cloned(),
         };
         match call {
             Call::Create(order) => self.why_not_replay(intent, order).await,

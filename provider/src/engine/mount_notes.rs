@@ -13,7 +13,7 @@ use super::{
 use crate::{
     host::mount_dirs::Note,
     model::{
-        AssetKind, AssetName, AssetRef, Claim, HolderName, InventoryEntry, Publication, Read,
+        AssetId, AssetKind, AssetName, Claim, HolderName, InventoryEntry, Publication, Read,
         Reason, Result, Standing, Stray, refuse,
     },
     rules::{self, recovery, restoration},
@@ -24,7 +24,7 @@ impl Engine {
     pub(super) async fn renew_note(
         &self,
         dir: &Path,
-        disk: &AssetRef,
+        disk: AssetId,
         may_make: bool,
     ) -> Result<bool> {
         let Some((entry, publication)) = self.to_note(disk).await? else {
@@ -41,12 +41,12 @@ impl Engine {
 
     async fn to_note(
         &self,
-        disk: &AssetRef,
+        disk: AssetId,
     ) -> Result<Option<(InventoryEntry, Option<Publication>)>> {
-        let (disk, me) = (disk.clone(), self.member());
+        let me = self.member();
         self.read(move |tx| {
-            let publication = tx.get::<Publication>(&Publication::key_of(disk.id, &me))?;
-            let entry = rules::asset(tx, &disk)?.map(|it| recovery::entry(tx, it));
+            let publication = tx.get::<Publication>(&Publication::key_of(disk, &me))?;
+            let entry = rules::asset(tx, disk)?.map(|it| recovery::entry(tx, it));
             Ok(entry.transpose()?.flatten().map(|it| (it, publication)))
         })
         .await
@@ -59,7 +59,7 @@ impl Engine {
             for Publication { disk, dir, .. } in self.publications_here().await? {
                 let looked_at = dir.clone();
                 if on_disk(move || Ok(lacks_note(&looked_at))).await?
-                    && let Some((entry, publication @ Some(_))) = self.to_note(&disk).await?
+                    && let Some((entry, publication @ Some(_))) = self.to_note(disk.id).await?
                 {
                     // A publish may have written it meanwhile, or a teardown have ended.
                     let write = move || {
@@ -140,7 +140,7 @@ impl Engine {
         }
         match dry_run {
             true => Ok(()),
-            false => self.renew_note(&at.dir, &disk.at, true).await.map(drop),
+            false => self.renew_note(&at.dir, disk.at.id, true).await.map(drop),
         }
     }
 }

@@ -3,7 +3,8 @@
 use super::{DiskView, Engine};
 use crate::{
     model::{
-        Asset, AssetId, AssetKind, AssetName, AssetRef, Intent, KeyPart, Publication, Read, Result,
+        Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, Intent, KeyPart, Publication,
+        Read, Result,
     },
     rules,
 };
@@ -12,6 +13,12 @@ impl Engine {
     /// The record of a disk or a snapshot, whoever owns it.
     pub async fn asset_named(&self, kind: AssetKind, name: AssetName) -> Result<Asset> {
         self.read(move |tx| rules::named(tx, kind, &name)).await
+    }
+
+    /// See [`rules::name`].
+    pub async fn name_of(&self, key: AssetKey) -> AssetName {
+        let name = self.read(move |tx| Ok(rules::name(tx, key).name));
+        name.await.unwrap_or_else(|_| key.id.into())
     }
 
     /// Whether the inventory has any record that the ledger has lost.
@@ -31,9 +38,13 @@ impl Engine {
             .await
     }
 
-    pub async fn unlabel(&self, disk: AssetRef, keys: &'static [&'static str]) -> Result<()> {
+    pub async fn remove_annotations(
+        &self,
+        disk: AssetRef,
+        keys: &'static [&'static str],
+    ) -> Result<()> {
         let record = disk.clone();
-        self.transact(move |tx, env| rules::unlabel(tx, env, &disk, keys))
+        self.transact(move |tx, env| rules::remove_annotations(tx, env, &disk, keys))
             .await?;
         self.keeper.changed(record);
         Ok(())

@@ -88,7 +88,7 @@ impl Engine {
         let mut operation = self.accept(submission, stray).await?;
         match (&operation.request, &operation.asset) {
             (Some(Request::UnpublishDisk { .. }), Some(disk)) => {
-                Box::pin(self.refresh_note(disk)).await;
+                Box::pin(self.refresh_note(disk.id)).await;
             }
             _ => drop(Box::pin(self.check_path(&operation)).await),
         }
@@ -230,7 +230,7 @@ impl Engine {
     async fn check_path(&self, operation: &Operation) -> bool {
         match (&operation.request, &operation.asset, operation.state) {
             (Some(Request::PublishDisk(_)), Some(disk), OperationState::Finished) => {
-                self.check_paths(disk).await.unwrap_or(false)
+                self.check_paths(disk.id).await.unwrap_or(false)
             }
             _ => false,
         }
@@ -252,7 +252,7 @@ impl Engine {
         if let (Some(Request::UnpublishDisk { holder, .. }), Some(disk)) =
             (&operation.request, &operation.asset)
         {
-            Box::pin(self.guard_again(disk, holder)).await;
+            Box::pin(self.guard_again(disk.id, holder)).await;
         }
         self.view(operation.into()).await
     }

@@ -88,8 +88,8 @@ impl Engine {
         let (_, problems) = survey.preview().await?;
         for problem in problems {
             // What was missing already is no sign of other storage.
-            if let Problem::Finding(finding) = problem
-                && let Difference::Missing { asset, .. } = &finding.difference
+            if let Problem::Finding(Some(asset), finding) = problem
+                && let Difference::Missing { .. } = &finding.difference
                 && finding.since >= began
             {
                 refuse!(

@@ -2,7 +2,7 @@
 
 use super::Notice;
 use crate::{
-    model::{Driver, KeyPart, Quirks, Read, Result, Site},
+    model::{AssetRef, Driver, KeyPart, Quirks, Read, Result, Site},
     rules::{self, directories},
 };
 
@@ -13,7 +13,8 @@ pub fn find(tx: &impl Read, site: &Site) -> Result<Vec<Notice>> {
         return Ok(Vec::new());
     };
     let notice = |directories::Sharing { disk, id, with }| {
-        let made_at = |at| rules::asset(tx, at).map(|asset| asset.map(|it| it.created_at));
+        let made_at =
+            |at: &AssetRef| rules::asset(tx, at.id).map(|asset| asset.map(|it| it.created_at));
         Ok(Notice {
             kind: "shared",
             plugin: site.plugin.clone(),

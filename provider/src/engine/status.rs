@@ -10,10 +10,9 @@ use crate::{
     metrics::Backlog,
     model::{
         Error, Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time,
-        Work,
     },
     plugin::Health,
-    rules::members,
+    rules::{self, members},
     support::sync::lock,
 };
 
@@ -144,7 +143,7 @@ impl Engine {
                     loads
                         .entry(intent.site.plugin.clone())
                         .or_default()
-                        .count(&intent, now);
+                        .count(tx, &intent, now);
                 }
                 Ok(())
             })?;
@@ -180,7 +179,7 @@ impl Engine {
 }
 
 impl Load {
-    fn count(&mut self, intent: &Intent, now: Time) {
+    fn count(&mut self, tx: &impl Read, intent: &Intent, now: Time) {
         if intent.reported_leftover(now).is_some() {
             self.backlog.leftovers += 1;
             self.backlog.parked += u64::from(intent.progress.schedule == Schedule::Parked);
@@ -195,14 +194,11 @@ impl Load {
             .map_or(intent.created_at, |oldest| oldest.min(intent.created_at));
         self.oldest_pending_at = Some(oldest);
         self.backlog.oldest_pending = now.since(oldest);
-        let asset = match &intent.work {
-            Work::Evict(eviction) => Some(&eviction.publication.disk),
-            _ => intent.asset.as_ref(),
-        };
         let progress = &intent.progress;
         let waiting = (progress.waits_for.as_ref()).map(|what| format!("waits for {what}"));
         let trouble = waiting.or(progress.last_error.as_ref().map(Text::to_string));
-        if let (None, Some(asset), Some(trouble)) = (&intent.operation, asset, trouble)
+        if let (None, Some(trouble)) = (&intent.operation, trouble)
+            && let Some(asset) = rules::subject(tx, intent)
             && self.stuck.len() < STUCK_SHOWN
             && !self
                 .stuck

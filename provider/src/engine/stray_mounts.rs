@@ -281,7 +281,7 @@ impl Engine {
                             let delete = tx
                                 .get::<Intent>(&intent.key())?
                                 .filter(|it| it.leftover().is_none());
-                            (stray, delete.and_then(|it| it.asset))
+                            (stray, delete.and_then(|it| rules::subject(tx, &it)))
                         }
                         _ => {
                             let disk = holders.of(tx, volume)?;
@@ -375,7 +375,7 @@ fn unexplained(
         }
         if stray.at.volume.is_none() {
             stray.at.volume = match publication {
-                Some(it) => rules::asset(tx, &it.disk)?.and_then(|disk| disk.object()),
+                Some(it) => rules::asset(tx, it.disk.id)?.and_then(|disk| disk.object()),
                 None => hinted_volume(tx, catalog, &stray.hints)?,
             };
         }

@@ -12,7 +12,7 @@ use super::{Clock, Engine, Notice, Problem, shared_directories, views::Viewer};
 use crate::{
     ledger::Ledger,
     model::{
-        Asset, AssetKind, AssetRef, AssetState, BackendId, Catalog, Claim, Difference, Finding,
+        Asset, AssetKey, AssetKind, AssetState, BackendId, Catalog, Claim, Difference, Finding,
         Intent, KEY, KeyPart, Object, PluginName, Range, Read, Record, Result, Site, Size,
         Standing, Text, Time,
     },
@@ -144,7 +144,7 @@ impl Survey<'_> {
             let mut problems: Vec<_> = found
                 .into_values()
                 .flatten()
-                .map(Problem::Finding)
+                .map(|it| Problem::found(tx, it))
                 .chain(notices.into_iter().map(Problem::Notice))
                 .collect();
             for intent in tx
@@ -274,7 +274,7 @@ impl Survey<'_> {
         let (mut observations, mut failures) = (Vec::new(), 0);
         for (object, at) in suspects {
             *cursor = object.key();
-            let asset = self.ledger.read(move |tx| rules::asset(tx, &at)).await?;
+            let asset = self.ledger.read(move |tx| rules::asset(tx, at.id)).await?;
             let settled = |asset: &Asset| {
                 matches!(asset.state, AssetState::Ready | AssetState::Missing)
                     && !(listed_from..=self.clock.now()).contains(&asset.changed_at)
@@ -346,7 +346,7 @@ impl Survey<'_> {
         kind: AssetKind,
         listed: &Listed,
         cursor: &str,
-    ) -> Result<(Vec<(Object, AssetRef)>, u64)> {
+    ) -> Result<(Vec<(Object, AssetKey)>, u64)> {
         let (mut ahead, mut behind, mut total) = (Vec::new(), Vec::new(), 0);
         let mut after = None;
         loop {
@@ -417,21 +417,19 @@ impl Survey<'_> {
             }
             let chunk = chunk.to_vec();
             let applied = engine.transact(move |tx, env| {
-                chunk
-                    .iter()
-                    .map(|seen| findings::apply(tx, env.catalog, seen, env.now))
-                    .collect::<Result<Vec<_>>>()
+                let mut found = Vec::new();
+                for seen in &chunk {
+                    let judged = findings::apply(tx, env.catalog, seen, env.now)?;
+                    let finding = judged.finding.filter(|_| judged.is_news);
+                    found.extend(finding.map(|it| Problem::found(tx, it)));
+                }
+                Ok(found)
             });
-            for finding in applied
-                .await?
-                .into_iter()
-                .filter(|judged| judged.is_news)
-                .filter_map(|judged| judged.finding)
-            {
-                let disk = finding
-                    .difference
-                    .asset()
-                    .map(|at| tracing::field::display(&at.name));
+            for problem in applied.await? {
+                let Problem::Finding(asset, finding) = problem else {
+                    continue;
+                };
+                let disk = asset.map(|at| tracing::field::display(at.name));
                 let (object, kind) = (&finding.object, <&str>::from(&finding.difference));
                 tracing::warn!(plugin = %self.site.plugin, disk, "{object} is {kind}");
             }

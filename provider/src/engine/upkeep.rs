@@ -98,7 +98,7 @@ impl Engine {
                             operation.state == OperationState::Finished,
                         ) {
                             let engine = self.clone();
-                            self.spawn(async move { engine.refresh_note(&disk).await });
+                            self.spawn(async move { engine.refresh_note(disk.id).await });
                         }
                         lock(&unlogged).ended.push(operation);
                     }

@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Engine, Setup};
 use crate::{
     model::{
-        Asset, Intent, KeyPart, Leftover, Member, MemberState, Operation, OperationState, Pause,
-        Publication, Read, Request, Result, Schedule, Text, Time, Work,
+        Asset, AssetRef, Intent, KeyPart, Leftover, Member, MemberState, Operation, OperationState,
+        Pause, Publication, Read, Request, Result, Schedule, Text, Time, Work,
     },
     rules,
 };
@@ -40,6 +40,7 @@ pub struct Wait {
 }
 
 pub struct LeftoverView {
+    pub subject: Option<AssetRef>,
     pub intent: Intent,
     pub leftover: Leftover,
     pub wait: Wait,
@@ -47,6 +48,7 @@ pub struct LeftoverView {
 
 pub struct DiskView {
     pub disk: Asset,
+    pub source: Option<AssetRef>,
     pub publications: Vec<Publication>,
 }
 
@@ -133,6 +135,7 @@ impl Viewer {
             return Ok(None);
         };
         Ok(Some(LeftoverView {
+            subject: rules::subject(tx, &intent),
             wait: self.wait(tx, &intent)?,
             intent,
             leftover,

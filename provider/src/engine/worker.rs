@@ -17,8 +17,8 @@ use super::{Engine, crash, transact::Room};
 use crate::{
     ledger::Tx,
     model::{
-        AssetKind, Call, Code, Error, Failure, Flight, Intent, IntentId, Method, Outcome, Result,
-        Text,
+        AssetKind, AssetRef, Call, Code, Error, Failure, Flight, Intent, IntentId, Method, Outcome,
+        Result, Text,
     },
     rules::{self, Env, Next, Plan},
     support::{
@@ -108,10 +108,20 @@ impl Worker {
         !woken
     }
 
-    async fn follow(&self, Next { intent, plan }: Next, room: Option<Room>) -> Turn {
+    async fn follow(
+        &self,
+        Next {
+            intent,
+            subject,
+            plan,
+        }: Next,
+        room: Option<Room>,
+    ) -> Turn {
         match plan {
             Plan::Call(flight, call) => {
-                let outcome = self.call(&intent, flight, &call, room).await;
+                let outcome = self
+                    .call(&intent, subject.as_ref(), flight, &call, room)
+                    .await;
                 let turn = self.conclude(intent, flight, outcome).await;
                 crash::point(format_args!("committed:{}", flight.step.method()));
                 turn
@@ -154,6 +164,7 @@ impl Worker {
     async fn call(
         &self,
         intent: &Intent,
+        subject: Option<&AssetRef>,
         flight: Flight,
         call: &Call,
         room: Option<Room>,
@@ -174,7 +185,7 @@ impl Worker {
             // Boxed, so that a task which only waits does not carry the state of a call.
             Box::pin(room.plugin.call(call, secrets.as_deref())).await
         };
-        let calling = Box::pin(self.engine.guarded(intent, call, calling));
+        let calling = Box::pin(self.engine.guarded(intent, subject, call, calling));
         let owner = intent.owner.clone().unwrap_or_else(|| self.engine.me());
         let answer = guard.within(&owner, calling).await;
         let outcome = answer.unwrap_or_else(|| {
@@ -185,7 +196,7 @@ impl Worker {
             })
         });
         crash::point(format_args!("after:{method}"));
-        log_call(intent, method, &outcome);
+        log_call(intent, subject, method, &outcome);
         outcome
     }
 
@@ -262,8 +273,8 @@ pub fn ledger_pauses(longest: Duration) -> impl Iterator<Item = Duration> {
     doubling(Duration::from_millis(50), longest).map(|pause| spread(pause * 2, jitter()))
 }
 
-fn log_call(intent: &Intent, method: Method, outcome: &Outcome) {
-    let name_of = |kind| intent.asset.as_ref()?.name_if(kind).map(display);
+fn log_call(intent: &Intent, subject: Option<&AssetRef>, method: Method, outcome: &Outcome) {
+    let name_of = |kind| subject?.name_if(kind).map(display);
     let origin = intent.leftover().map(|leftover| &leftover.origin);
     macro_rules! log {
         ($level:ident, $($rest:tt)*) => {

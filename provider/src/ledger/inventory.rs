@@ -201,13 +201,13 @@ impl Inventory {
     }
 
     pub fn lost_named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
-        let found = self.select("WHERE lost AND name = ?", [Asset::key_of(kind, name)], 0)?;
+        let found = self.select("WHERE lost AND name = ?", [Asset::name_key(kind, name)], 0)?;
         Ok(found.items.into_iter().next())
     }
 
     /// The newest, lost or not. It reads every entry.
     pub fn named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
-        let key = Asset::key_of(kind, name);
+        let key = Asset::name_key(kind, name);
         Ok(self
             .select("WHERE name = ? ORDER BY id", [key], 0)?
             .items
@@ -266,7 +266,7 @@ impl Inventory {
                     let Asset { at, backend_id, .. } = &entry.asset;
                     tx.prepare_cached(PUT)?.execute(params![
                         at.id.to_string(),
-                        Asset::key_of(at.kind, &at.name),
+                        Asset::name_key(at.kind, &at.name),
                         backend_id.as_ref().map(BackendId::key).unwrap_or_default(),
                         matches!(change, Change::Lost(_)),
                         serde_json::to_string(entry)?,

@@ -1,4 +1,4 @@
--- Format 1, the same in SQLite and PostgreSQL. Each row is one record, as JSON in
+-- Format 2, the same in SQLite and PostgreSQL. Each row is one record, as JSON in
 -- `body`; the other columns are keys derived from it, and sort bytewise.
 -- SQLite keeps a table without row ids in one tree instead of two, which suits few or short rows.
 
@@ -16,7 +16,8 @@ CREATE UNIQUE INDEX intents_unsettled ON intents (unsettled) WHERE unsettled IS 
 CREATE UNIQUE INDEX intents_eviction ON intents (eviction) WHERE eviction IS NOT NULL;
 
 -- Disks and snapshots.
-CREATE TABLE assets (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE assets (key TEXT NOT NULL PRIMARY KEY, name TEXT, body TEXT NOT NULL);
+CREATE UNIQUE INDEX assets_name ON assets (name) WHERE name IS NOT NULL;
 
 -- At most one record, or one delete, for each volume of each plugin.
 CREATE TABLE claims (key TEXT NOT NULL PRIMARY KEY, settled TEXT, body TEXT NOT NULL) WITHOUT ROWID;

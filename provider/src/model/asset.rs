@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, IntentId, Map, Object,
+    Access, AssetId, AssetName, BackendId, CsiName, FrameworkName, IntentId, KeyPart, Map, Object,
     OperationKey, ProfileName, Record, SecretsRef, Site, Size, Time, Volume, is_default, join_key,
 };
 
@@ -29,7 +29,21 @@ impl AssetKind {
     }
 }
 
-/// Names one record, and not a later one that reuses its name.
+/// How one record refers to a disk or a snapshot. It has no name, so a rename is one write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AssetKey {
+    pub kind: AssetKind,
+    pub id: AssetId,
+}
+
+impl AssetKey {
+    pub fn disk(id: AssetId) -> Self {
+        let kind = AssetKind::Disk;
+        Self { kind, id }
+    }
+}
+
+/// A disk or a snapshot with the name that it had when this was made, for messages and history.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AssetRef {
     pub kind: AssetKind,
@@ -38,6 +52,13 @@ pub struct AssetRef {
 }
 
 impl AssetRef {
+    pub fn key(&self) -> AssetKey {
+        AssetKey {
+            kind: self.kind,
+            id: self.id,
+        }
+    }
+
     pub fn name_if(&self, kind: AssetKind) -> Option<&AssetName> {
         (self.kind == kind).then_some(&self.name)
     }
@@ -99,7 +120,7 @@ pub struct Asset {
     #[serde(default, skip_serializing_if = "is_default")]
     pub spec: Spec,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub source: Option<AssetRef>,
+    pub source: Option<AssetKey>,
     /// The plugin's volume context, passed back unchanged.
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Map,
@@ -108,8 +129,9 @@ pub struct Asset {
     pub topology: Vec<Map>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub mutable_parameters: Map,
+    /// See [`super::CreateDisk::annotations`].
     #[serde(default, skip_serializing_if = "is_default")]
-    pub labels: Map,
+    pub annotations: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub protected: bool,
     /// Made to test the plugin: each call that succeeds for it is replayed once.
@@ -130,7 +152,11 @@ pub struct Asset {
 }
 
 impl Asset {
-    pub fn key_of(kind: AssetKind, name: &AssetName) -> String {
+    /// By kind and name.
+    pub const BY_NAME: &str = "name";
+
+    /// A value of [`Self::BY_NAME`].
+    pub fn name_key(kind: AssetKind, name: &AssetName) -> String {
         join_key(&[&kind, name])
     }
 
@@ -165,9 +191,14 @@ impl Asset {
 
 impl Record for Asset {
     const TABLE: &'static str = "assets";
+    const INDEXES: &'static [&'static str] = &[Self::BY_NAME];
 
     fn key(&self) -> String {
-        Self::key_of(self.at.kind, &self.at.name)
+        self.at.id.key()
+    }
+
+    fn indexes(&self) -> Vec<Option<String>> {
+        vec![Some(Self::name_key(self.at.kind, &self.at.name))]
     }
 }
 
@@ -234,7 +265,7 @@ impl Order {
 /// What a snapshot, restore or clone reads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Source {
-    pub asset: AssetRef,
+    pub asset: AssetKey,
     pub id: BackendId,
 }
 

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKind, AssetRef, BY_SETTLEMENT, BackendId, IntentId, Record, SecretsRef, Site, Time,
+    AssetKey, AssetKind, BY_SETTLEMENT, BackendId, IntentId, Record, SecretsRef, Site, Time,
     is_default, join_key,
 };
 
@@ -50,7 +50,7 @@ pub struct Claim {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
-    Held(AssetRef),
+    Held(AssetKey),
     Deleting(IntentId),
     Deleted(Time),
     /// No record holds it any more, and it is not ours to delete.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetRef, Choice, Object, Record, Size, Time, is_default};
+use super::{AssetKey, Choice, Object, Record, Size, Time, is_default};
 
 /// Leftovers are reported as findings too, but are stored as intents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,13 +21,13 @@ pub enum Difference {
     /// Unknown, but a create that has not settled may have made it.
     Unsettled { size: Option<Size> },
     Missing {
-        asset: AssetRef,
+        asset: AssetKey,
         /// The evidence was good enough to take the disk out of use.
         #[serde(default, skip_serializing_if = "is_default")]
         proven: bool,
     },
     Resized {
-        asset: AssetRef,
+        asset: AssetKey,
         recorded: Size,
         listed: Size,
         /// How to adopt it again, which is the repair for a volume that shrank.
@@ -38,9 +38,9 @@ pub enum Difference {
 }
 
 impl Difference {
-    pub fn asset(&self) -> Option<&AssetRef> {
+    pub fn asset(&self) -> Option<AssetKey> {
         match self {
-            Self::Missing { asset, .. } | Self::Resized { asset, .. } => Some(asset),
+            Self::Missing { asset, .. } | Self::Resized { asset, .. } => Some(*asset),
             Self::Untracked { .. } | Self::Unsettled { .. } | Self::Undeleted => None,
         }
     }

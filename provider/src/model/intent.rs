@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetId, AssetRef, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map, MemberName,
-    Object, OperationKey, Order, ProfileName, Publication, Record, Reply, SecretsRef, Site, Size,
-    Stall, Standing, Step, Text, Time, is_default, join_key,
+    AssetId, AssetKey, AssetName, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map,
+    MemberName, Object, OperationKey, Order, ProfileName, Publication, Record, Reply, SecretsRef,
+    Site, Size, Stall, Standing, Step, Text, Time, is_default, join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,7 +14,7 @@ pub struct Intent {
     pub site: Site,
     pub created_at: Time,
     /// Absent only when an untracked volume is deleted.
-    pub asset: Option<AssetRef>,
+    pub asset: Option<AssetKey>,
     /// The intents of one asset run one at a time, lowest position first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub position: u64,
@@ -58,6 +58,8 @@ pub enum Work {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Eviction {
     pub volume: BackendId,
+    /// What the disk was called, since it may be destroyed meanwhile.
+    pub name: AssetName,
     pub publication: Publication,
     /// It is only an attachment, from a late attach or under a former node id.
     #[serde(default, skip_serializing_if = "is_default")]

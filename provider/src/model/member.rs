@@ -9,7 +9,7 @@ use super::{KeyPart, Map, MemberName, PluginName, Record, Text, Time, is_default
 
 /// The version of what is stored. A change to the ledger's schema, or one that an older
 /// release would misread in a record, raises it and adds a migration.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// One run of one member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -96,6 +96,12 @@ impl OperationId {
     }
 }
 
+impl From<AssetId> for AssetName {
+    fn from(id: AssetId) -> Self {
+        Self(id.key().into())
+    }
+}
+
 impl MemberName {
     /// The one member of a sidecar that is not in a cluster.
     pub fn standalone() -> Self {

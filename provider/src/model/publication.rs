@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Ailment, Asset, AssetId, AssetRef, Expected, HolderName, Look, Map, MemberName, MountFlags,
+    Ailment, Asset, AssetId, AssetKey, Expected, HolderName, Look, Map, MemberName, MountFlags,
     Part, Record, Step, Tenure, Time, is_default, join_key,
 };
 
@@ -40,7 +40,7 @@ pub struct Slot(pub u32);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
-    pub disk: AssetRef,
+    pub disk: AssetKey,
     pub member: MemberName,
     /// Fixed at the first publish, so that a change of `mount_root` strands no mount.
     pub dir: PathBuf,
@@ -129,7 +129,7 @@ impl Publication {
     /// One of which no step has been done.
     pub fn new(disk: &Asset, member: &MemberName, dir: PathBuf) -> Self {
         Self {
-            disk: disk.at.clone(),
+            disk: disk.at.key(),
             member: member.clone(),
             dir,
             node_id: None,

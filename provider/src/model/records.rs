@@ -12,7 +12,7 @@ pub const KEY: &str = "key";
 
 const PAGE: usize = 500;
 
-/// A row of the ledger. Keys are paths, such as `disk/data`, and sort bytewise.
+/// A row of the ledger. Keys are paths, such as `lvm/disk/vol-1`, and sort bytewise.
 pub trait Record: Clone + Serialize + DeserializeOwned + Send + 'static {
     const TABLE: &'static str;
     /// The names of the further unique keys.
@@ -125,6 +125,13 @@ pub trait Read {
     fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
         let rows = self.scan(range)?.into_iter();
         Ok(rows.map(|(at, record)| (at, Ok(record))).collect())
+    }
+
+    /// The record with this value of an index.
+    fn find<R: Record>(&self, index: &'static str, value: &str) -> Result<Option<R>> {
+        let first = self.scan_each(Range::of(index, value).limit(1))?.pop();
+        let found = first.filter(|(at, _)| at == value);
+        found.map(|(_, record)| record).transpose()
     }
 
     /// Visits the records of a table that are not damaged.

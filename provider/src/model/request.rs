@@ -93,6 +93,7 @@ pub enum Request {
         name: AssetName,
     },
     AdoptDisk(AdoptDisk),
+    AdoptSnapshot(AdoptSnapshot),
     ForgetDisk {
         name: AssetName,
     },
@@ -138,9 +139,24 @@ pub enum Request {
 
 impl Request {
     pub fn kind(&self) -> &'static str {
+        self.into()
+    }
+
+    /// The oldest format of the ledger in which every member would understand it.
+    pub fn needs_format(&self) -> u32 {
         match self {
-            Self::AdoptDisk(request) if request.snapshot.is_some() => "ADOPT_SNAPSHOT",
-            _ => self.into(),
+            Self::AdoptSnapshot(_) => 2,
+            _ => 1,
+        }
+    }
+
+    /// The name that it gives for what a new disk or snapshot is made from.
+    pub fn source(&self) -> Option<&AssetName> {
+        match self {
+            Self::CreateDisk(it) | Self::CreateScratchDisk(it) => Some(&it.source.as_ref()?.1),
+            Self::CreateSnapshot { disk, .. } => Some(disk),
+            Self::AdoptSnapshot(it) => it.disk.as_ref(),
+            _ => None,
         }
     }
 
@@ -159,6 +175,7 @@ impl Request {
             | Self::ProtectDisk { .. } => false,
             Self::UnprotectDisk { .. }
             | Self::AdoptDisk(_)
+            | Self::AdoptSnapshot(_)
             | Self::ForgetDisk { .. }
             | Self::ForgetSnapshot { .. }
             | Self::DeleteUntracked(_)
@@ -188,9 +205,9 @@ pub struct CreateDisk {
     pub parameters: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<(AssetKind, AssetName)>,
-    /// A front end's own notes, kept with the disk and never sent to the plugin.
+    /// A front end's own values, kept with the disk and never sent to the plugin.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub labels: Map,
+    pub annotations: Map,
 }
 
 /// Which plugin and profile a new disk uses. What is left out is inferred.
@@ -237,14 +254,14 @@ pub struct AdoptDisk {
     pub volume_id: BackendId,
     pub choice: Choice,
     pub context: Map,
-    /// Makes it the adoption of a snapshot, for which format 1 has no request of its own.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub snapshot: Option<SnapshotOrigin>,
 }
 
-/// What an adopted snapshot was taken of, as far as the operator knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SnapshotOrigin {
+pub struct AdoptSnapshot {
+    pub name: AssetName,
+    pub snapshot_id: BackendId,
+    pub choice: Choice,
+    /// What it was taken of, as far as the operator knows.
     pub disk: Option<AssetName>,
     pub size: Option<Size>,
 }
@@ -256,7 +273,6 @@ impl AdoptDisk {
             volume_id,
             choice,
             context: Map::new(),
-            snapshot: None,
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    Env, Next, adopt, create, destroy, detach, drive, frameworks, job, leftover_repair, lookup,
-    members, modify, mount, needs, plugins, repair, resize, roster, safety,
+    Env, Next, adopt, adopt_snapshot, create, destroy, detach, drive, frameworks, job,
+    leftover_repair, lookup, members, modify, mount, needs, plugins, repair, resize, roster,
+    safety,
     start::{Start, bind},
     unmount,
 };
@@ -36,6 +37,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     if let Some(framework) = &framework {
         frameworks::check_backlog(env, framework)?;
     }
+    members::check_format(tx, request)?;
 
     let mut operation = Operation::new(key, Some(request.clone()), env.now);
     let (mut job, is_new) = match start(tx, env, submission, &mut operation)? {
@@ -135,10 +137,10 @@ fn start(
             disk,
             parameters,
         } => create::snapshot(tx, env, caller, operation, name, disk, parameters),
-        Request::AdoptDisk(request) => match &request.snapshot {
-            Some(of) => super::adopt_snapshot::start(tx, env, caller, operation, request, of),
-            None => adopt::start(tx, env, operation, request),
-        },
+        Request::AdoptDisk(request) => adopt::start(tx, env, operation, request),
+        Request::AdoptSnapshot(request) => {
+            adopt_snapshot::start(tx, env, caller, operation, request)
+        }
         Request::DestroyDisk { name, if_volume_id } => {
             let disk = bind(&*tx, Disk, name)?;
             destroy::start(tx, env, operation, disk, if_volume_id.as_ref())

@@ -27,7 +27,7 @@ pub fn start(
         kind: AssetKind::Disk,
         id: request.volume_id.clone(),
     };
-    claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    claims::check_free(tx, &object)?;
     claims::check_not_stranded(tx, env, &object)?;
 
     let disk = Asset {
@@ -77,7 +77,7 @@ pub fn confirmed(
         Some(Standing::Deleted(at)) if (job.intent.created_at..=env.now).contains(at) => {
             Some(format!("{object} has just been deleted"))
         }
-        _ => claims::check_free(&object, claim.as_ref())
+        _ => claims::check_free(tx, &object)
             .err()
             .map(|refusal| refusal.to_string()),
     };
@@ -92,7 +92,7 @@ pub fn confirmed(
         Some(Difference::Untracked { size } | Difference::Unsettled { size }) => size,
         _ => None,
     };
-    claims::put(tx, &object, Standing::Held(disk.at.clone()), true)?;
+    claims::put(tx, &object, Standing::Held(disk.at.key()), true)?;
     disk.set_state(AssetState::Ready, env.now);
     disk.backend_id = Some(object.id);
     disk.size = found.size.or(listed_size);

@@ -3,8 +3,8 @@
 
 use super::{Env, claims, create, job::Ending, lookup, spec, start::Start};
 use crate::model::{
-    AdoptDisk, Asset, AssetKind, AssetState, Caller, Capability, Finding, Map, Object, Operation,
-    Read, Reason, Result, SnapshotOrigin, Standing, Write, refuse,
+    AdoptSnapshot, Asset, AssetKind, AssetState, Caller, Capability, Finding, Map, Object,
+    Operation, Read, Reason, Result, Standing, Write, refuse,
 };
 
 pub fn start(
@@ -12,35 +12,34 @@ pub fn start(
     env: &Env<'_>,
     caller: &Caller,
     operation: &mut Operation,
-    request: &AdoptDisk,
-    origin: &SnapshotOrigin,
+    request: &AdoptSnapshot,
 ) -> Result<Start> {
     let kind = AssetKind::Snapshot;
     if let Some(earlier) = create::same_name(tx, operation, kind, &request.name)? {
         return Ok(earlier);
     }
-    let disk = (origin.disk.as_ref())
+    let disk = (request.disk.as_ref())
         .map(|name| lookup::owned(tx, caller, AssetKind::Disk, name))
         .transpose()?;
     let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), disk.as_ref())?;
     let object = Object {
         site: site.clone(),
         kind,
-        id: request.volume_id.clone(),
+        id: request.snapshot_id.clone(),
     };
     check_adoptable(tx, env, &object)?;
     // What a plugin says is often only the bytes in use, which is too little for a restore.
-    let size = origin.size.or(disk.as_ref().and_then(|disk| disk.size));
+    let size = request.size.or(disk.as_ref().and_then(|disk| disk.size));
     let snapshot = Asset {
         state: AssetState::Ready,
         backend_id: Some(object.id.clone()),
         size,
         disk_size: size,
-        source: disk.map(|disk| disk.at),
+        source: disk.map(|disk| disk.at.key()),
         ..create::record(env, operation, kind, &request.name, site, spec)
     };
     operation.backend_id = snapshot.backend_id.clone();
-    claims::put(tx, &object, Standing::Held(snapshot.at.clone()), true)?;
+    claims::put(tx, &object, Standing::Held(snapshot.at.key()), true)?;
     tx.put(&snapshot)?;
     let can_tell = env.host.facts(&snapshot.site.plugin).is_some_and(|facts| {
         facts.has(Capability::GetSnapshot) || facts.has(Capability::ListSnapshots)
@@ -55,7 +54,7 @@ pub fn start(
 
 fn check_adoptable(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
     let claim = claims::get(tx, object)?;
-    claims::check_free(object, claim.as_ref())?;
+    claims::check_free(tx, object)?;
     // The plugin may have been asked before the delete.
     if claim.is_some_and(|claim| matches!(claim.standing, Standing::Deleted(_)))
         && tx.get::<Finding>(&object.key())?.is_none()

@@ -11,7 +11,7 @@ use super::{
     lookup, mount, turns,
 };
 use crate::model::{
-    AccessMode, Asset, AssetRef, Call, Capability, Code, Eviction, Facts, Intent, Map, Mark,
+    AccessMode, Asset, AssetId, Call, Capability, Code, Eviction, Facts, Intent, Map, Mark,
     MemberName, Publication, Read, Reason, Result, Schedule, Site, Time, Volume, Work, Write,
     refuse,
 };
@@ -153,7 +153,7 @@ fn loosen(
     node_id: &str,
     schedule: Schedule,
 ) -> Result<()> {
-    let Some(disk) = lookup::asset(tx, &of.disk)? else {
+    let Some(disk) = lookup::asset(tx, of.disk.id)? else {
         return Ok(());
     };
     let Some(volume) = disk.backend_id.clone() else {
@@ -167,6 +167,7 @@ fn loosen(
     };
     let work = Work::Evict(Box::new(Eviction {
         volume,
+        name: disk.at.name.clone(),
         publication,
         is_loose: true,
     }));
@@ -194,7 +195,7 @@ pub fn close_if_moot(tx: &mut impl Write, env: &Env<'_>, job: &Job) -> Result<Op
     if let Some(mut heir) = heir {
         heir.attach_stalled_at = heir.attach_stalled_at.max(loose.attach_stalled_at);
         tx.put(&heir)?;
-    } else if lookup::asset(tx, &loose.disk)?.is_some()
+    } else if lookup::asset(tx, loose.disk.id)?.is_some()
         && !(env.host.facts(&job.intent.site.plugin)).is_some_and(|it| it.has_stopped_attaching())
     {
         return Ok(None);
@@ -232,12 +233,12 @@ pub fn set_back(env: &Env<'_>, job: &mut Job, setback: &Setback) -> Then {
     }
 }
 
-pub fn loose_of(tx: &impl Read, disk: &AssetRef) -> Result<Vec<Intent>> {
-    tx.all(Intent::BY_EVICTION, &Intent::loose_prefix(disk.id))
+pub fn loose_of(tx: &impl Read, disk: AssetId) -> Result<Vec<Intent>> {
+    tx.all(Intent::BY_EVICTION, &Intent::loose_prefix(disk))
 }
 
 /// Drivers refuse to delete what is attached, so a destroy has it checked first.
-pub fn hurry(tx: &mut impl Write, disk: &AssetRef) -> Result<()> {
+pub fn hurry(tx: &mut impl Write, disk: AssetId) -> Result<()> {
     for mut intent in loose_of(tx, disk)? {
         intent.progress.schedule = Schedule::Now;
         Job::load(tx, intent)?.hand_back(tx, Then::Continue)?;
@@ -246,7 +247,7 @@ pub fn hurry(tx: &mut impl Write, disk: &AssetRef) -> Result<()> {
 }
 
 /// For a detach that the plugin will never accept.
-pub fn give_up(tx: &mut impl Write, disk: &AssetRef, member: &MemberName) -> Result<()> {
+pub fn give_up(tx: &mut impl Write, disk: AssetId, member: &MemberName) -> Result<()> {
     for intent in loose_of(tx, disk)? {
         if intent.pinned_to.as_ref() == Some(member) && intent.progress.flight.is_none() {
             turns::release(tx, &intent)?;

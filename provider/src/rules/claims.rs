@@ -1,6 +1,6 @@
 //! Claims on backend ids. Every delete and every record takes one first.
 
-use super::{Env, job::Job};
+use super::{Env, job::Job, lookup};
 use crate::model::{
     AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, Object, Read, Reason, Result,
     SecretsRef, Site, Standing, Write, refuse,
@@ -70,9 +70,13 @@ pub fn drop_delete(
 }
 
 /// Refuses if a record holds the object or a delete is under way.
-pub fn check_free(object: &Object, claim: Option<&Claim>) -> Result<()> {
-    match claim.map(|claim| &claim.standing) {
-        Some(Standing::Held(asset)) => refuse!(Reason::VolumeTaken, "{object} belongs to {asset}"),
+pub fn check_free(tx: &impl Read, object: &Object) -> Result<()> {
+    match get(tx, object)?.map(|claim| claim.standing) {
+        Some(Standing::Held(asset)) => refuse!(
+            Reason::VolumeTaken,
+            "{object} belongs to {}",
+            lookup::name(tx, asset)
+        ),
         Some(Standing::Deleting(_)) => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
         Some(Standing::Deleted(_) | Standing::Released | Standing::Ignored) | None => Ok(()),
     }
@@ -92,7 +96,7 @@ pub fn doom(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Do
         Some(Claim {
             standing: Standing::Held(asset),
             ..
-        }) => Doom::Never(format!("{object} belongs to {asset}")),
+        }) => Doom::Never(format!("{object} belongs to {}", lookup::name(tx, asset))),
         Some(Claim { spared: true, .. }) => Doom::Never(format!(
             "an operator once adopted, forgot or ignored {object}"
         )),
@@ -130,7 +134,7 @@ pub fn stranded(
             ..object.clone()
         };
         if let Some(Standing::Held(asset)) = get(tx, &twin)?.map(|claim| claim.standing) {
-            return Ok(Some((twin.site, asset)));
+            return Ok(Some((twin.site, lookup::name(tx, asset))));
         }
     }
     Ok(None)

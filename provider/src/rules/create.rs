@@ -57,7 +57,7 @@ pub fn disk(
     let parameters = spec.parameters.clone();
     let asset = Asset {
         size: Some(size),
-        labels: request.labels.clone(),
+        annotations: request.annotations.clone(),
         node_expansion_due: from.as_ref().is_some_and(|it| it.node_expansion_due),
         node_expansion_guessed: from.is_some_and(|it| it.node_expansion_guessed),
         ..record(env, operation, AssetKind::Disk, &request.name, site, spec)
@@ -118,7 +118,7 @@ pub fn same_name(
     kind: AssetKind,
     name: &AssetName,
 ) -> Result<Option<Start>> {
-    let Some(asset) = tx.get::<Asset>(&Asset::key_of(kind, name))? else {
+    let Some(asset) = lookup::by_name(tx, kind, name)? else {
         return Ok(None);
     };
     let original = lookup::operation(tx, &asset.created_by)?;
@@ -145,8 +145,8 @@ fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Re
             "{at} was taken at {when}, and no new one has been; choose another name, or destroy it first"
         );
     }
-    if let Some(source) = &made.source
-        && let Some(now) = tx.get::<Asset>(&Asset::key_of(source.kind, &source.name))?
+    if let Some(source) = lookup::source(tx, made)
+        && let Some(now) = lookup::by_name(tx, source.kind, &source.name)?
         && now.at.id != source.id
     {
         refuse!(
@@ -159,7 +159,7 @@ fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Re
 
 fn source(asset: &Asset) -> Result<Source> {
     Ok(Source {
-        asset: asset.at.clone(),
+        asset: asset.at.key(),
         id: lookup::ready(asset)?.clone(),
     })
 }
@@ -194,7 +194,7 @@ pub fn record(
         context: Map::new(),
         topology: Vec::new(),
         mutable_parameters: Map::new(),
-        labels: Map::new(),
+        annotations: Map::new(),
         protected: false,
         scratch: matches!(operation.request, Some(Request::CreateScratchDisk(_))),
         node_expansion_due: false,
@@ -230,7 +230,7 @@ fn begin(
     {
         order::place(&mut order, &facts);
     }
-    asset.source = order.source().map(|source| source.asset.clone());
+    asset.source = order.source().map(|source| source.asset);
     operation.csi_name = asset.csi_name.clone();
     tx.put(&asset)?;
     Ok(Job::first(env, &asset, Work::Create(order)).into())
@@ -295,7 +295,8 @@ pub fn made(
     };
     let claim = claims::get(tx, &object)?;
     match claim.as_ref().map(|claim| &claim.standing) {
-        Some(Standing::Held(holder)) if *holder != asset.at => {
+        Some(Standing::Held(holder)) if holder.id != asset.at.id => {
+            let holder = lookup::name(tx, *holder);
             let ending = Ending::failed(format!(
                 "the plugin answered with {object}, which belongs to {holder}; nothing was deleted"
             ));
@@ -318,7 +319,7 @@ pub fn made(
         claims::put(
             tx,
             &object,
-            Standing::Held(asset.at.clone()),
+            Standing::Held(asset.at.key()),
             claim.is_some_and(|claim| claim.spared),
         )?;
     }
@@ -327,7 +328,7 @@ pub fn made(
         operation.backend_id = asset.backend_id.clone();
     }
     job.intent.progress.doubt = false;
-    if let Some(defect) = defect(&order, &made) {
+    if let Some(defect) = defect(tx, &order, &made) {
         return abandon(
             tx,
             env,
@@ -371,7 +372,7 @@ pub fn ask_again(env: &Env<'_>, job: &mut Job, object: &Object) -> Then {
     job.back_off(env)
 }
 
-fn defect(order: &Order, made: &Description) -> Option<String> {
+fn defect(tx: &impl Read, order: &Order, made: &Description) -> Option<String> {
     let Item::Volume { size, source, .. } = &order.item else {
         return None;
     };
@@ -381,7 +382,12 @@ fn defect(order: &Order, made: &Description) -> Option<String> {
     let ignored = source
         .as_ref()
         .filter(|source| made.source.as_ref() != Some(&source.id));
-    ignored.map(|source| format!("does not say that it was filled from {}", source.asset))
+    ignored.map(|source| {
+        format!(
+            "does not say that it was filled from {}",
+            lookup::name(tx, source.asset)
+        )
+    })
 }
 
 /// A plugin that gives two ids for one name leaves the first to be reported as untracked.

@@ -85,7 +85,7 @@ pub fn start(
     let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
     job.intent.progress.not_before = not_before;
     if at.kind == AssetKind::Disk {
-        attachment::hurry(tx, &at)?;
+        attachment::hurry(tx, at.id)?;
     }
     claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
     asset.set_state(AssetState::Destroying, env.now);
@@ -217,12 +217,12 @@ pub fn call_off(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, ending: Endin
             env.now,
         );
         tx.put(&asset)?;
-        claims::set(tx, &object, Standing::Held(asset.at.clone()))?;
+        claims::set(tx, &object, Standing::Held(asset.at.key()))?;
         if was_missing {
             tx.put(&Finding {
                 object: object.clone(),
                 difference: Difference::Missing {
-                    asset: asset.at,
+                    asset: asset.at.key(),
                     proven: true,
                 },
                 since: env.now,

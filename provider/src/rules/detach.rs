@@ -14,7 +14,7 @@ use super::{
     unmount,
 };
 use crate::model::{
-    Asset, AssetRef, AssetState, Call, Code, Eviction, Facts, Intent, IntentId, KeyPart, Mark,
+    Asset, AssetKey, AssetState, Call, Code, Eviction, Facts, Intent, IntentId, KeyPart, Mark,
     MemberName, MemberState, OperationKey, Publication, Read, Reason, Record, Result, Schedule,
     Side, Signal, Step, Text, Work, Write, refuse,
 };
@@ -60,6 +60,7 @@ pub fn start(
         let publication = stale;
         let work = Work::Evict(Box::new(Eviction {
             volume,
+            name: at.name.clone(),
             publication,
             is_loose: false,
         }));
@@ -242,8 +243,8 @@ pub fn set_back(
     })
 }
 
-fn is_gone(tx: &impl Read, disk: &AssetRef) -> Result<bool> {
-    let state = lookup::asset(tx, disk)?.map(|disk| disk.state);
+fn is_gone(tx: &impl Read, disk: &AssetKey) -> Result<bool> {
+    let state = lookup::asset(tx, disk.id)?.map(|disk| disk.state);
     Ok(matches!(
         state,
         None | Some(AssetState::Missing | AssetState::Destroying)
@@ -268,7 +269,7 @@ pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Resul
         let is_due = |it: &Intent| {
             it.pinned_to.as_ref() == Some(member) && it.progress.schedule == Schedule::Now
         };
-        if let due @ Some(_) = attachment::loose_of(tx, disk)?.into_iter().find(is_due) {
+        if let due @ Some(_) = attachment::loose_of(tx, disk.id)?.into_iter().find(is_due) {
             return Ok(due);
         }
     }

@@ -3,8 +3,9 @@
 
 use super::{lookup, order};
 use crate::model::{
-    Asset, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, Intent, KEY, KeyPart,
-    Layout, Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site, Standing, refuse,
+    Asset, AssetKey, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, Intent,
+    KEY, KeyPart, Layout, Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site,
+    Standing, refuse,
 };
 
 /// Refuses a create unless its directory has the volume's own name in it, which is new.
@@ -187,7 +188,7 @@ pub fn taken_over(tx: &impl Read, quirks: &Quirks, intent: &Intent) -> Result<Op
     let Some(order) = intent.order().filter(copies) else {
         return Ok(None);
     };
-    let (ours, mut found) = (intent.asset.clone().map(Standing::Held), None);
+    let (ours, mut found) = (intent.asset.map(Standing::Held), None);
     each_claim(tx, &intent.site, |claim| {
         if claim.spared
             && claim.object.kind == order.kind()
@@ -222,7 +223,7 @@ fn each_claim(
 fn each_held(
     tx: &impl Read,
     site: &Site,
-    mut visit: impl FnMut(Object, AssetRef) -> Result<()>,
+    mut visit: impl FnMut(Object, AssetKey) -> Result<()>,
 ) -> Result<()> {
     each_claim(tx, site, |claim| match claim.standing {
         Standing::Held(at) => visit(claim.object, at),
@@ -253,12 +254,12 @@ fn overlapping(
         if found.is_some() || other == *object || !related(&ours, &theirs) {
             return Ok(());
         }
-        let name = lookup::asset(tx, &at)?.and_then(|asset| asset.csi_name);
+        let name = lookup::asset(tx, at.id)?.and_then(|asset| asset.csi_name);
         if hosts == Hosts::Any
             || theirs.host == ours.host
             || name.is_some_and(|name| name.occurs_in(&theirs.path))
         {
-            found = Some(at);
+            found = Some(lookup::name(tx, at));
         }
         Ok(())
     })?;
@@ -294,9 +295,9 @@ pub fn shared(tx: &impl Read, layout: Layout, site: &Site) -> Result<Vec<Sharing
                 other
                     .filter(|_| object.site == *site)
                     .map(|(.., with)| Sharing {
-                        disk: disk.clone(),
+                        disk: lookup::name(tx, *disk),
                         id: object.id.clone(),
-                        with: with.clone(),
+                        with: lookup::name(tx, *with),
                     }),
             );
         }

@@ -8,13 +8,15 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, KeyPart, Look, Outcome,
-    Pause, Reply, Result, Schedule, Sight, Signal, Step, Text, Time, Work, Write,
+    AssetRef, Call, Class, Code, Error, Facts, Failure, Flight, Intent, IntentId, KeyPart, Look,
+    Outcome, Pause, Reply, Result, Schedule, Sight, Signal, Step, Text, Time, Work, Write,
 };
 
 /// What the loop does next for an intent. Without one, it rests until a signal.
 #[derive(Debug)]
 pub struct Next {
+    /// What the intent works on, for the log.
+    pub subject: Option<AssetRef>,
     pub intent: Box<Intent>,
     pub plan: Plan,
 }
@@ -352,6 +354,7 @@ fn advance_seeing(
         Some(job.intent)
     };
     Ok(intent.zip(plan).map(|(intent, plan)| Next {
+        subject: lookup::subject(tx, &intent),
         intent: Box::new(intent),
         plan,
     }))

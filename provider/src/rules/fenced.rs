@@ -43,7 +43,8 @@ pub fn record_doubt(
         Some(Box::new(Stall { order, at }))
     };
     let mut is_recorded = false;
-    if let Some(mut asset) = lookup::asset(tx, at)?.filter(|it| it.state != AssetState::Creating) {
+    if let Some(mut asset) = lookup::asset(tx, at.id)?.filter(|it| it.state != AssetState::Creating)
+    {
         asset.stall = stall();
         tx.put(&asset)?;
         is_recorded = true;

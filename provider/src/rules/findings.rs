@@ -58,7 +58,7 @@ pub fn judge(
 
     let mut corrected = None;
     let difference = match (standing, sighting) {
-        (Some(Standing::Held(at)), sighting) => match lookup::asset(tx, &at)? {
+        (Some(Standing::Held(at)), sighting) => match lookup::asset(tx, at.id)? {
             Some(asset) if !raced(asset.changed_at) && asset.state != AssetState::Creating => {
                 corrected = correction(&asset, sighting, now);
                 held(tx, &asset, sighting)?
@@ -130,7 +130,7 @@ fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
 }
 
 fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Difference>> {
-    let at = asset.at.clone();
+    let at = asset.at.key();
     Ok(match (sighting, asset.size) {
         (Sighting::Absent | Sighting::Doubted, _) => Some(Difference::Missing {
             asset: at,

@@ -45,7 +45,7 @@ pub fn describe(operation: &Operation) -> String {
         } => {
             format!("would release {asset} from {holder} even if it stays mounted or attached")
         }
-        Request::AdoptDisk(request) if request.snapshot.is_some() => {
+        Request::AdoptSnapshot(_) => {
             format!("would record {object} as {asset}")
         }
         Request::DetachDisk { member, .. } => format!(

@@ -79,7 +79,8 @@ pub fn import(from: &impl Read, to: &mut impl Write, newcomer: &Newcomer) -> Res
     }
     let rename = |member: &mut MemberName| *member = name.clone();
 
-    let mut count = copy(from, to, |asset: &mut Asset| newcomer.place(asset))?;
+    let named = |it: &Asset| Asset::name_key(it.at.kind, &it.at.name);
+    let mut count = copy_by(from, to, Asset::BY_NAME, named, |it| newcomer.place(it))?;
     count += copy(from, to, |operation: &mut Operation| {
         operation.site = (operation.site.as_ref()).map(|site| newcomer.site(&site.plugin));
         operation.member.iter_mut().for_each(rename);
@@ -113,14 +114,26 @@ pub fn import(from: &impl Read, to: &mut impl Write, newcomer: &Newcomer) -> Res
 }
 
 fn copy<R: Record>(from: &impl Read, to: &mut impl Write, adapt: impl Fn(&mut R)) -> Result<u64> {
+    copy_by(from, to, KEY, R::key, adapt)
+}
+
+/// `label` gives a record's value of the index `unique`, in which the two ledgers may clash.
+fn copy_by<R: Record>(
+    from: &impl Read,
+    to: &mut impl Write,
+    unique: &'static str,
+    label: impl Fn(&R) -> String,
+    adapt: impl Fn(&mut R),
+) -> Result<u64> {
     let (mut count, mut clashes) = (0, Vec::new());
     from.each(KEY, "", |mut record: R| {
         adapt(&mut record);
         count += 1;
-        if to.get::<R>(&record.key())?.is_none() {
+        let label = label(&record);
+        if to.find::<R>(unique, &label)?.is_none() {
             return to.put(&record);
         }
-        clashes.push(record.key());
+        clashes.push(label);
         Ok(())
     })?;
     if !clashes.is_empty() {

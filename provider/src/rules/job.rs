@@ -49,7 +49,7 @@ impl Job {
     /// The first work on a new asset.
     pub fn first(env: &Env<'_>, asset: &Asset, work: Work) -> Self {
         let mut job = Self::new(env, asset.site.clone(), work);
-        job.intent.asset = Some(asset.at.clone());
+        job.intent.asset = Some(asset.at.key());
         job.intent.profile = asset.spec.profile.clone();
         job.intent.secrets = asset.spec.secrets.clone();
         job.intent.scratch = asset.scratch;

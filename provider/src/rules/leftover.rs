@@ -374,7 +374,7 @@ fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
         .intent
         .asset
         .as_ref()
-        .map(|at| lookup::asset(tx, at))
+        .map(|at| lookup::asset(tx, at.id))
         .transpose()?
         .flatten()
     {

@@ -27,7 +27,7 @@ fn subject(tx: &impl Read, operation: &mut Operation, id: IntentId) -> Result<Jo
     };
     let leftover = of(&intent)?;
     operation.site = Some(intent.site.clone());
-    operation.asset = intent.asset.clone();
+    operation.asset = lookup::subject(tx, &intent);
     operation.leftover = Some(id);
     operation.csi_name = Some(leftover.order.csi_name.clone());
     operation.backend_id = leftover.found.as_ref().map(|found| found.id.clone());

@@ -2,9 +2,9 @@
 
 use super::Env;
 use crate::model::{
-    Alias, Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller, Driver,
-    Error, Intent, KEY, KeyPart, Offer, Operation, OperationKey, PluginName, Publication, Quirks,
-    Read, Reason, Result, Site, Text, Volume, refuse,
+    Alias, Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller,
+    Driver, Error, Intent, KEY, KeyPart, Offer, Operation, OperationKey, PluginName, Publication,
+    Quirks, Read, Reason, Result, Site, Text, Volume, Work, refuse,
 };
 
 /// The operation with this id, or the one that the id joined.
@@ -28,8 +28,12 @@ pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
     }
 }
 
+pub fn by_name(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Option<Asset>> {
+    tx.find(Asset::BY_NAME, &Asset::name_key(kind, name))
+}
+
 pub fn named(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Asset> {
-    match tx.get(&Asset::key_of(kind, name))? {
+    match by_name(tx, kind, name)? {
         Some(asset) => Ok(asset),
         None => refuse!(
             Reason::NotFound,
@@ -58,18 +62,47 @@ pub fn owned(tx: &impl Read, caller: &Caller, kind: AssetKind, name: &AssetName)
     }
 }
 
-/// The record itself, not a later one with its name.
-pub fn asset(tx: &impl Read, at: &AssetRef) -> Result<Option<Asset>> {
-    let found: Option<Asset> = tx.get(&Asset::key_of(at.kind, &at.name))?;
-    Ok(found.filter(|asset| asset.at.id == at.id))
+pub fn asset(tx: &impl Read, id: AssetId) -> Result<Option<Asset>> {
+    tx.get(&id.key())
 }
 
 /// The asset of work that cannot outlive it.
 pub fn asset_of(tx: &impl Read, intent: &Intent) -> Result<Asset> {
-    let found = intent.asset.as_ref().map(|at| asset(tx, at)).transpose()?;
+    let found = intent.asset.map(|at| asset(tx, at.id)).transpose()?;
     found
         .flatten()
         .ok_or_else(|| lacks(intent, "disk or snapshot"))
+}
+
+/// With its name, for a message. The id stands in for that of a record that is gone or damaged.
+pub fn name(tx: &impl Read, key: AssetKey) -> AssetRef {
+    name_or(tx, key, || None)
+}
+
+fn name_or(tx: &impl Read, key: AssetKey, former: impl FnOnce() -> Option<AssetName>) -> AssetRef {
+    let AssetKey { kind, id } = key;
+    let name = asset(tx, id).ok().flatten().map(|it| it.at.name);
+    let name = name.or_else(former).unwrap_or_else(|| id.into());
+    AssetRef { kind, name, id }
+}
+
+/// What an intent works on. A leftover outlives it, and has the name that its create had.
+pub fn subject(tx: &impl Read, intent: &Intent) -> Option<AssetRef> {
+    if let Work::Evict(it) = &intent.work {
+        return Some(name_or(tx, it.publication.disk, || Some(it.name.clone())));
+    }
+    Some(name_or(tx, intent.asset?, || {
+        let origin = tx.get::<Operation>(&intent.leftover()?.origin.key());
+        Some(origin.ok()??.asset?.name)
+    }))
+}
+
+/// What an asset was made from. If that is gone, it has the name that the request gave.
+pub fn source(tx: &impl Read, of: &Asset) -> Option<AssetRef> {
+    Some(name_or(tx, of.source?, || {
+        let origin = tx.get::<Operation>(&of.created_by.key());
+        origin.ok()??.request?.source().cloned()
+    }))
 }
 
 pub fn volume_of(intent: &Intent, disk: &Asset) -> Result<Volume> {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Env, mounts};
+use super::{Env, lookup, mounts};
 use crate::model::{
-    Boot, Error, FORMAT, Incarnation, KeyPart, Member, MemberName, MemberState, Publication, Read,
-    Result, Time, Write,
+    Boot, Error, FORMAT, Format, Incarnation, KEY, KeyPart, Member, MemberName, MemberState,
+    Publication, Read, Reason, Request, Result, Time, Write, refuse,
 };
 
 /// The boot time moves by more than this only when somebody sets the clock.
@@ -81,6 +81,40 @@ pub fn touch(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
         seen_at: env.now,
         ..me
     })
+}
+
+/// The format that the ledger is in. Only a cluster's can be older than this program's.
+pub fn format(tx: &impl Read) -> Result<u32> {
+    Ok(tx
+        .get::<Format>(Format::KEY)?
+        .map_or(FORMAT, |it| it.version))
+}
+
+/// The members that cannot read this format, and so keep the ledger from rising to it.
+pub fn older_than(tx: &impl Read, format: u32) -> Result<Vec<MemberName>> {
+    let members = tx.all::<Member>(KEY, "")?.into_iter();
+    let older = members.filter(|it| !it.removed && it.format < format);
+    Ok(older.map(|it| it.name).collect())
+}
+
+/// Refuses a request that some member could not read.
+pub fn check_format(tx: &impl Read, request: &Request) -> Result<()> {
+    let needed = request.needs_format();
+    if needed == 1 || format(tx)? >= needed {
+        return Ok(());
+    }
+    let (kind, older) = (request.kind(), older_than(tx, needed)?);
+    if older.is_empty() {
+        refuse!(
+            Reason::Busy,
+            "{kind} needs ledger format {needed}, and the ledger is about to be migrated to it; try again shortly"
+        );
+    }
+    refuse!(
+        Reason::Unsupported,
+        "{kind} needs ledger format {needed}, which these members cannot read: {}; upgrade them, or use `diskward cluster remove` for any that is gone",
+        lookup::listed(older)
+    )
 }
 
 pub fn is_live(tx: &impl Read, incarnation: &Incarnation) -> Result<bool> {

@@ -13,6 +13,7 @@
 mod accept;
 mod adopt;
 mod adopt_snapshot;
+mod annotations;
 mod attachment;
 mod bring_up;
 mod cancel;
@@ -30,7 +31,6 @@ pub mod frameworks;
 mod idempotence;
 mod import;
 mod job;
-mod labels;
 pub mod leases;
 mod leftover;
 mod leftover_repair;
@@ -69,14 +69,17 @@ use uuid::Uuid;
 
 pub use self::{
     accept::{Accepted, accept},
+    annotations::remove_annotations,
     cancel::{cancel, retry},
     detach::eviction_ahead,
     drive::{Next, Plan, begin, conclude, looked},
     fenced::record_doubt,
     forecast::describe,
     import::import,
-    labels::unlabel,
-    lookup::{asset, by_id, lane_head, listed, named, operation, publications, ready},
+    lookup::{
+        asset, by_id, by_name, lane_head, listed, name, named, operation, publications, ready,
+        source, subject,
+    },
     ring::Ring,
     turns::ahead as call_ahead,
 };

@@ -98,7 +98,7 @@ pub fn report(
     let Some(seen) = found.filter(|it| it.dir == sight.of.dir) else {
         return Ok(());
     };
-    let Some(disk) = lookup::asset(tx, &seen.disk)? else {
+    let Some(disk) = lookup::asset(tx, seen.disk.id)? else {
         return Ok(());
     };
     let (mut publication, mut slots) = (seen.clone(), Vec::new());
@@ -169,7 +169,7 @@ pub(super) fn after_reboot(
     env: &Env<'_>,
     mut publication: Publication,
 ) -> Result<()> {
-    let Some(disk) = lookup::asset(tx, &publication.disk)? else {
+    let Some(disk) = lookup::asset(tx, publication.disk.id)? else {
         return Ok(());
     };
     publication.own_all();

@@ -37,21 +37,21 @@ pub fn fate(
     kept: &InventoryEntry,
 ) -> Result<Fate> {
     let was = &kept.asset;
-    if let Some(asset) = lookup::asset(tx, &was.at)? {
+    if let Some(asset) = lookup::asset(tx, was.at.id)? {
         return Ok(match kept.is_ahead_of(&asset, restoration::latest(tx)?) {
             true => Fate::Behind,
             false => Fate::Recorded(entry(tx, asset)?.map(Box::new)),
         });
     }
     let origin = tx.get::<Operation>(&was.created_by.key())?;
-    if origin.is_some_and(|it| it.asset.as_ref() == Some(&was.at)) {
+    if origin.is_some_and(|it| it.asset.is_some_and(|it| it.id == was.at.id)) {
         return Ok(Fate::Ended);
     }
     let Some(object) = object_now(catalog, me, was) else {
         return Ok(Fate::Lost);
     };
     if let Some(holder) = holders.of(tx, &object)?
-        && lookup::asset(tx, &holder)?.is_some_and(|it| it.created_at >= was.created_at)
+        && lookup::asset(tx, holder.id)?.is_some_and(|it| it.created_at >= was.created_at)
     {
         return Ok(Fate::Ended);
     }
@@ -84,7 +84,7 @@ pub fn restore(
     entry: &InventoryEntry,
     is_missing: bool,
 ) -> Result<Option<&'static str>> {
-    if let Some(record) = lookup::asset(tx, &entry.asset.at)? {
+    if let Some(record) = lookup::asset(tx, entry.asset.at.id)? {
         let is_behind = entry.is_ahead_of(&record, restoration::latest(tx)?);
         return is_behind
             .then(|| restoration::catch_up(tx, env, record, entry))
@@ -117,12 +117,12 @@ pub fn restore(
     tx.put(&origin)?;
     tx.put(&asset)?;
     // No clean-up that an old ledger still has on its books may delete it.
-    claims::put(tx, &object, Standing::Held(asset.at.clone()), true)?;
+    claims::put(tx, &object, Standing::Held(asset.at.key()), true)?;
     if is_missing {
         tx.put(&Finding {
             object,
             difference: Difference::Missing {
-                asset: asset.at,
+                asset: asset.at.key(),
                 proven: true,
             },
             since: env.now,
@@ -148,7 +148,7 @@ fn placed(
             asset.site.plugin
         );
     };
-    match tx.get::<Asset>(&asset.key())? {
+    match lookup::by_name(tx, *kind, name)? {
         Some(other) if other.state == AssetState::Missing => refuse!(
             Reason::NameTaken,
             "an earlier {kind} of that name is on record, and is missing; `diskward {kind} forget {name}` frees the name"
@@ -166,7 +166,7 @@ fn placed(
             holder.name
         );
     }
-    claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    claims::check_free(tx, &object)?;
     Ok((as_restored(env.catalog, entry, object.clone())?, object))
 }
 

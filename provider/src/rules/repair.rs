@@ -92,7 +92,7 @@ fn unclaimed(
         kind: untracked.kind,
         id: untracked.id.clone(),
     };
-    claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+    claims::check_free(tx, &object)?;
     claims::check_not_stranded(tx, env, &object)?;
     Ok(object)
 }

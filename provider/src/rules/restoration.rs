@@ -88,9 +88,9 @@ fn finish_create(
     asset.set_state(AssetState::Ready, env.now);
     if let Some(object) = asset.object() {
         if record.backend_id != asset.backend_id {
-            claims::check_free(&object, claims::get(tx, &object)?.as_ref())?;
+            claims::check_free(tx, &object)?;
         }
-        claims::put(tx, &object, Standing::Held(asset.at.clone()), true)?;
+        claims::put(tx, &object, Standing::Held(asset.at.key()), true)?;
     }
     tx.put(&asset)?;
     let Some(create) = lookup::lane(tx, asset.at.id)?.into_iter().next() else {

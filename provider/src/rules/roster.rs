@@ -65,6 +65,7 @@ pub(super) fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
     if let Some(Publication { disk, holds, .. }) =
         tx.first(Publication::BY_MEMBER, &name.prefix())?
     {
+        let disk = lookup::name(tx, disk);
         refuse!(
             Reason::Held,
             "{disk} is on member {name} (holders: {}); `diskward disk detach {} --member {name}` takes it off",

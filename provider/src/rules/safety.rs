@@ -38,11 +38,12 @@ pub fn check(tx: &impl Read, env: &Env<'_>, quirks: &Quirks, intent: &Intent) ->
         }
         Work::Delete(Deletion { object, .. }) => {
             deletion::check_account(env, intent)?;
-            let Some(at) = &intent.asset else {
+            if intent.asset.is_none() {
                 deletion::check_replay(quirks, intent, object)?;
                 return deletion::check(tx, quirks, object, None);
-            };
+            }
             let asset = lookup::asset_of(tx, intent)?;
+            let at = &asset.at;
             let check = || {
                 deletion::check_replay(quirks, intent, object)?;
                 deletion::check(tx, quirks, object, asset.csi_name.as_ref())?;

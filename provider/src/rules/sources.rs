@@ -51,7 +51,7 @@ pub fn prospect(tx: &impl Read, site: &Site, order: &Order) -> Result<Prospect> 
     let Some(source) = order.source() else {
         return Ok(Prospect::Replayable);
     };
-    if let Some(record) = lookup::asset(tx, &source.asset)? {
+    if let Some(record) = lookup::asset(tx, source.asset.id)? {
         let least = record.size.max(growing_to(tx, &record)?);
         let is_outgrown = least.is_some_and(|least| order.is_outgrown_at(least));
         return Ok(match record.state == AssetState::Ready && !is_outgrown {

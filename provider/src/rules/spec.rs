@@ -138,7 +138,9 @@ pub fn size_of_copy(tx: &impl Read, from: &Asset, asked: Option<Size>) -> Result
     }
     let original = match (at.kind, from.disk_size, &from.source) {
         (AssetKind::Disk, ..) => from.size,
-        (AssetKind::Snapshot, None, Some(disk)) => lookup::asset(tx, disk)?.and_then(|it| it.size),
+        (AssetKind::Snapshot, None, Some(disk)) => {
+            lookup::asset(tx, disk.id)?.and_then(|it| it.size)
+        }
         (AssetKind::Snapshot, recorded, _) => recorded,
     };
     match asked.or(original.and(original.max(least).max(from.may_hold))) {

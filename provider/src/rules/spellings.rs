@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use super::claims;
+use super::{claims, lookup};
 use crate::model::{
-    AssetRef, BackendId, Claim, Driver, KEY, KeyPart, Naming, Object, Quirks, Read, Result, Site,
-    Standing,
+    AssetKey, AssetRef, BackendId, Claim, Driver, KEY, KeyPart, Naming, Object, Quirks, Read,
+    Result, Site, Standing,
 };
 
 pub fn naming(tx: &impl Read, site: &Site) -> Result<Naming> {
@@ -15,7 +15,7 @@ pub fn naming(tx: &impl Read, site: &Site) -> Result<Naming> {
     ))
 }
 
-type ByPath = BTreeMap<String, Vec<(BackendId, AssetRef)>>;
+type ByPath = BTreeMap<String, Vec<(BackendId, AssetKey)>>;
 
 /// Reads a site's claims at most once, for all the look-ups of one transaction.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Holders(BTreeMap<String, ByPath>);
 impl Holders {
     pub fn of(&mut self, tx: &impl Read, object: &Object) -> Result<Option<AssetRef>> {
         if let Some(Standing::Held(at)) = claims::get(tx, object)?.map(|it| it.standing) {
-            return Ok(Some(at));
+            return Ok(Some(lookup::name(tx, at)));
         }
         let naming = naming(tx, &object.site)?;
         let Some(layout) = naming.0 else {
@@ -56,6 +56,6 @@ impl Holders {
             .flatten();
         Ok(there
             .find(|(id, _)| naming.is_same(id, &object.id))
-            .map(|(_, at)| at.clone()))
+            .map(|(_, at)| lookup::name(tx, *at)))
     }
 }

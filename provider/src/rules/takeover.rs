@@ -30,7 +30,7 @@ pub fn prepare(
         } if member.as_ref().is_none_or(|it| *it == env.me.member) => (name, holder),
         _ => return Ok(()),
     };
-    let Some(disk) = tx.get::<Asset>(&Asset::key_of(AssetKind::Disk, name))? else {
+    let Some(disk) = lookup::by_name(tx, AssetKind::Disk, name)? else {
         return Ok(());
     };
     let mut recorded = tx.get::<Publication>(&Publication::key_of(disk.at.id, &env.me.member))?;

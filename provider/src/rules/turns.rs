@@ -2,10 +2,10 @@
 //! clones that read it, and the detach of a loose attachment.
 
 use super::{Env, lookup, members};
-use crate::model::{AssetKind, AssetRef, Intent, KeyPart, Read, Result, Signal, Time, Work, Write};
+use crate::model::{AssetKey, AssetKind, Intent, KeyPart, Read, Result, Signal, Time, Work, Write};
 
 /// The disk that the intent's calls read.
-fn source(intent: &Intent) -> Option<&AssetRef> {
+fn source(intent: &Intent) -> Option<&AssetKey> {
     let source = match &intent.work {
         Work::Create(order) => order.source(),
         Work::Settle(leftover) if leftover.found.is_none() => leftover.order.source(),
@@ -15,17 +15,17 @@ fn source(intent: &Intent) -> Option<&AssetRef> {
 }
 
 /// The disk in whose lane the intent is, if that can be another's source yet.
-fn own(intent: &Intent) -> Option<&AssetRef> {
+fn own(intent: &Intent) -> Option<&AssetKey> {
     let exists = !matches!(intent.work, Work::Create(_) | Work::Settle(_));
     (intent.asset.as_ref()).filter(|it| exists && it.kind == AssetKind::Disk)
 }
 
-fn disk(intent: &Intent) -> Option<&AssetRef> {
+fn disk(intent: &Intent) -> Option<&AssetKey> {
     let loose = intent.loose_attachment().map(|it| &it.publication.disk);
     source(intent).or(loose).or(own(intent))
 }
 
-fn head(tx: &impl Read, disk: &AssetRef) -> Result<Option<Intent>> {
+fn head(tx: &impl Read, disk: &AssetKey) -> Result<Option<Intent>> {
     tx.first(Intent::BY_LANE, &Intent::prefix(disk.id))
 }
 
@@ -34,7 +34,7 @@ pub fn ahead(tx: &impl Read, intent: &Intent) -> Result<Option<Intent>> {
     let Some(disk) = disk(intent) else {
         return Ok(None);
     };
-    let reader = lookup::asset(tx, disk)?.and_then(|it| it.read_by);
+    let reader = lookup::asset(tx, disk.id)?.and_then(|it| it.read_by);
     let reader = reader.map(|id| tx.get(&id.key())).transpose()?.flatten();
     let head = match own(intent) {
         Some(_) => None,
@@ -66,7 +66,7 @@ pub fn take(tx: &mut impl Write, intent: &Intent) -> Result<()> {
     let Some(disk) = disk(intent).filter(|_| own(intent).is_none()) else {
         return Ok(());
     };
-    match lookup::asset(tx, disk)? {
+    match lookup::asset(tx, disk.id)? {
         Some(mut disk) if disk.read_by != Some(intent.id) => {
             disk.read_by = Some(intent.id);
             tx.put(&disk)

@@ -28,7 +28,7 @@ pub fn start(
     let Some(mut publication) = holding(tx, env, disk, holder, member)? else {
         hurry_what_outlived_its_hold(tx, env, disk, holder, force)?;
         if force {
-            attachment::give_up(tx, at, member.unwrap_or(&env.me.member))?;
+            attachment::give_up(tx, at.id, member.unwrap_or(&env.me.member))?;
         }
         return Ok(Start::Done(not_held(tx, env, disk, holder, member)?));
     };

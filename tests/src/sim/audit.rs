@@ -190,6 +190,7 @@ impl World {
             }
             (
                 Request::AdoptDisk(_)
+                | Request::AdoptSnapshot(_)
                 | Request::ForgetDisk { .. }
                 | Request::ForgetSnapshot { .. }
                 | Request::IgnoreUntracked(_),
@@ -337,8 +338,11 @@ impl World {
         };
         let holder =
             (self.store.rows::<Asset>()).find(|asset| asset.backend_id.as_ref() == Some(id));
-        let is_published =
-            |asset: &Asset| self.store.rows().any(|p: &Publication| p.disk == asset.at);
+        let is_published = |asset: &Asset| {
+            self.store
+                .rows()
+                .any(|p: &Publication| p.disk == asset.at.key())
+        };
         let (oracle, made) = (&self.oracle, self.backend.objects.get(id));
         let name = self.backend.names.get(id);
         if holder.is_some_and(|asset| asset.state != AssetState::Destroying || asset.protected) {

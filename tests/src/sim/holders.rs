@@ -88,7 +88,7 @@ impl World {
         let of_disk = self
             .store
             .rows()
-            .filter(|it: &&Publication| it.disk == *disk);
+            .filter(|it: &&Publication| it.disk.id == disk.id);
         let of_disk: Vec<_> = of_disk.cloned().collect();
         match &operation.request {
             Some(Request::PublishDisk(request)) => {
@@ -96,7 +96,8 @@ impl World {
                     .iter()
                     .find(|it| Some(&it.member) == operation.member.as_ref());
                 let given = here.and_then(|it| self.node_of(it).zip(it.path_for(&request.holder)));
-                let (Some((node, path)), Some(volume)) = (given, self.volume_of(disk)) else {
+                let (Some((node, path)), Some(volume)) = (given, self.volume_of(&disk.key()))
+                else {
                     let detail = format!("publish {key} finished with no path");
                     return self.violate(Guarantee::PathsAreMounted, detail);
                 };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use diskward::{
     model::{
-        Asset, AssetRef, BackendId, Capability, Condition, Flaw, Intent, Look, Mark, Part,
+        Asset, AssetKey, BackendId, Capability, Condition, Flaw, Intent, Look, Mark, Part,
         Publication, Sight, Text, Work,
     },
     rules::mounts,
@@ -110,8 +110,8 @@ impl World {
         }
     }
 
-    pub(super) fn volume_of(&self, disk: &AssetRef) -> Option<BackendId> {
-        let disk = self.store.rows().find(|it: &&Asset| it.at == *disk)?;
+    pub(super) fn volume_of(&self, disk: &AssetKey) -> Option<BackendId> {
+        let disk = self.store.rows().find(|it: &&Asset| it.at.id == disk.id)?;
         disk.backend_id.clone()
     }
 

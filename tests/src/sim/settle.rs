@@ -121,11 +121,11 @@ impl World {
         let disk = self
             .store
             .rows()
-            .find(|a: &&Asset| Some(&a.at) == intent.asset.as_ref());
+            .find(|a: &&Asset| Some(a.at.key()) == intent.asset);
         let has_lost_volume = disk
             .and_then(|disk| disk.backend_id.as_ref())
             .is_some_and(is_gone);
-        let (id, name) = (intent.id, intent.asset.as_ref().map(|at| at.name.as_str()));
+        let (id, name) = (intent.id, disk.map(|it| it.at.name.as_str()));
         let error = intent.progress.last_error.as_ref();
         let spares_archive = error.is_some_and(|it| it.as_str().contains("archived once"));
         match &intent.work {
@@ -182,7 +182,7 @@ impl World {
     fn pathless_hold(&self) -> Option<String> {
         self.store.rows::<Publication>().find_map(|it| {
             let holder = it.holds.keys().find(|name| it.path_for(name).is_none())?;
-            Some(format!("{holder} holds {} with no path", it.disk))
+            Some(format!("{holder} holds {} with no path", it.disk.id))
         })
     }
 
@@ -215,7 +215,7 @@ impl World {
         }
         for claim in store.rows::<Claim>() {
             let is_stale = match &claim.standing {
-                Standing::Held(at) => !store.rows().any(|asset: &Asset| asset.at == *at),
+                Standing::Held(at) => !store.rows().any(|asset: &Asset| asset.at.key() == *at),
                 Standing::Deleting(_) => true,
                 Standing::Deleted(_) | Standing::Released | Standing::Ignored => false,
             };
@@ -246,13 +246,13 @@ impl World {
                 .find(|asset: &&Asset| asset.backend_id.as_ref() == Some(id));
             let is_published = store
                 .rows()
-                .any(|p: &Publication| disk.is_some_and(|d| d.at == p.disk));
+                .any(|p: &Publication| disk.is_some_and(|d| d.at.key() == p.disk));
             if made.is_on_a_node() && !is_published && !self.oracle.is_forced(id) {
                 return unsettled(format!("{id} was left mounted or attached"));
             }
             let is_wanted = |node_id: &String| {
                 (self.store.rows()).any(|it: &Publication| {
-                    disk.is_some_and(|disk| disk.at == it.disk)
+                    disk.is_some_and(|disk| disk.at.key() == it.disk)
                         && (it.node_id.as_ref() == Some(node_id)
                             || it.former_nodes.contains(node_id))
                 })

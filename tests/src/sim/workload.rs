@@ -5,10 +5,10 @@ use std::{fmt::Debug, str::FromStr, sync::Arc};
 
 use diskward::{
     model::{
-        AdoptDisk, Asset, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk, Error,
-        Intent, IntentId, Leader, Map, Member, MemberName, MemberState, Operation, OperationId,
-        OperationKey, Publication, PublishDisk, Record, Release, Request, Result, Size,
-        SnapshotOrigin, Submission, Tenure, Untracked,
+        AdoptDisk, AdoptSnapshot, Asset, AssetKind, AssetName, BackendId, Caller, Choice,
+        CreateDisk, Error, Intent, IntentId, Leader, Map, Member, MemberName, MemberState,
+        Operation, OperationId, OperationKey, Publication, PublishDisk, Record, Release, Request,
+        Result, Size, Submission, Tenure, Untracked,
     },
     rules,
 };
@@ -91,7 +91,7 @@ pub fn create_disk(disk: &str) -> CreateDisk {
         choice: Choice::default(),
         parameters: Map::new(),
         source: None,
-        labels: Map::new(),
+        annotations: Map::new(),
     }
 }
 
@@ -192,8 +192,8 @@ impl World {
             Wish::Scratch => Request::CreateScratchDisk(create_disk(new_name)),
             Wish::Detach => {
                 let member = self.any_absent_member()?;
-                let name =
-                    self.any(|p: &Publication| (p.member == member).then(|| p.disk.name.clone()))?;
+                let name = self.any(|p: &Publication| (p.member == member).then_some(p.disk))?;
+                let name = rules::name(&self.store, name).name;
                 let force = self.chance(20);
                 Request::DetachDisk {
                     name,
@@ -236,7 +236,8 @@ impl World {
             }),
             Wish::Unpublish | Wish::Force => {
                 let (disk, member) =
-                    self.any(|p: &Publication| Some((p.disk.name.clone(), p.member.clone())))?;
+                    self.any(|p: &Publication| Some((p.disk, p.member.clone())))?;
+                let disk = rules::name(&self.store, disk).name;
                 let release = match (wish, heads) {
                     (Wish::Force, _) => Release::Force,
                     (_, true) => Release::Once,
@@ -265,21 +266,21 @@ impl World {
                 let (kind, volume_id) = self.any_object(node)?;
                 let site = self.machines[node].site.clone();
                 let is_here = |it: &&Asset| it.at.kind == AssetKind::Disk && it.site == site;
-                let snapshot = (kind == AssetKind::Snapshot).then(|| SnapshotOrigin {
-                    disk: self.any(|it: &Asset| {
-                        Some(it)
-                            .filter(|it| heads && is_here(it))
-                            .map(|it| it.at.name.clone())
+                match kind {
+                    AssetKind::Disk => Request::AdoptDisk(AdoptDisk::new(
+                        name(new_name),
+                        volume_id,
+                        Choice::default(),
+                    )),
+                    AssetKind::Snapshot => Request::AdoptSnapshot(AdoptSnapshot {
+                        disk: self
+                            .any(|it: &Asset| (heads && is_here(&it)).then(|| it.at.name.clone())),
+                        name: name(new_name),
+                        snapshot_id: volume_id,
+                        choice: Choice::default(),
+                        size: None,
                     }),
-                    size: None,
-                });
-                Request::AdoptDisk(AdoptDisk {
-                    name: name(new_name),
-                    volume_id,
-                    choice: Choice::default(),
-                    context: Map::new(),
-                    snapshot,
-                })
+                }
             }
             Wish::Untracked => {
                 let ((kind, id), plugin) = (self.any_object(node)?, None);

@@ -104,7 +104,6 @@ fn an_adoption_that_is_cancelled_and_then_refused_comes_to_an_end() {
         volume_id: world.backend.objects.keys().next().unwrap().clone(),
         choice: Choice::default(),
         context: Map::new(),
-        snapshot: None,
     });
     world.script.push_back(Fate::Refused(Code::NotFound));
     let operation = world.ask(0, adopt).unwrap();

@@ -27,10 +27,10 @@ impl Engine {
         if !self.may_be_behind() {
             return Ok(());
         }
-        let (id, key) = (submission.key(), Asset::key_of(kind, name));
+        let (id, name) = (submission.key(), name.clone());
         let record = self.read(move |tx| match rules::by_id(tx, &id)? {
             Some(_repeat) => Ok(None),
-            None => tx.get::<Asset>(&key),
+            None => rules::by_name(tx, kind, &name),
         });
         self.refuse_if_behind(record.await?).await
     }
@@ -42,7 +42,7 @@ impl Engine {
         }
         let record = self.read(move |tx| {
             let at = tx.get::<Operation>(&key.key())?.and_then(|it| it.asset);
-            Ok(at.map(|at| rules::asset(tx, &at)).transpose()?.flatten())
+            Ok(at.map(|at| rules::asset(tx, at.id)).transpose()?.flatten())
         });
         let record = record.await?.filter(|it| it.state == AssetState::Creating);
         self.refuse_if_behind(record).await

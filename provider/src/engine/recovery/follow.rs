@@ -172,7 +172,7 @@ impl Engine {
             records.extend(subjects.map(|at| (at.id, at)));
             let (mut changes, restored_at) = (Vec::new(), restoration::latest(tx)?);
             for at in records.into_values() {
-                let Some(asset) = rules::asset(tx, &at)? else {
+                let Some(asset) = rules::asset(tx, at.id)? else {
                     changes.push(Change::Ended(at.id));
                     continue;
                 };
@@ -224,7 +224,10 @@ impl Engine {
         ) else {
             return Ok(());
         };
-        if !matches!(request, Request::AdoptDisk(_) | Request::IgnoreUntracked(_)) {
+        if !matches!(
+            request,
+            Request::AdoptDisk(_) | Request::AdoptSnapshot(_) | Request::IgnoreUntracked(_)
+        ) {
             return Ok(());
         }
         let naming = self.read(move |tx| spellings::naming(tx, &site)).await?;

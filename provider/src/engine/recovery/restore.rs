@@ -176,7 +176,7 @@ impl Engine {
     ) -> Result<(Vec<Recovered>, Vec<InventoryEntry>)> {
         let read = self.read(move |tx| {
             let has_record =
-                |it: &InventoryEntry| matches!(rules::asset(tx, &it.asset.at), Ok(Some(_)));
+                |it: &InventoryEntry| matches!(rules::asset(tx, it.asset.at.id), Ok(Some(_)));
             Ok(entries.into_iter().partition::<Vec<_>, _>(has_record))
         });
         let (behind, lost) = read.await?;
@@ -237,14 +237,14 @@ impl Engine {
         &self,
         submission: &Submission,
     ) -> Result<()> {
-        if !matches!(&submission.request, Request::AdoptDisk(it) if it.snapshot.is_some()) {
+        if !matches!(&submission.request, Request::AdoptSnapshot(_)) {
             return Ok(());
         }
         let submission = submission.clone();
         let rehearsal = self.context(Uuid::now_v7(), None).bind(move |tx, env| {
             let operation = rules::accept(tx, env, &submission)?.operation;
             let new = operation.asset.as_ref().filter(|at| at.id.0 == env.nonce);
-            Ok(new.map(|at| rules::asset(tx, at)).transpose()?.flatten())
+            Ok(new.map(|at| rules::asset(tx, at.id)).transpose()?.flatten())
         });
         let Some(snapshot) = self.ledger.rehearse(rehearsal).await? else {
             return Ok(());

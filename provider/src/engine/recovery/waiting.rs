@@ -273,10 +273,10 @@ impl Engine {
         if keeper.waiting().is_none() && !keeper.has_lost.load(Relaxed) {
             return Ok(());
         }
-        let (key, taken) = (submission.key(), name.map(|name| Asset::key_of(kind, name)));
+        let (key, taken) = (submission.key(), name.cloned());
         let is_repeat = self.read(move |tx| {
             let exists = taken
-                .map(|key| tx.get::<Asset>(&key))
+                .map(|name| rules::by_name(tx, kind, &name))
                 .transpose()?
                 .flatten();
             Ok(exists.is_some() || rules::by_id(tx, &key)?.is_some())
@@ -404,11 +404,14 @@ impl Engine {
         let mut advice = Vec::with_capacity(problems.len());
         for problem in problems {
             advice.push(match problem {
-                Problem::Finding(Finding {
-                    object: Object { site, kind, id },
-                    difference: Difference::Untracked { .. },
-                    ..
-                }) => match self.keeper.lost_with(Some(&site.plugin), *kind, id).await? {
+                Problem::Finding(
+                    _,
+                    Finding {
+                        object: Object { site, kind, id },
+                        difference: Difference::Untracked { .. },
+                        ..
+                    },
+                ) => match self.keeper.lost_with(Some(&site.plugin), *kind, id).await? {
                     Some(lost) => Some(Advice::Lost(lost)),
                     None => self.keeper.waiting().map(|_| Advice::Waiting),
                 },

@@ -4,9 +4,8 @@ use std::str::FromStr;
 
 use crate::{
     model::{
-        AdoptDisk, AssetKind, BackendId, Caller, Choice, CreateDisk, Leader, Map, Paging,
-        PublishDisk, Reason, Refusal, Release, Request, Size, SnapshotOrigin, Tenure, Untracked,
-        refuse,
+        AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, Leader, Map,
+        Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Tenure, Untracked, refuse,
     },
     proto::{self, submit_request::Request as Wire},
 };
@@ -116,7 +115,7 @@ fn create(wire: proto::CreateDisk) -> Result<CreateDisk> {
         choice: choice(&wire.plugin, &wire.profile, wire.block)?,
         parameters: wire.parameters,
         source,
-        labels: Map::new(),
+        annotations: Map::new(),
     })
 }
 
@@ -181,19 +180,15 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             volume_id: backend_id(&r.volume_id)?,
             choice: choice(&r.plugin, &r.profile, r.block)?,
             context: r.context,
-            snapshot: None,
         }),
-        Wire::AdoptSnapshot(r) => Request::AdoptDisk(AdoptDisk {
+        Wire::AdoptSnapshot(r) => Request::AdoptSnapshot(AdoptSnapshot {
             name: r.name.parse()?,
-            volume_id: backend_id(&r.snapshot_id)?,
+            snapshot_id: backend_id(&r.snapshot_id)?,
             choice: choice(&r.plugin, &r.profile, r.block)?,
-            context: Map::new(),
-            snapshot: Some(SnapshotOrigin {
-                disk: optional(&r.disk)?,
-                size: (r.size_bytes != 0)
-                    .then(|| size(r.size_bytes))
-                    .transpose()?,
-            }),
+            disk: optional(&r.disk)?,
+            size: (r.size_bytes != 0)
+                .then(|| size(r.size_bytes))
+                .transpose()?,
         }),
         Wire::ForgetDisk(r) => Request::ForgetDisk {
             name: r.name.parse()?,

@@ -298,7 +298,7 @@ impl Diskward for Service {
         self.answer_confined("GetDisk", request, async |engine, message| {
             let mut view = engine.disk(message.name.parse()?).await?;
             role.check_sees(&view.disk)?;
-            if !view.publications.is_empty() && engine.check_paths(&view.disk.at).await? {
+            if !view.publications.is_empty() && engine.check_paths(view.disk.at.id).await? {
                 view = engine.disk(view.disk.at.name).await?;
             }
             let usage = engine.usage(&view).await.map(replies::usage);

@@ -206,7 +206,8 @@ async fn take_back(engine: &Arc<Engine>, id: &OperationId) -> Result<()> {
         view => view?,
     };
     let mut here = (view.publications.iter()).filter(|it| it.member == engine.member());
-    if !here.any(|it| it.disk == *disk && it.active().any(|(name, _)| *name == publish.holder)) {
+    if !here.any(|it| it.disk.id == disk.id && it.active().any(|(name, _)| *name == publish.holder))
+    {
         return Ok(());
     }
     let submission = Submission {

@@ -152,7 +152,7 @@ fn outline(name: &AssetName, disk: Option<&Asset>, state: &str) -> Value {
             "state": state,
             "plugin": disk.site.plugin,
             "profile": disk.spec.profile,
-            "made_by": disk.labels.get(MAKER),
+            "made_by": disk.annotations.get(MAKER),
             "volume_id": disk.backend_id,
             // Go would show a number this large with an exponent.
             "size": disk.size.map(|size| size.to_string()),

@@ -125,7 +125,9 @@ impl Call<'_> {
     /// The blocking call keeps the turn, so that even if the engine hangs up, it
     /// cannot land after a later Mount has let a container in.
     async fn prepare_root(&self, disk: &AssetRef, path: &Path, turn: Turn) -> Result<Turn> {
-        let Asset { labels, spec, .. } = self.get(&disk.name).await?.disk;
+        let Asset {
+            annotations, spec, ..
+        } = self.get(&disk.name).await?.disk;
         if spec.access.mode.is_read_only() {
             return Ok(turn);
         }
@@ -139,14 +141,16 @@ impl Call<'_> {
         let clearing = spawn_blocking(move || root::clear_if_new(&target));
         let _ = (timeout_at(self.deadline, clearing).await).map_err(|_| silent())?;
 
-        let Some(root) = Root::parse(&labels)? else {
+        let Some(root) = Root::parse(&annotations)? else {
             return Ok(turn);
         };
         let target = path.to_owned();
         let applying = spawn_blocking(move || (root.apply(&target), turn));
         let problem = match timeout_at(self.deadline, applying).await {
             Ok(Ok((Ok(()), turn))) => {
-                self.engine.unlabel(disk.clone(), &root::KEYS).await?;
+                self.engine
+                    .remove_annotations(disk.clone(), &root::KEYS)
+                    .await?;
                 return Ok(turn);
             }
             Ok(Ok((Err(error), mut turn))) => {

@@ -102,7 +102,7 @@ pub fn request(
         choice,
         parameters: Map::new(),
         source,
-        labels: root.map(Root::labels).unwrap_or_default(),
+        annotations: root.map(Root::annotations).unwrap_or_default(),
     })
 }
 

@@ -1,7 +1,7 @@
 //! A new volume's root: its `lost+found`, its owner and its mode.
 //!
-//! The last two wait in the disk's labels for its first Mount, which sets them, syncs, removes
-//! the labels and only then answers. So a crash repeats the work only while no
+//! The last two wait in the disk's annotations for its first Mount, which sets them, syncs, removes
+//! the annotations and only then answers. So a crash repeats the work only while no
 //! container has had the volume.
 
 use std::{
@@ -18,7 +18,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 
 use crate::model::{Map, Reason, Refusal};
 
-/// The names of the options, and of the labels.
+/// The names of the options, and of the annotations.
 pub const KEYS: [&str; 3] = ["uid", "gid", "mode"];
 const LOST_AND_FOUND: &str = "lost+found";
 
@@ -53,7 +53,7 @@ impl Root {
     }
 
     /// In one spelling, so that equal requests join.
-    pub fn labels(self) -> Map {
+    pub fn annotations(self) -> Map {
         let values = [
             self.uid.map(|uid| uid.to_string()),
             self.gid.map(|gid| gid.to_string()),
@@ -131,7 +131,7 @@ mod tests {
             )
         ) {
             if let Ok(Some(root)) = Root::parse(&pairs) {
-                assert_eq!(Root::parse(&root.labels()), Ok(Some(root)));
+                assert_eq!(Root::parse(&root.annotations()), Ok(Some(root)));
                 assert!(root.mode <= Some(0o7777) && root.uid != Some(u32::MAX));
             }
         }

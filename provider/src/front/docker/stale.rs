@@ -153,12 +153,13 @@ impl Call<'_> {
         holder: &HolderName,
         recent: &mut Recent,
     ) -> Result<()> {
-        let name = here.disk.name.clone();
-        self.release(name, holder.clone(), Release::All).await?;
+        let name = self.engine.name_of(here.disk).await;
+        self.release(name.clone(), holder.clone(), Release::All)
+            .await?;
         if holder::is_podman(holder) {
             recent.unanswered = None;
         }
-        tracing::info!(disk = %here.disk.name, %holder, "released a mount that no container uses");
+        tracing::info!(disk = %name, %holder, "released a mount that no container uses");
         Ok(())
     }
 }

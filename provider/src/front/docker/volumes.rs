@@ -90,7 +90,9 @@ impl Call<'_> {
         let request = options::request(name, &options, &self.config, &config.catalog)?;
         self.check_mountable(&request).await?;
         let mut signed = request.clone();
-        signed.labels.insert(MAKER.into(), by.signature(&config));
+        signed
+            .annotations
+            .insert(MAKER.into(), by.signature(&config));
         let readings = [options::in_decimal(&request, &options), request.clone()];
         let created = self.run(Request::CreateDisk(signed)).await;
         if created.is_ok() {
@@ -140,7 +142,7 @@ impl Call<'_> {
         let Some(Request::CreateDisk(mut original)) = original.operation.request.clone() else {
             return Ok(false);
         };
-        original.labels.remove(MAKER);
+        original.annotations.remove(MAKER);
         Ok(requests.contains(&original))
     }
 
@@ -165,7 +167,7 @@ impl Call<'_> {
                 "{name} would be a block device, which a container engine cannot mount; choose a profile or a source with a file system"
             );
         }
-        if access.mode.is_read_only() && !request.labels.is_empty() {
+        if access.mode.is_read_only() && !request.annotations.is_empty() {
             refuse!(
                 Reason::InvalidArgument,
                 "{name} would be {}, so its root cannot be changed; leave out uid, gid and mode",
@@ -201,7 +203,7 @@ impl Call<'_> {
             return Ok(());
         }
         let view = self.get_unless_lost(&name).await?;
-        if view.disk.labels.get(MAKER) != Some(&by.signature(&self.engine.config())) {
+        if view.disk.annotations.get(MAKER) != Some(&by.signature(&self.engine.config())) {
             self.release_unused(by, &view).await?;
             tracing::info!(
                 disk = %name,

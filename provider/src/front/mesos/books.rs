@@ -12,7 +12,7 @@ use super::{
     resource::{Amount, Reservation, Resource},
     wire::{Id, Info, State, Token},
 };
-use crate::model::{AssetName, FrameworkName};
+use crate::model::{AssetId, FrameworkName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Books {
@@ -44,7 +44,7 @@ pub struct Identity {
 pub struct Disk {
     pub resource: Resource,
     /// The engine's disk. A preprovisioned volume has none.
-    pub name: Option<AssetName>,
+    pub asset: Option<AssetId>,
     /// It holds the files of a destroyed persistent volume, so no task may have it.
     pub erase_due: bool,
 }
@@ -169,12 +169,12 @@ impl Books {
         Ok(())
     }
 
-    pub fn add(&mut self, resource: &Resource, name: Option<AssetName>) {
+    pub fn add(&mut self, resource: &Resource, asset: Option<AssetId>) {
         let pools = &mut self.account.pools;
         if let Some(id) = resource.id() {
             let disk = Disk {
                 resource: resource.bare(),
-                name,
+                asset,
                 erase_due: false,
             };
             self.disks.insert(id.to_owned(), disk);

@@ -21,11 +21,12 @@ use crate::{
     engine::{Engine, Mode},
     host::erase::erase,
     model::{
-        AdoptDisk, Asset, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk, Difference,
-        Finding, Form, FrameworkName, KEY, Map, Object, Operation, OperationKey, OperationState,
-        PluginName, PublishDisk, Read, Reason, Refusal, Release, Request, Result, Submission,
-        Tenure, Untracked, refuse,
+        AdoptDisk, AssetId, AssetKey, AssetKind, AssetName, BackendId, Caller, Choice, CreateDisk,
+        Difference, Finding, Form, FrameworkName, KEY, Map, Object, Operation, OperationKey,
+        OperationState, PluginName, PublishDisk, Read, Reason, Refusal, Release, Request, Result,
+        Submission, Tenure, Untracked, refuse,
     },
+    rules,
 };
 
 const HOLDER: &str = "mesos";
@@ -78,10 +79,11 @@ impl Errands {
             });
         }
         let mount_root = self.engine.config().catalog.mount_root.join("mesos");
+        let disk = disk?.disk;
         Ok(Outcome::Made {
-            name,
+            asset: disk.at.id,
             volume_id: volume_id.as_str().to_owned(),
-            context: disk?.disk.context,
+            context: disk.context,
             mount_root: mount_root.join(self.plugin.as_str()).into(),
         })
     }
@@ -133,7 +135,7 @@ impl Errands {
             choice,
             parameters: Map::new(),
             source: None,
-            labels: ids.into_iter().filter_map(label).collect(),
+            annotations: ids.into_iter().filter_map(label).collect(),
         }))
     }
 
@@ -144,7 +146,10 @@ impl Errands {
         disk: Option<Disk>,
     ) -> Result<Outcome, Refusal> {
         let erase_due = disk.as_ref().is_some_and(|disk| disk.erase_due);
-        let name = disk.and_then(|disk| disk.name);
+        let name = match disk {
+            Some(disk @ Disk { asset: Some(_), .. }) => Some(self.name_of(&disk).await?),
+            _ => None,
+        };
         let id = volume_id(source)?;
         let delete = match name.clone() {
             Some(name) => {
@@ -193,7 +198,7 @@ impl Errands {
         let folder = directory_name(volume_id(resource)?.as_str()).map_err(invalid)?;
         let dir = (resource.disk.source.mount.as_ref()).map(|mount| mount.root.join(folder));
         let request = Request::PublishDisk(PublishDisk {
-            name: name_of(disk)?,
+            name: self.name_of(disk).await?,
             holder: HOLDER.parse()?,
             read_only: false,
             tenure: Tenure::Lasting,
@@ -210,7 +215,7 @@ impl Errands {
 
     /// The disk is published first, even if it seems to be: that is what checks the mount.
     pub async fn erase(&self, disk: &Disk) -> Result<(), Refusal> {
-        let name = name_of(disk)?;
+        let name = self.name_of(disk).await?;
         let view = patiently(|| self.engine.disk(name.clone())).await?;
         if view.disk.spec.access.mode.is_read_only() {
             return Ok(());
@@ -224,8 +229,8 @@ impl Errands {
             .map_err(|error| invalid(format!("cannot erase {}: {error}", target.display())))
     }
 
-    /// `disks` has the volume id and the name of each of the engine's disks in the books.
-    pub async fn take_stock(&self, disks: Vec<(String, AssetName)>) -> Result<Stock> {
+    /// `disks` has the volume id and the id of each of the engine's disks in the books.
+    pub async fn take_stock(&self, disks: Vec<(String, AssetId)>) -> Result<Stock> {
         let mut stock = Stock {
             vendor: self.settings.vendor.clone(),
             default_reservations: (self.settings.default_reservations.iter().map(Into::into))
@@ -246,8 +251,8 @@ impl Errands {
         let untracked = (offer.filter(|_| self.settings.preprovisioned))
             .map(|offer| Object::prefix(&offer.site, AssetKind::Disk));
         let read = self.engine.read(move |tx| {
-            for (id, name) in disks {
-                let asset = tx.get::<Asset>(&Asset::key_of(AssetKind::Disk, &name))?;
+            for (id, disk) in disks {
+                let asset = rules::asset(tx, disk)?;
                 if (asset.and_then(|it| it.backend_id)).is_none_or(|it| it.as_str() != id) {
                     stock.gone.insert(id);
                 }
@@ -264,6 +269,18 @@ impl Errands {
             Ok(stock)
         });
         read.await
+    }
+
+    async fn name_of(&self, disk: &Disk) -> Result<AssetName, Refusal> {
+        let id = disk
+            .asset
+            .ok_or_else(|| invalid("a preprovisioned disk needs a CREATE_DISK first"))?;
+        let name = move |tx: &crate::ledger::Tx<'_>| {
+            // A ledger that fails must not pass for a disk that has gone.
+            rules::asset(tx, id)?;
+            Ok(rules::name(tx, AssetKey::disk(id)).name)
+        };
+        patiently(|| self.engine.read(name)).await
     }
 
     async fn step(&self, uuid: Token, step: &str, request: Request) -> Result<(), Refusal> {
@@ -326,10 +343,6 @@ async fn patiently<T, F: Future<Output = Result<T>>>(ask: impl Fn() -> F) -> Res
 
 fn volume_id(resource: &Resource) -> Result<BackendId, Refusal> {
     (resource.id().and_then(BackendId::new)).ok_or_else(|| invalid("the disk has no volume id"))
-}
-
-fn name_of(disk: &Disk) -> Result<AssetName, Refusal> {
-    (disk.name.clone()).ok_or_else(|| invalid("a preprovisioned disk needs a CREATE_DISK first"))
 }
 
 fn invalid(message: impl AsRef<str>) -> Refusal {

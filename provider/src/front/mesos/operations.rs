@@ -7,13 +7,13 @@ use super::{
     resource::{Kind, Labels, Mount, Resource},
     wire::{Action, CreateDisk, State, Token},
 };
-use crate::model::{AssetName, Map};
+use crate::model::{AssetId, Map};
 
 /// What became of a CREATE_DISK or DESTROY_DISK.
 #[derive(Debug)]
 pub enum Outcome {
     Made {
-        name: AssetName,
+        asset: AssetId,
         volume_id: String,
         context: Map,
         mount_root: Box<Path>,
@@ -197,7 +197,7 @@ impl Books {
                 return self.close(uuid, Ending::without_effect(State::Failed, why), false);
             }
             Outcome::Made {
-                name,
+                asset,
                 volume_id,
                 context,
                 mount_root,
@@ -210,7 +210,7 @@ impl Books {
                 disk.mount = (disk.r#type == Kind::Mount).then_some(Mount { root });
                 disk.metadata = Labels::of(&context);
                 displaces = disk.id.is_none() && self.disks.contains_key(&volume_id);
-                (disk.id, owner) = (Some(volume_id), Some(name));
+                (disk.id, owner) = (Some(volume_id), Some(asset));
                 true
             }
             Outcome::Deleted { to_pool } => {

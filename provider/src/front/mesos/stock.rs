@@ -47,7 +47,7 @@ impl Books {
 
     fn restock_disks(&mut self, stock: &Stock) {
         for (id, disk) in self.disks.clone() {
-            let gone = match disk.name {
+            let gone = match disk.asset {
                 Some(_) => stock.gone.contains(&id),
                 None => !stock.untracked.contains_key(&id),
             };

@@ -83,7 +83,7 @@ impl Underway {
         if self.stocktaking == Stocktaking::Due || self.next_due().is_some_and(|due| due <= now) {
             self.stocktaking = Stocktaking::Running;
             let named = books.disks.iter();
-            let named = named.filter_map(|(id, disk)| Some((id.clone(), disk.name.clone()?)));
+            let named = named.filter_map(|(id, disk)| Some((id.clone(), disk.asset?)));
             let (errands, disks) = (errands.clone(), named.collect());
             self.spawn(async move { Done::Stocktaking(errands.take_stock(disks).await) });
         }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// What takes a ledger from each format to the next. The first makes format 1.
-pub const MIGRATIONS: &[&str] = &[SCHEMA];
+pub const MIGRATIONS: &[&str] = &[SCHEMA, ""];
 
 /// A long transaction is the likelier to lose a race, and the dearer to run again.
 const BATCH: usize = 32;

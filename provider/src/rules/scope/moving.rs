@@ -244,7 +244,7 @@ fn detach_evicted(tx: &mut impl Write, env: &Env<'_>, intent: &Intent) -> Result
         return Ok(());
     };
     let stale = &eviction.publication;
-    let Some(disk) = lookup::asset(tx, &stale.disk)? else {
+    let Some(disk) = lookup::asset(tx, stale.disk.id)? else {
         return Ok(());
     };
     if eviction.is_loose

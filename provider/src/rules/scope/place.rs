@@ -69,7 +69,11 @@ impl Sited for Claim {
     fn merge(self, tx: &mut impl Write) -> Result<()> {
         let key = self.key();
         let there = tx.get::<Claim>(&key)?;
-        if let Some((theirs, ours)) = there.as_ref().and_then(user).zip(user(&self)) {
+        if let Some((theirs, ours)) = there
+            .as_ref()
+            .and_then(|it| user(tx, it))
+            .zip(user(tx, &self))
+        {
             refuse!(
                 Reason::VolumeTaken,
                 "{} of plugin {} would belong to both {theirs} and {ours}; nothing was moved, so forget one of the two first, or let the delete end",
@@ -78,7 +82,7 @@ impl Sited for Claim {
             );
         }
         let spared = self.spared || there.as_ref().is_some_and(|there| there.spared);
-        let weight = |claim: &Claim| (user(claim).is_some(), claim.spared);
+        let weight = |claim: &Claim| (is_used(claim), claim.spared);
         let kept = match there {
             Some(there) if weight(&there) >= weight(&self) => there,
             // Any finding described the claim that this one replaces.
@@ -88,10 +92,14 @@ impl Sited for Claim {
     }
 }
 
+pub fn is_used(claim: &Claim) -> bool {
+    matches!(claim.standing, Standing::Held(_) | Standing::Deleting(_))
+}
+
 /// What holds the claim's object, if anything does.
-pub fn user(claim: &Claim) -> Option<String> {
+fn user(tx: &impl Read, claim: &Claim) -> Option<String> {
     match &claim.standing {
-        Standing::Held(asset) => Some(asset.to_string()),
+        Standing::Held(asset) => Some(crate::rules::name(tx, *asset).to_string()),
         Standing::Deleting(_) => Some("a delete that is under way".to_owned()),
         Standing::Deleted(_) | Standing::Released | Standing::Ignored => None,
     }

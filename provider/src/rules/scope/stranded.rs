@@ -88,7 +88,7 @@ fn is_in_use(tx: &impl Read, site: &Site) -> Result<bool> {
     let (prefix, mut after) = (site.prefix(), None);
     loop {
         let page = tx.page::<Claim>(Range::of(KEY, &prefix).after(after.as_deref()).limit(32))?;
-        if page.items.iter().any(|claim| place::user(claim).is_some()) {
+        if page.items.iter().any(place::is_used) {
             return Ok(true);
         }
         after = page.next;

@@ -20,7 +20,14 @@ pub fn asset_state(state: AssetState) -> proto::AssetState {
     }
 }
 
-pub fn disk(DiskView { disk, publications }: DiskView, catalog: &Catalog) -> proto::Disk {
+pub fn disk(
+    DiskView {
+        disk,
+        source,
+        publications,
+    }: DiskView,
+    catalog: &Catalog,
+) -> proto::Disk {
     let flags = catalog.flags_now(&disk.site.plugin, &disk.spec);
     let differ = |it: &Publication| it.flags.as_ref().or(disk.spec.access.flags()) != flags;
     let holds = publications.iter().flat_map(|it| holds(it, differ(it)));
@@ -46,13 +53,13 @@ pub fn disk(DiskView { disk, publications }: DiskView, catalog: &Catalog) -> pro
         scratch: disk.scratch,
         framework: text(disk.framework()),
         csi_name: text(disk.csi_name.as_ref()),
-        from_snapshot: name_if(AssetKind::Snapshot, disk.source.as_ref()),
-        from_disk: name_if(AssetKind::Disk, disk.source.as_ref()),
+        from_snapshot: name_if(AssetKind::Snapshot, source.as_ref()),
+        from_disk: name_if(AssetKind::Disk, source.as_ref()),
         operation: disk.created_by.id.to_string(),
         created_at: timestamp(disk.created_at),
         usage: None,
         member: text(disk.site.member.as_ref()),
-        made_by: disk.labels.get(MAKER).cloned(),
+        made_by: disk.annotations.get(MAKER).cloned(),
         parameters: disk.spec.parameters,
         mutable_parameters: disk.mutable_parameters,
     }
@@ -104,9 +111,15 @@ pub fn usage(usage: Usage) -> proto::Usage {
     }
 }
 
-pub fn snapshot(SnapshotView { snapshot, namesake }: SnapshotView) -> proto::Snapshot {
-    let disk = name_if(AssetKind::Disk, snapshot.source.as_ref());
-    let is_gone = namesake != snapshot.source;
+pub fn snapshot(
+    SnapshotView {
+        snapshot,
+        source,
+        namesake,
+    }: SnapshotView,
+) -> proto::Snapshot {
+    let disk = name_if(AssetKind::Disk, source.as_ref());
+    let is_gone = namesake != source;
     proto::Snapshot {
         name: snapshot.at.name.to_string(),
         former_disk: disk.clone().filter(|_| is_gone),

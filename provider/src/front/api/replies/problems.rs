@@ -3,12 +3,13 @@
 use super::{name_if, raw, text, timestamp};
 use crate::{
     engine::{LeftoverView, Problem},
-    model::{AssetKind, Difference, Finding, Object, Schedule},
+    model::{AssetKind, AssetRef, Difference, Finding, Object, Schedule},
     proto,
 };
 
 pub fn leftover(
     LeftoverView {
+        subject,
         intent,
         leftover,
         wait,
@@ -22,8 +23,8 @@ pub fn leftover(
     proto::Leftover {
         id: intent.id.to_string(),
         plugin: intent.site.plugin.to_string(),
-        disk: name_if(AssetKind::Disk, intent.asset.as_ref()),
-        snapshot: name_if(AssetKind::Snapshot, intent.asset.as_ref()),
+        disk: name_if(AssetKind::Disk, subject.as_ref()),
+        snapshot: name_if(AssetKind::Snapshot, subject.as_ref()),
         csi_name: leftover.order.csi_name.to_string(),
         state: state.to_owned(),
         r#final: leftover.is_final,
@@ -46,7 +47,7 @@ pub fn leftover(
 
 pub fn problem(problem: Problem) -> proto::Finding {
     match problem {
-        Problem::Finding(found) => finding(&found),
+        Problem::Finding(asset, found) => finding(asset.as_ref(), &found),
         Problem::Notice(notice) => proto::Finding {
             kind: notice.kind.to_owned(),
             plugin: notice.plugin.to_string(),
@@ -102,7 +103,7 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
 }
 
 /// What a finding means, and the command that repairs it.
-fn advice(object: &Object, difference: &Difference) -> (String, String) {
+fn advice(name: &str, object: &Object, difference: &Difference) -> (String, String) {
     let Object { site, kind, id } = object;
     let (plugin, word) = (&site.plugin, shell_word(id.as_str()));
     let flag = if *kind == AssetKind::Snapshot {
@@ -143,7 +144,7 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
             "the plugin answered OK to its delete, and still lists it".to_owned(),
             delete,
         ),
-        Difference::Missing { asset, proven } => (
+        Difference::Missing { proven, .. } => (
             match proven {
                 true => {
                     format!("the plugin no longer has it; if it returns, the {kind} is ready again")
@@ -152,15 +153,14 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
                     "the plugin does not show it, but could say the same of one that exists, so the {kind} stays usable; look in the storage system before you forget it"
                 ),
             },
-            format!("diskward {kind} forget {}", asset.name),
+            format!("diskward {kind} forget {name}"),
         ),
         Difference::Resized {
-            asset,
             recorded,
             listed,
             choice,
+            ..
         } => {
-            let name = asset.name.as_str();
             let detail = format!("the record says {recorded}, and the plugin {listed}");
             let mut repair = format!("diskward disk forget {name} && {}", adopt(name));
             repair.extend(
@@ -183,6 +183,7 @@ fn advice(object: &Object, difference: &Difference) -> (String, String) {
 }
 
 fn finding(
+    asset: Option<&AssetRef>,
     Finding {
         object,
         difference,
@@ -190,14 +191,14 @@ fn finding(
     }: &Finding,
 ) -> proto::Finding {
     let Object { site, kind, id } = object;
-    let (detail, repair) = advice(object, difference);
+    let (detail, repair) = advice(asset.map_or("", |it| it.name.as_str()), object, difference);
     proto::Finding {
         kind: <&str>::from(difference).to_owned(),
         plugin: site.plugin.to_string(),
         volume_id: raw(Some(id).filter(|_| *kind == AssetKind::Disk)),
-        disk: name_if(AssetKind::Disk, difference.asset()),
+        disk: name_if(AssetKind::Disk, asset),
         snapshot_id: raw(Some(id).filter(|_| *kind == AssetKind::Snapshot)),
-        snapshot: name_if(AssetKind::Snapshot, difference.asset()),
+        snapshot: name_if(AssetKind::Snapshot, asset),
         leftover: None,
         since: timestamp(*since),
         detail,
