@@ -9,8 +9,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    id::{Id, Token},
     resource::{Amount, Reservation, Resource},
-    wire::{Id, Info, State, Token},
+    wire::{Info, State},
 };
 use crate::model::{AssetId, FrameworkName};
 

@@ -13,8 +13,9 @@ use serde_json::Value;
 
 use super::{
     books::{Agreement, Books, Entry, Identity},
+    id::{Id, Token},
     resource::{Kind, Resource},
-    wire::{Acknowledge, Apply, Call, Id, Info, Listed, State, Status, Token},
+    wire::{Acknowledge, Apply, Call, Info, Listed, State, Status},
 };
 use crate::support::backoff::{Doubling, doubling};
 

@@ -10,11 +10,12 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     books::{Disk, Entry},
+    id::{Id, Token},
     operations::Outcome,
     resource::{Amount, Kind, Resource, directory_name},
     stock::Stock,
     store,
-    wire::{self, Action, Token},
+    wire::{self, Action},
 };
 use crate::{
     config::mesos::Provider,
@@ -128,7 +129,7 @@ impl Errands {
             ("mesos.framework", &entry.framework),
             ("mesos.operation", &entry.info.id),
         ];
-        let label = |(key, id): (&str, &Option<wire::Id>)| Some((key.into(), id.clone()?.value));
+        let label = |(key, id): (&str, &Option<Id>)| Some((key.into(), id.clone()?.value));
         Ok(Request::CreateDisk(CreateDisk {
             name,
             size: source.scalar.size(),

@@ -1,23 +1,11 @@
 //! HTTP to the agent. Each request has a connection of its own, so none meets a stale one.
 
-use std::{fmt::Display, path::Path};
+use std::{error::Error, iter::successors, path::Path};
 
-use base64::{Engine as _, prelude::BASE64_STANDARD};
-use http_body_util::Full;
-use hyper::{
-    Request, Response, Uri,
-    body::{Bytes, Incoming},
-    client::conn::http1,
-    header,
-};
-use hyper_util::rt::TokioIo;
+use reqwest::{Client, Response, header, redirect};
 use serde::Serialize;
 use serde_json::Value;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-};
-use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use crate::{
     config::{file::Document, mesos::Agent},
@@ -28,19 +16,35 @@ pub const STREAM_ID: &str = "mesos-stream-id";
 const DEFAULT_PORT: u16 = 5051;
 
 pub struct Http {
-    url: Uri,
-    authorization: Option<String>,
-    tls: Option<TlsConnector>,
+    client: Client,
+    url: String,
+    /// A principal and its secret.
+    credential: Option<(String, String)>,
 }
 
 impl Http {
     /// Reads the credentials and certificates.
     pub fn new(agent: &Agent) -> Result<Self, String> {
-        let secure = agent.url.scheme_str() == Some("https");
+        let client = Client::builder()
+            .tls_backend_preconfigured(tls_config(agent).map_err(|error| error.to_string())?)
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .pool_max_idle_per_host(0)
+            .http1_title_case_headers()
+            // Giving up on a stream that the agent still has can abort it.
+            .tcp_keepalive(None)
+            .tcp_user_timeout(None);
+        let url = &agent.url;
         Ok(Self {
-            url: agent.url.clone(),
-            authorization: (agent.credentials_file.as_deref().map(authorization)).transpose()?,
-            tls: secure.then(|| connector(agent)).transpose()?,
+            client: client.build().map_err(|error| cause(&error))?,
+            url: format!(
+                "{}://{}:{}{}",
+                url.scheme_str().unwrap_or_default(),
+                url.host().unwrap_or_default(),
+                url.port_u16().unwrap_or(DEFAULT_PORT),
+                url.path().trim_end_matches('/')
+            ),
+            credential: (agent.credentials_file.as_deref().map(credential)).transpose()?,
         })
     }
 
@@ -50,61 +54,35 @@ impl Http {
         path: &str,
         stream_id: Option<&str>,
         body: &impl Serialize,
-    ) -> Result<Response<Incoming>, String> {
-        let host = self.url.host().unwrap_or_default();
-        let port = self.url.port_u16().unwrap_or(DEFAULT_PORT);
-        let failed = |error: &dyn Display| format!("cannot reach {host}:{port}: {error}");
-
-        let mut request = Request::post(format!("{}{path}", self.url.path().trim_end_matches('/')))
-            .header(header::HOST, format!("{host}:{port}"))
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::ACCEPT, "application/json");
-        if let Some(authorization) = &self.authorization {
-            request = request.header(header::AUTHORIZATION, authorization);
+    ) -> Result<Response, String> {
+        let url = &self.url;
+        let request = self.client.post(format!("{url}{path}")).json(body);
+        let mut request = request.header(header::ACCEPT, "application/json");
+        if let Some((principal, secret)) = &self.credential {
+            request = request.basic_auth(principal, Some(secret));
         }
         if let Some(stream_id) = stream_id {
             request = request.header(STREAM_ID, stream_id);
         }
-        let body = serde_json::to_vec(body).map_err(|error| failed(&error))?;
-        let request = (request.body(Full::from(body))).map_err(|error| failed(&error))?;
-
-        let name = host.trim_matches(['[', ']']);
-        let socket = (TcpStream::connect((name, port)).await)
-            .map_err(|error| failed(&format!("{error}; check that the agent is running")))?;
-        let _ = socket.set_nodelay(true);
-        let response = match &self.tls {
-            None => exchange(socket, request).await,
-            Some(tls) => {
-                let name = ServerName::try_from(name.to_owned()).map_err(|error| failed(&error))?;
-                let socket = tls.connect(name, socket).await.map_err(|error| {
-                    failed(&format!("TLS: {error}; check ca_file and the host's name"))
-                })?;
-                exchange(socket, request).await
-            }
-        };
-        response.map_err(|error| {
-            failed(&format!(
-                "{error}; the agent has stopped, or expects other TLS settings"
-            ))
+        request.send().await.map_err(|error| {
+            let tls = match url.starts_with("https") {
+                true => "that its TLS certificate matches ca_file and the host's name",
+                false => "that it does not expect TLS",
+            };
+            let cause = cause(&error);
+            format!("cannot reach {url}: {cause}; check that the agent is running, and {tls}")
         })
     }
 }
 
-async fn exchange(
-    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request<Full<Bytes>>,
-) -> hyper::Result<Response<Incoming>> {
-    let mut builder = http1::Builder::new();
-    let handshake = builder
-        .title_case_headers(true)
-        .handshake(TokioIo::new(socket));
-    let (mut sender, connection) = handshake.await?;
-    tokio::spawn(connection);
-    sender.send_request(request).await
+/// The outer errors say only that a request failed.
+pub fn cause(error: &reqwest::Error) -> String {
+    let chain = successors(Some(error as &dyn Error), |error| (*error).source());
+    chain.last().unwrap_or(error).to_string()
 }
 
 /// Takes the two forms of Mesos's own `--credential` file.
-fn authorization(path: &Path) -> Result<String, String> {
+fn credential(path: &Path) -> Result<(String, String), String> {
     // Parsed, a large file of the wrong kind would take a hundred times its size.
     let file = Document::read_within(path, 1).map_err(|error| error.to_string())?;
     let json = serde_json::from_str::<Value>(file.text());
@@ -117,17 +95,19 @@ fn authorization(path: &Path) -> Result<String, String> {
         let form = r#"{"principal": "NAME", "secret": "SECRET"}"#;
         format!("{} holds no credential; write {form}", path.display())
     })?;
-    let encoded = BASE64_STANDARD.encode(format!("{principal}:{secret}"));
-    Ok(format!("Basic {encoded}"))
+    Ok((principal.to_owned(), secret.to_owned()))
 }
 
-fn connector(agent: &Agent) -> Result<TlsConnector, String> {
-    let roots = tls::authorities(agent.ca_file.as_deref()).map_err(|error| error.to_string())?;
-    tls::connector(
-        |builder| builder.with_root_certificates(roots),
+fn tls_config(agent: &Agent) -> Result<ClientConfig, tls::Error> {
+    let roots = match agent.url.scheme_str() {
+        Some("https") => tls::authorities(agent.ca_file.as_deref())?,
+        _ => RootCertStore::empty(),
+    };
+    let connector = tls::connector(
+        |it| it.with_root_certificates(roots),
         agent.identity.as_ref(),
-    )
-    .map_err(|error| error.to_string())
+    )?;
+    Ok(ClientConfig::clone(connector.config()))
 }
 
 #[cfg(test)]
@@ -137,13 +117,10 @@ mod tests {
 
     use super::*;
 
-    /// What the agent would decode from the header.
     fn sent(contents: &str) -> Result<String, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, contents).unwrap();
-        let header = authorization(file.path())?;
-        let decoded = BASE64_STANDARD.decode(header.strip_prefix("Basic ").unwrap());
-        Ok(String::from_utf8(decoded.unwrap()).unwrap())
+        credential(file.path()).map(|(principal, secret)| format!("{principal}:{secret}"))
     }
 
     proptest! {

@@ -9,6 +9,7 @@ mod books;
 mod dialogue;
 mod errands;
 mod http;
+mod id;
 mod link;
 mod operations;
 mod provider;

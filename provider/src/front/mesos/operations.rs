@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::{
     books::{Agreement, Books, Ending, Entry},
+    id::Token,
     resource::{Kind, Labels, Mount, Resource},
-    wire::{Action, CreateDisk, State, Token},
+    wire::{Action, CreateDisk, State},
 };
 use crate::model::{AssetId, Map};
 

@@ -11,11 +11,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     books::Books,
     errands::Errands,
+    id::Token,
     link::{Link, News},
     session::{Applicant, Rebuff},
     store::{self, Owner},
     underway::{Done, Underway},
-    wire::{Call, Event, State, Token},
+    wire::{Call, Event, State},
 };
 use crate::{
     config::{mesos as config, mesos::Mesos},

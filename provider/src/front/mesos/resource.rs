@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::wire::Id;
+use super::id::Id;
 use crate::{
     config::mesos as config,
     model::{Map, Size},

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
-use hyper::{Response, StatusCode, body::Incoming};
+use reqwest::{Body, Response, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
     books::Identity,
-    http::{Http, STREAM_ID},
-    wire::{Call, Envelope, Event, Id, Records},
+    http::{Http, STREAM_ID, cause},
+    id::Id,
+    wire::{Call, Envelope, Event, Records},
 };
 use crate::config::mesos::Agent;
 
@@ -55,7 +56,7 @@ pub struct Session {
 }
 
 struct Stream {
-    body: Incoming,
+    response: Response,
     records: Records,
     ready: Vec<Event>,
 }
@@ -85,7 +86,7 @@ impl Applicant {
         let stream_id = response.headers().get(STREAM_ID);
         let stream_id = stream_id.and_then(|id| id.to_str().ok()).map(str::to_owned);
         let mut stream = Stream {
-            body: response.into_body(),
+            response,
             records: Records::default(),
             ready: Vec::new(),
         };
@@ -154,12 +155,16 @@ impl Stream {
     /// Waits for an event. False if the agent ends the stream in good order instead.
     async fn fill(&mut self) -> Result<bool, String> {
         while self.ready.is_empty() {
-            let Some(frame) = self.body.frame().await else {
+            let broken = |error| {
+                format!(
+                    "the stream broke, as when the agent stops: {}",
+                    cause(&error)
+                )
+            };
+            let Some(chunk) = self.response.chunk().await.map_err(broken)? else {
                 return Ok(false);
             };
-            let frame = frame
-                .map_err(|error| format!("the stream broke, as when the agent stops: {error}"))?;
-            for record in self.records.feed(&frame.into_data().unwrap_or_default())? {
+            for record in self.records.feed(&chunk)? {
                 match serde_json::from_slice(&record) {
                     Ok(event) => self.ready.push(event),
                     Err(error) => tracing::warn!("ignoring an event that makes no sense: {error}"),
@@ -179,12 +184,12 @@ async fn ask(http: &Http, call: &str) -> Result<Value, String> {
         .map_err(|_| format!("the answer to {call} is not JSON; check that this is a Mesos agent"))
 }
 
-async fn read(response: Response<Incoming>) -> Vec<u8> {
-    let body = Limited::new(response.into_body(), MAX_BODY_BYTES).collect();
+async fn read(response: Response) -> Vec<u8> {
+    let body = Limited::new(Body::from(response), MAX_BODY_BYTES).collect();
     (body.await).map_or_else(|_| Vec::new(), |body| body.to_bytes().into())
 }
 
-async fn accepted(call: &str, response: Response<Incoming>) -> Result<Response<Incoming>, String> {
+async fn accepted(call: &str, response: Response) -> Result<Response, String> {
     let status = response.status();
     let cause = match status {
         StatusCode::OK | StatusCode::ACCEPTED => return Ok(response),

@@ -13,9 +13,9 @@ use super::{
     books::{Agreement, Books},
     dialogue::to_publish,
     errands::Errands,
+    id::Token,
     operations::Outcome,
     stock::Stock,
-    wire::Token,
 };
 use crate::model::{Refusal, Result};
 
