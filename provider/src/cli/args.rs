@@ -6,9 +6,9 @@ use clap::ValueEnum;
 
 use super::{Failure, output::optional};
 use crate::{
-    config::spelling,
     model::{FrameworkName, Map, PluginName},
     proto::{AssetState, Leader, ListRequest, Named},
+    support::parse,
 };
 
 /// Acts for a framework, or for nobody.
@@ -119,7 +119,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    spelling::duration(text, Duration::ZERO).map_err(|why| format!("it {why}"))
+    parse::duration(text, Duration::ZERO).map_err(|why| format!("it {why}"))
 }
 
 #[cfg(test)]

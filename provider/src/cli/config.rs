@@ -82,7 +82,7 @@ async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
 
 /// The configuration, if the secrets files that it names are sound too.
 fn with_secrets(config: Config) -> Result<Config, config::Error> {
-    let of_plugins = config.plugins.values().map(|it| &it.secrets_file);
+    let of_plugins = config.plugins.values().map(|it| &it.offer.secrets_file);
     let of_profiles = config.catalog.profiles.values().map(|it| &it.secrets_file);
     for path in BTreeSet::from_iter(of_plugins.chain(of_profiles).flatten()) {
         check_secrets(path)?;

@@ -2,10 +2,7 @@
 
 use std::process::ExitCode;
 
-use serde_json::json;
-
-use super::output;
-use crate::{client, config, model::Text};
+use crate::{client, config};
 
 /// Scripts rely on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,25 +47,11 @@ impl Failure {
     pub fn io(message: impl Into<String>) -> Self {
         Self::new(Exit::Failed, "io", message)
     }
+}
 
-    pub fn report(&self, json: bool) -> Exit {
-        let lines: Vec<_> = self
-            .message
-            .lines()
-            .map(|line| Text::new(line).to_string())
-            .collect();
-        output::note(format!("error: {}", lines.join("\n")));
-        if json {
-            self.print_json();
-        }
-        self.exit
-    }
-
-    pub fn print_json(&self) {
-        // The failure is already on standard error, and the exit code stays its own.
-        // It takes one line, because it may end the stream of `watch`.
-        let json = json!({"error": {"code": self.code, "message": self.message}});
-        output::print(output::safe_json(&json.to_string())).ok();
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        Self::io(format!("cannot write JSON: {error}"))
     }
 }
 

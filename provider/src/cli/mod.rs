@@ -180,7 +180,7 @@ pub fn main() -> ExitCode {
         outcome
     });
     outcome
-        .unwrap_or_else(|failure| failure.report(context.json()))
+        .unwrap_or_else(|failure| output::failure(&failure, context.json()))
         .into()
 }
 
@@ -202,13 +202,14 @@ fn parse() -> Result<Cli, clap::Error> {
 
 /// Prints help, the version, or what is wrong with the arguments.
 fn reject(error: &clap::Error) -> Exit {
+    let json = env::args_os().any(|argument| argument == "--json");
     // The error quotes the argument as it was given.
     let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
     match arguments.find(|argument| argument.contains(Text::steers)) {
         Some(argument) if error.use_stderr() => {
             let (kind, argument) = (error.kind(), Text::new(argument));
             let message = format!("{kind}; note the control characters in \"{argument}\"");
-            return Failure::usage(message).report(env::args_os().any(|it| it == "--json"));
+            return output::failure(&Failure::usage(message), json);
         }
         // With the terminal gone there is nobody left to tell.
         _ => drop(error.print()),
@@ -216,13 +217,15 @@ fn reject(error: &clap::Error) -> Exit {
     if !error.use_stderr() {
         return Exit::Done;
     }
-    if env::args_os().any(|argument| argument == "--json") {
+    if json {
         let text = error.to_string();
         let cause = text
             .trim_start_matches("error: ")
             .lines()
             .take_while(|line| !line.is_empty());
-        Failure::usage(cause.map(str::trim).collect::<Vec<_>>().join(" ")).print_json();
+        output::failure_as_json(&Failure::usage(
+            Vec::from_iter(cause.map(str::trim)).join(" "),
+        ));
     }
     Exit::Usage
 }

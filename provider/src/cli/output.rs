@@ -13,7 +13,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::Failure;
+use super::{Exit, Failure};
 use crate::model::{Map, Text};
 
 const GAP: u16 = 2;
@@ -57,10 +57,24 @@ pub fn safe_json(json: &str) -> String {
     safe
 }
 
-impl From<serde_json::Error> for Failure {
-    fn from(error: serde_json::Error) -> Self {
-        Self::io(format!("cannot write JSON: {error}"))
+/// Prints why a command failed, and returns its exit code.
+pub fn failure(failure: &Failure, json: bool) -> Exit {
+    let lines = failure
+        .message
+        .lines()
+        .map(|line| Text::new(line).to_string());
+    note(format!("error: {}", Vec::from_iter(lines).join("\n")));
+    if json {
+        failure_as_json(failure);
     }
+    failure.exit
+}
+
+/// On one line, because it may end the stream of `watch`.
+pub fn failure_as_json(Failure { code, message, .. }: &Failure) {
+    let json = serde_json::json!({"error": {"code": code, "message": message}});
+    // The failure is already on standard error, and the exit code stays its own.
+    print(safe_json(&json.to_string())).ok();
 }
 
 /// Writes text that is already safe to standard error.

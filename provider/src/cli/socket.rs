@@ -14,7 +14,7 @@ use std::{
 use rustix::process::geteuid;
 
 use super::{Exit, Failure};
-use crate::config::{DEFAULT_SOCKET, spelling};
+use crate::{config::DEFAULT_SOCKET, support::parse};
 
 /// How long a sidecar is given to listen, since a script may have only just started it.
 pub const GRACE: Duration = Duration::from_secs(1);
@@ -22,8 +22,8 @@ const POLL: Duration = Duration::from_millis(20);
 
 /// Reads `unix:///p`, `unix:/p` or a bare path.
 pub fn parse(text: &str) -> Result<PathBuf, String> {
-    let path = spelling::socket_path(text)?;
-    spelling::check_socket_length(Path::new(path))?;
+    let path = parse::socket_path(text)?;
+    parse::check_socket_length(Path::new(path))?;
     Ok(path.into())
 }
 
@@ -66,7 +66,7 @@ fn either(system: &Path, personal: &Path) -> Result<PathBuf, Failure> {
 /// Makes the folder of the socket that `serve --dev` listens on, and returns the socket's path.
 pub fn prepare_personal() -> Result<PathBuf, Failure> {
     let socket = personal();
-    spelling::check_socket_length(&socket).map_err(Failure::usage)?;
+    parse::check_socket_length(&socket).map_err(Failure::usage)?;
     let folder = socket.parent().unwrap_or(&socket);
     let made = fs::DirBuilder::new()
         .recursive(true)

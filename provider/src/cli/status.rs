@@ -11,7 +11,6 @@ use super::{
 };
 use crate::{
     model::Text,
-    plugin::STARTING,
     proto::{PluginStatus, Status},
 };
 
@@ -45,11 +44,7 @@ pub async fn fetch(context: &Context) -> Result<Status, Failure> {
 }
 
 fn is_starting(status: &Status) -> bool {
-    let mut errors = status
-        .plugins
-        .iter()
-        .filter_map(|plugin| plugin.error.as_ref());
-    status.not_ready.is_some() || errors.any(|error| error.starts_with(STARTING))
+    status.not_ready.is_some() || status.plugins.iter().any(|plugin| plugin.starting)
 }
 
 pub fn plugin_state(plugin: &PluginStatus) -> String {

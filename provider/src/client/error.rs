@@ -5,9 +5,11 @@ use std::{error::Error as _, iter, time::Duration};
 use tonic::{Code, Status};
 
 use crate::{
-    model::{Reason, Text},
     proto::{CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY},
+    support::text::Text,
 };
+
+const INVALID_ARGUMENT: &str = "invalid_argument";
 
 /// Why a call has no result. Every text in it is one line that is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +42,7 @@ pub enum Error {
     #[error("operation {id} may or may not have been accepted: {last}")]
     #[non_exhaustive]
     Unconfirmed { id: String, last: Box<Error> },
-    /// The answer is none that this API defines.
+    /// The answer is not one that this API defines.
     #[error("unexpected answer; check that this is a diskward sidecar, and its version: {0}")]
     Protocol(String),
     /// The address or the certificates cannot be used.
@@ -56,7 +58,7 @@ impl Error {
             Self::Unreachable { .. } => "unreachable",
             Self::Unconfirmed { .. } => "unconfirmed",
             Self::Protocol(_) => "protocol",
-            Self::Setup(_) => "invalid_argument",
+            Self::Setup(_) => INVALID_ARGUMENT,
         }
     }
 
@@ -91,7 +93,7 @@ impl Error {
                 }
                 // The gRPC library's own refusal, which names the limit.
                 None if status.code() == Code::OutOfRange => Self::Refused {
-                    code: Reason::InvalidArgument.to_string(),
+                    code: INVALID_ARGUMENT.to_owned(),
                     message: format!("the message is too large: {message}"),
                     current_epoch: None,
                 },

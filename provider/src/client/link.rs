@@ -19,10 +19,12 @@ use tonic::{
 
 use super::{Error, error::root_cause};
 use crate::{
-    config::spelling::check_socket_length,
-    model::Text,
     proto::diskward_client::DiskwardClient,
-    support::backoff::{Doubling, doubling, jitter, spread},
+    support::{
+        backoff::{Doubling, doubling, jitter, spread},
+        parse::check_socket_length,
+        text::Text,
+    },
 };
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
@@ -86,7 +88,7 @@ impl Client {
         ))
     }
 
-    /// A client of the sidecar at `https://host:port`, with mutual TLS. The authority's
+    /// A client of the sidecar at `https://host:port`, with mutual TLS. The CA's
     /// certificate, and the caller's certificate and key, are PEM. Call it inside a Tokio runtime.
     pub fn tls(url: &str, ca: &[u8], certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
         let endpoint = Endpoint::from_shared(url.to_owned())
@@ -94,7 +96,7 @@ impl Client {
             .filter(|endpoint| endpoint.uri().scheme_str() == Some("https"))
             .ok_or_else(|| {
                 Error::Setup(format!(
-                    "{url:?} is no server address; write https://HOST:PORT"
+                    "{url:?} is not a server address; write https://HOST:PORT"
                 ))
             })?;
         let tls = ClientTlsConfig::new()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 use percent_encoding::percent_decode_str;
 use tokio_postgres::config::{Host, SslMode};
 
-use super::{Error, file::Value};
+use super::{Error, Value};
 use crate::model::MemberName;
 
 pub(super) const KEYS: &[&str] = &["postgres", "password_file", "member", "lease"];
@@ -74,14 +74,14 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
         ))
     };
     if !url.starts_with("postgresql://") && !url.starts_with("postgres://") {
-        return Err(refuse(&"this is no PostgreSQL URL"));
+        return Err(refuse(&"this is not a PostgreSQL URL"));
     }
     let (base, query) = url.split_once('?').unwrap_or((&url, ""));
     // The driver would take the rest of such a password for the host, which is shown.
     let (_, place) = url.split_once('@').unwrap_or_default();
     if place.split('?').next().is_some_and(|it| it.contains('@')) {
         return Err(refuse(
-            &"any @ but the one before the host must be spelled %40",
+            &"every @ except the one before the host must be written as %40",
         ));
     }
     let (mut ours, mut theirs) = (BTreeMap::new(), Vec::new());
@@ -93,7 +93,7 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
             _ => theirs.push(pair),
         }
     }
-    // The driver's own words could quote part of a password.
+    // The driver's own message could quote part of a password.
     let parsed = format!("{base}?{}", theirs.join("&")).parse::<tokio_postgres::Config>();
     let mut connection =
         parsed.map_err(|_| refuse(&"the URL is malformed, or has an unknown parameter"))?;
@@ -122,7 +122,7 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
         // Anybody can get a certificate from a public authority.
         (_, None) if is_system || mode == "verify-ca" => {
             return Err(refuse(
-                &"the system's authorities prove nothing without the host's name",
+                &"the system's CA certificates can only be used with sslmode=verify-full",
             ));
         }
         (_, None) => None,

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::{Config, Error, file::Value};
+use super::{Config, Error, Value};
 use crate::model::{Form, ProfileName, Size};
 
 /// Where Docker looks for the driver called `diskward`.

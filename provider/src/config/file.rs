@@ -9,17 +9,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use toml::de::{DeTable, DeValue};
-use toml_parser::{Source, lexer::TokenKind};
-
-pub use super::value::{Table, Value};
 use crate::model::Text;
 
 const MAX_FILE_MIB: u64 = 16;
-/// Parsing takes some 60 bytes for a token and 1 KiB for a table, either of which can be
-/// written in a byte or two. These allow an `apply` file of 150,000 disks.
-const MAX_TOKENS: usize = 3_000_000;
-const MAX_TABLES: usize = 320_000;
 
 /// What is wrong with a file, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +32,7 @@ impl Error {
         }
     }
 
-    /// Whether the file is absent or closed to us, so that nothing is known of its contents.
+    /// Whether the file is missing or cannot be opened, so that nothing is known of its contents.
     pub fn is_unreadable(&self) -> bool {
         self.unreadable
     }
@@ -88,60 +80,21 @@ impl Document {
         Self::decode(path, &bytes)
     }
 
-    /// Takes UTF-8 or UTF-16, with or without a byte-order mark.
+    /// Takes UTF-8, or UTF-16 with a byte-order mark.
     pub fn decode(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
-        let decoded = match bytes {
-            [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(bytes, u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(bytes, u16::from_be_bytes),
-            _ => utf8(bytes),
-        };
-        let text = decoded
-            .and_then(|text| match text.split_once('\0') {
-                Some((before, _)) => Err(before.to_owned()),
-                None => Ok(text),
-            })
-            .map_err(|before| {
-                let line = before.matches('\n').count() + 1;
-                let problem = "this is not UTF-8 or UTF-16 text; save the file as UTF-8";
-                Error::new(path, Some(line), problem)
-            })?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        let is_bad = |c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER);
+        if let Some((before, _)) = text.split_once(is_bad) {
+            let line = before.matches('\n').count() + 1;
+            let problem =
+                "this is not UTF-8 text, or UTF-16 with a byte-order mark; save the file as UTF-8";
+            return Err(Error::new(path, Some(line), problem));
+        }
         let text = text.trim_start_matches('\u{feff}');
         Ok(Self {
             path: path.to_owned(),
             text: text.replace("\r\n", "\n").replace('\r', "\n"),
         })
-    }
-
-    /// Parses the file as TOML, refusing any top-level key but `keys`.
-    pub fn table(&self, keys: &[&str]) -> Result<Table<'_>, Error> {
-        self.check_parts()?;
-        let root = DeTable::parse(&self.text).map_err(|error| {
-            let problem = format!(
-                "this is not valid TOML: {}; write each key once, as key = \"value\"",
-                error.message()
-            );
-            self.error(error.span().map(|span| span.start), problem)
-        })?;
-        Value::root(self, DeValue::Table(root.into_inner())).table(keys)
-    }
-
-    fn check_parts(&self) -> Result<(), Error> {
-        use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
-        let mut tables = 0;
-        for (tokens, token) in Source::new(&self.text).lex().enumerate() {
-            let opens = matches!(token.kind(), Dot | LeftCurlyBracket | LeftSquareBracket);
-            tables += usize::from(opens);
-            let (limit, what) = match (tokens > MAX_TOKENS, tables > MAX_TABLES) {
-                (true, _) => (MAX_TOKENS, "words, signs and spaces"),
-                (_, true) => (MAX_TABLES, "brackets and dots"),
-                _ => continue,
-            };
-            let problem = format!(
-                "by here the file has more than {limit} {what}, which would take too much memory; split it, or check that it is the right file"
-            );
-            return Err(self.error(Some(token.span().start()), problem));
-        }
-        Ok(())
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -161,36 +114,10 @@ impl Document {
 
     /// An error at a byte offset, or about the whole file.
     pub(super) fn error(&self, offset: Option<usize>, problem: impl AsRef<str>) -> Error {
-        let line_at = |offset| {
-            self.text
-                .bytes()
-                .take(offset)
-                .filter(|b| *b == b'\n')
-                .count()
-                + 1
-        };
+        let before = |offset| self.text.bytes().take(offset);
+        let line_at = |offset| before(offset).filter(|b| *b == b'\n').count() + 1;
         Error::new(&self.path, offset.map(line_at), problem)
     }
-}
-
-/// Fails with the text that precedes the first bad byte.
-fn utf8(bytes: &[u8]) -> Result<String, String> {
-    str::from_utf8(bytes)
-        .map(str::to_owned)
-        .map_err(|error| String::from_utf8_lossy(&bytes[..error.valid_up_to()]).into_owned())
-}
-
-/// Fails with the text that precedes the first bad unit.
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let mut text = String::new();
-    for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        match decoded {
-            Ok(c) => text.push(c),
-            Err(_) => return Err(text),
-        }
-    }
-    if rest.is_empty() { Ok(text) } else { Err(text) }
 }
 
 #[cfg(test)]
@@ -211,6 +138,7 @@ mod tests {
             "{message}"
         );
         assert!(decode(b"\xff\xfe\0\0a\0\0\0").is_err(), "UTF-32");
+        assert!(decode(b"a\0=\x001\0").is_err(), "UTF-16 without a mark");
     }
 
     proptest! {
@@ -221,8 +149,9 @@ mod tests {
             ending in "\n|\r\n|\r",
         ) {
             let saved = format!("{mark}{}", text.replace('\n', &ending));
-            let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            let units = || std::iter::once(0xfeff).chain(saved.encode_utf16());
+            let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
             for bytes in [saved.as_bytes(), &little, &big] {
                 prop_assert_eq!(&decode(bytes).unwrap(), &text);
             }

@@ -5,11 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use hyper::Uri;
 use uuid::Uuid;
 
-use super::{
-    Config, Error,
-    file::{Document, Table, Value},
-    profile_matrix,
-};
+use super::{Config, Error, Table, Value, file::Document, profile_matrix};
 use crate::model::{Map, PluginName, ProfileName};
 
 /// The built-in provider's, so that the selectors of a profile mapping go on matching.
@@ -215,9 +211,9 @@ fn providers(mesos: &Table<'_>, config: &Config) -> Result<BTreeMap<PluginName, 
     Ok(providers)
 }
 
-/// Checked here, because the agent discards a badly reserved resource without a word.
+/// Checked here, because the agent discards a badly reserved resource silently.
 fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
-    let (mut stack, mut weight) = (Vec::<Reservation>::new(), 0);
+    let (mut stack, mut bytes) = (Vec::<Reservation>::new(), 0);
     for item in value.items() {
         let table = item.table(&["type", "role", "principal", "labels"])?;
         let reservation = Reservation {
@@ -231,7 +227,9 @@ fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
                 return Err(item.error("only the first can be static; make this one dynamic"));
             }
             if !reservation.role.starts_with(&format!("{parent}/")) {
-                return Err(item.error(format!("use a role below the last, such as {parent}/a")));
+                return Err(item.error(format!(
+                    "use a child of the previous role, such as {parent}/a"
+                )));
             }
         }
         let labels = reservation
@@ -241,8 +239,8 @@ fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
         let strings = labels
             .chain([&reservation.role])
             .chain(&reservation.principal);
-        weight += strings.map(|text| 64 + text.len()).sum::<usize>();
-        if weight > MAX_RESERVATION_BYTES {
+        bytes += strings.map(|text| 64 + text.len()).sum::<usize>();
+        if bytes > MAX_RESERVATION_BYTES {
             return Err(
                 item.error("every resource carries these, and they exceed 64 KiB; shorten them")
             );
@@ -265,15 +263,17 @@ fn role(value: &Value<'_>) -> Result<String, Error> {
     Ok(role)
 }
 
-/// A mapping serves a whole cluster, so a profile that selects no provider here is passed over.
+/// A mapping serves a whole cluster, so a profile that selects no provider here is skipped.
 fn map_profiles(file: &Document, mesos: &mut Mesos, config: &mut Config) -> Result<(), Error> {
-    let mut weight = 0;
+    let mut bytes = 0;
     for (name, entry) in profile_matrix::read(file)? {
         let selected: Vec<_> = (mesos.providers.iter_mut())
-            .filter(|(_, provider)| entry.selects(&mesos.provider_type, provider))
+            .filter(|(_, it)| {
+                entry.selects(&mesos.provider_type, &it.name, it.plugin_type.as_deref())
+            })
             .collect();
-        weight += selected.len() * (name.len() + entry.weight());
-        if weight > MAX_MAPPED_BYTES {
+        bytes += selected.len() * (name.len() + entry.bytes());
+        if bytes > MAX_MAPPED_BYTES {
             let problem = "its profiles, once for each provider that they select, would take more than 64 MiB; select fewer";
             return Err(file.error(None, problem));
         }

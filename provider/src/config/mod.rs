@@ -3,13 +3,13 @@
 mod cluster;
 mod docker;
 pub mod file;
+mod loose_json;
 pub mod mesos;
 mod plugins;
 mod profile_matrix;
 mod profiles;
 mod remote;
 pub mod secrets;
-pub mod spelling;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -21,15 +21,19 @@ use std::{
     time::Duration,
 };
 
-use self::file::{Document, Value};
+use self::file::Document;
 pub use self::{
     cluster::{Authority, Cluster, Database, Trust},
     docker::DockerConfig,
     file::Error,
     plugins::{Command, Lifetime, PluginConfig},
     remote::Remote,
+    value::{Table, Value},
 };
-use crate::model::{Catalog, Limits, Offer, PluginName, Policy, Site};
+use crate::{
+    model::{Catalog, Limits, PluginName},
+    support::parse,
+};
 
 pub const DEFAULT_SOCKET: &str = "/run/diskward/api.sock";
 const DEFAULT_STATE_DIR: &str = "/var/lib/diskward";
@@ -67,7 +71,7 @@ pub struct Config {
     pub cluster: Option<Cluster>,
     pub remote: Option<Remote>,
     pub plugins: BTreeMap<PluginName, PluginConfig>,
-    /// Has the same plugins as `plugins`.
+    /// What the rules need. Its plugins are copies of each [`PluginConfig::offer`].
     pub catalog: Catalog,
     pub mesos: Option<mesos::Mesos>,
     pub docker: Option<DockerConfig>,
@@ -87,7 +91,7 @@ pub fn load_with_socket(path: &Path, socket: Option<&Path>) -> Result<Config, Er
 /// A socket from the command line, which starts at the working directory.
 fn given_socket(path: &Path) -> Result<PathBuf, Error> {
     let socket = absolute(path)?;
-    spelling::check_socket_length(&socket).map_err(|why| Error::new(&socket, None, why))?;
+    parse::check_socket_length(&socket).map_err(|why| Error::new(&socket, None, why))?;
     Ok(socket)
 }
 
@@ -122,9 +126,9 @@ impl Config {
         let plugin = PluginConfig {
             command: Some(command),
             lifetime: Lifetime::Never,
-            ..PluginConfig::at(endpoint)
+            ..PluginConfig::new(name, endpoint)
         };
-        config.add(name, plugin, Policy::default());
+        config.add(plugin);
         Ok(config)
     }
 
@@ -174,22 +178,9 @@ impl Config {
         }
     }
 
-    fn add(&mut self, name: PluginName, plugin: PluginConfig, policy: Policy) {
-        let cluster = self
-            .cluster
-            .as_ref()
-            .filter(|_| plugin.scope == plugins::Scope::Node);
-        let site = Site {
-            plugin: name.clone(),
-            member: cluster.map(|cluster| cluster.member.clone()),
-        };
-        let offer = Offer {
-            site,
-            policy,
-            secrets_file: plugin.secrets_file.clone(),
-            name_format: plugin.name_format.clone(),
-        };
-        self.catalog.plugins.insert(name.clone(), offer);
+    fn add(&mut self, plugin: PluginConfig) {
+        let name = plugin.name().clone();
+        (self.catalog.plugins).insert(name.clone(), plugin.offer.clone());
         self.plugins.insert(name, plugin);
     }
 
@@ -211,15 +202,14 @@ impl Config {
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
         let only = |value: &Value<'_>| Ok(vec![value.path()?]);
         root.set("inventory_dir", only, &mut config.inventory_dirs)?;
-        config.metrics_listen = root.get("metrics_listen", listen_address)?;
+        config.metrics_listen = root.get("metrics_listen", Value::address)?;
         config.cluster = root.get("cluster", cluster::read)?;
         config.remote = root.get("remote", remote::read)?;
         root.set("limits", limits, &mut config.catalog.limits)?;
 
         for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {
             config.catalog.dir = value.resolve(".")?;
-            let (plugin, policy) = plugins::read(&name, &value, &config)?;
-            config.add(name, plugin, policy);
+            config.add(plugins::read(name, &value, &config)?);
         }
         if config.plugins.is_empty() {
             let problem = "no plugin is configured; add a [plugins.NAME] table with an endpoint";
@@ -253,12 +243,4 @@ fn limits(value: &Value<'_>) -> Result<Limits, Error> {
     table.set("streams", count, &mut limits.streams)?;
     table.set("calls", count, &mut limits.calls)?;
     Ok(limits)
-}
-
-fn listen_address(value: &Value<'_>) -> Result<SocketAddr, Error> {
-    let address = value
-        .word()?
-        .replacen("localhost:", "127.0.0.1:", 1)
-        .parse();
-    address.map_err(|_| value.error("give an IP address and a port, such as \"127.0.0.1:9810\""))
 }

@@ -10,12 +10,11 @@ use std::{
 
 use strum::VariantNames;
 
-use super::{
-    Config, Error,
-    file::{Table, Value},
-    spelling::check_socket_length,
+use super::{Config, Error, Table, Value};
+use crate::{
+    model::{Map, Method, Offer, PluginName, Policy, Site},
+    support::parse::check_socket_length,
 };
-use crate::model::{Map, Method, NameFormat, PluginName, Policy};
 
 const MAX_PLUGINS: usize = 256;
 const MAX_DRIVER_BYTES: usize = 63;
@@ -45,43 +44,52 @@ pub(super) const KEYS: &[&str] = &[
 /// How to reach a plugin, and perhaps run it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PluginConfig {
+    /// The part that the rules see.
+    pub offer: Offer,
     pub endpoint: PathBuf,
     pub node_endpoint: Option<PathBuf>,
     pub command: Option<Command>,
     pub lifetime: Lifetime,
     /// The driver name to expect, in place of the one that the records came from.
     pub driver: Option<String>,
-    pub scope: Scope,
-    /// Whether `scope` is in the file, or only the default.
-    pub scope_is_written: bool,
+    /// As written in the file. The default is [`Scope::Node`].
+    pub scope: Option<Scope>,
     pub rpc_timeout: Duration,
     /// By CSI method name.
     pub rpc_timeouts: BTreeMap<String, Duration>,
     pub max_in_flight: usize,
-    pub secrets_file: Option<PathBuf>,
     /// Whether a published target must be a mount point, a device or a link.
     pub verify_mounts: bool,
-    pub name_format: Option<NameFormat>,
 }
 
 impl PluginConfig {
     /// Every default.
-    pub fn at(endpoint: PathBuf) -> Self {
+    pub fn new(plugin: PluginName, endpoint: PathBuf) -> Self {
         Self {
+            offer: Offer {
+                site: Site {
+                    plugin,
+                    member: None,
+                },
+                policy: Policy::default(),
+                secrets_file: None,
+                name_format: None,
+            },
             endpoint,
             node_endpoint: None,
             command: None,
             lifetime: Lifetime::WhileServing,
             driver: None,
-            scope: Scope::Node,
-            scope_is_written: false,
+            scope: None,
             rpc_timeout: Duration::from_mins(1),
             rpc_timeouts: BTreeMap::new(),
             max_in_flight: 64,
-            secrets_file: None,
             verify_mounts: true,
-            name_format: None,
         }
+    }
+
+    pub fn name(&self) -> &PluginName {
+        &self.offer.site.plugin
     }
 
     pub fn timeout(&self, method: Method) -> Duration {
@@ -137,10 +145,10 @@ impl fmt::Debug for Command {
 
 /// Reads one table. `config` has the plugins that precede it.
 pub(super) fn read(
-    name: &PluginName,
+    name: PluginName,
     value: &Value<'_>,
     config: &Config,
-) -> Result<(PluginConfig, Policy), Error> {
+) -> Result<PluginConfig, Error> {
     if config.plugins.len() == MAX_PLUGINS {
         return Err(value.error(format!(
             "one sidecar hosts at most {MAX_PLUGINS} plugins; use profiles, or a second sidecar"
@@ -150,7 +158,9 @@ pub(super) fn read(
     let command = command(&table)?;
     let endpoint = match (table.get("endpoint", Value::socket)?, &command) {
         (Some(endpoint), _) => endpoint,
-        (None, Some(_)) => endpoint_beside(&config.socket, name).map_err(|why| value.error(why))?,
+        (None, Some(_)) => {
+            endpoint_beside(&config.socket, &name).map_err(|why| value.error(why))?
+        }
         (None, None) => {
             return Err(
                 value.error("there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\"")
@@ -163,12 +173,15 @@ pub(super) fn read(
             .filter(|node| *node != endpoint),
         command,
         driver: table.get("driver", driver)?,
-        scope_is_written: table.get("scope", Value::choice::<Scope>)?.is_some(),
-        secrets_file: table.get("secrets_file", Value::path)?,
-        name_format: table.get("name_format", Value::parse)?,
-        ..PluginConfig::at(endpoint)
+        scope: table.get("scope", Value::choice)?,
+        ..PluginConfig::new(name, endpoint)
     };
-    table.set("scope", Value::choice, &mut plugin.scope)?;
+    if plugin.scope != Some(Scope::Shared) {
+        plugin.offer.site.member = config.cluster.as_ref().map(|it| it.member.clone());
+    }
+    plugin.offer.secrets_file = table.get("secrets_file", Value::path)?;
+    plugin.offer.name_format = table.get("name_format", Value::parse)?;
+    plugin.offer.policy = policy(&table)?;
     table.set("rpc_timeout", Value::duration, &mut plugin.rpc_timeout)?;
     table.set("rpc_timeouts", timeouts, &mut plugin.rpc_timeouts)?;
     table.set(
@@ -189,7 +202,7 @@ pub(super) fn read(
     if let Some(socket) = &plugin.node_endpoint {
         check_unshared(&table, "node_endpoint", socket, config)?;
     }
-    Ok((plugin, policy(&table)?))
+    Ok(plugin)
 }
 
 /// A supervised plugin's default socket. The state directory may be too deep for one.
@@ -259,7 +272,7 @@ fn environment(value: &Value<'_>) -> Result<Map, Error> {
         return Err(value.error("CSI_ENDPOINT is set from endpoint; remove it here"));
     }
     if env.keys().any(|key| key.contains('=')) {
-        return Err(value.error("a variable's name cannot hold `=`; write NAME = \"value\""));
+        return Err(value.error("a variable's name cannot contain `=`; write NAME = \"value\""));
     }
     Ok(env)
 }

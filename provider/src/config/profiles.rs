@@ -1,10 +1,6 @@
 //! The `[profiles.NAME]` tables.
 
-use super::{
-    Config, Error,
-    file::{Table, Value},
-    value::MAX_MAP_BYTES,
-};
+use super::{Config, Error, Table, Value, value::MAX_MAP_BYTES};
 use crate::model::{Access, Form, Map, MountFlags, PluginName, Profile};
 
 /// CSI's limit on a string.

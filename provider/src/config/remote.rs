@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use super::{Error, file::Value, listen_address};
+use super::{Error, Value};
 
 pub(super) const KEYS: &[&str] = &["listen", "cert_file", "key_file", "client_ca_file"];
 
@@ -23,7 +23,7 @@ pub(super) fn read(value: &Value<'_>) -> Result<Remote, Error> {
         ))
     };
     let path = |key| table.get(key, Value::path)?.ok_or_else(|| missing(key));
-    let listen = table.get("listen", listen_address)?;
+    let listen = table.get("listen", Value::address)?;
     Ok(Remote {
         listen: listen.ok_or_else(|| missing("listen"))?,
         cert_file: path("cert_file")?,

@@ -40,7 +40,7 @@ impl Secrets {
                 lines += value.lines().count().max(1);
                 if lines > MAX_LINES {
                     return Err(refuse(
-                        "by here the secrets exceed 5000 lines; keep only those that the plugin needs",
+                        "the file has more than 5000 lines of secrets; keep only those that the plugin needs",
                     ));
                 }
                 if secrets.insert(key.to_owned(), value).is_some() {

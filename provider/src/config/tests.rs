@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{AccessMode, Form, Method, MountFlags};
+use crate::model::{AccessMode, Form, Method, MountFlags, Offer};
 
 const PLUGIN: &str = "[plugins.lvm]\nendpoint = '/run/lvm.sock'\n";
 
@@ -95,13 +95,15 @@ fn every_key_is_read() {
             dir: "/etc/dw".into(),
         }),
         driver: Some("lvm.csi.example".into()),
-        scope: plugins::Scope::Shared,
-        scope_is_written: true,
+        scope: Some(plugins::Scope::Shared),
         rpc_timeout: Duration::from_secs(30),
         rpc_timeouts: [("CreateVolume".into(), Duration::from_mins(10))].into(),
         max_in_flight: 1,
-        name_format: None,
-        secrets_file: Some("/etc/dw/lvm.env".into()),
+        offer: Offer {
+            name_format: None,
+            secrets_file: Some("/etc/dw/lvm.env".into()),
+            ..config.catalog.plugins[&lvm].clone()
+        },
         verify_mounts: false,
         lifetime: Lifetime::Always,
     };
@@ -152,7 +154,7 @@ fn the_defaults_are_the_documented_ones() {
          verify_mounts = true"
     );
     let mut written = parse(&written).unwrap();
-    (written.plugins.values_mut()).for_each(|plugin| plugin.scope_is_written = false);
+    (written.plugins.values_mut()).for_each(|plugin| plugin.scope = None);
     assert_eq!(parse(PLUGIN).unwrap(), written);
 }
 
@@ -294,7 +296,7 @@ fn what_mesos_would_discard_or_never_hear_is_refused() {
         ),
         (
             format!("{agent}default_reservations = [{{role = 'a'}}, {{role = 'b'}}]"),
-            "below",
+            "child of the previous role",
         ),
     ] {
         let message = parse(&format!("{PLUGIN}[mesos]\n{lines}"))

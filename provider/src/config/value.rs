@@ -1,20 +1,21 @@
 //! TOML values, read leniently where the meaning is plain and refused where it is not.
 
 use std::{
-    borrow::Cow, collections::BTreeMap, fmt::Display, ops::Range, path::PathBuf, str::FromStr,
-    sync::Arc, time::Duration,
+    borrow::Cow, collections::BTreeMap, fmt::Display, net::SocketAddr, ops::Range, path::PathBuf,
+    str::FromStr, sync::Arc, time::Duration,
 };
 
 use toml::{
     Spanned,
-    de::{DeArray, DeValue},
+    de::{DeArray, DeTable, DeValue},
 };
+use toml_parser::{Source, lexer::TokenKind};
 
-use super::{
-    file::{Document, Error},
-    spelling,
+use super::file::{Document, Error};
+use crate::{
+    model::{Map, Size},
+    support::parse,
 };
-use crate::model::{Map, Size};
 
 /// CSI's limit on a map, and on all mount flags together.
 pub(super) const MAX_MAP_BYTES: usize = 4096;
@@ -22,6 +23,52 @@ pub(super) const MAX_MAP_BYTES: usize = 4096;
 const MAX_DEPTH: usize = 12;
 /// The path that leads to a table is cut here, or one long key would be copied for each below it.
 const MAX_PATH_CHARS: usize = 300;
+/// Parsing takes some 60 bytes for a token and 1 KiB for a table, either of which can be
+/// written in a byte or two. These allow an `apply` file of 150,000 disks.
+const MAX_TOKENS: usize = 3_000_000;
+const MAX_TABLES: usize = 320_000;
+
+impl Document {
+    /// Parses the file as TOML, refusing any top-level key but `keys`.
+    pub fn table(&self, keys: &[&str]) -> Result<Table<'_>, Error> {
+        self.check_size()?;
+        let root = DeTable::parse(self.text()).map_err(|error| {
+            let problem = format!(
+                "this is not valid TOML: {}; write each key once, as key = \"value\"",
+                error.message()
+            );
+            self.error(error.span().map(|span| span.start), problem)
+        })?;
+        let root = Node {
+            document: self,
+            parent: Arc::default(),
+            key: Cow::default(),
+            span: None,
+            value: DeValue::Table(root.into_inner()),
+            children: Vec::new(),
+        };
+        root.unpack(0).table(keys)
+    }
+
+    fn check_size(&self) -> Result<(), Error> {
+        use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+        let mut tables = 0;
+        for (tokens, token) in Source::new(self.text()).lex().enumerate() {
+            let opens = matches!(token.kind(), Dot | LeftCurlyBracket | LeftSquareBracket);
+            tables += usize::from(opens);
+            let (limit, what) = match (tokens > MAX_TOKENS, tables > MAX_TABLES) {
+                (true, _) => (MAX_TOKENS, "words, signs and spaces"),
+                (_, true) => (MAX_TABLES, "brackets and dots"),
+                _ => continue,
+            };
+            let problem = format!(
+                "the file has more than {limit} {what} up to this line, which would take too much memory; split it, or check that it is the right file"
+            );
+            return Err(self.error(Some(token.span().start()), problem));
+        }
+        Ok(())
+    }
+}
 
 /// A table whose keys are all known.
 pub struct Table<'a> {
@@ -118,18 +165,6 @@ impl<'a> Node<'a> {
 }
 
 impl<'a> Value<'a> {
-    pub(super) fn root(document: &'a Document, value: DeValue<'a>) -> Self {
-        let node = Node {
-            document,
-            parent: Arc::default(),
-            key: Cow::default(),
-            span: None,
-            value,
-            children: Vec::new(),
-        };
-        node.unpack(0)
-    }
-
     pub fn error(&self, problem: impl Display) -> Error {
         let Node { document, span, .. } = &*self.0;
         match span {
@@ -245,8 +280,14 @@ impl<'a> Value<'a> {
 
     pub fn duration(&self) -> Result<Duration, Error> {
         let text = self.word()?;
-        spelling::duration(&text, Duration::from_millis(1))
+        parse::duration(&text, Duration::from_millis(1))
             .map_err(|why| self.error(format!("the duration {text:?} {why}")))
+    }
+
+    /// An IP address and a port.
+    pub fn address(&self) -> Result<SocketAddr, Error> {
+        let address = self.word()?.replacen("localhost:", "127.0.0.1:", 1).parse();
+        address.map_err(|_| self.error("give an IP address and a port, such as \"127.0.0.1:9810\""))
     }
 
     /// The items of a list. One value stands for a list of one.
@@ -297,13 +338,13 @@ impl<'a> Value<'a> {
     /// The path of a Unix socket: `unix:///p`, `unix:/p` or `/p`.
     pub fn socket(&self) -> Result<PathBuf, Error> {
         let text = self.word()?;
-        let path = self.resolve(spelling::socket_path(&text).map_err(|why| self.error(why))?)?;
-        spelling::check_socket_length(&path).map_err(|why| self.error(why))?;
+        let path = self.resolve(parse::socket_path(&text).map_err(|why| self.error(why))?)?;
+        parse::check_socket_length(&path).map_err(|why| self.error(why))?;
         Ok(path)
     }
 
     pub(super) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
-        spelling::check_path(path).map_err(|why| self.error(why))?;
+        parse::check_path(path).map_err(|why| self.error(why))?;
         self.0.document.resolve(path).map_err(|error| {
             self.error(format!(
                 "cannot find the current directory: {error}; name the file by its absolute path"

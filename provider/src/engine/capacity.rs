@@ -96,7 +96,12 @@ async fn capacity(
     parameters: Map,
     topology: Option<Map>,
 ) -> Result<Capacity, Text> {
-    let facts = plugin.health().borrow().facts.clone()?;
+    let facts = plugin
+        .health()
+        .borrow()
+        .facts
+        .clone()
+        .map_err(|it| it.why)?;
     if !facts.has(Capability::GetCapacity) {
         return Err(Text::new(format!(
             "the plugin does not advertise {}",

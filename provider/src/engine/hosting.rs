@@ -37,17 +37,7 @@ impl Engine {
     pub(super) async fn host(self: &Arc<Self>, config: Arc<Config>) {
         let (mut plugins, mut gone) = (BTreeMap::new(), Vec::new());
         for (name, hosted) in &self.setup().plugins {
-            let same_site = config
-                .catalog
-                .plugins
-                .get(name)
-                .is_some_and(|offer| offer.site == hosted.site);
-            if same_site
-                && config
-                    .plugins
-                    .get(name)
-                    .is_some_and(|new| hosted.plugin.reconfigure(new))
-            {
+            if (config.plugins.get(name)).is_some_and(|new| hosted.plugin.reconfigure(new)) {
                 plugins.insert(name.clone(), hosted.clone());
             } else {
                 gone.push(hosted.clone());
@@ -63,23 +53,19 @@ impl Engine {
             .for_each(|hosted| self.metrics.forget_plugin(&hosted.site.plugin));
 
         let mut started = Vec::new();
-        for ((name, settings), offer) in config.plugins.iter().zip(config.catalog.plugins.values())
-        {
+        for (name, settings) in &config.plugins {
             plugins.entry(name.clone()).or_insert_with(|| {
+                let site = settings.offer.site.clone();
                 let vet = vet(
                     Arc::downgrade(self),
-                    offer.site.clone(),
+                    site.clone(),
                     settings.driver.is_some(),
                 );
+                let (supervision, metrics) =
+                    (Supervision::new(&config, name), self.metrics.clone());
                 let hosted = Arc::new(Hosted {
-                    site: offer.site.clone(),
-                    plugin: Plugin::start(
-                        name.clone(),
-                        settings.clone(),
-                        Supervision::new(&config, name),
-                        self.metrics.clone(),
-                        vet,
-                    ),
+                    site,
+                    plugin: Plugin::start(settings.clone(), supervision, metrics, vet),
                     round: Default::default(),
                     last_round: Mutex::default(),
                     removed: CancellationToken::new(),

@@ -26,17 +26,13 @@ pub async fn reconcile_offline(
     ledger.read(move |tx| setting.set(tx)).await?;
 
     let (mut reports, mut problems) = (Vec::new(), Vec::new());
-    for ((name, settings), offer) in config.plugins.iter().zip(config.catalog.plugins.values()) {
+    for (name, settings) in &config.plugins {
         if only.is_some_and(|only| only != name) {
             continue;
         }
-        let vet = vet(
-            ledger.clone(),
-            offer.site.clone(),
-            settings.driver.is_some(),
-        );
+        let site = &settings.offer.site;
+        let vet = vet(ledger.clone(), site.clone(), settings.driver.is_some());
         let plugin = Plugin::start(
-            name.clone(),
             settings.clone(),
             Supervision {
                 has_log: false,
@@ -50,7 +46,7 @@ pub async fn reconcile_offline(
             ledger: &ledger,
             clock: &clock,
             catalog: Arc::new(config.catalog.clone()),
-            site: &offer.site,
+            site,
             plugin: &plugin,
         };
         let preview = survey.preview().await;

@@ -11,7 +11,7 @@ use crate::{
     model::{
         Error, Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time,
     },
-    plugin::Health,
+    plugin::{Down, Health},
     rules::{self, members},
     support::sync::lock,
 };
@@ -31,7 +31,7 @@ pub struct PluginStatus {
 pub struct Hosting {
     pub config: Arc<PluginConfig>,
     pub health: Health,
-    pub probe: Result<(), Text>,
+    pub probe: Result<(), Down>,
     pub restarts: u64,
     pub outdated: Option<Text>,
     pub last_round: Option<Report>,

@@ -249,7 +249,7 @@ impl Viewer {
         Ok(
             match (
                 elsewhere,
-                health.map(|health| (health.facts, health.since)),
+                health.map(|health| (health.facts.map_err(|it| it.why), health.since)),
                 progress.schedule,
             ) {
                 (None, None, _) => on(

@@ -25,15 +25,15 @@ mod recovery;
 mod request;
 mod sight;
 mod size;
-mod text;
 mod time;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
     names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
-    sight::*, size::*, text::*, time::*,
+    sight::*, size::*, time::*,
 };
+pub use crate::support::text::Text;
 
 /// String pairs, ordered so that equal maps are stored and sent alike.
 pub type Map = std::collections::BTreeMap<String, String>;

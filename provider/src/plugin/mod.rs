@@ -55,8 +55,6 @@ use crate::{
 const BRIEF: Duration = Duration::from_secs(5);
 /// How long [`Plugin::settled`] waits for a plugin that is still starting.
 const START_GRACE: Duration = Duration::from_secs(10);
-/// Begins the reason why a plugin is down while its new process has yet to answer.
-pub const STARTING: &str = "starting: ";
 
 /// Decides, after each handshake, whether the plugin that answered may be used.
 pub type Vet =
@@ -67,7 +65,22 @@ pub struct Health {
     /// When it last came up or went down.
     pub since: SystemTime,
     /// A new `Arc` for every connection, or why there is none.
-    pub facts: Result<Arc<Facts>, Text>,
+    pub facts: Result<Arc<Facts>, Down>,
+}
+
+/// Why a plugin cannot be used.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Down {
+    pub why: Text,
+    /// Its process is new and has yet to answer.
+    pub is_starting: bool,
+}
+
+impl From<Text> for Down {
+    fn from(why: Text) -> Self {
+        let is_starting = false;
+        Self { why, is_starting }
+    }
 }
 
 pub struct Plugin {
@@ -96,12 +109,12 @@ pub struct Plugin {
 impl Plugin {
     /// Returns at once. Whatever goes wrong shows in [`Self::health`].
     pub fn start(
-        name: PluginName,
         config: PluginConfig,
         supervision: Supervision,
         metrics: Arc<Metrics>,
         vet: Vet,
     ) -> Arc<Self> {
+        let name = config.name().clone();
         let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
         metrics.set_up(&name, false);
         metrics.add_restarts(&name, 0);
@@ -115,7 +128,8 @@ impl Plugin {
                 facts: Err(Text::new(format!(
                     "{} has not answered yet",
                     config.endpoint.display()
-                ))),
+                ))
+                .into()),
             }),
             configured: config.clone(),
             outdated: watch::Sender::new(None),
@@ -165,11 +179,10 @@ impl Plugin {
     }
 
     /// Asks the plugin whether it is well. If it is down, tries to connect first.
-    pub async fn probe(&self) -> Result<(), Text> {
+    pub async fn probe(&self) -> Result<(), Down> {
         if let Ok(session) = self.session() {
-            return self
-                .check_ready(&session.controller, session.node.as_ref(), BRIEF)
-                .await;
+            let ready = self.check_ready(&session.controller, session.node.as_ref(), BRIEF);
+            return Ok(ready.await?);
         }
         // Twice, because the first attempt to end may have begun before we were asked.
         let attempts = async {
@@ -200,7 +213,8 @@ impl Plugin {
     pub fn reconfigure(&self, new: &PluginConfig) -> bool {
         self.config.send_if_modified(|now| {
             let old = &self.configured;
-            let is_same_plugin = old.endpoint == new.endpoint
+            let is_same_plugin = old.offer.site == new.offer.site
+                && old.endpoint == new.endpoint
                 && old.node_endpoint == new.node_endpoint
                 && old.command == new.command
                 && old.driver == new.driver;

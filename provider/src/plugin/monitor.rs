@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Plugin, Supervision, Vet, session::Session};
+use super::{Down, Plugin, Supervision, Vet, session::Session};
 use crate::{
     model::{Facts, Text},
     support::backoff::doubling,
@@ -87,7 +87,8 @@ impl Plugin {
     }
 
     /// Returns whether the reason is new.
-    pub(super) fn go_down(&self, why: Text) -> bool {
+    pub(super) fn go_down(&self, why: impl Into<Down>) -> bool {
+        let why = why.into();
         self.session.send_replace(None);
         self.metrics.set_up(&self.name, false);
         self.health.send_if_modified(|health| {

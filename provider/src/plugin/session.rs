@@ -88,7 +88,7 @@ impl Plugin {
     pub(super) fn session(&self) -> Result<Arc<Session>, Failure> {
         let session = self.session.borrow().clone();
         session.ok_or_else(|| {
-            let why = self.health.borrow().facts.clone().err();
+            let why = self.health.borrow().facts.clone().err().map(|it| it.why);
             Failure::NotSent(why.unwrap_or_else(|| Text::new("the connection has closed")))
         })
     }
@@ -135,7 +135,7 @@ impl Plugin {
     pub(super) async fn secrets(&self, file: Option<&Path>) -> Result<Map, Failure> {
         let file = file
             .map(Path::to_owned)
-            .or_else(|| self.config.borrow().secrets_file.clone());
+            .or_else(|| self.config.borrow().offer.secrets_file.clone());
         let Some(file) = file else {
             return Ok(Map::new());
         };

@@ -10,7 +10,7 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Plugin, START_GRACE, STARTING, Vet,
+    Down, Plugin, START_GRACE, Vet,
     launch::{Files, Output, Process},
 };
 use crate::{
@@ -146,7 +146,8 @@ impl Plugin {
             };
             // Not answering is normal for a process that has just started.
             if began.elapsed() < START_GRACE {
-                self.go_down(Text::new(format!("{STARTING}{why}")));
+                let (why, is_starting) = (Text::new(format!("starting: {why}")), true);
+                self.go_down(Down { why, is_starting });
             } else {
                 self.report_down(why);
             }

@@ -112,7 +112,7 @@ async fn plan(config: &Config, old: &Sqlite, newcomer: &Arc<Newcomer>) -> Result
         let configured = config.plugins.get(&name);
         PluginPlan {
             scope: settings::scope(&newcomer.site(&name)),
-            scope_is_written: configured.is_some_and(|plugin| plugin.scope_is_written),
+            scope_is_written: configured.is_some_and(|plugin| plugin.scope.is_some()),
             is_configured: configured.is_some(),
             name,
             tally,

@@ -1,6 +1,6 @@
 //! The Prometheus endpoint.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use hyper::{Method, Request, StatusCode, body::Incoming};
 use tokio::net::TcpListener;
@@ -15,16 +15,6 @@ use crate::{
 };
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-pub async fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
-    let failed = |source| Error::Listen {
-        address: format!("{address} (metrics_listen)"),
-        source,
-    };
-    let listener = TcpListener::bind(address).await.map_err(failed)?;
-    tracing::info!(address = %listener.local_addr().map_err(failed)?, "serving metrics");
-    Ok(listener)
-}
 
 pub async fn serve(
     listener: TcpListener,

@@ -1,12 +1,11 @@
 //! The sidecar's life: take the state directory, listen, start the engine, stop on a signal.
 
 mod import;
+mod listen;
 mod metrics;
 mod privacy;
 mod reload;
-mod remote;
 mod signals;
-mod socket;
 mod source;
 mod state_dir;
 mod store;
@@ -17,7 +16,7 @@ use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 use tokio::task::{JoinError, JoinSet};
 
 pub use self::{import::import, source::Source};
-use self::{reload::reload, signals::Signals, socket::Socket, state_dir::StateDir};
+use self::{listen::Socket, reload::reload, signals::Signals, state_dir::StateDir};
 use crate::{
     config::{self, Config, DockerConfig},
     engine::{self, Engine},
@@ -95,18 +94,21 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let mut front_ends = FrontEnds::new();
     let (_socket, listener) = Socket::bind(&config.socket)?;
     let remote = match &config.remote {
-        Some(remote) => Some(remote::bind(remote).await?),
+        Some(remote) => {
+            let tls = Arc::new(api::Tls::load(remote)?);
+            Some((
+                listen::tcp(remote.listen, "remote.listen", "remote callers").await?,
+                tls,
+            ))
+        }
         None => None,
     };
     let tls = remote.as_ref().map(|(_, tls)| tls.clone());
     let serving = api::serve(listener, remote, gate.clone());
     front_ends.spawn(async { Ok(serving.await?) });
     if let Some(address) = config.metrics_listen {
-        front_ends.spawn(metrics::serve(
-            metrics::bind(address).await?,
-            metrics.clone(),
-            gate.clone(),
-        ));
+        let listener = listen::tcp(address, "metrics_listen", "metrics").await?;
+        front_ends.spawn(metrics::serve(listener, metrics.clone(), gate.clone()));
     }
     let _docker_socket = (config.docker.clone())
         .map(|docker| serve_docker(docker, &config, &gate, &mut front_ends))

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     cli::{disk, output::optional},
-    config::{
-        Error,
-        file::{Document, Value},
-    },
+    config::{Error, Value, file::Document},
     model::{AssetName, PluginName, ProfileName, Size},
     proto::{CreateDisk, create_disk::Source},
 };
@@ -62,7 +59,8 @@ pub fn read(document: &Document) -> Result<Vec<Entry<'_>>, Error> {
         let unknown = sources.take_while(|at| !is_known[*at]);
         let chain: Vec<_> = unknown.take(entries.len() + 1).collect();
         if chain.len() > entries.len() {
-            let problem = "from_disk leads round in a circle; clone a disk that can exist first";
+            let problem =
+                "the from_disk keys form a cycle; one of these disks needs another source";
             return Err(entries[index].place.error(problem));
         }
         for at in chain.into_iter().rev() {
@@ -116,7 +114,7 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn any_web_of_clones_is_ordered_or_called_a_circle(
+        fn any_web_of_clones_is_ordered_or_called_a_cycle(
             sources in proptest::collection::vec(0..12usize, 1..8),
         ) {
             let line = |(disk, source)| format!("disks.d{disk}.from_disk = 'd{source}'\n");
@@ -128,7 +126,7 @@ mod tests {
                     assert_eq!(*depth, depths.get(*source).map_or(0, |above| above + 1));
                 },
                 Err(error) => {
-                    assert!(error.contains("circle") && !(0..sources.len()).all(leads_out));
+                    assert!(error.contains("cycle") && !(0..sources.len()).all(leads_out));
                 }
             }
         }
@@ -140,7 +138,7 @@ mod tests {
             ("b.size = 10", "no unit"),
             ("b.sise = '1GiB'", "unknown key"),
             ("b.block = true", "no size"),
-            ("b.from_disk = 'b'", "circle"),
+            ("b.from_disk = 'b'", "cycle"),
             ("b = { from_disk = 'a', from_snapshot = 's' }", "not both"),
         ] {
             let message = depths(&format!("[disks]\na.size = '1GiB'\n{entry}")).unwrap_err();

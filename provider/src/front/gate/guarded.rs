@@ -1,8 +1,10 @@
-//! A connection that its listener's [`Share`](super::Share) can close.
+//! A connection that its listener's [`Share`] can close.
 
 use std::{
     io::{self, IoSlice},
+    os::fd::AsRawFd,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -10,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{DropGuard, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
-use super::{Awaiting, Charge, Peer, accounts::Ends};
+use super::{Awaiting, Charge, Peer, Share};
 
 pub struct Guarded<Io> {
     io: Io,
@@ -22,17 +24,21 @@ pub struct Guarded<Io> {
     _gone: DropGuard,
 }
 
-impl<Io> Guarded<Io> {
-    pub(super) fn new(io: Io, peer: Peer, ends: Ends) -> Self {
-        Self {
+impl Share {
+    /// Takes a new connection, unless there is no room for it.
+    pub async fn admit<Io: AsRawFd>(self: &Arc<Self>, io: Io) -> Option<Guarded<Io>> {
+        let (peer, ends) = self.open(io.as_raw_fd()).await?;
+        Some(Guarded {
             io,
             peer,
             closing: Box::pin(ends.closing.cancelled_owned()),
             blocked: None,
             _gone: ends.gone.drop_guard(),
-        }
+        })
     }
+}
 
+impl<Io> Guarded<Io> {
     pub fn peer(&self) -> &Peer {
         &self.peer
     }

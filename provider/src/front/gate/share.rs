@@ -2,7 +2,7 @@
 //! may hold, and for how long. Whoever takes too much is closed, and nobody else is refused.
 
 use std::{
-    os::fd::AsRawFd,
+    os::fd::RawFd,
     sync::{Arc, Mutex, MutexGuard, atomic::Ordering},
     time::{Duration, Instant},
 };
@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    Gate, Guarded,
+    Gate,
     accounts::{Accounts, Awaiting, Closed, Ends, Id, Limits},
 };
 use crate::{
@@ -56,8 +56,8 @@ impl Share {
     }
 
     /// Takes a new connection, in the place of the longest idle if need be: refusing the
-    /// newest would let idle connections shut the door.
-    pub async fn admit<Io: AsRawFd>(self: &Arc<Self>, io: Io) -> Option<Guarded<Io>> {
+    /// newest would let idle connections keep everyone else out.
+    pub(super) async fn open(self: &Arc<Self>, fd: RawFd) -> Option<(Peer, Ends)> {
         let allowed = getrlimit(Resource::Nofile).current;
         let allowed = allowed.map_or(usize::MAX, |it| it.try_into().unwrap_or(usize::MAX));
         let spare = SPARE_DESCRIPTORS.min(allowed / 2);
@@ -65,7 +65,7 @@ impl Share {
         let wanted = self.gate.connections_wanted.load(Ordering::Relaxed);
         let most = (self.limits.connections * wanted.min(allowed - spare) / wanted).max(2);
         // The kernel hands out the lowest free descriptor, so its number says how many are in use.
-        let is_last = io.as_raw_fd().unsigned_abs() as usize >= allowed - spare / 4;
+        let is_last = fd.unsigned_abs() as usize >= allowed - spare / 4;
         let is_full = || is_last || lock(&self.accounts).connections() >= most;
         if is_full() && !lock(&self.accounts).has_idle_for(GRACE) {
             sleep(GRACE).await;
@@ -88,7 +88,7 @@ impl Share {
             tokio::spawn(self.clone().sweep());
         }
         let share = self.clone();
-        Some(Guarded::new(io, Peer { share, id }, ends))
+        Some((Peer { share, id }, ends))
     }
 
     /// Runs for as long as there are connections.

@@ -114,7 +114,7 @@ async fn a_call_is_in_doubt_if_the_plugin_dies_during_it_and_unsent_after() {
 async fn secrets_are_read_for_each_attempt_and_scrubbed_from_errors() {
     let mut host = Host::new();
     let (own, other) = (host.path("own.env"), host.path("other.env"));
-    host.config.secrets_file = Some(own.clone());
+    host.config.offer.secrets_file = Some(own.clone());
     let stub = host.stub("good");
     stub.answer::<Create>(Answer::Status(Status::internal(
         "hunter1 hunter2 hunter3 hunter4",

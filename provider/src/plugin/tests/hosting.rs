@@ -26,6 +26,7 @@ async fn a_missing_socket_is_waited_for() {
             .probe()
             .await
             .unwrap_err()
+            .why
             .as_str()
             .contains("csi.sock")
     );
@@ -44,7 +45,15 @@ async fn a_missing_socket_is_waited_for() {
     stub.reply::<csi::ProbeRequest>(csi::ProbeResponse { ready: None });
     assert_eq!(plugin.probe().await, Ok(()));
     stub.answer::<csi::ProbeRequest>(Answer::Status(Status::failed_precondition("ill")));
-    assert!(plugin.probe().await.unwrap_err().as_str().contains("ill"));
+    assert!(
+        plugin
+            .probe()
+            .await
+            .unwrap_err()
+            .why
+            .as_str()
+            .contains("ill")
+    );
 }
 
 #[tokio::test]
@@ -96,7 +105,7 @@ async fn a_crashing_plugin_is_restarted_and_its_last_words_are_scrubbed() {
     let mut host =
         supervising(r#"echo "$CSI_ENDPOINT" >> runs; printf 'bad \033 hunter2\n' >&2; exit 3"#);
     std::fs::write(host.path("s.env"), "K=hunter2").unwrap();
-    host.config.secrets_file = Some(host.path("s.env"));
+    host.config.offer.secrets_file = Some(host.path("s.env"));
     drop(std::os::unix::net::UnixListener::bind(&host.config.endpoint).unwrap());
     let plugin = host.start();
     until_down(

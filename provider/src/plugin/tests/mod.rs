@@ -173,7 +173,7 @@ struct Host {
 impl Host {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let config = PluginConfig::at(dir.path().join("csi.sock"));
+        let config = PluginConfig::new("p".parse().unwrap(), dir.path().join("csi.sock"));
         Self { dir, config }
     }
 
@@ -192,7 +192,6 @@ impl Host {
             Box::pin(async move { is_good.then_some(()).ok_or_else(|| Text::new("vetoed")) })
         });
         Plugin::start(
-            "p".parse().unwrap(),
             self.config.clone(),
             Supervision {
                 state_dir: self.dir.path().into(),
@@ -222,7 +221,7 @@ async fn until_down(plugin: &Plugin, cause: &str) {
         health
             .facts
             .as_ref()
-            .is_err_and(|why| why.as_str().contains(cause))
+            .is_err_and(|why| why.why.as_str().contains(cause))
     })
     .await;
 }

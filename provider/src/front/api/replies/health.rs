@@ -43,7 +43,8 @@ pub fn plugin(
     proto::PluginStatus {
         endpoint: format!("unix://{}", config.endpoint.display()),
         up: probe.is_ok(),
-        error: text(probe.as_ref().err()),
+        error: text(probe.as_ref().err().map(|it| &it.why)),
+        starting: probe.is_err_and(|it| it.is_starting),
         since: timestamp(health.since.into()),
         driver: text(facts.map(|facts| &facts.driver)),
         driver_version: text(facts.map(|facts| &facts.version)),

@@ -1,18 +1,30 @@
-//! Listening on a unix socket that no other user can ever have reached.
+//! Opening the sockets that the sidecar listens on.
 
 use std::{
     fs, io,
+    net::SocketAddr,
     os::unix::{fs::FileTypeExt, net::UnixStream},
     path::{Path, PathBuf},
 };
 
 use rustix::fs::Mode;
-use tokio::net::{UnixListener, UnixSocket};
+use tokio::net::{TcpListener, UnixListener, UnixSocket};
 
 use super::Error;
 use crate::host::mount_dirs;
 
-/// Removes the socket's file when dropped.
+/// `key` is the setting that gave the address, and `what` is served there.
+pub async fn tcp(address: SocketAddr, key: &str, what: &str) -> Result<TcpListener, Error> {
+    let failed = |source| Error::Listen {
+        address: format!("{address} ({key})"),
+        source,
+    };
+    let listener = TcpListener::bind(address).await.map_err(failed)?;
+    tracing::info!(address = %listener.local_addr().map_err(failed)?, "serving {what}");
+    Ok(listener)
+}
+
+/// A Unix socket that no other user can connect to. Its file is removed when this is dropped.
 pub struct Socket(PathBuf);
 
 impl Socket {
@@ -37,7 +49,7 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
             return Err(io::Error::other(
-                "a file that is no socket is in the way; move it, or choose another path",
+                "a file that is not a socket is in the way; move it, or choose another path",
             ));
         }
         match UnixStream::connect(path) {

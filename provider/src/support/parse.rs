@@ -1,4 +1,4 @@
-//! How durations and sockets are written, in a file and on the command line alike.
+//! Durations, paths and socket addresses, as written in a file or on the command line.
 
 use std::{path::Path, time::Duration};
 
@@ -50,12 +50,12 @@ pub fn socket_path(text: &str) -> Result<&str, &'static str> {
         _ => text,
     };
     if path.is_empty() || path.ends_with('/') {
-        return Err("this names no file; write unix:///path/to/socket");
+        return Err("the socket path has no file name; write unix:///path/to/socket");
     }
     check_path(path).map(|()| path)
 }
 
-pub(super) fn check_path(path: &str) -> Result<(), &'static str> {
+pub fn check_path(path: &str) -> Result<(), &'static str> {
     if path.starts_with(['~', '$']) {
         return Err("neither ~ nor $ is expanded; write the path in full");
     }
