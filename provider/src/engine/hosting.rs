@@ -47,7 +47,7 @@ impl Engine {
         stop_all(gone.iter().cloned()).await;
         // At a start, that was done before the ledger was opened.
         if !self.setup().plugins.is_empty() {
-            plugin::settle_strays(&config).await;
+            plugin::reclaim_strays(&config).await;
         }
         gone.iter()
             .for_each(|hosted| self.metrics.forget_plugin(&hosted.site.plugin));

@@ -4,9 +4,10 @@ use std::{os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::{Clock, Engine, clock::Uptime, crash, transact};
+use super::{Clock, Engine, crash, transact};
 use crate::{
     config::{Cluster, Config},
+    host::boot::Uptime,
     ledger::{Express, Ledger, Tx, Witness},
     model::{Error, Member, MemberName, Read, Reason, Result, Text},
     rules::{

@@ -8,8 +8,10 @@ use std::{
 
 use tokio::sync::{Notify, watch};
 
-use super::clock::Uptime;
-use crate::model::{Error, Incarnation, Result, Text};
+use crate::{
+    host::boot::Uptime,
+    model::{Error, Incarnation, Result, Text},
+};
 
 /// What this process knows of its lease.
 pub struct LeaseGuard {

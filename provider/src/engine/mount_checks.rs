@@ -46,7 +46,7 @@ impl Engine {
             let _ = on_disk(move || Note::drop_holders(&dir)).await;
         }
         let is_repair = matches!(intent.work, Work::Mount(_));
-        host::look(look, &self.driver(&intent.site.plugin), is_repair).await
+        host::inspect_and_clear(look, &self.driver(&intent.site.plugin), is_repair).await
     }
 
     /// A round follows every connection, since a plugin that has restarted may have taken its
@@ -104,7 +104,7 @@ impl Engine {
         let held = publication.active().map(|(_, hold)| hold.slot);
         let held: Vec<_> = held.map(Part::Target).collect();
         (look.parts).retain(|part, it| it.mark == Mark::Up && held.contains(part));
-        let sight = host::peek(look, &self.driver(plugin)).await;
+        let sight = host::inspect(look, &self.driver(plugin)).await;
         if !mounts::is_news(publication, &sight) {
             return false;
         }
@@ -145,7 +145,7 @@ impl Engine {
             && let Some((_, hold)) = here.active().find(|(name, _)| *name == holder)
             && self.driver(&disk.site.plugin).must_mount
         {
-            host::reseal(&here.target_path(hold.slot)).await;
+            host::seal::apply(&here.target_path(hold.slot)).await;
         }
     }
 

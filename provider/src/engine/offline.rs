@@ -41,7 +41,7 @@ pub async fn reconcile_offline(
             metrics.clone(),
             vet,
         );
-        plugin.settled().await;
+        plugin.wait_for_start().await;
         let survey = Survey {
             ledger: &ledger,
             clock: &clock,

@@ -14,7 +14,7 @@ impl Engine {
     /// A round follows every connection and every interval, however the last one went.
     pub(super) async fn reconcile_regularly(&self, hosted: &Hosted) {
         let mut health = hosted.plugin.health();
-        hosted.plugin.settled().await;
+        hosted.plugin.wait_for_start().await;
         loop {
             self.turn_to_reconcile(&hosted.site).await;
             health.mark_unchanged();
@@ -84,7 +84,7 @@ impl Engine {
         {
             let (engine, hosted) = (self.clone(), hosted.clone());
             rounds.spawn(async move {
-                hosted.plugin.settled().await;
+                hosted.plugin.wait_for_start().await;
                 let mounts = engine.check_mounts_of(&hosted.site.plugin);
                 tokio::join!(engine.round(&hosted), mounts).0
             });

@@ -38,7 +38,7 @@ impl Engine {
                 "there is no plugin {plugin}; name it as it is configured now, and give its earlier name with --from"
             );
         };
-        self.unless_stopping(hosted.plugin.settled()).await?;
+        self.unless_stopping(hosted.plugin.wait_for_start()).await?;
         let (config, me) = (setup.config.clone(), self.member());
         let (to, origin) = (hosted.site.clone(), from.clone());
         let origins = self

@@ -292,22 +292,22 @@ impl Survey<'_> {
             let secrets =
                 (self.catalog).secrets_for(&spec.secrets, &self.site.plugin, spec.profile.as_ref());
             let unlisted = was_complete.then(|| Unlisted {
-                witness: listed.keys().next(),
+                listed: listed.keys().next(),
             });
             let presence = self
                 .plugin
                 .look_up(&asset, secrets.as_deref(), unlisted)
                 .await;
-            let is_blind = presence == Presence::Meaningless;
+            let is_blind = presence == Presence::Unreliable;
             let sighting = match presence {
                 Presence::Present(size) => Sighting::Present(size),
                 Presence::Absent => Sighting::Absent,
-                Presence::Doubted => Sighting::Doubted,
-                Presence::Meaningless if was_complete => Sighting::Doubted,
-                Presence::Meaningless if extent.coverage == Coverage::Unsupported => {
+                Presence::ProbablyAbsent => Sighting::Doubted,
+                Presence::Unreliable if was_complete => Sighting::Doubted,
+                Presence::Unreliable if extent.coverage == Coverage::Unsupported => {
                     Sighting::Unknowable
                 }
-                Presence::Meaningless => break,
+                Presence::Unreliable => break,
                 Presence::Unsupported if was_complete => Sighting::Absent,
                 Presence::Unsupported => break,
                 Presence::Unknown(why) => {

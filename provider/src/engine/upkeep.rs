@@ -10,11 +10,11 @@ use tracing::field::display;
 
 use super::{
     Engine,
-    clock::Uptime,
     operations::Change,
     worker::{LONGEST_PAUSE, ledger_pauses},
 };
 use crate::{
+    host::boot::Uptime,
     ledger::{News, Signals},
     model::{
         AssetKind, Intent, KEY, Operation, OperationState, PluginName, Range, Read, Request,

@@ -111,6 +111,7 @@ fn inode(dir: &OwnedFd) -> io::Result<(u64, u64)> {
 }
 
 /// A device number would not show a bind mount, and `statx` needs a recent kernel for this.
+/// `procfs` does not read `fdinfo`.
 fn mount_id(dir: &OwnedFd) -> io::Result<u64> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", dir.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
@@ -127,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_target_that_is_no_mount_point_is_left_alone_unless_the_plugin_mounts_nothing() {
+    fn a_target_that_is_not_a_mount_point_is_left_alone_unless_the_plugin_mounts_nothing() {
         let root = tempfile::tempdir().unwrap();
         let (plain, linked) = (root.path().join("plain"), root.path().join("linked"));
         fs::create_dir_all(plain.join("target/file")).unwrap();

@@ -1,22 +1,21 @@
 //! Giving a holder its path without the ledger.
 //!
-//! A publish whose mount stands and is sound changes nothing, so it needs no record. The note
-//! beside the mount says who holds it, and is rewritten when a hold is given up.
+//! A publish whose mount is already there and works changes nothing, so the ledger need not hear
+//! of it. The note beside the mount says who holds it, and is rewritten when a hold is given up.
 
 use std::path::{Path, PathBuf};
 
 use super::{
-    Driver,
+    blocking,
+    inspect::{Driver, inspect},
     mount_dirs::{self, Note},
+    mount_records::was_mounted,
 };
-use crate::{
-    host,
-    model::{Asset, Condition, Expected, Look, Mark, Part, PublishDisk, Tenure},
-};
+use crate::model::{Asset, Condition, Expected, Look, Mark, Part, PublishDisk, Tenure};
 
 pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, PathBuf)> {
     let (root, name) = (mount_root.to_owned(), request.name.clone());
-    let named = host::blocking(move || {
+    let named = blocking(move || {
         let noted = |dir: PathBuf| Some((Note::read(&dir)?, dir));
         let notes = mount_dirs::list(&root)?.into_iter().filter_map(noted);
         Ok(Vec::from_iter(
@@ -33,29 +32,20 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
     }
     let part = Part::Target(hold.slot);
     let path = dir.join(part.file_name());
+    let expected = Expected {
+        mark: Mark::Up,
+        read_only,
+    };
     let look = Look {
         dir,
-        parts: [(
-            part,
-            Expected {
-                mark: Mark::Up,
-                read_only,
-            },
-        )]
-        .into(),
+        parts: [(part, expected)].into(),
         before: None,
     };
-    let is_sound = host::was_mounted(&look.dir, part).await
-        && host::peek(
-            look,
-            &Driver {
-                must_mount: true,
-                pids: Vec::new(),
-            },
-        )
-        .await
-        .parts
-        .get(&part)
-            == Some(&Condition::Sound);
+    let driver = Driver {
+        must_mount: true,
+        pids: Vec::new(),
+    };
+    let is_sound = was_mounted(&look.dir, part).await
+        && inspect(look, &driver).await.parts.get(&part) == Some(&Condition::Sound);
     is_sound.then_some((disk, path))
 }

@@ -1,42 +1,73 @@
-//! This machine's side of a mount: what is at a path, whether it answers, and who uses it.
+//! This machine: its mounts, processes and block devices.
 //!
-//! Any mount may hang, so only [`probe`] touches one. Everything else asks the kernel in ways
-//! that do not reach the file system.
+//! Any mount may hang, so only [`probe`] and [`erase`] touch one. Everything else asks the kernel
+//! in ways that do not reach the file system.
 
-mod census;
+pub mod boot;
+mod devices;
 pub mod erase;
 pub mod held_path;
-mod look;
+mod inspect;
 pub mod mount_dirs;
+mod mount_index;
+mod mount_records;
+pub mod mount_servers;
+pub mod mount_steps;
 mod mount_table;
 mod path;
-mod prints;
+pub mod permissions;
 mod probe;
-mod seal;
-mod steps;
+pub mod process;
+mod scan;
+pub mod seal;
 mod users;
 
-use std::{io, time::Duration};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use tokio::{task::spawn_blocking, time::timeout};
 
 pub use self::{
-    look::{Driver, guard_staging, look, peek},
-    path::{At, at, mount_in},
-    prints::{FILES as PRINT_FILES, was_mounted},
+    inspect::{Driver, inspect, inspect_and_clear},
+    path::mount_in,
     probe::{flush, serve_as_helper},
-    steps::{Unmounting, keep, mounted, prepare, reseal, tidy, unmount, unseal},
     users::{Use, Users},
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a file system has to answer.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs file work off the async threads. A hung file system costs a thread, and not the caller.
+pub async fn blocking_for<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let span = tracing::Span::current();
+    let ended = timeout(limit, spawn_blocking(move || span.in_scope(work))).await;
+    let hung = |_| io::Error::other(format!("a file system does not answer (waited {limit:?})"));
+    Ok(ended.map_err(hung)??)
+}
+
+/// [`blocking_for`] the usual time, for work that can fail.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    match timeout(PATIENCE, spawn_blocking(work)).await {
-        Ok(result) => result?,
-        Err(_) => Err(io::Error::other("its file system does not answer")),
-    }
+    blocking_for(TIMEOUT, work).await?
+}
+
+/// [`blocking_for`] the usual time, for work on one path.
+async fn with_path<T: Send + 'static>(
+    path: &Path,
+    work: impl FnOnce(&Path) -> T + Send + 'static,
+) -> io::Result<T> {
+    let path = path.to_owned();
+    blocking_for(TIMEOUT, move || work(&path)).await
+}
+
+/// The entries of a directory in `/proc` or `/sys`, which may vanish or be closed to us.
+fn children(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    (fs::read_dir(dir).into_iter().flatten().flatten()).map(|it| it.path())
 }

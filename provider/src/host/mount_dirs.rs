@@ -16,9 +16,11 @@ use std::{
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::{At, mount_table};
+use super::{
+    mount_table,
+    path::{self, PathKind},
+};
 use crate::{
-    host,
     model::{
         AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, Part, Publication, Slot,
     },
@@ -29,6 +31,8 @@ use crate::{
 pub const MODE: u32 = 0o711;
 const NOTE: &str = "disk.json";
 const DRAFT: &str = "disk.json.partial";
+/// The mount records, and their draft.
+pub const RECORD_FILES: [&str; 2] = ["mounts.json", "mounts.json.partial"];
 /// A shorter name in the mount table could be a volume's id by chance.
 const MIN_HINT_BYTES: usize = 8;
 
@@ -132,7 +136,7 @@ pub fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
 /// Removes a disk's directory if there is nothing in it but our own files.
 pub fn remove_if_unused(dir: &Path) {
     let _alone = turn_to_write();
-    let names = [NOTE, DRAFT].into_iter().chain(host::PRINT_FILES);
+    let names = [NOTE, DRAFT].into_iter().chain(RECORD_FILES);
     let ours: Vec<_> = names.map(|name| dir.join(name)).collect();
     if children(dir).is_ok_and(|found| found.iter().all(|path| ours.contains(path))) {
         ours.iter().for_each(|path| drop(fs::remove_file(path)));
@@ -227,14 +231,14 @@ impl Table {
         let mut sources = Vec::new();
         for path in children(&real)? {
             let Some(part) = part_at(&path) else { continue };
-            let Some(shown) = host::mount_in(&path)? else {
+            let Some(shown) = path::mount_in(&path)? else {
                 continue;
             };
             let mut read_only = match part {
                 Part::Staging => note.map(|_| false),
                 Part::Target(slot) => note.and_then(|it| it.targets.get(&slot).copied()),
             };
-            if read_only.is_none() && host::at(&shown)? == At::Mount {
+            if read_only.is_none() && path::kind(&shown)? == PathKind::Mount {
                 let entry = self.entries()?.get(&shown);
                 sources.extend(entry.map(|it| it.root.clone()));
                 read_only = entry.map(|it| it.read_only);

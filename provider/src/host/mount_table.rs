@@ -1,10 +1,11 @@
 //! Reads the kernel's `mountinfo` format.
+//!
+//! `procfs` refuses the whole table if one path is not UTF-8, leaves escapes in paths, and keeps
+//! only the last of an overlay's `lowerdir+` options.
 
 use std::{ffi::OsString, fs, io, os::unix::ffi::OsStringExt, path::PathBuf};
 
 use rustix::fs::makedev;
-
-pub const OURS: &str = "/proc/self/mountinfo";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -41,7 +42,7 @@ impl Entry {
 
 /// This process's mounts, in the order that they were made.
 pub fn ours() -> io::Result<Vec<Entry>> {
-    Ok(parse(&fs::read(OURS)?).collect())
+    Ok(parse(&fs::read("/proc/self/mountinfo")?).collect())
 }
 
 pub fn parse(table: &[u8]) -> impl Iterator<Item = Entry> {
@@ -93,7 +94,7 @@ fn layers(options: &[u8]) -> Vec<PathBuf> {
 }
 
 /// A space, say, is written `\040`.
-fn unescape(mut rest: &[u8]) -> PathBuf {
+pub fn unescape(mut rest: &[u8]) -> PathBuf {
     let mut path = Vec::with_capacity(rest.len());
     loop {
         let (byte, tail) = match rest {

@@ -7,17 +7,19 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, FileType, Statx, StatxAttributes, StatxFlags, statx},
+    fs::{AtFlags, CWD, FileType, Statx, StatxAttributes, StatxFlags, makedev, statx},
     io::Errno,
+    mount::{UnmountFlags, unmount},
 };
 
 use super::mount_table::{self, Entry};
+use crate::model::Part;
 
 /// Past this many entries in a directory that is not a mount, the table is the cheaper way.
 const MAX_WALKED: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum At {
+pub enum PathKind {
     Nothing,
     /// A directory or file of the host.
     Bare,
@@ -28,7 +30,7 @@ pub enum At {
     Mount,
 }
 
-impl At {
+impl PathKind {
     pub fn shows_a_volume(self) -> bool {
         matches!(self, Self::Link | Self::Node | Self::Mount)
     }
@@ -45,10 +47,25 @@ pub(super) fn cached(path: &Path, flags: AtFlags) -> rustix::io::Result<Statx> {
     }
 }
 
-pub fn at(path: &Path) -> io::Result<At> {
+pub fn file_type(file: &Statx) -> FileType {
+    FileType::from_raw_mode(file.stx_mode.into())
+}
+
+/// The device that a file is on.
+pub fn device(file: &Statx) -> u64 {
+    makedev(file.stx_dev_major, file.stx_dev_minor)
+}
+
+/// The block device that a file is.
+pub fn block_node(file: &Statx) -> Option<u64> {
+    (file_type(file) == FileType::BlockDevice)
+        .then(|| makedev(file.stx_rdev_major, file.stx_rdev_minor))
+}
+
+pub fn kind(path: &Path) -> io::Result<PathKind> {
     let found = cached(path, AtFlags::SYMLINK_NOFOLLOW);
     let is_mount = match &found {
-        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(At::Nothing),
+        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(PathKind::Nothing),
         Ok(it) if it.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
             it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
         }
@@ -56,12 +73,12 @@ pub fn at(path: &Path) -> io::Result<At> {
         Ok(_) | Err(_) => entry(path)?.is_some(),
     };
     if is_mount {
-        return Ok(At::Mount);
+        return Ok(PathKind::Mount);
     }
-    Ok(match FileType::from_raw_mode(found?.stx_mode.into()) {
-        FileType::Symlink => At::Link,
-        FileType::BlockDevice | FileType::CharacterDevice => At::Node,
-        _ => At::Bare,
+    Ok(match file_type(&found?) {
+        FileType::Symlink => PathKind::Link,
+        FileType::BlockDevice | FileType::CharacterDevice => PathKind::Node,
+        _ => PathKind::Bare,
     })
 }
 
@@ -76,20 +93,19 @@ pub(super) fn real(path: &Path) -> io::Result<PathBuf> {
 /// The topmost mount at the path, from the table.
 pub(super) fn entry(path: &Path) -> io::Result<Option<Entry>> {
     let real = real(path)?;
-    Ok(mount_table::ours()?
-        .into_iter()
-        .rfind(|it| it.point == real))
+    let mut table = mount_table::ours()?.into_iter();
+    Ok(table.rfind(|it| it.point == real))
 }
 
 /// The path itself if a volume shows there, or else a mount beneath it, where some drivers stage.
 pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
-    match at(path)? {
-        At::Nothing => return Ok(None),
-        At::Bare => {}
-        At::Link if cached(path, AtFlags::empty()).is_err_and(|it| it == Errno::NOENT) => {
+    match kind(path)? {
+        PathKind::Nothing => return Ok(None),
+        PathKind::Bare => {}
+        PathKind::Link if cached(path, AtFlags::empty()).is_err_and(|it| it == Errno::NOENT) => {
             return Ok(None);
         }
-        At::Link | At::Node | At::Mount => return Ok(Some(path.to_owned())),
+        PathKind::Link | PathKind::Node | PathKind::Mount => return Ok(Some(path.to_owned())),
     }
     let (mut dirs, mut walked) = (vec![path.to_owned()], 0);
     while let Some(dir) = dirs.pop() {
@@ -103,11 +119,11 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
         for child in children {
             let child = child?.path();
             walked += 1;
-            match at(&child)? {
-                At::Mount => return Ok(Some(child)),
+            match kind(&child)? {
+                PathKind::Mount => return Ok(Some(child)),
                 _ if walked > MAX_WALKED => return listed_in(path),
-                At::Bare => dirs.push(child),
-                At::Nothing | At::Link | At::Node => {}
+                PathKind::Bare => dirs.push(child),
+                PathKind::Nothing | PathKind::Link | PathKind::Node => {}
             }
         }
     }
@@ -120,6 +136,39 @@ fn listed_in(path: &Path) -> io::Result<Option<PathBuf>> {
     Ok(points.find(|point| point.starts_with(&real)))
 }
 
+/// Where a part shows its volume, if it does.
+pub fn find(path: &Path, part: Part) -> io::Result<Option<(PathBuf, PathKind)>> {
+    let found = match part {
+        Part::Staging => mount_in(path)?,
+        Part::Target(_) => Some(path.to_owned()),
+    };
+    let Some(path) = found else { return Ok(None) };
+    let found = kind(&path)?;
+    Ok(found.shows_a_volume().then_some((path, found)))
+}
+
+fn is_under_slave(path: &Path) -> io::Result<bool> {
+    let (table, real) = (mount_table::ours()?, real(path)?);
+    let above = (table.iter()).filter(|it| it.point != real && real.starts_with(&it.point));
+    let nearest = above.max_by_key(|it| it.point.as_os_str().len());
+    Ok(nearest.is_some_and(|it| it.is_slave))
+}
+
+/// Unmounts lazily, or removes a link or a device node. Whoever has it open keeps it.
+pub fn force_unmount(path: &Path) -> io::Result<()> {
+    match kind(path)? {
+        PathKind::Mount if is_under_slave(path)? => Err(io::Error::other(
+            "mount_root is a slave mount here, so only diskward would see the unmount; it is left to the plugin",
+        )),
+        PathKind::Mount => Ok(unmount(
+            path,
+            UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
+        )?),
+        PathKind::Link | PathKind::Node => fs::remove_file(path),
+        PathKind::Nothing | PathKind::Bare => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -129,12 +178,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (plain, link) = (dir.path().join("plain"), dir.path().join("link"));
         std::os::unix::fs::symlink(&plain, &link).unwrap();
-        assert_eq!(at(&plain).unwrap(), At::Nothing);
+        assert_eq!(kind(&plain).unwrap(), PathKind::Nothing);
         assert_eq!(mount_in(&link).unwrap(), None);
         fs::create_dir_all(plain.join("a/b")).unwrap();
-        assert_eq!(at(&plain).unwrap(), At::Bare);
+        assert_eq!(kind(&plain).unwrap(), PathKind::Bare);
         assert_eq!(mount_in(&plain).unwrap(), None);
         assert_eq!(mount_in(&link).unwrap(), Some(link));
-        assert_eq!(at(Path::new("/proc")).unwrap(), At::Mount);
+        assert_eq!(kind(Path::new("/proc")).unwrap(), PathKind::Mount);
     }
 }

@@ -7,7 +7,7 @@ use std::{
     collections::BTreeSet,
     env,
     ffi::OsStr,
-    fs::{self, File},
+    fs::File,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
     process::{ExitCode, Stdio},
@@ -17,21 +17,24 @@ use std::{
 
 use rustix::{
     fs::{
-        AtFlags, CWD, FileType, StatVfsMountFlags, StatxFlags, getxattr, major, makedev, minor,
-        statfs, statvfs, statx, sync, syncfs,
+        AtFlags, CWD, StatVfsMountFlags, StatxFlags, getxattr, statfs, statvfs, statx, sync, syncfs,
     },
     io::Errno,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncReadExt, process::Command, task::spawn_blocking, time::timeout};
 
-use super::{blocking, census, path};
-use crate::support::sync::lock;
+use super::{
+    devices::{self, generation, has_sysfs},
+    path::{self, PathKind},
+    scan, with_path,
+};
+use crate::{model::Part, support::sync::lock};
 
 /// How long a mount has to answer.
-const ANSWER: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A flush that takes longer goes on, so that asking again finds less to do.
-const FLUSH: Duration = Duration::from_secs(25);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(25);
 const PROBE_ARGUMENT: &str = "--probe-mount";
 const FLUSH_ARGUMENT: &str = "--flush-mount";
 const FUSE_MAGIC: u32 = 0x6573_5546;
@@ -39,9 +42,9 @@ const FUSE_MAGIC: u32 = 0x6573_5546;
 /// The mounts that a probe is stuck in, by path and mount id. One each is enough.
 static STUCK: Mutex<BTreeSet<(PathBuf, u64)>> = Mutex::new(BTreeSet::new());
 
-/// What shows at a path.
+/// What identifies the volume at a path. It is stored in a disk's mount records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Face {
+pub struct Fingerprint {
     pub mount: u64,
     pub device: u64,
     pub inode: u64,
@@ -54,7 +57,7 @@ pub struct Face {
     pub read_only: bool,
 }
 
-impl Face {
+impl Fingerprint {
     /// Some drivers mount again by themselves when their FUSE server has died.
     pub fn is_of_same_volume(&self, other: &Self) -> bool {
         match (self.node, self.is_fuse && other.is_fuse) {
@@ -71,49 +74,41 @@ impl Face {
     pub fn is_current(&self) -> bool {
         generation(self.node.unwrap_or(self.device)) == self.generation
     }
+
+    /// Drivers bind whatever is at the staging path, even a bare directory of the host. Blocks.
+    pub fn is_bare_staging(&self, target: &Path) -> bool {
+        let staging = target.with_file_name(Part::Staging.file_name());
+        path::kind(&staging).is_ok_and(|it| it == PathKind::Bare)
+            && path::cached(&staging, AtFlags::empty())
+                .is_ok_and(|it| (path::device(&it), it.stx_ino) == (self.device, self.inode))
+    }
+
+    /// A link to a directory enforces nothing, and is all that an unprivileged driver can give.
+    pub fn is_writable(&self, kind: PathKind) -> bool {
+        !self.read_only && (self.node.is_some() || kind == PathKind::Mount)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Shows(Face),
+    Alive(Fingerprint),
     /// It will never work again.
     Dead(String),
     /// It may come back.
-    Silent(String),
+    Unresponsive(String),
 }
 
-pub(super) fn sysfs(device: u64) -> PathBuf {
-    format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
-}
-
-/// `None` unless there is such a block device, with a medium.
-fn generation(device: u64) -> Option<u64> {
-    let number = |name| -> Option<u64> {
-        let text = fs::read_to_string(sysfs(device).join(name)).ok()?;
-        text.trim().parse().ok()
-    };
-    number("size").filter(|sectors| *sectors > 0)?;
-    Some(
-        number("diskseq")
-            .or_else(|| number("../diskseq"))
-            .unwrap_or(0),
-    )
-}
-
-fn touch(path: &Path) -> Answer {
-    let is_local = is_local(path);
-    match face(path, is_local) {
-        Ok(face) if face.node.is_some() && face.generation.is_none() && has_sysfs() => {
-            Answer::Dead("its device has gone".to_owned())
+fn touch(path: &Path, is_local: bool) -> Answer {
+    match fingerprint(path, is_local) {
+        Ok(fingerprint)
+            if fingerprint.node.is_some() && fingerprint.generation.is_none() && has_sysfs() =>
+        {
+            Answer::Dead("its device no longer exists".to_owned())
         }
-        Ok(face) => Answer::Shows(face),
+        Ok(fingerprint) => Answer::Alive(fingerprint),
         Err(error) if is_fatal(error, is_local) => Answer::Dead(error.to_string()),
-        Err(error) => Answer::Silent(error.to_string()),
+        Err(error) => Answer::Unresponsive(error.to_string()),
     }
-}
-
-fn has_sysfs() -> bool {
-    Path::new("/sys/dev/block").exists()
 }
 
 /// EIO from a server is often only a timeout.
@@ -130,17 +125,14 @@ fn is_fatal(error: Errno, is_local: bool) -> bool {
     gone.contains(&error) || (is_local && error == E::IO)
 }
 
-fn face(path: &Path, is_local: bool) -> rustix::io::Result<Face> {
+fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<Fingerprint> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::NLINK | StatxFlags::MNT_ID;
     let found = match statx(CWD, path, AtFlags::STATX_FORCE_SYNC, wanted) {
         // A refusal is an answer too.
         Err(Errno::ACCESS) => path::cached(path, AtFlags::empty())?,
         found => found?,
     };
-    let kind = FileType::from_raw_mode(found.stx_mode.into());
-    let device = makedev(found.stx_dev_major, found.stx_dev_minor);
-    let node = (kind == FileType::BlockDevice)
-        .then(|| makedev(found.stx_rdev_major, found.stx_rdev_minor));
+    let (device, node) = (path::device(&found), path::block_node(&found));
     if is_local && node.is_none() {
         if found.stx_nlink == 0 {
             return Err(Errno::NOENT);
@@ -162,51 +154,45 @@ fn face(path: &Path, is_local: bool) -> rustix::io::Result<Face> {
             (entry.fs_type.starts_with("fuse"), entry.read_only)
         }
     };
-    // A read-only mount does not stop writes to a device.
-    let flag = node.and_then(|node| fs::read(sysfs(node).join("ro")).ok());
-    Ok(Face {
+    Ok(Fingerprint {
         mount: found.stx_mnt_id,
         device,
         inode: found.stx_ino,
         node,
         generation: generation(node.unwrap_or(device)),
-        is_dir: kind == FileType::Directory,
+        is_dir: path::file_type(&found).is_dir(),
         is_fuse,
-        read_only: flag.map_or(is_read_only, |flag| flag != b"0\n"),
+        // A read-only mount does not stop writes to a device.
+        read_only: node.and_then(devices::is_read_only).unwrap_or(is_read_only),
     })
 }
 
-/// Whether it is a block device, or on one.
-fn is_local(path: &Path) -> bool {
+/// The id of the mount at a path, and whether the path is a block device or on one.
+fn classify(path: &Path) -> (u64, bool) {
     match path::cached(path, AtFlags::empty()) {
-        Ok(it) => {
-            it.stx_dev_major != 0
-                || FileType::from_raw_mode(it.stx_mode.into()) == FileType::BlockDevice
-        }
+        Ok(it) => (
+            it.stx_mnt_id,
+            it.stx_dev_major != 0 || path::block_node(&it).is_some(),
+        ),
         // Only a local file system fails without having been asked.
-        Err(error) => error == Errno::IO,
+        Err(error) => (0, error == Errno::IO),
     }
 }
 
 pub async fn probe(path: &Path) -> Answer {
     let asking = async {
-        let owned = path.to_owned();
-        let (mount, is_local) = blocking(move || {
-            let found = path::cached(&owned, AtFlags::empty());
-            Ok((found.map_or(0, |it| it.stx_mnt_id), is_local(&owned)))
-        })
-        .await?;
+        let (mount, is_local) = with_path(path, classify).await?;
         let (owned, key) = (path.to_owned(), (path.to_owned(), mount));
         if lock(&STUCK).contains(&key) {
-            return Err(silence(ANSWER));
+            return Err(timed_out(PROBE_TIMEOUT));
         }
         let mut touching = tokio::spawn(async move {
             match is_local {
-                true => Ok(spawn_blocking(move || touch(&owned)).await?),
-                false => ask_helper(PROBE_ARGUMENT, &owned, ANSWER).await,
+                true => Ok(spawn_blocking(move || touch(&owned, is_local)).await?),
+                false => ask_helper(PROBE_ARGUMENT, &owned, PROBE_TIMEOUT).await,
             }
         });
-        if let Ok(answer) = timeout(ANSWER, &mut touching).await {
+        if let Ok(answer) = timeout(PROBE_TIMEOUT, &mut touching).await {
             return answer?;
         }
         lock(&STUCK).insert(key.clone());
@@ -214,19 +200,22 @@ pub async fn probe(path: &Path) -> Answer {
             let _ = touching.await;
             lock(&STUCK).remove(&key);
         });
-        Err(silence(ANSWER))
+        Err(timed_out(PROBE_TIMEOUT))
     };
-    (asking.await).unwrap_or_else(|error| Answer::Silent(error.to_string()))
+    (asking.await).unwrap_or_else(|error| Answer::Unresponsive(error.to_string()))
 }
 
-fn silence(limit: Duration) -> io::Error {
+fn timed_out(limit: Duration) -> io::Error {
     io::Error::new(ErrorKind::TimedOut, format!("no answer within {limit:?}"))
 }
 
 /// Writes out what the kernel holds for a volume. A device may have a file system of its user's.
 pub async fn flush(path: &Path) -> io::Result<()> {
-    let flushing = timeout(FLUSH, ask_helper(FLUSH_ARGUMENT, path, FLUSH));
-    let flushed: Result<(), String> = flushing.await.map_err(|_| silence(FLUSH))??;
+    let flushing = timeout(
+        FLUSH_TIMEOUT,
+        ask_helper(FLUSH_ARGUMENT, path, FLUSH_TIMEOUT),
+    );
+    let flushed: Result<(), String> = flushing.await.map_err(|_| timed_out(FLUSH_TIMEOUT))??;
     flushed.map_err(io::Error::other)
 }
 
@@ -239,17 +228,17 @@ fn flush_here(path: &Path) -> io::Result<()> {
         }
         file => Ok(syncfs(file?)?),
     };
-    match touch(path) {
-        Answer::Shows(Face {
+    match touch(path, classify(path).1) {
+        Answer::Alive(Fingerprint {
             node: Some(node), ..
         }) => {
-            (census::mounts_of_device(node).iter()).try_for_each(|it| sync_fs(it))?;
+            (scan::mounts_of_device(node).iter()).try_for_each(|it| sync_fs(it))?;
             File::open(path)?.sync_all()
         }
-        Answer::Shows(_) => sync_fs(path),
+        Answer::Alive(_) => sync_fs(path),
         // What it held is lost already.
         Answer::Dead(_) => Ok(()),
-        Answer::Silent(why) => Err(io::Error::other(why)),
+        Answer::Unresponsive(why) => Err(io::Error::other(why)),
     }
 }
 
@@ -264,17 +253,15 @@ async fn ask_helper<T: DeserializeOwned>(job: &str, path: &Path, limit: Duration
         .stderr(Stdio::null())
         .kill_on_drop(true)
         .spawn()?;
-    let (mut output, mut text) = (
-        helper.stdout.take().ok_or(ErrorKind::BrokenPipe)?,
-        Vec::new(),
-    );
+    let mut output = helper.stdout.take().ok_or(ErrorKind::BrokenPipe)?;
+    let mut text = Vec::new();
     if let Ok(read) = timeout(limit, output.read_to_end(&mut text)).await {
         read?;
         helper.wait().await?;
         return Ok(serde_json::from_slice(&text)?);
     }
     helper.kill().await?;
-    Err(silence(limit))
+    Err(timed_out(limit))
 }
 
 /// Does the job, if this process was started as a helper.
@@ -282,7 +269,7 @@ pub fn serve_as_helper() -> Option<ExitCode> {
     let mut arguments = env::args_os().skip(1);
     let (job, path) = (arguments.next()?, PathBuf::from(arguments.next()?));
     let written = match job.to_str()? {
-        PROBE_ARGUMENT => serde_json::to_writer(io::stdout(), &touch(&path)),
+        PROBE_ARGUMENT => serde_json::to_writer(io::stdout(), &touch(&path, classify(&path).1)),
         FLUSH_ARGUMENT => serde_json::to_writer(
             io::stdout(),
             &flush_here(&path).map_err(|it| it.to_string()),

@@ -1,9 +1,10 @@
 //! Keeping writes out of the host's own directory under a target, for when the mount is gone.
 //!
-//! The immutable flag is the one guard that stops root, and that is still there after a reboot,
-//! before we have started. Every call blocks.
+//! To *seal* a path is to set its immutable flag: the one guard that stops root, and that is still
+//! there after a reboot, before we have started. Every call that is not async blocks.
 
 use std::{
+    fs::{self, File},
     io,
     os::fd::{AsFd, OwnedFd},
     path::Path,
@@ -11,11 +12,16 @@ use std::{
 };
 
 use rustix::{
-    fs::{CWD, IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags, open, openat},
+    fs::{
+        CWD, FileType, IFlags, Mode, OFlags, fstat, ioctl_getflags, ioctl_setflags, open, openat,
+    },
     mount::{OpenTreeFlags, open_tree},
 };
 
-use super::path::{self, At};
+use super::{
+    path::{self, PathKind},
+    with_path,
+};
 
 const READING: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
     .union(OFlags::NONBLOCK)
@@ -23,24 +29,29 @@ const READING: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
 
 /// The host's directory or file at the path, even if a mount covers it.
 fn placeholder(path: &Path) -> io::Result<Option<OwnedFd>> {
-    Ok(
-        match (path::at(path)?, path.parent().zip(path.file_name())) {
-            (At::Bare, _) => Some(open(path, READING, Mode::empty())?),
-            (At::Mount, Some((dir, name))) => {
-                // A copy of the directory's mount has none of the mounts below it.
-                let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-                let copy = open_tree(CWD, dir, flags)?;
-                let found = openat(&copy, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-                // Opening a device node can have effects.
-                let kind = rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(found)?.st_mode);
-                match kind.is_dir() || kind.is_file() {
-                    true => Some(openat(&copy, name, READING, Mode::empty())?),
-                    false => None,
-                }
-            }
-            _ => None,
-        },
-    )
+    match (path::kind(path)?, path.parent().zip(path.file_name())) {
+        (PathKind::Bare, _) => Ok(Some(open(path, READING, Mode::empty())?)),
+        (PathKind::Mount, Some((dir, name))) => {
+            // A copy of the directory's mount has none of the mounts below it.
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            let copy = open_tree(CWD, dir, flags)?;
+            let open = |flags| openat(&copy, name, flags, Mode::empty());
+            // Opening a device node can have effects.
+            let found = fstat(open(OFlags::PATH | OFlags::CLOEXEC)?)?;
+            let kind = FileType::from_raw_mode(found.st_mode);
+            Ok((kind.is_dir() || kind.is_file())
+                .then(|| open(READING))
+                .transpose()?)
+        }
+        _ => Ok(None),
+    }
+}
+
+pub(super) fn put_placeholder(path: &Path, is_dir: bool) {
+    let _ = match is_dir {
+        true => fs::create_dir(path),
+        false => File::create_new(path).map(drop),
+    };
 }
 
 /// Says whether the flag was set before.
@@ -55,7 +66,7 @@ fn set(file: impl AsFd, sealed: bool) -> io::Result<bool> {
 }
 
 /// Where that is not allowed, the disk still works, and the log says once what is at risk.
-pub fn seal(path: &Path) {
+pub(super) fn seal(path: &Path) {
     static WARNING: Once = Once::new();
     let sealed = placeholder(path).and_then(|it| it.map(|file| set(file, true)).transpose());
     if let Err(error) = sealed {
@@ -69,13 +80,22 @@ pub fn seal(path: &Path) {
 }
 
 /// Says whether it was sealed. If it could not be, there is nothing to lift.
-pub fn unseal(path: &Path) -> bool {
+pub(super) fn unseal(path: &Path) -> bool {
     let file = placeholder(path).ok().flatten();
     file.is_some_and(|file| set(file, false).unwrap_or(false))
 }
 
+pub async fn apply(path: &Path) {
+    let _ = with_path(path, seal).await;
+}
+
+/// For a driver that cannot mount on a sealed path. Says whether it was sealed.
+pub async fn lift(path: &Path) -> bool {
+    with_path(path, unseal).await.unwrap_or(false)
+}
+
 /// While a disk's directory is sealed, nothing can be made in the place of a target.
-pub fn seal_directory(dir: &Path, sealed: bool) {
+pub(super) fn seal_directory(dir: &Path, sealed: bool) {
     if let Ok(dir) = open(dir, READING | OFlags::DIRECTORY, Mode::empty()) {
         let _ = set(dir, sealed);
     }

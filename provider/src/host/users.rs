@@ -1,4 +1,4 @@
-//! Who uses a disk, by the kernel's word: a mount of it in any namespace, an open or mapped
+//! Who uses a disk, according to the kernel: a mount of it in any namespace, an open or mapped
 //! file, a working directory, or whatever holds its device. Nothing here touches a volume.
 
 use std::{
@@ -12,16 +12,16 @@ use std::{
 use rustix::{
     fs::{AtFlags, Mode, OFlags, major, open},
     io::Errno,
-    process::{Pid, getpgid},
 };
 use tokio::time::sleep;
 
 use super::{
-    blocking,
-    census::{self, Census, Mount, Open, Place, Spot},
-    mount_dirs, path,
-    prints::{Print, Prints},
-    probe::sysfs,
+    blocking, devices, mount_dirs,
+    mount_index::{Directory, Location, Mount},
+    mount_records::{MountRecord, MountRecords},
+    path,
+    process::{self, Process, name},
+    scan::{OpenFile, Scan},
 };
 use crate::{
     model::Part,
@@ -29,16 +29,16 @@ use crate::{
 };
 
 /// Teardowns that come together share one reading of `/proc`.
-static CENSUS: LazyLock<Shared<Result<Arc<Census>, String>>> = LazyLock::new(Shared::default);
+static SCAN: LazyLock<Shared<Result<Arc<Scan>, String>>> = LazyLock::new(Shared::default);
 
 /// The last reading, for nine times as long as it took.
-static RECENT: Mutex<Weak<Census>> = Mutex::new(Weak::new());
+static RECENT: Mutex<Weak<Scan>> = Mutex::new(Weak::new());
 
-async fn take_census() -> Result<Arc<Census>, String> {
+async fn take_scan() -> Result<Arc<Scan>, String> {
     let began = Instant::now();
-    let census = Arc::new(blocking(Census::take).await.map_err(|it| it.to_string())?);
-    *lock(&RECENT) = Arc::downgrade(&census);
-    let (kept, span) = (census.clone(), began.elapsed() * 9);
+    let scan = Arc::new(blocking(Scan::take).await.map_err(|it| it.to_string())?);
+    *lock(&RECENT) = Arc::downgrade(&scan);
+    let (kept, span) = (scan.clone(), began.elapsed() * 9);
     tokio::spawn(async move {
         sleep(span).await;
         let mut recent = lock(&RECENT);
@@ -46,7 +46,7 @@ async fn take_census() -> Result<Arc<Census>, String> {
             *recent = Weak::new();
         }
     });
-    Ok(census)
+    Ok(scan)
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -60,177 +60,184 @@ pub enum Use {
 /// The machine at one moment.
 #[derive(Clone)]
 pub struct Users {
-    census: Arc<Census>,
-    /// The plugins' processes, whose own mounts and files are no use.
+    scan: Arc<Scan>,
+    /// The plugins' processes, whose own mounts and files do not count as uses.
     drivers: Vec<u32>,
 }
 
 impl Users {
     pub async fn now(drivers: Vec<u32>) -> io::Result<Self> {
-        let census = CENSUS.get(take_census).await;
-        let census = census.unwrap_or(Err("it crashed".to_owned()));
-        let census = census.map_err(|why| io::Error::other(format!("cannot read /proc: {why}")))?;
-        Ok(Self { census, drivers })
+        let scan = SCAN.get(take_scan).await;
+        let scan = scan.unwrap_or(Err("the scan crashed".to_owned()));
+        let scan = scan.map_err(|why| io::Error::other(format!("cannot read /proc: {why}")))?;
+        Ok(Self { scan, drivers })
     }
 
     /// For a mount that is gone, through which no new user can come. Repairing any number of
     /// those then spends a bounded share of its time on reading `/proc`.
-    pub(super) async fn lately(drivers: Vec<u32>) -> io::Result<Self> {
+    pub(super) async fn recent(drivers: Vec<u32>) -> io::Result<Self> {
         let recent = lock(&RECENT).upgrade();
         match recent {
-            Some(census) => Ok(Self { census, drivers }),
+            Some(scan) => Ok(Self { scan, drivers }),
             None => Self::now(drivers).await,
         }
     }
 
     /// Who uses what is, or was, mounted in a disk's directory. Blocks.
     pub fn of_disk(&self, dir: &Path) -> Use {
-        let prints = self.prints(dir);
-        let all = prints.all().map(|(_, it)| it).chain(&prints.earlier);
-        match all.into_iter().find_map(|print| self.of(print)) {
+        let records = self.records(dir);
+        let all = records.all().map(|(_, it)| it).chain(&records.earlier);
+        match all.into_iter().find_map(|record| self.of(record)) {
             Some(user) => Use::By(user),
-            None if prints.all().any(|(_, it)| it.place.is_some()) => Use::Unused,
+            None if records.all().any(|(_, it)| it.location.is_some()) => Use::Unused,
             None => Use::Unknown(format!("no mount is known under {}", dir.display())),
         }
     }
 
     /// Who is in the way of undoing one part. Blocks.
     pub(super) fn of_part(&self, dir: &Path, part: Part, others: &[Part]) -> Option<String> {
-        let prints = self.prints(dir);
+        let records = self.records(dir);
         let is_target = |part: &&Part| **part != Part::Staging;
         let mut siblings = others
             .iter()
             .filter(is_target)
-            .filter_map(|it| prints.of(*it));
-        let earlier = prints
+            .filter_map(|it| records.of(*it));
+        let earlier = records
             .earlier
             .iter()
             .filter(|_| siblings.clone().next().is_none());
-        let earlier = earlier.into_iter().find_map(|print| self.of(print));
-        let Some(print) = prints.of(part) else {
+        let earlier = earlier.into_iter().find_map(|record| self.of(record));
+        let Some(record) = records.of(part) else {
             return earlier;
         };
         // The files stay mounted for another holder, so only this way to them must be free.
-        if part != Part::Staging && siblings.any(|other| other.is_of(&print.face)) {
-            return self.through(print).or_else(|| self.stacked_on(print));
+        if part != Part::Staging && siblings.any(|other| other.is_of(&record.fingerprint)) {
+            return self.through(record).or_else(|| self.stacked_on(record));
         }
-        self.of(print).or(earlier)
+        self.of(record).or(earlier)
     }
 
     /// Who has a file open through this very mount, or through another namespace's copy of it.
-    fn through(&self, print: &Print) -> Option<String> {
-        let covers = |id| self.census.mounts.with_id(id)?.covers.as_ref();
-        let own = self.census.mounts.with_id(print.face.mount);
-        let own = own.filter(|it| path::real(&print.path).is_ok_and(|real| real == it.entry.point));
-        let spot = own?.covers.as_ref()?;
-        self.opener(|open| covers(open.mount) == Some(spot))
+    fn through(&self, record: &MountRecord) -> Option<String> {
+        let covers = |id| self.scan.mounts.with_id(id)?.covers.as_ref();
+        let covered = self.own_mount(record)?.covers.as_ref()?;
+        self.opener(|open| covers(open.mount) == Some(covered))
+    }
+
+    /// The mount that was recorded, if it is still at its path.
+    fn own_mount(&self, record: &MountRecord) -> Option<&Mount> {
+        let mount = self.scan.mounts.with_id(record.fingerprint.mount)?;
+        (path::real(&record.path).ok()? == mount.entry.point).then_some(mount)
     }
 
     /// What the kernel has built on a target. On a staging path that is the driver's doing.
-    fn stacked_on(&self, print: &Print) -> Option<String> {
-        mount_dirs::part_at(&print.path).filter(|it| *it != Part::Staging)?;
-        let node = (print.face.node).and_then(|it| fs::read_link(sysfs(it)).ok());
-        let node = node.and_then(|it| Some(Path::new("/dev").join(it.file_name()?)));
-        let names = [Some(print.path.clone()), path::real(&print.path).ok(), node];
+    fn stacked_on(&self, record: &MountRecord) -> Option<String> {
+        mount_dirs::part_at(&record.path).filter(|it| *it != Part::Staging)?;
+        let node = record.fingerprint.node.and_then(devices::path);
+        let names = [
+            Some(record.path.clone()),
+            path::real(&record.path).ok(),
+            node,
+        ];
         let is_ours = |path: &Path| names.iter().flatten().any(|name| path.starts_with(name));
-        let held = self.census.held.iter().find(|(path, _)| is_ours(path));
+        let held = self.scan.held.iter().find(|(path, _)| is_ours(path));
         held.map(|(_, by)| by.clone())
     }
 
-    fn prints(&self, dir: &Path) -> Prints {
-        let mut prints = Prints::read(dir);
-        prints.locate(&self.census.mounts);
-        prints
+    fn records(&self, dir: &Path) -> MountRecords {
+        let mut records = MountRecords::read(dir);
+        records.locate(&self.scan.mounts);
+        records
     }
 
-    fn of(&self, print: &Print) -> Option<String> {
-        if !print.face.is_current() {
+    fn of(&self, record: &MountRecord) -> Option<String> {
+        if !record.fingerprint.is_current() {
             return None;
         }
-        let place = print.place.as_ref().filter(|it| self.is_still(print, it));
-        let of_files = place.and_then(|place| self.of_files(print, place));
-        (of_files.or_else(|| self.stacked_on(print)))
-            .or_else(|| self.of_device(print, print.face.node?))
+        let location = record
+            .location
+            .as_ref()
+            .filter(|it| self.is_same_file_system(record, it));
+        let of_files = location.and_then(|location| self.of_files(record, location));
+        (of_files.or_else(|| self.stacked_on(record)))
+            .or_else(|| self.of_device(record, record.fingerprint.node?))
     }
 
     /// A file system without a device gives its number back when its last mount goes.
-    fn is_still(&self, print: &Print, place: &Place) -> bool {
-        let mounts = &self.census.mounts;
-        let is_ours = |it: &Mount| it.entry.files() == place.files && is_step(&it.entry.point);
-        let is_named = place.source.contains(['/', ':']);
-        let own = mounts.with_id(print.face.mount).filter(|it| is_ours(it));
-        let own = own.filter(|it| path::real(&print.path).is_ok_and(|real| real == it.entry.point));
-        major(place.files.0) != 0
-            || own.is_some()
-            || (print.face.mount == 0 && mounts.of(&place.files).any(is_ours))
+    fn is_same_file_system(&self, record: &MountRecord, location: &Location) -> bool {
+        let mounts = &self.scan.mounts;
+        let is_ours =
+            |it: &Mount| it.entry.files() == location.files && is_managed(&it.entry.point);
+        let is_named = location.source.contains(['/', ':']);
+        major(location.files.0) != 0
+            || self.own_mount(record).is_some_and(is_ours)
+            || (record.fingerprint.mount == 0 && mounts.of(&location.files).any(is_ours))
             || (is_named
                 && mounts
-                    .of(&place.files)
-                    .any(|it| it.entry.source == place.source))
-            || self.has_detached(print)
+                    .of(&location.files)
+                    .any(|it| it.entry.source == location.source))
+            || self.has_detached(record)
     }
 
     /// Whether the mount was taken out of the table while a process had it, and lives on.
-    fn has_detached(&self, print: &Print) -> bool {
-        let (mount, device) = (print.face.mount, print.face.device);
-        self.census.mounts.with_id(mount).is_none()
-            && (self.census.opens.iter()).any(|it| (it.mount, it.device) == (mount, device))
+    fn has_detached(&self, record: &MountRecord) -> bool {
+        let (mount, device) = (record.fingerprint.mount, record.fingerprint.device);
+        self.scan.mounts.with_id(mount).is_none()
+            && (self.scan.opens.iter()).any(|it| (it.mount, it.device) == (mount, device))
     }
 
-    fn of_files(&self, print: &Print, place: &Place) -> Option<String> {
-        let mounts: Vec<_> = self.census.mounts.of(&place.files).collect();
-        let dir = path::real(&print.path).ok().and_then(|it| disk_dir(&it));
+    fn of_files(&self, record: &MountRecord, location: &Location) -> Option<String> {
+        let mounts: Vec<_> = self.scan.mounts.of(&location.files).collect();
+        let dir = path::real(&record.path).ok().and_then(|it| disk_dir(&it));
         // Those of this and other disks. A new namespace starts with copies of them all.
-        let managed: HashMap<&Spot, Option<PathBuf>> = (mounts.iter())
-            .filter(|it| it.seen_by.is_none() && is_step(&it.entry.point))
+        let managed: HashMap<&Directory, Option<PathBuf>> = (mounts.iter())
+            .filter(|it| it.seen_by.is_none() && is_managed(&it.entry.point))
             .filter_map(|it| Some((it.covers.as_ref()?, disk_dir(&it.entry.point))))
             .collect();
         // Our own mount may be gone while its copies stay.
         let home = dir
             .as_ref()
             .and_then(|it| path::cached(it, AtFlags::empty()).ok());
-        let home = home.and_then(|it| self.census.mounts.with_id(it.stx_mnt_id));
-        let was_managed = |(device, path): &Spot| {
-            home.is_some_and(|it| it.entry.device == *device) && is_step(path)
+        let home = home.and_then(|it| self.scan.mounts.with_id(it.stx_mnt_id));
+        let was_managed = |(device, path): &Directory| {
+            home.is_some_and(|it| it.entry.device == *device) && is_managed(path)
         };
         let is_copy = |it: &Mount| {
-            it.covers.as_ref().is_some_and(|spot| {
-                managed.contains_key(spot) || place.prior.contains(spot) || was_managed(spot)
+            it.covers.as_ref().is_some_and(|covered| {
+                managed.contains_key(covered)
+                    || location.prior.contains(covered)
+                    || was_managed(covered)
             })
         };
         let is_anothers = |it: &Mount| {
-            (it.covers.as_ref().and_then(|spot| managed.get(spot))).is_some_and(|of| *of != dir)
+            (it.covers.as_ref().and_then(|covered| managed.get(covered)))
+                .is_some_and(|of| *of != dir)
         };
         let ways: BTreeSet<_> = (mounts.iter().filter(|it| !is_anothers(it)))
             .map(|it| it.entry.id)
             .collect();
-        let is_whole = place.files.1 == Path::new("/");
-        let opener = self.opener(|open| match self.census.mounts.with_id(open.mount) {
+        let is_whole = location.files.1 == Path::new("/");
+        let opener = self.opener(|open| match self.scan.mounts.with_id(open.mount) {
             Some(_) => ways.contains(&open.mount),
             None => {
-                open.device == print.face.device
-                    && (is_whole || (open.mount != 0 && open.mount == print.face.mount))
+                open.device == record.fingerprint.device
+                    && (is_whole || (open.mount != 0 && open.mount == record.fingerprint.mount))
             }
         });
         let mut binds = mounts.into_iter().filter(|it| !is_copy(it));
         opener.or_else(|| binds.find_map(|it| self.mounter(it)))
     }
 
-    fn of_device(&self, print: &Print, device: u64) -> Option<String> {
-        let devices = census::with_partitions(device);
-        let mut mounts = self.census.mounts.iter();
+    fn of_device(&self, record: &MountRecord, device: u64) -> Option<String> {
+        let devices = devices::with_partitions(device);
+        let mut mounts = self.scan.mounts.iter();
         let mounted = mounts.find(|it| devices.contains(&it.entry.device));
-        let server = fs::read_to_string(sysfs(device).join("pid")).ok();
-        let server = server.and_then(|pid| pid.trim().parse().ok());
-        let holder = || {
-            let holders = devices.iter().map(|it| sysfs(*it).join("holders"));
-            let holder = holders.flat_map(fs::read_dir).flatten().flatten().next()?;
-            Some(format!("device {}", holder.file_name().display()))
-        };
+        let server = devices::nbd_thread(device);
+        let holder = || devices.iter().copied().find_map(devices::holder);
         // Swap, btrfs and a namespace without a process show only in this way.
         let claimant = || {
             let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let is_claimed = open(&print.path, flags, Mode::empty()).err() == Some(Errno::BUSY);
+            let is_claimed = open(&record.path, flags, Mode::empty()).err() == Some(Errno::BUSY);
             is_claimed.then(|| "a file system or swap area that has claimed the device".to_owned())
         };
         (mounted.and_then(|it| self.mounter(it)))
@@ -243,16 +250,11 @@ impl Users {
             .or_else(claimant)
     }
 
-    fn opener(&self, is_use: impl Fn(&Open) -> bool) -> Option<String> {
-        let opens = self.census.opens.iter().filter(|it| is_use(it));
-        let open =
-            (opens.filter(|it| !self.is_driver(it.pid))).min_by_key(|it| (it.pid, it.how))?;
-        Some(format!(
-            "process {} ({}, which {})",
-            open.pid,
-            name(open.pid),
-            open.how
-        ))
+    fn opener(&self, is_use: impl Fn(&OpenFile) -> bool) -> Option<String> {
+        let opens = self.scan.opens.iter().filter(|it| is_use(it));
+        let users = opens.filter(|it| !self.is_driver(it.pid));
+        let OpenFile { pid, how, .. } = users.min_by_key(|it| (it.pid, it.how))?;
+        Some(format!("process {pid} ({}, which {how})", name(*pid)))
     }
 
     fn mounter(&self, mount: &Mount) -> Option<String> {
@@ -269,22 +271,13 @@ impl Users {
 
     /// A plugin, or a process in its container or in the group that it leads.
     fn is_driver(&self, pid: u32) -> bool {
-        let namespace =
-            |pid: &dyn ToString| fs::read_link(format!("/proc/{}/ns/mnt", pid.to_string())).ok();
-        let group = Pid::from_raw(pid.cast_signed()).and_then(|it| getpgid(Some(it)).ok());
-        let own = namespace(&pid)
-            .filter(|it| ![namespace(&"self"), namespace(&1)].contains(&Some(it.clone())));
-        self.drivers.iter().any(|driver| {
-            pid == *driver
-                || group.is_some_and(|it| it.as_raw_pid() == driver.cast_signed())
-                || (own.is_some() && own == namespace(driver))
-        })
+        let namespace = |pid| fs::read_link(process::dir(pid).join("ns/mnt")).ok();
+        let group = Process::read(pid).map(|it| it.group);
+        let shared = [namespace(std::process::id()), namespace(1)];
+        let own = namespace(pid).filter(|it| !shared.iter().flatten().any(|shared| shared == it));
+        (self.drivers.iter())
+            .any(|&it| pid == it || group == Some(it) || (own.is_some() && own == namespace(it)))
     }
-}
-
-fn name(pid: u32) -> String {
-    let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-    String::from_utf8_lossy(name.trim_ascii()).into_owned()
 }
 
 /// The disk's directory, if the path is a staging or target path in one, or is beneath that.
@@ -297,16 +290,14 @@ pub(super) fn disk_dir(path: &Path) -> Option<PathBuf> {
         .then(|| dir.to_owned())
 }
 
-fn is_step(path: &Path) -> bool {
+fn is_managed(path: &Path) -> bool {
     disk_dir(path).is_some()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
-    use crate::host::{census::Mounts, mount_table, probe::Face};
+    use crate::host::{mount_index::Mounts, mount_table, probe::Fingerprint};
 
     const ID: &str = "01900000-0000-7000-8000-000000000001";
 
@@ -327,12 +318,12 @@ mod tests {
         ];
         let mut mounts = Mounts::default();
         mounts.add(table(&host.concat()), None);
-        let print = Print {
-            place: mounts.place_of(&target, 3),
+        let record = MountRecord {
+            location: mounts.location_of(&target, 3),
             path: target.clone(),
             is_link: false,
-            intruder: None,
-            face: Face {
+            foreign: None,
+            fingerprint: Fingerprint {
                 mount: 3,
                 device: 0,
                 inode: 2,
@@ -345,16 +336,12 @@ mod tests {
         };
         let rest = "7 0 0:99 / / rw - overlay overlay rw\n8 7 8:1 / /host rw - ext4 /dev/a rw\n";
         mounts.add(table(&format!("{rest}{container}")), Some(1 << 30));
-        let opens = HashSet::new();
-        let (census, drivers) = (
-            Arc::new(Census {
-                mounts,
-                opens,
-                held: Vec::new(),
-            }),
-            Vec::new(),
-        );
-        Users { census, drivers }.of(&print)
+        let scan = Arc::new(Scan {
+            mounts,
+            ..Scan::default()
+        });
+        let drivers = Vec::new();
+        Users { scan, drivers }.of(&record)
     }
 
     #[test]

@@ -6,7 +6,7 @@ use csi_proto as csi;
 
 use super::{
     Plugin,
-    calls::keepable,
+    calls::check_size,
     convert,
     session::{Session, if_implemented},
 };
@@ -34,7 +34,7 @@ impl Plugin {
                 .get_volume(session, volume)
                 .await?
                 .and_then(|it| it.volume);
-            found = (described.map(keepable).transpose()?)
+            found = (described.map(check_size).transpose()?)
                 .and_then(convert::volume)
                 .filter(|found| found.id == volume.id);
         }
@@ -85,7 +85,7 @@ impl Plugin {
     ) -> Result<(), Failure> {
         let request = self.validation(volume, self.secrets(secrets_file).await?);
         let reply = self.send(&session.controller, request).await;
-        let reply = reply.map_err(|failure| session.plainly(failure))?;
+        let reply = reply.map_err(|failure| session.normalize(failure))?;
         let asked = convert::capability(&volume.access);
         let confirmed = reply.confirmed.unwrap_or_default().volume_capabilities;
         if confirmed
@@ -104,7 +104,7 @@ impl Plugin {
         );
         Err(Failure::Plugin(
             Code::InvalidArgument,
-            self.scrubber.clean(&why),
+            self.redactor.clean(&why),
         ))
     }
 

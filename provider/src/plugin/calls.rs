@@ -76,7 +76,7 @@ impl Plugin {
                     volume_context: volume.context.clone(),
                 };
                 let publish_context =
-                    keepable(self.send(controller, request).await?)?.publish_context;
+                    check_size(self.send(controller, request).await?)?.publish_context;
                 Ok(Reply::Attached { publish_context })
             }
             Call::Detach { node_id, .. } if node_id.is_empty() => Err(Failure::NotSent(Text::new(
@@ -90,10 +90,55 @@ impl Plugin {
                 };
                 self.send(controller, request).await.map(|_| DONE)
             }
-            Call::Stage { .. }
-            | Call::Publish { .. }
-            | Call::Unpublish { .. }
-            | Call::Unstage { .. } => Box::pin(self.call_node(&session, call, secrets)).await,
+            Call::Stage {
+                volume,
+                publish_context,
+                staging,
+            } => {
+                let request = csi::NodeStageVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    publish_context: publish_context.clone(),
+                    staging_target_path: convert::path(staging)?,
+                    volume_capability: Some(self.capability(&volume.access)),
+                    secrets: secrets.await?,
+                    volume_context: session.context(&volume.id, &volume.context),
+                };
+                Box::pin(self.stage(node, request, staging)).await
+            }
+            Call::Publish {
+                volume,
+                publish_context,
+                staging,
+                target,
+                read_only,
+            } => {
+                let (access, staging) = (&volume.access, staging.as_deref());
+                let request = csi::NodePublishVolumeRequest {
+                    volume_id: volume.id.as_str().into(),
+                    publish_context: publish_context.clone(),
+                    staging_target_path: convert::optional_path(staging)?,
+                    target_path: convert::path(target)?,
+                    volume_capability: Some(self.capability(access)),
+                    readonly: *read_only,
+                    secrets: secrets.await?,
+                    volume_context: session.context(&volume.id, &volume.context),
+                };
+                Box::pin(self.publish(node, request, access, staging, target)).await
+            }
+            Call::Unpublish { id, target, guard } => {
+                // None is sent, but an error may repeat those of a publish before a restart.
+                let _ = secrets.await;
+                Box::pin(self.unpublish(node, id, target, *guard)).await
+            }
+            Call::Unstage {
+                id,
+                staging,
+                again,
+                by_hand,
+            } => {
+                let _ = secrets.await;
+                Box::pin(self.unstage(node, id, staging, again, *by_hand)).await
+            }
             Call::Expand { volume, size } => {
                 let request = csi::ControllerExpandVolumeRequest {
                     volume_id: volume.id.as_str().into(),
@@ -156,7 +201,7 @@ impl Plugin {
                     accessibility_requirements: requirement(placement)?,
                     mutable_parameters: Map::new(),
                 };
-                keepable(self.send(&session.controller, request).await?)?
+                check_size(self.send(&session.controller, request).await?)?
                     .volume
                     .and_then(convert::volume)
             }
@@ -167,7 +212,7 @@ impl Plugin {
                     secrets,
                     parameters,
                 };
-                keepable(self.send(&session.controller, request).await?)?
+                check_size(self.send(&session.controller, request).await?)?
                     .snapshot
                     .and_then(convert::snapshot)
             }
@@ -181,7 +226,7 @@ impl Plugin {
     }
 }
 
-pub(super) fn keepable<M: prost::Message>(reply: M) -> Result<M, Failure> {
+pub(super) fn check_size<M: prost::Message>(reply: M) -> Result<M, Failure> {
     match reply.encoded_len() {
         ..=MAX_KEPT_BYTES => Ok(reply),
         bytes => Err(Failure::Unusable(Text::new(format!(

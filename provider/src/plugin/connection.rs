@@ -1,4 +1,4 @@
-//! One HTTP/2 connection to a socket, and the verdict on who made each failure.
+//! One HTTP/2 connection to a socket, which tells the plugin's errors from the transport's.
 //!
 //! A tonic `Channel` would reconnect by itself, perhaps to another driver that answers OK to our
 //! deletes, and it reports its own statuses as if they were the plugin's. So we speak through
@@ -26,8 +26,11 @@ use tokio::{net::UnixStream, time::Instant};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Status, body::Body, client::Grpc};
 
-use super::scrub::Scrubber;
-use crate::model::{Code, Failure, Method, Text};
+use super::redact::Redactor;
+use crate::{
+    host::process::peer_pid,
+    model::{Code, Failure, Method, Text},
+};
 
 /// Some plugins send every volume they have in one page.
 const MAX_LISTING_BYTES: usize = 128 << 20;
@@ -120,10 +123,7 @@ impl Connection {
         let stream = UnixStream::connect(socket)
             .await
             .map_err(|error| refuse(&error))?;
-        let peer = stream.peer_cred().ok().and_then(|it| it.pid());
-        let peer = peer
-            .and_then(|pid| pid.try_into().ok())
-            .filter(|pid| *pid > 1);
+        let peer = peer_pid(&stream).filter(|pid| *pid > 1);
         let (sender, driver) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .max_header_list_size(MAX_HEADER_BYTES)
@@ -154,7 +154,7 @@ impl Connection {
         &self,
         message: R,
         limit: Duration,
-        scrubber: &Scrubber,
+        redactor: &Redactor,
     ) -> Result<R::Reply, Failure> {
         let deadline = Instant::now() + limit;
         let seen = Arc::new(OnceLock::new());
@@ -179,7 +179,7 @@ impl Connection {
         match tokio::time::timeout_at(deadline, call).await {
             Ok(Ok(reply)) => Ok(reply.into_inner()),
             Ok(Err(status)) if !is_expiry(&status, deadline) => {
-                Err(classify(&status, seen.get().copied(), scrubber))
+                Err(classify(&status, seen.get().copied(), redactor))
             }
             Ok(Err(_)) | Err(_) => Err(Failure::Transport(
                 Code::DeadlineExceeded,
@@ -206,11 +206,11 @@ fn exchange(
             }
             error.into_error()
         })?;
-        witness(response.headers_mut(), &seen);
+        note_status(response.headers_mut(), &seen);
         Ok(response.map(|body| {
             Body::new(body.map_frame(move |mut frame| {
                 if let Some(trailers) = frame.trailers_mut() {
-                    witness(trailers, &seen);
+                    note_status(trailers, &seen);
                 }
                 frame
             }))
@@ -218,7 +218,7 @@ fn exchange(
     })
 }
 
-fn witness(headers: &mut HeaderMap, seen: &OnceLock<Seen>) {
+fn note_status(headers: &mut HeaderMap, seen: &OnceLock<Seen>) {
     // We do not use the details, and tonic panics if they are not base64.
     headers.remove("grpc-status-details-bin");
     if let Some(code) = headers.get("grpc-status") {
@@ -234,7 +234,7 @@ fn is_expiry(status: &Status, deadline: Instant) -> bool {
     ) && Instant::now() >= deadline
 }
 
-fn classify(status: &Status, seen: Option<Seen>, scrubber: &Scrubber) -> Failure {
+fn classify(status: &Status, seen: Option<Seen>, redactor: &Redactor) -> Failure {
     let code = Code::from_repr(status.code().into()).unwrap_or(Code::Unknown);
     let mut message = status.message().to_owned();
     if let Some(root) = std::iter::successors(status.source(), |&error| error.source()).last() {
@@ -246,8 +246,8 @@ fn classify(status: &Status, seen: Option<Seen>, scrubber: &Scrubber) -> Failure
     if seen == Some(Seen::NeverSent) {
         Failure::NotSent(Text::new("the plugin has closed the connection"))
     } else if is_answer {
-        Failure::Plugin(code, scrubber.clean(&message))
+        Failure::Plugin(code, redactor.clean(&message))
     } else {
-        Failure::Transport(code, scrubber.clean(&message))
+        Failure::Transport(code, redactor.clean(&message))
     }
 }

@@ -4,11 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use csi_proto::{
     self as csi, controller_service_capability as controller, node_service_capability as node,
-    plugin_capability::{self as plugin, service, volume_expansion},
+    plugin_capability::{self as plugin, volume_expansion},
 };
+use strum::VariantArray;
 
 use super::{
-    BRIEF, Plugin,
+    Plugin, QUERY_TIMEOUT,
     connection::{Connection, Rpc},
     session::{Session, if_implemented},
 };
@@ -22,8 +23,12 @@ impl Plugin {
             Some(socket) => Some(Connection::open(socket).await?),
             None => None,
         };
-        self.check_ready(&controller, node.as_ref(), self.patience(Method::Probe))
-            .await?;
+        self.check_ready(
+            &controller,
+            node.as_ref(),
+            self.handshake_timeout(Method::Probe),
+        )
+        .await?;
 
         let info = self.identify(&controller).await?;
         if let Some(node) = &node {
@@ -81,20 +86,17 @@ impl Plugin {
         .map(drop)
     }
 
-    /// A timeout that was shortened to hurry retries must not keep the plugin from coming up.
-    fn patience(&self, method: Method) -> Duration {
-        self.config.borrow().timeout(method).max(BRIEF)
+    /// A timeout that was shortened to speed up retries must not keep the plugin from coming up.
+    fn handshake_timeout(&self, method: Method) -> Duration {
+        self.config.borrow().timeout(method).max(QUERY_TIMEOUT)
     }
 
     /// `None` if the plugin lacks the method. Any other failure would leave us with false facts.
     async fn inquire<R: Rpc + Default>(&self, to: &Connection) -> Result<Option<R::Reply>, Text> {
         let failed =
             |failure: Failure| Text::new(format!("{} failed: {failure}", R::METHOD.name()));
-        if_implemented(
-            self.send_within(self.patience(R::METHOD), to, R::default())
-                .await,
-        )
-        .map_err(failed)
+        let reply = self.send_within(self.handshake_timeout(R::METHOD), to, R::default());
+        if_implemented(reply.await).map_err(failed)
     }
 
     async fn identify(&self, to: &Connection) -> Result<csi::GetPluginInfoResponse, Text> {
@@ -135,7 +137,7 @@ impl Plugin {
             || all.contains(&Capability::VolumeAccessibilityConstraints);
         let request = csi::NodeGetInfoRequest {};
         let info = match self
-            .send_within(self.patience(Method::NodeGetInfo), to, request)
+            .send_within(self.handshake_timeout(Method::NodeGetInfo), to, request)
             .await
         {
             Err(failure) if !is_needed && failure.class() != Class::Transient => None,
@@ -145,13 +147,8 @@ impl Plugin {
         if reply.is_some() || info.is_some() {
             all.insert(Capability::NodeService);
         }
-        all.extend(
-            reply
-                .unwrap_or_default()
-                .capabilities
-                .iter()
-                .filter_map(of_node),
-        );
+        let advertised = reply.unwrap_or_default().capabilities;
+        all.extend(advertised.iter().filter_map(of_node));
         let info = info.unwrap_or_default();
         Ok((!info.node_id.is_empty()).then(|| NodeFacts {
             id: info.node_id,
@@ -160,53 +157,28 @@ impl Plugin {
     }
 }
 
-// A value from a later version of CSI reads as `Unknown` in each of these.
+/// Our capabilities have CSI's names. One that we do not act on, or do not know, has no match.
+fn named(name: &str) -> Option<Capability> {
+    (Capability::VARIANTS.iter().copied()).find(|it| it.to_string() == name)
+}
 
 fn of_plugin(capability: &csi::PluginCapability) -> Option<Capability> {
     match capability.r#type.as_ref()? {
-        plugin::Type::Service(offer) => match offer.r#type() {
-            service::Type::ControllerService => Some(Capability::ControllerService),
-            service::Type::VolumeAccessibilityConstraints => {
-                Some(Capability::VolumeAccessibilityConstraints)
-            }
-            service::Type::Unknown
-            | service::Type::GroupControllerService
-            | service::Type::SnapshotMetadataService => None,
-        },
+        plugin::Type::Service(offer) => named(offer.r#type().as_str_name()),
         plugin::Type::VolumeExpansion(offer) => (offer.r#type() == volume_expansion::Type::Online)
             .then_some(Capability::OnlineExpansion),
     }
 }
 
 fn of_controller(capability: &csi::ControllerServiceCapability) -> Option<Capability> {
-    use controller::rpc::Type;
     let controller::Type::Rpc(rpc) = capability.r#type.as_ref()?;
-    Some(match rpc.r#type() {
-        Type::CreateDeleteVolume => Capability::CreateDeleteVolume,
-        Type::PublishUnpublishVolume => Capability::PublishUnpublishVolume,
-        Type::ListVolumes => Capability::ListVolumes,
-        Type::GetCapacity => Capability::GetCapacity,
-        Type::CreateDeleteSnapshot => Capability::CreateDeleteSnapshot,
-        Type::ListSnapshots => Capability::ListSnapshots,
-        Type::CloneVolume => Capability::CloneVolume,
-        Type::PublishReadonly => Capability::PublishReadonly,
-        Type::ExpandVolume => Capability::ExpandVolume,
-        Type::GetVolume => Capability::GetVolume,
-        Type::SingleNodeMultiWriter => Capability::SingleNodeMultiWriter,
-        Type::ModifyVolume => Capability::ModifyVolume,
-        Type::GetSnapshot => Capability::GetSnapshot,
-        Type::Unknown | Type::ListVolumesPublishedNodes | Type::VolumeCondition => return None,
-    })
+    named(rpc.r#type().as_str_name())
 }
 
 fn of_node(capability: &csi::NodeServiceCapability) -> Option<Capability> {
-    use node::rpc::Type;
     let node::Type::Rpc(rpc) = capability.r#type.as_ref()?;
-    Some(match rpc.r#type() {
-        Type::StageUnstageVolume => Capability::StageUnstageVolume,
-        Type::GetVolumeStats => Capability::GetVolumeStats,
-        Type::ExpandVolume => Capability::NodeExpandVolume,
-        Type::SingleNodeMultiWriter => Capability::SingleNodeMultiWriter,
-        Type::Unknown | Type::VolumeCondition | Type::VolumeMountGroup => return None,
-    })
+    match rpc.r#type() {
+        node::rpc::Type::ExpandVolume => Some(Capability::NodeExpandVolume),
+        other => named(other.as_str_name()),
+    }
 }

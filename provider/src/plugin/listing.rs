@@ -65,12 +65,7 @@ impl Plugin {
         let found = OnceLock::new();
         let fetch = async |token| {
             let mut page = self.page(session, AssetKind::Disk, token).await?;
-            if let Some(entry) = page
-                .entries
-                .drain(..)
-                .flatten()
-                .find(|entry| entry.id == *id)
-            {
+            if let Some(entry) = page.entries.drain(..).flatten().find(|it| it.id == *id) {
                 let _ = found.set(entry);
                 page.next_token.clear();
             }
@@ -104,12 +99,9 @@ impl Plugin {
                     max_entries: 0,
                 };
                 let reply = self.send(&session.controller, request).await?;
+                let entries = reply.entries.into_iter();
                 Ok(Page {
-                    entries: reply
-                        .entries
-                        .into_iter()
-                        .map(|entry| convert::volume(entry.volume?))
-                        .collect(),
+                    entries: entries.map(|it| convert::volume(it.volume?)).collect(),
                     next_token: reply.next_token,
                 })
             }
@@ -120,12 +112,9 @@ impl Plugin {
                     ..Default::default()
                 };
                 let reply = self.send(&session.controller, request).await?;
+                let entries = reply.entries.into_iter();
                 Ok(Page {
-                    entries: reply
-                        .entries
-                        .into_iter()
-                        .map(|entry| convert::snapshot(entry.snapshot?))
-                        .collect(),
+                    entries: entries.map(|it| convert::snapshot(it.snapshot?)).collect(),
                     next_token: reply.next_token,
                 })
             }
@@ -198,7 +187,7 @@ async fn gather<F: Future<Output = Result<Page, Failure>>>(
             };
         }
         if !tokens.insert(hasher.hash_one(&token)) {
-            return incomplete("the plugin's page tokens go round in a loop");
+            return incomplete("the plugin's page tokens repeat in a loop");
         }
     }
     incomplete(format!("the plugin has more than {MAX_PAGES} pages"))

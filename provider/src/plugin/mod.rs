@@ -1,6 +1,6 @@
 //! One CSI plugin: its connection, its calls and, if we run it, its process.
 //!
-//! No generated CSI type leaves this module, and no text from a plugin leaves it unscrubbed.
+//! No generated CSI type leaves this module, and no text from a plugin leaves it unredacted.
 
 mod adoption;
 mod calls;
@@ -10,11 +10,11 @@ mod handshake;
 mod launch;
 mod limiter;
 mod listing;
+mod lookup;
 mod monitor;
 mod mounting;
-mod presence;
 mod queries;
-mod scrub;
+mod redact;
 mod session;
 mod supervisor;
 #[cfg(test)]
@@ -37,14 +37,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub use self::{
-    launch::{KEEPER, keep_output, settle_strays, sweep_strays},
+    launch::{KEEPER, keep_output, reclaim_strays, sweep_strays},
     limiter::Permit,
     listing::Coverage,
-    presence::{Presence, Unlisted},
+    lookup::{Presence, Unlisted},
     queries::{Capacity, Usage},
     supervisor::Supervision,
 };
-use self::{limiter::Limiter, scrub::Scrubber, session::Session};
+use self::{limiter::Limiter, redact::Redactor, session::Session};
 use crate::{
     config::PluginConfig,
     metrics::Metrics,
@@ -52,8 +52,8 @@ use crate::{
 };
 
 /// The longest that somebody who only asks a question is kept waiting.
-const BRIEF: Duration = Duration::from_secs(5);
-/// How long [`Plugin::settled`] waits for a plugin that is still starting.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long [`Plugin::wait_for_start`] waits for a plugin that is still starting.
 const START_GRACE: Duration = Duration::from_secs(10);
 
 /// Decides, after each handshake, whether the plugin that answered may be used.
@@ -91,17 +91,17 @@ pub struct Plugin {
     configured: PluginConfig,
     outdated: watch::Sender<Option<Text>>,
     metrics: Arc<Metrics>,
-    scrubber: Arc<Scrubber>,
+    redactor: Arc<Redactor>,
     limiter: Limiter,
     health: watch::Sender<Health>,
     /// Set before `health` says up, and cleared before it says down.
     session: watch::Sender<Option<Arc<Session>>>,
     restarts: AtomicU64,
     /// Asks for an attempt to connect, which `attempted` answers.
-    hurry: Notify,
+    connect_now: Notify,
     attempted: Notify,
     started_at: Instant,
-    settled: CancellationToken,
+    first_attempt: CancellationToken,
     stopping: CancellationToken,
     stopped: CancellationToken,
 }
@@ -121,7 +121,7 @@ impl Plugin {
         let plugin = Arc::new(Self {
             name,
             metrics,
-            scrubber: Arc::default(),
+            redactor: Arc::default(),
             limiter: Limiter::new(config.max_in_flight),
             health: watch::Sender::new(Health {
                 since: SystemTime::now(),
@@ -136,10 +136,10 @@ impl Plugin {
             config: watch::Sender::new(Arc::new(config)),
             session: watch::Sender::new(None),
             restarts: AtomicU64::new(0),
-            hurry: Notify::new(),
+            connect_now: Notify::new(),
             attempted: Notify::new(),
             started_at: Instant::now(),
-            settled: CancellationToken::new(),
+            first_attempt: CancellationToken::new(),
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });
@@ -174,14 +174,18 @@ impl Plugin {
     }
 
     /// Waits until the plugin has had its first chance to come up.
-    pub async fn settled(&self) {
-        let _ = timeout_at(self.started_at + START_GRACE, self.settled.cancelled()).await;
+    pub async fn wait_for_start(&self) {
+        let _ = timeout_at(
+            self.started_at + START_GRACE,
+            self.first_attempt.cancelled(),
+        )
+        .await;
     }
 
     /// Asks the plugin whether it is well. If it is down, tries to connect first.
     pub async fn probe(&self) -> Result<(), Down> {
         if let Ok(session) = self.session() {
-            let ready = self.check_ready(&session.controller, session.node.as_ref(), BRIEF);
+            let ready = self.check_ready(&session.controller, session.node.as_ref(), QUERY_TIMEOUT);
             return Ok(ready.await?);
         }
         // Twice, because the first attempt to end may have begun before we were asked.
@@ -191,11 +195,11 @@ impl Plugin {
                 if self.facts().is_some() {
                     break;
                 }
-                self.hurry.notify_one();
+                self.connect_now.notify_one();
                 attempted.await;
             }
         };
-        let _ = timeout(BRIEF, self.stopped.run_until_cancelled(attempts)).await;
+        let _ = timeout(QUERY_TIMEOUT, self.stopped.run_until_cancelled(attempts)).await;
         self.health.borrow().facts.clone().map(drop)
     }
 
@@ -235,20 +239,4 @@ impl Plugin {
         self.stopping.cancel();
         self.stopped.cancelled().await;
     }
-}
-
-/// Runs file work off the async threads. A hung file system costs a thread, not the caller.
-async fn blocking<T: Send + 'static>(
-    what: &str,
-    limit: Duration,
-    work: impl FnOnce() -> Result<T, String> + Send + 'static,
-) -> Result<T, Text> {
-    let result = match timeout(limit, tokio::task::spawn_blocking(work)).await {
-        Ok(Ok(result)) => result,
-        Ok(Err(error)) => Err(format!("{what} was interrupted: {error}")),
-        Err(_) => Err(format!(
-            "{what} took more than {limit:?}; look for a hung file system"
-        )),
-    };
-    result.map_err(Text::new)
 }

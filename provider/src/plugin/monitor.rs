@@ -16,13 +16,13 @@ use crate::{
 
 impl Plugin {
     pub(super) async fn monitor(self: Arc<Self>, supervision: Supervision, vet: Vet) {
-        let _on_exit = [&self.settled, &self.stopped].map(|token| token.clone().drop_guard());
+        let _on_exit = [&self.first_attempt, &self.stopped].map(|token| token.clone().drop_guard());
         match &self.config().command {
             Some(command) => self.supervise(command, &supervision, &vet).await,
             None => {
                 let failed = |why| {
                     self.report_down(why);
-                    self.settled.cancel();
+                    self.first_attempt.cancel();
                 };
                 self.stopping
                     .run_until_cancelled(self.stay_connected(&vet, failed))
@@ -45,7 +45,7 @@ impl Plugin {
                         Ok(()) => self.go_up(&session),
                         Err(why) => self.report_down(why.clone()),
                     }
-                    self.settled.cancel();
+                    self.first_attempt.cancel();
                     if verdict.is_ok() {
                         self.attempted.notify_waiters();
                         let began = Instant::now();
@@ -58,7 +58,7 @@ impl Plugin {
             self.attempted.notify_waiters();
             tokio::select! {
                 () = sleep(backoff.pause_after(run)) => {}
-                () = self.hurry.notified() => {}
+                () = self.connect_now.notified() => {}
             }
         }
     }

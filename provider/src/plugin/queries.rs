@@ -75,13 +75,13 @@ impl Plugin {
             available_bytes: detailed.and_then(|usage| usage.available.try_into().ok()),
             total_inodes: inodes.and_then(|usage| usage.total.try_into().ok()),
             used_inodes: inodes.and_then(|usage| usage.used.try_into().ok()),
-            condition: self.trouble(reply.volume_condition),
+            condition: self.abnormality(reply.volume_condition),
         })
     }
 
-    pub(super) fn trouble(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {
+    pub(super) fn abnormality(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {
         let message = condition.filter(|condition| condition.abnormal)?.message;
-        Some(self.scrubber.clean(if message.is_empty() {
+        Some(self.redactor.clean(if message.is_empty() {
             "abnormal"
         } else {
             &message

@@ -9,11 +9,12 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    BRIEF, Plugin, blocking,
+    Plugin, QUERY_TIMEOUT,
     connection::{Connection, Rpc},
 };
 use crate::{
     config::secrets::Secrets,
+    host::blocking_for,
     model::{Access, AssetKind, BackendId, Code, Facts, Failure, Form, Map, Text},
 };
 
@@ -35,12 +36,12 @@ impl Session {
         }
     }
 
-    pub fn is_meaningless(&self, kind: AssetKind) -> bool {
+    pub fn is_unreliable(&self, kind: AssetKind) -> bool {
         self.facts.quirks().look_ups_mean_nothing || self.tells_apart(kind).get() == Some(&false)
     }
 
     /// The failure, as NOT_FOUND if that is what this driver means by it.
-    pub fn plainly(&self, failure: Failure) -> Failure {
+    pub fn normalize(&self, failure: Failure) -> Failure {
         match failure {
             Failure::Plugin(code, why)
                 if self.facts.quirks().means_not_found(code, why.as_str()) =>
@@ -78,11 +79,7 @@ impl Plugin {
     /// The processes behind its sockets, while it is up.
     pub fn pids(&self) -> Vec<u32> {
         let peers = |it: Arc<Session>| [it.controller.peer, it.node().peer];
-        self.session()
-            .into_iter()
-            .flat_map(peers)
-            .flatten()
-            .collect()
+        Vec::from_iter(self.session().into_iter().flat_map(peers).flatten())
     }
 
     pub(super) fn session(&self) -> Result<Arc<Session>, Failure> {
@@ -109,7 +106,7 @@ impl Plugin {
         to: &Connection,
         request: R,
     ) -> Result<R::Reply, Failure> {
-        let limit = self.config.borrow().timeout(R::METHOD).min(BRIEF);
+        let limit = self.config.borrow().timeout(R::METHOD).min(QUERY_TIMEOUT);
         self.send_within(limit, to, request).await
     }
 
@@ -121,7 +118,7 @@ impl Plugin {
     ) -> Result<R::Reply, Failure> {
         let began = Instant::now();
         // Boxed, or every future that awaits this one would hold and move its state too.
-        let result = Box::pin(to.send(request, limit, &self.scrubber)).await;
+        let result = Box::pin(to.send(request, limit, &self.redactor)).await;
         self.metrics.rpc(
             &self.name,
             R::METHOD,
@@ -131,7 +128,7 @@ impl Plugin {
         result
     }
 
-    /// Reads `file`, or else the plugin's own, and from now on scrubs what is in it.
+    /// Reads `file`, or else the plugin's own, and from now on redacts what is in it.
     pub(super) async fn secrets(&self, file: Option<&Path>) -> Result<Map, Failure> {
         let file = file
             .map(Path::to_owned)
@@ -139,19 +136,18 @@ impl Plugin {
         let Some(file) = file else {
             return Ok(Map::new());
         };
-        let read =
-            move || Secrets::read(&file).map_err(|error| format!("the secrets file {error}"));
-        let secrets = blocking("reading the secrets file", BRIEF, read)
-            .await
-            .map_err(Failure::NotSent)?;
-        self.scrubber.learn_secrets(secrets.expose());
+        let unread = |why| Failure::NotSent(Text::new(why));
+        let secrets = (blocking_for(QUERY_TIMEOUT, move || Secrets::read(&file)).await)
+            .map_err(|error| unread(format!("cannot read the secrets file: {error}")))?
+            .map_err(|error| unread(format!("the secrets file {error}")))?;
+        self.redactor.learn_secrets(secrets.expose());
         Ok(secrets.expose().clone())
     }
 
-    /// The capability to send, whose mount flags are scrubbed from now on.
+    /// The capability to send, whose mount flags are redacted from now on.
     pub(super) fn capability(&self, access: &Access) -> csi_proto::VolumeCapability {
         if let Form::Mount { flags, .. } = &access.form {
-            self.scrubber.learn_flags(flags);
+            self.redactor.learn_flags(flags);
         }
         super::convert::capability(access)
     }

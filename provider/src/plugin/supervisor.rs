@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io,
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -11,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Down, Plugin, START_GRACE, Vet,
-    launch::{Files, Output, Process},
+    launch::{Files, Output, Supervised},
 };
 use crate::{
     config::{Command, Config, Lifetime},
@@ -42,8 +43,8 @@ impl Supervision {
     }
 }
 
-/// How our time with one run ended.
-enum Parting {
+/// Why we stopped watching one run.
+enum RunEnd {
     Ended(Text),
     /// It is outdated, and serves nothing any more.
     Replaceable,
@@ -56,21 +57,21 @@ impl Plugin {
         let mut backoff = doubling(Duration::from_millis(100), Duration::from_secs(10));
         let (mut output, mut last_end, mut is_left) = (None, None, false);
         while !self.stopping.is_cancelled() {
-            let (parting, run) = match self.launch(command, how, &mut output).await {
-                Err(why) => (Parting::Ended(why), Duration::ZERO),
+            let (run_end, run) = match self.launch(command, how, &mut output).await {
+                Err(why) => (RunEnd::Ended(Text::new(why.to_string())), Duration::ZERO),
                 Ok(process) => {
                     let began = Instant::now();
                     if last_end.is_some() {
                         self.restarts.fetch_add(1, Ordering::Relaxed);
                         self.metrics.add_restarts(&self.name, 1);
                     }
-                    let parting = self.attend(process, output.as_ref(), vet, last_end.as_ref());
-                    (parting.await, began.elapsed())
+                    let run_end = self.watch(process, output.as_ref(), vet, last_end.as_ref());
+                    (run_end.await, began.elapsed())
                 }
             };
-            is_left = matches!(parting, Parting::Left);
+            is_left = matches!(run_end, RunEnd::Left);
             last_end = None;
-            let Parting::Ended(end) = parting else {
+            let RunEnd::Ended(end) = run_end else {
                 continue;
             };
             if self.stopping.is_cancelled() {
@@ -78,14 +79,14 @@ impl Plugin {
             }
             let delay = backoff.pause_after(run);
             self.report_down(Text::new(format!(
-                "{end}; it is started again after {delay:?}"
+                "{end}; it will be restarted in {delay:?}"
             )));
-            self.settled.cancel();
+            self.first_attempt.cancel();
             last_end = Some(end);
             tokio::select! {
                 () = sleep(delay) => {}
                 () = self.stopping.cancelled() => {}
-                never = self.decline_to_hurry() => match never {},
+                never = self.answer_probes() => match never {},
             }
         }
         if let Some(output) = output {
@@ -99,13 +100,13 @@ impl Plugin {
         command: &Command,
         how: &Supervision,
         output: &mut Option<Output>,
-    ) -> Result<Process, Text> {
+    ) -> io::Result<Supervised> {
         let files = Files::of(&how.state_dir, &self.name);
         let mut config = self.configured.clone();
         config.lifetime = self.config().lifetime;
-        let running = Process::take_back(&config, command, &files).await?;
+        let running = Supervised::take_back(&config, command, &files).await?;
         // The plugin may print its secrets before any call has taught us them.
-        let mut can_scrub = self.secrets(None).await.is_ok();
+        let mut can_redact = self.secrets(None).await.is_ok();
         let output = match (output, running) {
             (_, Some(running)) if !how.has_log => return Ok(running),
             (Some(_), Some(running)) => return Ok(running),
@@ -113,12 +114,13 @@ impl Plugin {
             (slot @ None, running) => {
                 for profile in &how.profiles {
                     if let Form::Mount { flags, .. } = &profile.access.form {
-                        self.scrubber.learn_flags(flags);
+                        self.redactor.learn_flags(flags);
                     }
-                    can_scrub &= self.secrets(profile.secrets_file.as_deref()).await.is_ok();
+                    can_redact &= self.secrets(profile.secrets_file.as_deref()).await.is_ok();
                 }
-                let scrubber = Arc::clone(&self.scrubber);
-                let opened = Output::open(&files, running.as_ref(), scrubber, can_scrub).await?;
+                let redactor = Arc::clone(&self.redactor);
+                let process = running.as_ref().and_then(Supervised::taken_back);
+                let opened = Output::open(&files, process, redactor, can_redact).await?;
                 let output = slot.insert(opened);
                 if let Some(running) = running {
                     return Ok(running);
@@ -126,18 +128,18 @@ impl Plugin {
                 output
             }
         };
-        Process::start(&config, command, &files, output).await
+        Supervised::start(&config, command, &files, output).await
     }
 
     /// Stays connected to one run of the plugin.
-    async fn attend(
+    async fn watch(
         &self,
-        mut process: Process,
+        mut process: Supervised,
         output: Option<&Output>,
         vet: &Vet,
         last_end: Option<&Text>,
-    ) -> Parting {
-        self.follow(&process);
+    ) -> RunEnd {
+        self.use_endpoints_of(&process);
         let began = Instant::now();
         let failed = |why| {
             let why = match last_end {
@@ -153,41 +155,41 @@ impl Plugin {
             }
         };
         let replaceable = process.replaceable();
-        let parting = tokio::select! {
+        let run_end = tokio::select! {
             biased;
             () = process.exited() => None,
-            () = self.stopping.cancelled() => Some(Parting::Left),
-            () = replaceable => Some(Parting::Replaceable),
+            () = self.stopping.cancelled() => Some(RunEnd::Left),
+            () = replaceable => Some(RunEnd::Replaceable),
             never = self.stay_connected(vet, failed) => match never {},
         };
         self.go_down(Text::new("the plugin's process is ending"));
         self.outdated.send_replace(None);
         let lifetime = self.config().lifetime;
-        match parting {
+        match run_end {
             // The next launch looks again, now that no call can begin.
-            Some(Parting::Replaceable) if !self.stopping.is_cancelled() => {
-                return Parting::Replaceable;
+            Some(RunEnd::Replaceable) if !self.stopping.is_cancelled() => {
+                return RunEnd::Replaceable;
             }
             Some(_) if outlives_us(&process, lifetime).await => {
                 tracing::info!("left the plugin running");
                 process.leave();
-                return Parting::Left;
+                return RunEnd::Left;
             }
             Some(_) | None => {}
         }
         let end = process.end(lifetime).await;
-        let last_words = match output {
-            Some(output) => output.last_words().await,
+        let last_line = match output {
+            Some(output) => output.last_line().await,
             None => None,
         };
-        Parting::Ended(match last_words {
+        RunEnd::Ended(match last_line {
             Some(line) => Text::new(format!("{end}, and its last output was: {line}")),
             None => end,
         })
     }
 
     /// Calls go where the process listens, which a change that waits has not moved yet.
-    fn follow(&self, process: &Process) {
+    fn use_endpoints_of(&self, process: &Supervised) {
         let (endpoint, node_endpoint) = process.endpoints();
         self.config.send_modify(|config| {
             let config = Arc::make_mut(config);
@@ -202,15 +204,15 @@ impl Plugin {
     }
 
     /// Between two runs there is nothing to connect to, and `probe` should not wait for it.
-    async fn decline_to_hurry(&self) -> Infallible {
+    async fn answer_probes(&self) -> Infallible {
         loop {
-            self.hurry.notified().await;
+            self.connect_now.notified().await;
             self.attempted.notify_waiters();
         }
     }
 }
 
-async fn outlives_us(process: &Process, lifetime: Lifetime) -> bool {
+async fn outlives_us(process: &Supervised, lifetime: Lifetime) -> bool {
     match lifetime {
         Lifetime::WhileServing => process.serves().await,
         Lifetime::Always => true,

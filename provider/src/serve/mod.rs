@@ -194,7 +194,7 @@ pub async fn reconcile_offline(
     })?;
     // A renamed plugin's old copy would still hold the socket that the new one needs.
     if only.is_none() {
-        plugin::settle_strays(&config).await;
+        plugin::reclaim_strays(&config).await;
     }
     let store = store::open(&config).await?;
     let (reports, problems) = engine::reconcile_offline(&config, store, only).await?;
@@ -222,7 +222,7 @@ fn serve_docker(
 /// A full disk, or a database that is away, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
     // First, since a renamed plugin may want the socket that its earlier copy has.
-    plugin::settle_strays(&config).await;
+    plugin::reclaim_strays(&config).await;
     loop {
         let attempt = async {
             let store = store::open_or_create(&config).await?;

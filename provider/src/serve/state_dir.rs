@@ -7,11 +7,11 @@ use std::{
     path::Path,
 };
 
-use super::{
-    Error,
-    privacy::{self, SEARCH},
+use super::Error;
+use crate::host::{
+    mount_dirs,
+    permissions::{self, SEARCH},
 };
-use crate::host::mount_dirs;
 
 const PRIVATE: u32 = 0o700;
 
@@ -45,7 +45,7 @@ impl StateDir {
             }
             // Workloads pass through it while we restart. What else is open is not our doing.
             let kept = if mode & 0o066 == 0 { mode & SEARCH } else { 0 };
-            privacy::allow(dir, &found, kept)
+            permissions::allow(dir, &found, kept)
         };
         prepare().map_err(|source| Error::StateDir {
             dir: dir.to_owned(),

@@ -288,7 +288,7 @@ fn a_removed_plugin_runs_until_its_mounts_are_gone_and_can_be_put_back() {
         .unset("plugins.fake")
         .run("config reload")
         .ok();
-    wait_logged(&sidecar, "no longer supervise serves mounts");
+    wait_logged(&sidecar, "no longer supervised still serves mounts");
     sidecar.restart();
     workload.assert_alive();
 

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use tokio::{task::spawn_blocking, time::timeout};
 use uuid::Uuid;
 
 use super::{
@@ -12,6 +11,7 @@ use super::{
 };
 use crate::{
     cli::{Failure, args::named, output::optional},
+    host::blocking_for,
     model::{Capability, Quirks},
     proto::{
         AssetState, CreateDisk, CreateSnapshot, ExpandDisk, ModifyDisk, OperationState,
@@ -260,11 +260,9 @@ impl Tour<'_> {
             return Grade::Skipped.because("data not written, as the disk is on another machine");
         }
         let (text, block, path) = (self.disk.clone(), self.block, path.to_owned());
-        let work = spawn_blocking(move || touch(&Marker { text, block }, Path::new(&path)));
-        match timeout(self.check.patience, work).await {
-            Ok(Ok(remark)) => remark,
-            Ok(Err(_)) | Err(_) => Grade::Broken.because("the published path does not answer"),
-        }
+        let work = move || touch(&Marker { text, block }, Path::new(&path));
+        (blocking_for(self.check.patience, work).await)
+            .unwrap_or_else(|_| Grade::Broken.because("the published path does not answer"))
     }
 
     async fn usage(&mut self) -> Result<(), Failure> {

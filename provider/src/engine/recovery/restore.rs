@@ -225,7 +225,7 @@ impl Engine {
             };
             extent.coverage == Coverage::Complete
         });
-        let unlisted = is_complete.then_some(Unlisted { witness: None });
+        let unlisted = is_complete.then_some(Unlisted { listed: None });
         hosted
             .plugin
             .look_up(asset, secrets.as_deref(), unlisted)
@@ -251,8 +251,8 @@ impl Engine {
         };
         let site = &snapshot.site;
         match self.presence(&snapshot).await {
-            Presence::Present(_) | Presence::Unsupported | Presence::Meaningless => Ok(()),
-            Presence::Absent | Presence::Doubted => refuse!(
+            Presence::Present(_) | Presence::Unsupported | Presence::Unreliable => Ok(()),
+            Presence::Absent | Presence::ProbablyAbsent => refuse!(
                 Reason::NotFound,
                 "plugin {site} has no snapshot with that id; `diskward reconcile` shows those that it has"
             ),
@@ -355,11 +355,11 @@ fn verdict(presence: &Presence) -> (&'static str, Option<String>) {
     let (result, detail) = match presence {
         Presence::Present(_) => return ("recovered", None),
         Presence::Absent => ("missing", "the plugin no longer has it".to_owned()),
-        Presence::Doubted => (
+        Presence::ProbablyAbsent => (
             "unchecked",
             "the plugin denies having it, but that is no proof".to_owned(),
         ),
-        Presence::Unsupported | Presence::Meaningless => (
+        Presence::Unsupported | Presence::Unreliable => (
             "unchecked",
             "the plugin cannot say here whether it has it".to_owned(),
         ),

@@ -323,7 +323,7 @@ impl Engine {
         let setup = self.setup();
         let listed = async {
             for hosted in setup.plugins.values() {
-                hosted.plugin.settled().await;
+                hosted.plugin.wait_for_start().await;
                 // Another member may be the one that lists a shared plugin.
                 let is_mine = setup.config.cluster.is_none() || hosted.site.member.is_some();
                 while is_mine

@@ -3,8 +3,8 @@
 //! A hold is released only if we could have seen its user, so this also says when we could not.
 
 use std::{
-    fs, io,
-    path::{Path, PathBuf},
+    io,
+    path::PathBuf,
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -13,12 +13,9 @@ use tokio::net::UnixStream;
 use super::Call;
 pub use crate::host::Use;
 use crate::{
-    host::{self, Users},
+    host::{self, Users, process},
     model::{Mark, Publication},
 };
-
-/// The kernel's fixed name for the namespace that has every process in it.
-const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 /// Whether our `/proc` shows the engines' containers. It does if it shows the engines.
 #[derive(Default)]
@@ -29,10 +26,9 @@ pub struct Sight {
 
 impl Sight {
     pub fn note(&self, engine: &UnixStream) {
-        // A process outside our namespace has the id zero.
-        let flag = match engine.peer_cred().ok().and_then(|peer| peer.pid()) {
-            Some(1..) => &self.seen_an_engine,
-            Some(_) | None => &self.missed_an_engine,
+        let flag = match process::peer_pid(engine) {
+            Some(_) => &self.seen_an_engine,
+            None => &self.missed_an_engine,
         };
         flag.store(true, Ordering::Relaxed);
     }
@@ -40,11 +36,7 @@ impl Sight {
     fn check_complete(&self) -> io::Result<()> {
         let sees_engines = self.seen_an_engine.load(Ordering::Relaxed)
             && !self.missed_an_engine.load(Ordering::Relaxed);
-        if !sees_engines && fs::read_link("/proc/self/ns/pid")? != Path::new(FIRST_PID_NAMESPACE) {
-            return Err(io::Error::other("diskward has a PID namespace of its own"));
-        }
-        // This fails where `/proc` hides the processes of others.
-        fs::File::open("/proc/1/mountinfo").map(drop)
+        process::check_visible(sees_engines)
     }
 }
 

@@ -1,23 +1,24 @@
 //! The processes of supervised plugins: starting them, leaving them running where they serve
 //! mounts, taking them back, and ending them.
 
-mod keeper;
+mod log_keeper;
 mod output;
 mod pid_file;
-mod process;
-mod reaper;
-mod serving;
 mod strays;
-mod tasks;
+mod supervised;
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 pub use self::{
-    keeper::{KEEPER, keep_output},
-    strays::{settle_strays, sweep_strays},
+    log_keeper::{KEEPER, keep_output},
+    strays::{reclaim_strays, sweep_strays},
 };
-pub(super) use self::{output::Output, pid_file::Files, process::Process};
+pub(super) use self::{output::Output, pid_file::Files, supervised::Supervised};
+use crate::host;
 
-/// Longer than ending a run takes, unless the file system hangs.
-const LIMIT: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(10);
+/// With more time than ending a run takes, unless a file system hangs.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    host::blocking_for(Duration::from_secs(30), work).await?
+}

@@ -17,13 +17,14 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
-    LIMIT, POLL, Process,
-    keeper::{self, CHUNK_BYTES, both_ends, path_of, reader_of},
+    blocking,
+    log_keeper::{self, CHUNK_BYTES, both_ends, path_of, reader_of},
     pid_file::Files,
 };
 use crate::{
+    host::process::{POLL, Process},
     model::Text,
-    plugin::{blocking, scrub::Scrubber},
+    plugin::redact::Redactor,
 };
 
 /// Far more than is shown, so that a secret which straddles the cut is still recognised.
@@ -42,38 +43,34 @@ pub(in crate::plugin) struct Output {
 }
 
 impl Output {
-    /// Starts with what was written while no sidecar ran, if that `can_be_scrubbed`.
+    /// Starts with what was written while no sidecar ran, if that `can_be_redacted`.
     pub async fn open(
         files: &Files,
-        running: Option<&Process>,
-        scrubber: Arc<Scrubber>,
-        can_be_scrubbed: bool,
-    ) -> Result<Self, Text> {
-        let (files, plugin) = (files.clone(), running.and_then(Process::taken_back));
-        let span = tracing::Span::current();
-        let open = move || -> io::Result<Self> {
-            let _entered = span.enter();
+        plugin: Option<Process>,
+        redactor: Arc<Redactor>,
+        can_be_redacted: bool,
+    ) -> io::Result<Self> {
+        let files = files.clone();
+        let open = move || {
             // A full disk must not keep the plugin down.
-            let spool = keeper::open_spool(&files).ok();
-            spool
-                .iter()
-                .for_each(|it| wait_until(|| it.try_lock().is_ok()));
-            let pipe = match keeper::existing_pipe(spool.as_ref(), plugin) {
+            let spool = log_keeper::open_spool(&files).ok();
+            wait_until(|| spool.as_ref().is_none_or(|it| it.try_lock().is_ok()));
+            let pipe = match log_keeper::existing_pipe(spool.as_ref(), plugin) {
                 Some(pipe) => pipe,
                 None => both_ends(&path_of(&io::pipe()?.0))?,
             };
-            keeper::ensure(&files, &pipe);
+            log_keeper::ensure(&files, &pipe);
             let reader = Receiver::from_file(reader_of(&path_of(&pipe))?)?;
             let mut backlog = spool.as_ref().map(take).unwrap_or_default();
-            if !can_be_scrubbed && !backlog.is_empty() {
+            if !can_be_redacted && !backlog.is_empty() {
                 tracing::warn!(
-                    "a secrets file cannot be read, so what the plugin wrote while diskward was away is dropped"
+                    "a secrets file cannot be read, so the plugin's output from while diskward was stopped is dropped, since it may contain secrets"
                 );
                 backlog.clear();
             }
             let (flushes, asked) = mpsc::channel(1);
             let lines = Lines {
-                scrubber,
+                redactor,
                 line: Vec::new(),
                 last: None,
             };
@@ -86,10 +83,11 @@ impl Output {
                 relay,
             })
         };
-        blocking("opening the plugin's output", LIMIT, || {
-            open().map_err(|error| format!("cannot open a pipe for the plugin's output: {error}"))
+        blocking(open).await.map_err(|error| {
+            io::Error::other(format!(
+                "cannot open a pipe for the plugin's output: {error}"
+            ))
         })
-        .await
     }
 
     /// With flags of its own, so that a run which changes them leaves the next alone.
@@ -98,7 +96,7 @@ impl Output {
     }
 
     /// Logs all that a run which has ended wrote, and returns the last line.
-    pub async fn last_words(&self) -> Option<Text> {
+    pub async fn last_line(&self) -> Option<Text> {
         let (tell, told) = oneshot::channel();
         self.flushes.send(tell).await.ok()?;
         told.await.ok()?
@@ -115,10 +113,10 @@ impl Output {
             };
             if is_left {
                 let _ = spool.write_all(&unfinished);
-                keeper::ensure(&files, &pipe);
+                log_keeper::ensure(&files, &pipe);
                 return Ok(());
             }
-            let keeper = keeper::find(&spool);
+            let keeper = log_keeper::find(&spool);
             drop((pipe, spool));
             // It stays for a helper that the plugin detached.
             let is_gone = || keeper.is_none_or(|it| !it.is_alive());
@@ -128,7 +126,7 @@ impl Output {
             }
             Ok(())
         };
-        let _ = blocking("closing the plugin's output", LIMIT, close).await;
+        let _ = blocking(close).await;
     }
 }
 
@@ -142,7 +140,7 @@ fn wait_until(is_done: impl Fn() -> bool) {
 /// Empties the spool, and returns what it held.
 fn take(spool: &File) -> Vec<u8> {
     let length = spool.metadata().map_or(0, |it| it.len());
-    let mut backlog = vec![0; length.min(keeper::MAX_SPOOL_BYTES * 2) as usize];
+    let mut backlog = vec![0; length.min(log_keeper::MAX_SPOOL_BYTES * 2) as usize];
     if spool.read_exact_at(&mut backlog, 0).is_err() {
         backlog.clear();
     }
@@ -157,7 +155,7 @@ async fn relay(
     mut flushes: mpsc::Receiver<oneshot::Sender<Option<Text>>>,
 ) -> Vec<u8> {
     if !backlog.is_empty() {
-        tracing::info!("the plugin's output from while diskward was away follows");
+        tracing::info!("the plugin wrote the following while diskward was stopped");
     }
     for chunk in backlog.chunks(CHUNK_BYTES) {
         lines.add(chunk);
@@ -185,7 +183,7 @@ async fn relay(
 }
 
 struct Lines {
-    scrubber: Arc<Scrubber>,
+    redactor: Arc<Redactor>,
     line: Vec<u8>,
     last: Option<Text>,
 }
@@ -204,7 +202,7 @@ impl Lines {
     fn finish(&mut self) {
         if !self.line.trim_ascii().is_empty() {
             let raw = String::from_utf8_lossy(&self.line);
-            let line = self.scrubber.clean(raw.trim_end_matches(['\r', '\n']));
+            let line = self.redactor.clean(raw.trim_end_matches(['\r', '\n']));
             tracing::info!(target: "diskward::plugin::output", "{line}");
             self.last = Some(line);
         }

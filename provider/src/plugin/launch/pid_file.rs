@@ -9,9 +9,13 @@
 //! names a plugin that is another sidecar's, and finds nothing.
 
 use std::{
+    ffi::OsStr,
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
     io::{self, ErrorKind, Read, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
     thread::sleep,
     time::Instant,
@@ -20,13 +24,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{
-    POLL,
-    reaper::{GRACE, end_idle},
-    tasks::{Task, tasks},
-};
 use crate::{
     config::{Command, PluginConfig},
+    host::{
+        boot,
+        mount_servers::terminate_idle,
+        process::{self, GRACE, POLL, Process},
+    },
     model::PluginName,
 };
 
@@ -87,7 +91,7 @@ impl Files {
         Self { pid }
     }
 
-    pub(super) fn move_to(&self, other: &Self) -> Result<(), String> {
+    pub(super) fn move_to(&self, other: &Self) -> io::Result<()> {
         // Whoever finds no spool makes one.
         let _ = fs::rename(self.spool(), other.spool());
         fs::rename(&self.pid, &other.pid).map_err(unusable(&self.pid))
@@ -99,14 +103,14 @@ impl Files {
     }
 
     /// The run that they describe, if any of it is left.
-    pub(super) fn find(&self) -> Result<Option<Run>, String> {
+    pub(super) fn find(&self) -> io::Result<Option<Run>> {
         match self.read()? {
             Some((file, text)) => Run::find(&file, &text).map_err(unusable(&self.pid)),
             None => Ok(None),
         }
     }
 
-    fn read(&self) -> Result<Option<(File, String)>, String> {
+    fn read(&self) -> io::Result<Option<(File, String)>> {
         let mut file = match File::open(&self.pid) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(unusable(&self.pid))?,
@@ -118,20 +122,22 @@ impl Files {
 
     /// Ends the run and removes its pid file. If a mount depends on a part of it, that part is
     /// spared and the file is set aside.
-    pub(super) fn retire(&self) -> Result<(), String> {
+    pub(super) fn retire(&self) -> io::Result<()> {
         let Some((file, text)) = self.read()? else {
             return Ok(());
         };
         let run = Run::find(&file, &text).map_err(unusable(&self.pid))?;
         let spared = match (&run, Record::parse(&text)) {
             (_, None) => end_unrecorded(&file)?,
-            (Some(run), Some(_)) => end_idle(|task| task.group == run.group)?,
+            (Some(run), Some(_)) => terminate_idle(|it| it.group == run.group)?,
             (None, Some(_)) => false,
         };
         match run.filter(|_| spared) {
             // It is to be taken back, so it keeps its name.
             Some(run) if run.leader.is_some_and(|it| it.is_alive()) => {
-                return Err("the plugin has just begun to serve a mount".into());
+                return Err(io::Error::other(
+                    "the plugin has just begun to serve a mount",
+                ));
             }
             Some(run) => fs::rename(&self.pid, self.aside(run.group).pid),
             None => fs::remove_file(&self.pid),
@@ -169,7 +175,7 @@ impl Launch {
 pub(super) struct Run {
     pub group: u32,
     /// The process that we started.
-    pub leader: Option<Task>,
+    pub leader: Option<Process>,
     /// Earlier releases did not record it, and a full disk may not have.
     pub launch: Option<Launch>,
 }
@@ -177,36 +183,38 @@ pub(super) struct Run {
 impl Run {
     fn find(file: &File, text: &str) -> io::Result<Option<Self>> {
         let Some(record) = Record::parse(text) else {
-            let first = (tasks().filter(|task| task.has(0, file)))
-                .min_by_key(|task| (task.started, task.pid));
-            return Ok(first.map(|task| Self {
-                group: task.group,
-                leader: Some(task).filter(|it| it.pid == it.group),
+            let first = (process::others().filter(|it| it.has(0, file)))
+                .min_by_key(|it| (it.started, it.pid));
+            return Ok(first.map(|it| Self {
+                group: it.group,
+                leader: Some(it).filter(|it| it.pid == it.group),
                 launch: None,
             }));
         };
-        if record.place != place(file)? {
+        if record.file_id != file_id(file)? {
             return Ok(None);
         }
-        let leader = Task::read(record.pid).filter(|it| it.identity() == record.identity);
+        let leader = Process::read(record.pid).filter(|it| identity(it) == record.identity);
         let launch: Option<Launch> =
             (text.lines().nth(1)).and_then(|it| serde_json::from_str(it).ok());
         // A wrapper script may have died and left the real plugin in its group.
-        let is_ours = |task: Task| {
-            let told = |launch: &Launch| task.endpoint().as_ref() == Some(&launch.endpoint);
-            task.group == record.pid && (task.has(0, file) || launch.as_ref().is_some_and(told))
+        let is_ours = |it: Process| {
+            let told = |launch: &Launch| endpoint(&it).as_ref() == Some(&launch.endpoint);
+            it.group == record.pid && (it.has(0, file) || launch.as_ref().is_some_and(told))
         };
-        Ok((leader.is_some() || tasks().any(is_ours)).then_some(Self {
-            group: record.pid,
-            leader,
-            launch,
-        }))
+        Ok(
+            (leader.is_some() || process::others().any(is_ours)).then_some(Self {
+                group: record.pid,
+                leader,
+                launch,
+            }),
+        )
     }
 
     pub fn endpoint(&self) -> Option<PathBuf> {
         match &self.launch {
             Some(launch) => Some(launch.endpoint.clone()),
-            None => self.leader?.endpoint(),
+            None => endpoint(&self.leader?),
         }
     }
 }
@@ -215,25 +223,36 @@ impl Run {
 struct Record<'a> {
     pid: u32,
     identity: &'a str,
-    place: (u64, u64),
+    file_id: (u64, u64),
 }
 
 impl<'a> Record<'a> {
     fn parse(text: &'a str) -> Option<Self> {
-        let (identity, place) = text.split_once('\n')?.0.rsplit_once(' ')?;
-        let (device, inode) = place.split_once(':')?;
+        let (identity, file_id) = text.split_once('\n')?.0.rsplit_once(' ')?;
+        let (device, inode) = file_id.split_once(':')?;
         let [pid, _started, _boot] = identity.split(' ').collect::<Vec<_>>()[..] else {
             return None;
         };
         Some(Self {
             pid: pid.parse().ok()?,
             identity,
-            place: (device.parse().ok()?, inode.parse().ok()?),
+            file_id: (device.parse().ok()?, inode.parse().ok()?),
         })
     }
 }
 
-fn place(file: &File) -> io::Result<(u64, u64)> {
+/// It never names another process.
+fn identity(Process { pid, started, .. }: &Process) -> String {
+    format!("{pid} {started} {}", boot::id().unwrap_or_default())
+}
+
+/// The socket that a process was told to serve.
+fn endpoint(process: &Process) -> Option<PathBuf> {
+    let url = process.env_var("CSI_ENDPOINT")?;
+    Some(OsStr::from_bytes(url.as_bytes().strip_prefix(b"unix://")?).into())
+}
+
+fn file_id(file: &File) -> io::Result<(u64, u64)> {
     file.metadata().map(|it| (it.dev(), it.ino()))
 }
 
@@ -242,7 +261,7 @@ pub(super) struct PidFile(File);
 
 impl PidFile {
     /// Retires the run that the files describe, and puts an empty file in its place.
-    pub fn take_over(files: &Files) -> Result<Self, String> {
+    pub fn take_over(files: &Files) -> io::Result<Self> {
         // A new file, since a helper that the old run detached may keep the old one locked.
         files.retire()?;
         Self::create(files).map_err(unusable(&files.pid))
@@ -250,12 +269,9 @@ impl PidFile {
 
     fn create(files: &Files) -> io::Result<Self> {
         files.make_directory()?;
-        let file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&files.pid)?;
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create_new(true).mode(0o600);
+        let file = options.open(&files.pid)?;
         file.try_lock()?;
         Ok(Self(file))
     }
@@ -266,36 +282,36 @@ impl PidFile {
     }
 
     pub fn write(self, pid: u32, launch: &Launch) -> io::Result<()> {
-        Task::read(pid).map_or(Ok(()), |task| self.record(&task, launch))
+        Process::read(pid).map_or(Ok(()), |it| self.record(&it, launch))
     }
 
-    fn record(mut self, task: &Task, launch: &Launch) -> io::Result<()> {
-        let (device, inode) = place(&self.0)?;
+    fn record(mut self, process: &Process, launch: &Launch) -> io::Result<()> {
+        let (device, inode) = file_id(&self.0)?;
         let launch = serde_json::to_string(launch).unwrap_or_default();
-        let lines = format!("{} {device}:{inode}\n{launch}\n", task.identity());
+        let lines = format!("{} {device}:{inode}\n{launch}\n", identity(process));
         self.0.write_all(lines.as_bytes())
     }
 }
 
-fn unusable(path: &Path) -> impl FnOnce(io::Error) -> String {
-    move |error| format!("cannot use {}: {error}; check state_dir", path.display())
+fn unusable(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    let path = path.display();
+    move |error| io::Error::other(format!("cannot use {path}: {error}; check state_dir"))
 }
 
 /// Says whether any process was spared.
-fn end_unrecorded(file: &File) -> Result<bool, String> {
+fn end_unrecorded(file: &File) -> io::Result<bool> {
     let deadline = Instant::now() + GRACE;
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
         if Instant::now() > deadline {
-            return Err(
-                "an earlier copy of the plugin still runs, out of our reach; stop it by hand"
-                    .into(),
-            );
+            return Err(io::Error::other(
+                "an earlier copy of the plugin is still running, and diskward cannot stop it; stop it by hand",
+            ));
         }
-        let leaders: Vec<_> = tasks()
-            .filter(|task| task.has(0, file))
-            .map(|task| task.pid)
+        let leaders: Vec<_> = process::others()
+            .filter(|it| it.has(0, file))
+            .map(|it| it.pid)
             .collect();
-        if end_idle(|task| leaders.contains(&task.group) || task.has(0, file))? {
+        if terminate_idle(|it| leaders.contains(&it.group) || it.has(0, file))? {
             return Ok(true);
         }
         sleep(POLL);
@@ -377,11 +393,11 @@ mod tests {
     }
 
     #[test]
-    fn a_stranger_with_the_recorded_pid_is_left_alone() {
+    fn another_process_with_the_recorded_pid_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let path = files(&dir, "p");
         let mut stranger = Sleeper::start(Stdio::null());
-        let mut earlier = Task::read(stranger.0.id()).unwrap();
+        let mut earlier = Process::read(stranger.0.id()).unwrap();
         earlier.started -= 1;
         PidFile::create(&path)
             .unwrap()

@@ -5,7 +5,7 @@
 
 use std::{
     convert::Infallible,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -13,16 +13,15 @@ use std::{
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    LIMIT, keeper,
+    blocking, log_keeper,
     pid_file::{Files, Launch, Run},
-    serving::serves,
 };
-use crate::{config::Config, plugin::blocking};
+use crate::{config::Config, host::mount_servers::serves};
 
 const SWEEP: Duration = Duration::from_secs(3);
 
 /// Gives each stray to the plugin that it has become, and ends the others or sets them aside.
-pub async fn settle_strays(config: &Config) {
+pub async fn reclaim_strays(config: &Config) {
     let supervised: Vec<_> = (config.plugins.iter())
         .filter_map(|(name, plugin)| {
             let launch = Launch::new(plugin, plugin.command.as_ref()?);
@@ -30,8 +29,8 @@ pub async fn settle_strays(config: &Config) {
         })
         .collect();
     let state_dir = config.state_dir.clone();
-    let unclaimed = move || Ok(hand_out(&state_dir, &supervised));
-    let strays = blocking("looking for running plugins", LIMIT, unclaimed).await;
+    let unclaimed = move || Ok(reassign(&state_dir, &supervised));
+    let strays = blocking(unclaimed).await;
     end_all(strays.unwrap_or_default()).await;
 }
 
@@ -40,77 +39,65 @@ pub async fn sweep_strays(state_dir: PathBuf) -> Infallible {
     loop {
         sleep(SWEEP).await;
         let state_dir = state_dir.clone();
-        let aside = move || {
-            Ok(Files::all(&state_dir)
-                .into_iter()
-                .filter(Files::is_aside)
-                .collect())
-        };
-        let strays = blocking("looking for running plugins", LIMIT, aside).await;
-        end_all(strays.unwrap_or_default()).await;
+        let mut strays = (blocking(move || Ok(Files::all(&state_dir))).await).unwrap_or_default();
+        strays.retain(Files::is_aside);
+        end_all(strays).await;
     }
 }
 
 /// Returns those that are nobody's.
-fn hand_out(state_dir: &Path, supervised: &[(Files, Launch)]) -> Vec<Files> {
+fn reassign(state_dir: &Path, supervised: &[(Files, Launch)]) -> Vec<Files> {
     let mut strays = Files::all(state_dir);
     strays.retain(|files| {
         let is_supervised = supervised.iter().any(|(it, _)| it == files);
-        let Ok(Some(
-            run @ Run {
-                leader: Some(leader),
-                ..
-            },
-        )) = files.find()
-        else {
+        let run = files.find().ok().flatten();
+        let Some((leader, run)) = run.and_then(|run| Some((run.leader?, run))) else {
             return !is_supervised;
         };
         // Not left to its supervisor, which waits for the ledger.
-        keeper::rescue(files, leader);
-        !is_supervised && !heir(files, &run, supervised).is_some_and(|heir| bequeath(files, heir))
+        log_keeper::attach(files, leader);
+        !is_supervised
+            && !successor(files, &run, supervised).is_some_and(|next| hand_over(files, next))
     });
     strays
 }
 
 /// The plugin that has the run's endpoint, command or name, and no run of its own.
-fn heir<'a>(files: &Files, run: &Run, supervised: &'a [(Files, Launch)]) -> Option<&'a Files> {
+fn successor<'a>(files: &Files, run: &Run, supervised: &'a [(Files, Launch)]) -> Option<&'a Files> {
     let (endpoint, command) = (run.endpoint(), run.launch.as_ref().map(|it| it.command));
-    let likeness = |(heir, launch): &(Files, Launch)| {
+    let matches = |(next, launch): &(Files, Launch)| {
         [
             endpoint.as_ref() == Some(&launch.endpoint),
             command == Some(launch.command),
-            files.plugin() == heir.plugin(),
+            files.plugin() == next.plugin(),
         ]
     };
     (supervised.iter())
-        .filter(|it| likeness(it).contains(&true))
-        .filter(|(heir, _)| matches!(heir.find(), Ok(None)))
-        .max_by_key(|it| likeness(it))
-        .map(|(heir, _)| heir)
+        .filter(|it| matches(it).contains(&true))
+        .filter(|(next, _)| matches!(next.find(), Ok(None)))
+        .max_by_key(|it| matches(it))
+        .map(|(next, _)| next)
 }
 
-fn bequeath(files: &Files, heir: &Files) -> bool {
-    let (from, to) = (files.plugin(), heir.plugin());
-    tracing::info!(from, to, "a running plugin goes on under its present name");
-    files.move_to(heir).is_ok()
+fn hand_over(files: &Files, next: &Files) -> bool {
+    let (from, to) = (files.plugin(), next.plugin());
+    tracing::info!(from, to, "a running plugin continues under its new name");
+    files.move_to(next).is_ok()
 }
 
 async fn end_all(strays: Vec<Files>) {
     let end = |files: Files| async move {
         let plugin = files.plugin();
-        if let Err(why) = blocking("ending the plugin", LIMIT, move || end(&files)).await {
-            tracing::warn!(plugin, %why, "cannot end a plugin that we used to supervise");
+        if let Err(why) = blocking(move || end(&files)).await {
+            tracing::warn!(plugin, %why, "cannot stop a plugin that is no longer supervised");
         }
     };
-    strays
-        .into_iter()
-        .map(end)
-        .collect::<JoinSet<()>>()
+    JoinSet::from_iter(strays.into_iter().map(end))
         .join_all()
         .await;
 }
 
-fn end(files: &Files) -> Result<(), String> {
+fn end(files: &Files) -> io::Result<()> {
     let plugin = files.plugin();
     match files.find()?.filter(|run| serves(run.group)) {
         Some(_) if files.is_aside() => Ok(()),
@@ -118,7 +105,7 @@ fn end(files: &Files) -> Result<(), String> {
             tracing::warn!(
                 plugin,
                 pid = run.group,
-                "a plugin that we no longer supervise serves mounts, and is left running until they are gone"
+                "a plugin that is no longer supervised still serves mounts, and is left running until they are gone"
             );
             files.move_to(&files.aside(run.group))
         }
@@ -127,7 +114,7 @@ fn end(files: &Files) -> Result<(), String> {
             let _ = fs::remove_file(files.spool());
             tracing::info!(
                 plugin,
-                "cleared up after a plugin that we no longer supervise"
+                "cleaned up after a plugin that is no longer supervised"
             );
             Ok(())
         }

@@ -4,7 +4,7 @@ use csi::{
 
 use super::*;
 
-const UNLISTED: Option<Unlisted<'_>> = Some(Unlisted { witness: None });
+const UNLISTED: Option<Unlisted<'_>> = Some(Unlisted { listed: None });
 
 fn asset(kind: &str) -> Asset {
     let record = serde_json::json!({

@@ -105,13 +105,13 @@ async fn a_call_is_in_doubt_if_the_plugin_dies_during_it_and_unsent_after() {
     ));
     connection.closed().await;
     let late = connection
-        .send(Create::default(), PATIENCE, &Scrubber::default())
+        .send(Create::default(), PATIENCE, &Redactor::default())
         .await;
     assert!(matches!(late, Err(Failure::NotSent(_))), "{late:?}");
 }
 
 #[tokio::test]
-async fn secrets_are_read_for_each_attempt_and_scrubbed_from_errors() {
+async fn secrets_are_read_for_each_attempt_and_redacted_from_errors() {
     let mut host = Host::new();
     let (own, other) = (host.path("own.env"), host.path("other.env"));
     host.config.offer.secrets_file = Some(own.clone());

@@ -20,7 +20,7 @@ fn is_running(pid: &str) -> bool {
 async fn a_missing_socket_is_waited_for() {
     let host = Host::new();
     let plugin = host.start();
-    plugin.settled().await;
+    plugin.wait_for_start().await;
     assert!(
         plugin
             .probe()
@@ -101,7 +101,7 @@ async fn both_endpoints_must_be_the_configured_driver() {
 }
 
 #[tokio::test]
-async fn a_crashing_plugin_is_restarted_and_its_last_words_are_scrubbed() {
+async fn a_crashing_plugin_is_restarted_and_its_last_line_are_redacted() {
     let mut host =
         supervising(r#"echo "$CSI_ENDPOINT" >> runs; printf 'bad \033 hunter2\n' >&2; exit 3"#);
     std::fs::write(host.path("s.env"), "K=hunter2").unwrap();

@@ -24,9 +24,9 @@ pub enum Presence {
     /// The plugin itself said so.
     Absent,
     /// The plugin gives the answer that it gives for a decoy, but that may not mean "absent".
-    Doubted,
+    ProbablyAbsent,
     /// The plugin's answers do not tell volumes apart.
-    Meaningless,
+    Unreliable,
     Unknown(Text),
     Unsupported,
 }
@@ -35,7 +35,7 @@ pub enum Presence {
 #[derive(Clone, Copy)]
 pub struct Unlisted<'a> {
     /// One that the listing has, if it has any.
-    pub witness: Option<&'a BackendId>,
+    pub listed: Option<&'a BackendId>,
 }
 
 impl Plugin {
@@ -51,8 +51,8 @@ impl Plugin {
                 return Ok(Presence::Unknown(Text::new("it has no id yet")));
             };
             let (session, kind) = (self.session()?, asset.at.kind);
-            if session.is_meaningless(kind) {
-                return Ok(Presence::Meaningless);
+            if session.is_unreliable(kind) {
+                return Ok(Presence::Unreliable);
             }
             let volume = asset.volume(id.clone());
             let ask = async |id| {
@@ -65,20 +65,20 @@ impl Plugin {
                         .tells_apart(&session, kind, &volume, secrets_file)
                         .await? =>
                 {
-                    Ok(Presence::Meaningless)
+                    Ok(Presence::Unreliable)
                 }
                 // A driver may know only the volumes that it has made since it started.
                 Ok(Presence::Absent)
                     if unlisted.is_none() && asset.created_at < self.up_since() =>
                 {
-                    Ok(Presence::Doubted)
+                    Ok(Presence::ProbablyAbsent)
                 }
                 Err(failure @ Failure::Plugin(code, _)) => {
-                    if let Some(witness) = unlisted.and_then(|it| it.witness)
+                    if let Some(listed) = unlisted.and_then(|it| it.listed)
                         && matches!(ask(decoy(id)).await, Err(Failure::Plugin(same, _)) if same == code)
-                        && matches!(ask(witness.clone()).await, Ok(Presence::Present(_)))
+                        && matches!(ask(listed.clone()).await, Ok(Presence::Present(_)))
                     {
-                        return Ok(Presence::Doubted);
+                        return Ok(Presence::ProbablyAbsent);
                     }
                     Err(failure)
                 }
@@ -130,7 +130,7 @@ impl Plugin {
             AssetKind::Disk => self.find_volume(session, volume, secrets_file).await,
             AssetKind::Snapshot => self.find_snapshot(session, &volume.id, secrets_file).await,
         };
-        match found.map_err(|failure| session.plainly(failure)) {
+        match found.map_err(|failure| session.normalize(failure)) {
             Err(Failure::Plugin(Code::NotFound, _)) => Ok(Presence::Absent),
             other => other,
         }
@@ -151,8 +151,8 @@ impl Plugin {
             .and_then(convert::volume)
             .filter(|found| found.id == volume.id);
         let size = found.as_ref().and_then(|found| found.size);
-        let trouble = self.trouble(reply.status.and_then(|status| status.volume_condition));
-        if found.is_some() && trouble.is_none() {
+        let abnormality = self.abnormality(reply.status.and_then(|status| status.volume_condition));
+        if found.is_some() && abnormality.is_none() {
             return Ok(Presence::Present(size));
         }
         // The host-path driver, for one, calls a missing volume abnormal instead of NOT_FOUND.
@@ -160,7 +160,7 @@ impl Plugin {
         Ok(
             match if_implemented(self.send(&session.controller, request).await)? {
                 Some(_) => Presence::Present(size),
-                None => trouble.map_or(Presence::Unsupported, Presence::Unknown),
+                None => abnormality.map_or(Presence::Unsupported, Presence::Unknown),
             },
         )
     }
@@ -173,7 +173,7 @@ impl Plugin {
     ) -> Result<Presence, Failure> {
         let among = |snapshots: Vec<csi::Snapshot>| match snapshots
             .iter()
-            .find(|found| found.snapshot_id == id.as_str())
+            .find(|it| it.snapshot_id == id.as_str())
         {
             Some(found) => Presence::Present(Size::from_wire(found.size_bytes)),
             None => Presence::Unknown(Text::new("the plugin's reply is not about this snapshot")),
@@ -195,21 +195,14 @@ impl Plugin {
             secrets: self.secrets(secrets_file).await?,
             ..Default::default()
         };
-        Ok(
-            match if_implemented(self.send(&session.controller, request).await)? {
-                None => Presence::Unsupported,
-                Some(reply) if reply.entries.is_empty() && reply.next_token.is_empty() => {
-                    Presence::Absent
-                }
-                Some(reply) => among(
-                    reply
-                        .entries
-                        .into_iter()
-                        .filter_map(|entry| entry.snapshot)
-                        .collect(),
-                ),
-            },
-        )
+        let Some(reply) = if_implemented(self.send(&session.controller, request).await)? else {
+            return Ok(Presence::Unsupported);
+        };
+        if reply.entries.is_empty() && reply.next_token.is_empty() {
+            return Ok(Presence::Absent);
+        }
+        let snapshots = reply.entries.into_iter().filter_map(|it| it.snapshot);
+        Ok(among(snapshots.collect()))
     }
 }
 

@@ -15,22 +15,24 @@ use tokio::{
 };
 
 use super::{
-    LIMIT, Output, keeper,
+    blocking, log_keeper,
+    output::Output,
     pid_file::{Files, Launch, PidFile},
-    reaper, serving,
-    tasks::Task,
 };
 use crate::{
     config::{Command, Lifetime, PluginConfig},
+    host::{
+        mount_servers,
+        process::{self, Process},
+    },
     model::Text,
-    plugin::blocking,
 };
 
 /// How often we look, where the kernel has no way to tell us.
 const WATCH: Duration = Duration::from_secs(1);
 const REAPING: Duration = Duration::from_millis(500);
 
-pub(in crate::plugin) struct Process {
+pub(in crate::plugin) struct Supervised {
     main: Main,
     group: u32,
     /// What it was started with.
@@ -42,25 +44,25 @@ pub(in crate::plugin) struct Process {
 
 enum Main {
     Started(Child),
-    TakenBack(Task),
+    TakenBack(Process),
 }
 
-impl Process {
+impl Supervised {
     /// The run that an earlier supervisor left, if it is not to be ended.
     pub async fn take_back(
         config: &PluginConfig,
         command: &Command,
         files: &Files,
-    ) -> Result<Option<Self>, Text> {
+    ) -> io::Result<Option<Self>> {
         let files = files.clone();
         let find = move || {
             let run = files.find()?;
             if let Some(leader) = run.as_ref().and_then(|it| it.leader) {
-                keeper::rescue(&files, leader);
+                log_keeper::attach(&files, leader);
             }
             Ok(run.map(|run| (run.endpoint(), run)))
         };
-        let Some((endpoint, run)) = blocking("looking for the plugin", LIMIT, find).await? else {
+        let Some((endpoint, run)) = blocking(find).await? else {
             return Ok(None);
         };
         let wanted = Launch::new(config, command);
@@ -79,7 +81,7 @@ impl Process {
             None => (listener(&launch.endpoint).await).filter(|it| it.group == run.group),
         };
         let Some(main) = main else { return Ok(None) };
-        let process = Self {
+        let run = Self {
             main: Main::TakenBack(main),
             group: run.group,
             launch,
@@ -87,11 +89,11 @@ impl Process {
             is_left: false,
         };
         let is_wanted = config.lifetime == Lifetime::Always && outdated.is_none();
-        if !is_wanted && !process.serves().await {
+        if !is_wanted && !run.serves().await {
             return Ok(None);
         }
         tracing::info!(pid = main.pid, "took back the running plugin");
-        Ok(Some(process))
+        Ok(Some(run))
     }
 
     /// Ends the earlier run first.
@@ -100,35 +102,30 @@ impl Process {
         command: &Command,
         files: &Files,
         output: &Output,
-    ) -> Result<Self, Text> {
+    ) -> io::Result<Self> {
         let files = files.clone();
-        let pid_file = blocking("ending the plugin's earlier copy", LIMIT, move || {
-            PidFile::take_over(&files)
-        })
-        .await?;
-        // They are not this run's.
-        output.last_words().await;
+        let pid_file = blocking(move || PidFile::take_over(&files)).await?;
+        // What is in the pipe is the earlier run's.
+        output.last_line().await;
         if UnixStream::connect(&config.endpoint).await.is_ok() {
-            return Err(Text::new(format!(
-                "a process that we did not start listens on {}; stop it, or remove command to use it",
+            return Err(io::Error::other(format!(
+                "a process that diskward did not start listens on {}; stop it, or remove command to use it",
                 config.endpoint.display()
             )));
         }
         let (launch, output) = (Launch::new(config, command), output.writer());
-        let (command, span) = (command.clone(), tracing::Span::current());
-        blocking("starting the plugin", LIMIT, move || {
-            let _entered = span.enter();
+        let command = command.clone();
+        blocking(move || {
+            let (socket, program) = (launch.endpoint.display(), command.program.display());
             clear(&launch.endpoint).map_err(|error| {
-                format!(
-                    "cannot prepare the socket {}: {error}; choose another endpoint",
-                    launch.endpoint.display()
-                )
+                io::Error::other(format!(
+                    "cannot prepare the socket {socket}: {error}; choose another endpoint"
+                ))
             })?;
             (output.and_then(|it| Self::spawn(&command, launch, pid_file, it))).map_err(|error| {
-                format!(
-                    "cannot run {}: {error}; check command in the configuration",
-                    command.program.display()
-                )
+                io::Error::other(format!(
+                    "cannot run {program}: {error}; check command in the configuration"
+                ))
             })
         })
         .await
@@ -140,16 +137,14 @@ impl Process {
         pid_file: PidFile,
         output: fs::File,
     ) -> io::Result<Self> {
+        let endpoint = format!("unix://{}", launch.endpoint.display());
         let child = tokio::process::Command::new(&command.program)
             .args(&command.args)
             .current_dir(&command.dir)
             // Or the plugin could tell systemd that we are ready.
             .env_remove("NOTIFY_SOCKET")
             .envs(&command.env)
-            .env(
-                "CSI_ENDPOINT",
-                format!("unix://{}", launch.endpoint.display()),
-            )
+            .env("CSI_ENDPOINT", endpoint)
             .stdin(pid_file.as_stdin()?)
             .stdout(output.try_clone()?)
             .stderr(output)
@@ -171,10 +166,10 @@ impl Process {
         })
     }
 
-    pub(super) fn taken_back(&self) -> Option<Task> {
+    pub fn taken_back(&self) -> Option<Process> {
         match self.main {
             Main::Started(_) => None,
-            Main::TakenBack(task) => Some(task),
+            Main::TakenBack(it) => Some(it),
         }
     }
 
@@ -214,13 +209,13 @@ impl Process {
     pub async fn exited(&mut self) {
         match &mut self.main {
             Main::Started(child) => drop(child.wait().await),
-            Main::TakenBack(task) => {
+            Main::TakenBack(main) => {
                 // No pipe, but it too is only waited on until it is readable.
                 let watch = |pidfd| Receiver::from_owned_fd_unchecked(pidfd).ok();
-                if let Some(pidfd) = task.pidfd().and_then(watch) {
+                if let Some(pidfd) = main.pidfd().and_then(watch) {
                     let _ = pidfd.readable().await;
                 }
-                while task.is_alive() {
+                while main.is_alive() {
                     sleep(WATCH).await;
                 }
             }
@@ -236,17 +231,17 @@ impl Process {
     /// depends on is spared, unless the `lifetime` rules that out.
     pub async fn end(mut self, lifetime: Lifetime) -> Text {
         let group = self.group;
-        let is_member = move |task: &Task| task.group == group;
+        let is_member = move |it: &Process| it.group == group;
         let end = move || match lifetime {
-            Lifetime::Never => reaper::end(is_member).map(|()| false),
-            Lifetime::WhileServing | Lifetime::Always => reaper::end_idle(is_member),
+            Lifetime::Never => process::terminate(is_member).map(|()| false),
+            Lifetime::WhileServing | Lifetime::Always => mount_servers::terminate_idle(is_member),
         };
-        match blocking("stopping the plugin", LIMIT, end).await {
+        match blocking(end).await {
             Ok(false) => {}
             Ok(true) => tracing::info!(group, "left the plugin's processes that serve mounts"),
             Err(why) => {
                 tracing::warn!(%why, "cannot stop the plugin");
-                return why;
+                return Text::new(why.to_string());
             }
         }
         if let Main::Started(child) = &mut self.main
@@ -259,12 +254,12 @@ impl Process {
 }
 
 /// For a sidecar that exits without stopping its plugins, as when its start is interrupted.
-impl Drop for Process {
+impl Drop for Supervised {
     fn drop(&mut self) {
         if let Main::Started(child) = &mut self.main
             && !self.is_left
             && child.id().is_some()
-            && !serving::serves(self.group)
+            && !mount_servers::serves(self.group)
         {
             let _ = child.start_kill();
         }
@@ -272,15 +267,11 @@ impl Drop for Process {
 }
 
 async fn serves(group: u32) -> bool {
-    let look = move || Ok(serving::serves(group));
-    blocking("looking at the plugin", LIMIT, look)
-        .await
-        .unwrap_or(true)
+    (blocking(move || Ok(mount_servers::serves(group))).await).unwrap_or(true)
 }
 
-async fn listener(socket: &Path) -> Option<Task> {
-    let peer = UnixStream::connect(socket).await.ok()?.peer_cred().ok()?;
-    Task::read(peer.pid()?.try_into().ok()?)
+async fn listener(socket: &Path) -> Option<Process> {
+    Process::read(process::peer_pid(&UnixStream::connect(socket).await.ok()?)?)
 }
 
 /// Makes the socket's directory, and removes a stale socket but nothing else.

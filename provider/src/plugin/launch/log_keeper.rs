@@ -3,7 +3,7 @@
 //!
 //! Its standard input is the plugin's pipe, and its standard output the spool, a file. Whoever
 //! has the spool's lock reads the pipe. A sidecar keeps the lock for as long as it runs, so the
-//! keeper then sleeps and nothing unscrubbed reaches the disk. A keeper may be an earlier
+//! keeper then sleeps and nothing unredacted reaches the disk. A keeper may be an earlier
 //! release's, so none of this can change.
 
 use std::{
@@ -23,10 +23,8 @@ use rustix::{
     io::retry_on_intr,
 };
 
-use super::{
-    pid_file::Files,
-    tasks::{Task, tasks},
-};
+use super::pid_file::Files;
+use crate::host::process::{self, Process};
 
 /// The name under which this program is a keeper.
 pub const KEEPER: &str = "diskward-log-keeper";
@@ -57,14 +55,14 @@ pub(super) fn path_of(file: &impl AsRawFd) -> std::path::PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-pub(super) fn find(spool: &File) -> Option<Task> {
-    tasks().find(|task| task.has(1, spool))
+pub(super) fn find(spool: &File) -> Option<Process> {
+    process::others().find(|it| it.has(1, spool))
 }
 
 /// The pipe that is in use already: the keeper's, or else that of a plugin which has none.
-pub(super) fn existing_pipe(spool: Option<&File>, plugin: Option<Task>) -> Option<File> {
-    let open = |task: Task, fd| {
-        let path = task.descriptor(fd);
+pub(super) fn existing_pipe(spool: Option<&File>, plugin: Option<Process>) -> Option<File> {
+    let open = |owner: Process, fd| {
+        let path = owner.descriptor(fd);
         let is_pipe = fs::read_link(&path).ok()?.to_str()?.starts_with("pipe:");
         is_pipe.then(|| both_ends(&path).ok())?
     };
@@ -74,8 +72,9 @@ pub(super) fn existing_pipe(spool: Option<&File>, plugin: Option<Task>) -> Optio
         .or_else(|| {
             let plugin = plugin?;
             // A wrapper may have piped the output into a program of its own.
-            let is_unread =
-                |pipe: &File| !tasks().any(|it| it.group == plugin.group && it.has(0, pipe));
+            let is_unread = |pipe: &File| {
+                !process::others().any(|it| it.group == plugin.group && it.has(0, pipe))
+            };
             [2, 1]
                 .into_iter()
                 .filter_map(|fd| open(plugin, fd))
@@ -84,7 +83,7 @@ pub(super) fn existing_pipe(spool: Option<&File>, plugin: Option<Task>) -> Optio
 }
 
 /// Gives a running plugin a keeper if it has none, as when an earlier release started it.
-pub(super) fn rescue(files: &Files, plugin: Task) {
+pub(super) fn attach(files: &Files, plugin: Process) {
     if let Some(pipe) = existing_pipe(None, Some(plugin)) {
         ensure(files, &pipe);
     }
@@ -133,7 +132,7 @@ pub fn keep_output() -> io::Result<()> {
     }
 }
 
-/// Keeps the newest output. It drops only whole lines, since half a secret would not be scrubbed.
+/// Keeps the newest output. It drops only whole lines, since half a secret would not be redacted.
 struct Spool {
     file: File,
     /// The start of the present line was lost.

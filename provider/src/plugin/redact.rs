@@ -15,12 +15,12 @@ const MIN_FRAGMENT_BYTES: usize = 4;
 
 /// Everything sensitive that one plugin was sent, most recent last.
 #[derive(Default)]
-pub(super) struct Scrubber(Mutex<VecDeque<String>>);
+pub(super) struct Redactor(Mutex<VecDeque<String>>);
 
-impl Scrubber {
+impl Redactor {
     pub fn learn_secrets(&self, secrets: &Map) {
         for value in secrets.values() {
-            // Output is scrubbed line by line.
+            // Output is redacted line by line.
             self.learn(value, value.lines().map(str::trim));
         }
     }
@@ -85,16 +85,16 @@ mod tests {
 
     #[test]
     fn flags_their_values_and_lines_of_secrets_are_hidden_but_words_survive() {
-        let scrubber = Scrubber::default();
-        scrubber.learn_flags(&MountFlags(vec!["ro".into(), "vers=3,pass=hunter2".into()]));
-        scrubber.learn_secrets(
+        let redactor = Redactor::default();
+        redactor.learn_flags(&MountFlags(vec!["ro".into(), "vers=3,pass=hunter2".into()]));
+        redactor.learn_secrets(
             &[
                 ("key".into(), "line one\nline two".into()),
                 ("none".into(), String::new()),
             ]
             .into(),
         );
-        let clean = scrubber.clean("error 3: -o ro, bad hunter2 in line two");
+        let clean = redactor.clean("error 3: -o ro, bad hunter2 in line two");
         assert_eq!(
             clean.as_str(),
             "error 3: -o <hidden>, bad <hidden> in <hidden>"
@@ -108,9 +108,9 @@ mod tests {
             b in "[XYé\"\\\\]{4,9}",
             padding in 0..2100usize,
         ) {
-            let scrubber = Scrubber::default();
-            scrubber.learn_secrets(&[("a".into(), a.clone()), ("b".into(), b.clone())].into());
-            let clean = scrubber.clean(&format!("{}{a} {b:?}", ".".repeat(padding)));
+            let redactor = Redactor::default();
+            redactor.learn_secrets(&[("a".into(), a.clone()), ("b".into(), b.clone())].into());
+            let clean = redactor.clean(&format!("{}{a} {b:?}", ".".repeat(padding)));
             prop_assert!(!clean.as_str().contains(['X', 'Y', 'é']), "{clean}");
         }
     }

@@ -1,24 +1,22 @@
-//! The host's share of each step: directories before, and checks after.
+//! The host's part of each stage, publish, unpublish and unstage: directories before the call, and
+//! checks after it.
 //!
 //! Nothing here removes anything that is not empty.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
 };
 
-use rustix::{
-    fs::{AtFlags, makedev},
-    mount::UnmountFlags,
-};
+use rustix::{fs::AtFlags, mount::UnmountFlags};
 
 use super::{
-    blocking, look, mount_dirs,
-    path::{self, At},
-    prints::{self, Print, Prints},
-    probe::{Answer, Face, probe},
-    seal,
+    blocking, mount_dirs,
+    mount_records::{self, MountRecord, MountRecords},
+    path::{self, PathKind},
+    probe::{Answer, Fingerprint, probe},
+    seal, with_path,
 };
 use crate::model::{Failure, Outcome, Part, Reply, Text};
 
@@ -36,45 +34,39 @@ fn unchecked(path: &Path, error: &io::Error) -> Failure {
 }
 
 /// Makes the directory that a stage or a publish needs, and says what is at its path now.
-pub async fn prepare(path: &Path, is_staging: bool) -> Result<At, Failure> {
-    let owned = path.to_owned();
-    let prepare = move || {
-        let dir = owned.parent().unwrap_or(&owned);
+pub async fn prepare(path: &Path, is_staging: bool) -> Result<PathKind, Failure> {
+    let prepare = move |path: &Path| {
+        let dir = path.parent().unwrap_or(path);
         seal::seal_directory(dir, false);
-        mount_dirs::make(if is_staging { &owned } else { dir })?;
-        path::at(&owned)
+        mount_dirs::make(if is_staging { path } else { dir })?;
+        path::kind(path)
     };
-    blocking(prepare).await.map_err(|error| {
-        let why = format!(
-            "cannot create {}: {error}; check mount_root",
-            path.display()
-        );
-        Failure::NotSent(Text::new(why))
+    with_path(path, prepare).await.flatten().map_err(|error| {
+        let path = path.display();
+        Failure::NotSent(Text::new(format!(
+            "cannot create {path}: {error}; check mount_root"
+        )))
     })
 }
 
-/// For a driver that cannot mount on a sealed path. Says whether it was sealed.
-pub async fn unseal(target: &Path) -> bool {
-    let target = target.to_owned();
-    blocking(move || Ok(seal::unseal(&target)))
-        .await
-        .unwrap_or(false)
-}
-
-pub async fn reseal(target: &Path) {
-    let target = target.to_owned();
-    let reseal = move || {
-        seal::seal(&target);
-        Ok(())
+/// Before a publish. If the staging mount is lost just then, the driver binds the host's directory
+/// under it, at a path that a holder may already have. A driver that stages further down needs the
+/// directory writable.
+pub async fn guard_staging(staging: &Path) {
+    let guard = |staging: &Path| {
+        let records = MountRecords::read(staging.parent().unwrap_or(staging));
+        if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
+            seal::seal(staging);
+        }
     };
-    let _ = blocking(reseal).await;
+    let _ = with_path(staging, guard).await;
 }
 
-/// After a stage or a publish, whatever its `answer`: guards the path, and checks that an OK is
+/// After a stage or a publish, whatever its `answer`: seals the path, and checks that an OK is
 /// true. `read_only` is what a target must be, if that is known. `before` is what [`prepare`] found.
-pub async fn mounted(
+pub async fn verify_mount(
     path: &Path,
-    before: At,
+    before: PathKind,
     read_only: Option<bool>,
     must_mount: bool,
     answer: Result<(), Failure>,
@@ -82,15 +74,14 @@ pub async fn mounted(
     let Some((dir, part)) = split(path) else {
         return answer.map(|()| Reply::Done(None));
     };
-    let owned = path.to_owned();
-    let found = blocking(move || {
-        let found = look::find(&owned, part)?;
+    let find = move |path: &Path| {
+        let found = path::find(path, part)?;
         if part != Part::Staging && (must_mount || found.is_some()) {
-            seal::seal(&owned);
+            seal::seal(path);
         }
         Ok(found)
-    });
-    let found = found.await;
+    };
+    let found = with_path(path, find).await.flatten();
     answer?;
     let Some((shown, at)) = found.map_err(|error| unchecked(path, &error))? else {
         return match must_mount && part != Part::Staging {
@@ -101,88 +92,66 @@ pub async fn mounted(
             ))),
         };
     };
-    let face = match probe(&shown).await {
-        Answer::Shows(face) => face,
-        Answer::Dead(why) | Answer::Silent(why) => {
-            return Err(unusable(format!(
-                "{} does not answer: {why}",
-                shown.display()
-            )));
+    let fingerprint = match probe(&shown).await {
+        Answer::Alive(fingerprint) => fingerprint,
+        Answer::Dead(why) | Answer::Unresponsive(why) => {
+            let why = format!("{} does not answer: {why}", shown.display());
+            return Err(unusable(why));
         }
     };
-    if must_mount && part != Part::Staging {
-        let (target, face) = (path.to_owned(), face.clone());
-        let judge = move || {
-            let fault = fault(&target, at, &face, read_only);
+    let record = MountRecord::new(fingerprint.clone(), shown.clone(), at);
+    let check = move |path: &Path| {
+        if must_mount
+            && part != Part::Staging
+            && let Some(fault) = fault(path, at, &fingerprint, read_only)
+        {
             // Its holder may have the path already.
-            if fault.is_some() && !before.shows_a_volume() {
-                let _ = look::cut(&target);
+            if !before.shows_a_volume() {
+                let _ = path::force_unmount(path);
             }
-            Ok(fault)
-        };
-        if let Some(fault) = blocking(judge).await.map_err(|it| unchecked(path, &it))? {
             return Err(fault);
         }
-    }
-    let (owned, seen) = (dir.to_owned(), Some(face.clone()));
-    let is_intruder = move || {
-        Ok(Prints::read(&owned)
-            .of(part)
-            .is_some_and(|it| it.intruder == seen))
+        let is_foreign = |it: &MountRecord| it.foreign.as_ref() == Some(&fingerprint);
+        let dir = path.parent().unwrap_or(path);
+        if before.shows_a_volume() && MountRecords::read(dir).of(part).is_some_and(is_foreign) {
+            let shown = shown.display();
+            return Err(unusable(format!(
+                "something other than the disk is mounted at {shown}; unmount it"
+            )));
+        }
+        Ok(())
     };
-    if before.shows_a_volume() && blocking(is_intruder).await.unwrap_or(false) {
-        return Err(unusable(format!(
-            "{} shows something other than its disk; unmount that",
-            shown.display()
-        )));
-    }
-    let print = Print::new(face, shown, at);
-    prints::record(dir, part, print).await;
+    (with_path(path, check).await).map_err(|it| unchecked(path, &it))??;
+    mount_records::save(dir, part, record).await;
     Ok(Reply::Done(None))
 }
 
-/// Drivers bind whatever is at the staging path, even a bare directory of the host.
-pub(super) fn is_hollow(target: &Path, face: &Face) -> bool {
-    let staging = target.with_file_name(Part::Staging.file_name());
-    path::at(&staging).is_ok_and(|it| it == At::Bare)
-        && path::cached(&staging, AtFlags::empty()).is_ok_and(|it| {
-            (makedev(it.stx_dev_major, it.stx_dev_minor), it.stx_ino) == (face.device, face.inode)
-        })
-}
-
-/// A link to a directory enforces nothing, and is all that a driver without privileges can give.
-pub(super) fn is_writable(at: At, face: &Face) -> bool {
-    !face.read_only && (face.node.is_some() || at == At::Mount)
-}
-
 /// Why a target that answers must not be handed out.
-fn fault(target: &Path, at: At, face: &Face, read_only: Option<bool>) -> Option<Failure> {
+fn fault(
+    target: &Path,
+    at: PathKind,
+    fingerprint: &Fingerprint,
+    read_only: Option<bool>,
+) -> Option<Failure> {
     let shown = target.display();
-    if is_hollow(target, face) {
+    if fingerprint.is_bare_staging(target) {
         return Some(unusable(format!(
             "{shown} shows the empty staging directory, and not the volume"
         )));
     }
-    let why = match (read_only?, is_writable(at, face), face.node) {
+    let why = match (read_only?, fingerprint.is_writable(at), fingerprint.node) {
         (true, true, Some(_)) => format!(
             "the device at {shown} is writable, although read-only was asked for; this driver cannot give a read-only block device"
         ),
         (true, true, None) => format!(
             "{shown} is mounted read-write, although read-only was asked for; see the plugin's log"
         ),
-        (false, ..) if face.read_only => format!(
+        (false, ..) if fingerprint.read_only => format!(
             "{shown} is read-only, although read-write was asked for; see the kernel's log, or publish it read-only"
         ),
         _ => return None,
     };
     Some(Failure::Unfit(Text::new(why)))
-}
-
-pub(super) fn put_placeholder(path: &Path, is_dir: bool) {
-    let _ = match is_dir {
-        true => fs::create_dir(path),
-        false => File::create_new(path).map(drop),
-    };
 }
 
 /// A target that the driver is free to remove during its unpublish. While its holder
@@ -198,15 +167,15 @@ impl Unmounting {
     pub async fn begin(target: &Path, is_held: bool) -> Result<Self, Failure> {
         let target = target.to_owned();
         let begin = move || {
-            let (at, dir) = (path::at(&target)?, target.parent().unwrap_or(&target));
+            let (at, dir) = (path::kind(&target)?, target.parent().unwrap_or(&target));
             let is_dir = path::cached(&target, AtFlags::empty())
-                .is_ok_and(|it| rustix::fs::FileType::from_raw_mode(it.stx_mode.into()).is_dir());
+                .is_ok_and(|it| path::file_type(&it).is_dir());
             seal::seal_directory(dir, false);
             seal::unseal(&target);
-            if is_held && at == At::Bare && remove_if_empty(&target).is_ok() {
+            if is_held && at == PathKind::Bare && remove_if_empty(&target).is_ok() {
                 seal::seal_directory(dir, true);
             }
-            let placeholder = matches!(at, At::Bare | At::Mount).then_some(is_dir);
+            let placeholder = matches!(at, PathKind::Bare | PathKind::Mount).then_some(is_dir);
             Ok(Self {
                 target,
                 is_held,
@@ -223,7 +192,7 @@ impl Unmounting {
             let Self { target, .. } = &self;
             seal::seal_directory(target.parent().unwrap_or(target), false);
             if let (true, Some(is_dir)) = (self.is_held, self.placeholder) {
-                put_placeholder(target, is_dir);
+                seal::put_placeholder(target, is_dir);
             }
             if self.is_held || !is_done {
                 seal::seal(target);
@@ -234,41 +203,31 @@ impl Unmounting {
             .await
             .map_err(|it| unchecked(&target, &it))?;
         answer?;
-        finish(&target, is_held).await
+        verify_unmount(&target, is_held).await
     }
 }
 
 /// Unmounts a staging path that its plugin no longer knows.
 pub async fn unmount(staging: &Path) -> Result<(), Failure> {
-    let owned = staging.to_owned();
-    let unmount = move || {
-        while let Some(mount) = path::mount_in(&owned)? {
+    let unmount = |staging: &Path| {
+        while let Some(mount) = path::mount_in(staging)? {
             rustix::mount::unmount(&mount, UnmountFlags::NOFOLLOW)?;
         }
         Ok(())
     };
-    blocking(unmount).await.map_err(|error| {
+    with_path(staging, unmount).await.flatten().map_err(|error: io::Error| {
         Failure::NotSent(Text::new(format!(
-            "the plugin no longer stages, and {} cannot be unmounted: {error}; unmount it by hand",
+            "the plugin no longer supports staging, and {} cannot be unmounted: {error}; unmount it by hand",
             staging.display()
         )))
     })
 }
 
-/// After the unpublish of a target that stays sealed: checks that it is true.
-pub async fn keep(target: &Path) -> Outcome {
-    finish(target, true).await
-}
-
-/// After an unstage: checks that it is true, and removes what is empty.
-pub async fn tidy(staging: &Path) -> Outcome {
-    finish(staging, false).await
-}
-
-async fn finish(path: &Path, is_held: bool) -> Outcome {
-    let owned = path.to_owned();
-    let finish = move || {
-        let (path, shown) = (owned.as_path(), owned.display());
+/// After an unpublish or an unstage: checks that it is true. Unless a holder still has the path,
+/// removes it if it is empty.
+pub async fn verify_unmount(path: &Path, is_held: bool) -> Outcome {
+    let finish = move |path: &Path| {
+        let shown = path.display();
         if path::mount_in(path)?.is_some() {
             if !path.ends_with(Part::Staging.file_name()) {
                 seal::seal(path);
@@ -278,7 +237,7 @@ async fn finish(path: &Path, is_held: bool) -> Outcome {
             return Ok(Err(unusable(why)));
         }
         let split = split(path);
-        split.inspect(|(dir, part)| prints::forget(dir, *part));
+        split.inspect(|(dir, part)| mount_records::forget(dir, *part));
         if is_held {
             return Ok(Ok(Reply::Done(None)));
         }
@@ -290,7 +249,10 @@ async fn finish(path: &Path, is_held: bool) -> Outcome {
         path.parent().map(mount_dirs::remove_if_unused);
         Ok(Ok(Reply::Done(warning)))
     };
-    blocking(finish).await.map_err(|it| unchecked(path, &it))?
+    with_path(path, finish)
+        .await
+        .flatten()
+        .map_err(|it| unchecked(path, &it))?
 }
 
 fn remove_if_empty(path: &Path) -> io::Result<()> {
@@ -312,7 +274,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn tidying_removes_what_is_empty_and_reports_the_rest() {
+    async fn an_unstage_removes_what_is_empty_and_reports_the_rest() {
         let root = tempfile::tempdir().unwrap();
         let disk = root.path().join("mounts/disk");
         let (staging, file) = (disk.join("staging"), disk.join("staging/data"));
@@ -320,12 +282,18 @@ mod tests {
         let mode = disk.metadata().unwrap().permissions().mode();
         assert_eq!(mode & 0o777, mount_dirs::MODE);
         fs::write(&file, "precious").unwrap();
-        assert!(matches!(tidy(&staging).await, Ok(Reply::Done(Some(_)))));
+        assert!(matches!(
+            verify_unmount(&staging, false).await,
+            Ok(Reply::Done(Some(_)))
+        ));
         assert_eq!(fs::read(&file).unwrap(), b"precious");
 
         fs::remove_file(&file).unwrap();
         for _replay in 0..2 {
-            assert!(matches!(tidy(&staging).await, Ok(Reply::Done(None))));
+            assert!(matches!(
+                verify_unmount(&staging, false).await,
+                Ok(Reply::Done(None))
+            ));
             assert!(!disk.exists() && root.path().join("mounts").exists());
         }
     }

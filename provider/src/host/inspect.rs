@@ -1,0 +1,289 @@
+//! Answering the rules' questions about a disk's mounts.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+};
+
+use tokio::task::JoinSet;
+
+use super::{
+    blocking,
+    mount_index::{Location, Mounts},
+    mount_records::{self, MountRecord, MountRecords},
+    path::{self, PathKind},
+    probe::{Answer, Fingerprint, probe},
+    seal,
+    users::{Use, Users, disk_dir},
+    with_path,
+};
+use crate::model::{Condition, Expected, Flaw, Look, Mark, Part, Sight, Step, Text};
+
+/// Mounts can be stacked, but not without end.
+const MAX_STACKED: usize = 16;
+
+/// What an inspection needs to know of the plugin.
+#[derive(Clone, Debug)]
+pub struct Driver {
+    /// Whether its targets must be mounts, devices or links.
+    pub must_mount: bool,
+    pub pids: Vec<u32>,
+}
+
+/// Says what is there, and takes nothing away. Calls for the disk may be under way.
+pub async fn inspect(of: Look, driver: &Driver) -> Sight {
+    let parts = examine_all(&of, driver, false).await;
+    Sight {
+        of,
+        parts,
+        user: None,
+    }
+}
+
+/// For the work that has the disk to itself. It also unmounts whatever must not be written to,
+/// clears a dead mount out of the way of its teardown, and looks for users.
+pub async fn inspect_and_clear(of: Look, driver: &Driver, is_repair: bool) -> Sight {
+    let parts = examine_all(&of, driver, true).await;
+    let user = match of.before {
+        Some(step) => user(&of.dir, step, &parts, driver, is_repair).await,
+        None => Ok(None),
+    };
+    let user = user.unwrap_or_else(|error| {
+        Some(format!(
+            "a possible user (the check for users failed: {error})"
+        ))
+    });
+    Sight {
+        of,
+        parts,
+        user: user.map(Text::new),
+    }
+}
+
+async fn user(
+    dir: &Path,
+    step: Step,
+    parts: &BTreeMap<Part, Condition>,
+    driver: &Driver,
+    is_repair: bool,
+) -> io::Result<Option<String>> {
+    let (records, part) = (with_path(dir, MountRecords::read).await?, Part::of(step));
+    if records.all().next().is_none() && records.earlier.is_empty() {
+        return Ok(None);
+    }
+    let standing = parts
+        .iter()
+        .filter(|(other, it)| it.stands() && Some(**other) != part);
+    let others: Vec<_> = standing.map(|(other, _)| *other).collect();
+    let users = match is_repair && !parts.values().any(|it| it.stands()) {
+        true => Users::recent(driver.pids.clone()).await?,
+        false => Users::now(driver.pids.clone()).await?,
+    };
+    let user = move |dir: &Path| match part {
+        Some(part) => users.of_part(dir, part, &others),
+        None => match users.of_disk(dir) {
+            Use::By(user) => Some(user),
+            Use::Unused | Use::Unknown(_) => None,
+        },
+    };
+    with_path(dir, user).await
+}
+
+async fn examine_all(look: &Look, driver: &Driver, may_change: bool) -> BTreeMap<Part, Condition> {
+    let mut examining = JoinSet::new();
+    for (&part, &expected) in &look.parts {
+        let inspection = Inspection {
+            dir: look.dir.clone(),
+            part,
+            expected,
+            must_mount: driver.must_mount,
+            may_change,
+            is_undone_next: look.before.and_then(Part::of) == Some(part),
+        };
+        examining.spawn(async move {
+            let condition = inspection.examine().await.unwrap_or_else(|error| {
+                tracing::warn!("cannot check {}: {error}", inspection.path().display());
+                Condition::Flawed(Flaw::Hung)
+            });
+            (part, condition)
+        });
+    }
+    examining.join_all().await.into_iter().collect()
+}
+
+#[derive(Clone)]
+struct Inspection {
+    dir: PathBuf,
+    part: Part,
+    expected: Expected,
+    must_mount: bool,
+    may_change: bool,
+    is_undone_next: bool,
+}
+
+impl Inspection {
+    fn path(&self) -> PathBuf {
+        self.dir.join(self.part.file_name())
+    }
+
+    async fn examine(&self) -> io::Result<Condition> {
+        let mut first = None;
+        for _ in 0..MAX_STACKED {
+            let (condition, to_unmount) = self.examine_top().await?;
+            let Some(path) = to_unmount.filter(|_| self.may_change) else {
+                // What was underneath may be the disk's own mount.
+                return Ok(first.filter(|_| !condition.stands()).unwrap_or(condition));
+            };
+            first.get_or_insert(condition);
+            if let Err(error) = blocking(move || path::force_unmount(&path)).await {
+                tracing::warn!("cannot unmount {}: {error}", self.path().display());
+                break;
+            }
+        }
+        Ok(first.unwrap_or(Condition::Flawed(Flaw::Replaced)))
+    }
+
+    /// Also returns the path to unmount, if there is one.
+    async fn examine_top(&self) -> io::Result<(Condition, Option<PathBuf>)> {
+        let this = self.clone();
+        let (found, records) = blocking(move || {
+            Ok((
+                path::find(&this.path(), this.part)?,
+                MountRecords::read(&this.dir),
+            ))
+        })
+        .await?;
+        let record = records.of(self.part);
+        let Some((path, at)) = found else {
+            return Ok((self.nothing_there(record.cloned()).await?, None));
+        };
+        let flawed = |flaw, must_unmount: bool| {
+            (Condition::Flawed(flaw), must_unmount.then(|| path.clone()))
+        };
+        // The link has outlived the reboot, and device names have not.
+        if at != PathKind::Mount && records.is_from_earlier_boot {
+            return Ok(flawed(Flaw::Replaced, true));
+        }
+        let fingerprint = match probe(&path).await {
+            Answer::Alive(fingerprint) => fingerprint,
+            Answer::Unresponsive(why) => {
+                tracing::debug!("{} does not answer: {why}", path.display());
+                return Ok(flawed(Flaw::Hung, false));
+            }
+            Answer::Dead(why) => {
+                tracing::debug!("{} is dead: {why}", path.display());
+                // The next disk to be attached may get the device's number.
+                let must_unmount =
+                    self.is_undone_next || record.is_some_and(|it| it.fingerprint.node.is_some());
+                if must_unmount && self.may_change {
+                    let part = self.part;
+                    with_path(&self.dir, move |dir| mount_records::forget(dir, part)).await?;
+                }
+                return Ok(flawed(Flaw::Dead, must_unmount));
+            }
+        };
+        if record.is_some_and(|it| it.fingerprint == fingerprint) {
+            return Ok((Condition::Sound, None));
+        }
+        let (this, was, seen) = (
+            self.clone(),
+            record.cloned(),
+            (fingerprint.clone(), path.clone()),
+        );
+        match blocking(move || this.diagnose(was.as_ref(), seen.0, &seen.1, at)).await? {
+            Some(flaw @ Flaw::Replaced) => return Ok(flawed(flaw, true)),
+            Some(flaw @ Flaw::Dead) => return Ok(flawed(flaw, self.is_undone_next)),
+            Some(flaw) => return Ok(flawed(flaw, false)),
+            None => {}
+        }
+        // An earlier release mounted it, or its driver has mounted it again.
+        if self.may_change || self.expected.mark == Mark::Up {
+            if self.part != Part::Staging {
+                seal::apply(&self.path()).await;
+            }
+            mount_records::save(
+                &self.dir,
+                self.part,
+                MountRecord::new(fingerprint, path, at),
+            )
+            .await;
+        }
+        Ok((Condition::Sound, None))
+    }
+
+    /// What is wrong with a mount that answers, but is not the one in the record. Blocks.
+    fn diagnose(
+        &self,
+        record: Option<&MountRecord>,
+        fingerprint: Fingerprint,
+        path: &Path,
+        at: PathKind,
+    ) -> io::Result<Option<Flaw>> {
+        if self.must_mount && self.part != Part::Staging {
+            if fingerprint.is_bare_staging(path) {
+                return Ok(Some(Flaw::Replaced));
+            }
+            if self.expected.read_only && fingerprint.is_writable(at) {
+                return Ok(Some(Flaw::Altered));
+            }
+        }
+        let Some(record) = record else {
+            return Ok(None);
+        };
+        let was = &record.fingerprint;
+        if was.device == fingerprint.device
+            && was.generation.is_some()
+            && fingerprint.generation.is_none()
+        {
+            return Ok(Some(Flaw::Dead));
+        }
+        if was.is_of_same_volume(&fingerprint)
+            && (was.device == fingerprint.device || is_remade(record, &fingerprint)?)
+        {
+            return Ok((was.read_only != fingerprint.read_only).then_some(Flaw::Altered));
+        }
+        // A call that is in doubt may have mounted it anew.
+        if self.expected.mark != Mark::Up && record.foreign.as_ref() != Some(&fingerprint) {
+            return Ok(None);
+        }
+        if self.may_change {
+            mount_records::note_foreign(&self.dir, self.part, fingerprint);
+        }
+        Ok(Some(Flaw::Replaced))
+    }
+
+    async fn nothing_there(&self, record: Option<MountRecord>) -> io::Result<Condition> {
+        if record.is_none() && (self.part == Part::Staging || !self.must_mount) {
+            return Ok(Condition::Bare);
+        }
+        if self.may_change && self.part != Part::Staging {
+            let guard = |path: &Path| {
+                if let Some(record) = record.filter(|it| !it.is_link) {
+                    seal::put_placeholder(path, record.fingerprint.is_dir);
+                }
+                seal::seal(path);
+            };
+            with_path(&self.path(), guard).await?;
+        }
+        Ok(Condition::Flawed(Flaw::Lost))
+    }
+}
+
+/// Whether a new FUSE mount is the driver's own of the same source, and no other disk's.
+fn is_remade(record: &MountRecord, fingerprint: &Fingerprint) -> io::Result<bool> {
+    if !fingerprint.is_fuse {
+        return Ok(true);
+    }
+    let (mounts, path) = (Mounts::ours()?, path::real(&record.path)?);
+    let Some(now) = mounts.location_of(&path, fingerprint.mount) else {
+        return Ok(false);
+    };
+    let mut same = mounts
+        .of(&now.files)
+        .filter(|it| it.entry.files() == now.files);
+    let is_anothers =
+        same.any(|it| disk_dir(&it.entry.point).is_some_and(|it| Some(it) != disk_dir(&path)));
+    let is_alike = |was: &Location| (&was.source, &was.files.1) == (&now.source, &now.files.1);
+    Ok(!is_anothers && record.location.as_ref().is_none_or(is_alike))
+}
