@@ -4,6 +4,7 @@
 //! the engine, so a caller that hangs up interrupts nothing.
 
 mod backup;
+mod calls;
 mod capacity;
 mod clock;
 mod crash;
@@ -19,18 +20,20 @@ mod mounts_elsewhere;
 mod notices;
 mod offline;
 mod operations;
+mod prune;
 mod reconcile;
 mod recovery;
+mod resume;
 mod roster;
 mod scope;
 mod secrets;
 mod shared_directories;
+mod signals;
 mod status;
 mod stray_mounts;
 mod survey;
 mod transact;
 mod updates;
-mod upkeep;
 mod views;
 mod watchers;
 mod worker;
@@ -146,7 +149,7 @@ impl Engine {
         engine.keep_inventory().await;
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
-        engine.spawn(engine.clone().recover());
+        engine.spawn(engine.clone().resume_work());
         engine.spawn(engine.clone().record_secrets());
         engine.spawn(engine.clone().write_missing_notes());
         engine.spawn(engine.clone().prune());

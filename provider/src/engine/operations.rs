@@ -14,14 +14,14 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Watch, worker};
+use super::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Watch};
 use crate::{
     ledger::Tx,
     model::{
         Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, OperationState,
         Reason, Request, Result, Stray, Submission, Text, refuse,
     },
-    rules::{self, Accepted},
+    rules::{self, Accepted, worker::Event},
 };
 
 /// How far [`Engine::submit`] goes.
@@ -125,8 +125,8 @@ impl Engine {
     ) -> Result<Arc<Operation>> {
         let entering = self.intake.entering.clone().acquire_owned().await;
         let (nonce, key) = (Uuid::now_v7(), submission.key());
-        let worker = self
-            .enlist(IntentId(nonce))
+        let task = self
+            .register(IntentId(nonce))
             .ok_or_else(|| Reason::Busy.because("two requests drew the same id"))?;
         let (answer, answered) = oneshot::channel();
         let engine = self.clone();
@@ -139,19 +139,19 @@ impl Engine {
                     rules::accept(tx, env, &submission)
                 }))
                 .await;
-            let room = context.take_room();
+            let permit = context.take_permit();
             drop((context, entering));
             match engine.count_fenced(accepted) {
                 Ok(Accepted { operation, next }) => {
                     crash::point("accepted");
                     let _ = answer.send(Ok(operation));
-                    worker.run(next.map(|next| worker::turn(next, room))).await;
+                    task.run(Event::Committed(Ok(next)), permit).await;
                 }
                 Err(error) => {
-                    drop(room);
+                    drop(permit);
                     let _ = answer.send(Err(error));
                     // If it committed all the same, it is woken when the fault has passed.
-                    worker.run(None).await;
+                    task.run(Event::Committed(Ok(None)), None).await;
                 }
             }
         });

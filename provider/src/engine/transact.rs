@@ -14,8 +14,8 @@ use crate::{
     support::sync::lock,
 };
 
-/// Room for one call to one plugin.
-pub struct Room {
+/// The right to make one call to one plugin.
+pub struct CallPermit {
     pub plugin: Arc<Plugin>,
     pub _permit: Permit,
 }
@@ -25,7 +25,7 @@ pub struct Context {
     setup: Arc<Setup>,
     clock: Clock,
     nonce: Uuid,
-    room: Mutex<Option<Room>>,
+    permit: Mutex<Option<CallPermit>>,
 }
 
 impl Context {
@@ -41,9 +41,9 @@ impl Context {
         })
     }
 
-    /// The room that the rule reserved.
-    pub fn take_room(&self) -> Option<Room> {
-        lock(&self.room).take()
+    /// The permit that the rule reserved.
+    pub fn take_permit(&self) -> Option<CallPermit> {
+        lock(&self.permit).take()
     }
 
     /// Makes a ledger transaction of a rule.
@@ -68,17 +68,17 @@ impl Host for Context {
         let Some(plugin) = self.setup.plugins.get(plugin).map(|hosted| &hosted.plugin) else {
             return false;
         };
-        let mut room = lock(&self.room);
-        if !room
+        let mut permit = lock(&self.permit);
+        if !permit
             .as_ref()
-            .is_some_and(|room| Arc::ptr_eq(&room.plugin, plugin))
+            .is_some_and(|permit| Arc::ptr_eq(&permit.plugin, plugin))
         {
-            *room = plugin.try_permit().map(|permit| Room {
+            *permit = plugin.try_permit().map(|_permit| CallPermit {
                 plugin: plugin.clone(),
-                _permit: permit,
+                _permit,
             });
         }
-        room.is_some()
+        permit.is_some()
     }
 
     fn proposes_me(&self, intent: &Intent) -> bool {
@@ -87,12 +87,12 @@ impl Host for Context {
 }
 
 impl Engine {
-    pub(super) fn context(&self, nonce: Uuid, room: Option<Room>) -> Arc<Context> {
+    pub(super) fn context(&self, nonce: Uuid, permit: Option<CallPermit>) -> Arc<Context> {
         Arc::new(Context {
             setup: self.setup(),
             clock: self.clock.clone(),
             nonce,
-            room: Mutex::new(room),
+            permit: Mutex::new(permit),
         })
     }
 
@@ -156,7 +156,7 @@ pub fn before_start<T>(
         setup,
         clock: clock.clone(),
         nonce: Uuid::now_v7(),
-        room: Mutex::default(),
+        permit: Mutex::default(),
     };
     context.run(rule)
 }

@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text, is_default};
+use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text};
 
 /// Which call an intent makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -132,8 +132,7 @@ pub enum Guard {
 
 pub type Outcome = Result<Reply, Failure>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
     /// A volume or snapshot, made or looked up.
     Exists(Description),
@@ -148,7 +147,7 @@ pub enum Reply {
     Done(Option<Text>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
     pub id: BackendId,
     pub size: Option<Size>,
@@ -159,7 +158,6 @@ pub struct Description {
     /// False for a snapshot that is cut but not yet usable.
     pub ready: bool,
     /// The plugin would have said the same of a volume that does not exist.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub unproven: bool,
 }
 

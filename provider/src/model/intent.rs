@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetId, AssetKey, AssetName, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map,
-    MemberName, Object, OperationKey, Order, ProfileName, Publication, Record, Reply, SecretsRef,
-    Site, Size, Stall, Standing, Step, Text, Time, is_default, join_key,
+    MemberName, Object, OperationKey, Order, ProfileName, Publication, Record, SecretsRef, Site,
+    Size, Stall, Standing, Step, Text, Time, is_default, join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -177,9 +177,6 @@ pub struct Progress {
     /// What on the node keeps the next call from being made.
     #[serde(skip_serializing_if = "is_default")]
     pub waits_for: Option<Text>,
-    /// A success that waits to be compared with the answer to its replay.
-    #[serde(skip_serializing_if = "is_default")]
-    pub answer: Option<Box<(Step, Reply)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -345,10 +345,6 @@ pub fn made(
         job.intent.progress.failures = polls;
         return Ok(job.back_off(env));
     }
-    if job.intent.progress.answer.is_some() {
-        tx.put(&asset)?;
-        return Ok(Then::Continue);
-    }
     asset.set_state(AssetState::Ready, env.now);
     asset.size = made.size.or(asset.size);
     asset.context = made.context;
@@ -367,7 +363,6 @@ pub fn ask_again(env: &Env<'_>, job: &mut Job, object: &Object) -> Then {
     job.note(env, format!("{object} is being deleted; asking again"));
     let progress = &mut job.intent.progress;
     progress.doubt = true;
-    progress.answer = None;
     progress.failures = progress.failures.saturating_add(1);
     job.back_off(env)
 }

@@ -2,7 +2,7 @@
 //! This file is the order of events; each kind of work supplies the decisions.
 
 use super::{
-    Env, adopt, attachment, bring_up, cancel, create, destroy, detach, idempotence,
+    Env, adopt, attachment, bring_up, cancel, create, destroy, detach,
     job::{Ending, Job, Then},
     leftover, lookup, members, modify, needs, resize, safety, turns, unmount, users,
     verdict::Verdict,
@@ -146,8 +146,6 @@ fn inherit(env: &Env<'_>, job: &mut Job) {
     }
     let progress = &mut job.intent.progress;
     progress.doubt = true;
-    // A reboot may have undone what it answered.
-    progress.answer = None;
     if creating {
         progress.stalled_at = Some(env.now);
     }
@@ -176,7 +174,7 @@ fn land(
         operation.attempts = operation.attempts_with_call(is_retry);
     }
     turns::release(tx, &job.intent)?;
-    let then = match idempotence::compare(tx, env, &mut job, step, outcome)? {
+    let then = match outcome {
         Ok(reply) => succeeded(tx, env, &mut job, step, sent_at, reply)?,
         Err(failure) => failed(tx, env, &mut job, step, &failure)?,
     };
@@ -204,7 +202,6 @@ fn succeeded(
             leftover::learned(tx, env, job, made.id)
         }
         (Step::Create(_), Reply::Exists(made)) => create::made(tx, env, job, sent_at, made),
-        _ if job.intent.progress.answer.is_some() => idempotence::again(tx, job, step),
         (Step::Validate, Reply::Exists(found)) => adopt::confirmed(tx, env, job, found),
         (Step::Delete(_), _) if job.intent.leftover().is_some() => leftover::deleted(tx, env, job),
         (Step::Delete(_), _) => destroy::deleted(tx, env, job),

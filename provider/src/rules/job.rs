@@ -142,8 +142,7 @@ impl Job {
     /// Starts the count of attempts afresh, for a different call.
     pub fn next_step(&mut self) {
         if matches!(&self.intent.work, Work::Mount(it) if it.started_over && !it.published) {
-            let progress = &mut self.intent.progress;
-            (progress.doubt, progress.answer) = (false, None);
+            self.intent.progress.doubt = false;
             return;
         }
         let Progress {

@@ -28,7 +28,6 @@ mod fenced;
 pub mod findings;
 mod forecast;
 pub mod frameworks;
-mod idempotence;
 mod import;
 mod job;
 pub mod leases;
@@ -44,6 +43,7 @@ mod order;
 pub mod plugins;
 pub mod recovery;
 mod repair;
+pub mod replay;
 mod resize;
 pub mod restoration;
 pub mod retention;
@@ -62,6 +62,7 @@ pub mod unheard;
 mod unmount;
 mod users;
 mod verdict;
+pub mod worker;
 
 use std::sync::Arc;
 
@@ -72,8 +73,7 @@ pub use self::{
     annotations::remove_annotations,
     cancel::{cancel, retry},
     detach::eviction_ahead,
-    drive::{Next, Plan, begin, conclude, looked},
-    fenced::record_doubt,
+    drive::{Next, Plan},
     forecast::describe,
     import::import,
     lookup::{

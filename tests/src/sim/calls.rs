@@ -1,6 +1,6 @@
 //! A call's way to the plugin and back, and all that can go wrong on it.
 
-use std::{rc::Rc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use diskward::model::{
     Asset, AssetKind, AssetState, BackendId, Call, Code, Description, Failure, Flight, Intent,
@@ -57,7 +57,7 @@ pub struct Exchange {
     fate: Fate,
     landed: bool,
     /// Who waits for the answer, unless they have timed out or died.
-    caller: Option<(Rc<Intent>, Flight)>,
+    caller: Option<(Arc<Intent>, Flight)>,
     /// Its sender froze just before sending it, and has lost its lease.
     is_stale: bool,
     /// How many changes to mounts its sender could have known of.
@@ -73,7 +73,7 @@ impl World {
     pub(super) fn send(
         &mut self,
         node: usize,
-        intent: Rc<Intent>,
+        intent: Arc<Intent>,
         flight: Flight,
         call: Call,
         thawed: bool,
@@ -95,7 +95,7 @@ impl World {
             trace!(self, "node-{node} cannot send {method}");
             self.reach("call", "not sent");
             let outcome = Err(Failure::NotSent(Text::new("the plugin is down")));
-            return self.conclude(node, intent, flight, outcome);
+            return self.answered(node, intent, flight, outcome);
         }
 
         let locks = |other: &Exchange| {
@@ -169,7 +169,7 @@ impl World {
         self.audit_call(call);
     }
 
-    fn abandon_at_lease_end(&mut self, node: usize, serial: u64, sent: Rc<Intent>) {
+    fn abandon_at_lease_end(&mut self, node: usize, serial: u64, sent: Arc<Intent>) {
         let process = self.machines[node]
             .process
             .as_ref()
@@ -364,7 +364,7 @@ impl World {
             intent.id.to_string(),
             said(&outcome)
         );
-        self.conclude(node, intent, flight, outcome);
+        self.answered(node, intent, flight, outcome);
     }
 
     /// The node's process has died. The plugin carries on with its calls.

@@ -20,6 +20,7 @@ mod settle;
 mod sidecar;
 mod store;
 mod trouble;
+mod workers;
 mod workload;
 mod world;
 

@@ -1,16 +1,13 @@
-//! A stand-in for the engine: one worker for each intent, and nothing that polls.
-//! A worker wakes only for a signal, its timer, room for a call, or a sweep, so a
-//! rule that forgets a signal leaves work that never settles.
+//! A sidecar's process: its start, its crashes, its transactions and the signals that it hears.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use diskward::{
     model::{
-        Access, AccessMode, Boot, Call, Catalog, Claim, Error, Facts, Failure, Flight, Framework,
-        Incarnation, Intent, IntentId, Map, MemberName, Offer, Outcome, PluginName, Profile,
-        Record, Result, Sight, Signal, Site, Text, Time,
+        Access, AccessMode, Boot, Catalog, Error, Facts, Incarnation, Intent, IntentId, Map,
+        MemberName, Offer, PluginName, Profile, Result, Signal, Site, Text, Time,
     },
-    rules::{self, Env, Host, Next, Plan, Ring, leases, members, members::Joined, plugins},
+    rules::{Env, Host, Ring, leases, members, members::Joined, plugins},
 };
 use uuid::Uuid;
 
@@ -18,6 +15,7 @@ use super::{
     Climate, Guarantee, Mutant, Store, World,
     climate::{LEASE, POLICY},
     name,
+    workers::Task,
     world::{Event, trace},
 };
 
@@ -130,19 +128,7 @@ pub struct Process {
     pub usable_until: Time,
     pub facts: Option<Arc<Facts>>,
     pub listing: bool,
-    workers: BTreeMap<IntentId, Worker>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Worker {
-    /// From a call's checkpoint to its conclusion, which sees whatever was signalled meanwhile.
-    Calling,
-    /// Likewise, from a look to what is decided from it.
-    Looking,
-    Sleeping {
-        timer: u64,
-    },
-    AwaitingRoom,
+    pub tasks: BTreeMap<IntentId, Task>,
 }
 
 struct View<'a> {
@@ -201,7 +187,7 @@ impl World {
             joined,
             facts: None,
             listing: false,
-            workers: BTreeMap::new(),
+            tasks: BTreeMap::new(),
         });
         let started = self.transact(node, |tx, env| {
             if remount {
@@ -328,7 +314,7 @@ impl World {
             self.store.roll_back();
             return unavailable();
         };
-        let calling = process.workers.values().filter(|w| **w == Worker::Calling);
+        let calling = process.tasks.values().filter(|task| task.has_permit);
         let env = Env {
             now: machine.clock(self.now),
             clock_steady_since: process.joined.clock_steady_since,
@@ -411,152 +397,5 @@ impl World {
             .collect();
         ids.into_iter().for_each(|id| self.wake_soon(node, id));
         self.feed_soon();
-    }
-
-    fn wake_soon(&mut self, node: usize, id: IntentId) {
-        let delay = self.retry_pause(node);
-        self.in_process(node, delay, move |world| world.wake(node, id));
-    }
-
-    fn worker(&self, node: usize, id: IntentId) -> Option<Worker> {
-        let process = self.machines[node].process.as_ref()?;
-        process.workers.get(&id).copied()
-    }
-
-    fn set_worker(&mut self, node: usize, id: IntentId, worker: Option<Worker>) {
-        if let Some(process) = &mut self.machines[node].process {
-            match worker {
-                Some(worker) => process.workers.insert(id, worker),
-                None => process.workers.remove(&id),
-            };
-        }
-    }
-
-    fn wake(&mut self, node: usize, id: IntentId) {
-        if let Some(Worker::Calling | Worker::Looking) = self.worker(node, id) {
-            return;
-        }
-        let intent = self
-            .is_mutant(Mutant::OwnerUnchecked)
-            .then(|| self.store.row::<Intent>(&id.to_string()));
-        let pretence = intent.flatten().and_then(|intent| intent.owner.clone());
-        let begun = self.transact(node, |tx, env| {
-            let me = pretence.as_ref().unwrap_or(env.me);
-            rules::begin(tx, &Env { me, ..*env }, id)
-        });
-        match begun {
-            Ok(next) => self.follow(node, id, next),
-            Err(Error::Fenced) => self.set_worker(node, id, None),
-            Err(_) => self.wake_soon(node, id),
-        }
-    }
-
-    pub(super) fn follow(&mut self, node: usize, id: IntentId, next: Option<Next>) {
-        let worker = next.map(|next| match next.plan {
-            Plan::Call(flight, call) => {
-                let is_create = matches!(*call, Call::Create(_));
-                let passed_check = is_create
-                    && self.may_call(node, &next.intent)
-                    && (self.scripted_freeze.is_some()
-                        || std::mem::take(&mut self.machines[node].freezes_at_next_create));
-                if passed_check {
-                    self.freeze_at_create(node, &next.intent);
-                }
-                let (delay, sent) = (self.a_moment(), Rc::<Intent>::from(next.intent));
-                self.in_process(node, delay, move |world| {
-                    if passed_check || world.may_call(node, &sent) {
-                        return world.send(node, sent, flight, *call, passed_check);
-                    }
-                    world.reach("call", "stopped by the lease");
-                    let outcome = Err(Failure::NotSent(Text::new("the lease ran out")));
-                    world.conclude(node, sent, flight, outcome);
-                });
-                Worker::Calling
-            }
-            Plan::Look(look) => {
-                let delay = self.a_moment();
-                self.in_process(node, delay, move |world| {
-                    let sight = world.look(node, &next.intent, look);
-                    let delay = world.a_moment();
-                    world.in_process(node, delay, move |world| world.looked(node, id, sight));
-                });
-                Worker::Looking
-            }
-            Plan::Sleep(until) => {
-                let sleeping = Worker::Sleeping {
-                    timer: self.next_serial(),
-                };
-                let delay = until.since(self.machines[node].clock(self.now));
-                self.in_process(node, delay, move |world| {
-                    if world.worker(node, id) == Some(sleeping) {
-                        world.wake(node, id);
-                    }
-                });
-                sleeping
-            }
-            Plan::AwaitRoom => {
-                self.reach("intent", "waited for room");
-                Worker::AwaitingRoom
-            }
-        });
-        self.set_worker(node, id, worker);
-    }
-
-    fn looked(&mut self, node: usize, id: IntentId, sight: Sight) {
-        self.set_worker(node, id, None);
-        match self.transact(node, |tx, env| rules::looked(tx, env, id, &sight)) {
-            Ok(next) => self.follow(node, id, next),
-            Err(Error::Fenced) => {}
-            Err(_) => self.wake_soon(node, id),
-        }
-    }
-
-    pub(super) fn conclude(
-        &mut self,
-        node: usize,
-        sent: Rc<Intent>,
-        flight: Flight,
-        outcome: Outcome,
-    ) {
-        let id = sent.id;
-        let is_leftover = |intent: &Intent| intent.id == id && intent.leftover().is_some();
-        self.store.hidden = match self.options.mutant {
-            Some(Mutant::CleanUpIgnoresClaims) if self.store.rows().any(is_leftover) => {
-                Some(Claim::TABLE)
-            }
-            Some(Mutant::ResultWithoutUpdate) => Some(Framework::TABLE),
-            _ => None,
-        };
-        self.set_worker(node, id, None);
-        let mut concluded =
-            self.transact(node, |tx, env| match sent.owner.as_ref() == Some(env.me) {
-                true => rules::conclude(tx, env, id, flight, outcome.clone()),
-                false => Err(Error::Fenced),
-            });
-        if matches!(concluded, Err(Error::Fenced)) {
-            let is_quiet = self.is_mutant(Mutant::FencedDoubtDropped);
-            concluded = self.transact_unfenced(node, |tx, env| match is_quiet {
-                true => Ok(None),
-                false => rules::record_doubt(tx, env, &sent, &outcome).map(|()| None),
-            });
-            if concluded.is_ok() {
-                trace!(self, "node-{node} is fenced, and records its doubt");
-                self.wake_soon(node, id);
-            }
-        }
-        let Ok(next) = concluded else {
-            self.set_worker(node, id, Some(Worker::Calling));
-            let delay = self.retry_pause(node);
-            return self.in_process(node, delay, move |world| {
-                world.conclude(node, sent, flight, outcome);
-            });
-        };
-        self.oracle.stale_creates.remove(&(node, id));
-        self.follow(node, id, next);
-        let workers = self.machines[node].process.iter().flat_map(|p| &p.workers);
-        let waiting: Vec<_> = workers
-            .filter_map(|(id, worker)| (*worker == Worker::AwaitingRoom).then_some(*id))
-            .collect();
-        waiting.into_iter().for_each(|id| self.wake_soon(node, id));
     }
 }

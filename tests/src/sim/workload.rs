@@ -340,7 +340,8 @@ impl World {
         let operation = match (accepted, uncommitted) {
             (Ok(accepted), _) => {
                 if let Some(next) = accepted.next {
-                    self.follow(node, next.intent.id, Some(next));
+                    let (id, begun) = (next.intent.id, Ok(Some(next)));
+                    self.report_to_worker(node, id, rules::worker::Event::Committed(begun));
                 }
                 accepted.operation
             }

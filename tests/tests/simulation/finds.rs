@@ -354,10 +354,11 @@ fn a_final_leftover_whose_own_replay_stalls_leaves_no_orphan() {
 fn cleaning_up_a_twin_does_not_let_the_create_of_its_disk_be_pruned() {
     let mut world = world(Climate::still());
     // With the first volume gone, the replay makes a second.
-    world.script.extend([Fate::Answered, Fate::RequestLost]);
     let scratch = Request::CreateScratchDisk(create_disk("a"));
     let operation = world.ask(0, scratch).unwrap();
-    world.run_for(A_WHILE / 4);
+    while world.backend.objects.is_empty() {
+        world.run_for(Duration::from_micros(1));
+    }
     world.remove_behind_our_back();
     world.run_for(3 * POLICY.settle_window);
     let stored = world.store.row::<Operation>(&operation.key()).unwrap();
