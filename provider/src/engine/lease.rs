@@ -13,7 +13,7 @@ use crate::{
     rules::{
         leases,
         members::{self, Joined},
-        plugins, restoration, retention, unheard,
+        mounts, plugins, restoration, retention, unheard,
     },
 };
 
@@ -53,7 +53,7 @@ async fn join(
         };
         retention::note_date(tx, now)?;
         if joined.rebooted {
-            transact::before_start(&joined, &config, &clock, |env| members::remount(tx, env))?;
+            transact::before_start(&joined, &config, &clock, |env| mounts::remount(tx, env))?;
         }
         Ok(joined)
     };

@@ -10,7 +10,7 @@ use crate::{
     model::{
         Asset, AssetId, AssetKey, AssetKind, Condition, Flaw, HolderName, Intent, KeyPart, Look,
         Mark, Part, PluginName, Publication, Read, Reason, Request, Result, Sight, Slot,
-        Submission, Work, refuse,
+        Submission, refuse,
     },
     rules::{self, mounts},
 };
@@ -45,7 +45,7 @@ impl Engine {
             let dir = look.dir.clone();
             let _ = on_disk(move || Note::drop_holders(&dir)).await;
         }
-        let is_repair = matches!(intent.work, Work::Mount(_));
+        let is_repair = intent.work.is_publish();
         host::inspect_and_clear(look, &self.driver(&intent.site.plugin), is_repair).await
     }
 

@@ -18,9 +18,9 @@ use crate::{
     model::{
         AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming, Outcome,
         Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text,
-        Work, refuse,
+        refuse,
     },
-    rules::{self, spellings, takeover::UNRECORDED},
+    rules::{self, UNRECORDED, spellings},
 };
 
 impl Engine {
@@ -228,7 +228,7 @@ impl Engine {
         };
         match call {
             Call::Create(order) => self.why_not_replay(intent, order).await,
-            Call::Unpublish { target, .. } if matches!(intent.work, Work::Unmount { .. }) => {
+            Call::Unpublish { target, .. } if intent.work.is_unpublish() => {
                 let later = self
                     .later_holders(target.parent().unwrap_or(target))
                     .await?;
@@ -262,7 +262,7 @@ impl Engine {
                 Ok(None)
             }
             // That one is from another node, whose operator has answered for it.
-            Call::Detach { id, .. } if !matches!(intent.work, Work::Detach { .. }) => {
+            Call::Detach { id, .. } if !intent.work.is_detach() => {
                 let dirs = self.dirs_of(&subject(id)).await?;
                 (self.mount_in_the_way(dirs, &subject(id), Counting::All)).await
             }

@@ -16,7 +16,7 @@ use crate::{
         AssetId, AssetKind, AssetName, Claim, HolderName, InventoryEntry, Publication, Read,
         Reason, Result, Standing, Stray, refuse,
     },
-    rules::{self, recovery, restoration},
+    rules::{self, recovery},
 };
 
 impl Engine {
@@ -80,7 +80,7 @@ impl Engine {
 
     /// See [`Stray::later`].
     pub(super) async fn later_holders(&self, dir: &Path) -> Result<BTreeSet<HolderName>> {
-        if self.read(|tx| restoration::latest(tx)).await?.is_none() {
+        if self.read(|tx| rules::restored_at(tx)).await?.is_none() {
             return Ok(BTreeSet::new());
         }
         let strays = self.strays(vec![dir.to_owned()], None, Counting::Unexplained);

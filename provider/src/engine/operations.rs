@@ -135,7 +135,7 @@ impl Engine {
             let accepted = engine
                 .ledger
                 .write(context.bind(move |tx, env| {
-                    rules::takeover::prepare(tx, env, &submission, stray.as_deref())?;
+                    rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
                     rules::accept(tx, env, &submission)
                 }))
                 .await;
@@ -169,7 +169,7 @@ impl Engine {
         stray: Option<Box<Stray>>,
     ) -> Result<OperationView> {
         let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
-            rules::takeover::prepare(tx, env, &submission, stray.as_deref())?;
+            rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
             let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
             let is_new = operation.submitted_at == env.now;
             let what = if is_new {

@@ -15,10 +15,9 @@ use super::Engine;
 use crate::{
     config::secrets::Secrets,
     model::{
-        Catalog, Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result,
-        SecretsRef, Work,
+        Catalog, Intent, KEY, Lease, Map, Member, MemberName, ProfileName, Read, Result, SecretsRef,
     },
-    rules::{Ring, roster, scope::settings},
+    rules::{Ring, members, scope::settings},
 };
 
 /// Everything is read again after this many leases, in case a commit's signals were
@@ -89,7 +88,7 @@ impl Engine {
         let offered = (setup.plugins.iter())
             .filter(|(_, hosted)| hosted.site.member.is_none() && hosted.plugin.facts().is_some());
         let offered: BTreeSet<_> = offered.map(|(name, _)| name.clone()).collect();
-        self.transact(move |tx, env| roster::offer(tx, env, &offered))
+        self.transact(move |tx, env| members::offer(tx, env, &offered))
             .await?;
 
         let ring = self
@@ -108,11 +107,11 @@ impl Engine {
         self.read(move |tx| {
             let mut work = BTreeMap::<MemberName, Burden>::new();
             tx.each(KEY, "", |intent: Intent| {
+                let is_eviction = intent.eviction().is_some_and(|it| !it.is_loose);
                 if let Some(member) = intent.pinned_to.or(intent.owner.map(|owner| owner.member)) {
                     let work = work.entry(member).or_default();
                     work.intents += 1;
-                    work.evictions +=
-                        u64::from(matches!(&intent.work, Work::Evict(it) if !it.is_loose));
+                    work.evictions += u64::from(is_eviction);
                 }
                 Ok(())
             })?;

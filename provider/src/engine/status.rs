@@ -12,7 +12,7 @@ use crate::{
         Error, Finding, Intent, KEY, Pause, PluginName, Read, Result, Schedule, Site, Text, Time,
     },
     plugin::{Down, Health},
-    rules::{self, members},
+    rules::{self},
     support::sync::lock,
 };
 
@@ -104,7 +104,7 @@ impl Engine {
             return Err(Error::Store(damage));
         }
         let me = self.me();
-        match self.read(move |tx| members::is_live(tx, &me)).await? {
+        match self.read(move |tx| rules::is_live(tx, &me)).await? {
             true => Ok(()),
             false => Err(Error::Store(Text::new(
                 "it no longer names this process as its user, so another has taken it over or replaced it; make sure that only one sidecar runs, and restart it",

@@ -17,9 +17,9 @@ use crate::{
     model::{
         Asset, AssetKind, AssetRef, BackendId, Catalog, Claim, Error, Finding, Intent, KeyPart,
         MemberName, Mounted, Naming, Object, PluginName, Publication, Read, Reason, Record, Result,
-        Standing, Stray, Work, refuse,
+        Standing, Stray, refuse,
     },
-    rules::{self, restoration, spellings::Holders, takeover::UNRECORDED},
+    rules::{self, UNRECORDED, restoration, spellings::Holders},
     support::sync::lock,
 };
 
@@ -410,7 +410,7 @@ fn unexplained(
 fn is_being_adopted(tx: &impl Read, dir: &Path) -> Result<bool> {
     let first = |id| tx.first::<Intent>(Intent::BY_LANE, &Intent::prefix(id));
     let work = mount_dirs::disk_id(dir).map(first).transpose()?.flatten();
-    Ok(work.is_some_and(|intent| matches!(intent.work, Work::Adopt { .. })))
+    Ok(work.is_some_and(|intent| intent.work.is_adopt()))
 }
 
 /// This member's publications by directory, or at least those of these.
@@ -434,10 +434,7 @@ fn publications_in(
     let evictions = tx.all::<Intent>(Intent::BY_EVICTION, &me.prefix())?;
     let evicted = evictions
         .into_iter()
-        .filter_map(|intent| match intent.work {
-            Work::Evict(eviction) => Some(eviction.publication),
-            _ => None,
-        });
+        .filter_map(|intent| Some(intent.work.into_evict().ok()?.publication));
     let all = evicted.chain(tx.all(Publication::BY_MEMBER, &me.prefix())?);
     Ok(all.map(|it| (it.dir.clone(), it)).collect())
 }

@@ -103,7 +103,7 @@ impl Engine {
     ) -> Result<T> {
         self.guard.check()?;
         let fenced = self.context(Uuid::now_v7(), None).bind(move |tx, env| {
-            rules::members::check(tx, env)?;
+            rules::check_live(tx, env)?;
             rule(tx, env)
         });
         self.count_fenced(self.ledger.write(fenced).await)

@@ -6,7 +6,7 @@ use super::{Engine, Setup};
 use crate::{
     model::{
         Asset, AssetRef, Intent, KeyPart, Leftover, Member, MemberState, Operation, OperationState,
-        Pause, Publication, Read, Request, Result, Schedule, Text, Time, Work,
+        Pause, Publication, Read, Request, Result, Schedule, Text, Time,
     },
     rules,
 };
@@ -93,14 +93,8 @@ impl Viewer {
             .as_ref()
             .map(|intent| self.wait(tx, intent))
             .transpose()?;
-        if let (
-            Some(wait),
-            Some(Intent {
-                work: Work::Create(_),
-                progress,
-                ..
-            }),
-        ) = (&mut wait, &intent)
+        if let (Some(wait), Some(Intent { work, progress, .. })) = (&mut wait, &intent)
+            && work.is_create()
             && operation.backend_id.is_some()
             && progress.last_error.is_none()
             && wait.next_attempt_at.is_some()
@@ -168,7 +162,7 @@ impl Viewer {
                 )
             });
         }
-        if let Some(head) = rules::lane_head(tx, intent)? {
+        if let Some(head) = rules::queue::ahead(tx, intent)? {
             let ahead = self.wait(tx, &head)?;
             let what = head.operation.map_or_else(
                 || "earlier work on the disk".into(),
@@ -225,7 +219,7 @@ impl Viewer {
             .or(intent.owner.as_ref().map(|owner| &owner.member))
             .or(setup.ring.proposes(&site.plugin, intent.id));
         if let Some(member) = runner
-            && let Some(eviction) = rules::eviction_ahead(tx, member, intent)?
+            && let Some(eviction) = rules::queue::eviction_ahead(tx, member, intent)?
         {
             return Ok(Wait {
                 obstacle: eviction.progress.waits_for.or(eviction.progress.last_error),
@@ -265,7 +259,7 @@ impl Viewer {
                     ..on("its next attempt".into(), since)
                 },
                 (Some(member), ..) => on(format!("member {member}"), since),
-                (None, ..) if matches!(intent.work, Work::Mount(_) | Work::Unmount { .. }) => on(
+                (None, ..) if intent.work.is_publish() || intent.work.is_unpublish() => on(
                     format!("a check of its mounts, or its turn among the calls to plugin {site}"),
                     since,
                 ),

@@ -25,6 +25,11 @@ pub enum Step {
 }
 
 impl Step {
+    /// Whether it undoes an attach, a stage or a publish.
+    pub fn is_teardown(self) -> bool {
+        matches!(self, Self::Unpublish(_) | Self::Unstage | Self::Detach)
+    }
+
     pub fn method(self) -> Method {
         match self {
             Self::Create(AssetKind::Disk) => Method::CreateVolume,

@@ -125,3 +125,16 @@ macro_rules! refuse {
     };
 }
 pub(crate) use refuse;
+
+impl Error {
+    /// Adds what to do about it, if it is a refusal.
+    pub fn advise(self, advice: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Refused(refusal) => refusal
+                .reason
+                .because(format!("{refusal}; {advice}"))
+                .into(),
+            other => other,
+        }
+    }
+}

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetId, AssetKey, AssetName, BackendId, HolderName, Incarnation, IntentId, KeyPart, Map,
-    MemberName, Object, OperationKey, Order, ProfileName, Publication, Record, SecretsRef, Site,
-    Size, Stall, Standing, Step, Text, Time, is_default, join_key,
+    AssetId, AssetKey, Eviction, Incarnation, IntentId, KeyPart, Leftover, MemberName,
+    OperationKey, Order, ProfileName, Record, SecretsRef, Site, Step, Text, Time, Work, is_default,
+    join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,109 +36,6 @@ pub struct Intent {
     pub work: Work,
     #[serde(default)]
     pub progress: Progress,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Work {
-    Create(Order),
-    Settle(Leftover),
-    Delete(Deletion),
-    Adopt { volume_id: BackendId },
-    Mount(Mount),
-    Unmount { holder: HolderName, force: bool },
-    Expand { size: Size, on: Side },
-    Modify { parameters: Map },
-    Detach { member: MemberName, force: bool },
-    Evict(Box<Eviction>),
-}
-
-/// What a member may have of a disk that no publication stands for any more: all that it had
-/// when an operator detached the disk, or only an attachment.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Eviction {
-    pub volume: BackendId,
-    /// What the disk was called, since it may be destroyed meanwhile.
-    pub name: AssetName,
-    pub publication: Publication,
-    /// It is only an attachment, from a late attach or under a former node id.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub is_loose: bool,
-}
-
-/// Which of a plugin's services does the next part of an expansion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Side {
-    Controller,
-    Node,
-}
-
-/// A create that nobody wants any more, but that may have made something.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Leftover {
-    pub order: Order,
-    /// The create's operation.
-    pub origin: OperationKey,
-    /// For a final leftover, the end of the settle window, which may be yet to come.
-    pub since: Time,
-    /// The last check for a create that landed after its delete.
-    pub is_final: bool,
-    pub found: Option<Found>,
-    /// What the delete before a final leftover removed, and when. Its claim may be pruned first.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub deleted: Option<Found>,
-}
-
-/// What a leftover's create made. Its id is claimed for deletion.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Found {
-    pub id: BackendId,
-    pub at: Time,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Deletion {
-    pub object: Object,
-    /// A create that could still land after this delete.
-    pub stall: Option<Box<Stall>>,
-    /// What the record goes back to if the delete is called off.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub was_missing: bool,
-    /// And what the claim of an untracked volume does.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub was: Option<Standing>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mount {
-    pub holder: HolderName,
-    /// This publish added to the hold's count, and takes that back if it fails.
-    pub counted: bool,
-    /// This intent has seen the holder's path to be sound.
-    pub published: bool,
-    /// It has compared the record with the kernel since it last failed.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub looked: bool,
-    /// A failure has sent it back to earlier steps, whose success is then no progress.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub started_over: bool,
-    /// The driver may still believe in the old mount, so it is let remove the target.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub is_thorough: bool,
-}
-
-impl Mount {
-    pub fn new(holder: HolderName, counted: bool) -> Self {
-        Self {
-            holder,
-            counted,
-            published: false,
-            looked: false,
-            started_over: false,
-            is_thorough: false,
-        }
-    }
 }
 
 /// How the attempts have gone.
@@ -214,39 +111,22 @@ impl Intent {
         format!("~{}", disk.prefix())
     }
 
+    pub fn eviction(&self) -> Option<&Eviction> {
+        self.work.as_evict().map(|it| &**it)
+    }
+
     pub fn loose_attachment(&self) -> Option<&Eviction> {
-        match &self.work {
-            Work::Evict(eviction) if eviction.is_loose => Some(eviction),
-            _ => None,
-        }
+        self.eviction().filter(|it| it.is_loose)
     }
 
     pub fn leftover(&self) -> Option<&Leftover> {
-        match &self.work {
-            Work::Settle(leftover) => Some(leftover),
-            _ => None,
-        }
+        self.work.as_leftover()
     }
 
     /// A final leftover is not reported until it is due.
     pub fn reported_leftover(&self, now: Time) -> Option<&Leftover> {
         self.leftover()
             .filter(|leftover| !leftover.is_final || leftover.since <= now)
-    }
-
-    /// The create that it sends, or may come to replay.
-    pub fn order(&self) -> Option<&Order> {
-        match &self.work {
-            Work::Create(order) | Work::Settle(Leftover { order, .. }) => Some(order),
-            Work::Delete(deletion) => deletion.stall.as_ref().map(|stall| &stall.order),
-            Work::Adopt { .. }
-            | Work::Mount(_)
-            | Work::Unmount { .. }
-            | Work::Expand { .. }
-            | Work::Modify { .. }
-            | Work::Detach { .. }
-            | Work::Evict(_) => None,
-        }
     }
 }
 
@@ -264,7 +144,7 @@ impl Record for Intent {
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
-        let (id, order) = (self.id, self.order());
+        let (id, order) = (self.id, self.work.order());
         vec![
             self.asset
                 .as_ref()
@@ -273,15 +153,10 @@ impl Record for Intent {
                 .and_then(Order::source)
                 .map(|source| join_key(&[&source.asset.id, &id])),
             order.map(|order| join_key(&[&self.site, &order.kind(), &self.created_at, &id])),
-            match &self.work {
-                Work::Evict(it) if it.is_loose => Some(format!(
-                    "{}{}",
-                    Self::loose_prefix(it.publication.disk.id),
-                    id.key()
-                )),
-                Work::Evict(eviction) => Some(join_key(&[&eviction.publication.member, &id])),
-                _ => None,
-            },
+            self.eviction().map(|it| match it.is_loose {
+                true => Self::loose_prefix(it.publication.disk.id) + &id.key(),
+                false => join_key(&[&it.publication.member, &id]),
+            }),
         ]
     }
 }

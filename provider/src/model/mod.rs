@@ -26,12 +26,13 @@ mod request;
 mod sight;
 mod size;
 mod time;
+mod work;
 
 pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
     names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
-    sight::*, size::*, time::*,
+    sight::*, size::*, time::*, work::*,
 };
 pub use crate::support::text::Text;
 

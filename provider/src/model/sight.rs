@@ -70,6 +70,13 @@ pub struct Sight {
     pub user: Option<Text>,
 }
 
+impl Sight {
+    /// Whether the disk may still be reached through a part.
+    pub fn stands(&self, part: Part) -> bool {
+        self.parts.get(&part).is_some_and(|it| it.stands())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// It is what the plugin mounted, and it answers.

@@ -76,7 +76,7 @@ pub async fn import(
     old.set_retired(true)?;
     let source = old.clone();
     let moved = ledger
-        .write(move |to| source.view(|from| rules::import(from, to, &newcomer)))
+        .write(move |to| source.view(|from| rules::scope::import(from, to, &newcomer)))
         .await;
     ledger.close().await;
     match moved {
@@ -94,7 +94,7 @@ async fn plan(config: &Config, old: &Sqlite, newcomer: &Arc<Newcomer>) -> Result
     let (source, member) = (old.clone(), newcomer.clone());
     let rehearse = move |to: Option<&Tx<'_>>| {
         source.view(|from| {
-            let records = rules::import(from, &mut Unwritten(to), &member)?;
+            let records = rules::scope::import(from, &mut Unwritten(to), &member)?;
             Ok((records, member.brings(from, SystemTime::now().into())?))
         })
     };

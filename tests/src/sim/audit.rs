@@ -255,7 +255,7 @@ impl World {
             self.reach("intent", event);
         }
         let blocks = |other: &Intent| {
-            matches!(other.work, Work::Delete(_) | Work::Settle(_))
+            matches!(other.work, Work::Delete(_) | Work::Leftover(_))
                 && other.asset == intent.asset
                 && other.position < intent.position
         };
@@ -374,7 +374,7 @@ impl World {
         let (store, oracle) = (&self.store, &self.oracle);
         for (id, made) in &self.backend.objects {
             let holds = |asset: &Asset| asset.backend_id.as_ref() == Some(id);
-            let can_replay = |i: &Intent| i.order().is_some_and(|o| o.csi_name == made.name);
+            let can_replay = |i: &Intent| i.work.order().is_some_and(|o| o.csi_name == made.name);
             if !(store.rows().any(holds)
                 || store.rows().any(can_replay)
                 || oracle.stale_creates.values().any(|name| *name == made.name)

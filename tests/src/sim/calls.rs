@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use diskward::model::{
     Asset, AssetKind, AssetState, BackendId, Call, Code, Description, Failure, Flight, Intent,
-    Order, Outcome, Reply, Size, Step, Text, Work,
+    Order, Outcome, Reply, Size, Step, Text,
 };
 use strum::VariantArray;
 
@@ -149,10 +149,9 @@ impl World {
         }
         // The stated limit: an eviction does not hold up the disk's work on other members, or its copies.
         let is_apart = |other: &Intent| {
-            [sent, other]
-                .iter()
-                .any(|it| matches!(it.work, Work::Evict(_)))
-                && (other.pinned_to != sent.pinned_to || sent.order().or(other.order()).is_some())
+            [sent, other].iter().any(|it| it.work.is_evict())
+                && (other.pinned_to != sent.pinned_to
+                    || sent.work.order().or(other.work.order()).is_some())
         };
         let awaited = |other: &Exchange| {
             other

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use diskward::{
     model::{Error, Incarnation, Intent, Lease, Member, MemberState, Request, Result, Time, Write},
-    rules::{Ring, leases, members, roster},
+    rules::{self, Ring, leases, members},
 };
 
 use super::{
@@ -101,7 +101,7 @@ impl World {
         self.in_process(node, delay, move |world| {
             let facts = world.machines[node].process.iter().flat_map(|it| &it.facts);
             let plugins: BTreeSet<_> = facts.map(|_| plugin()).collect();
-            match world.transact(node, |tx, env| roster::offer(tx, env, &plugins)) {
+            match world.transact(node, |tx, env| members::offer(tx, env, &plugins)) {
                 Ok(()) => {}
                 // Joining again brings another review.
                 Err(Error::Fenced) => return,
@@ -221,7 +221,7 @@ impl World {
     /// Checks, by who really committed it, that a transaction moved only what was its own.
     pub(super) fn audit_ownership(&mut self, node: usize, changes: &[Change]) {
         let Some(me) = self.me(node) else { return };
-        let is_live = |world: &Self, who: &_| members::is_live(&world.store, who).unwrap_or(false);
+        let is_live = |world: &Self, who: &_| rules::is_live(&world.store, who).unwrap_or(false);
         for revision in self.store.revisions::<Intent>(changes) {
             let (Some(before), Some(after)) = revision else {
                 continue;

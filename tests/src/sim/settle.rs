@@ -2,8 +2,8 @@
 //! steps in only for what the product says needs one, so no lost wake-up is covered up.
 
 use diskward::model::{
-    Asset, AssetKind, AssetState, Claim, Finding, Intent, Member, Operation, Pause, Publication,
-    PublishDisk, Release, Request, Schedule, Standing, Update, Work,
+    Asset, AssetKind, AssetState, Claim, Detachment, Finding, Intent, Member, Operation, Pause,
+    Publication, PublishDisk, Release, Request, Schedule, Standing, Unpublishing, Update, Work,
 };
 
 use super::{
@@ -67,11 +67,7 @@ impl World {
             requests.push((0, Request::UndrainMember { name }));
         }
         // Only reconciliation tells an eviction that its volume has vanished.
-        if self
-            .store
-            .rows()
-            .any(|it: &Intent| matches!(it.work, Work::Evict(_)))
-        {
+        if self.store.rows().any(|it: &Intent| it.work.is_evict()) {
             self.list();
         }
         let mut hurried = Vec::new();
@@ -136,7 +132,7 @@ impl World {
                     AssetKind::Snapshot => Request::ForgetSnapshot { name },
                 })
             }
-            Work::Settle(leftover) if is_parked => {
+            Work::Leftover(leftover) if is_parked => {
                 let order = &leftover.order;
                 let is_hopeless = spares_archive
                     || (self.backend.id_of(&order.csi_name).is_none()
@@ -146,25 +142,27 @@ impl World {
                     false => Request::RetryLeftover { id },
                 })
             }
-            Work::Detach {
+            Work::Detach(Detachment {
                 member,
                 force: false,
-            } if has_lost_volume => Some(Request::DetachDisk {
+            }) if has_lost_volume => Some(Request::DetachDisk {
                 name: self::name(name?),
                 member: member.clone(),
                 force: true,
             }),
-            Work::Mount(mount) if has_lost_volume => {
+            Work::Publish(mount) if has_lost_volume => {
                 Some(unpublish(name?, mount.holder.as_str(), Release::Force))
             }
-            Work::Unmount {
+            Work::Unpublish(Unpublishing {
                 holder,
                 force: false,
-            } if has_lost_volume => Some(unpublish(name?, holder.as_str(), Release::Force)),
-            Work::Unmount { holder, .. } if is_parked && intent.operation.is_none() => {
+            }) if has_lost_volume => Some(unpublish(name?, holder.as_str(), Release::Force)),
+            Work::Unpublish(Unpublishing { holder, .. })
+                if is_parked && intent.operation.is_none() =>
+            {
                 Some(unpublish(name?, holder.as_str(), Release::All))
             }
-            Work::Mount(mount) if is_parked => {
+            Work::Publish(mount) if is_parked => {
                 let publication = self.store.rows().find(|p: &&Publication| {
                     Some(&p.disk) == intent.asset.as_ref()
                         && Some(&p.member) == intent.pinned_to.as_ref()

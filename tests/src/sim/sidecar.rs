@@ -7,7 +7,7 @@ use diskward::{
         Access, AccessMode, Boot, Catalog, Error, Facts, Incarnation, Intent, IntentId, Map,
         MemberName, Offer, PluginName, Profile, Result, Signal, Site, Text, Time,
     },
-    rules::{Env, Host, Ring, leases, members, members::Joined, plugins},
+    rules::{self, Env, Host, Ring, leases, members, members::Joined, plugins},
 };
 use uuid::Uuid;
 
@@ -191,7 +191,7 @@ impl World {
         });
         let started = self.transact(node, |tx, env| {
             if remount {
-                members::remount(tx, env)?;
+                rules::mounts::remount(tx, env)?;
             }
             Ok(())
         });
@@ -299,7 +299,7 @@ impl World {
         rule: impl FnOnce(&mut Store, &Env<'_>) -> Result<T>,
     ) -> Result<T> {
         self.transact_unfenced(node, |tx, env| {
-            members::check(tx, env)?;
+            rules::check_live(tx, env)?;
             rule(tx, env)
         })
     }

@@ -7,9 +7,9 @@ use crate::{
     engine::Engine,
     model::{
         Asset, AssetKind, AssetState, Intent, Operation, OperationKey, Order, Read, Reason,
-        Request, Result, Submission, Work, refuse,
+        Request, Result, Submission, refuse,
     },
-    rules::{self, restoration},
+    rules::{self},
 };
 
 impl Engine {
@@ -52,7 +52,7 @@ impl Engine {
         let Some(record) = record else {
             return Ok(());
         };
-        let restored_at = self.read(|tx| restoration::latest(tx)).await?;
+        let restored_at = self.read(|tx| rules::restored_at(tx)).await?;
         if restored_at.is_none() && record.state != AssetState::Creating {
             return Ok(());
         }
@@ -74,9 +74,9 @@ impl Engine {
     ) -> Result<Option<String>> {
         let has_lost = self.keeper.has_lost.load(Relaxed);
         let is_replay = intent.progress.doubt;
-        let own = match (&intent.work, &intent.asset) {
-            (Work::Create(_), Some(at)) if has_lost || is_replay => Some(at.id),
-            (Work::Settle(_), _) if has_lost => None,
+        let own = match intent.asset {
+            Some(at) if intent.work.is_create() && (has_lost || is_replay) => Some(at.id),
+            _ if intent.work.is_leftover() && has_lost => None,
             _ => return Ok(None),
         };
         let name = order.csi_name.clone();

@@ -22,7 +22,6 @@ use crate::{
     rules::{
         self,
         recovery::{self, Fate},
-        restoration,
         spellings::{self, Holders},
     },
     support::{backoff::doubling, sync::lock},
@@ -170,7 +169,7 @@ impl Engine {
             }
             let subjects = ended.values().filter_map(|it| it.asset.clone());
             records.extend(subjects.map(|at| (at.id, at)));
-            let (mut changes, restored_at) = (Vec::new(), restoration::latest(tx)?);
+            let (mut changes, restored_at) = (Vec::new(), rules::restored_at(tx)?);
             for at in records.into_values() {
                 let Some(asset) = rules::asset(tx, at.id)? else {
                     changes.push(Change::Ended(at.id));

@@ -41,7 +41,7 @@ impl Recents {
         for publication in mounted_here(engine).await? {
             let disk = publication.disk.id;
             for intent in engine.lane_of(disk).await? {
-                if let (Work::Mount(mount), Some(key)) = (intent.work, intent.operation)
+                if let (Work::Publish(mount), Some(key)) = (intent.work, intent.operation)
                     && intent.pinned_to.as_ref() == Some(&publication.member)
                     && holder::of_engines(&publication).any(|holder| *holder == mount.holder)
                 {

@@ -118,7 +118,7 @@ impl Call<'_> {
             return Ok(());
         };
         let mut lane = self.engine.lane_of(disk.at.id).await?;
-        lane.retain(|intent| matches!(intent.work, Work::Delete(_) | Work::Settle(_)));
+        lane.retain(|intent| matches!(intent.work, Work::Delete(_) | Work::Leftover(_)));
         if let Some(destroy) = lane.pop().and_then(|intent| intent.operation) {
             self.join(destroy).await?;
         }

@@ -11,7 +11,7 @@ use crate::{
         Error, Framework, FrameworkName, KEY, KeyPart, Leader, MemberName, MesosRecord, PluginName,
         Read, Result, Text, Update, Write,
     },
-    rules::{Env, frameworks, members},
+    rules::{Env, check_live, frameworks},
 };
 
 const ACCOUNT: &str = "account";
@@ -98,7 +98,7 @@ pub fn save(
     old: &Books,
     new: &Books,
 ) -> Result<()> {
-    members::check(tx, env)?;
+    check_live(tx, env)?;
     let framework = &new.account.framework;
     let account = [(framework.clone(), new.account.clone())].into();
     owner.write(tx, ACCOUNT, &BTreeMap::new(), &account)?;

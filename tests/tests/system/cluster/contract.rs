@@ -18,7 +18,7 @@ use diskward::{
         BY_SETTLEMENT, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, MemberState,
         Operation, OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
     },
-    rules::{leases, members},
+    rules::leases,
 };
 use diskward_tests::{
     harness::{Database, PATIENCE, World, eventually},
@@ -427,7 +427,7 @@ fn a_return_and_a_mark_that_are_both_in_flight_end_in_one_state_in_either_order(
         }
         let state = move |tx: &Tx<'_>| {
             Ok((
-                members::is_live(tx, &silent)?,
+                diskward::rules::is_live(tx, &silent)?,
                 tx.get::<Lease>("silent")?.is_some(),
             ))
         };

@@ -1,0 +1,7 @@
+//! Members, their leases, and which of them does what.
+
+pub mod leases;
+pub mod members;
+pub mod ring;
+pub mod scope;
+pub mod unheard;

@@ -1,0 +1,180 @@
+//! What it takes to put each kind of record under another site, for an import or a move.
+
+use serde::Serialize;
+
+use crate::model::{
+    Asset, AssetKind, Claim, Driver, Finding, Intent, KeyPart, Pause, Read, Reason, Record, Result,
+    Site, Standing, Time, Write, refuse,
+};
+
+/// A record that belongs to a site.
+pub trait Sited: Record {
+    fn site(&self) -> &Site;
+
+    fn set_site(&mut self, site: Site);
+
+    /// Writes it at its new site, which may have a record about the same thing.
+    fn merge(self, tx: &mut impl Write) -> Result<()> {
+        tx.put(&self)
+    }
+}
+
+impl Sited for Asset {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        self.site = site;
+    }
+}
+
+/// Its owner and any call under way stay. The answer is recorded against the intent as it
+/// then is, and only after that does the work pass to another member.
+impl Sited for Intent {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        if let Some(deletion) = self.work.as_delete_mut() {
+            deletion.object.site = site.clone();
+        }
+        let is_sites_pin = !self.work.needs_its_node() && self.pinned_to == self.site.member;
+        let kept = self.pinned_to.take().filter(|_| !is_sites_pin);
+        self.pinned_to = kept.or(site.member.clone());
+        self.site = site;
+    }
+}
+
+impl Sited for Claim {
+    fn site(&self) -> &Site {
+        &self.object.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        self.object.site = site;
+    }
+
+    /// A volume that one site holds was untracked to the other, and may have been ignored there.
+    fn merge(self, tx: &mut impl Write) -> Result<()> {
+        let key = self.key();
+        let there = tx.get::<Claim>(&key)?;
+        if let Some((theirs, ours)) = there
+            .as_ref()
+            .and_then(|it| user(tx, it))
+            .zip(user(tx, &self))
+        {
+            refuse!(
+                Reason::VolumeTaken,
+                "{} of plugin {} would belong to both {theirs} and {ours}; nothing was moved, so forget one of the two first, or let the delete end",
+                self.object,
+                self.object.site
+            );
+        }
+        let spared = self.spared || there.as_ref().is_some_and(|there| there.spared);
+        let weight = |claim: &Claim| (is_used(claim), claim.spared);
+        let kept = match there {
+            Some(there) if weight(&there) >= weight(&self) => there,
+            // Any finding described the claim that this one replaces.
+            Some(_) | None => tx.delete::<Finding>(&key).map(|()| self)?,
+        };
+        tx.put(&Claim { spared, ..kept })
+    }
+}
+
+pub fn is_used(claim: &Claim) -> bool {
+    matches!(claim.standing, Standing::Held(_) | Standing::Deleting(_))
+}
+
+/// What holds the claim's object, if anything does.
+fn user(tx: &impl Read, claim: &Claim) -> Option<String> {
+    match &claim.standing {
+        Standing::Held(asset) => Some(crate::rules::name(tx, *asset).to_string()),
+        Standing::Deleting(_) => Some("a delete that is under way".to_owned()),
+        Standing::Deleted(_) | Standing::Released | Standing::Ignored => None,
+    }
+}
+
+/// These go after the claims.
+impl Sited for Finding {
+    fn site(&self) -> &Site {
+        &self.object.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        self.object.site = site;
+    }
+
+    fn merge(self, tx: &mut impl Write) -> Result<()> {
+        let standing = tx.get::<Claim>(&self.key())?.map(|claim| claim.standing);
+        match (self.difference.asset(), standing) {
+            // The new site has a record of what the old one did not.
+            (None, Some(Standing::Held(_) | Standing::Deleting(_) | Standing::Ignored)) => Ok(()),
+            _ => tx.put(&self),
+        }
+    }
+}
+
+impl Sited for Driver {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        self.site = site;
+    }
+
+    fn merge(self, tx: &mut impl Write) -> Result<()> {
+        check_driver(tx, &self, &self.site)?;
+        match tx.get::<Driver>(&self.key())? {
+            Some(_) => Ok(()),
+            None => tx.put(&self),
+        }
+    }
+}
+
+pub fn check_driver(tx: &impl Read, ours: &Driver, to: &Site) -> Result<()> {
+    match tx.get::<Driver>(&to.key())? {
+        Some(known) if known.name != ours.name => refuse!(
+            Reason::WrongState,
+            "plugin {to} is driver {}, but these records came from {}; nothing was moved, so choose a name or scope that has their driver, or has none yet",
+            known.name,
+            ours.name
+        ),
+        Some(_) | None => Ok(()),
+    }
+}
+
+impl Sited for Pause {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn set_site(&mut self, site: Site) {
+        self.site = site;
+    }
+}
+
+/// What an operator is told of the records that move.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Tally {
+    pub disks: u64,
+    pub snapshots: u64,
+    /// Pending operations and leftovers.
+    pub unfinished: u64,
+}
+
+impl Tally {
+    pub fn add_asset(&mut self, asset: &Asset) {
+        match asset.at.kind {
+            AssetKind::Disk => self.disks += 1,
+            AssetKind::Snapshot => self.snapshots += 1,
+        }
+    }
+
+    pub fn add_intent(&mut self, intent: &Intent, now: Time) {
+        let is_listed = intent.operation.is_some() || intent.reported_leftover(now).is_some();
+        self.unfinished += u64::from(is_listed);
+    }
+}

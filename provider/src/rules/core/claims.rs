@@ -1,0 +1,151 @@
+//! Claims on backend ids. Every delete and every record takes one first.
+
+use super::{env::Env, job::Job, lookup};
+use crate::model::{
+    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, KeyPart, Object, Read, Reason,
+    Record, Result, SecretsRef, Site, Standing, Write, refuse,
+};
+
+pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
+    tx.get(&object.key())
+}
+
+/// Any finding about its object described the old claim.
+fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
+    tx.delete::<Finding>(&claim.object.key())?;
+    tx.put(claim)
+}
+
+fn new(object: &Object, standing: Standing, spared: bool) -> Claim {
+    let (object, secrets) = (object.clone(), SecretsRef::Unknown);
+    Claim {
+        object,
+        standing,
+        spared,
+        secrets,
+        may_be_deleted: false,
+    }
+}
+
+/// Writes a claim afresh.
+pub fn put(tx: &mut impl Write, object: &Object, standing: Standing, spared: bool) -> Result<()> {
+    write(tx, &new(object, standing, spared))
+}
+
+/// Changes the standing alone.
+pub fn set(tx: &mut impl Write, object: &Object, standing: Standing) -> Result<()> {
+    change(tx, object, standing, |_| ())
+}
+
+/// Changes the standing, and whatever `more` does.
+pub fn change(
+    tx: &mut impl Write,
+    object: &Object,
+    standing: Standing,
+    more: impl FnOnce(&mut Claim),
+) -> Result<()> {
+    let mut claim = match get(tx, object)? {
+        Some(earlier) => Claim {
+            standing,
+            ..earlier
+        },
+        None => new(object, standing, false),
+    };
+    more(&mut claim);
+    write(tx, &claim)
+}
+
+/// Drops a job's delete, and keeps what a later one must know of it.
+pub fn drop_delete(
+    tx: &mut impl Write,
+    job: &Job,
+    object: &Object,
+    standing: Standing,
+) -> Result<()> {
+    let is_in_doubt = job.may_have_taken_effect(tx)?;
+    change(tx, object, standing, |claim| {
+        claim.secrets = job.intent.secrets.clone();
+        claim.may_be_deleted |= is_in_doubt;
+    })
+}
+
+/// Refuses if a record holds the object or a delete is under way.
+pub fn check_free(tx: &impl Read, object: &Object) -> Result<()> {
+    match get(tx, object)?.map(|claim| claim.standing) {
+        Some(Standing::Held(asset)) => refuse!(
+            Reason::VolumeTaken,
+            "{object} belongs to {}",
+            lookup::name(tx, asset)
+        ),
+        Some(Standing::Deleting(_)) => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+        Some(Standing::Deleted(_) | Standing::Released | Standing::Ignored) | None => Ok(()),
+    }
+}
+
+/// Whether clean-up may delete an object.
+pub enum Cleanup {
+    /// The claim is now the intent's.
+    Granted,
+    /// Another delete is under way, and may yet be refused.
+    Later,
+    Never(String),
+}
+
+pub fn for_cleanup(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Cleanup> {
+    Ok(match get(tx, object)? {
+        Some(Claim {
+            standing: Standing::Held(asset),
+            ..
+        }) => Cleanup::Never(format!("{object} belongs to {}", lookup::name(tx, asset))),
+        Some(Claim { spared: true, .. }) => Cleanup::Never(format!(
+            "an operator once adopted, forgot or ignored {object}"
+        )),
+        Some(Claim {
+            standing: Standing::Deleting(_),
+            ..
+        }) => Cleanup::Later,
+        Some(_) | None => {
+            put(tx, object, Standing::Deleting(intent), false)?;
+            Cleanup::Granted
+        }
+    })
+}
+
+/// The record that holds an object under a name or scope that its plugin has since lost.
+/// It looks untracked, but the same driver has the same volume.
+pub fn stranded(
+    tx: &impl Read,
+    catalog: &Catalog,
+    object: &Object,
+) -> Result<Option<(Site, AssetRef)>> {
+    let drivers = tx.all::<Driver>(KEY, "")?;
+    let Some(ours) = drivers.iter().find(|it| it.site == object.site) else {
+        return Ok(None);
+    };
+    for Driver { site, name, .. } in &drivers {
+        let is_configured = catalog.plugins.values().any(|offer| offer.site == *site);
+        let is_another_node =
+            matches!((&site.member, &ours.site.member), (Some(a), Some(b)) if a != b);
+        if *name != ours.name || is_configured || is_another_node {
+            continue;
+        }
+        let twin = Object {
+            site: site.clone(),
+            ..object.clone()
+        };
+        if let Some(Standing::Held(asset)) = get(tx, &twin)?.map(|claim| claim.standing) {
+            return Ok(Some((twin.site, lookup::name(tx, asset))));
+        }
+    }
+    Ok(None)
+}
+
+pub fn check_not_stranded(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()> {
+    match stranded(tx, env.catalog, object)? {
+        Some((site, asset)) => refuse!(
+            Reason::VolumeTaken,
+            "{object} belongs to {asset}, recorded under plugin {site}; `diskward reconcile` shows how to move such records"
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,220 @@
+//! What a kind of work must decide. The loop in `rules::run` does the rest: ids, checkpoints,
+//! back-off, recovery after a crash, status updates and waiting.
+
+use super::{
+    env::Env,
+    job::{Job, Then},
+    lookup,
+    operations::Ending,
+    verdict::Verdict,
+};
+use crate::model::{
+    Call, Capabilities, Capability, Class, Code, Description, Facts, Flight, Intent, Look,
+    NodeFacts, Quirks, Reason, Reply, Result, Schedule, Sight, Site, Step, Text, Time, Write,
+    refuse,
+};
+
+/// The methods are in the order that the loop asks them. `self` is a copy of the job's work.
+pub trait Kind<T: Write> {
+    /// Refuses work that the plugin cannot do. Asked when it is accepted, and before its first call.
+    fn check_plugin(&self, _tx: &T, _intent: &Intent, _plugin: &Abilities<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses a call that could lose data with this driver. Asked when the work is accepted, and
+    /// before each call, since work can be older than the check.
+    fn check_safety(
+        &self,
+        _tx: &T,
+        _env: &Env<'_>,
+        _intent: &Intent,
+        _quirks: &Quirks,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends or changes work that turns out to need no further call.
+    fn without_call(&self, _tx: &mut T, _env: &Env<'_>, _job: &mut Job) -> Result<Option<Then>> {
+        Ok(None)
+    }
+
+    /// Runs when an attempt is due, even if the plugin is down. `None` goes on towards the call.
+    fn prepare(
+        &self,
+        _tx: &mut T,
+        _env: &Env<'_>,
+        _job: &mut Job,
+        _seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        Ok(None)
+    }
+
+    /// Runs just before a call, so that nothing is taken from under a user. `None` lets it go.
+    fn check_users(
+        &self,
+        _tx: &mut T,
+        _env: &Env<'_>,
+        _job: &mut Job,
+        _seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        Ok(None)
+    }
+
+    /// The next call. `None` waits for the plugin to change.
+    fn call(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        facts: &Facts,
+    ) -> Result<Option<(Step, Call)>>;
+
+    /// The call may be one that the job made before it became this kind of work.
+    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, success: Success)
+    -> Result<Then>;
+
+    fn failed(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        self.retry_or_withdraw(tx, env, job, failure)
+    }
+
+    /// Ends the operation without success, and leaves the intent to undo what its attempts may
+    /// have done. It stays until a call under way has ended, so that calls never overlap.
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        job.give_up(tx, env, ending)
+    }
+
+    /// A caller has cancelled the operation. This may refuse.
+    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        self.withdraw(tx, env, job, ending)
+    }
+
+    /// One of our own checks has refused the next call.
+    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+        self.withdraw(tx, env, job, Ending::failed(why.as_str()))
+    }
+
+    /// The process that had the work has gone, and this one takes it over.
+    fn inherit(&self, _env: &Env<'_>, _job: &mut Job) {}
+
+    /// The usual answer to a failed call.
+    fn retry_or_withdraw(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        match failure.verdict {
+            Verdict::Retry => return Ok(job.back_off(env)),
+            Verdict::Park => job.intent.progress.schedule = Schedule::Parked,
+            Verdict::Fail | Verdict::GiveUp => {}
+        }
+        self.withdraw(tx, env, job, Ending::failed(failure.error.as_str()))
+    }
+}
+
+pub enum Decision {
+    /// The job changed without a call; decide again.
+    Moved(Then),
+    /// It waits for its turn, its plugin or an operator, and will be signalled.
+    Rest,
+    Plan(Plan),
+}
+
+#[derive(Debug)]
+pub enum Plan {
+    /// Make this call once the transaction is durable, then conclude it.
+    Call(Flight, Box<Call>),
+    /// Ask the kernel, which needs no record.
+    Look(Look),
+    /// Decide again at this time.
+    Sleep(Time),
+    /// Decide again when the plugin can take another call.
+    AwaitRoom,
+}
+
+pub struct Success {
+    pub step: Step,
+    pub sent_at: Time,
+    pub reply: Reply,
+}
+
+impl Success {
+    /// What a create made, or a look-up found.
+    pub fn description(self, intent: &Intent) -> Result<Description> {
+        match self.reply {
+            Reply::Exists(description) => Ok(description),
+            _ => Err(lookup::lacks(intent, "volume in its reply")),
+        }
+    }
+}
+
+/// A failed attempt, judged.
+pub struct FailedCall {
+    pub step: Step,
+    pub class: Class,
+    pub verdict: Verdict,
+    pub error: Text,
+    /// If the plugin itself gave one.
+    pub code: Option<Code>,
+}
+
+/// What a plugin says that it can do.
+pub struct Abilities<'a> {
+    pub site: &'a Site,
+    pub capabilities: &'a Capabilities,
+    /// Known only while the plugin is up on this member.
+    pub node: Option<&'a NodeFacts>,
+}
+
+impl<'a> Abilities<'a> {
+    pub fn of(site: &'a Site, facts: &'a Facts) -> Self {
+        Self {
+            site,
+            capabilities: &facts.capabilities,
+            node: facts.node.as_ref(),
+        }
+    }
+
+    pub fn has(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+
+    pub fn need(&self, capability: Capability) -> Result<()> {
+        if !self.has(capability) {
+            refuse!(
+                Reason::Unsupported,
+                "plugin {} does not advertise {capability}, which this request needs",
+                self.site
+            );
+        }
+        Ok(())
+    }
+}
+
+/// What this transaction knows of the plugin and the kernel.
+pub struct Seen<'a> {
+    /// `None` while the plugin is down or paused.
+    pub facts: Option<&'a Facts>,
+    pub sight: Option<&'a Sight>,
+}
+
+impl Seen<'_> {
+    /// Decides by the kernel's answer to `look`, or has it asked first. An answer is used once.
+    pub fn inspect(
+        &mut self,
+        look: Look,
+        decide: impl FnOnce(&Sight) -> Result<Option<Then>>,
+    ) -> Result<Option<Decision>> {
+        match self.sight.take_if(|sight| sight.of == look) {
+            Some(sight) => Ok(decide(sight)?.map(Decision::Moved)),
+            None => Ok(Some(Decision::Plan(Plan::Look(look)))),
+        }
+    }
+}

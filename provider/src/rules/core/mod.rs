@@ -1,0 +1,17 @@
+//! What every kind of work shares. It imports no other rules.
+
+pub mod claims;
+pub mod env;
+pub mod job;
+pub mod kind;
+pub mod lookup;
+pub mod operations;
+pub mod plugins;
+pub mod queue;
+pub mod start;
+pub mod turns;
+pub mod verdict;
+
+pub use self::{
+    claims::Cleanup, env::*, job::*, kind::*, operations::Ending, start::*, verdict::*,
+};

@@ -1,0 +1,116 @@
+//! Pausing a plugin, and making sure that it is the one our records came from.
+
+use std::collections::BTreeMap;
+
+use super::{env::Env, lookup, operations::Ending, start::Start};
+use crate::model::{
+    Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Record,
+    Result, Signal, Site, Text, Time, Write, refuse,
+};
+
+const REVIEW: &str = "review its pending work first";
+
+pub fn pause(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    name: &PluginName,
+) -> Result<Start> {
+    let site = &lookup::offer(env, Some(name))?.site;
+    operation.site = Some(site.clone());
+    put_pause(tx, site, "an operator paused it", env.now)?;
+    Ok(Start::Done(Ending::FINISHED))
+}
+
+pub fn resume(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    name: &PluginName,
+) -> Result<Start> {
+    let site = &lookup::offer(env, Some(name))?.site;
+    operation.site = Some(site.clone());
+    tx.delete::<Pause>(&site.key())?;
+    tx.signal(Signal::Plugin(name.clone()));
+    Ok(Start::Done(Ending::FINISHED))
+}
+
+fn put_pause(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result<()> {
+    tx.signal(Signal::Plugin(site.plugin.clone()));
+    tx.put(&Pause {
+        site: site.clone(),
+        why: Text::new(why),
+        since,
+    })
+}
+
+/// Prepares a backup. Its destroys and leftovers will be stale when it is restored,
+/// so it opens with every plugin paused.
+pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> Result<()> {
+    let why = format!("the ledger was restored from a backup taken at {now}; {REVIEW}");
+    let sites = every_site(tx, configured)?;
+    (sites.values()).try_for_each(|site| put_pause(tx, site, &why, now))
+}
+
+/// Does the same for a ledger that turns out to be old. A backup keeps its own words.
+pub fn pause_restored(
+    tx: &mut impl Write,
+    configured: &[Site],
+    how: &str,
+    now: Time,
+) -> Result<()> {
+    for (key, site) in every_site(tx, configured)? {
+        let earlier = tx.get::<Pause>(&key).ok().flatten();
+        if !earlier.is_some_and(|pause| pause.why.as_str().ends_with(REVIEW)) {
+            put_pause(tx, &site, &format!("{how}; {REVIEW}"), now)?;
+        }
+    }
+    Ok(())
+}
+
+/// Those of every member, by key.
+fn every_site(tx: &impl Read, configured: &[Site]) -> Result<BTreeMap<String, Site>> {
+    let mut sites = BTreeMap::new();
+    let mut add = |site: Site| drop(sites.insert(site.key(), site));
+    configured.iter().cloned().for_each(&mut add);
+    tx.each_intact(|driver: Driver| add(driver.site))?;
+    tx.each_intact(|intent: Intent| add(intent.site))?;
+    Ok(sites)
+}
+
+/// Records what a plugin says of itself, if it passes [`check_driver`].
+pub fn greet(tx: &mut impl Write, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
+    check_driver(tx, site, facts, confirmed)?;
+    let driver = Driver {
+        site: site.clone(),
+        name: facts.driver.clone(),
+        capabilities: facts.capabilities.clone(),
+    };
+    if tx.get::<Driver>(&site.key())?.as_ref() == Some(&driver) {
+        Ok(())
+    } else {
+        tx.put(&driver)
+    }
+}
+
+/// Refuses a driver while records from another depend on the site. `confirmed`
+/// means that the configuration names this one.
+pub fn check_driver(tx: &impl Read, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
+    let new = &facts.driver;
+    let Some(known) = tx
+        .get::<Driver>(&site.key())?
+        .filter(|known| known.name != *new && !confirmed)
+    else {
+        return Ok(());
+    };
+    let check = |of: &Site| match of == site {
+        true => refuse!(
+            Reason::Forbidden,
+            "it answers as driver {new}, but our records came from {}; if the driver was only renamed, set driver = \"{new}\" in its configuration",
+            known.name
+        ),
+        false => Ok(()),
+    };
+    tx.each(KEY, "", |intent: Intent| check(&intent.site))?;
+    tx.each(KEY, "", |asset: Asset| check(&asset.site))
+}

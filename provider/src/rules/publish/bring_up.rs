@@ -1,0 +1,424 @@
+//! Bringing a holder's path up, whether for the first time or as a repair.
+//!
+//! It asks the kernel first. A path that is sound takes no call. What is broken is torn down, and
+//! then attach, stage and publish are called, each only where it is advertised.
+
+use super::{attachment, hold, mounts, steps, teardown, topology, users};
+use crate::{
+    model::{
+        Asset, Call, Capability, Class, Code, Condition, Facts, Flaw, Intent, Mark, MountFlags,
+        Part, Publication, Publishing, Read, Reason, Result, Sight, Slot, Step, Text, Write,
+        refuse,
+    },
+    rules::{
+        core::{
+            Abilities, Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then, Verdict,
+            lookup,
+        },
+        volume::node_expand,
+    },
+};
+
+impl<T: Write> Kind<T> for Publishing {
+    fn check_plugin(&self, tx: &T, intent: &Intent, plugin: &Abilities<'_>) -> Result<()> {
+        if !plugin.has(Capability::NodeService) {
+            refuse!(
+                Reason::Unsupported,
+                "plugin {} has no Node service, so it cannot mount; run the driver's node plugin, and name its socket in node_endpoint",
+                plugin.site
+            );
+        }
+        let disk = lookup::asset_of(tx, intent)?;
+        match plugin.node {
+            Some(node) if !topology::reaches(&node.topology, &disk.topology) => refuse!(
+                Reason::WrongState,
+                "{} can be reached from {}, but this node is in {}; publish it on a node there",
+                disk.at,
+                lookup::listed(disk.topology.iter().map(topology::spelled)),
+                topology::spelled(&node.topology)
+            ),
+            Some(_) | None => Ok(()),
+        }
+    }
+
+    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        let Some((publication, slot)) = hold::wanted(tx, &job.intent)? else {
+            let ending = Ending::failed("its hold was released");
+            return hold::roll_back(tx, env, job, ending).map(Some);
+        };
+
+        if !self.published {
+            return Ok(None);
+        }
+        if publication.path_for(&self.holder).is_none() {
+            change(job, |it| (it.published, it.looked) = (false, false));
+            return Ok(Some(Then::Continue));
+        }
+        let can_grow = (env.host.facts(&job.intent.site.plugin))
+            .is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
+        let disk = lookup::asset_of(tx, &job.intent)?;
+        if can_grow && disk.size.is_some() && node_expand::is_due(&disk, &publication, slot) {
+            return Ok(None);
+        }
+        hand_over(tx, &job.intent)?;
+        job.finish(tx, env).map(Some)
+    }
+
+    /// Nothing on record is relied on until the kernel has been asked. A sound path needs no plugin.
+    fn prepare(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        if !self.looked
+            && let Some(publication) =
+                lookup::publication(tx, &job.intent)?.filter(Publication::stands)
+        {
+            return seen.inspect(publication.look(None), |sight| {
+                looked(tx, env, job, sight).map(Some)
+            });
+        }
+        Ok(match seen.facts {
+            Some(facts) if !self.published && follow_plugin(tx, env, job, facts)? => {
+                Some(Decision::Moved(Then::Continue))
+            }
+            _ => None,
+        })
+    }
+
+    fn check_users(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        let next = seen
+            .facts
+            .map(|facts| next(tx, &job.intent, facts))
+            .transpose()?
+            .flatten();
+        let next = next.map(|(publication, _, step)| (publication, step));
+        users::check(
+            tx,
+            env,
+            job,
+            seen,
+            next,
+            |tx, job, publication, step, sight| {
+                if !can_skip(job, &publication, step, sight) {
+                    return Ok(None);
+                }
+                skip(tx, job, step).map(|()| Some(Then::Continue))
+            },
+        )
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        _: &Env<'_>,
+        job: &mut Job,
+        facts: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        let intent = &job.intent;
+        let Some((publication, slot, step)) = next(tx, intent, facts)? else {
+            return Ok(None);
+        };
+        let disk = lookup::asset_of(tx, intent)?;
+        let volume = lookup::mounted_volume(intent, &disk, &publication)?;
+        let publish_context = publication.publish_context.clone();
+        let call = match step {
+            Step::Unpublish(_) | Step::Unstage => {
+                return teardown::call(tx, job, facts, publication, step).map(Some);
+            }
+            Step::NodeExpand => {
+                let call = |size| node_expand::call(&publication, slot, volume, size);
+                return Ok(disk.size.map(call));
+            }
+            Step::Attach => attachment::call(tx, intent, facts, publication, volume)?,
+            Step::Stage => Call::Stage {
+                volume,
+                publish_context,
+                staging: publication.staging_path(),
+            },
+            _ => Call::Publish {
+                volume,
+                publish_context,
+                staging: (publication.staged_at())
+                    .filter(|_| facts.has(Capability::StageUnstageVolume)),
+                target: publication.target_path(slot),
+                read_only: publication.is_read_only(slot),
+            },
+        };
+        Ok(Some((step, call)))
+    }
+
+    fn succeeded(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        success: Success,
+    ) -> Result<Then> {
+        steps::succeeded(tx, env, job, success)
+    }
+
+    fn failed(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        steps::failed(tx, env, job, failure)?;
+        if let Some(then) = node_expand::failed(tx, env, job, failure)? {
+            return Ok(then);
+        }
+        let is_answer = !matches!(failure.class, Class::NotSent | Class::Transient);
+        let mut is_owed_another = false;
+        match failure.step {
+            Step::NodeExpand if failure.verdict == Verdict::Retry => return Ok(job.back_off(env)),
+            // A disk that is mounted but not yet grown is still usable.
+            Step::NodeExpand => {
+                let publication = lookup::publication(tx, &job.intent)?;
+                if publication.is_none_or(|it| it.path_for(&self.holder).is_none()) {
+                    job.next_step();
+                    return Ok(Then::Continue);
+                }
+                let message = format!(
+                    "the disk is published, but has not grown to its new size: {}",
+                    failure.error
+                );
+                hand_over(tx, &job.intent)?;
+                job.end(tx, env, Ending::finished(message))?;
+                return Ok(Then::Close);
+            }
+            // Drivers fail to undo what is no longer there. The publish will show if it matters.
+            step if step.is_teardown() && is_answer => {
+                skip(tx, job, step)?;
+                job.next_step();
+                return Ok(Then::Continue);
+            }
+            _ if is_answer => is_owed_another = start_over(tx, job, failure)?,
+            _ => {}
+        }
+        match (&job.intent.operation, failure.verdict) {
+            _ if is_owed_another => Ok(job.back_off(env)),
+            (None, _) => Ok(job.persist(env, failure.class)),
+            (Some(_), Verdict::Retry) => Ok(job.back_off(env)),
+            (Some(_), _) => self.withdraw(tx, env, job, Ending::failed(failure.error.as_str())),
+        }
+    }
+
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        hold::roll_back(tx, env, job, ending)
+    }
+
+    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+        match job.intent.operation {
+            // A repair has no operation to fail, and its holder still needs the disk.
+            None => Ok(job.park(env, why)),
+            Some(_) => self.withdraw(tx, env, job, Ending::failed(why.as_str())),
+        }
+    }
+
+    fn inherit(&self, _: &Env<'_>, job: &mut Job) {
+        change(job, |it| (it.looked, it.published) = (false, false));
+    }
+}
+
+fn change(job: &mut Job, change: impl FnOnce(&mut Publishing)) {
+    if let Some(mount) = job.intent.work.as_publish_mut() {
+        change(mount);
+    }
+}
+
+/// A target that was taken over is its holder's once the publish has succeeded, and no sooner.
+fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
+    match hold::wanted(tx, intent)? {
+        Some((mut publication, slot)) if publication.has_inherited() => {
+            publication.own(slot);
+            tx.put(&publication)
+        }
+        Some(_) | None => Ok(()),
+    }
+}
+
+fn looked(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, sight: &Sight) -> Result<Then> {
+    let Some((mut publication, slot)) = hold::wanted(tx, &job.intent)? else {
+        return Ok(Then::Continue);
+    };
+    mounts::compare(&mut publication, sight, env.now);
+    let seen = |part| sight.parts.get(&part).copied();
+    let (own, staging) = (seen(Part::Target(slot)), seen(Part::Staging));
+    let is_up = publication
+        .path_for(&hold::of(&job.intent)?.holder)
+        .is_some();
+    let is_sound = is_up && own == Some(Condition::Sound);
+    let hung = [Part::Target(slot), Part::Staging]
+        .into_iter()
+        .find(|part| !is_sound && seen(*part) == Some(Condition::Flawed(Flaw::Hung)));
+    if !is_up && hung.is_none() {
+        publication.attach.distrust();
+        // A staging that serves other paths is the one thing that has just been seen to work.
+        if staging != Some(Condition::Sound) || !publication.has_live_target() {
+            publication.stage.distrust();
+        }
+    }
+    tx.put(&publication)?;
+    if let Some(part) = hung {
+        return wait_for_answer(tx, env, job, &publication, slot, part);
+    }
+    job.intent.progress.waits_for = None;
+    change(job, |it| (it.looked, it.published) = (true, is_sound));
+    Ok(Then::Continue)
+}
+
+fn wait_for_answer(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    publication: &Publication,
+    slot: Slot,
+    part: Part,
+) -> Result<Then> {
+    let path = publication.dir.join(part.file_name());
+    let is_up = (publication.targets.get(&slot)).is_some_and(|it| it.mark == Mark::Up);
+    let patience = env.policy(&job.intent.site).give_up_after;
+    let since = *job.intent.progress.patience_from.get_or_insert(env.now);
+    match job.intent.operation {
+        // The finding stays, and the next check looks again.
+        None if is_up => Ok(Then::Close),
+        Some(_) if env.now >= since + patience => {
+            let why = format!("the mount at {} does not answer", path.display());
+            hold::roll_back(tx, env, job, Ending::failed(why))
+        }
+        Some(_) | None => {
+            let what = format!("the mount at {}, which does not answer", path.display());
+            users::wait(tx, env, job, what)
+        }
+    }
+}
+
+/// Fits the record to the plugin and the profile as they are now, as far as no live mount rests
+/// on what it was. Says whether it changed anything.
+fn follow_plugin(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, facts: &Facts) -> Result<bool> {
+    let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
+        return Ok(false);
+    };
+    // Anything that stands from here on is this job's own doing.
+    let was_unlooked = !hold::of(&job.intent)?.looked;
+    change(job, |it| it.looked = true);
+    let (before, disk) = (publication.clone(), lookup::asset_of(tx, &job.intent)?);
+    let flags = flags_now(env, &disk);
+    let is_free = !publication.has_live_target();
+    let mut is_outdated = attachment::follow(env, &disk, &mut publication, facts);
+    // An attempt in doubt is replayed as it was.
+    if is_free && publication.flags != flags && !job.intent.progress.doubt {
+        (publication.flags, is_outdated) = (flags, true);
+    }
+    if is_outdated {
+        mounts::spoil_all(&mut publication);
+    }
+    attachment::leave_former_nodes(tx, env, &mut publication)?;
+    let is_changed = publication != before;
+    if is_changed {
+        tx.put(&publication)?;
+    }
+    Ok(is_changed || was_unlooked)
+}
+
+/// As [`Publication::flags`] has them.
+fn flags_now(env: &Env<'_>, disk: &Asset) -> Option<MountFlags> {
+    let now = env.catalog.flags_now(&disk.site.plugin, &disk.spec);
+    now.filter(|_| now != disk.spec.access.flags()).cloned()
+}
+
+fn next(
+    tx: &impl Read,
+    intent: &Intent,
+    facts: &Facts,
+) -> Result<Option<(Publication, Slot, Step)>> {
+    let Some((publication, slot)) = hold::wanted(tx, intent)? else {
+        return Ok(None);
+    };
+    let mut spoilt = publication.targets.iter().filter(|(_, it)| it.spoilt);
+    // Other holders' targets are left to their own repairs, unless what is under them must go.
+    let must_all_go = publication.stage_spoilt || !publication.former_nodes.is_empty();
+    let spoilt = spoilt.find(|(other, _)| **other == slot || must_all_go);
+    let step = if hold::of(intent)?.published {
+        Step::NodeExpand
+    } else if let Some((slot, _)) = spoilt {
+        Step::Unpublish(*slot)
+    } else if publication.stage_spoilt {
+        Step::Unstage
+    } else if facts.has(Capability::PublishUnpublishVolume) && publication.attach != Mark::Up {
+        Step::Attach
+    } else if facts.has(Capability::StageUnstageVolume) && publication.stage != Mark::Up {
+        Step::Stage
+    } else {
+        Step::Publish(slot)
+    };
+    Ok(Some((publication, slot, step)))
+}
+
+/// Whether a repair can do without a teardown step, given what the kernel shows.
+fn can_skip(job: &Job, publication: &Publication, step: Step, sight: &Sight) -> bool {
+    let has_target = (sight.parts.keys()).any(|it| *it != Part::Staging && sight.stands(*it));
+    let is_needed = step == Step::Unstage && (has_target || publication.has_live_target());
+    // Only a new mount can put the access right. Anything else can be mounted over again.
+    let is_altered = (sight.parts.values()).any(|it| *it == Condition::Flawed(Flaw::Altered));
+    let has_recovered = matches!(step, Step::Unpublish(slot)
+    if sight.parts.get(&Part::Target(slot)) == Some(&Condition::Sound)
+        && publication.targets.get(&slot).and_then(|it| it.ailment).is_some_and(|it| {
+            matches!(it.flaw, Flaw::Altered | Flaw::Dead)
+        }));
+    let is_first_try = job.intent.progress.failures == 0;
+    is_needed || (has_recovered && is_first_try) || (sight.user.is_some() && !is_altered)
+}
+
+/// Has a repair go on without undoing a step, which is then replayed instead.
+fn skip(tx: &mut impl Write, job: &Job, step: Step) -> Result<()> {
+    let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
+        return Ok(());
+    };
+    publication.settle(step, Mark::Unknown);
+    tx.put(&publication)
+}
+
+/// The next attempt looks again, undoes what failed, and trusts no earlier step. Says whether
+/// this was a repair's first failure, which may only mean that its teardown was not thorough.
+fn start_over(tx: &mut impl Write, job: &mut Job, failure: &FailedCall) -> Result<bool> {
+    let (step, Some((mut publication, slot))) = (failure.step, hold::wanted(tx, &job.intent)?)
+    else {
+        return Ok(false);
+    };
+    let own = publication.targets.get_mut(&slot);
+    let mut is_repair = false;
+    if let Some(own) = own.filter(|it| !it.is_live() && step != Step::Attach) {
+        is_repair = own.ailment.is_some();
+        if is_repair {
+            own.mark = Mark::Unknown;
+        }
+        publication.set_spoilt(Part::Target(slot), true);
+    }
+    // A former attachment may be what refuses the new one, and it waits for the staging.
+    let is_blocked = step == Step::Attach && !publication.former_nodes.is_empty();
+    if (step == Step::Stage || is_blocked) && !publication.has_live_target() {
+        mounts::spoil_all(&mut publication);
+    }
+    let is_first = !hold::of(&job.intent)?.started_over;
+    let is_believed = matches!(
+        failure.code,
+        None | Some(Code::AlreadyExists | Code::FailedPrecondition)
+    );
+    change(job, |it| {
+        (it.looked, it.started_over) = (false, true);
+        it.is_thorough = is_first || is_believed;
+    });
+    tx.put(&publication)?;
+    Ok(is_repair && is_first)
+}

@@ -1,0 +1,198 @@
+//! Taking a disk off a member that cannot be asked to release it.
+//!
+//! That splits its teardown in two. Any member detaches it, and until that succeeds the publication
+//! stays on record and keeps the disk off other nodes. The mounts are left to `evict`.
+
+use super::{attachment, teardown};
+use crate::{
+    model::{
+        Asset, Call, Detachment, Eviction, Facts, KeyPart, Mark, MemberName, MemberState,
+        OperationKey, Publication, Reason, Record, Result, Side, Step, Text, Work, Write, refuse,
+    },
+    rules::core::{Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue},
+};
+
+pub fn start(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: &Asset,
+    member: &MemberName,
+    force: bool,
+) -> Result<Start> {
+    let at = &disk.at;
+    let found = tx.get::<Publication>(&Publication::key_of(at.id, member))?;
+    let state = lookup::member(tx, member)?.state;
+    let (Some(mut publication), Some(volume)) = (found, disk.backend_id.clone()) else {
+        let nothing = format!("{at} is not on member {member}");
+        return Ok(Start::Done(Ending::finished(nothing)));
+    };
+    if state == MemberState::Active {
+        if force && let Some(key) = force_unfinished(tx, disk, member)? {
+            return Ok(Start::Join(key));
+        }
+        refuse!(
+            Reason::WrongState,
+            "member {member} is active, and may be using {at}; unpublish it instead"
+        );
+    }
+    if call_off(tx, env, &mut publication)? {
+        publication.attach_stalled_at = Some(env.now);
+    }
+    let was_attaching = attachment::may_land(env, &disk.site, &publication);
+    publication.holds.clear();
+    publication.own_all();
+
+    // An attach that was under way could land after our detach, so the member repeats that.
+    let only_there = disk.site.member.is_some();
+    let mut stale = publication.clone();
+    publication.former_nodes.clear();
+    if !only_there && !was_attaching && stale.former_nodes.is_empty() {
+        stale.attach = Mark::Down;
+    }
+    if stale.stands() {
+        let publication = stale;
+        let work = Work::Evict(Box::new(Eviction {
+            volume,
+            name: at.name.clone(),
+            publication,
+            is_loose: false,
+        }));
+        Job::unqueued(env, disk, member, "eviction", work).hand_back(tx, Then::Continue)?;
+    }
+    publication.targets.clear();
+    publication.attach_stalled_at = None;
+    publication.stage_spoilt = false;
+    publication.stage = Mark::Down;
+    if only_there || publication.attach == Mark::Down {
+        tx.delete::<Publication>(&publication.key())?;
+        return Ok(Start::Done(Ending::finished(format!(
+            "no call could take {at} off member {member}, which lets go of it when it returns"
+        ))));
+    }
+    publication.attach = Mark::Unknown;
+    tx.put(&publication)?;
+    let member = member.clone();
+    let mut job = Job::queued(tx, env, disk, Work::Detach(Detachment { member, force }))?;
+    teardown::keep_delete_last(tx, &mut job)?;
+    Ok(job.into())
+}
+
+impl<T: Write> Kind<T> for Detachment {
+    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        teardown::without_call(tx, env, job, |tx, job, _| {
+            finish(tx, env, job, &self.member)
+        })
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        _: &Env<'_>,
+        job: &mut Job,
+        facts: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(tx, job, facts)
+    }
+
+    fn succeeded(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        success: Success,
+    ) -> Result<Then> {
+        let _ = teardown::undone(tx, env, job, success.step)?;
+        finish(tx, env, job, &self.member)
+    }
+
+    fn failed(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        if !self.force {
+            // Without an operation it could not be retried, so it is never parked.
+            return Ok(match job.intent.operation {
+                Some(_) => job.persist(env, failure.class),
+                None => job.back_off(env),
+            });
+        }
+        if let Some(operation) = job.operation() {
+            let warning =
+                "the detach was passed over by force, so the volume may still be attached";
+            operation.message = Some(Text::new(warning));
+        }
+        let _ = teardown::undone(tx, env, job, failure.step)?;
+        finish(tx, env, job, &self.member)
+    }
+
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        job.end(tx, env, ending)?;
+        Ok(Then::Continue)
+    }
+
+    fn cancel(&self, _: &mut T, _: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
+        job.refuse_cancel("a detach must finish once it has begun")
+    }
+}
+
+/// The publication stays if the member is back, and a publish there waits behind this.
+fn finish(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, member: &MemberName) -> Result<Then> {
+    if let Some(key) = (job.intent.asset).map(|disk| Publication::key_of(disk.id, member))
+        && tx
+            .get::<Publication>(&key)?
+            .is_some_and(|it| it.holds.is_empty())
+    {
+        tx.delete::<Publication>(&key)?;
+    }
+    job.finish(tx, env)
+}
+
+/// A detach that is stuck can be overridden even after its member has returned.
+fn force_unfinished(
+    tx: &mut impl Write,
+    disk: &Asset,
+    from: &MemberName,
+) -> Result<Option<OperationKey>> {
+    for mut intent in queue::of(tx, disk.at.id)? {
+        if let Some(Detachment { member, force }) = intent.work.as_detach_mut()
+            && member == from
+        {
+            *force = true;
+            let key = intent.operation.clone();
+            Job::load(tx, intent)?.retry_now(tx)?;
+            return Ok(key);
+        }
+    }
+    Ok(None)
+}
+
+/// Ends the work on the publication, and says whether an attach was left in doubt.
+fn call_off(tx: &mut impl Write, env: &Env<'_>, publication: &mut Publication) -> Result<bool> {
+    let (member, mut was_attaching) = (publication.member.clone(), false);
+    for intent in queue::of(tx, publication.disk.id)? {
+        let work = &intent.work;
+        let is_on_node = work.is_publish()
+            || work.is_unpublish()
+            || work.as_expand().is_some_and(|it| it.on == Side::Node);
+        let about = (work.as_detach().map(|it| &it.member))
+            .or(intent.pinned_to.as_ref().filter(|_| is_on_node));
+        if about != Some(&member) {
+            continue;
+        }
+        let mut job = Job::load(tx, intent)?;
+        job.check_idle(tx)?;
+        if let Some(flight) = job.intent.progress.flight {
+            was_attaching |= flight.step == Step::Attach;
+            if let Some(mark) = publication.mark_of(flight.step) {
+                *mark = Mark::Unknown;
+            }
+        }
+        let why = format!("an operator detached the disk from member {member}");
+        job.end(tx, env, Ending::failed(why))?;
+        job.hand_back(tx, Then::Close)?;
+    }
+    Ok(was_attaching)
+}

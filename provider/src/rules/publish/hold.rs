@@ -1,0 +1,229 @@
+//! Accepting a publish, which takes a hold on the disk, and giving the hold back if it fails.
+//! The calls are in `bring_up`.
+
+use crate::{
+    model::{
+        AccessMode, Asset, Hold, Intent, Publication, PublishDisk, Publishing, Read, Reason,
+        Result, Schedule, Slot, Target, Tenure, Unpublishing, Work, Write, refuse,
+    },
+    rules::core::{Ending, Env, Job, Start, Then, lookup, queue},
+};
+
+/// Unpublishing this holder takes down all of a disk's stray mounts.
+pub const UNRECORDED: &str = "unrecorded";
+
+/// Bounds a publication's record.
+const MAX_HOLDERS: usize = 1024;
+
+pub fn start(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: &Asset,
+    request: &PublishDisk,
+) -> Result<Start> {
+    lookup::ready(disk)?;
+    let (at, holder, me) = (&disk.at, &request.holder, &env.me.member);
+    let read_only = request.read_only || disk.spec.access.mode.is_read_only();
+    if let Some(home) = disk.site.member.as_ref().filter(|home| *home != me) {
+        refuse!(
+            Reason::WrongState,
+            "{at} lives on member {home}; publish it there"
+        );
+    }
+    let (mut here, elsewhere): (Vec<_>, Vec<_>) = lookup::publications(tx, at.id)?
+        .into_iter()
+        .partition(|p| p.member == *me);
+    check_other_nodes(disk, read_only, &elsewhere)?;
+
+    let mut publication = here.pop().unwrap_or_else(|| {
+        let usual = || env.catalog.mount_root.join(at.id.to_string());
+        Publication::new(disk, me, request.dir.clone().unwrap_or_else(usual))
+    });
+    if let Some(dir) = request.dir.as_ref().filter(|dir| **dir != publication.dir) {
+        refuse!(
+            Reason::Held,
+            "{at} is published under {}, not {}; unpublish it first",
+            publication.dir.display(),
+            dir.display()
+        );
+    }
+    if disk.spec.access.mode == AccessMode::SingleNodeSingleWriter
+        && let Some((other, _)) = publication.active().find(|(name, _)| *name != holder)
+    {
+        refuse!(
+            Reason::Held,
+            "{at} is {} and is held by {other}; unpublish it first",
+            disk.spec.access.mode
+        );
+    }
+    let slot = match publication.holds.get(holder) {
+        Some(hold) => hold.slot,
+        None if publication.holds.len() >= MAX_HOLDERS => refuse!(
+            Reason::Held,
+            "{at} already has {MAX_HOLDERS} holders on this node, which is the limit"
+        ),
+        // A caller that dictates the directory looks for `target` in it.
+        None if request.dir.is_none() && disk.spec.access.mode.allows_several_targets() => (0..)
+            .map(Slot)
+            .find(|slot| !publication.targets.contains_key(slot))
+            .unwrap_or_default(),
+        None => Slot::default(),
+    };
+    let target = (publication.targets.entry(slot)).or_insert(Target::new(read_only));
+    if target.read_only != read_only {
+        let how = if target.read_only {
+            "read-only"
+        } else {
+            "read-write"
+        };
+        let sharers = publication
+            .holds
+            .iter()
+            .filter(|(_, hold)| hold.slot == slot)
+            .map(|(name, _)| name);
+        refuse!(
+            Reason::Held,
+            "{at} is published {how} for {}, at the path that {holder} would get; ask for the same, or unpublish it first",
+            lookup::listed(sharers)
+        );
+    }
+    if publication.attached_read_only && !read_only {
+        refuse!(
+            Reason::Held,
+            "{at} is attached to this node read-only, for {}; unpublish it first, and publish its writer before its readers",
+            lookup::listed(publication.holds.keys())
+        );
+    }
+    let new = Hold {
+        slot,
+        tenure: request.tenure,
+        count: 0,
+        since: env.now,
+    };
+    let hold = publication.holds.entry(holder.clone()).or_insert(new);
+    let counted = hold.count == 0 || request.tenure == Tenure::Counted;
+    if hold.count == 0 {
+        hold.since = env.now;
+    }
+    if counted {
+        hold.count = hold.count.saturating_add(1);
+        hold.tenure = request.tenure;
+    }
+    tx.put(&publication)?;
+    // A publish must not sit out the back-off, or the parking, of an unpublish that it has made
+    // needless, or of a repair that nobody else can ask for.
+    if let Some(head) = queue::head(tx, at.id)?
+        && (head.work.is_unpublish()
+            || (head.operation.is_none() && head.progress.schedule != Schedule::Now))
+    {
+        Job::load(tx, head)?.retry_now(tx)?;
+    }
+    let work = Work::Publish(Publishing::new(holder.clone(), counted));
+    Ok(on_this_node(tx, env, disk, work)?.into())
+}
+
+/// A publication counts until its teardown has finished, whether or not its node answers.
+fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -> Result<()> {
+    let mode = disk.spec.access.mode;
+    let writes = |other: &Publication| other.targets.values().any(|target| !target.read_only);
+    let conflicts = |other: &&Publication| {
+        // What a detach has yet to cut off may be a writer.
+        !mode.spans_nodes()
+            || (mode == AccessMode::MultiNodeSingleWriter && !read_only && other.holds.is_empty())
+            || (mode == AccessMode::MultiNodeSingleWriter && !read_only && writes(other))
+    };
+    match elsewhere.iter().find(conflicts) {
+        Some(other) if other.holds.is_empty() => refuse!(
+            Reason::Held,
+            "{} is still being detached from member {}; `diskward op list --state pending` shows how that goes",
+            disk.at,
+            other.member
+        ),
+        Some(other) => refuse!(
+            Reason::Held,
+            "{} is {mode} and is held on member {} by {}; unpublish it first or, if that member is down, see `diskward disk detach`",
+            disk.at,
+            other.member,
+            lookup::listed(other.holds.keys())
+        ),
+        None => Ok(()),
+    }
+}
+
+pub fn on_this_node(tx: &impl Read, env: &Env<'_>, disk: &Asset, work: Work) -> Result<Job> {
+    let mut job = Job::queued(tx, env, disk, work)?;
+    job.intent.pinned_to = Some(env.me.member.clone());
+    Ok(job)
+}
+
+pub fn of(intent: &Intent) -> Result<&Publishing> {
+    (intent.work.as_publish()).ok_or_else(|| lookup::lacks(intent, "publish"))
+}
+
+/// The intent's publication and target, unless its hold has been released.
+pub fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
+    let holder = &of(intent)?.holder;
+    Ok(lookup::publication(tx, intent)?.and_then(|publication| {
+        let slot = publication
+            .holds
+            .get(holder)
+            .filter(|hold| hold.count > 0)?
+            .slot;
+        Some((publication, slot))
+    }))
+}
+
+/// Leaves the hold to a later publish of the same holder that relies on it, if there is one.
+fn pass_hold_on(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
+    let holder = &of(intent)?.holder;
+    for mut later in queue::of(tx, lookup::asset_of(tx, intent)?.at.id)? {
+        if let Some(mount) = later.work.as_publish_mut()
+            && mount.holder == *holder
+            && !mount.counted
+            && later.operation.is_some()
+            && later.pinned_to == intent.pinned_to
+            && later.id != intent.id
+        {
+            mount.counted = true;
+            tx.put(&later)?;
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Takes back what the publish added to the hold, and undoes whatever nobody then needs.
+pub fn roll_back(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    ending: Ending,
+) -> Result<Then> {
+    let Publishing {
+        holder, counted, ..
+    } = of(&job.intent)?.clone();
+    if counted
+        && wanted(tx, &job.intent)?.is_some()
+        && !pass_hold_on(tx, &job.intent)?
+        && let Some(mut publication) = lookup::publication(tx, &job.intent)?
+        && let Some(hold) = publication.holds.get_mut(&holder)
+    {
+        hold.count = hold.count.saturating_sub(1);
+        tx.put(&publication)?;
+    }
+    let ending = match wanted(tx, &job.intent)? {
+        Some(_) => ending.and(format!("{holder} still holds the disk")),
+        None => ending,
+    };
+    job.end(tx, env, ending)?;
+    // An override that waits behind this covers the teardown that it now becomes.
+    let queue = queue::of(tx, lookup::asset_of(tx, &job.intent)?.at.id)?;
+    let force = queue.iter().any(|other| {
+        other.work.as_unpublish().is_some_and(|it| it.force)
+            && other.pinned_to == job.intent.pinned_to
+            && other.position > job.intent.position
+    });
+    job.intent.work = Work::Unpublish(Unpublishing { holder, force });
+    job.next_step();
+    Ok(Then::Continue)
+}

@@ -1,0 +1,105 @@
+//! Detaching a loose attachment: one that no publication accounts for.
+//!  
+//! An attach that timed out can land after its detach, and a node that has a new id leaves one
+//! behind under its old id. This work is in no queue, so that the disk is free meanwhile.
+
+use super::{attachment, teardown};
+use crate::{
+    model::{
+        AssetId, Call, Code, Facts, Mark, MemberName, Publication, Result, Schedule, Step, Time,
+        Write,
+    },
+    rules::core::{Ending, Env, FailedCall, Job, Kind, Success, Then, lookup, queue, turns},
+};
+
+pub struct LooseAttachment;
+
+impl<T: Write> Kind<T> for LooseAttachment {
+    /// Ends the watch if the disk is out of our hands, or is attached there on purpose again. That
+    /// publication then takes the doubt over.
+    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        let Some(loose) = job.intent.loose_attachment().map(|it| &it.publication) else {
+            return Ok(None);
+        };
+        let mut publications = lookup::publications(tx, loose.disk.id)?.into_iter();
+        let heir = publications.find(|it| it.attach != Mark::Down && it.node_id == loose.node_id);
+        if let Some(mut heir) = heir {
+            heir.attach_stalled_at = heir.attach_stalled_at.max(loose.attach_stalled_at);
+            tx.put(&heir)?;
+        } else if lookup::asset(tx, loose.disk.id)?.is_some()
+            && !(env.host.facts(&job.intent.site.plugin))
+                .is_some_and(|it| it.has_stopped_attaching())
+        {
+            return Ok(None);
+        }
+        turns::release(tx, &job.intent)?;
+        Ok(Some(Then::Close))
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        _: &Env<'_>,
+        job: &mut Job,
+        facts: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(tx, job, facts)
+    }
+
+    fn succeeded(&self, _: &mut T, env: &Env<'_>, job: &mut Job, success: Success) -> Result<Then> {
+        Ok(undone(env, job, success.sent_at))
+    }
+
+    /// A node or a volume that does not exist has nothing attached.
+    fn failed(
+        &self,
+        _: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        Ok(match failure.code {
+            Some(Code::NotFound) => undone(env, job, env.now),
+            _ => job.back_off(env),
+        })
+    }
+
+    fn withdraw(&self, _: &mut T, env: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
+        Ok(job.back_off(env))
+    }
+}
+
+/// A detach has succeeded. It is the last if it was sent once no attach could land any more.
+fn undone(env: &Env<'_>, job: &mut Job, sent_at: Time) -> Then {
+    // The clock may have been set back since.
+    if let Some(eviction) = job.intent.work.as_evict_mut()
+        && let Some(at) = &mut eviction.publication.attach_stalled_at
+    {
+        *at = env.now.min(*at);
+    }
+    let site = &job.intent.site;
+    let loose = job.intent.loose_attachment().map(|it| &it.publication);
+    let is_early = |it: &&Publication| {
+        (it.attach_stalled_at).is_some_and(|at| sent_at < env.window_end(site, at))
+    };
+    let Some(next) = loose
+        .filter(is_early)
+        .map(|it| attachment::next_check(env, site, it))
+    else {
+        return Then::Close;
+    };
+    job.next_step();
+    job.intent.progress.schedule = Schedule::At(next);
+    Then::Continue
+}
+
+/// For a detach that the plugin will never accept.
+pub fn give_up(tx: &mut impl Write, disk: AssetId, member: &MemberName) -> Result<()> {
+    for intent in queue::loose_attachments(tx, disk)? {
+        if intent.pinned_to.as_ref() == Some(member) && intent.progress.flight.is_none() {
+            turns::release(tx, &intent)?;
+            Job::load(tx, intent)?.hand_back(tx, Then::Close)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! Comparing what should be mounted with what is, and queueing the repair of the difference.
+//!
+//! A repair is a publish without an operation. It runs in the disk's queue and looks for itself,
+//! so whoever suspects a mount need only [`report`] it.
+
+use super::hold;
+use crate::{
+    model::{
+        Ailment, Asset, AssetId, Condition, Flaw, HolderName, Intent, IntentId, KeyPart, Mark,
+        Part, Publication, Publishing, Read, Result, Schedule, Sight, Slot, Tenure, Time,
+        Unpublishing, Work, Write,
+    },
+    rules::{
+        core::{Env, Job, Then, lookup, queue},
+        volume::node_expand,
+    },
+};
+
+/// Brings the marks in line with a sight that was taken with no call under way.
+pub fn compare(publication: &mut Publication, sight: &Sight, now: Time) {
+    for (&part, &condition) in &sight.parts {
+        let was_up = sight.of.is_up(part);
+        let flaw = match condition {
+            Condition::Flawed(flaw) => Some(flaw),
+            Condition::Sound | Condition::Bare => None,
+        };
+        match (part, flaw) {
+            (Part::Target(slot), None) if was_up => clear_flaw(publication, slot),
+            (Part::Target(slot), Some(flaw)) if was_up => note_flaw(publication, slot, flaw, now),
+            _ => {}
+        }
+        match flaw {
+            None | Some(Flaw::Hung) => {}
+            // A call that is in doubt may have mounted nothing yet, and is simply replayed.
+            Some(Flaw::Lost) if !was_up => {}
+            Some(_) => publication.set_spoilt(part, true),
+        }
+    }
+}
+
+fn note_flaw(publication: &mut Publication, slot: Slot, flaw: Flaw, now: Time) {
+    if let Some(target) = publication.targets.get_mut(&slot) {
+        let earlier = target.ailment.filter(|it| it.flaw != Flaw::Hung);
+        // What has been taken away from the path since shows as lost.
+        let flaw = earlier
+            .filter(|_| flaw == Flaw::Lost)
+            .map_or(flaw, |it| it.flaw);
+        let since = target.ailment.map_or(now, |it| it.since);
+        target.ailment = Some(Ailment { flaw, since });
+    }
+}
+
+pub fn clear_flaw(publication: &mut Publication, slot: Slot) {
+    if let Some(target) = publication.targets.get_mut(&slot) {
+        target.ailment = None;
+    }
+}
+
+/// Has everything taken down before it is brought up again.
+pub fn spoil_all(publication: &mut Publication) {
+    for part in publication.look(None).parts.into_keys() {
+        publication.set_spoilt(part, true);
+    }
+}
+
+/// The holders whose path is not known to be sound, with what the sight found in it.
+fn suspects<'a>(
+    publication: &'a Publication,
+    sight: &'a Sight,
+) -> impl Iterator<Item = (&'a HolderName, Slot, Option<Flaw>)> {
+    publication.active().filter_map(|(holder, hold)| {
+        let part = Part::Target(hold.slot);
+        let was_up = sight.of.is_up(part);
+        let flaw = match sight.parts.get(&part) {
+            Some(Condition::Flawed(flaw)) if was_up => Some(*flaw),
+            _ => None,
+        };
+        let is_suspect = flaw.is_some() || publication.path_for(holder).is_none();
+        is_suspect.then_some((holder, hold.slot, flaw))
+    })
+}
+
+/// Whether [`report`] may have anything to do.
+pub fn is_news(publication: &Publication, sight: &Sight) -> bool {
+    publication.must_grow || suspects(publication, sight).next().is_some()
+}
+
+/// Withdraws the paths that a sight found flawed, and sees that each has a repair under way.
+/// The sight may have raced a call, so it tears nothing down.
+///
+/// `is_cleared` if the disk's directory has gone. In a restored ledger that is the work of an
+/// unpublish which it has lost, and the disk may have gone to another member since.
+pub fn report(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: AssetId,
+    sight: &Sight,
+    is_cleared: bool,
+) -> Result<()> {
+    let found = tx.get::<Publication>(&Publication::key_of(disk, &env.me.member))?;
+    let Some(seen) = found.filter(|it| it.dir == sight.of.dir) else {
+        return Ok(());
+    };
+    let Some(disk) = lookup::asset(tx, seen.disk.id)? else {
+        return Ok(());
+    };
+    let (mut publication, mut slots) = (seen.clone(), Vec::new());
+    let has_left = is_cleared && lookup::restored_at(tx)?.is_some();
+    for (holder, slot, flaw) in suspects(&seen, sight) {
+        let is_up = (seen.targets.get(&slot)).is_some_and(|it| it.mark == Mark::Up);
+        if let Some(flaw) = flaw.filter(|_| is_up) {
+            note_flaw(&mut publication, slot, flaw, env.now);
+        }
+        let is_hung = is_up && flaw == Some(Flaw::Hung);
+        if !is_hung && !has_left && !slots.contains(&slot) {
+            slots.push(slot);
+            repair(tx, env, &disk, holder)?;
+        }
+    }
+    if publication != seen {
+        tx.put(&publication)?;
+    }
+    let through = node_expand::best_target(&seen).filter(|_| node_expand::is_behind(&disk, &seen));
+    match seen.active().find(|(_, hold)| Some(hold.slot) == through) {
+        Some((holder, _)) if queue::of(tx, disk.at.id)?.is_empty() => {
+            repair(tx, env, &disk, holder)
+        }
+        Some(_) | None => Ok(()),
+    }
+}
+
+/// One that is parked gets another attempt, since its cause may have been put right.
+fn repair(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, holder: &HolderName) -> Result<()> {
+    let Some(under_way) = repair_of(tx, env, disk, holder)? else {
+        let work = Work::Publish(Publishing::new(holder.clone(), false));
+        return enqueue(tx, env, disk, holder, work);
+    };
+    if under_way.progress.schedule != Schedule::Parked {
+        return Ok(());
+    }
+    Job::load(tx, under_way)?.retry_now(tx)
+}
+
+fn repair_of(
+    tx: &impl Read,
+    env: &Env<'_>,
+    disk: &Asset,
+    holder: &HolderName,
+) -> Result<Option<Intent>> {
+    Ok(queue::of(tx, disk.at.id)?.into_iter().rfind(|intent| {
+        intent.pinned_to.as_ref() == Some(&env.me.member)
+            && intent
+                .work
+                .as_publish()
+                .is_some_and(|it| it.holder == *holder)
+    }))
+}
+
+fn enqueue(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    disk: &Asset,
+    holder: &HolderName,
+    work: Work,
+) -> Result<()> {
+    let mut job = hold::on_this_node(tx, env, disk, work)?;
+    job.intent.id = IntentId(env.derive_id(&format!("{}/{holder}", disk.at.id)));
+    job.hand_back(tx, Then::Continue)
+}
+
+/// A reboot loses every mount. Lasting holds get theirs back, and counted ones end.
+fn after_reboot(tx: &mut impl Write, env: &Env<'_>, mut publication: Publication) -> Result<()> {
+    let Some(disk) = lookup::asset(tx, publication.disk.id)? else {
+        return Ok(());
+    };
+    publication.own_all();
+    publication.attach.distrust();
+    let lost = Ailment {
+        flaw: Flaw::Lost,
+        since: env.now,
+    };
+    let up = (publication.targets.values_mut()).filter(|it| it.mark == Mark::Up);
+    up.for_each(|target| target.ailment = Some(lost));
+    spoil_all(&mut publication);
+    let holds = publication.holds.iter_mut();
+    for (holder, hold) in holds.filter(|(_, hold)| hold.count > 0) {
+        let work = match hold.tenure {
+            Tenure::Lasting => Work::Publish(Publishing::new(holder.clone(), false)),
+            Tenure::Counted => {
+                hold.count = 0;
+                Work::Unpublish(Unpublishing {
+                    holder: holder.clone(),
+                    force: false,
+                })
+            }
+        };
+        enqueue(tx, env, &disk, holder, work)?;
+    }
+    tx.put(&publication)
+}
+
+/// Withdraws every path that this node published before it rebooted, and queues its return.
+pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
+    let publications = tx.all::<Publication>(Publication::BY_MEMBER, &env.me.member.prefix())?;
+    publications
+        .into_iter()
+        .try_for_each(|publication| after_reboot(tx, env, publication))
+}

@@ -1,0 +1,69 @@
+//! Recording how a call about a publication ended. A publish can become an unpublish, and the
+//! reverse, while its call is under way, so either may get the other's answer.
+
+use super::{attachment, mounts, teardown};
+use crate::{
+    model::{Class, Code, Intent, Mark, Reply, Result, Step, Write},
+    rules::{
+        core::{Env, FailedCall, Job, Success, Then, lookup},
+        volume::node_expand,
+    },
+};
+
+pub fn succeeded(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    success: Success,
+) -> Result<Then> {
+    let Success { step, reply, .. } = success;
+    if step.is_teardown() {
+        return teardown::undone(tx, env, job, step);
+    }
+    if step == Step::NodeExpand {
+        let mut disk = lookup::asset_of(tx, &job.intent)?;
+        node_expand::succeeded(tx, &job.intent, &mut disk)?;
+        tx.put(&disk)?;
+    } else if let Some(mut publication) = lookup::publication(tx, &job.intent)? {
+        publication.settle(step, Mark::Up);
+        match (step, reply) {
+            (_, Reply::Attached { publish_context }) => {
+                publication.publish_context = publish_context;
+            }
+            (Step::Publish(slot), _) => mounts::clear_flaw(&mut publication, slot),
+            _ => {}
+        }
+        tx.put(&publication)?;
+    }
+    if let Some(publish) = job.intent.work.as_publish_mut() {
+        publish.published |= matches!(step, Step::Publish(_));
+    }
+    job.next_step();
+    Ok(Then::Continue)
+}
+
+/// What a failed call says of the marks. Drivers mount and then refuse, so no code clears a
+/// stage or a publish but one that says there is no such call.
+pub fn failed(tx: &mut impl Write, env: &Env<'_>, job: &Job, failure: &FailedCall) -> Result<()> {
+    let (step, class) = (failure.step, failure.class);
+    let has_run = class != Class::NotSent && failure.code != Some(Code::Unimplemented);
+    match step {
+        Step::Stage | Step::Publish(_) if has_run => mark_unknown(tx, &job.intent, step),
+        Step::Attach if class.raises_doubt() => {
+            mark_unknown(tx, &job.intent, step)?;
+            attachment::stalled(tx, env, &job.intent, failure)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A step that may have taken effect must be redone or undone before anything relies on it.
+fn mark_unknown(tx: &mut impl Write, intent: &Intent, step: Step) -> Result<()> {
+    if let Some(mut publication) = lookup::publication(tx, intent)?
+        && let Some(mark @ Mark::Down) = publication.mark_of(step)
+    {
+        *mark = Mark::Unknown;
+        tx.put(&publication)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The calls of an unpublish. With `force`, a step that cannot be undone is skipped.
+
+use super::{attachment, hold::UNRECORDED, release, steps, teardown, users};
+use crate::{
+    model::{
+        AccessMode, AssetState, Call, Facts, HolderName, KeyPart, Mark, OperationState, Part,
+        Publication, Publishing, Reason, Record, Result, Step, Text, Unpublishing, Work, Write,
+        refuse,
+    },
+    rules::core::{
+        Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then, lookup, queue,
+    },
+};
+
+impl<T: Write> Kind<T> for Unpublishing {
+    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        teardown::without_call(tx, env, job, |tx, job, publication| {
+            finish(tx, env, job, &self.holder, publication)
+        })
+    }
+
+    /// `force` must work when the plugin never will again.
+    fn prepare(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        if !self.force || seen.facts.is_some() {
+            return Ok(None);
+        }
+        let next = teardown::next(tx, &job.intent)?;
+        next.map(|(_, step)| skip(tx, env, job, step).map(Decision::Moved))
+            .transpose()
+    }
+
+    fn check_users(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        seen: &mut Seen<'_>,
+    ) -> Result<Option<Decision>> {
+        let next = teardown::next(tx, &job.intent)?;
+        users::check(
+            tx,
+            env,
+            job,
+            seen,
+            next,
+            |tx, job, publication, step, sight| {
+                match &sight.user {
+                    Some(user) if self.force => {
+                        job.note(env, format!("the disk is in use by {user}"));
+                        skip(tx, env, job, step).map(Some)
+                    }
+                    // Whatever the plugin answered, the kernel has a staging that must go first.
+                    _ if !self.force && step == Step::Detach && sight.stands(Part::Staging) => {
+                        let stage = Mark::Unknown;
+                        tx.put(&Publication {
+                            stage,
+                            ..publication
+                        })?;
+                        Ok(Some(Then::Continue))
+                    }
+                    _ => Ok(None),
+                }
+            },
+        )
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        _: &Env<'_>,
+        job: &mut Job,
+        facts: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(tx, job, facts)
+    }
+
+    fn succeeded(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        success: Success,
+    ) -> Result<Then> {
+        steps::succeeded(tx, env, job, success)
+    }
+
+    fn failed(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        steps::failed(tx, env, job, failure)?;
+        if !failure.step.is_teardown() {
+            // This was the last call of the publish that the teardown replaced.
+            job.next_step();
+            return Ok(Then::Continue);
+        }
+        if self.force {
+            skip(tx, env, job, failure.step)
+        } else {
+            Ok(job.persist(env, failure.class))
+        }
+    }
+
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        job.end(tx, env, ending)?;
+        Ok(Then::Continue)
+    }
+
+    /// Gives the holder its hold back, and brings up again whatever has come down.
+    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        let disk = lookup::asset_of(tx, &job.intent)?;
+        let Self { holder, force } = self.clone();
+        let too_late = |why: &str| {
+            refuse!(
+                Reason::TooLate,
+                "the unpublish of {} cannot be cancelled: {why}",
+                disk.at
+            )
+        };
+        if force || holder.as_str() == UNRECORDED {
+            return too_late("an override must finish once it has begun");
+        }
+        if disk.state == AssetState::Destroying {
+            return too_late("a destroy waits behind it; cancel that first");
+        }
+        let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
+            return too_late("the disk has been taken down");
+        };
+        let is_taken = disk.spec.access.mode == AccessMode::SingleNodeSingleWriter
+            && publication.active().any(|(name, _)| *name != holder);
+        match publication.holds.get_mut(&holder) {
+            Some(hold) if !is_taken => hold.count = hold.count.max(1),
+            Some(_) | None => return too_late("the hold has gone"),
+        }
+        tx.put(&publication)?;
+        job.end(
+            tx,
+            env,
+            ending.and(format!("{holder} still holds the disk")),
+        )?;
+        job.intent.work = Work::Publish(Publishing::new(holder, false));
+        job.next_step();
+        Ok(Then::Continue)
+    }
+}
+
+/// The holder stays on record until nothing of its publish stands.
+fn finish(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    holder: &HolderName,
+    publication: Option<Publication>,
+) -> Result<Then> {
+    let mut ending = Ending::FINISHED;
+    if let Some(mut publication) = publication {
+        let slot = publication.holds.get(holder).map(|hold| hold.slot);
+        if publication.active().any(|(name, _)| name == holder) {
+            let why = format!("{holder} has published the disk again, so it stays mounted");
+            ending = Ending::new(OperationState::Cancelled, why);
+        } else if publication
+            .active()
+            .any(|(_, hold)| Some(hold.slot) == slot)
+        {
+            ending = release::stays_mounted(&publication);
+        }
+        attachment::leave_former_nodes(tx, env, &mut publication)?;
+        let Publication { holds, targets, .. } = &mut publication;
+        holds.retain(|name, hold| name != holder || hold.count > 0);
+        targets.retain(|slot, it| it.inherited || holds.values().any(|hold| hold.slot == *slot));
+        if holds.is_empty() {
+            if publication.has_inherited() {
+                ending = Ending::finished(
+                    "it stays mounted for a user that no record knows; see `diskward reconcile`",
+                );
+            }
+            tx.delete::<Publication>(&publication.key())?;
+        } else {
+            tx.put(&publication)?;
+        }
+    }
+    job.end(tx, env, ending)?;
+    Ok(Then::Close)
+}
+
+/// The override goes on the record of every unpublish that waits for this step.
+fn skip(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
+    let record = |job: &mut Job| {
+        if job.intent.work.as_unpublish().is_some_and(|it| it.force)
+            && let Some(operation) = job.operation()
+        {
+            operation.note(
+                env.now,
+                format!("{} was passed over by force", step.method()),
+            );
+            operation.message = Some(Text::new(
+                "a step was passed over by force, so the volume may still be mounted or attached",
+            ));
+        }
+    };
+    record(job);
+    for intent in queue::of(tx, lookup::asset_of(tx, &job.intent)?.at.id)? {
+        if intent.id != job.intent.id && intent.pinned_to == job.intent.pinned_to {
+            let mut waiting = Job::load(tx, intent)?;
+            record(&mut waiting);
+            waiting.write(tx, Then::Continue)?;
+        }
+    }
+    if step == Step::Detach
+        && let Some(mut publication) = lookup::publication(tx, &job.intent)?
+    {
+        publication.attach_stalled_at = None;
+        publication.former_nodes.clear();
+        tx.put(&publication)?;
+    }
+    teardown::undone(tx, env, job, step)
+}

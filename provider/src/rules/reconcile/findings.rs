@@ -1,0 +1,179 @@
+//! Comparing what a plugin showed with the records.
+//!
+//! A listing is no snapshot: creates and destroys race it. So an observation speaks
+//! only of a record that has not changed since the observation began, and it is
+//! judged again in the transaction that applies it.
+
+use crate::{
+    model::{
+        Asset, AssetKind, AssetState, Catalog, Choice, Difference, Finding, Form, Intent, KeyPart,
+        Object, Read, Record, Result, Size, Standing, Time, Write,
+    },
+    rules::core::{claims, lookup, queue},
+};
+
+#[derive(Clone, Debug)]
+pub struct Observation {
+    pub object: Object,
+    pub sighting: Sighting,
+    /// When we began and finished asking.
+    pub from: Time,
+    pub until: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    Present(Option<Size>),
+    /// Denied by id or, where the plugin allows no better, absent from a complete listing.
+    Absent,
+    /// It seems absent, but the plugin could say the same of a good volume.
+    Doubted,
+    /// Nothing that the plugin says of it means anything.
+    Unknowable,
+}
+
+#[derive(Debug)]
+pub struct Judgement {
+    pub finding: Option<Finding>,
+    /// Whether [`apply`] would write anything.
+    pub is_news: bool,
+    corrected: Option<Asset>,
+}
+
+pub fn judge(
+    tx: &impl Read,
+    catalog: &Catalog,
+    seen: &Observation,
+    now: Time,
+) -> Result<Judgement> {
+    let stored = tx.get::<Finding>(&seen.object.key())?;
+    let earlier = stored.as_ref().map(|finding| &finding.difference);
+    // A time in the future was stored before the clock was set back.
+    let raced = |changed: Time| (seen.from..=now).contains(&changed);
+    let standing = claims::get(tx, &seen.object)?.map(|claim| claim.standing);
+
+    // Weak evidence does not undo what was once proved.
+    let sighting = match (seen.sighting, earlier) {
+        (Sighting::Doubted, Some(Difference::Missing { proven: true, .. })) => Sighting::Absent,
+        (sighting, _) => sighting,
+    };
+
+    let mut corrected = None;
+    let difference = match (standing, sighting) {
+        (Some(Standing::Held(at)), sighting) => match lookup::asset(tx, at.id)? {
+            Some(asset) if !raced(asset.changed_at) && asset.state != AssetState::Creating => {
+                corrected = correction(&asset, sighting, now);
+                held(tx, &asset, sighting)?
+            }
+            Some(_) | None => earlier.cloned(),
+        },
+        (Some(Standing::Deleting(_) | Standing::Ignored), _)
+        | (_, Sighting::Absent | Sighting::Doubted | Sighting::Unknowable) => None,
+        _ if claims::stranded(tx, catalog, &seen.object)?.is_some() => None,
+        (Some(Standing::Deleted(at)), _) if raced(at) => None,
+        (Some(Standing::Released), Sighting::Present(size)) => Some(Difference::Untracked { size }),
+        (standing @ (Some(Standing::Deleted(_)) | None), Sighting::Present(size)) => {
+            // What was there while nothing was unsettled cannot be from a later create.
+            let known = matches!(
+                earlier,
+                Some(Difference::Untracked { .. } | Difference::Undeleted)
+            );
+            Some(match standing {
+                _ if !known && may_be_ours(tx, seen)? => Difference::Unsettled { size },
+                Some(_) => Difference::Undeleted,
+                None => Difference::Untracked { size },
+            })
+        }
+    };
+    let finding = difference.map(|difference| {
+        let same_kind = |old: &&Finding| {
+            std::mem::discriminant(&old.difference) == std::mem::discriminant(&difference)
+        };
+        let since = stored
+            .as_ref()
+            .filter(same_kind)
+            .map_or(now, |old| old.since);
+        Finding {
+            object: seen.object.clone(),
+            difference,
+            since,
+        }
+    });
+    Ok(Judgement {
+        is_news: finding != stored || corrected.is_some(),
+        finding,
+        corrected,
+    })
+}
+
+pub fn apply(
+    tx: &mut impl Write,
+    catalog: &Catalog,
+    seen: &Observation,
+    now: Time,
+) -> Result<Judgement> {
+    let judgement = judge(tx, catalog, seen, now)?;
+    if let Some(asset) = &judgement.corrected {
+        tx.put(asset)?;
+    }
+    match &judgement.finding {
+        _ if !judgement.is_news => {}
+        Some(finding) => tx.put(finding)?,
+        None => tx.delete::<Finding>(&seen.object.key())?,
+    }
+    Ok(judgement)
+}
+
+/// Whether a create that began before the observation ended has yet to settle.
+fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
+    let prefix = Object::prefix(&seen.object.site, seen.object.kind);
+    let oldest = tx.first::<Intent>(Intent::BY_UNSETTLED, &prefix)?;
+    Ok(oldest.is_some_and(|intent| intent.created_at <= seen.until))
+}
+
+fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Difference>> {
+    let at = asset.at.key();
+    Ok(match (sighting, asset.size) {
+        (Sighting::Absent | Sighting::Doubted, _) => Some(Difference::Missing {
+            asset: at,
+            proven: sighting == Sighting::Absent,
+        }),
+        (Sighting::Present(Some(listed)), Some(recorded))
+            if listed != recorded && at.kind == AssetKind::Disk =>
+        {
+            let queue = queue::of(tx, at.id)?;
+            let expanding = queue.iter().any(|intent| intent.work.is_expand());
+            (!expanding).then_some(Difference::Resized {
+                asset: at,
+                recorded,
+                listed,
+                choice: Choice {
+                    plugin: None,
+                    profile: asset.spec.profile.clone(),
+                    block: asset.spec.access.form == Form::Block,
+                },
+            })
+        }
+        (Sighting::Present(_) | Sighting::Unknowable, _) => None,
+    })
+}
+
+/// A volume that is gone makes its disk missing, and one that returns makes it ready again.
+fn correction(asset: &Asset, sighting: Sighting, now: Time) -> Option<Asset> {
+    let (state, size) = match sighting {
+        Sighting::Present(size) => (AssetState::Ready, asset.size.or(size)),
+        Sighting::Doubted | Sighting::Unknowable => (AssetState::Ready, asset.size),
+        Sighting::Absent => (AssetState::Missing, asset.size),
+    };
+    let may_hold = match (sighting, asset.at.kind) {
+        (Sighting::Present(listed @ Some(_)), AssetKind::Disk) => listed.filter(|_| listed > size),
+        _ => asset.may_hold,
+    };
+    ((state, size, may_hold) != (asset.state, asset.size, asset.may_hold)).then(|| Asset {
+        state,
+        size,
+        may_hold,
+        changed_at: now,
+        ..asset.clone()
+    })
+}

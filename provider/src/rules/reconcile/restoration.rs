@@ -1,0 +1,120 @@
+//! Bringing the records of a restored ledger up to what the inventory and the notes know.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    model::{
+        Asset, AssetState, HolderName, Intent, InventoryEntry, KeyPart, Operation, OperationState,
+        Publication, Read, Record, Restoration, Result, Standing, Stray, Time, Write,
+    },
+    rules::{
+        core::{Ending, Env, Job, claims, queue},
+        run::kinds,
+    },
+};
+
+/// Comes first in the transaction that finds the ledger to be an old copy.
+pub fn record(tx: &mut impl Write, now: Time) -> Result<()> {
+    let newest = tx
+        .first::<Operation>(Operation::BY_RECENCY, "")
+        .ok()
+        .flatten();
+    let knew_until = newest.map(|it| it.submitted_at).unwrap_or_default();
+    keep_tentative_holds(tx)?;
+    tx.put(&Restoration::new(now, knew_until))
+}
+
+/// A publish that is pending in the copy may have finished since, and its holder be at work.
+/// So it no longer takes its hold back if it fails.
+fn keep_tentative_holds(tx: &mut impl Write) -> Result<()> {
+    let mut publishes = Vec::new();
+    tx.each_intact(|mut intent: Intent| {
+        if let Some(publish) = intent.work.as_publish_mut()
+            && std::mem::take(&mut publish.counted)
+        {
+            publishes.push(intent);
+        }
+    })?;
+    publishes.iter().try_for_each(|intent| tx.put(intent))
+}
+
+/// For a record that its entry [is ahead of](InventoryEntry::is_ahead_of). Says what it did.
+pub fn catch_up(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    record: Asset,
+    entry: &InventoryEntry,
+) -> Result<&'static str> {
+    if record.state == AssetState::Creating {
+        finish_create(tx, env, record, entry)?;
+        return Ok("its create had finished, and is not sent again");
+    }
+    let queue = queue::of(tx, record.at.id)?;
+    tx.put(&Asset {
+        protected: true,
+        ..record
+    })?;
+    let Some(delete) = queue.into_iter().find(|it| it.work.is_delete()) else {
+        return Ok("it is protected again");
+    };
+    let (work, mut job) = (delete.work.clone(), Job::load(tx, delete)?);
+    let ending = Ending::new(
+        OperationState::Cancelled,
+        "the disk has been protected since",
+    );
+    let then = kinds::of(&work).withdraw(tx, env, &mut job, ending)?;
+    job.hand_back(tx, then)?;
+    Ok("it is protected again, and its pending destroy is cancelled")
+}
+
+/// A replay could copy the source over what has been written since.
+fn finish_create(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    record: Asset,
+    entry: &InventoryEntry,
+) -> Result<()> {
+    let mut asset = Asset {
+        site: record.site,
+        spec: record.spec,
+        ..entry.asset.clone()
+    };
+    asset.set_state(AssetState::Ready, env.now);
+    if let Some(object) = asset.object() {
+        if record.backend_id != asset.backend_id {
+            claims::check_free(tx, &object)?;
+        }
+        claims::put(tx, &object, Standing::Held(asset.at.key()), true)?;
+    }
+    tx.put(&asset)?;
+    let Some(create) = queue::head(tx, asset.at.id)? else {
+        return Ok(());
+    };
+    let mut job = Job::load(tx, create)?;
+    job.note(env, "its end was lost, and has been recovered");
+    if let Some(operation) = job.operation() {
+        (operation.backend_id, operation.csi_name) = (asset.backend_id, asset.csi_name);
+    }
+    let then = job.finish(tx, env)?;
+    job.hand_back(tx, then)
+}
+
+/// The holders in a note who came to one of the publication's targets after the ledger's copy
+/// was taken. A note lags an unpublish, so only one from before the restore can know better.
+pub fn later_holders(
+    tx: &impl Read,
+    publication: &Publication,
+    noted: &Stray,
+) -> Result<BTreeSet<HolderName>> {
+    let is_news =
+        |it: &Restoration| ![noted.restored_at, publication.caught_up].contains(&Some(it.at));
+    let Some(restored) = tx.get(Restoration::KEY)?.filter(is_news) else {
+        return Ok(BTreeSet::new());
+    };
+    let later = noted.holds.iter().filter(|(_, hold)| {
+        hold.since > restored.knew_until
+            && noted.targets.contains_key(&hold.slot)
+            && (publication.targets.get(&hold.slot)).is_some_and(|it| !it.inherited)
+    });
+    Ok(later.map(|(name, _)| name.clone()).collect())
+}

@@ -1,0 +1,140 @@
+//! Turning a request into an operation, exactly once for each id.
+
+use std::sync::Arc;
+
+use super::{
+    advance::{self, Next},
+    frameworks, kinds,
+};
+use crate::{
+    model::{
+        Alias, Driver, Intent, KeyPart, Operation, OperationKey, Read, Reason, Record, Request,
+        Result, Submission, Write, refuse,
+    },
+    rules::{
+        cluster::members,
+        core::{Abilities, Env, Start, Then, lookup, operations},
+    },
+};
+
+pub struct Accepted {
+    pub operation: Arc<Operation>,
+    /// For the new intent, whose id is the nonce.
+    pub next: Option<Next>,
+}
+
+pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
+    lookup::check_live(tx, env)?;
+    let Submission {
+        caller, request, ..
+    } = submission;
+    let framework = frameworks::admit(tx, caller)?;
+    let key = submission.key();
+    if let Some(earlier) = tx.get::<Operation>(&key.key())? {
+        return rejoin(earlier, request);
+    }
+    if let Some(alias) = tx.get::<Alias>(&key.key())? {
+        check_same(&key, &alias.request, request)?;
+        return join(tx, &alias.joined);
+    }
+    if let Some(framework) = &framework {
+        frameworks::check_backlog(env, framework)?;
+    }
+    members::check_format(tx, request)?;
+
+    let mut operation = Operation::new(key, Some(request.clone()), env.now);
+    let (mut job, is_new) = match kinds::start(tx, env, submission, &mut operation)? {
+        Start::Work(job) => (*job, true),
+        Start::Follow(job) => (*job, false),
+        Start::Done(ending) => {
+            return Ok(Accepted {
+                operation: operations::end(tx, env, operation, ending)?,
+                next: None,
+            });
+        }
+        Start::Join(joined) => {
+            let alias = Alias {
+                key: operation.key,
+                request: request.clone(),
+                joined,
+                at: env.now,
+            };
+            tx.put(&alias)?;
+            return join(tx, &alias.joined);
+        }
+    };
+    operations::report(tx, env, &mut operation)?;
+    operation.intent = Some(job.intent.id);
+    let accepted = Arc::new(operation.clone());
+    job.attach(operation);
+    if !is_new {
+        job.hand_back(tx, Then::Continue)?;
+        return Ok(Accepted {
+            operation: accepted,
+            next: None,
+        });
+    }
+    check(tx, env, &job.intent)?;
+    // The first attempt is recorded with the intent, so a create costs two commits.
+    Ok(Accepted {
+        operation: accepted,
+        next: advance::advance(tx, env, job, true, None)?,
+    })
+}
+
+/// Checks new work against what the plugin says now or, if it is down, what it last said.
+fn check<T: Write>(tx: &T, env: &Env<'_>, intent: &Intent) -> Result<()> {
+    let (kind, site) = (kinds::of::<T>(&intent.work), &intent.site);
+    let is_here = (intent.pinned_to.as_ref()).is_none_or(|it| *it == env.me.member);
+    if let Some(facts) = env.host.facts(&site.plugin).filter(|_| is_here) {
+        kind.check_plugin(tx, intent, &Abilities::of(site, &facts))?;
+    } else if let Some(Driver { capabilities, .. }) = &tx.get(&site.key())? {
+        let node = None;
+        kind.check_plugin(
+            tx,
+            intent,
+            &Abilities {
+                site,
+                capabilities,
+                node,
+            },
+        )?;
+    }
+    match lookup::quirks(tx, env, site)? {
+        Some(quirks) => kind.check_safety(tx, env, intent, quirks),
+        None => Ok(()),
+    }
+}
+
+fn rejoin(earlier: Operation, request: &Request) -> Result<Accepted> {
+    let key = &earlier.key;
+    let Some(original) = &earlier.request else {
+        refuse!(
+            Reason::Dropped,
+            "operation {key} was reported as dropped, so it can no longer start; submit it under a new id"
+        );
+    };
+    check_same(key, original, request)?;
+    Ok(Accepted {
+        operation: earlier.into(),
+        next: None,
+    })
+}
+
+fn join(tx: &impl Read, key: &OperationKey) -> Result<Accepted> {
+    Ok(Accepted {
+        operation: lookup::operation(tx, key)?.into(),
+        next: None,
+    })
+}
+
+fn check_same(key: &OperationKey, original: &Request, request: &Request) -> Result<()> {
+    if original != request {
+        refuse!(
+            Reason::IdTaken,
+            "operation {key} is a different {} request; use a new id",
+            original.kind()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! Deciding an intent's next move, and recording a call before it is made.
+
+use super::kinds;
+use crate::{
+    model::{
+        AssetRef, Error, Flight, Intent, KeyPart, Pause, Record, Result, Schedule, Sight, Signal,
+        Write,
+    },
+    rules::core::{Abilities, Decision, Env, Job, Kind, Plan, Seen, Then, lookup, queue, turns},
+};
+
+/// What the loop does next for an intent. Without one, it rests until a signal.
+#[derive(Debug)]
+pub struct Next {
+    /// What the intent works on, for the log.
+    pub subject: Option<AssetRef>,
+    pub intent: Box<Intent>,
+    pub plan: Plan,
+}
+
+/// Takes the job as far as it can go without the plugin, and writes it if it has changed.
+/// `sight` counts only in this transaction, and only if the same question is still open.
+pub fn advance(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    mut job: Job,
+    mut changed: bool,
+    sight: Option<&Sight>,
+) -> Result<Option<Next>> {
+    let site = &job.intent.site;
+    let is_paused = tx.get::<Pause>(&site.key())?.is_some();
+    let facts = env.host.facts(&site.plugin).filter(|_| !is_paused);
+    let mut seen = Seen {
+        facts: facts.as_deref(),
+        sight,
+    };
+    let plan = loop {
+        // Asked each time, since an expansion goes from node to node.
+        let owner = is_mine(env, &job.intent).then(|| env.me.clone());
+        changed |= job.intent.owner != owner;
+        job.intent.owner = owner;
+        if job.intent.owner.is_none() {
+            return if changed { offer(tx, job) } else { Ok(None) };
+        }
+        match decide(tx, env, &mut job, &mut seen)? {
+            Decision::Moved(Then::Continue) => changed = true,
+            Decision::Moved(Then::Close) => return job.write(tx, Then::Close).map(|_| None),
+            Decision::Rest => break None,
+            Decision::Plan(plan) => break Some(plan),
+        }
+    };
+    let intent = if changed || matches!(plan, Some(Plan::Call(..))) {
+        job.write(tx, Then::Continue)?
+    } else {
+        Some(job.intent)
+    };
+    Ok(intent.zip(plan).map(|(intent, plan)| Next {
+        subject: lookup::subject(tx, &intent),
+        intent: Box::new(intent),
+        plan,
+    }))
+}
+
+pub fn is_mine(env: &Env<'_>, intent: &Intent) -> bool {
+    match &intent.pinned_to {
+        Some(member) => *member == env.me.member,
+        None => env.host.proposes_me(intent),
+    }
+}
+
+/// Leaves the job to another member.
+fn offer(tx: &mut impl Write, job: Job) -> Result<Option<Next>> {
+    let intent = &job.intent;
+    tx.signal(match intent.pinned_to {
+        Some(_) => Signal::Intent(intent.id),
+        None => Signal::Offered(intent.site.plugin.clone(), intent.id),
+    });
+    job.write(tx, Then::Continue).map(|_| None)
+}
+
+fn decide(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    job: &mut Job,
+    seen: &mut Seen<'_>,
+) -> Result<Decision> {
+    if queue::ahead(tx, &job.intent)?.is_some()
+        || queue::eviction_ahead(tx, &env.me.member, &job.intent)?.is_some()
+    {
+        return Ok(Decision::Rest);
+    }
+    let work = job.intent.work.clone();
+    let kind = kinds::of(&work);
+    if let Some(then) = kind.without_call(tx, env, job)? {
+        return Ok(Decision::Moved(then));
+    }
+    match job.intent.progress.not_before {
+        Some(until) if until > env.now => return Ok(Decision::Plan(Plan::Sleep(until))),
+        Some(_) => {
+            job.intent.progress.not_before = None;
+            return Ok(Decision::Moved(Then::Continue));
+        }
+        None => {}
+    }
+    let latest = env.now + job.longest_wait(env);
+    match job.intent.progress.schedule {
+        Schedule::Parked => return Ok(Decision::Rest),
+        Schedule::At(due) if due > latest => {
+            job.intent.progress.schedule = Schedule::At(latest);
+            return Ok(Decision::Moved(Then::Continue));
+        }
+        Schedule::At(due) if due > env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
+        Schedule::At(_) | Schedule::Now => {}
+    }
+
+    match attempt(kind, tx, env, job, seen) {
+        Err(Error::Refused(why)) => kind.refused(tx, env, job, why.message).map(Decision::Moved),
+        decided => decided,
+    }
+}
+
+/// An attempt is due. If nothing stands in its way, this records its call as in flight.
+fn attempt<T: Write>(
+    kind: &dyn Kind<T>,
+    tx: &mut T,
+    env: &Env<'_>,
+    job: &mut Job,
+    seen: &mut Seen<'_>,
+) -> Result<Decision> {
+    if let Some(decision) = kind.prepare(tx, env, job, seen)? {
+        return Ok(decision);
+    }
+    let Some(facts) = seen.facts else {
+        return Ok(Decision::Rest);
+    };
+    if let Some(again) = turns::wait(tx, env, &job.intent)? {
+        return Ok(Decision::Plan(Plan::Sleep(again)));
+    }
+    if let Some(decision) = kind.check_users(tx, env, job, seen)? {
+        return Ok(decision);
+    }
+    if !env.host.admit(&job.intent.site.plugin) {
+        return Ok(Decision::Plan(Plan::AwaitRoom));
+    }
+    // A request accepted before the plugin was ever seen has not been checked against it.
+    if job.operation().is_some_and(|it| it.attempts == 0) && !job.intent.progress.doubt {
+        kind.check_plugin(tx, &job.intent, &Abilities::of(&job.intent.site, facts))?;
+    }
+    kind.check_safety(tx, env, &job.intent, facts.quirks())?;
+    let Some((step, call)) = kind.call(tx, env, job, facts)? else {
+        return Ok(Decision::Rest);
+    };
+    turns::take(tx, &job.intent)?;
+    let (progress, since) = (&mut job.intent.progress, env.now);
+    let flight = Flight { step, since };
+    (progress.flight, progress.waits_for) = (Some(flight), None);
+    progress.schedule = Schedule::Now;
+    Ok(Decision::Plan(Plan::Call(flight, Box::new(call))))
+}

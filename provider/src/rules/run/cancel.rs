@@ -1,0 +1,70 @@
+//! Cancelling an operation, and retrying one at once.
+
+use super::{frameworks, kinds};
+use crate::{
+    model::{
+        Caller, Intent, KeyPart, Operation, OperationId, OperationState, Read, Reason, Record,
+        Result, Schedule, Write, refuse,
+    },
+    rules::core::{Ending, Env, Job, lookup, queue},
+};
+
+/// Against a success, the first commit wins. Cancelling twice is harmless.
+pub fn cancel(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    caller: &Caller,
+    id: &OperationId,
+) -> Result<Operation> {
+    frameworks::admit_to_cancel(tx, caller)?;
+    let operation = find(tx, env, caller, id)?;
+    if operation.state == OperationState::Cancelled {
+        return Ok(operation);
+    }
+    let key = &operation.key;
+    let mut job = Job::load(tx, pending(tx, &operation)?)?;
+    job.intent.progress.schedule = Schedule::Now;
+    let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
+    let work = job.intent.work.clone();
+    let then = kinds::of(&work).cancel(tx, env, &mut job, ending)?;
+    job.hand_back(tx, then)?;
+    lookup::operation(tx, key)
+}
+
+/// Brings forward the next attempt of the operation, or of the work that it waits behind.
+/// That decides nothing, so it takes no leader: a retired framework's parked work needs it too.
+pub fn retry(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    caller: &Caller,
+    id: &OperationId,
+) -> Result<Operation> {
+    let operation = find(tx, env, caller, id)?;
+    let intent = pending(tx, &operation)?;
+    let mut job = Job::load(tx, queue::ahead(tx, &intent)?.unwrap_or(intent))?;
+    job.note(env, "retry requested");
+    job.retry_now(tx)?;
+    lookup::operation(tx, &operation.key)
+}
+
+fn find(tx: &impl Read, env: &Env<'_>, caller: &Caller, id: &OperationId) -> Result<Operation> {
+    lookup::check_live(tx, env)?;
+    lookup::operation(tx, &caller.key(id.clone()))
+}
+
+fn pending(tx: &impl Read, operation: &Operation) -> Result<Intent> {
+    match operation
+        .intent
+        .map(|id| tx.get(&id.key()))
+        .transpose()?
+        .flatten()
+    {
+        Some(intent) => Ok(intent),
+        None => refuse!(
+            Reason::TooLate,
+            "operation {} has already ended as {}, and that is final",
+            operation.key,
+            operation.state
+        ),
+    }
+}

@@ -1,0 +1,147 @@
+//! Adopting a volume that the plugin already has.
+
+use super::{directories, parameters, record, spec};
+use crate::{
+    model::{
+        AdoptDisk, Adoption, Asset, AssetKind, AssetState, Call, Capability, Difference, Facts,
+        Finding, Intent, KeyPart, Map, Object, Operation, Quirks, Record, Result, Standing, Step,
+        Text, Work, Write,
+    },
+    rules::core::{Abilities, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup},
+};
+
+pub fn start(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &mut Operation,
+    request: &AdoptDisk,
+) -> Result<Start> {
+    if let Some(earlier) = record::same_name(tx, operation, AssetKind::Disk, &request.name)? {
+        return Ok(earlier);
+    }
+    parameters::check_map("context", &request.context)?;
+    let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), None)?;
+    let object = Object {
+        site: site.clone(),
+        kind: AssetKind::Disk,
+        id: request.volume_id.clone(),
+    };
+    claims::check_free(tx, &object)?;
+    claims::check_not_stranded(tx, env, &object)?;
+
+    let disk = Asset {
+        context: request.context.clone(),
+        protected: true,
+        ..record::new(env, operation, AssetKind::Disk, &request.name, site, spec)
+    };
+    operation.backend_id = Some(object.id.clone());
+    tx.put(&disk)?;
+    Ok(Job::first(
+        env,
+        &disk,
+        Work::Adopt(Adoption {
+            volume_id: object.id,
+        }),
+    )
+    .into())
+}
+
+impl<T: Write> Kind<T> for Adoption {
+    fn check_plugin(&self, _: &T, _: &Intent, plugin: &Abilities<'_>) -> Result<()> {
+        plugin.need(Capability::ControllerService)
+    }
+
+    fn check_safety(&self, tx: &T, _: &Env<'_>, intent: &Intent, quirks: &Quirks) -> Result<()> {
+        let (Some(layout), asset) = (quirks.layout, lookup::asset_of(tx, intent)?) else {
+            return Ok(());
+        };
+        let object = Object {
+            site: asset.site,
+            kind: asset.at.kind,
+            id: self.volume_id.clone(),
+        };
+        directories::check_adoption(tx, layout, &object, &asset.context)
+    }
+
+    fn without_call(&self, _: &mut T, _: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        Ok(job.intent.operation.is_none().then_some(Then::Close))
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        _: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        let disk = lookup::asset_of(tx, &job.intent)?;
+        let call = Call::Validate {
+            volume: disk.volume(self.volume_id.clone()),
+            trial: env.catalog.mount_root.join(disk.at.id.to_string()),
+            parameters: disk.spec.parameters,
+        };
+        Ok(Some((Step::Validate, call)))
+    }
+
+    /// The claim is taken only now, so a delete that got in first wins and the adoption fails.
+    fn succeeded(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        success: Success,
+    ) -> Result<Then> {
+        if job.intent.operation.is_none() {
+            return Ok(Then::Close);
+        }
+        let found = success.description(&job.intent)?;
+        let mut disk = lookup::asset_of(tx, &job.intent)?;
+        let object = Object {
+            site: disk.site.clone(),
+            kind: AssetKind::Disk,
+            id: self.volume_id.clone(),
+        };
+        let claim = claims::get(tx, &object)?;
+        let obstacle = match claim.as_ref().map(|claim| &claim.standing) {
+            Some(Standing::Deleted(at)) if (job.intent.created_at..=env.now).contains(at) => {
+                Some(format!("{object} has just been deleted"))
+            }
+            _ => claims::check_free(tx, &object)
+                .err()
+                .map(|refusal| refusal.to_string()),
+        };
+        if let Some(obstacle) = obstacle {
+            return record::discard(tx, env, job, &disk, Ending::failed(obstacle));
+        }
+
+        let listed_size = match tx
+            .get::<Finding>(&object.key())?
+            .map(|finding| finding.difference)
+        {
+            Some(Difference::Untracked { size } | Difference::Unsettled { size }) => size,
+            _ => None,
+        };
+        claims::put(tx, &object, Standing::Held(disk.at.key()), true)?;
+        disk.set_state(AssetState::Ready, env.now);
+        disk.backend_id = Some(object.id);
+        disk.size = found.size.or(listed_size);
+        disk.topology = found.topology;
+        disk.context = found.context.into_iter().chain(disk.context).collect();
+        tx.put(&disk)?;
+        if let Some(operation) = job.operation().filter(|_| found.unproven) {
+            operation.message = Some(Text::new(
+                "the plugin cannot say whether this volume exists; publish the disk and look at it before you rely on it",
+            ));
+        }
+        job.finish(tx, env)
+    }
+
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        // If it was cancelled while its call was under way, its record has gone already.
+        if job.intent.operation.is_some() {
+            let disk = lookup::asset_of(tx, &job.intent)?;
+            let _ = record::discard(tx, env, job, &disk, ending)?;
+        }
+        Ok(job.close_when_idle())
+    }
+}

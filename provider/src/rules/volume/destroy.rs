@@ -1,0 +1,292 @@
+//! Destroying disks and snapshots.
+
+use super::{
+    create, deletion, directories, leftover, order,
+    sources::{self, Prospect},
+};
+use crate::{
+    model::{
+        Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Facts, Finding,
+        Intent, KeyPart, Operation, OperationState, Quirks, Read, Reason, Record, Result, Schedule,
+        Standing, Step, Text, Unpublishing, Work, Write, refuse,
+    },
+    rules::core::{
+        Abilities, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, Verdict, claims,
+        lookup, queue,
+    },
+};
+
+pub fn start(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &Operation,
+    mut asset: Asset,
+    expected: Option<&BackendId>,
+) -> Result<Start> {
+    let at = asset.at.clone();
+    if let Some(expected) = expected.filter(|id| asset.backend_id.as_ref() != Some(id)) {
+        let actual = asset
+            .backend_id
+            .as_ref()
+            .map_or("no volume yet".to_owned(), |id| format!("volume {id}"));
+        refuse!(
+            Reason::VolumeMismatch,
+            "{at} holds {actual}, not {expected}"
+        );
+    }
+    if asset.state == AssetState::Creating {
+        return interrupt(tx, env, operation, asset);
+    }
+    if asset.state == AssetState::Destroying {
+        return match queue::of(tx, at.id)?
+            .into_iter()
+            .rfind(is_destroy)
+            .and_then(|intent| intent.operation)
+        {
+            Some(key) if key.framework == operation.key.framework => Ok(Start::Join(key)),
+            Some(key) => refuse!(
+                Reason::WrongState,
+                "{at} is being destroyed by operation {key}"
+            ),
+            None => refuse!(Reason::WrongState, "{at} is being destroyed"),
+        };
+    }
+    if asset.protected {
+        refuse!(
+            Reason::Protected,
+            "{at} is protected; `diskward disk unprotect {}` allows destroying it",
+            at.name
+        );
+    }
+    check_unheld(tx, &asset)?;
+    sources::check_unread(tx, &asset)?;
+
+    let Some(object) = asset.object() else {
+        refuse!(
+            Reason::WrongState,
+            "{at} has no id on record; forget it instead"
+        );
+    };
+    let (stall, not_before) = match asset.stall.clone() {
+        None => (None, None),
+        Some(stall) => match sources::prospect(tx, &asset.site, &stall.order)? {
+            Prospect::Replayable if !deletion::id_returns(&stall.order.csi_name, &object.id) => {
+                (Some(stall), None)
+            }
+            Prospect::Replayable | Prospect::MayLand => {
+                (None, Some(env.window_end(&asset.site, stall.at)))
+            }
+            Prospect::CannotLand => (None, None),
+        },
+    };
+    let deletion = Deletion {
+        object: object.clone(),
+        stall,
+        was_missing: asset.state == AssetState::Missing,
+        was: None,
+    };
+    let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
+    job.intent.progress.not_before = not_before;
+    // Drivers refuse to delete what is attached, so loose attachments are checked first.
+    for loose in queue::loose_attachments(tx, at.id)? {
+        Job::load(tx, loose)?.retry_now(tx)?;
+    }
+    claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
+    asset.set_state(AssetState::Destroying, env.now);
+    tx.put(&asset)?;
+    Ok(job.into())
+}
+
+fn is_destroy(intent: &Intent) -> bool {
+    intent.work.is_delete() || intent.work.is_leftover()
+}
+
+/// Destroys an asset still being created: replay, learn the id, delete.
+fn interrupt(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    operation: &Operation,
+    mut asset: Asset,
+) -> Result<Start> {
+    let Some(intent) = queue::head(tx, asset.at.id)? else {
+        refuse!(
+            Reason::WrongState,
+            "{} has no create under way; forget it instead",
+            asset.at
+        );
+    };
+    if !intent.work.is_create() {
+        refuse!(
+            Reason::WrongState,
+            "{} is being adopted; `diskward op cancel {}` stops that",
+            asset.at,
+            asset.created_by.arguments(true)
+        );
+    }
+    let mut job = Job::load(tx, intent)?;
+    let ending = Ending::new(
+        OperationState::Cancelled,
+        format!("destroyed by operation {}", operation.key),
+    );
+    if create::abandon(tx, env, &mut job, &asset, ending)? == Then::Close {
+        job.hand_back(tx, Then::Close)?;
+        return Ok(Start::Done(Ending::finished("nothing had been made")));
+    }
+    job.intent.progress.schedule = Schedule::Now;
+    asset.set_state(AssetState::Destroying, env.now);
+    tx.put(&asset)?;
+    Ok(Start::Follow(Box::new(job)))
+}
+
+/// A teardown that is going well only delays the delete, which queues behind it.
+fn check_unheld(tx: &impl Read, asset: &Asset) -> Result<()> {
+    let at = &asset.at;
+    let publications = lookup::publications(tx, at.id)?;
+    let holders: Vec<_> = publications
+        .iter()
+        .flat_map(|p| p.active())
+        .map(|(holder, _)| holder)
+        .collect();
+    if !holders.is_empty() {
+        refuse!(
+            Reason::Held,
+            "{at} is held by {}; unpublish it first",
+            lookup::listed(holders)
+        );
+    }
+    for intent in queue::of(tx, at.id)? {
+        if let Some(Unpublishing {
+            holder,
+            force: false,
+        }) = intent.work.as_unpublish()
+            && let Some(error) = &intent.progress.last_error
+        {
+            refuse!(
+                Reason::Held,
+                "{at} is still held by {holder}, whose unpublish is failing ({error}); `diskward disk unpublish {} --holder {holder} --force` overrides it",
+                at.name
+            );
+        }
+    }
+    Ok(())
+}
+
+impl<T: Write> Kind<T> for Deletion {
+    fn check_plugin(&self, _: &T, _: &Intent, plugin: &Abilities<'_>) -> Result<()> {
+        plugin.need(order::to_make(self.object.kind))
+    }
+
+    fn check_safety(&self, tx: &T, env: &Env<'_>, intent: &Intent, quirks: &Quirks) -> Result<()> {
+        let object = &self.object;
+        deletion::check_account(env, intent)?;
+        if intent.asset.is_none() {
+            deletion::check_replay(quirks, intent, object)?;
+            return deletion::check(tx, quirks, object, None);
+        }
+        let asset = lookup::asset_of(tx, intent)?;
+        let at = &asset.at;
+        let check = || {
+            deletion::check_replay(quirks, intent, object)?;
+            deletion::check(tx, quirks, object, asset.csi_name.as_ref())?;
+            if at.kind == AssetKind::Disk {
+                deletion::check_flags(quirks, &asset.spec.access.form)?;
+            }
+            directories::check_parameters(quirks, &asset, object)
+        };
+        let advice = format!(
+            "`diskward {} forget {}` drops the record, and leaves the data for you to remove",
+            at.kind, at.name
+        );
+        check().map_err(|error| error.advise(advice))
+    }
+
+    fn call(&self, _: &mut T, _: &Env<'_>, _: &mut Job, _: &Facts) -> Result<Option<(Step, Call)>> {
+        Ok(Some(deletion::call(self.object.kind, &self.object.id)))
+    }
+
+    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, _: Success) -> Result<Then> {
+        let Deletion { object, stall, .. } = self.clone();
+        let mut origin = None;
+        if job.intent.asset.is_some() {
+            let asset = lookup::asset_of(tx, &job.intent)?;
+            tx.delete::<Asset>(&asset.key())?;
+            origin = Some(asset.created_by);
+        }
+        let from = job.intent.created_at;
+        leftover::after_delete(tx, env, job, &object, from, origin, stall.map(|it| *it))
+    }
+
+    /// A delete that may have taken effect cannot be called off: the volume may be gone.
+    fn failed(
+        &self,
+        tx: &mut T,
+        env: &Env<'_>,
+        job: &mut Job,
+        failure: &FailedCall,
+    ) -> Result<Then> {
+        match failure.verdict {
+            Verdict::Fail => self.retry_or_withdraw(tx, env, job, failure),
+            _ => Ok(job.persist(env, failure.class)),
+        }
+    }
+
+    /// Calls off a delete. If it has a record, no attempt can have carried it out.
+    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        let Deletion {
+            object,
+            was_missing,
+            was,
+            ..
+        } = self.clone();
+        if job.intent.asset.is_some() {
+            let mut asset = lookup::asset_of(tx, &job.intent)?;
+            asset.set_state(
+                if was_missing {
+                    AssetState::Missing
+                } else {
+                    AssetState::Ready
+                },
+                env.now,
+            );
+            tx.put(&asset)?;
+            claims::set(tx, &object, Standing::Held(asset.at.key()))?;
+            if was_missing {
+                tx.put(&Finding {
+                    object: object.clone(),
+                    difference: Difference::Missing {
+                        asset: asset.at.key(),
+                        proven: true,
+                    },
+                    since: env.now,
+                })?;
+            }
+        } else {
+            claims::drop_delete(tx, job, &object, was.unwrap_or(Standing::Released))?;
+        }
+        let outcome = match job.may_have_taken_effect(tx)? {
+            true => format!("an earlier attempt may have deleted {object}"),
+            false => format!("{object} was not deleted"),
+        };
+        job.end(tx, env, ending.and(outcome))?;
+        Ok(Then::Close)
+    }
+
+    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+        if job.may_have_taken_effect(tx)? {
+            return job.refuse_cancel("its delete may already have taken effect");
+        }
+        self.withdraw(tx, env, job, ending)
+    }
+
+    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+        // Its record stays until the operator forgets it, since the volume may be gone.
+        if job.intent.asset.is_some() && job.may_have_taken_effect(tx)? {
+            return Ok(job.park(env, why));
+        }
+        self.withdraw(tx, env, job, Ending::failed(why.as_str()))
+    }
+
+    fn inherit(&self, env: &Env<'_>, job: &mut Job) {
+        leftover::correct_for_clock(env, job);
+    }
+}

@@ -1,0 +1,52 @@
+//! Changing a volume's mutable parameters.
+
+use super::parameters;
+use crate::{
+    model::{
+        Asset, Call, Capability, Facts, Intent, Map, Modification, Read, Reason, Result, Step,
+        Work, Write, refuse,
+    },
+    rules::core::{Abilities, Env, Job, Kind, Start, Success, Then, lookup},
+};
+
+pub fn start(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> Result<Start> {
+    lookup::ready(disk)?;
+    if parameters.is_empty() {
+        refuse!(
+            Reason::InvalidArgument,
+            "give at least one parameter to change"
+        );
+    }
+    parameters::check_map("parameters", parameters)?;
+    let parameters = parameters.clone();
+    Ok(Job::queued(tx, env, disk, Work::Modify(Modification { parameters }))?.into())
+}
+
+impl<T: Write> Kind<T> for Modification {
+    fn check_plugin(&self, _: &T, _: &Intent, plugin: &Abilities<'_>) -> Result<()> {
+        plugin.need(Capability::ModifyVolume)
+    }
+
+    fn without_call(&self, _: &mut T, _: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+        Ok(job.intent.operation.is_none().then_some(Then::Close))
+    }
+
+    fn call(
+        &self,
+        tx: &mut T,
+        _: &Env<'_>,
+        job: &mut Job,
+        _: &Facts,
+    ) -> Result<Option<(Step, Call)>> {
+        let id = lookup::volume_of(&job.intent, &lookup::asset_of(tx, &job.intent)?)?.id;
+        let parameters = self.parameters.clone();
+        Ok(Some((Step::Modify, Call::Modify { id, parameters })))
+    }
+
+    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, _: Success) -> Result<Then> {
+        let mut disk = lookup::asset_of(tx, &job.intent)?;
+        disk.mutable_parameters.extend(self.parameters.clone());
+        tx.put(&disk)?;
+        job.finish(tx, env)
+    }
+}
