@@ -27,6 +27,7 @@ mod resume;
 mod roster;
 mod scope;
 mod secrets;
+mod sequences;
 mod shared_directories;
 mod signals;
 mod status;
@@ -150,6 +151,7 @@ impl Engine {
         engine.host(config).await;
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().resume_work());
+        engine.spawn(engine.clone().resume_sequences());
         engine.spawn(engine.clone().record_secrets());
         engine.spawn(engine.clone().write_missing_notes());
         engine.spawn(engine.clone().prune());

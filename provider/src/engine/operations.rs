@@ -76,6 +76,16 @@ impl Engine {
         submission: Submission,
         mode: Mode,
     ) -> Result<OperationView> {
+        self.submit_for(None, submission, mode).await
+    }
+
+    /// As [`Self::submit`], and if a sequence is given, as its next step.
+    pub(super) async fn submit_for(
+        self: &Arc<Self>,
+        sequence: Option<OperationKey>,
+        submission: Submission,
+        mode: Mode,
+    ) -> Result<OperationView> {
         self.guard.check()?;
         let stray = Box::pin(self.check_surroundings(&submission)).await?;
         let Mode::Wait(patience) = mode else {
@@ -85,7 +95,7 @@ impl Engine {
         self.check_intake(&submission).await?;
         Box::pin(self.flush_source(&submission)).await?;
         let mut follower = (!patience.is_zero()).then(|| self.follow(key.clone()));
-        let mut operation = self.accept(submission, stray).await?;
+        let mut operation = self.accept(sequence, submission, stray).await?;
         match (&operation.request, &operation.asset) {
             (Some(Request::UnpublishDisk { .. }), Some(disk)) => {
                 Box::pin(self.refresh_note(disk.id)).await;
@@ -120,6 +130,7 @@ impl Engine {
     /// not depend on the caller, and the first call needs no further commit.
     async fn accept(
         self: &Arc<Self>,
+        sequence: Option<OperationKey>,
         submission: Submission,
         stray: Option<Box<Stray>>,
     ) -> Result<Arc<Operation>> {
@@ -136,7 +147,10 @@ impl Engine {
                 .ledger
                 .write(context.bind(move |tx, env| {
                     rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
-                    rules::accept(tx, env, &submission)
+                    match &sequence {
+                        Some(sequence) => rules::sequence::accept(tx, env, sequence, &submission),
+                        None => rules::accept(tx, env, &submission),
+                    }
                 }))
                 .await;
             let permit = context.take_permit();

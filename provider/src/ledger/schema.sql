@@ -47,3 +47,6 @@ CREATE TABLE formats (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT
 
 -- What each member's Mesos resource providers have told their agent.
 CREATE TABLE mesos (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL);
+
+-- Sequences of operations, until their owners have taken the results.
+CREATE TABLE sequences (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL);

@@ -8,7 +8,7 @@ use super::{
 };
 
 /// One leader of a framework. A later leader has a higher epoch.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leader {
     pub framework: FrameworkName,
     pub epoch: u64,

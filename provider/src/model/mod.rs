@@ -23,6 +23,7 @@ mod quirks;
 mod records;
 mod recovery;
 mod request;
+mod sequence;
 mod sight;
 mod size;
 mod time;
@@ -32,7 +33,7 @@ pub use self::{
     asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
     framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
     names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
-    sight::*, size::*, time::*, work::*,
+    sequence::*, sight::*, size::*, time::*, work::*,
 };
 pub use crate::support::text::Text;
 

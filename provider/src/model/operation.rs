@@ -100,6 +100,7 @@ pub struct Operation {
     /// What it made still exists, as a disk, a snapshot or a leftover.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kept: bool,
+    /// Its status updates that a framework has yet to acknowledge, and the sequences that wait for it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unacknowledged: u32,
     /// When it last changed. Retention counts from here.
@@ -171,6 +172,14 @@ impl Operation {
 
     pub fn is_pending(&self) -> bool {
         self.state == OperationState::Pending
+    }
+
+    /// A message for an operation that has ended without finishing.
+    pub fn failure(&self) -> Option<String> {
+        let detail = self.message.as_ref().or(self.last_error.as_ref());
+        let detail = detail.map(|it| format!(": {it}")).unwrap_or_default();
+        let failed = !self.is_pending() && self.state != OperationState::Finished;
+        failed.then(|| format!("{} {}{detail}", self.kind(), self.state))
     }
 
     /// It has ended, and nobody is still to be told so.

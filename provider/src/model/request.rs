@@ -23,7 +23,8 @@ impl Submission {
 }
 
 /// On whose behalf a request is made, which decides whose disks it may touch.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Caller {
     /// May touch any disk.
     Operator,

@@ -31,7 +31,7 @@ pub use self::{
         accept::{Accepted, accept},
         cancel::{cancel, retry},
         dry_run::describe,
-        frameworks, retention, worker,
+        frameworks, retention, sequence, worker,
     },
     volume::{annotations::remove_annotations, directories, replay, secrets},
 };

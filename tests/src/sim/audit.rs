@@ -120,6 +120,7 @@ impl World {
                 self.audit_finding(&finding);
             }
         }
+        self.audit_sequences(changes);
         self.audit_backend();
     }
 

@@ -16,6 +16,7 @@ mod listing;
 mod mutant;
 mod report;
 mod scheduler;
+mod sequences;
 mod settle;
 mod sidecar;
 mod store;

@@ -36,6 +36,8 @@ pub enum Mutant {
     ListingIsAtomic,
     /// Signals wake nobody.
     NoWakeUps,
+    /// A sequence takes what its steps made to be gone already.
+    UndoSkipped,
 
     /// A member takes itself for the owner of whatever it is woken for.
     OwnerUnchecked,

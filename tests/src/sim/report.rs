@@ -20,6 +20,8 @@ pub enum Guarantee {
     OneOwner,
     /// Shared work does not wait for a member that has gone.
     FindsOwner,
+    /// A sequence ends with every step done or every step undone, or else names what is left.
+    AllOrNothing,
     /// No rule finds the ledger inconsistent, or breaks a unique index.
     SoundLedger,
     /// Once the faults stop, all work ends.

@@ -41,7 +41,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    fn leader(&self) -> Leader {
+    pub fn leader(&self) -> Leader {
         Leader {
             framework: name(FRAMEWORK),
             epoch: self.epoch,

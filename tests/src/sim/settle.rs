@@ -3,7 +3,8 @@
 
 use diskward::model::{
     Asset, AssetKind, AssetState, Claim, Detachment, Finding, Intent, Member, Operation, Pause,
-    Publication, PublishDisk, Release, Request, Schedule, Standing, Unpublishing, Update, Work,
+    Publication, PublishDisk, Release, Request, Schedule, Sequence, Standing, Unpublishing, Update,
+    Work,
 };
 
 use super::{
@@ -192,6 +193,12 @@ impl World {
         }
         if let Some(operation) = store.rows::<Operation>().find(|op| op.is_pending()) {
             return unsettled(format!("operation {} is still pending", operation.key));
+        }
+        if let Some(sequence) = store.rows::<Sequence>().next() {
+            return unsettled(format!("a sequence remains: {sequence:?}"));
+        }
+        if let Some(operation) = store.rows::<Operation>().find(|op| !op.is_delivered()) {
+            return unsettled(format!("operation {} can never be pruned", operation.key));
         }
         if let Some(id) = self
             .scheduler

@@ -385,7 +385,8 @@ impl World {
             Signal::Plugin(_) => self.sweep(node),
             Signal::Members => self.review_soon(node),
             Signal::Framework(_) => self.feed_soon(),
-            Signal::Operation(_) | Signal::Ended(_) | Signal::TakenOver(..) => {}
+            Signal::Ended(operation) => self.wake_sequences(node, Some(&operation.key)),
+            Signal::Operation(_) | Signal::TakenOver(..) => {}
         }
     }
 
@@ -396,6 +397,7 @@ impl World {
             .map(|intent| intent.id)
             .collect();
         ids.into_iter().for_each(|id| self.wake_soon(node, id));
+        self.wake_sequences(node, None);
         self.feed_soon();
     }
 }

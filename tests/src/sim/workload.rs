@@ -45,13 +45,14 @@ pub enum Wish {
     Scratch,
     Detach,
     Remove,
+    Sequence,
 }
 
 impl Wish {
     /// Some of the themes, with each wish as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
         use Wish::*;
-        let themes: [(u8, &[Self]); 10] = [
+        let themes: [(u8, &[Self]); 11] = [
             (70, &[Cancel, Cancel, Cancel, Retry]),
             (50, &[Publish, Publish, Publish, Publish, Publish]),
             (50, &[Publish, Publish, Unpublish, Unpublish, Unpublish]),
@@ -65,6 +66,7 @@ impl Wish {
             (15, &[Pause, Pause, Retire]),
             (15, &[Scratch, Scratch]),
             (30, &[Publish, Publish, Detach, Detach, Detach, Remove]),
+            (25, &[Sequence, Sequence, Cancel]),
         ];
         let chosen = themes
             .into_iter()
@@ -145,6 +147,8 @@ impl World {
                 (Some(key), _) => self.hurry(node, &key),
                 (None, _) => {}
             }
+        } else if wish == Wish::Sequence {
+            self.start_sequence(node);
         } else if let Some(request) = self.request_for(node, wish) {
             if !request.is_repair() && self.chance(self.climate.framework_share) {
                 self.order(request);
@@ -163,7 +167,7 @@ impl World {
         self.any(|asset: &Asset| Some((asset.at.kind, asset.at.name.clone())))
     }
 
-    fn any_disk(&mut self) -> Option<AssetName> {
+    pub(super) fn any_disk(&mut self) -> Option<AssetName> {
         self.any(|asset: &Asset| (asset.at.kind == AssetKind::Disk).then(|| asset.at.name.clone()))
     }
 
@@ -295,7 +299,7 @@ impl World {
             Wish::Retire => Request::RetireFramework {
                 name: name(FRAMEWORK),
             },
-            Wish::Cancel | Wish::Retry => return None,
+            Wish::Cancel | Wish::Retry | Wish::Sequence => return None,
         })
     }
 

@@ -11,7 +11,8 @@ use fastrand::Rng;
 
 use super::{
     Backend, Climate, Fate, Guarantee, Mutant, Report, Store, Violation, audit::Oracle,
-    calls::Exchange, climate::one_of, holders::Holders, scheduler::Scheduler, sidecar::Machine,
+    calls::Exchange, climate::one_of, holders::Holders, scheduler::Scheduler, sequences::Sequences,
+    sidecar::Machine,
 };
 
 const START: Time = Time(1_800_000_000_000_000);
@@ -51,6 +52,7 @@ pub struct World {
     pub(super) ownerless: BTreeMap<IntentId, Time>,
     pub(super) exchanges: BTreeMap<u64, Exchange>,
     pub(super) scheduler: Scheduler,
+    pub(super) sequences: Sequences,
     pub(super) oracle: Oracle,
     pub(super) holders: Holders,
     events: BTreeMap<(Time, u64), Event>,
@@ -88,6 +90,7 @@ impl World {
             ownerless: BTreeMap::new(),
             exchanges: BTreeMap::new(),
             scheduler: Scheduler::default(),
+            sequences: Sequences::default(),
             oracle: Oracle::default(),
             holders: Holders::default(),
             events: BTreeMap::new(),

@@ -69,6 +69,7 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("teardown", "met a user"),
     ("operation", "pruned"),
     ("request", "joined another"),
+    ("sequence", "finished, undone, undo_failed"),
     ("reboot", "with a volume in use"),
     (
         "refusal",
@@ -200,6 +201,11 @@ fn trusting_a_listing_as_a_snapshot_is_caught_making_a_false_finding() {
 #[test]
 fn a_lost_wake_up_is_caught_as_work_that_never_settles() {
     assert_caught(Mutant::NoWakeUps, Guarantee::Settles);
+}
+
+#[test]
+fn a_skipped_undo_is_caught_leaving_a_sequence_half_done() {
+    assert_caught(Mutant::UndoSkipped, Guarantee::AllOrNothing);
 }
 
 #[test]

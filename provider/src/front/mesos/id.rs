@@ -13,9 +13,9 @@ pub struct Id {
 /// A UUID that Mesos can parse. Any other aborts the agent, so no other can be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "Id", into = "Id")]
-pub struct Token(Uuid);
+pub struct MesosUuid(Uuid);
 
-impl Token {
+impl MesosUuid {
     pub fn random() -> Self {
         Self(Uuid::new_v4())
     }
@@ -25,13 +25,13 @@ impl Token {
     }
 }
 
-impl std::fmt::Display for Token {
+impl std::fmt::Display for MesosUuid {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl TryFrom<Id> for Token {
+impl TryFrom<Id> for MesosUuid {
     type Error = &'static str;
 
     fn try_from(id: Id) -> Result<Self, Self::Error> {
@@ -43,9 +43,15 @@ impl TryFrom<Id> for Token {
     }
 }
 
-impl From<Token> for Id {
-    fn from(token: Token) -> Self {
-        let value = BASE64_STANDARD.encode(token.0);
+impl From<MesosUuid> for Uuid {
+    fn from(uuid: MesosUuid) -> Self {
+        uuid.0
+    }
+}
+
+impl From<MesosUuid> for Id {
+    fn from(uuid: MesosUuid) -> Self {
+        let value = BASE64_STANDARD.encode(uuid.0);
         Self { value }
     }
 }
@@ -56,17 +62,17 @@ mod tests {
 
     #[test]
     fn a_uuid_that_would_abort_the_agent_cannot_be_held() {
-        let token = |bytes: &[u8]| {
+        let uuid = |bytes: &[u8]| {
             let value = BASE64_STANDARD.encode(bytes);
-            Token::try_from(Id { value })
+            MesosUuid::try_from(Id { value })
         };
-        assert!(token(Uuid::new_v4().as_bytes()).is_ok());
+        assert!(uuid(Uuid::new_v4().as_bytes()).is_ok());
         for bytes in [
             Uuid::nil().as_bytes(),
             Uuid::now_v7().as_bytes(),
             &b"short"[..],
         ] {
-            assert!(token(bytes).is_err());
+            assert!(uuid(bytes).is_err());
         }
     }
 }

@@ -1,23 +1,25 @@
 //! A storage resource provider for a Mesos agent, one for each plugin.
 //!
-//! A wrong message aborts the agent or the master, so what to send is decided without
-//! I/O: [`books`], [`operations`] and [`stock`] keep the resources, and [`dialogue`] the
-//! versions and statuses. [`provider`] joins them to the agent ([`link`], [`session`],
-//! [`http`]), the engine ([`underway`], [`errands`]) and the ledger ([`store`]).
+//! A wrong message aborts the agent or the master, so what to send is decided without I/O:
+//! [`state`], [`operations`] and [`refresh`] keep the resources, [`subscription`] the versions
+//! and statuses, and [`launches`] the requests to publish. [`provider`] joins them to the agent
+//! ([`connection`], [`session`], [`http`]), the engine ([`disks`], [`backend`]) and the ledger
+//! ([`store`]).
 
-mod books;
-mod dialogue;
-mod errands;
+mod backend;
+mod connection;
+mod disks;
 mod http;
 mod id;
-mod link;
+mod launches;
 mod operations;
 mod provider;
+mod refresh;
 mod resource;
 mod session;
-mod stock;
+mod state;
 mod store;
-mod underway;
+mod subscription;
 mod wire;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -37,7 +39,7 @@ use crate::{
 };
 
 /// How soon a reload's new plugins, and providers that could not start, are noticed.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs the providers until the gate begins to close or one panics, and then drains them.
 /// The engine must not be stopped until this has returned.
@@ -65,7 +67,7 @@ pub async fn serve(gate: Arc<Gate>, engine: Arc<Engine>) -> Result<(), JoinError
         }
         tokio::select! {
             () = gate.closing() => break,
-            () = sleep(LOOK_EVERY) => {}
+            () = sleep(POLL_INTERVAL) => {}
         }
     }
     stops.values().for_each(CancellationToken::cancel);

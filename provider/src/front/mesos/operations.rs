@@ -1,19 +1,19 @@
-//! What Mesos's six operations do to the books.
+//! What Mesos's six operations do to the state.
 
 use std::path::Path;
 
 use super::{
-    books::{Agreement, Books, Ending, Entry},
-    id::Token,
+    id::MesosUuid,
     resource::{Kind, Labels, Mount, Resource},
-    wire::{Action, CreateDisk, State},
+    state::{FinalStatus, Operation, ProviderState, Resync},
+    wire::{Action, CreateDisk, OperationState},
 };
 use crate::model::{AssetId, Map};
 
 /// What became of a CREATE_DISK or DESTROY_DISK.
 #[derive(Debug)]
 pub enum Outcome {
-    Made {
+    Created {
         asset: AssetId,
         volume_id: String,
         context: Map,
@@ -28,16 +28,16 @@ pub enum Outcome {
     Failed(String),
 }
 
-impl Ending {
+impl FinalStatus {
     fn finished(converted: Vec<Resource>) -> Self {
         Self {
-            state: State::Finished,
+            state: OperationState::Finished,
             message: None,
             converted,
         }
     }
 
-    fn without_effect(state: State, message: impl Into<String>) -> Self {
+    fn without_effect(state: OperationState, message: impl Into<String>) -> Self {
         Self {
             state,
             message: Some(message.into()),
@@ -46,49 +46,60 @@ impl Ending {
     }
 }
 
-impl Books {
+impl ProviderState {
     /// Records an operation whose resource version is not the present one. It takes a
     /// snapshot, since the last may have made the agent forget it, and so its acknowledgement.
-    pub fn drop_stale(&mut self, uuid: Token, entry: Entry) -> Agreement {
+    pub fn drop_stale(&mut self, uuid: MesosUuid, operation: Operation) -> Resync {
         let message = "the provider's resources have changed since the offer; use a newer one";
-        let ending = Some(Ending::without_effect(State::Dropped, message));
-        self.operations.insert(uuid, Entry { ending, ..entry });
-        Agreement::Lost
+        let final_status = Some(FinalStatus::without_effect(
+            OperationState::Dropped,
+            message,
+        ));
+        self.operations.insert(
+            uuid,
+            Operation {
+                final_status,
+                ..operation
+            },
+        );
+        Resync::Needed
     }
 
-    pub fn accept(&mut self, uuid: Token, mut entry: Entry) -> Agreement {
-        let action = &entry.info.action;
+    pub fn accept(&mut self, uuid: MesosUuid, mut operation: Operation) -> Resync {
+        let action = &operation.info.action;
         let named = || action.resources().iter();
         // The volume that an unfinished DESTROY would restore is about to be built upon.
         self.finish_destroys(|_, volumes| {
             named().any(|it| it.id().is_some() && volumes.iter().any(|v| v.id() == it.id()))
         });
-        let mut agreement = Agreement::Kept;
-        entry.ending = self.begin(&entry).unwrap_or_else(|message| {
+        let mut resync = Resync::NotNeeded;
+        operation.final_status = self.begin(&operation).unwrap_or_else(|message| {
             if action.is_speculative() {
-                agreement = Agreement::Lost;
+                resync = Resync::Needed;
             }
-            Some(Ending::without_effect(State::Failed, message))
+            Some(FinalStatus::without_effect(OperationState::Failed, message))
         });
-        self.operations.insert(uuid, entry);
-        agreement
+        self.operations.insert(uuid, operation);
+        resync
     }
 
     /// `None` leaves it pending.
-    fn begin(&mut self, entry: &Entry) -> Result<Option<Ending>, String> {
-        let named = entry.info.action.resources();
+    fn begin(&mut self, operation: &Operation) -> Result<Option<FinalStatus>, String> {
+        let named = operation.info.action.resources();
         let each = |change: fn(&Resource) -> Resource| named.iter().map(change).collect();
-        let (from, to): (Vec<_>, Vec<_>) = match &entry.info.action {
+        let (from, to): (Vec<_>, Vec<_>) = match &operation.info.action {
             Action::CreateDisk { create_disk } => {
                 check_create(create_disk)?;
-                return self.check_claim(entry, &create_disk.source).map(|()| None);
+                return self
+                    .check_source(operation, &create_disk.source)
+                    .map(|()| None);
             }
             Action::DestroyDisk { destroy_disk } => {
                 let source = &destroy_disk.source;
                 if source.id().is_none() || source.persistence_id().is_some() {
                     return Err("only a disk without a persistent volume can be destroyed".into());
                 }
-                return self.check_claim(entry, source).map(|()| None);
+                return self.check_source(operation, source).map(|()| None);
             }
             Action::Destroy { .. } => return self.destroy(named),
             Action::Reserve { reserve } if reserve.source.is_empty() => {
@@ -102,29 +113,29 @@ impl Books {
             }
             Action::Create { .. } => (each(Resource::without_volume), named.to_vec()),
         };
-        self.relabel(&from, &to)?;
-        Ok(Some(Ending::finished(to)))
+        self.convert(&from, &to)?;
+        Ok(Some(FinalStatus::finished(to)))
     }
 
     /// Listing a pending operation that lacks either of these would abort the master.
-    fn check_claim(&self, entry: &Entry, source: &Resource) -> Result<(), String> {
-        if entry.framework.is_none() || source.allocation_info.is_none() {
+    fn check_source(&self, operation: &Operation, source: &Resource) -> Result<(), String> {
+        if operation.framework.is_none() || source.allocation_info.is_none() {
             return Err("only a framework can create or destroy a disk".into());
         }
-        self.check_spare(std::slice::from_ref(source))
+        self.check_available(std::slice::from_ref(source))
     }
 
     /// The volumes go at once, as they have in Mesos. The status waits for their files to go.
-    fn destroy(&mut self, volumes: &[Resource]) -> Result<Option<Ending>, String> {
+    fn destroy(&mut self, volumes: &[Resource]) -> Result<Option<FinalStatus>, String> {
         if volumes.iter().any(|it| it.persistence_id().is_none()) {
             return Err("only a persistent volume can be destroyed".into());
         }
         let disks: Vec<_> = volumes.iter().map(Resource::without_volume).collect();
-        self.relabel(volumes, &disks)?;
+        self.convert(volumes, &disks)?;
         // A failure would call off the erasing, which an earlier DESTROY has promised.
         let promised = volumes.iter().any(|volume| self.is_erase_due(volume));
         self.set_erase_due(volumes, true);
-        Ok(promised.then(|| Ending::finished(disks)))
+        Ok(promised.then(|| FinalStatus::finished(disks)))
     }
 
     fn is_erase_due(&self, resource: &Resource) -> bool {
@@ -140,9 +151,12 @@ impl Books {
         }
     }
 
-    fn pending_destroys(&self) -> Vec<(Token, Vec<Resource>)> {
-        let pending = self.operations.iter().filter(|(_, it)| it.ending.is_none());
-        let volumes = pending.filter_map(|(uuid, entry)| match &entry.info.action {
+    fn pending_destroys(&self) -> Vec<(MesosUuid, Vec<Resource>)> {
+        let pending = self
+            .operations
+            .iter()
+            .filter(|(_, it)| it.final_status.is_none());
+        let volumes = pending.filter_map(|(uuid, operation)| match &operation.info.action {
             Action::Destroy { destroy } => Some((*uuid, destroy.volumes.clone())),
             _ => None,
         });
@@ -154,7 +168,7 @@ impl Books {
         for (uuid, volumes) in self.pending_destroys() {
             if which(self, &volumes) {
                 let disks = volumes.iter().map(Resource::without_volume).collect();
-                self.end(uuid, Ending::finished(disks));
+                self.end(uuid, FinalStatus::finished(disks));
             }
         }
     }
@@ -163,31 +177,34 @@ impl Books {
         if let Some(disk) = self.disks.get_mut(volume_id) {
             disk.erase_due = false;
         }
-        self.finish_destroys(|books, volumes| !volumes.iter().any(|it| books.is_erase_due(it)));
+        self.finish_destroys(|state, volumes| !volumes.iter().any(|it| state.is_erase_due(it)));
     }
 
     /// A DESTROY that has not been reported yet fails, and its volumes come back.
-    pub fn not_erased(&mut self, volume_id: &str, why: &str) -> Agreement {
+    pub fn not_erased(&mut self, volume_id: &str, why: &str) -> Resync {
         for (uuid, volumes) in self.pending_destroys() {
             let disks: Vec<_> = volumes.iter().map(Resource::without_volume).collect();
             if volumes.iter().any(|it| it.id() == Some(volume_id))
-                && self.relabel(&disks, &volumes).is_ok()
+                && self.convert(&disks, &volumes).is_ok()
             {
                 self.set_erase_due(&volumes, false);
-                self.end(uuid, Ending::without_effect(State::Failed, why));
-                return Agreement::Lost;
+                self.end(
+                    uuid,
+                    FinalStatus::without_effect(OperationState::Failed, why),
+                );
+                return Resync::Needed;
             }
         }
-        Agreement::Kept
+        Resync::NotNeeded
     }
 
     /// A result keeps its source's size and allocation, whatever the plugin made.
-    pub fn conclude(&mut self, uuid: Token, outcome: Outcome) -> Agreement {
-        let Some(entry) = self.operations.get(&uuid).cloned() else {
-            return Agreement::Kept;
+    pub fn conclude(&mut self, uuid: MesosUuid, outcome: Outcome) -> Resync {
+        let Some(operation) = self.operations.get(&uuid).cloned() else {
+            return Resync::NotNeeded;
         };
-        let Some(source) = entry.claim() else {
-            return Agreement::Kept;
+        let Some(source) = operation.pending_source() else {
+            return Resync::NotNeeded;
         };
         let mut result = source.clone();
         let disk = &mut result.disk.source;
@@ -195,15 +212,19 @@ impl Books {
         let (mut owner, mut displaces) = (None, false);
         let remains = match outcome {
             Outcome::Failed(why) => {
-                return self.close(uuid, Ending::without_effect(State::Failed, why), false);
+                return self.close(
+                    uuid,
+                    FinalStatus::without_effect(OperationState::Failed, why),
+                    false,
+                );
             }
-            Outcome::Made {
+            Outcome::Created {
                 asset,
                 volume_id,
                 context,
                 mount_root,
             } => {
-                if let Action::CreateDisk { create_disk } = &entry.info.action {
+                if let Action::CreateDisk { create_disk } = &operation.info.action {
                     disk.r#type = create_disk.target_type;
                     disk.profile = disk.profile.take().or(create_disk.target_profile.clone());
                 }
@@ -228,25 +249,25 @@ impl Books {
             self.add(&result, owner);
         }
         let converted = remains.then_some(result).into_iter().collect();
-        self.close(uuid, Ending::finished(converted), displaces)
+        self.close(uuid, FinalStatus::finished(converted), displaces)
     }
 
-    fn close(&mut self, uuid: Token, ending: Ending, changed_more: bool) -> Agreement {
+    fn close(&mut self, uuid: MesosUuid, final_status: FinalStatus, changed_more: bool) -> Resync {
         let inherited = self.operations.get(&uuid).is_some_and(|it| it.inherited);
         if inherited {
             self.operations.remove(&uuid);
         }
-        self.end(uuid, ending);
+        self.end(uuid, final_status);
         if inherited || changed_more {
-            Agreement::Lost
+            Resync::Needed
         } else {
-            Agreement::Kept
+            Resync::NotNeeded
         }
     }
 
-    fn end(&mut self, uuid: Token, ending: Ending) {
-        if let Some(entry) = self.operations.get_mut(&uuid) {
-            entry.ending = Some(ending);
+    fn end(&mut self, uuid: MesosUuid, final_status: FinalStatus) {
+        if let Some(operation) = self.operations.get_mut(&uuid) {
+            operation.final_status = Some(final_status);
         }
     }
 }
@@ -254,10 +275,13 @@ impl Books {
 fn check_create(create: &CreateDisk) -> Result<(), String> {
     let source = &create.source;
     if source.kind() != Kind::Raw || !matches!(create.target_type, Kind::Mount | Kind::Block) {
-        return Err("CREATE_DISK turns a RAW disk into a MOUNT or BLOCK disk".into());
+        return Err("CREATE_DISK needs a RAW source, and a target_type of MOUNT or BLOCK".into());
     }
     if source.profile().is_some() == create.target_profile.is_some() {
-        return Err("give a target_profile exactly when the source has no profile".into());
+        return Err(
+            "target_profile must be set if the source has no profile, and unset if it has one"
+                .into(),
+        );
     }
     Ok(())
 }

@@ -234,7 +234,7 @@ impl Resource {
         self.disk.persistence.as_ref().map(|it| &it["id"])
     }
 
-    /// As the books hold it: nobody's, and free to take a new provider id.
+    /// As the provider stores it: unallocated, and free to take a new provider id.
     pub fn bare(&self) -> Self {
         Self {
             provider_id: None,
@@ -289,7 +289,7 @@ pub fn directory_name(volume_id: &str) -> Result<String, String> {
     let name = utf8_percent_encode(volume_id, ENCODED).to_string();
     if matches!(&*name, "" | "." | "..") || name.len() > NAME_MAX {
         return Err(format!(
-            "the volume id {volume_id:?} cannot name a directory, which Mesos needs it to"
+            "Mesos cannot use the volume id {volume_id:?}, because it is not a valid directory name"
         ));
     }
     Ok(name)

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    books::Identity,
     http::{Http, STREAM_ID, cause},
     id::Id,
+    state::Identity,
     wire::{Call, Envelope, Event, Records},
 };
 use crate::config::mesos::Agent;
@@ -19,11 +19,11 @@ use crate::config::mesos::Agent;
 const OPERATOR_API: &str = "/api/v1";
 const PROVIDER_API: &str = "/api/v1/resource_provider";
 /// For an answer. The stream itself may be silent for ever.
-const PATIENCE: Duration = Duration::from_mins(1);
+const TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_BODY_BYTES: usize = 64 << 20;
 
 /// Who asks to subscribe.
-pub struct Applicant {
+pub struct Subscriber {
     pub agent: Agent,
     pub provider_type: String,
     pub name: String,
@@ -31,17 +31,17 @@ pub struct Applicant {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Rebuff {
+pub enum SubscribeError {
     #[error(
         "the agent ended the stream without an event, so it probably does not know this \
-         provider id; a new one is asked for if that happens again"
+         provider id; the provider will ask for a new id if that happens again"
     )]
     UnknownId,
     #[error("{0}")]
     Other(String),
 }
 
-impl From<String> for Rebuff {
+impl From<String> for SubscribeError {
     fn from(message: String) -> Self {
         Self::Other(message)
     }
@@ -61,13 +61,13 @@ struct Stream {
     ready: Vec<Event>,
 }
 
-impl Applicant {
-    pub async fn subscribe(&self) -> Result<Session, Rebuff> {
-        let subscribed = timeout(PATIENCE, self.try_subscribe()).await;
-        subscribed.map_err(|_| silent("the subscription"))?
+impl Subscriber {
+    pub async fn subscribe(&self) -> Result<Session, SubscribeError> {
+        let subscribed = timeout(TIMEOUT, self.try_subscribe()).await;
+        subscribed.map_err(|_| timed_out("the subscription"))?
     }
 
-    async fn try_subscribe(&self) -> Result<Session, Rebuff> {
+    async fn try_subscribe(&self) -> Result<Session, SubscribeError> {
         let http = Http::new(&self.agent)?;
         let about = ask(&http, "GET_AGENT").await?;
         let agent = Id::deserialize(&about["get_agent"]["agent_info"]["id"]).map_err(|_| {
@@ -101,8 +101,8 @@ impl Applicant {
                 stream_id,
                 stream,
             }),
-            (None, _) if known.is_some() => Err(Rebuff::UnknownId),
-            _ => Err(Rebuff::Other(
+            (None, _) if known.is_some() => Err(SubscribeError::UnknownId),
+            _ => Err(SubscribeError::Other(
                 "the stream did not begin with SUBSCRIBED; see the agent's log".into(),
             )),
         }
@@ -119,7 +119,7 @@ impl Applicant {
         };
         if providers.into_iter().flatten().any(is_us) {
             return Err(format!(
-                "the agent still lists a provider {} of type {}; if that lasts, stop the other \
+                "the agent still lists a provider {} of type {}; if this continues, stop the other \
                  sidecar or remove the built-in provider",
                 self.name, self.provider_type
             ));
@@ -147,7 +147,7 @@ impl Session {
             let response = (self.http).post(PROVIDER_API, Some(&self.stream_id), &envelope);
             accepted(envelope.r#type, response.await?).await.map(drop)
         };
-        (timeout(PATIENCE, send).await).map_err(|_| silent(envelope.r#type))?
+        (timeout(TIMEOUT, send).await).map_err(|_| timed_out(envelope.r#type))?
     }
 }
 
@@ -167,7 +167,7 @@ impl Stream {
             for record in self.records.feed(&chunk)? {
                 match serde_json::from_slice(&record) {
                     Ok(event) => self.ready.push(event),
-                    Err(error) => tracing::warn!("ignoring an event that makes no sense: {error}"),
+                    Err(error) => tracing::warn!("ignoring a malformed event: {error}"),
                 }
             }
         }
@@ -193,7 +193,7 @@ async fn accepted(call: &str, response: Response) -> Result<Response, String> {
     let status = response.status();
     let cause = match status {
         StatusCode::OK | StatusCode::ACCEPTED => return Ok(response),
-        StatusCode::UNAUTHORIZED => "it wants credentials, or other ones; check credentials_file",
+        StatusCode::UNAUTHORIZED => "the credentials are missing or wrong; check credentials_file",
         StatusCode::FORBIDDEN => "its ACLs do not allow this principal; check them",
         StatusCode::NOT_FOUND => "it is still starting, or this is not an agent's URL",
         StatusCode::SERVICE_UNAVAILABLE => {
@@ -211,6 +211,6 @@ async fn accepted(call: &str, response: Response) -> Result<Response, String> {
     ))
 }
 
-fn silent(what: &str) -> String {
-    format!("the agent did not answer {what} within {PATIENCE:?}; check that it is not stuck")
+fn timed_out(what: &str) -> String {
+    format!("the agent did not answer {what} within {TIMEOUT:?}; check that it is not stuck")
 }

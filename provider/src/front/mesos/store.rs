@@ -1,24 +1,24 @@
-//! The books in the ledger. Only what has changed is written.
+//! The state in the ledger. Only what has changed is written.
 
 use std::{collections::BTreeMap, fmt::Display};
 
 use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::books::Books;
+use super::{id::MesosUuid, state::ProviderState};
 use crate::{
     model::{
-        Error, Framework, FrameworkName, KEY, KeyPart, Leader, MemberName, MesosRecord, PluginName,
-        Read, Result, Text, Update, Write,
+        Error, Framework, FrameworkName, KEY, KeyPart, Leader, MemberName, MesosRecord,
+        OperationId, OperationKey, PluginName, Read, Result, Text, Update, Write,
     },
-    rules::{Env, check_live, frameworks},
+    rules::{Env, check_live, frameworks, sequence},
 };
 
-const ACCOUNT: &str = "account";
+const REGISTRATION: &str = "account";
 const DISKS: &str = "disk";
 const OPERATIONS: &str = "operation";
 
-/// Whose books.
+/// Which provider.
 #[derive(Clone)]
 pub struct Owner {
     pub member: MemberName,
@@ -78,43 +78,56 @@ fn damaged(error: serde_json::Error) -> Error {
     )))
 }
 
-pub fn load(tx: &impl Read, owner: &Owner) -> Result<Books> {
-    let Some((_, account)) = owner.read::<FrameworkName, _>(tx, ACCOUNT)?.pop_first() else {
-        return Ok(Books::new(owner.new_framework()?));
+pub fn load(tx: &impl Read, owner: &Owner) -> Result<ProviderState> {
+    let Some((_, registration)) = owner
+        .read::<FrameworkName, _>(tx, REGISTRATION)?
+        .pop_first()
+    else {
+        return Ok(ProviderState::new(owner.new_framework()?));
     };
-    Ok(Books {
-        account,
+    Ok(ProviderState {
+        registration,
         disks: owner.read(tx, DISKS)?,
         operations: owner.read(tx, OPERATIONS)?,
     })
 }
 
-/// May be repeated. The engine's updates are acknowledged in the transaction that records
-/// what they say, so its operations are there to be joined for as long as ours are pending.
+/// May be repeated. A sequence is removed in the transaction that records its outcome.
 pub fn save(
     tx: &mut impl Write,
     env: &Env<'_>,
     owner: &Owner,
-    old: &Books,
-    new: &Books,
+    old: &ProviderState,
+    new: &ProviderState,
 ) -> Result<()> {
     check_live(tx, env)?;
-    let framework = &new.account.framework;
-    let account = [(framework.clone(), new.account.clone())].into();
-    owner.write(tx, ACCOUNT, &BTreeMap::new(), &account)?;
+    let framework = &new.registration.framework;
+    let registration = [(framework.clone(), new.registration.clone())].into();
+    owner.write(tx, REGISTRATION, &BTreeMap::new(), &registration)?;
     owner.write(tx, DISKS, &old.disks, &new.disks)?;
     owner.write(tx, OPERATIONS, &old.operations, &new.operations)?;
 
-    let pending = new.operations.iter().filter(|(_, it)| it.ending.is_none());
-    let pending: Vec<_> = pending.map(|(uuid, _)| uuid.to_string()).collect();
-    let leader = leader(tx, framework)?;
-    for update in tx.all::<Update>(Update::BY_QUEUE, &framework.prefix())? {
-        let id = update.operation.as_str();
-        if !pending.iter().any(|uuid| id.starts_with(uuid)) {
-            frameworks::acknowledge(tx, env, &leader, update.id)?;
+    let is_running = |uuid, state: &ProviderState| {
+        (state.operations.get(uuid)).is_some_and(|it| it.pending_source().is_some())
+    };
+    for uuid in old.operations.keys() {
+        if is_running(uuid, old) && !is_running(uuid, new) {
+            sequence::remove(tx, &sequence_key(framework, *uuid))?;
         }
     }
+    // Nobody reads the status updates that the engine keeps for the provider's framework.
+    let leader = leader(tx, framework)?;
+    for update in tx.all::<Update>(Update::BY_QUEUE, &framework.prefix())? {
+        frameworks::acknowledge(tx, env, &leader, update.id)?;
+    }
     Ok(())
+}
+
+pub fn sequence_key(framework: &FrameworkName, operation: MesosUuid) -> OperationKey {
+    OperationKey {
+        framework: Some(framework.clone()),
+        id: OperationId::generated(operation.into()),
+    }
 }
 
 /// A provider has no rival to fence off, so whichever epoch is on record is its own.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    id::{Id, Token},
+    id::{Id, MesosUuid},
     resource::{Kind, Resource},
 };
 
@@ -40,22 +40,22 @@ pub struct Subscribed {
 #[derive(Debug, Deserialize)]
 pub struct Apply {
     pub framework_id: Option<Id>,
-    pub operation_uuid: Token,
+    pub operation_uuid: MesosUuid,
     pub resource_version_uuid: Id,
     pub info: Value,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Publish {
-    pub uuid: Token,
+    pub uuid: MesosUuid,
     #[serde(default)]
     pub resources: Vec<Value>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Acknowledge {
-    pub operation_uuid: Token,
-    pub status_uuid: Token,
+    pub operation_uuid: MesosUuid,
+    pub status_uuid: MesosUuid,
 }
 
 #[derive(Debug, Deserialize)]
@@ -132,7 +132,7 @@ impl Action {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
+pub enum OperationState {
     #[serde(rename = "OPERATION_PENDING")]
     Pending,
     #[serde(rename = "OPERATION_FINISHED")]
@@ -145,10 +145,10 @@ pub enum State {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
-    pub state: State,
+    pub state: OperationState,
     /// A status that has one is sent until it is acknowledged.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub uuid: Option<Token>,
+    pub uuid: Option<MesosUuid>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation_id: Option<Id>,
     pub agent_id: Id,
@@ -162,7 +162,7 @@ pub struct Status {
 /// An operation, as a snapshot lists it.
 #[derive(Debug, Serialize)]
 pub struct Listed {
-    pub uuid: Token,
+    pub uuid: MesosUuid,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub framework_id: Option<Id>,
     pub agent_id: Id,
@@ -179,18 +179,18 @@ pub struct Listed {
 #[expect(clippy::enum_variant_names, reason = "they are Mesos's names")]
 pub enum Call {
     UpdateState {
-        resource_version_uuid: Token,
+        resource_version_uuid: MesosUuid,
         resources: Vec<Resource>,
         operations: Vec<Listed>,
     },
     UpdateOperationStatus {
         #[serde(skip_serializing_if = "Option::is_none")]
         framework_id: Option<Id>,
-        operation_uuid: Token,
+        operation_uuid: MesosUuid,
         status: Status,
     },
     UpdatePublishResourcesStatus {
-        uuid: Token,
+        uuid: MesosUuid,
         status: &'static str,
     },
 }

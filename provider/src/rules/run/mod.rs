@@ -8,4 +8,5 @@ pub mod dry_run;
 pub mod frameworks;
 pub mod kinds;
 pub mod retention;
+pub mod sequence;
 pub mod worker;

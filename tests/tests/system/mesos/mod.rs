@@ -28,25 +28,29 @@ impl Site {
     /// The sidecar has yet to be started. Space is reserved for `db`, under the profile `fast`.
     fn prepared() -> Self {
         let (plugin, mut sidecar) = prepared();
-        let agent = Agent::start();
+        let verifies = can_mount(sidecar.world());
         sidecar.configure(format!(
-            "plugins.fake.verify_mounts = {}
-             profiles.fast = {{}}
-             [mesos]
+            "plugins.fake.verify_mounts = {verifies}\nprofiles.fast = {{}}"
+        ));
+        let mut site = Self {
+            sidecar,
+            plugin,
+            agent: Agent::start(),
+        };
+        site.configure_mesos();
+        site.set_capacity(POOL_MIB);
+        site
+    }
+
+    fn configure_mesos(&mut self) {
+        self.sidecar.configure(format!(
+            "[mesos]
              agent = 'http://{}'
              refresh_interval = '1h'
              drain_timeout = '1h'
              default_reservations = [{{ role = 'db' }}]",
-            can_mount(sidecar.world()),
-            agent.address()
+            self.agent.address()
         ));
-        let site = Self {
-            sidecar,
-            plugin,
-            agent,
-        };
-        site.set_capacity(POOL_MIB);
-        site
     }
 
     fn started() -> Self {

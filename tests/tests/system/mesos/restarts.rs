@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fake_plugin::{Access, Fault, Rpc, Step};
+use fake_plugin::{Access, Capability, Fault, Rpc, Step};
 
 use super::*;
 
@@ -11,6 +11,12 @@ const STAGES: [&str; 3] = ["before", "after", "committed"];
 impl Site {
     /// Sends an operation that makes the sidecar kill itself at `point`, and sees it finish.
     fn run_crashing_at(&mut self, point: &str, kind: &str, payload: Value) -> Value {
+        let uuid = self.crash_at(point, kind, payload);
+        self.resume_and_finish(&uuid)
+    }
+
+    /// Returns the operation's UUID, with the sidecar dead.
+    fn crash_at(&mut self, point: &str, kind: &str, payload: Value) -> String {
         self.sidecar.stop();
         self.agent.wait_deserted();
         self.sidecar.start_crashing_at(point);
@@ -19,10 +25,25 @@ impl Site {
         let uuid = self.agent.apply(kind, payload);
         self.sidecar.wait_crashed();
         self.agent.behave(|it| it.cut_off = false);
+        uuid
+    }
+
+    fn resume_and_finish(&mut self, uuid: &str) -> Value {
         self.resume();
-        let result = self.agent.wait_status(&uuid, "FINISHED")["converted_resources"][0].clone();
+        let result = self.agent.wait_status(uuid, "FINISHED")["converted_resources"][0].clone();
         self.assert_settled();
+        let count = "SELECT count(*) FROM sequences";
+        assert_eq!(self.ledger().query_row(count, [], |row| row.get(0)), Ok(0));
         result
+    }
+
+    fn ledger(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.sidecar.ledger()).unwrap()
+    }
+
+    /// Leaves the steps on record without a sequence, as release 0.1 does.
+    fn drop_sequence(&self) {
+        assert_eq!(self.ledger().execute("DELETE FROM sequences", []), Ok(1));
     }
 
     /// A CREATE_DISK whose volume is made, and whose answer is held at `made`.
@@ -64,6 +85,75 @@ fn a_kill_at_any_point_of_a_destroy_leaves_no_disk() {
         site.run_crashing_at(point, "DESTROY_DISK", json!({ "source": disk }));
         assert!(site.plugin.volumes().is_empty(), "{point}");
     }
+}
+
+#[test]
+fn a_destroy_goes_on_without_its_provider_and_keeps_its_result() {
+    let mut site = Site::started();
+    let disk = site.create_disk("MOUNT");
+    assert!(site.agent.publish(&disk));
+    let payload = json!({ "source": disk });
+    let destroy = site.crash_at("before:NodeUnpublishVolume", "DESTROY_DISK", payload);
+    site.sidecar.unset("mesos").start();
+    eventually("the volume to be deleted", || {
+        site.plugin.volumes().is_empty()
+    });
+    site.sidecar.assert_settled(&site.plugin);
+    site.sidecar.stop();
+    site.configure_mesos();
+    site.resume_and_finish(&destroy);
+    assert_eq!(site.plugin.calls(Rpc::DeleteVolume).len(), 1);
+}
+
+#[test]
+fn steps_that_an_older_release_began_are_finished_once() {
+    for point in ["accepted", "committed:CreateVolume"] {
+        let mut site = Site::started();
+        let create = site.crash_at(point, "CREATE_DISK", site.creation("MOUNT"));
+        site.drop_sequence();
+        let disk = site.resume_and_finish(&create);
+        assert_eq!(site.plugin.volumes(), [source(&disk).text("id")]);
+    }
+
+    let mut site = Site::started();
+    for point in ["before:NodeUnpublishVolume", "committed:DeleteVolume"] {
+        let disk = site.create_disk("MOUNT");
+        assert!(site.agent.publish(&disk));
+        let destroy = site.crash_at(point, "DESTROY_DISK", json!({ "source": disk }));
+        site.drop_sequence();
+        site.resume_and_finish(&destroy);
+        assert!(site.plugin.volumes().is_empty(), "{point}");
+    }
+
+    let create = site.crash_at("after:CreateVolume", "CREATE_DISK", site.creation("MOUNT"));
+    site.drop_sequence();
+    site.sidecar
+        .unset("profiles.fast")
+        .configure("profiles.other = {}");
+    site.resume();
+    let disk = &site.agent.wait_status(&create, "FINISHED")["converted_resources"][0];
+    assert_eq!(site.plugin.volumes(), [source(disk).text("id")]);
+}
+
+#[test]
+fn a_disk_that_an_older_release_forgot_in_place_of_deleting_is_reported_as_released() {
+    let mut site = Site::started_with("mesos.preprovisioned = true");
+    let disk = site.create_disk("MOUNT");
+    let control = site.plugin.control();
+    control.disable(Capability::CreateDeleteVolume).unwrap();
+    site.restart();
+    // The listing that follows the forget comes before the status.
+    (site.plugin).inject(Fault::on(Rpc::ListVolumes).before(Step::Hang));
+    let destroy = site.agent.apply("DESTROY_DISK", json!({ "source": disk }));
+    site.sidecar
+        .wait_for("disk list", |disks| *disks == json!([]));
+    site.sidecar.kill();
+    site.drop_sequence();
+    site.plugin.heal();
+    site.resume();
+    let raw = &site.agent.wait_status(&destroy, "FINISHED")["converted_resources"][0];
+    assert_eq!(source(raw)["type"], "RAW");
+    assert_eq!(site.plugin.volumes(), [source(raw).text("id")]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::place::{Sited, Tally};
 use crate::model::{
     Alias, Asset, Catalog, Claim, Driver, Finding, Framework, Intent, KEY, Map, Member, MemberName,
     MemberState, MesosRecord, Operation, Pause, PluginName, Publication, Read, Reason, Record,
-    Result, Signal, Site, Time, Update, Write, refuse,
+    Result, Sequence, Signal, Site, Time, Update, Write, refuse,
 };
 use crate::rules::core::lookup;
 
@@ -90,6 +90,7 @@ pub fn import(from: &impl Read, to: &mut impl Write, newcomer: &Newcomer) -> Res
     })?;
     count += copy(from, to, |it: &mut Publication| rename(&mut it.member))?;
     count += copy(from, to, |it: &mut MesosRecord| rename(&mut it.member))?;
+    count += copy(from, to, |it: &mut Sequence| rename(&mut it.member))?;
     count += copy(from, to, |_: &mut Alias| ())?;
     count += copy(from, to, |_: &mut Framework| ())?;
     count += copy(from, to, |_: &mut Update| ())?;

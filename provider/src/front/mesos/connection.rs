@@ -8,9 +8,9 @@ use std::{
 use tokio::time::sleep;
 
 use super::{
-    books::Identity,
-    dialogue::Dialogue,
-    session::{Applicant, Rebuff, Session},
+    session::{Session, SubscribeError, Subscriber},
+    state::Identity,
+    subscription::Subscription,
     wire::Event,
 };
 use crate::{
@@ -21,18 +21,18 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// An agent that is stopping ends a stream in the same way, but not twice.
-const REBUFFS_BEFORE_NEW_ID: u32 = 2;
+const FAILURES_BEFORE_NEW_ID: u32 = 2;
 
-type Attempt = Pin<Box<dyn Future<Output = Result<Session, Rebuff>> + Send>>;
+type Attempt = Pin<Box<dyn Future<Output = Result<Session, SubscribeError>> + Send>>;
 
-pub enum Link {
+pub enum Connection {
     Up(Box<Up>),
     Down(Down),
 }
 
 pub struct Up {
     pub session: Session,
-    pub dialogue: Dialogue,
+    pub subscription: Subscription,
     since: SystemTime,
     /// Carried on if the session is short, so that a call that is always refused backs off.
     pauses: Doubling,
@@ -47,17 +47,17 @@ pub struct Down {
     unknown_id: u32,
 }
 
-pub enum News {
+pub enum Received {
     Subscribed(Identity),
     Events(Vec<Event>),
-    Failed(Rebuff),
+    Failed(SubscribeError),
 }
 
-impl Link {
-    pub fn new(applicant: Applicant) -> Self {
+impl Connection {
+    pub fn new(subscriber: Subscriber) -> Self {
         let now = SystemTime::now();
         Self::Down(Down {
-            attempt: Box::pin(async move { applicant.subscribe().await }),
+            attempt: Box::pin(async move { subscriber.subscribe().await }),
             why: Text::new("subscribing"),
             since: now,
             pauses: doubling(FIRST_PAUSE, LONGEST_PAUSE),
@@ -66,12 +66,12 @@ impl Link {
         })
     }
 
-    /// After [`News::Failed`], the caller must call [`Self::retry`]. It may be cancelled.
-    pub async fn news(&mut self) -> News {
+    /// After [`Received::Failed`], the caller must call [`Self::retry`]. It may be cancelled.
+    pub async fn receive(&mut self) -> Received {
         let down = match self {
             Self::Up(up) => {
                 let events = up.session.events().await;
-                return events.map_or_else(|why| News::Failed(why.into()), News::Events);
+                return events.map_or_else(|why| Received::Failed(why.into()), Received::Events);
             }
             Self::Down(down) => down,
         };
@@ -79,19 +79,19 @@ impl Link {
             Ok(session) => {
                 let identity = session.identity.clone();
                 *self = Self::Up(Box::new(Up {
-                    dialogue: Dialogue::new(identity.clone()),
+                    subscription: Subscription::new(identity.clone()),
                     session,
                     since: SystemTime::now(),
                     pauses: down.pauses.clone(),
                 }));
-                News::Subscribed(identity)
+                Received::Subscribed(identity)
             }
-            Err(rebuff) => News::Failed(rebuff),
+            Err(error) => Received::Failed(error),
         }
     }
 
     /// Closes the stream, if there is one, and subscribes again after a pause.
-    pub fn retry(&mut self, mut applicant: Applicant, rebuff: &Rebuff) {
+    pub fn retry(&mut self, mut subscriber: Subscriber, error: &SubscribeError) {
         let now = SystemTime::now();
         let (since, run, mut pauses, unknown_id) = match self {
             Self::Up(up) => {
@@ -105,20 +105,20 @@ impl Link {
                 down.unknown_id,
             ),
         };
-        let unknown_id = match rebuff {
-            Rebuff::UnknownId => unknown_id + 1,
-            Rebuff::Other(_) => 0,
+        let unknown_id = match error {
+            SubscribeError::UnknownId => unknown_id + 1,
+            SubscribeError::Other(_) => 0,
         };
-        if unknown_id >= REBUFFS_BEFORE_NEW_ID {
-            applicant.identity = None;
+        if unknown_id >= FAILURES_BEFORE_NEW_ID {
+            subscriber.identity = None;
         }
         let wait = spread(pauses.pause_after(run), jitter());
-        let why = Text::new(rebuff.to_string());
+        let why = Text::new(error.to_string());
         tracing::warn!(retry_in = ?wait, "not subscribed to the Mesos agent: {why}");
         *self = Self::Down(Down {
             attempt: Box::pin(async move {
                 sleep(wait).await;
-                applicant.subscribe().await
+                subscriber.subscribe().await
             }),
             why,
             since,
@@ -128,15 +128,15 @@ impl Link {
         });
     }
 
-    pub fn dialogue(&mut self) -> Option<&mut Dialogue> {
+    pub fn subscription(&mut self) -> Option<&mut Subscription> {
         match self {
-            Self::Up(up) => Some(&mut up.dialogue),
+            Self::Up(up) => Some(&mut up.subscription),
             Self::Down(_) => None,
         }
     }
 }
 
-impl std::fmt::Display for Link {
+impl std::fmt::Display for Connection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Up(up) => {

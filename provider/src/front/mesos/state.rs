@@ -1,31 +1,31 @@
 //! What one provider has told Mesos that it has, and the arithmetic on it.
 //!
 //! The master and the agent keep copies, and abort if an operation consumes what their
-//! copy lacks. So the books change only as theirs do, by an operation, or else ask for
-//! a new snapshot with [`Agreement::Lost`].
+//! copy lacks. So the state changes only as theirs does, by an operation, or else it is
+//! sent again in full: see [`Resync`].
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    id::{Id, Token},
+    id::{Id, MesosUuid},
     resource::{Amount, Reservation, Resource},
-    wire::{Info, State},
+    wire::{Info, OperationState},
 };
 use crate::model::{AssetId, FrameworkName};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Books {
-    pub account: Account,
+pub struct ProviderState {
+    pub registration: Registration,
     /// By volume id.
     pub disks: BTreeMap<String, Disk>,
     /// Those that are pending or unacknowledged.
-    pub operations: BTreeMap<Token, Entry>,
+    pub operations: BTreeMap<MesosUuid, Operation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Account {
+pub struct Registration {
     /// The framework of the engine that owns this provider's disks.
     pub framework: FrameworkName,
     pub identity: Option<Identity>,
@@ -52,43 +52,44 @@ pub struct Disk {
 
 /// One of Mesos's operations.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct Operation {
     pub framework: Option<Id>,
     pub info: Info,
-    pub ending: Option<Ending>,
+    #[serde(rename = "ending")]
+    pub final_status: Option<FinalStatus>,
     /// It came under an earlier identity. It is carried out, but Mesos hears only of its
     /// result: the master may still know it on the old agent, and aborts on a duplicate.
     pub inherited: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub state: State,
+pub struct FinalStatus {
+    pub state: OperationState,
     pub message: Option<String>,
     pub converted: Vec<Resource>,
 }
 
-/// Whether Mesos's copies still follow from what it has been, or will be, told of operations.
+/// Whether the whole state must be sent, because Mesos cannot infer a change from a status.
 #[must_use]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Agreement {
-    Kept,
-    Lost,
+pub enum Resync {
+    NotNeeded,
+    Needed,
 }
 
-impl Entry {
+impl Operation {
     /// What a pending CREATE_DISK or DESTROY_DISK will consume.
-    pub fn claim(&self) -> Option<&Resource> {
+    pub fn pending_source(&self) -> Option<&Resource> {
         let action = &self.info.action;
-        let pending = self.ending.is_none() && !action.is_speculative();
+        let pending = self.final_status.is_none() && !action.is_speculative();
         action.resources().first().filter(|_| pending)
     }
 }
 
-impl Books {
+impl ProviderState {
     pub fn new(framework: FrameworkName) -> Self {
         Self {
-            account: Account {
+            registration: Registration {
                 framework,
                 identity: None,
                 default_reservations: Vec::new(),
@@ -101,44 +102,53 @@ impl Books {
 
     /// Every disk and all pending work outlive a change of identity.
     pub fn identify(&mut self, identity: Option<Identity>) {
-        if self.account.identity != identity {
-            self.account.identity = identity;
-            self.operations.retain(|_, entry| entry.claim().is_some());
-            (self.operations.values_mut()).for_each(|entry| entry.inherited = true);
+        if self.registration.identity != identity {
+            self.registration.identity = identity;
+            self.operations
+                .retain(|_, operation| operation.pending_source().is_some());
+            (self.operations.values_mut()).for_each(|operation| operation.inherited = true);
         }
     }
 
     /// What a snapshot reports.
     pub fn totals(&self, provider: &Id) -> Vec<Resource> {
-        let inherited = || self.operations.values().filter(|entry| entry.inherited);
+        let inherited = || {
+            self.operations
+                .values()
+                .filter(|operation| operation.inherited)
+        };
         let disks = self.disks.values().map(|disk| &disk.resource);
         let reported = |held: &Resource| {
             let mut resource = held.clone();
-            resource.scalar = held.scalar.less(claimed(inherited(), held));
+            resource.scalar = held.scalar.less(consumed(inherited(), held));
             resource.provider_id = Some(provider.clone());
             resource
         };
-        (self.account.pools.iter().chain(disks).map(reported))
+        (self.registration.pools.iter().chain(disks).map(reported))
             .filter(|resource| resource.scalar > Amount::ZERO)
             .collect()
     }
 
     /// How much of one of our resources no pending operation will consume.
-    pub fn spare(&self, held: &Resource) -> Amount {
-        held.scalar.less(claimed(self.operations.values(), held))
+    pub fn available(&self, held: &Resource) -> Amount {
+        held.scalar.less(consumed(self.operations.values(), held))
     }
 
-    /// Checks that all of these are there for the taking.
-    pub fn check_spare(&self, wanted: &[Resource]) -> Result<(), String> {
+    /// Checks that all of these are available.
+    pub fn check_available(&self, wanted: &[Resource]) -> Result<(), String> {
         for resource in wanted {
             let alike = wanted.iter().filter(|other| other.is_like(resource));
             let amount: Amount = alike.map(|other| other.scalar).sum();
             let held = match resource.id() {
                 Some(id) => (self.disks.get(id).map(|disk| &disk.resource))
                     .filter(|held| held.is_like(resource) && held.scalar == resource.scalar),
-                None => self.account.pools.iter().find(|it| it.is_like(resource)),
+                None => self
+                    .registration
+                    .pools
+                    .iter()
+                    .find(|it| it.is_like(resource)),
             };
-            if held.is_none_or(|held| self.spare(held) < amount) {
+            if held.is_none_or(|held| self.available(held) < amount) {
                 return Err(format!(
                     "the provider does not have {resource} as described; use a newer offer"
                 ));
@@ -148,15 +158,15 @@ impl Books {
     }
 
     /// Changes how resources are reserved or used, wholly or not at all.
-    pub fn relabel(&mut self, from: &[Resource], to: &[Resource]) -> Result<(), String> {
-        self.check_spare(from)?;
+    pub fn convert(&mut self, from: &[Resource], to: &[Resource]) -> Result<(), String> {
+        self.check_available(from)?;
         let amount = |all: &[Resource], of: &Resource| -> Amount {
             let same = all.iter().filter(|it| it.disk.source == of.disk.source);
             same.map(|it| it.scalar).sum()
         };
         let whole = |it: &Resource| it.id().is_none() || it.scalar == amount(from, it);
         if !(from.iter().chain(to)).all(|it| amount(from, it) == amount(to, it) && whole(it)) {
-            return Err("its source and its result are not the same space".into());
+            return Err("the operation's source and result must be the same space".into());
         }
         for pool in from.iter().filter(|it| it.id().is_none()) {
             self.remove(pool);
@@ -171,7 +181,7 @@ impl Books {
     }
 
     pub fn add(&mut self, resource: &Resource, asset: Option<AssetId>) {
-        let pools = &mut self.account.pools;
+        let pools = &mut self.registration.pools;
         if let Some(id) = resource.id() {
             let disk = Disk {
                 resource: resource.bare(),
@@ -190,7 +200,7 @@ impl Books {
         if let Some(id) = resource.id() {
             self.disks.remove(id);
         }
-        self.account.pools.retain_mut(|pool| {
+        self.registration.pools.retain_mut(|pool| {
             if pool.is_like(resource) {
                 pool.scalar = pool.scalar.less(resource.scalar);
             }
@@ -199,8 +209,8 @@ impl Books {
     }
 }
 
-fn claimed<'a>(entries: impl Iterator<Item = &'a Entry>, held: &Resource) -> Amount {
-    let claims = entries.filter_map(Entry::claim);
-    let alike = claims.filter(|claim| claim.is_like(held));
-    alike.map(|claim| claim.scalar).sum()
+fn consumed<'a>(operations: impl Iterator<Item = &'a Operation>, held: &Resource) -> Amount {
+    let sources = operations.filter_map(Operation::pending_source);
+    let alike = sources.filter(|source| source.is_like(held));
+    alike.map(|source| source.scalar).sum()
 }

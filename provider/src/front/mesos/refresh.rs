@@ -1,15 +1,15 @@
-//! Bringing the books into line with what the plugin and the engine have.
+//! Updating the state from what the plugin and the engine have.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    books::{Agreement, Books, Entry},
     resource::{Amount, Reservation, Resource},
+    state::{Operation, ProviderState, Resync},
 };
 
 /// What was seen while no CREATE_DISK or DESTROY_DISK ended.
 #[derive(Debug, Default)]
-pub struct Stock {
+pub struct Observed {
     pub vendor: String,
     pub default_reservations: Vec<Reservation>,
     /// Every profile on offer, with its free space if the plugin could say.
@@ -20,44 +20,45 @@ pub struct Stock {
     pub gone: BTreeSet<String>,
 }
 
-impl Books {
-    pub fn restock(&mut self, stock: &Stock) -> Agreement {
+impl ProviderState {
+    pub fn refresh(&mut self, observed: &Observed) -> Resync {
         let before = self.clone();
-        self.restock_disks(stock);
-        for pool in self.account.pools.clone() {
-            let offered = (pool.profile()).is_some_and(|it| stock.capacities.contains_key(it));
-            let outdated = pool.disk.source.vendor.as_ref() != Some(&stock.vendor)
-                || self.account.default_reservations != stock.default_reservations;
+        self.refresh_disks(observed);
+        for pool in self.registration.pools.clone() {
+            let offered = (pool.profile()).is_some_and(|it| observed.capacities.contains_key(it));
+            let outdated = pool.disk.source.vendor.as_ref() != Some(&observed.vendor)
+                || self.registration.default_reservations != observed.default_reservations;
             if !offered || outdated {
                 self.shrink(&pool, pool.scalar);
             }
         }
-        self.account.default_reservations = stock.default_reservations.clone();
-        for (profile, capacity) in &stock.capacities {
+        self.registration.default_reservations = observed.default_reservations.clone();
+        for (profile, capacity) in &observed.capacities {
             if let Ok(capacity) = capacity {
-                self.resize(stock, profile, *capacity);
+                self.resize(observed, profile, *capacity);
             }
         }
         if *self == before {
-            Agreement::Kept
+            Resync::NotNeeded
         } else {
-            Agreement::Lost
+            Resync::Needed
         }
     }
 
-    fn restock_disks(&mut self, stock: &Stock) {
+    fn refresh_disks(&mut self, observed: &Observed) {
         for (id, disk) in self.disks.clone() {
             let gone = match disk.asset {
-                Some(_) => stock.gone.contains(&id),
-                None => !stock.untracked.contains_key(&id),
+                Some(_) => observed.gone.contains(&id),
+                None => !observed.untracked.contains_key(&id),
             };
-            if gone && self.spare(&disk.resource) == disk.resource.scalar {
+            if gone && self.available(&disk.resource) == disk.resource.scalar {
                 self.remove(&disk.resource);
             }
         }
-        for (id, amount) in &stock.untracked {
+        for (id, amount) in &observed.untracked {
             if !self.disks.contains_key(id) && *amount > Amount::ZERO {
-                let mut disk = Resource::raw(*amount, &stock.vendor, &stock.default_reservations);
+                let mut disk =
+                    Resource::raw(*amount, &observed.vendor, &observed.default_reservations);
                 disk.disk.source.id = Some(id.clone());
                 self.add(&disk, None);
             }
@@ -66,22 +67,25 @@ impl Books {
 
     /// The plugin may or may not have counted what is pending, so its answer gives a
     /// range. The pools change only if they are outside it, since each change rescinds offers.
-    fn resize(&mut self, stock: &Stock, profile: &str, capacity: Amount) {
+    fn resize(&mut self, observed: &Observed, profile: &str, capacity: Amount) {
         let pending = |of_pool: bool| -> Amount {
-            let claims = self.operations.values().filter_map(Entry::claim);
-            let claims = claims.filter(|claim| claim.id().is_none() == of_pool);
-            claims.map(|claim| claim.scalar).sum()
+            let sources = self
+                .operations
+                .values()
+                .filter_map(Operation::pending_source);
+            let sources = sources.filter(|source| source.id().is_none() == of_pool);
+            sources.map(|source| source.scalar).sum()
         };
         let least = capacity.whole_mib().less(pending(false));
         let most = capacity + pending(true);
-        let mut pools = self.account.pools.clone();
+        let mut pools = self.registration.pools.clone();
         pools.retain(|pool| pool.profile() == Some(profile));
         let total: Amount = pools.iter().map(|pool| pool.scalar).sum();
 
         let mut more = Resource::raw(
             least.less(total),
-            &stock.vendor,
-            &stock.default_reservations,
+            &observed.vendor,
+            &observed.default_reservations,
         );
         more.disk.source.profile = Some(profile.to_owned());
         self.add(&more, None);
@@ -94,11 +98,11 @@ impl Books {
     /// Takes up to `amount`, and says how much. What a framework has reserved stays its own.
     fn shrink(&mut self, pool: &Resource, amount: Amount) -> Amount {
         let stack = &pool.reservations;
-        if !stack.is_empty() && *stack != self.account.default_reservations {
+        if !stack.is_empty() && *stack != self.registration.default_reservations {
             return Amount::ZERO;
         }
         let mut part = pool.clone();
-        part.scalar = amount.min(self.spare(pool));
+        part.scalar = amount.min(self.available(pool));
         self.remove(&part);
         part.scalar
     }

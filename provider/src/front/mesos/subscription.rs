@@ -1,6 +1,6 @@
 //! One subscription, without its I/O: what each event means, and what to send next.
 //!
-//! The caller must make the books durable between [`Dialogue::poll`] and sending its calls,
+//! The caller must make the state durable between [`Subscription::poll`] and sending its calls,
 //! and must send them one at a time, in order.
 
 use std::{
@@ -12,22 +12,22 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    books::{Agreement, Books, Entry, Identity},
-    id::{Id, Token},
-    resource::{Kind, Resource},
-    wire::{Acknowledge, Apply, Call, Info, Listed, State, Status},
+    id::{Id, MesosUuid},
+    resource::Resource,
+    state::{Identity, Operation, ProviderState, Resync},
+    wire::{Acknowledge, Apply, Call, Info, Listed, OperationState, Status},
 };
 use crate::support::backoff::{Doubling, doubling};
 
 const FIRST_RESEND: Duration = Duration::from_secs(2);
 const LONGEST_RESEND: Duration = Duration::from_mins(1);
 
-pub struct Dialogue {
+pub struct Subscription {
     identity: Identity,
     /// Absent while a snapshot is due, which makes every operation stale.
-    version: Option<Token>,
+    version: Option<MesosUuid>,
     /// The statuses that were sent and not acknowledged.
-    sent: BTreeMap<Token, Resend>,
+    sent: BTreeMap<MesosUuid, Resend>,
     /// Answers that are given once.
     replies: Vec<Call>,
 }
@@ -37,7 +37,7 @@ struct Resend {
     pauses: Doubling,
 }
 
-impl Dialogue {
+impl Subscription {
     pub fn new(identity: Identity) -> Self {
         Self {
             identity,
@@ -47,15 +47,15 @@ impl Dialogue {
         }
     }
 
-    pub fn note(&mut self, agreement: Agreement) {
-        if agreement == Agreement::Lost {
+    pub fn note(&mut self, resync: Resync) {
+        if resync == Resync::Needed {
             self.version = None;
         }
     }
 
-    pub fn apply(&mut self, books: &mut Books, apply: Apply) {
+    pub fn apply(&mut self, state: &mut ProviderState, apply: Apply) {
         let uuid = apply.operation_uuid;
-        if books.operations.contains_key(&uuid) {
+        if state.operations.contains_key(&uuid) {
             return;
         }
         let info = match self.listable(&apply.info) {
@@ -65,23 +65,23 @@ impl Dialogue {
                 let status = Status {
                     operation_id: Id::deserialize(&apply.info["id"]).ok(),
                     message: Some(why),
-                    ..self.status(State::Failed)
+                    ..self.status(OperationState::Failed)
                 };
                 self.reply(uuid, apply.framework_id, status);
-                return self.note(Agreement::Lost);
+                return self.note(Resync::Needed);
             }
         };
-        let entry = Entry {
+        let operation = Operation {
             framework: apply.framework_id,
             info,
-            ending: None,
+            final_status: None,
             inherited: false,
         };
         self.note(
             if self.version.map(Id::from) == Some(apply.resource_version_uuid) {
-                books.accept(uuid, entry)
+                state.accept(uuid, operation)
             } else {
-                books.drop_stale(uuid, entry)
+                state.drop_stale(uuid, operation)
             },
         );
     }
@@ -97,41 +97,50 @@ impl Dialogue {
         Ok(info)
     }
 
-    pub fn acknowledge(&mut self, books: &mut Books, acknowledge: &Acknowledge) {
+    pub fn acknowledge(&mut self, state: &mut ProviderState, acknowledge: &Acknowledge) {
         let uuid = acknowledge.operation_uuid;
-        let ended = (books.operations.get(&uuid)).is_some_and(|entry| entry.ending.is_some());
+        let ended =
+            (state.operations.get(&uuid)).is_some_and(|operation| operation.final_status.is_some());
         if ended && acknowledge.status_uuid == status_uuid(uuid) {
-            books.operations.remove(&uuid);
+            state.operations.remove(&uuid);
             self.sent.remove(&uuid);
         }
     }
 
-    pub fn reconcile(&mut self, books: &Books, uuids: &[Value]) {
-        for uuid in uuids.iter().filter_map(|it| Token::deserialize(it).ok()) {
-            if !books.operations.contains_key(&uuid) {
-                self.reply(uuid, None, self.status(State::Dropped));
+    pub fn reconcile(&mut self, state: &ProviderState, uuids: &[Value]) {
+        for uuid in uuids
+            .iter()
+            .filter_map(|it| MesosUuid::deserialize(it).ok())
+        {
+            if !state.operations.contains_key(&uuid) {
+                self.reply(uuid, None, self.status(OperationState::Dropped));
             }
         }
     }
 
-    pub fn published(&mut self, uuid: Token, ok: bool) {
+    pub fn published(&mut self, uuid: MesosUuid, ok: bool) {
         let status = if ok { "OK" } else { "FAILED" };
         (self.replies).push(Call::UpdatePublishResourcesStatus { uuid, status });
     }
 
     /// Everything that is due. `version` is used if a snapshot is.
-    pub fn poll(&mut self, books: &mut Books, now: Instant, version: Token) -> Vec<Call> {
+    pub fn poll(
+        &mut self,
+        state: &mut ProviderState,
+        now: Instant,
+        version: MesosUuid,
+    ) -> Vec<Call> {
         let mut calls = Vec::new();
         if self.version.is_none() {
             // The master would count the volume of a pending DESTROY as in use, for ever.
-            books.finish_destroys(|_, _| true);
+            state.finish_destroys(|_, _| true);
             self.version = Some(version);
-            calls.push(self.snapshot(books, version));
+            calls.push(self.snapshot(state, version));
         }
-        for (uuid, entry) in books
+        for (uuid, operation) in state
             .operations
             .iter()
-            .filter(|(_, it)| it.ending.is_some())
+            .filter(|(_, it)| it.final_status.is_some())
         {
             let resend = self.sent.entry(*uuid).or_insert_with(|| Resend {
                 due: now,
@@ -142,9 +151,9 @@ impl Dialogue {
             }
             resend.due = now + resend.pauses.pause();
             calls.push(Call::UpdateOperationStatus {
-                framework_id: entry.framework.clone(),
+                framework_id: operation.framework.clone(),
                 operation_uuid: *uuid,
-                status: self.status_of(*uuid, entry),
+                status: self.status_of(*uuid, operation),
             });
         }
         calls.append(&mut self.replies);
@@ -161,44 +170,48 @@ impl Dialogue {
         self.sent.values().map(|resend| resend.due).min()
     }
 
-    fn snapshot(&self, books: &Books, version: Token) -> Call {
-        let listed = |(uuid, entry): (&Token, &Entry)| {
-            let status = self.status_of(*uuid, entry);
+    fn snapshot(&self, state: &ProviderState, version: MesosUuid) -> Call {
+        let listed = |(uuid, operation): (&MesosUuid, &Operation)| {
+            let status = self.status_of(*uuid, operation);
             Listed {
                 uuid: *uuid,
-                framework_id: entry.framework.clone(),
+                framework_id: operation.framework.clone(),
                 agent_id: self.identity.agent.clone(),
-                info: entry.info.clone(),
-                statuses: entry.ending.iter().map(|_| status.clone()).collect(),
+                info: operation.info.clone(),
+                statuses: operation
+                    .final_status
+                    .iter()
+                    .map(|_| status.clone())
+                    .collect(),
                 latest_status: status,
             }
         };
-        let known = books.operations.iter().filter(|(_, it)| !it.inherited);
+        let known = state.operations.iter().filter(|(_, it)| !it.inherited);
         Call::UpdateState {
             resource_version_uuid: version,
-            resources: books.totals(&self.identity.provider),
+            resources: state.totals(&self.identity.provider),
             operations: known.map(listed).collect(),
         }
     }
 
-    fn status_of(&self, uuid: Token, entry: &Entry) -> Status {
+    fn status_of(&self, uuid: MesosUuid, operation: &Operation) -> Status {
         let pending = Status {
-            operation_id: entry.info.id.clone(),
-            ..self.status(State::Pending)
+            operation_id: operation.info.id.clone(),
+            ..self.status(OperationState::Pending)
         };
-        match entry.ending.clone() {
+        match operation.final_status.clone() {
             None => pending,
-            Some(ending) => Status {
-                state: ending.state,
+            Some(final_status) => Status {
+                state: final_status.state,
                 uuid: Some(status_uuid(uuid)),
-                message: ending.message,
-                converted_resources: ending.converted,
+                message: final_status.message,
+                converted_resources: final_status.converted,
                 ..pending
             },
         }
     }
 
-    fn status(&self, state: State) -> Status {
+    fn status(&self, state: OperationState) -> Status {
         Status {
             state,
             uuid: None,
@@ -210,7 +223,7 @@ impl Dialogue {
         }
     }
 
-    fn reply(&mut self, operation_uuid: Token, framework_id: Option<Id>, status: Status) {
+    fn reply(&mut self, operation_uuid: MesosUuid, framework_id: Option<Id>, status: Status) {
         self.replies.push(Call::UpdateOperationStatus {
             framework_id,
             operation_uuid,
@@ -220,30 +233,6 @@ impl Dialogue {
 }
 
 /// An operation has one status that is acknowledged.
-fn status_uuid(operation: Token) -> Token {
+fn status_uuid(operation: MesosUuid) -> MesosUuid {
     operation.derive("status")
-}
-
-/// The volume ids of the resources that a task needs. A persistent volume that we refused
-/// may be among them, and would abort the agent if it were let through.
-pub fn to_publish(books: &Books, resources: &[Value]) -> Result<Vec<String>, String> {
-    let volume_id = |resource: &Value| {
-        let wanted = Resource::deserialize(resource)
-            .map_err(|error| format!("a resource is not one of our disks: {error}"))?;
-        let matches = |held: &Resource| {
-            held.kind() != Kind::Raw
-                && held.disk.source == wanted.disk.source
-                && held.persistence_id() == wanted.persistence_id()
-        };
-        let known = |id: &&str| (books.disks.get(*id)).is_some_and(|it| matches(&it.resource));
-        (wanted.id().filter(known).map(str::to_owned))
-            .ok_or_else(|| format!("{wanted} is not a MOUNT or BLOCK disk that the provider has"))
-    };
-    let mut ids = resources
-        .iter()
-        .map(volume_id)
-        .collect::<Result<Vec<_>, _>>()?;
-    ids.sort();
-    ids.dedup();
-    Ok(ids)
 }
