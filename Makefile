@@ -10,6 +10,17 @@ build: ## Build every program, into target/debug
 test: build ## Run every test; ONLY=word runs those with the word in their name
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(ONLY)
 
+# The last release of format 1.
+RELEASED := e1d49b5
+.PHONY: released
+released: $(TARGET)/released/debug/diskward ## Build the earlier release from git's history, for the upgrade tests
+
+$(TARGET)/released/debug/diskward:
+	mkdir -p $(TARGET)/released/source
+	git archive $(RELEASED) | tar -x -C $(TARGET)/released/source
+	$(CARGO) build --locked --workspace --bin diskward \
+		--manifest-path $(TARGET)/released/source/Cargo.toml --target-dir $(TARGET)/released
+
 .PHONY: bench
 bench: ## Measure speed and memory into target/bench.json; takes ONLY=part and KEYS=random
 	$(CARGO) build --locked --release --workspace

@@ -59,6 +59,16 @@ pub fn plugin_state(plugin: &PluginStatus) -> String {
     )
 }
 
+fn ledger_format(status: &Status) -> String {
+    match (status.ledger_format, status.members_to_upgrade.join(", ")) {
+        (0, _) => String::new(),
+        (format, older) if older.is_empty() => format.to_string(),
+        (format, older) => {
+            format!("{format}, until these members are upgraded or removed: {older}")
+        }
+    }
+}
+
 fn describe(status: &Status) -> String {
     let health = if status.healthy {
         "healthy"
@@ -73,6 +83,7 @@ fn describe(status: &Status) -> String {
         ),
         ("Member", status.member.clone()),
         ("Ledger", status.ledger.clone()),
+        ("Format", ledger_format(status)),
     ];
     let front_ends = status.front_ends.iter().map(|front_end| {
         let state = if front_end.up { "up" } else { "down" };

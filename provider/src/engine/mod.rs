@@ -12,6 +12,7 @@ mod hosting;
 mod inventory;
 mod lease;
 mod lease_guard;
+mod migration;
 mod mount_checks;
 mod mount_guard;
 mod mount_notes;
@@ -144,6 +145,7 @@ impl Engine {
             engine.spawn(engine.clone().watch_leases(express, lease));
             engine.spawn(engine.clone().follow_roster(lease));
             engine.spawn(engine.clone().tell_of_strays());
+            engine.spawn(engine.clone().migrate_when_possible());
         } else if let Err(error) = engine.find_moved_mounts().await {
             tracing::warn!("cannot look for mounts outside mount_root: {error}");
         }

@@ -4,6 +4,7 @@
 mod cache;
 pub mod inventory;
 mod mark;
+mod migrate;
 pub mod postgres;
 mod sql;
 pub mod sqlite;
@@ -17,7 +18,11 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{Semaphore, mpsc, watch};
 
 use self::store::{Access, Connection};
-pub use self::{store::Store, tx::Tx, witness::Witness};
+pub use self::{
+    store::{Fault, Store},
+    tx::Tx,
+    witness::Witness,
+};
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},

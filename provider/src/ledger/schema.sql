@@ -15,9 +15,10 @@ CREATE UNIQUE INDEX intents_source ON intents (source) WHERE source IS NOT NULL;
 CREATE UNIQUE INDEX intents_unsettled ON intents (unsettled) WHERE unsettled IS NOT NULL;
 CREATE UNIQUE INDEX intents_eviction ON intents (eviction) WHERE eviction IS NOT NULL;
 
--- Disks and snapshots.
-CREATE TABLE assets (key TEXT NOT NULL PRIMARY KEY, name TEXT, body TEXT NOT NULL);
+-- Disks and snapshots, by id. One in the trash has no name, and a time to be purged.
+CREATE TABLE assets (key TEXT NOT NULL PRIMARY KEY, name TEXT, purge TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX assets_name ON assets (name) WHERE name IS NOT NULL;
+CREATE UNIQUE INDEX assets_purge ON assets (purge) WHERE purge IS NOT NULL;
 
 -- At most one record, or one delete, for each volume of each plugin.
 CREATE TABLE claims (key TEXT NOT NULL PRIMARY KEY, settled TEXT, body TEXT NOT NULL) WITHOUT ROWID;
@@ -38,6 +39,13 @@ CREATE TABLE drivers (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT
 CREATE TABLE pauses (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE members (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
+
+-- The history, by time and by disk.
+CREATE TABLE events (key TEXT NOT NULL PRIMARY KEY, disk TEXT, body TEXT NOT NULL) WITHOUT ROWID;
+CREATE UNIQUE INDEX events_disk ON events (disk) WHERE disk IS NOT NULL;
+
+-- How far each snapshot schedule has got.
+CREATE TABLE schedules (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- Rows only in a cluster.
 CREATE TABLE leases (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;

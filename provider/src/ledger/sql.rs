@@ -40,13 +40,21 @@ pub fn text<R: Record>(verb: Verb) -> Rc<str> {
     })
 }
 
-fn spell(table: &str, indexes: &[&str], verb: Verb) -> String {
+pub fn get(table: &str, key: &str, body: &str) -> String {
+    format!("SELECT {key}, {body} FROM {table} WHERE {key} = $1")
+}
+
+pub fn scan(table: &str, index: &str, body: &str, limit: usize) -> String {
+    format!(
+        "SELECT {index}, {body} FROM {table} WHERE {index} >= $1 AND {index} < $2 \
+         ORDER BY {index} LIMIT {limit}"
+    )
+}
+
+pub fn spell(table: &str, indexes: &[&str], verb: Verb) -> String {
     match verb {
-        Verb::Get => format!("SELECT {KEY}, body FROM {table} WHERE {KEY} = $1"),
-        Verb::Scan { index, limit } => format!(
-            "SELECT {index}, body FROM {table} WHERE {index} >= $1 AND {index} < $2 \
-             ORDER BY {index} LIMIT {limit}"
-        ),
+        Verb::Get => get(table, KEY, "body"),
+        Verb::Scan { index, limit } => scan(table, index, "body", limit),
         Verb::Count => format!("SELECT '', CAST(count(*) AS TEXT) FROM {table}"),
         Verb::Put => {
             let [mut columns, mut values, mut updates] = [const { String::new() }; 3];

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokio::sync::mpsc;
 
-use super::{News, Tx};
+use super::{News, Tx, migrate::Progress};
 use crate::model::{Error, Result, Signal, Text, Time};
 
 pub trait Store: Send + Sync {
@@ -23,6 +23,12 @@ pub trait Store: Send + Sync {
     /// The corruption that any connection has met. Other records may still be in use.
     fn damage(&self) -> Option<Text> {
         None
+    }
+
+    /// Takes a ledger that is in use to the newest format, if every member can read that and no
+    /// other is doing so. Blocks.
+    fn migrate(&self, _: Progress<'_>) -> Result<()> {
+        Ok(())
     }
 
     /// Copies the ledger to a new file, lets `prepare` change the copy, and returns its size.
@@ -61,6 +67,11 @@ pub trait Connection: Send {
     /// Begins a transaction that has lost a race, so that it should not lose another.
     fn begin_again(&self) -> Result<(), Fault> {
         self.begin()
+    }
+
+    /// Whether the transaction that has begun sees a cluster's ledger that has yet to be migrated.
+    fn is_in_format_1(&self) -> bool {
+        false
     }
 
     /// A number that stays the same until another connection commits, if the store has one.

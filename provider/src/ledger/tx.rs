@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use super::{
     cache::{Cache, Row},
+    migrate::mixed,
     sql::{self, Verb},
     store::{Connection, Fault},
 };
@@ -55,15 +56,24 @@ impl<'a> Tx<'a> {
         parameters: &[&str],
         visit: &mut dyn FnMut(&str, &str),
     ) -> Result<()> {
-        self.check(
-            self.connection
-                .query(&sql::text::<R>(verb), parameters, visit),
-        )
+        let db = self.connection;
+        self.check(match self.is_mixed::<R>() {
+            true => mixed::query(db, R::TABLE, verb, parameters, visit),
+            false => db.query(&sql::text::<R>(verb), parameters, visit),
+        })
+    }
+
+    fn is_mixed<R: Record>(&self) -> bool {
+        self.connection.is_in_format_1() && mixed::differs(R::TABLE)
     }
 
     fn execute<R: Record>(&mut self, verb: Verb, parameters: &[Option<&str>]) -> Result<()> {
         self.writes += 1;
-        self.check(self.connection.execute(&sql::text::<R>(verb), parameters))
+        let db = self.connection;
+        self.check(match self.is_mixed::<R>() {
+            true => mixed::execute(db, R::TABLE, R::INDEXES, verb, parameters),
+            false => db.execute(&sql::text::<R>(verb), parameters),
+        })
     }
 
     fn cached<T>(&self, visit: impl FnOnce(&mut Cache) -> T) -> Option<T> {

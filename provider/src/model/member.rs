@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{KeyPart, Map, MemberName, PluginName, Record, Text, Time, is_default};
 
-/// The version of what is stored. A change to the ledger's schema, or one that an older
-/// release would misread in a record, raises it and adds a migration.
+/// The version of what is stored. Once a format is released, any new table, field or variant
+/// needs the next one, and is not written until the ledger has that: see
+/// [`super::Request::needs_format`]. A format rises only when every member can read it, and every
+/// transaction refuses a newer one. So no member meets a field that it would drop, or a request
+/// that it would take for damage.
 pub const FORMAT: u32 = 2;
 
 /// One run of one member.
@@ -82,6 +85,11 @@ impl Member {
             removed: false,
             imported: None,
         }
+    }
+
+    /// Whether the ledger cannot rise to this format because of it. One that is down may return.
+    pub fn holds_back(&self, format: u32) -> bool {
+        !self.removed && self.format < format
     }
 
     /// Whether an operator removed it before this ledger had ever seen it.

@@ -64,7 +64,8 @@ pub async fn import(
         settings: settings::of(&config.catalog, &BTreeMap::new(), config.mesos.is_some()),
         catalog: config.catalog.clone(),
     });
-    let plan = plan(&config, &old, &newcomer).await?;
+    let source = old.readable()?;
+    let plan = plan(&config, &source, &newcomer).await?;
     let plan = Imported { dry_run, ..plan };
     announce(&plan);
     if dry_run || (was_retired && plan.records.is_none()) {
@@ -74,7 +75,6 @@ pub async fn import(
     let store = Arc::new(prepare(&cluster).await?);
     let (ledger, _) = Ledger::start(store, Arc::new(Metrics::new()))?;
     old.set_retired(true)?;
-    let source = old.clone();
     let moved = ledger
         .write(move |to| source.view(|from| rules::scope::import(from, to, &newcomer)))
         .await;

@@ -225,7 +225,7 @@ async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc
     plugin::reclaim_strays(&config).await;
     loop {
         let attempt = async {
-            let store = store::open_or_create(&config).await?;
+            let store = store::open_or_create(&config, gate).await?;
             Ok(Engine::start(config.clone(), store, metrics.clone()).await?)
         };
         match attempt.await {

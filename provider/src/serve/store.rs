@@ -2,22 +2,27 @@
 
 use std::sync::Arc;
 
-use super::Error;
+use tokio::task::block_in_place;
+
+use super::{Error, systemd};
 use crate::{
     config::{Cluster, Config},
+    front::gate::Gate,
     ledger::{
-        Store,
-        postgres::{self, MIGRATIONS, Postgres},
+        Store, Tx,
+        postgres::{self, Postgres},
         sqlite::{OpenError, Sqlite},
     },
     model,
+    rules::plugins,
 };
 
 /// Opens the configured store, making a ledger if there is none.
-pub async fn open_or_create(config: &Config) -> Result<Arc<dyn Store>, Error> {
+pub async fn open_or_create(config: &Config, gate: &Gate) -> Result<Arc<dyn Store>, Error> {
     let Some(cluster) = &config.cluster else {
         // Opening can replay a long log, and the socket must answer meanwhile.
-        let store = tokio::task::block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
+        let store = block_in_place(|| Sqlite::open_or_create(&config.state_dir))?;
+        block_in_place(|| upgrade(&store, gate))?;
         return Ok(Arc::new(store));
     };
     match Sqlite::open(&config.state_dir) {
@@ -30,21 +35,29 @@ pub async fn open_or_create(config: &Config) -> Result<Arc<dyn Store>, Error> {
     }
 }
 
-/// Opens the configured store, and changes nothing.
+/// The copy of the old ledger is a backup like any other, and opens paused.
+fn upgrade(store: &Sqlite, gate: &Gate) -> Result<(), OpenError> {
+    let pause = |tx: &mut Tx<'_>| plugins::pause_for_backup(tx, &[], tx.clock()?);
+    store.upgrade(&pause, &|how_far| {
+        gate.migrating(model::Text::new(how_far));
+        systemd::still_starting(how_far);
+        Ok(())
+    })
+}
+
+/// Opens the configured store, and changes no record.
 pub async fn open(config: &Config) -> Result<Arc<dyn Store>, Error> {
     Ok(match config.cluster.clone() {
         Some(it) => Arc::new(blocking(move || Postgres::open(&it.database, it.lease)).await?),
-        None => Arc::new(Sqlite::open(&config.state_dir)?),
+        None => Arc::new(Sqlite::open(&config.state_dir)?.readable()?),
     })
 }
 
 pub async fn prepare(cluster: &Cluster) -> Result<Postgres, postgres::OpenError> {
     let Cluster {
-        database,
-        member,
-        lease,
+        database, lease, ..
     } = cluster.clone();
-    blocking(move || Postgres::open_or_create(&database, lease, &member, MIGRATIONS)).await
+    blocking(move || Postgres::open_or_create(&database, lease)).await
 }
 
 async fn blocking(

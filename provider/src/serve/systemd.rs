@@ -4,7 +4,16 @@ use sd_notify::NotifyState;
 
 /// The ledger is open and work is accepted. Plugins may still be down.
 pub fn ready() {
-    notify(&[NotifyState::Ready]);
+    notify(&[NotifyState::Ready, NotifyState::Status("")]);
+}
+
+/// Gives start-up long enough for its next step, which may be the copy of a large ledger.
+pub fn still_starting(status: &str) {
+    const TEN_MINUTES: u32 = 600_000_000;
+    notify(&[
+        NotifyState::Status(status),
+        NotifyState::ExtendTimeoutUsec(TEN_MINUTES),
+    ]);
 }
 
 pub fn reloading() {

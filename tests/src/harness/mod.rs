@@ -40,7 +40,7 @@ pub use self::{
     cluster::Cluster,
     containers::ContainerEngine,
     database::Database,
-    needs::{Need, need_root, not_run, not_run_even_under_ci},
+    needs::{Need, need_root, not_run, not_run_even_under_ci, released},
     output::{Fields, Output, assert_contains},
     plugin::{Plugin, arrival},
     process::Process,

@@ -85,6 +85,17 @@ pub fn need_root() -> bool {
     is_root()
 }
 
+/// The last release of format 1. On `None` the test has been reported as not run, and should return.
+#[track_caller]
+pub fn released() -> Option<PathBuf> {
+    let built = super::binary("diskward");
+    let program = built.ancestors().nth(2)?.join("released/debug/diskward");
+    if !program.is_file() {
+        not_run("it needs the earlier release; `make released` builds it");
+    }
+    program.is_file().then_some(program)
+}
+
 /// Says that the calling test cannot run here, and why. Under CI, that fails it.
 #[track_caller]
 pub fn not_run(why: &str) {

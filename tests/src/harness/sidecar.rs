@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     os::unix::{net::UnixStream, process::ExitStatusExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -27,6 +27,7 @@ pub struct Sidecar {
     process: Option<Process>,
     name: String,
     config: Table,
+    program: PathBuf,
     env: BTreeMap<String, String>,
     world: World,
 }
@@ -39,6 +40,7 @@ impl Sidecar {
             process: None,
             name: name.to_owned(),
             config: Table::new(),
+            program: binary("diskward"),
             env: BTreeMap::new(),
             world: world.clone(),
         };
@@ -111,6 +113,12 @@ impl Sidecar {
     /// Sets a variable for every later start, such as `DISKWARD_BOOT_ID` to imitate a reboot.
     pub fn env(&mut self, key: &str, value: &str) -> &mut Self {
         self.env.insert(key.to_owned(), value.to_owned());
+        self
+    }
+
+    /// Sets the program that later starts run, such as [`super::released`].
+    pub fn run_as(&mut self, program: &Path) -> &mut Self {
+        self.program = program.to_owned();
         self
     }
 
@@ -211,7 +219,7 @@ impl Sidecar {
 
     /// The command that starts it.
     pub fn serve_command(&self) -> Command {
-        let mut command = self.world.command(binary("diskward"));
+        let mut command = self.world.command(&self.program);
         command
             .args(["serve", "--config"])
             .arg(self.config_file())

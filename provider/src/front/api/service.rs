@@ -153,9 +153,12 @@ async fn status(gate: Arc<Gate>) -> proto::Status {
     };
     match gate.engine() {
         Ok(engine) => {
-            let (plugins, readable) = engine.status().await;
+            let ((plugins, readable), format) = tokio::join!(engine.status(), engine.format());
             status.plugins = plugins.into_iter().map(replies::plugin).collect();
             status.ledger = engine.ledger_location();
+            let (format, older) = format.unwrap_or_default();
+            status.ledger_format = format;
+            status.members_to_upgrade = older.iter().map(ToString::to_string).collect();
             status.member = engine.member().to_string();
             let unwritable = engine
                 .ledger_fault()

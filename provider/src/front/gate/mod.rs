@@ -101,6 +101,11 @@ impl Gate {
         }
     }
 
+    pub fn migrating(&self, how_far: Text) {
+        tracing::info!("{how_far}");
+        self.phase.send_replace(Phase::Starting(Some(how_far)));
+    }
+
     pub fn waits_for_database(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Starting(Some(_)))
     }

@@ -1,9 +1,10 @@
 //! One blocking connection. Every wait is bounded, so a cut link is an error and not a hang.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::HashMap,
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -13,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_postgres::{
-    Client, Error, Notification, Row, Statement,
+    Client, Error, Notification, Row, SimpleQueryMessage, Statement,
     error::SqlState,
     types::{ToSql, Type},
 };
@@ -24,16 +25,24 @@ use crate::{
         store::{Access, Connection, Fault},
         witness::ORIGIN,
     },
-    model::{Signal, Text, Time},
+    model::{FORMAT, Format, Signal, Text, Time},
 };
 
 /// Scans name their limits, which callers choose.
 const MAX_STATEMENTS: usize = 128;
 
+/// The advisory lock of whoever changes the schema or the format.
+pub const SCHEMA_LOCK: &str = "hashtext('diskward')";
+/// For one statement of such a change, which may index a whole table.
+const LONG_PATIENCE: Duration = Duration::from_hours(1);
+const MIGRATION_POLL: Duration = Duration::from_millis(50);
+
 pub struct Link {
     dialler: Arc<Dialler>,
     access: Access,
     patience: Duration,
+    /// As the last transaction found it.
+    format: Cell<Option<u32>>,
     /// Absent once it has timed out, since nobody knows what state it is in.
     session: RefCell<Option<Session>>,
     /// Its own, so that the calling thread drives the socket, and a busy engine cannot
@@ -63,6 +72,7 @@ impl Link {
             },
             dialler,
             access,
+            format: Cell::new(None),
             session: RefCell::new(None),
             runtime: Some(runtime),
         };
@@ -134,17 +144,81 @@ impl Link {
         )
     }
 
-    /// The server may have restarted since the connection was last used.
+    /// Begins a transaction. It reads the format in its own snapshot, so it cannot use the
+    /// wrong layout. The server may have restarted since the connection was last used.
     fn start(&self, sql: &str) -> Result<(), Fault> {
-        let asked = Instant::now();
-        if self.batch(sql).is_ok() {
-            return Ok(());
+        let (asked, sql) = (Instant::now(), format!("{sql};"));
+        if self.access == Access::Write {
+            self.wait_out_migration()?;
         }
-        if asked.elapsed() >= self.patience {
-            return Err(self.dialler.silent(self.patience).into());
+        let format = match self.ask_format(&sql) {
+            Ok(format) => format,
+            Err(_) if asked.elapsed() >= self.patience => {
+                return Err(self.dialler.silent(self.patience).into());
+            }
+            Err(_) => {
+                self.dial()?;
+                self.ask_format(&sql)?
+            }
+        };
+        self.format.set(format);
+        Ok(())
+    }
+
+    /// Runs some statements, and reads the ledger's format in the same round trip.
+    fn ask_format(&self, before: &str) -> Result<Option<u32>, Failed> {
+        let sql = format!(
+            "{before} SELECT body FROM formats WHERE key = '{}'",
+            Format::KEY
+        );
+        let answer = self.wait(async |session| session.client.simple_query(&sql).await)?;
+        let body = answer.iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        let location = &self.dialler.location;
+        let why = match body.map(serde_json::from_str).transpose() {
+            Ok(Some(Format { version })) if version > FORMAT => format!(
+                "the ledger in {location} has format {version}, from a newer diskward; this one reads up to format {FORMAT}, so upgrade it"
+            ),
+            Ok(format) => return Ok(format.map(|it| it.version)),
+            Err(error) => format!("the format of the ledger in {location} is damaged: {error}"),
+        };
+        Err(Failed(OpenError::Unusable(Text::new(why)), false))
+    }
+
+    pub fn format_after(&self, statements: &str) -> Result<Option<u32>, OpenError> {
+        self.ask_format(statements).map_err(|failed| failed.0)
+    }
+
+    /// Says why a write cannot begin, where waiting for its turn would only time out.
+    fn wait_out_migration(&self) -> Result<(), Fault> {
+        let (asked, is_over) = (
+            Instant::now(),
+            format!("SELECT pg_try_advisory_xact_lock_shared({SCHEMA_LOCK})::text"),
+        );
+        // Any failure is left for the transaction to meet.
+        while self.format.get() != Some(FORMAT)
+            && self.value(&is_over).is_ok_and(|it| it == "false")
+        {
+            if asked.elapsed() >= self.patience / 2 {
+                return Err(Fault::new(format!(
+                    "a member is migrating it to format {FORMAT}, and changes wait until that is done"
+                )));
+            }
+            thread::sleep(MIGRATION_POLL);
         }
-        self.dial()?;
-        Ok(self.batch(sql)?)
+        Ok(())
+    }
+
+    /// Begins a change of the schema or the format. It is not serializable, since each statement
+    /// must see what the last holder of a lock did.
+    pub fn begin_long(&mut self) -> Result<(), OpenError> {
+        self.patience = LONG_PATIENCE;
+        self.set_up(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0;
+             SET LOCAL idle_in_transaction_session_timeout = '1min'",
+        )
     }
 
     /// Runs statements that open the ledger.
@@ -185,6 +259,10 @@ impl Connection for Link {
                 self.start("BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN EXCLUSIVE MODE")
             }
         }
+    }
+
+    fn is_in_format_1(&self) -> bool {
+        self.format.get() == Some(1)
     }
 
     fn commit(&self, signals: &[Signal]) -> Result<(), Fault> {

@@ -10,18 +10,19 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use tokio::sync::mpsc;
 
-use self::{dial::Dialler, link::Link};
+use self::{
+    dial::Dialler,
+    link::{Link, SCHEMA_LOCK},
+};
 use super::{
     News, SCHEMA, Tx,
+    migrate::{self, Progress, mixed},
     store::{Access, Connection, Fault, Store},
 };
 use crate::{
     config::Database,
-    model::{Error, Format, KEY, Member, MemberName, Read, Reason, Result, Text, Write, refuse},
+    model::{Error, FORMAT, Format, KEY, Member, Read, Reason, Result, Text, Write, refuse},
 };
-
-/// What takes a ledger from each format to the next. The first makes format 1.
-pub const MIGRATIONS: &[&str] = &[SCHEMA, ""];
 
 /// A long transaction is the likelier to lose a race, and the dearer to run again.
 const BATCH: usize = 32;
@@ -52,60 +53,23 @@ impl From<Error> for OpenError {
 }
 
 impl Postgres {
-    /// Opens a ledger that exists, and changes nothing. Blocks.
+    /// Opens a ledger that exists, and changes no record. Blocks.
     pub fn open(database: &Database, lease: Duration) -> Result<Self, OpenError> {
         let store = Self(Arc::new(Dialler::new(database, lease)));
-        let link = Link::open(store.0.clone(), Access::Read)?;
-        match store.format(&link, MIGRATIONS)? {
-            0 => Err(OpenError::Absent {
-                location: store.location(),
-            }),
-            _ => Ok(store),
+        let link = Link::open(store.0.clone(), Access::Write)?;
+        if format(&link)?.is_none() {
+            let location = store.location();
+            return Err(OpenError::Absent { location });
         }
+        prepare(link).map(|()| store)
     }
 
-    /// Opens the ledger, making one if there is none, and takes it to the newest format
-    /// that every member can read. Any number of members may do so at once. Blocks.
-    pub fn open_or_create(
-        database: &Database,
-        lease: Duration,
-        me: &MemberName,
-        migrations: &[&str],
-    ) -> Result<Self, OpenError> {
+    /// Opens the ledger, making one if there is none. Any number of members may do so at once. Blocks.
+    pub fn open_or_create(database: &Database, lease: Duration) -> Result<Self, OpenError> {
         let store = Self(Arc::new(Dialler::new(database, lease)));
         let link = Link::open(store.0.clone(), Access::Write)?;
         store.check_server(&link)?;
-        if store.format(&link, migrations)? == migrations.len() {
-            return Ok(store);
-        }
-        // Not serializable: each statement must see what the lock's last holder did.
-        link.set_up("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('diskward'))")?;
-        link.set_up("CREATE TABLE IF NOT EXISTS turns (); LOCK TABLE turns IN EXCLUSIVE MODE")?;
-        let (found, mut tx) = (store.format(&link, migrations)?, Tx::new(&link));
-        let others = (found > 0).then(|| common_format(&tx, me));
-        let readable = others.transpose()?.flatten().unwrap_or(u32::MAX);
-        for (version, migration) in (1..=readable).zip(migrations).skip(found) {
-            let bytewise = migration.replace(" TEXT", " TEXT COLLATE \"C\"");
-            link.set_up(&bytewise.replace(" WITHOUT ROWID", ""))?;
-            tx.put(&Format { version })?;
-        }
-        link.commit(&[])?;
-        Ok(store)
-    }
-
-    /// Zero for a database with no ledger.
-    fn format(&self, link: &Link, known: &[&str]) -> Result<usize, OpenError> {
-        let exists = link.value("SELECT (to_regclass('formats') IS NOT NULL)::text")? == "true";
-        let stored = exists.then(|| Tx::new(link).get::<Format>(Format::KEY));
-        let found = stored.transpose()?.flatten().map_or(0, |it| it.version) as usize;
-        if found > known.len() {
-            return Err(OpenError::Unusable(Text::new(format!(
-                "the ledger in {} has format {found}, from a newer diskward; this one reads up to format {}, so upgrade it",
-                self.location(),
-                known.len()
-            ))));
-        }
-        Ok(found)
+        prepare(link).map(|()| store)
     }
 
     fn check_server(&self, link: &Link) -> Result<(), OpenError> {
@@ -126,11 +90,42 @@ impl Postgres {
     }
 }
 
-/// The newest format that every member but one can read, counting those that may return.
-fn common_format(tx: &impl Read, except: &MemberName) -> Result<Option<u32>> {
-    let members = tx.all::<Member>(KEY, "")?.into_iter();
-    let others = members.filter(|member| !member.removed && member.name != *except);
-    Ok(others.map(|member| member.format).min())
+/// `None` for a database with no ledger.
+fn format(link: &Link) -> Result<Option<u32>, OpenError> {
+    match exists(link, "formats")? {
+        true => link.format_after(""),
+        false => Ok(None),
+    }
+}
+
+fn exists(link: &Link, relation: &str) -> Result<bool, OpenError> {
+    let sql = format!("SELECT (to_regclass('{relation}') IS NOT NULL)::text");
+    Ok(link.value(&sql)? == "true")
+}
+
+/// Gives the database the schema that this release needs, whatever format its rows are in.
+fn prepare(mut link: Link) -> Result<(), OpenError> {
+    let lacking = |link: &Link| {
+        Ok::<_, OpenError>(match format(link)? {
+            None => Some(SCHEMA.to_owned()),
+            Some(1) if !exists(link, mixed::ID_INDEX)? => Some(mixed::prepare()),
+            Some(_) => None,
+        })
+    };
+    if lacking(&link)?.is_none() {
+        return Ok(());
+    }
+    link.begin_long()?;
+    link.set_up(&format!("SELECT pg_advisory_xact_lock({SCHEMA_LOCK})"))?;
+    link.set_up("CREATE TABLE IF NOT EXISTS turns (); LOCK TABLE turns IN EXCLUSIVE MODE")?;
+    if let Some(sql) = lacking(&link)? {
+        let bytewise = sql.replace(" TEXT", " TEXT COLLATE \"C\"");
+        link.set_up(&bytewise.replace(" WITHOUT ROWID", ""))?;
+    }
+    if format(&link)?.is_none() {
+        Tx::new(&link).put(&Format { version: FORMAT })?;
+    }
+    Ok(link.commit(&[])?)
 }
 
 impl Store for Postgres {
@@ -148,6 +143,34 @@ impl Store for Postgres {
 
     fn listen(&self, news: mpsc::UnboundedSender<News>) {
         tokio::spawn(signals::listen(self.0.clone(), news));
+    }
+
+    /// Only rows change until the very end, so reads and leases go on. Other writers wait.
+    fn migrate(&self, progress: Progress<'_>) -> Result<()> {
+        let mut link = Link::open(self.0.clone(), Access::Write).map_err(Fault::from)?;
+        let may_begin = |link: &mut Link| {
+            link.begin_long()?;
+            let lock = format!("SELECT pg_try_advisory_xact_lock({SCHEMA_LOCK})::text");
+            Ok::<_, OpenError>(
+                link.value(&lock)? == "true"
+                    && link.format_after("LOCK TABLE turns IN EXCLUSIVE MODE;")? == Some(1),
+            )
+        };
+        if !may_begin(&mut link).map_err(Fault::from)? {
+            return Ok(());
+        }
+        // A join takes a turn too, so no older member can come in after this.
+        let mut tx = Tx::new(&link);
+        let members = tx.all::<Member>(KEY, "")?;
+        if members.iter().any(|it| it.holds_back(FORMAT)) {
+            return Ok(());
+        }
+        migrate::rewrite(&link, true, progress)?;
+        tx.put(&Format { version: FORMAT })?;
+        link.execute(&format!("DROP INDEX {}", mixed::ID_INDEX), &[])?;
+        link.commit(&[])?;
+        tracing::info!("the ledger is now in format {FORMAT}");
+        Ok(())
     }
 
     fn back_up(&self, _: &Path, _: &dyn Fn(&mut Tx<'_>) -> Result<()>) -> Result<u64> {

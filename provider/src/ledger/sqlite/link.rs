@@ -8,6 +8,7 @@ use std::{
 };
 
 use rusqlite::{ErrorCode, OpenFlags, config::DbConfig, params_from_iter};
+use tempfile::TempDir;
 
 use super::{
     CORRUPT_REMEDY,
@@ -28,8 +29,10 @@ pub struct Shared {
     stranded: Mutex<Option<(Db, Arc<Log>)>>,
     log: Mutex<Weak<Log>>,
     damage: Mutex<Option<Text>>,
-    /// Last, so that it is closed last.
+    /// After the connections, so that it is closed after them.
     pub main: Main,
+    /// Holds a copy that is removed when it is no longer used.
+    pub scratch: Mutex<Option<TempDir>>,
 }
 
 impl Shared {
@@ -39,6 +42,7 @@ impl Shared {
             log: Mutex::default(),
             damage: Mutex::default(),
             main,
+            scratch: Mutex::default(),
         }
     }
 
@@ -177,6 +181,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn batch(&self, sql: &str) -> Result<(), Fault> {
+        self.with(|db| db.batch(sql))
+    }
+
     fn with<T>(&self, run: impl FnOnce(&Db) -> rusqlite::Result<T>) -> Result<T, Fault> {
         let db = self.db.as_ref();
         let done = run(db.ok_or_else(|| Fault::new("the connection is closed"))?);

@@ -3,6 +3,7 @@
 mod files;
 mod header;
 mod link;
+mod upgrade;
 
 use std::{
     fs::{self, File},
@@ -61,7 +62,7 @@ pub enum OpenError {
 }
 
 impl Sqlite {
-    /// Makes the ledger if there is none. The caller holds the directory's lock.
+    /// Makes the ledger if there is none, and leaves it to [`Self::upgrade`] if it is old. The caller holds the directory's lock.
     pub fn open_or_create(state_dir: &Path) -> Result<Self, OpenError> {
         let path = state_dir.join(FILE_NAME);
         let unusable = |why: String| OpenError::Unusable {
@@ -156,11 +157,10 @@ impl Sqlite {
                    FROM pragma_application_id, pragma_user_version";
         let ids = db.query_row(ids, [], |row| Ok((row.get(0)?, row.get(1)?)));
         let is_retired = match ids.map_err(failed)? {
-            (APPLICATION_ID, FORMAT) => false,
-            (APPLICATION_ID, found) if found > FORMAT => {
+            (APPLICATION_ID | RETIRED_ID, found) if found > FORMAT => {
                 return Err(OpenError::Newer { path, found });
             }
-            (RETIRED_ID, _) => true,
+            (id @ (APPLICATION_ID | RETIRED_ID), 1..) => id == RETIRED_ID,
             _ => return Err(corrupt("its header is not ours")),
         };
         Ok((Self(Arc::new(Shared::new(main))), is_retired))

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use super::members::{self, Joined};
 use crate::model::{
-    Boot, Error, FORMAT, Format, Incarnation, Lease, Member, MemberName, MemberState, Read, Reason,
-    Result, Signal, Text, Time, Write, refuse,
+    Boot, Error, Incarnation, Lease, Member, MemberName, MemberState, Read, Reason, Result, Signal,
+    Text, Time, Write, refuse,
 };
 
 /// How often a lease is renewed within its length.
@@ -31,14 +31,6 @@ pub fn join(
     length: Duration,
     now: Time,
 ) -> Result<Joined> {
-    if let Some(Format { version }) = tx.get(Format::KEY)?
-        && version > FORMAT
-    {
-        refuse!(
-            Reason::Unsupported,
-            "the ledger has format {version}, and this diskward reads up to format {FORMAT}; upgrade it"
-        );
-    }
     if let Some(lease) = tx.get::<Lease>(name.as_str())?
         && lease.seat != *seat
         && lease.expires_at() > now

@@ -89,7 +89,7 @@ pub fn format(tx: &impl Read) -> Result<u32> {
 /// The members that cannot read this format, and so keep the ledger from rising to it.
 pub fn older_than(tx: &impl Read, format: u32) -> Result<Vec<MemberName>> {
     let members = tx.all::<Member>(KEY, "")?.into_iter();
-    let older = members.filter(|it| !it.removed && it.format < format);
+    let older = members.filter(|it| it.holds_back(format));
     Ok(older.map(|it| it.name).collect())
 }
 

@@ -9,6 +9,7 @@ mod cluster;
 mod figures;
 mod keys;
 mod load;
+mod migration;
 mod reboot;
 mod rig;
 mod scale;
@@ -32,6 +33,7 @@ const PARTS: &[Part] = &[
     ("reboot", reboot::come_back),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),
+    ("migration", migration::million),
     ("takeover", cluster::takeover),
     ("cluster", cluster::throughput),
 ];

@@ -8,15 +8,11 @@ use std::{
 
 use diskward::{
     config,
-    ledger::{
-        Ledger, News, Signals, Store, Tx,
-        postgres::{MIGRATIONS, Postgres},
-        sqlite::Sqlite,
-    },
+    ledger::{Ledger, News, Signals, Store, Tx, postgres::Postgres, sqlite::Sqlite},
     metrics::Metrics,
     model::{
-        BY_SETTLEMENT, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, MemberState,
-        Operation, OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
+        BY_SETTLEMENT, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, Operation,
+        OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
     },
     rules::leases,
 };
@@ -58,7 +54,7 @@ impl Bed {
         );
         let cluster = config::load(&file).unwrap().cluster.unwrap();
         Some(Self {
-            store: Arc::new(open(&cluster, "a", MIGRATIONS).unwrap()),
+            store: Arc::new(open(&cluster).unwrap()),
             runtime: Runtime::new().unwrap(),
             shared: Some((cluster, database)),
             _world: world,
@@ -68,7 +64,7 @@ impl Bed {
     /// With PostgreSQL, each is as another member's.
     fn ledger(&self) -> (Arc<Ledger>, Signals) {
         let store = match &self.shared {
-            Some((cluster, _)) => Arc::new(open(cluster, "a", MIGRATIONS).unwrap()),
+            Some((cluster, _)) => Arc::new(open(cluster).unwrap()),
             None => self.store.clone(),
         };
         let _runtime = self.runtime.enter();
@@ -99,9 +95,8 @@ impl Bed {
     }
 }
 
-fn open(cluster: &config::Cluster, member: &str, migrations: &[&str]) -> Result<Postgres, String> {
-    let opened =
-        Postgres::open_or_create(&cluster.database, cluster.lease, &name(member), migrations);
+fn open(cluster: &config::Cluster) -> Result<Postgres, String> {
+    let opened = Postgres::open_or_create(&cluster.database, cluster.lease);
     opened.map_err(|error| error.to_string())
 }
 
@@ -439,36 +434,19 @@ fn a_return_and_a_mark_that_are_both_in_flight_end_in_one_state_in_either_order(
 }
 
 #[test]
-fn the_format_changes_only_once_every_member_can_read_the_new_one() {
+fn a_newer_format_is_refused_at_the_start_and_by_every_transaction() {
     let Some(bed) = Bed::postgres() else { return };
     let ((cluster, database), ledger) = (bed.shared.as_ref().unwrap(), bed.ledger().0);
-    let newer = [MIGRATIONS, &["CREATE TABLE novelty (key TEXT)"]].concat();
-    let is_migrated = || database.sql("SELECT to_regclass('novelty')") == "novelty";
-    let record = |member: &'static str, format| {
-        let write = ledger.write(move |tx| {
-            join(tx, member, 5, Time(0))?;
-            let (joined, state) = (tx.get::<Member>(member)?.unwrap(), MemberState::Unreachable);
-            tx.put(&Member {
-                format,
-                state,
-                ..joined
-            })
-        });
-        bed.wait(write).unwrap();
-    };
-    record("a", 1);
-    record("b", 1);
-    open(cluster, "a", &newer).unwrap();
-    assert!(!is_migrated());
-    record("a", 2);
-    open(cluster, "b", &newer).unwrap();
-    assert!(is_migrated());
-    assert!(
-        open(cluster, "c", MIGRATIONS)
-            .err()
-            .unwrap()
-            .contains("upgrade it")
-    );
-    let late = bed.wait(ledger.write(|tx| join(tx, "c", 5, Time(0))));
-    assert!(late.unwrap_err().to_string().contains("upgrade it"));
+    bed.wait(ledger.write(|tx| join(tx, "a", 5, Time(0))))
+        .unwrap();
+    database.sql(r#"UPDATE formats SET body = '{"version":99}' WHERE key = 'ledger'"#);
+    let write = bed.wait(ledger.write(|tx| join(tx, "a", 5, Time(0))));
+    let read = bed.wait(ledger.read(|tx| tx.get::<Member>("a")));
+    for why in [
+        open(cluster).err().unwrap(),
+        write.unwrap_err().to_string(),
+        read.unwrap_err().to_string(),
+    ] {
+        assert!(why.contains("format 99, from a newer diskward"), "{why}");
+    }
 }

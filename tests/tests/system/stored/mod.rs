@@ -3,6 +3,8 @@
 //! The files in `tests/fixtures/ledgers` are never rewritten once their format is released.
 
 mod record;
+mod released;
+mod sqlite;
 
 use std::{
     fs,
@@ -82,6 +84,11 @@ fn assert_whole(sidecar: &Sidecar, plugin: &Plugin, agent: &Agent) {
         ["abandoned"]
     );
 
+    assert_eq!(
+        sidecar.run("snapshot list").ok().column("disk"),
+        ["data"; 2]
+    );
+
     sidecar.run("plugin resume fake").ok();
     for (id, _) in PENDING {
         assert_eq!(
@@ -138,20 +145,6 @@ fn assert_whole(sidecar: &Sidecar, plugin: &Plugin, agent: &Agent) {
 }
 
 #[test]
-fn a_sqlite_ledger_of_format_1_opens_whole() {
-    let (agent, (plugin, mut sidecar)) = (Agent::start(), prepared());
-    let sql = load(&fixture("sqlite", 1), sidecar.world(), &plugin);
-    fs::create_dir(sidecar.state_dir()).unwrap();
-    rusqlite::Connection::open(sidecar.state_dir().join("ledger.db"))
-        .unwrap()
-        .execute_batch(&sql)
-        .unwrap();
-    configure(&mut sidecar, &agent);
-    sidecar.start();
-    assert_whole(&sidecar, &plugin, &agent);
-}
-
-#[test]
 fn a_postgresql_ledger_of_format_1_opens_whole() {
     let (agent, Some(mut cluster)) = (Agent::start(), Cluster::prepared(1, "30s")) else {
         return;
@@ -164,5 +157,6 @@ fn a_postgresql_ledger_of_format_1_opens_whole() {
     cluster.database.sql(&sql);
     configure(&mut cluster.members[0], &agent);
     cluster.start();
+    cluster.members[0].wait_for("status", |status| status["ledger_format"] == 2);
     assert_whole(&cluster.members[0], &cluster.plugin, &agent);
 }

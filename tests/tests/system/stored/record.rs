@@ -1,13 +1,16 @@
-//! Records the ledgers of a new format: `cargo test --workspace stored::record -- --ignored`.
+//! Has the earlier release write the fixtures. After `make released`, run
+//! `cargo test --workspace stored::record -- --ignored`.
 
 use std::{fmt::Write, fs, path::Path};
 
-use diskward::model::FORMAT;
 use diskward_tests::{harness::*, mesos::Agent};
 use fake_plugin::{Access, Fault, Rpc, Step};
 use serde_json::json;
 
 use super::{GIB, PENDING, WORLD, configure, fixture};
+
+/// That of [`released`].
+const FORMAT: u32 = 1;
 
 /// Leaves every kind of record, and every kind of work unfinished.
 fn fill(sidecar: &mut Sidecar, plugin: &Plugin, agent: &Agent) {
@@ -15,7 +18,7 @@ fn fill(sidecar: &mut Sidecar, plugin: &Plugin, agent: &Agent) {
         .control()
         .configure(|it| it.pool_bytes = 100 * GIB)
         .unwrap();
-    configure(sidecar, agent);
+    configure(sidecar.run_as(&released().unwrap()), agent);
     sidecar.env("DISKWARD_BOOT_ID", "an-earlier-boot").start();
     let mut pool = agent.wait_offer(|_| true);
     pool["scalar"]["value"] = json!(1024.0);
@@ -78,7 +81,7 @@ fn save(store: &str, world: &World, plugin: &Plugin, sql: &str) {
     fs::write(fixture(store, FORMAT), text + "\n").unwrap();
 }
 
-fn dump(file: &Path) -> String {
+pub fn dump(file: &Path) -> String {
     let db = rusqlite::Connection::open(file).unwrap();
     let texts = |query: &str| -> Vec<String> {
         let mut statement = db.prepare(query).unwrap();
