@@ -162,11 +162,8 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    if let Some(exit) = crate::host::serve_as_helper() {
+    if let Some(exit) = crate::serve::run_as_helper() {
         return exit;
-    }
-    if env::args_os().eq([crate::plugin::KEEPER]) {
-        return crate::plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let Cli { command, options } = match parse() {
         Ok(cli) => cli,

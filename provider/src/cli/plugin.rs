@@ -11,9 +11,9 @@ use super::{
     submit::Start,
 };
 use crate::{
+    model::Origin,
     model::{PluginName, Refusal},
     proto::{MoveRecordsRequest, submit_request::Request},
-    rules::scope::Origin,
 };
 
 #[derive(Subcommand)]

@@ -3,42 +3,18 @@
 //! A front end only asks: every change of more than one step belongs to a task of
 //! the engine, so a caller that hangs up interrupts nothing.
 
-mod backup;
-mod calls;
-mod capacity;
 mod clock;
+mod cluster;
 mod crash;
-mod hosting;
-mod inventory;
-mod lease;
-mod lease_guard;
-mod migration;
-mod mount_checks;
-mod mount_guard;
-mod mount_notes;
-mod mounting;
-mod mounts_elsewhere;
-mod notices;
-mod offline;
-mod operations;
-mod prune;
+mod listing;
+mod mounts;
+mod plugins;
 mod reconcile;
 mod recovery;
-mod resume;
-mod roster;
-mod scope;
-mod secrets;
-mod sequences;
-mod shared_directories;
-mod signals;
-mod status;
-mod stray_mounts;
-mod survey;
+mod run;
 mod transact;
-mod updates;
 mod views;
 mod watchers;
-mod worker;
 
 use std::{
     collections::BTreeMap,
@@ -48,20 +24,22 @@ use std::{
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use self::{clock::Clock, plugins::hosting::Hosted, reconcile::survey::Survey, watchers::Watchers};
 pub use self::{
-    capacity::Pool,
-    inventory::{Problem, SnapshotView},
-    notices::Notice,
-    offline::reconcile_offline,
-    operations::{Follower, Mode},
+    cluster::members::MemberView,
+    listing::{Problem, SnapshotView},
+    plugins::{
+        capacity::Pool,
+        status::{Hosting, PluginStatus},
+    },
+    reconcile::{notices::Notice, offline::reconcile_offline, survey::Report},
     recovery::{Advice, Recovered, Recovery, is_lost},
-    roster::MemberView,
-    status::{Hosting, PluginStatus},
-    survey::Report,
-    updates::{Delivery, HEARTBEAT, Subscription},
+    run::{
+        operations::{Follower, Mode},
+        updates::{Delivery, HEARTBEAT, Subscription},
+    },
     views::{DiskView, LeftoverView, OperationView},
 };
-use self::{clock::Clock, hosting::Hosted, survey::Survey, watchers::Watchers};
 use crate::{
     config::Config,
     ledger::{Ledger, Store},
@@ -79,16 +57,16 @@ pub struct Engine {
     clock: Clock,
     metrics: Arc<Metrics>,
     setup: Mutex<Arc<Setup>>,
-    workers: worker::Registry,
-    intake: operations::Intake,
-    guard: lease_guard::LeaseGuard,
+    workers: run::worker::Registry,
+    intake: run::operations::Intake,
+    guard: cluster::lease_guard::LeaseGuard,
     keeper: recovery::Keeper,
-    owners: stray_mounts::Owners,
+    owners: mounts::strays::Owners,
     /// Has the members read again.
-    roster_changed: Notify,
+    members_changed: Notify,
     ring_changed: Notify,
     reloaded: Notify,
-    operations: Watchers<OperationKey, operations::Change>,
+    operations: Watchers<OperationKey, run::operations::Change>,
     frameworks: Watchers<FrameworkName, ()>,
     stopping: CancellationToken,
     tasks: TaskTracker,
@@ -115,15 +93,15 @@ impl Engine {
         let keeper = recovery::Keeper::new(&config);
         keeper.recall(&ledger).await?;
         keeper.look_back(&ledger, &config, clock.now()).await?;
-        let (joined, until) = lease::first_join(&ledger, &clock, &config).await?;
+        let (joined, until) = cluster::lease::first_join(&ledger, &clock, &config).await?;
         let engine = Arc::new(Self {
             ledger,
             clock,
             metrics,
-            guard: lease_guard::LeaseGuard::new(&joined.me, until),
+            guard: cluster::lease_guard::LeaseGuard::new(&joined.me, until),
             keeper,
-            owners: stray_mounts::Owners::default(),
-            roster_changed: Notify::new(),
+            owners: mounts::strays::Owners::default(),
+            members_changed: Notify::new(),
             ring_changed: Notify::new(),
             reloaded: Notify::new(),
             setup: Mutex::new(Arc::new(Setup {
@@ -132,8 +110,8 @@ impl Engine {
                 config: config.clone(),
                 plugins: BTreeMap::new(),
             })),
-            workers: worker::Registry::default(),
-            intake: operations::Intake::default(),
+            workers: run::worker::Registry::default(),
+            intake: run::operations::Intake::default(),
             operations: Watchers::default(),
             frameworks: Watchers::default(),
             stopping: CancellationToken::new(),
@@ -143,7 +121,7 @@ impl Engine {
             let express = Arc::new(engine.ledger.express()?);
             engine.spawn(engine.clone().keep_lease(express.clone(), lease));
             engine.spawn(engine.clone().watch_leases(express, lease));
-            engine.spawn(engine.clone().follow_roster(lease));
+            engine.spawn(engine.clone().follow_members(lease));
             engine.spawn(engine.clone().tell_of_strays());
             engine.spawn(engine.clone().migrate_when_possible());
         } else if let Err(error) = engine.find_moved_mounts().await {
@@ -169,7 +147,7 @@ impl Engine {
             self.leave().await;
         }
         self.ledger.close().await;
-        hosting::stop_all(self.setup().plugins.values().cloned()).await;
+        plugins::hosting::stop_all(self.setup().plugins.values().cloned()).await;
     }
 
     pub fn config(&self) -> Arc<Config> {

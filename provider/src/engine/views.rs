@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Engine, Setup};
 use crate::{
     model::{
-        Asset, AssetRef, Intent, KeyPart, Leftover, Member, MemberState, Operation, OperationState,
-        Pause, Publication, Read, Request, Result, Schedule, Text, Time,
+        Asset, AssetRef, Intent, KeyPart, Leftover, Member, MemberState, NextAttempt, Operation,
+        OperationState, Pause, Publication, Read, Request, Result, Text, Time,
     },
     rules,
 };
@@ -177,9 +177,9 @@ impl Viewer {
         }
         if let Some(what) = &progress.waits_for {
             return Ok(Wait {
-                next_attempt_at: match progress.schedule {
-                    Schedule::At(due) => Some(due),
-                    Schedule::Now | Schedule::Parked => None,
+                next_attempt_at: match progress.next_attempt {
+                    NextAttempt::At(due) => Some(due),
+                    NextAttempt::Now | NextAttempt::Parked => None,
                 },
                 ..on(what.to_string(), since)
             });
@@ -197,7 +197,7 @@ impl Viewer {
                 ..on(text.into(), since)
             });
         }
-        if progress.schedule == Schedule::Parked {
+        if progress.next_attempt == NextAttempt::Parked {
             return Ok(on(
                 "an operator to put the cause right and ask for a retry".into(),
                 since,
@@ -244,7 +244,7 @@ impl Viewer {
             match (
                 elsewhere,
                 health.map(|health| (health.facts.map_err(|it| it.why), health.since)),
-                progress.schedule,
+                progress.next_attempt,
             ) {
                 (None, None, _) => on(
                     format!("plugin {site} to be put back into the configuration"),
@@ -254,7 +254,7 @@ impl Viewer {
                     obstacle: Some(why),
                     ..on(format!("plugin {site} to come up"), down_since.into())
                 },
-                (.., Schedule::At(due)) => Wait {
+                (.., NextAttempt::At(due)) => Wait {
                     next_attempt_at: Some(due),
                     ..on("its next attempt".into(), since)
                 },

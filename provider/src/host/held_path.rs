@@ -11,7 +11,9 @@ use super::{
     mount_dirs::{self, Note},
     mount_records::was_mounted,
 };
-use crate::model::{Asset, Condition, Expected, Look, Mark, Part, PublishDisk, Tenure};
+use crate::model::{
+    Asset, Condition, Expected, HoldKind, MountQuery, Part, PublishDisk, StepState,
+};
 
 pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, PathBuf)> {
     let (root, name) = (mount_root.to_owned(), request.name.clone());
@@ -27,16 +29,16 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
     let disk = note.entry.asset;
     let hold = note.holds.get(&request.holder)?;
     let read_only = request.read_only || disk.spec.access.mode.is_read_only();
-    if hold.tenure != Tenure::Lasting || note.targets.get(&hold.slot) != Some(&read_only) {
+    if hold.hold_kind != HoldKind::Lasting || note.targets.get(&hold.slot) != Some(&read_only) {
         return None;
     }
     let part = Part::Target(hold.slot);
     let path = dir.join(part.file_name());
     let expected = Expected {
-        mark: Mark::Up,
+        mark: StepState::Up,
         read_only,
     };
-    let look = Look {
+    let query = MountQuery {
         dir,
         parts: [(part, expected)].into(),
         before: None,
@@ -45,7 +47,7 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
         must_mount: true,
         pids: Vec::new(),
     };
-    let is_sound = was_mounted(&look.dir, part).await
-        && inspect(look, &driver).await.parts.get(&part) == Some(&Condition::Sound);
+    let is_sound = was_mounted(&query.dir, part).await
+        && inspect(query, &driver).await.parts.get(&part) == Some(&Condition::Sound);
     is_sound.then_some((disk, path))
 }

@@ -18,7 +18,9 @@ use super::{
     users::{Use, Users, disk_dir},
     with_path,
 };
-use crate::model::{Condition, Expected, Flaw, Look, Mark, Part, Sight, Step, Text};
+use crate::model::{
+    Condition, Expected, Flaw, MountQuery, MountReport, Part, Step, StepState, Text,
+};
 
 /// Mounts can be stacked, but not without end.
 const MAX_STACKED: usize = 16;
@@ -32,9 +34,9 @@ pub struct Driver {
 }
 
 /// Says what is there, and takes nothing away. Calls for the disk may be under way.
-pub async fn inspect(of: Look, driver: &Driver) -> Sight {
+pub async fn inspect(of: MountQuery, driver: &Driver) -> MountReport {
     let parts = examine_all(&of, driver, false).await;
-    Sight {
+    MountReport {
         of,
         parts,
         user: None,
@@ -43,7 +45,7 @@ pub async fn inspect(of: Look, driver: &Driver) -> Sight {
 
 /// For the work that has the disk to itself. It also unmounts whatever must not be written to,
 /// clears a dead mount out of the way of its teardown, and looks for users.
-pub async fn inspect_and_clear(of: Look, driver: &Driver, is_repair: bool) -> Sight {
+pub async fn inspect_and_clear(of: MountQuery, driver: &Driver, is_repair: bool) -> MountReport {
     let parts = examine_all(&of, driver, true).await;
     let user = match of.before {
         Some(step) => user(&of.dir, step, &parts, driver, is_repair).await,
@@ -54,7 +56,7 @@ pub async fn inspect_and_clear(of: Look, driver: &Driver, is_repair: bool) -> Si
             "a possible user (the check for users failed: {error})"
         ))
     });
-    Sight {
+    MountReport {
         of,
         parts,
         user: user.map(Text::new),
@@ -72,10 +74,10 @@ async fn user(
     if records.all().next().is_none() && records.earlier.is_empty() {
         return Ok(None);
     }
-    let standing = parts
+    let state = parts
         .iter()
         .filter(|(other, it)| it.stands() && Some(**other) != part);
-    let others: Vec<_> = standing.map(|(other, _)| *other).collect();
+    let others: Vec<_> = state.map(|(other, _)| *other).collect();
     let users = match is_repair && !parts.values().any(|it| it.stands()) {
         true => Users::recent(driver.pids.clone()).await?,
         false => Users::now(driver.pids.clone()).await?,
@@ -90,16 +92,20 @@ async fn user(
     with_path(dir, user).await
 }
 
-async fn examine_all(look: &Look, driver: &Driver, may_change: bool) -> BTreeMap<Part, Condition> {
+async fn examine_all(
+    query: &MountQuery,
+    driver: &Driver,
+    may_change: bool,
+) -> BTreeMap<Part, Condition> {
     let mut examining = JoinSet::new();
-    for (&part, &expected) in &look.parts {
+    for (&part, &expected) in &query.parts {
         let inspection = Inspection {
-            dir: look.dir.clone(),
+            dir: query.dir.clone(),
             part,
             expected,
             must_mount: driver.must_mount,
             may_change,
-            is_undone_next: look.before.and_then(Part::of) == Some(part),
+            is_undone_next: query.before.and_then(Part::of) == Some(part),
         };
         examining.spawn(async move {
             let condition = inspection.examine().await.unwrap_or_else(|error| {
@@ -198,7 +204,7 @@ impl Inspection {
             None => {}
         }
         // An earlier release mounted it, or its driver has mounted it again.
-        if self.may_change || self.expected.mark == Mark::Up {
+        if self.may_change || self.expected.mark == StepState::Up {
             if self.part != Part::Staging {
                 seal::apply(&self.path()).await;
             }
@@ -244,7 +250,7 @@ impl Inspection {
             return Ok((was.read_only != fingerprint.read_only).then_some(Flaw::Altered));
         }
         // A call that is in doubt may have mounted it anew.
-        if self.expected.mark != Mark::Up && record.foreign.as_ref() != Some(&fingerprint) {
+        if self.expected.mark != StepState::Up && record.foreign.as_ref() != Some(&fingerprint) {
             return Ok(None);
         }
         if self.may_change {

@@ -57,9 +57,9 @@ pub enum News {
 pub type Signals = mpsc::UnboundedReceiver<News>;
 
 /// A queue and a connection for leases, which must not wait behind other writes.
-pub struct Express(writer::Handle);
+pub struct LeaseWriter(writer::Handle);
 
-impl Express {
+impl LeaseWriter {
     /// As [`Ledger::write`].
     pub async fn write<T: Send + 'static>(
         &self,
@@ -96,10 +96,10 @@ impl Ledger {
         ))
     }
 
-    pub fn express(&self) -> Result<Express> {
+    pub fn express(&self) -> Result<LeaseWriter> {
         let (store, news) = (self.store.clone(), self.news.clone());
         let (metrics, readers) = (self.metrics.clone(), self.idle_readers.clone());
-        writer::Handle::spawn(store, Access::Lease, news, metrics, readers).map(Express)
+        writer::Handle::spawn(store, Access::Lease, news, metrics, readers).map(LeaseWriter)
     }
 
     /// Has every later write check that the ledger has lost none before it.

@@ -289,7 +289,7 @@ impl Writer {
         let kept = kept.filter(|(at, _)| Some(*at) == version);
         tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
         let found = self.witness.as_mut().map(|it| it.begin(&mut tx));
-        let mut found = settle(&tx, found.transpose())?;
+        let mut found = unless_broken(&tx, found.transpose())?;
         for (index, job) in jobs.iter_mut().enumerate() {
             let (writes, signals) = (tx.writes, tx.signals.len());
             let fate = job.run(&mut tx);
@@ -307,7 +307,7 @@ impl Writer {
         }
         if let (Some(witness), Some(found), 1..) = (&self.witness, &mut found, tx.writes) {
             let counted = witness.count(&mut tx, found);
-            settle(&tx, counted)?;
+            unless_broken(&tx, counted)?;
         }
         connection.commit(&tx.signals)?;
         if let (Some(witness), Some(found)) = (&mut self.witness, found) {
@@ -343,7 +343,7 @@ impl Writer {
 }
 
 /// A failure of the witness is the whole batch's.
-fn settle<T>(tx: &Tx<'_>, result: Result<T>) -> Result<T, Fault> {
+fn unless_broken<T>(tx: &Tx<'_>, result: Result<T>) -> Result<T, Fault> {
     match tx.fault.take() {
         Some(fault) => Err(fault),
         None => result.map_err(|error| Fault::new(error.to_string())),

@@ -2,53 +2,7 @@
 
 use std::{fmt, path::PathBuf};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Access, AssetKind, BackendId, Map, Method, Order, Size, Slot, Text};
-
-/// Which call an intent makes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Step {
-    Create(AssetKind),
-    Delete(AssetKind),
-    Validate,
-    Attach,
-    Stage,
-    Publish(Slot),
-    Unpublish(Slot),
-    Unstage,
-    Detach,
-    Expand,
-    NodeExpand,
-    Modify,
-}
-
-impl Step {
-    /// Whether it undoes an attach, a stage or a publish.
-    pub fn is_teardown(self) -> bool {
-        matches!(self, Self::Unpublish(_) | Self::Unstage | Self::Detach)
-    }
-
-    pub fn method(self) -> Method {
-        match self {
-            Self::Create(AssetKind::Disk) => Method::CreateVolume,
-            Self::Create(AssetKind::Snapshot) => Method::CreateSnapshot,
-            Self::Delete(AssetKind::Disk) => Method::DeleteVolume,
-            Self::Delete(AssetKind::Snapshot) => Method::DeleteSnapshot,
-            Self::Validate => Method::ValidateVolumeCapabilities,
-            Self::Attach => Method::ControllerPublishVolume,
-            Self::Stage => Method::NodeStageVolume,
-            Self::Publish(_) => Method::NodePublishVolume,
-            Self::Unpublish(_) => Method::NodeUnpublishVolume,
-            Self::Unstage => Method::NodeUnstageVolume,
-            Self::Detach => Method::ControllerUnpublishVolume,
-            Self::Expand => Method::ControllerExpandVolume,
-            Self::NodeExpand => Method::NodeExpandVolume,
-            Self::Modify => Method::ControllerModifyVolume,
-        }
-    }
-}
+use super::{Access, AssetKind, BackendId, Map, Order, Result, Size, Text};
 
 /// A volume, with what most calls must repeat about it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Map, NameFormat, PluginName, ProfileName, Site, Spec, is_default};
+use super::{Map, NameFormat, PluginName, ProfileName, Site, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
@@ -241,4 +241,18 @@ impl AccessMode {
     pub fn allows_several_targets(self) -> bool {
         self.spans_nodes() || self == Self::SingleNodeMultiWriter
     }
+}
+
+/// How a volume was asked for. A snapshot keeps its disk's, as the default for a restore.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub profile: Option<ProfileName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub access: Access,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: Map,
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: SecretsRef,
 }

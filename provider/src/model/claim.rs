@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKey, AssetKind, BY_SETTLEMENT, BackendId, IntentId, Record, SecretsRef, Site, Time,
-    is_default, join_key,
+    AssetKey, AssetKind, BY_AGE, BackendId, IntentId, Record, SecretsRef, Site, Time, is_default,
+    join_key,
 };
 
 /// One volume or snapshot of one plugin.
@@ -35,7 +35,8 @@ impl std::fmt::Display for Object {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub object: Object,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub state: ClaimState,
     /// An operator once adopted, forgot or ignored it, so no clean-up may delete it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub spared: bool,
@@ -49,7 +50,7 @@ pub struct Claim {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum ClaimState {
     Held(AssetKey),
     Deleting(IntentId),
     Deleted(Time),
@@ -61,15 +62,15 @@ pub enum Standing {
 
 impl Record for Claim {
     const TABLE: &'static str = "claims";
-    const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+    const INDEXES: &'static [&'static str] = &[BY_AGE];
 
     fn key(&self) -> String {
         self.object.key()
     }
 
     fn indexes(&self) -> Vec<Option<String>> {
-        vec![match self.standing {
-            Standing::Deleted(at) if !self.spared => Some(join_key(&[&at, &self.key()])),
+        vec![match self.state {
+            ClaimState::Deleted(at) if !self.spared => Some(join_key(&[&at, &self.key()])),
             _ => None,
         }]
     }

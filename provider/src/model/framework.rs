@@ -3,16 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BY_SETTLEMENT, FrameworkName, KeyPart, OperationId, OperationState, Record, Time, UpdateId,
-    join_key,
+    BY_AGE, FrameworkName, KeyPart, OperationId, OperationState, Record, Time, UpdateId, join_key,
 };
-
-/// One leader of a framework. A later leader has a higher epoch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leader {
-    pub framework: FrameworkName,
-    pub epoch: u64,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Framework {
@@ -59,7 +51,7 @@ impl Update {
 
 impl Record for Update {
     const TABLE: &'static str = "updates";
-    const INDEXES: &'static [&'static str] = &[Self::BY_QUEUE, BY_SETTLEMENT];
+    const INDEXES: &'static [&'static str] = &[Self::BY_QUEUE, BY_AGE];
 
     fn key(&self) -> String {
         Self::key_of(&self.framework, self.id)

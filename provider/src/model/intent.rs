@@ -45,8 +45,8 @@ pub struct Progress {
     /// A call that may be under way. It is written before the call is made.
     #[serde(skip_serializing_if = "is_default")]
     pub flight: Option<Flight>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub schedule: Schedule,
+    #[serde(rename = "schedule", skip_serializing_if = "is_default")]
+    pub next_attempt: NextAttempt,
     /// An attempt at the present step may have taken effect. Only a success clears it.
     #[serde(skip_serializing_if = "is_default")]
     pub doubt: bool,
@@ -58,7 +58,7 @@ pub struct Progress {
     pub may_be_remade: bool,
     /// A delete waits until then: for a stalled create, if no final leftover may follow it,
     /// or for the plugin to forget an earlier delete of the same id.
-    /// Unlike the schedule, a retry does not bring this forward.
+    /// Unlike `next_attempt`, a retry does not bring this forward.
     #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<Time>,
     /// Attempts since the last success, which set the back-off.
@@ -85,7 +85,7 @@ pub struct Flight {
 /// When the next attempt is made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Schedule {
+pub enum NextAttempt {
     #[default]
     Now,
     At(Time),
@@ -94,11 +94,11 @@ pub enum Schedule {
 }
 
 impl Intent {
-    pub const BY_LANE: &str = "lane";
+    pub const BY_QUEUE: &str = "lane";
     /// By the asset that it reads.
     pub const BY_SOURCE: &str = "source";
     /// Those that may have made something whose id we lack, by site and oldest first.
-    pub const BY_UNSETTLED: &str = "unsettled";
+    pub const BY_OPEN_CREATE: &str = "unsettled";
     /// The evictions by member, and the loose attachments by disk.
     pub const BY_EVICTION: &str = "eviction";
 
@@ -133,9 +133,9 @@ impl Intent {
 impl Record for Intent {
     const TABLE: &'static str = "intents";
     const INDEXES: &'static [&'static str] = &[
-        Self::BY_LANE,
+        Self::BY_QUEUE,
         Self::BY_SOURCE,
-        Self::BY_UNSETTLED,
+        Self::BY_OPEN_CREATE,
         Self::BY_EVICTION,
     ];
 

@@ -1,7 +1,7 @@
 //! How stored keys are spelled. They do not go through `Display`, which is for people,
 //! may be reworded, and is slow.
 
-use super::{AssetKind, Site, Time};
+use super::Time;
 
 /// Room for most keys.
 const USUAL_BYTES: usize = 80;
@@ -66,29 +66,10 @@ impl KeyPart for Time {
     }
 }
 
-impl KeyPart for AssetKind {
-    fn spell(&self, key: &mut String) {
-        key.push_str(match self {
-            Self::Disk => "disk",
-            Self::Snapshot => "snapshot",
-        });
-    }
-}
-
-impl KeyPart for Site {
-    fn spell(&self, key: &mut String) {
-        self.plugin.spell(key);
-        if let Some(member) = &self.member {
-            key.push('@');
-            member.spell(key);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::IntentId;
+    use crate::model::{AssetKind, IntentId, Site};
 
     proptest::proptest! {
         #[test]

@@ -1,6 +1,7 @@
 //! Names, records and errors: the words that every other module shares.
 
 mod asset;
+mod asset_ref;
 mod call;
 mod catalog;
 mod claim;
@@ -15,25 +16,29 @@ mod layout;
 mod member;
 mod mesos;
 mod method;
+mod mount_report;
 mod name_format;
 mod names;
 mod operation;
+mod order;
 mod publication;
 mod quirks;
-mod records;
+mod record;
 mod recovery;
 mod request;
 mod sequence;
-mod sight;
 mod size;
+mod step;
 mod time;
+mod transaction;
 mod work;
 
 pub use self::{
-    asset::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, finding::*,
-    framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*, name_format::*,
-    names::*, operation::*, publication::*, quirks::*, records::*, recovery::*, request::*,
-    sequence::*, sight::*, size::*, time::*, work::*,
+    asset::*, asset_ref::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*,
+    finding::*, framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*,
+    mount_report::*, name_format::*, names::*, operation::*, order::*, publication::*, quirks::*,
+    record::*, recovery::*, request::*, sequence::*, size::*, step::*, time::*, transaction::*,
+    work::*,
 };
 pub use crate::support::text::Text;
 

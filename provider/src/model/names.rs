@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt, str::FromStr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{KeyPart, Reason, Refusal, Text};
+use super::{KeyPart, Reason, Refusal, Result, Text, is_default, join_key};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -235,6 +235,68 @@ impl fmt::Display for Site {
             Some(member) => write!(f, "{}@{member}", self.plugin),
             None => self.plugin.fmt(f),
         }
+    }
+}
+
+impl KeyPart for Site {
+    fn spell(&self, key: &mut String) {
+        self.plugin.spell(key);
+        if let Some(member) = &self.member {
+            key.push('@');
+            member.spell(key);
+        }
+    }
+}
+
+/// Operation ids are scoped to their framework.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OperationKey {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub framework: Option<FrameworkName>,
+    pub id: OperationId,
+}
+
+impl OperationKey {
+    /// How a command names it. One that changes a framework's operation takes an epoch too.
+    pub fn arguments(&self, changes: bool) -> String {
+        let (id, epoch) = (&self.id, if changes { " --epoch N" } else { "" });
+        match &self.framework {
+            Some(framework) => format!("{id} --framework {framework}{epoch}"),
+            None => id.to_string(),
+        }
+    }
+
+    pub fn key(&self) -> String {
+        let framework = self.framework.as_ref().map_or("", FrameworkName::as_str);
+        join_key(&[&framework, &self.id])
+    }
+}
+
+impl fmt::Display for OperationKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.framework {
+            Some(framework) => write!(f, "{} of framework {framework}", self.id),
+            None => self.id.fmt(f),
+        }
+    }
+}
+
+/// Where an operator says that records are: `NAME`, or `NAME@MEMBER` for one member's own.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub plugin: PluginName,
+    pub member: Option<MemberName>,
+}
+
+impl FromStr for Origin {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let (plugin, member) = text.split_once('@').unzip();
+        Ok(Self {
+            plugin: plugin.unwrap_or(text).parse()?,
+            member: member.map(str::parse).transpose()?,
+        })
     }
 }
 

@@ -1,50 +1,15 @@
 //! An operation: one request, and what became of it.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, IntentId, MemberName,
-    OperationId, Record, Request, Site, Step, Text, Time, is_default, join_key,
+    AssetKind, AssetName, AssetRef, BY_AGE, BackendId, CsiName, IntentId, MemberName, OperationKey,
+    Record, Request, Site, Step, Text, Time, is_default, join_key,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
 const HISTORY_HEAD: usize = 8;
 const HISTORY_LIMIT: usize = 32;
-
-/// Operation ids are scoped to their framework.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct OperationKey {
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub framework: Option<FrameworkName>,
-    pub id: OperationId,
-}
-
-impl OperationKey {
-    /// How a command names it. One that changes a framework's operation takes an epoch too.
-    pub fn arguments(&self, changes: bool) -> String {
-        let (id, epoch) = (&self.id, if changes { " --epoch N" } else { "" });
-        match &self.framework {
-            Some(framework) => format!("{id} --framework {framework}{epoch}"),
-            None => id.to_string(),
-        }
-    }
-
-    pub fn key(&self) -> String {
-        let framework = self.framework.as_ref().map_or("", FrameworkName::as_str);
-        join_key(&[&framework, &self.id])
-    }
-}
-
-impl fmt::Display for OperationKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.framework {
-            Some(framework) => write!(f, "{} of framework {framework}", self.id),
-            None => self.id.fmt(f),
-        }
-    }
-}
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr,
@@ -205,12 +170,9 @@ impl Operation {
     }
 }
 
-/// The index of the records that retention may prune, oldest first.
-pub const BY_SETTLEMENT: &str = "settled";
-
 impl Record for Operation {
     const TABLE: &'static str = "operations";
-    const INDEXES: &'static [&'static str] = &[Self::BY_RECENCY, BY_SETTLEMENT];
+    const INDEXES: &'static [&'static str] = &[Self::BY_RECENCY, BY_AGE];
 
     fn key(&self) -> String {
         self.key.key()
@@ -218,10 +180,10 @@ impl Record for Operation {
 
     fn indexes(&self) -> Vec<Option<String>> {
         let key = self.key();
-        let settled = self.is_delivered() && !self.kept;
+        let may_prune = self.is_delivered() && !self.kept;
         vec![
             Some(join_key(&[&!self.submitted_at.0, &key])),
-            settled.then(|| join_key(&[&self.touched_at, &key])),
+            may_prune.then(|| join_key(&[&self.touched_at, &key])),
         ]
     }
 }
@@ -239,7 +201,7 @@ pub struct Alias {
 
 impl Record for Alias {
     const TABLE: &'static str = "aliases";
-    const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+    const INDEXES: &'static [&'static str] = &[BY_AGE];
 
     fn key(&self) -> String {
         self.key.key()

@@ -8,35 +8,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Ailment, Asset, AssetId, AssetKey, Expected, HolderName, Look, Map, MemberName, MountFlags,
-    Part, Record, Step, Tenure, Time, is_default, join_key,
+    Asset, AssetId, AssetKey, Expected, HoldKind, HolderName, Map, MemberName, MountFault,
+    MountFlags, MountQuery, Part, Record, Slot, Step, StepState, Time, is_default, join_key,
 };
-
-/// What we know of one step: attach, stage or publish.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mark {
-    /// Never done, or seen undone.
-    #[default]
-    Down,
-    /// Must be redone or undone before anything relies on it.
-    Unknown,
-    /// Seen done since the node last booted.
-    Up,
-}
-
-impl Mark {
-    pub fn distrust(&mut self) {
-        if *self == Self::Up {
-            *self = Self::Unknown;
-        }
-    }
-}
-
-/// Tells a publication's target paths apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Slot(pub u32);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
@@ -46,9 +20,9 @@ pub struct Publication {
     pub dir: PathBuf,
     /// The CSI node id that attach was called with, and that detach must be.
     pub node_id: Option<String>,
-    pub attach: Mark,
+    pub attach: StepState,
     pub publish_context: Map,
-    pub stage: Mark,
+    pub stage: StepState,
     pub targets: BTreeMap<Slot, Target>,
     pub holds: BTreeMap<HolderName, Hold>,
     /// The [`super::Restoration`] whose lost holders have been put back.
@@ -63,9 +37,9 @@ pub struct Publication {
     /// Ids that this node no longer has, and that are still to be detached from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub former_nodes: BTreeSet<String>,
-    /// See [`Target::spoilt`].
+    /// See [`Target::stale`].
     #[serde(default, skip_serializing_if = "is_default")]
-    pub stage_spoilt: bool,
+    pub stage_stale: bool,
     /// Those that it is mounted with, where they are not the ones that the disk was made with.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flags: Option<MountFlags>,
@@ -81,16 +55,16 @@ pub struct Publication {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub read_only: bool,
-    pub mark: Mark,
+    pub mark: StepState,
     /// It was found mounted, and may have a user that no record knows, so no teardown undoes it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inherited: bool,
     /// It is undone before it is done again, since drivers take any mount for a good one, or
     /// refuse a path that they believe to be published.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub spoilt: bool,
+    pub stale: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub ailment: Option<Ailment>,
+    pub fault: Option<MountFault>,
     /// A repair has unpublished it, and kept its path guarded. Only another unpublish removes that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_guarded: bool,
@@ -100,24 +74,25 @@ impl Target {
     pub fn new(read_only: bool) -> Self {
         Self {
             read_only,
-            mark: Mark::Down,
+            mark: StepState::Down,
             inherited: false,
-            spoilt: false,
-            ailment: None,
+            stale: false,
+            fault: None,
             is_guarded: false,
         }
     }
 
     /// Whether somebody may be working on it.
     pub fn is_live(&self) -> bool {
-        self.mark == Mark::Up || self.inherited
+        self.mark == StepState::Up || self.inherited
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub slot: Slot,
-    pub tenure: Tenure,
+    #[serde(rename = "tenure")]
+    pub hold_kind: HoldKind,
     /// Zero while it is being released.
     pub count: u32,
     pub since: Time,
@@ -133,16 +108,16 @@ impl Publication {
             member: member.clone(),
             dir,
             node_id: None,
-            attach: Mark::Down,
+            attach: StepState::Down,
             publish_context: Map::new(),
-            stage: Mark::Down,
+            stage: StepState::Down,
             targets: BTreeMap::new(),
             holds: BTreeMap::new(),
             caught_up: None,
             attached_read_only: false,
             attach_stalled_at: None,
             former_nodes: BTreeSet::new(),
-            stage_spoilt: false,
+            stage_stale: false,
             flags: None,
             repairs: BTreeMap::new(),
             must_grow: false,
@@ -159,17 +134,17 @@ impl Publication {
 
     /// The staging path, for a plugin that stages.
     pub fn staged_at(&self) -> Option<PathBuf> {
-        (self.stage != Mark::Down).then(|| self.staging_path())
+        (self.stage != StepState::Down).then(|| self.staging_path())
     }
 
     /// Whether any step may stand.
     pub fn stands(&self) -> bool {
         let targets = self.targets.values().map(|target| target.mark);
-        (targets.chain([self.attach, self.stage])).any(|mark| mark != Mark::Down)
+        (targets.chain([self.attach, self.stage])).any(|mark| mark != StepState::Down)
     }
 
-    /// The mark that a step raises or lowers.
-    pub fn mark_of(&mut self, step: Step) -> Option<&mut Mark> {
+    /// The state that a step changes.
+    pub fn state_of(&mut self, step: Step) -> Option<&mut StepState> {
         match step {
             Step::Attach | Step::Detach => Some(&mut self.attach),
             Step::Stage | Step::Unstage => Some(&mut self.stage),
@@ -190,12 +165,15 @@ impl Publication {
     }
 
     /// Asks about every path that may be mounted, and the staging path whatever is on record.
-    pub fn look(&self, before: Option<Step>) -> Look {
+    pub fn query(&self, before: Option<Step>) -> MountQuery {
         let expected = |mark, read_only| Expected { mark, read_only };
-        let targets = self.targets.iter().filter(|(_, it)| it.mark != Mark::Down);
+        let targets = self
+            .targets
+            .iter()
+            .filter(|(_, it)| it.mark != StepState::Down);
         let targets =
             targets.map(|(slot, it)| (Part::Target(*slot), expected(it.mark, it.read_only)));
-        Look {
+        MountQuery {
             dir: self.dir.clone(),
             parts: targets
                 .chain([(Part::Staging, expected(self.stage, false))])
@@ -205,27 +183,27 @@ impl Publication {
     }
 
     /// Says whether a part must be undone before it is done again. One that is down need not.
-    pub fn set_spoilt(&mut self, part: Part, is_spoilt: bool) {
-        let (mark, spoilt) = match part {
-            Part::Staging => (&mut self.stage, &mut self.stage_spoilt),
+    pub fn set_stale(&mut self, part: Part, is_stale: bool) {
+        let (mark, stale) = match part {
+            Part::Staging => (&mut self.stage, &mut self.stage_stale),
             Part::Target(slot) => match self.targets.get_mut(&slot) {
-                Some(target) => (&mut target.mark, &mut target.spoilt),
+                Some(target) => (&mut target.mark, &mut target.stale),
                 None => return,
             },
         };
-        *spoilt = is_spoilt && *mark != Mark::Down;
-        if is_spoilt {
+        *stale = is_stale && *mark != StepState::Down;
+        if is_stale {
             mark.distrust();
         }
     }
 
     /// Records that a step has been seen done or undone.
-    pub fn settle(&mut self, step: Step, now: Mark) {
-        if let Some(mark) = self.mark_of(step) {
+    pub fn set_state(&mut self, step: Step, now: StepState) {
+        if let Some(mark) = self.state_of(step) {
             *mark = now;
         }
         if let Some(part) = Part::of(step) {
-            self.set_spoilt(part, false);
+            self.set_stale(part, false);
         }
         if let Step::Publish(slot) | Step::Unpublish(slot) = step
             && let Some(target) = self.targets.get_mut(&slot)
@@ -240,7 +218,7 @@ impl Publication {
 
     /// Whether nothing that rests on the attachment may stand.
     pub fn is_unmounted(&self) -> bool {
-        self.stage == Mark::Down && self.targets.values().all(|it| it.mark == Mark::Down)
+        self.stage == StepState::Down && self.targets.values().all(|it| it.mark == StepState::Down)
     }
 
     pub fn has_inherited(&self) -> bool {
@@ -272,7 +250,8 @@ impl Publication {
     pub fn path_for(&self, holder: &HolderName) -> Option<PathBuf> {
         let hold = self.holds.get(holder).filter(|hold| hold.count > 0)?;
         let target = self.targets.get(&hold.slot)?;
-        (target.mark == Mark::Up && target.ailment.is_none()).then(|| self.target_path(hold.slot))
+        (target.mark == StepState::Up && target.fault.is_none())
+            .then(|| self.target_path(hold.slot))
     }
 }
 

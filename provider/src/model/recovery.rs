@@ -60,7 +60,7 @@ impl InventoryEntry {
 /// The last time that the ledger was found to be an old copy.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Restoration {
-    /// As in [`Remains`].
+    /// As in [`Unexplained`].
     version: u32,
     pub at: Time,
     /// When the last request that the copy knew of was made.
@@ -89,14 +89,14 @@ impl Record for Restoration {
 
 /// The members that have not said what they have mounted since the ledger was restored or lost.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Unheard {
-    /// As in [`Remains`].
+pub struct Unreported {
+    /// As in [`Unexplained`].
     version: u32,
     pub since: Time,
     pub members: BTreeSet<MemberName>,
 }
 
-impl Unheard {
+impl Unreported {
     pub const KEY: &str = "unheard";
 
     pub fn new(since: Time, members: BTreeSet<MemberName>) -> Self {
@@ -108,7 +108,7 @@ impl Unheard {
     }
 }
 
-impl Record for Unheard {
+impl Record for Unreported {
     const TABLE: &'static str = "formats";
 
     fn key(&self) -> String {
@@ -119,7 +119,7 @@ impl Record for Unheard {
 /// What one member has found on its machine that the ledger does not explain.
 /// Most members never have one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Remains {
+pub struct Unexplained {
     /// These rows share the table of [`super::Format`], and must read as one.
     version: u32,
     pub member: MemberName,
@@ -134,7 +134,7 @@ pub struct Remains {
     pub strays: Vec<Mounted>,
 }
 
-impl Remains {
+impl Unexplained {
     pub const PREFIX: &str = "remains/";
 
     pub fn of(member: MemberName) -> Self {
@@ -148,7 +148,7 @@ impl Remains {
     }
 }
 
-impl Record for Remains {
+impl Record for Unexplained {
     const TABLE: &'static str = "formats";
 
     fn key(&self) -> String {

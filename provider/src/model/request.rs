@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Leader, Map, MemberName,
+    AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Map, MemberName,
     OperationId, OperationKey, PluginName, ProfileName, Size, is_default,
 };
 
@@ -224,7 +224,8 @@ pub struct PublishDisk {
     pub name: AssetName,
     pub holder: HolderName,
     pub read_only: bool,
-    pub tenure: Tenure,
+    #[serde(rename = "tenure")]
+    pub hold_kind: HoldKind,
     /// Where to put `staging` and `target`, for a scheduler that dictates it.
     pub dir: Option<PathBuf>,
 }
@@ -232,7 +233,7 @@ pub struct PublishDisk {
 /// How long a hold lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Tenure {
+pub enum HoldKind {
     /// Until it is unpublished, across reboots. Publishing twice holds once.
     Lasting,
     /// A container's: each publish counts, and a reboot ends them all.
@@ -245,7 +246,7 @@ pub enum Release {
     /// Undoes one publish of a counted hold.
     Once,
     All,
-    /// As `All`, but a step that fails is passed over.
+    /// As `All`, but a step that fails is skipped.
     Force,
 }
 
@@ -283,4 +284,11 @@ pub struct Untracked {
     pub plugin: Option<PluginName>,
     pub kind: AssetKind,
     pub id: BackendId,
+}
+
+/// One leader of a framework. A later leader has a higher epoch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leader {
+    pub framework: FrameworkName,
+    pub epoch: u64,
 }

@@ -4,8 +4,8 @@ use enum_as_inner::EnumAsInner;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetName, BackendId, HolderName, Map, MemberName, Object, OperationKey, Order, Publication,
-    Size, Stall, Standing, Time, is_default,
+    AssetName, BackendId, ClaimState, HolderName, Map, MemberName, Object, OperationKey, Order,
+    Publication, Size, Stall, Time, is_default,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize, EnumAsInner)]
@@ -75,7 +75,7 @@ pub struct Deletion {
     pub was_missing: bool,
     /// And what the claim of an untracked volume does.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub was: Option<Standing>,
+    pub was: Option<ClaimState>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,11 +10,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// Room for one call, until dropped.
 #[must_use]
 pub struct Permit {
-    _room: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub(super) struct Limiter {
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// Permits to destroy as they come back, because the limit was lowered.
     surplus: AtomicUsize,
 }
@@ -22,16 +22,16 @@ pub(super) struct Limiter {
 impl Limiter {
     pub fn new(limit: usize) -> Self {
         Self {
-            room: Arc::new(Semaphore::new(limit)),
+            permits: Arc::new(Semaphore::new(limit)),
             surplus: AtomicUsize::new(0),
         }
     }
 
     pub async fn enter(&self) -> Permit {
         loop {
-            let room = Arc::clone(&self.room).acquire_owned().await;
-            let room = room.expect("the semaphore is never closed");
-            if let Some(permit) = self.unless_surplus(room) {
+            let permits = Arc::clone(&self.permits).acquire_owned().await;
+            let permits = permits.expect("the semaphore is never closed");
+            if let Some(permit) = self.unless_surplus(permits) {
                 return permit;
             }
         }
@@ -39,28 +39,28 @@ impl Limiter {
 
     pub fn try_enter(&self) -> Option<Permit> {
         loop {
-            let room = Arc::clone(&self.room).try_acquire_owned().ok()?;
-            if let Some(permit) = self.unless_surplus(room) {
+            let permits = Arc::clone(&self.permits).try_acquire_owned().ok()?;
+            if let Some(permit) = self.unless_surplus(permits) {
                 return Some(permit);
             }
         }
     }
 
-    fn unless_surplus(&self, room: OwnedSemaphorePermit) -> Option<Permit> {
+    fn unless_surplus(&self, permits: OwnedSemaphorePermit) -> Option<Permit> {
         if self
             .surplus
             .fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1))
             .is_err()
         {
-            return Some(Permit { _room: room });
+            return Some(Permit { _permit: permits });
         }
-        room.forget();
+        permits.forget();
         None
     }
 
     pub fn resize(&self, old: usize, new: usize) {
         self.surplus.fetch_add(old.saturating_sub(new), SeqCst);
-        self.room.add_permits(new.saturating_sub(old));
+        self.permits.add_permits(new.saturating_sub(old));
     }
 }
 

@@ -15,7 +15,7 @@ mod run;
 mod volume;
 
 pub use self::{
-    cluster::{leases, members, ring::Ring, scope, unheard},
+    cluster::{leases, members, ring::Ring, scope, unreported},
     core::{
         Env, Host,
         lookup::{

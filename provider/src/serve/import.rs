@@ -15,7 +15,7 @@ use crate::{
     model::{self, MemberName, PluginName, Range, Read, Record, Signal, Write},
     rules::{
         self,
-        scope::{Newcomer, Tally, settings},
+        scope::{JoiningMember, Tally, settings},
     },
 };
 
@@ -59,7 +59,7 @@ pub async fn import(
     let lock = (!dry_run).then(|| StateDir::lock(&config.state_dir));
     let _state_dir = lock.transpose()?;
     let (old, was_retired) = Sqlite::open_to_move(&config.state_dir)?;
-    let newcomer = Arc::new(Newcomer {
+    let newcomer = Arc::new(JoiningMember {
         name: cluster.member.clone(),
         settings: settings::of(&config.catalog, &BTreeMap::new(), config.mesos.is_some()),
         catalog: config.catalog.clone(),
@@ -90,7 +90,11 @@ pub async fn import(
 }
 
 /// Runs the import without writing, so it is refused for all that the real one would be.
-async fn plan(config: &Config, old: &Sqlite, newcomer: &Arc<Newcomer>) -> Result<Imported, Error> {
+async fn plan(
+    config: &Config,
+    old: &Sqlite,
+    newcomer: &Arc<JoiningMember>,
+) -> Result<Imported, Error> {
     let (source, member) = (old.clone(), newcomer.clone());
     let rehearse = move |to: Option<&Tx<'_>>| {
         source.view(|from| {

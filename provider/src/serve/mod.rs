@@ -11,7 +11,7 @@ mod state_dir;
 mod store;
 mod systemd;
 
-use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, pin::pin, process::ExitCode, sync::Arc, time::Duration};
 
 use tokio::task::{JoinError, JoinSet};
 
@@ -21,6 +21,7 @@ use crate::{
     config::{self, Config, DockerConfig},
     engine::{self, Engine},
     front::{api, docker, gate::Gate, mesos},
+    host,
     ledger::{postgres, sqlite::OpenError},
     metrics::Metrics,
     model::{self, PluginName},
@@ -240,6 +241,13 @@ async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc
     }
 }
 
+/// Plays the part of a process that a sidecar starts from its own program, if this is one.
+pub fn run_as_helper() -> Option<ExitCode> {
+    if std::env::args_os().eq([plugin::KEEPER]) {
+        return Some(plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
+    }
+    host::serve_as_helper()
+}
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diskward::model::{
     Alias, Asset, AssetId, AssetState, BackendId, Call, CsiName, Difference, Finding, Framework,
-    Intent, IntentId, Operation, OperationId, OperationState, Order, Publication, Release, Request,
-    Schedule, Update, UpdateId, Work,
+    Intent, IntentId, NextAttempt, Operation, OperationId, OperationState, Order, Publication,
+    Release, Request, Update, UpdateId, Work,
 };
 
 use super::{Guarantee, World, store::Change, world::trace};
@@ -245,7 +245,7 @@ impl World {
 
     fn audit_intent(&mut self, before: Option<&Intent>, intent: &Intent) {
         let stage = |intent: &Intent| match intent.leftover() {
-            _ if intent.progress.schedule == Schedule::Parked => Some("parked"),
+            _ if intent.progress.next_attempt == NextAttempt::Parked => Some("parked"),
             Some(leftover) if leftover.order.any_size => Some("replayed without its size"),
             Some(leftover) if leftover.is_final => Some("became a final leftover"),
             Some(_) => Some("became a leftover"),

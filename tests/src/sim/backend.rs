@@ -11,7 +11,7 @@ use diskward::model::{
     Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Part, Reply, Size, Text, Time,
 };
 
-use super::{Climate, Ids, climate::DELETE_MEMORY};
+use super::{Ids, Scenario, scenario::DELETE_MEMORY};
 
 /// A volume or a snapshot.
 pub struct Made {
@@ -54,7 +54,7 @@ pub(super) fn is_staging(path: &Path) -> bool {
 
 impl Made {
     pub fn is_on_a_node(&self) -> bool {
-        self.attached.iter().any(|it| !self.loose.contains(it)) || self.standing().next().is_some()
+        self.attached.iter().any(|it| !self.loose.contains(it)) || self.state().next().is_some()
     }
 
     pub(super) fn is_attached_on_purpose(&self, node_id: &str) -> bool {
@@ -65,17 +65,17 @@ impl Made {
         (self.mounts.get(&(node, path.to_owned())).copied()).unwrap_or(Mount::Lost)
     }
 
-    fn standing(&self) -> impl Iterator<Item = &(usize, PathBuf)> {
+    fn state(&self) -> impl Iterator<Item = &(usize, PathBuf)> {
         (self.mounts.iter()).filter_map(|(at, mount)| mount.stands().then_some(at))
     }
 
     pub(super) fn targets_on(&self, node: usize) -> impl Iterator<Item = &PathBuf> {
-        (self.standing())
+        (self.state())
             .filter_map(move |(on, path)| (*on == node && !is_staging(path)).then_some(path))
     }
 
     pub(super) fn is_staged_on(&self, node: usize) -> bool {
-        self.standing()
+        self.state()
             .any(|(on, path)| *on == node && is_staging(path))
     }
 
@@ -148,16 +148,16 @@ pub fn subject(call: &Call) -> Option<&BackendId> {
 }
 
 impl Backend {
-    pub(super) fn new(climate: &Climate) -> Self {
+    pub(super) fn new(scenario: &Scenario) -> Self {
         Self {
             objects: BTreeMap::new(),
             names: BTreeMap::new(),
             is_up: true,
-            capabilities: climate.capabilities.clone(),
-            ids: climate.ids,
+            capabilities: scenario.capabilities.clone(),
+            ids: scenario.ids,
             deleted: BTreeMap::new(),
-            is_node_scoped: climate.is_node_scoped && climate.members > 1,
-            refuses_repeats: climate.refuses_repeats,
+            is_node_scoped: scenario.is_node_scoped && scenario.members > 1,
+            refuses_repeats: scenario.refuses_repeats,
             renamings: BTreeMap::new(),
         }
     }
@@ -274,8 +274,7 @@ impl Backend {
         let elsewhere = |mode: AccessMode| {
             let mut attached = made.attached.difference(&made.loose);
             !mode.spans_nodes()
-                && (attached.any(|id| !is_of(id, node))
-                    || made.standing().any(|(on, _)| *on != node))
+                && (attached.any(|id| !is_of(id, node)) || made.state().any(|(on, _)| *on != node))
         };
         // The node's mounts rest on none that is loose, unless they were made before its new id.
         let carries_mounts = |node_id: &String| {

@@ -11,7 +11,7 @@ use strum::VariantArray;
 use super::{
     Guarantee, Mutant, World,
     backend::{failure, subject},
-    climate::{POLICY, RPC_TIMEOUT, one_of},
+    scenario::{POLICY, RPC_TIMEOUT, one_of},
     world::trace,
 };
 
@@ -207,7 +207,7 @@ impl World {
         if let Some(fate) = self.script.pop_front() {
             return fate;
         }
-        if !self.chance(self.climate.call_faults) {
+        if !self.chance(self.scenario.call_faults) {
             return Fate::Answered;
         }
         let any = Code::VARIANTS[self.rng.usize(..Code::VARIANTS.len())];

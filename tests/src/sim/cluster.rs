@@ -9,7 +9,7 @@ use diskward::{
 
 use super::{
     Guarantee, Mutant, Store, World,
-    climate::{LEASE, POLICY, one_of},
+    scenario::{LEASE, POLICY, one_of},
     sidecar::plugin,
     store::Change,
     world::trace,
@@ -108,7 +108,7 @@ impl World {
                 Err(_) => return world.review_soon(node),
             }
             let ring = Ring::of(world.store.rows());
-            let is_static = world.is_mutant(Mutant::RingBuiltOnce) && world.climate.requests > 0;
+            let is_static = world.is_mutant(Mutant::RingBuiltOnce) && world.scenario.requests > 0;
             if let (Some(process), false) = (&mut world.machines[node].process, is_static) {
                 process.ring = ring;
             }

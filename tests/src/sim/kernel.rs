@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use diskward::{
     model::{
-        Asset, AssetKey, BackendId, Capability, Condition, Flaw, Intent, Look, Mark, Part,
-        Publication, Sight, Text, Work,
+        Asset, AssetKey, BackendId, Capability, Condition, Flaw, Intent, MountQuery, MountReport,
+        Part, Publication, StepState, Text, Work,
     },
     rules::mounts,
 };
@@ -13,13 +13,13 @@ use diskward::{
 use super::{
     Mutant, World,
     backend::{Made, Mount},
-    climate::one_of,
+    scenario::one_of,
     world::trace,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Meddling {
+pub enum Interference {
     /// Somebody unmounts one path.
     LoseOne,
     LoseAll,
@@ -36,7 +36,7 @@ pub enum Meddling {
 
 impl World {
     pub(super) fn meddle(&mut self) {
-        use Meddling::*;
+        use Interference::*;
         let what = one_of(
             &mut self.rng,
             [
@@ -45,15 +45,15 @@ impl World {
         );
         let mut mounted = Vec::new();
         for (id, made) in &self.backend.objects {
-            let standing = made.mounts.iter().filter(|(_, it)| it.stands());
-            mounted.extend(standing.map(|((node, path), _)| (id.clone(), *node, path.clone())));
+            let state = made.mounts.iter().filter(|(_, it)| it.stands());
+            mounted.extend(state.map(|((node, path), _)| (id.clone(), *node, path.clone())));
         }
         if let Some((id, node, path)) = self.rng.choice(mounted) {
             self.meddle_with(what, id, node, path);
         }
     }
 
-    pub fn meddle_with(&mut self, what: Meddling, id: BackendId, node: usize, path: PathBuf) {
+    pub fn meddle_with(&mut self, what: Interference, id: BackendId, node: usize, path: PathBuf) {
         let attaches = self.backend.has(Capability::PublishUnpublishVolume);
         // A user that comes between a look and its call is beyond any host.
         let is_shown = |it: &Publication| {
@@ -65,16 +65,16 @@ impl World {
             return;
         };
         match what {
-            Meddling::Use if may_use && made.mount_at(node, &path) == Mount::Sound => {
+            Interference::Use if may_use && made.mount_at(node, &path) == Mount::Sound => {
                 made.users.insert(node);
             }
-            Meddling::Use => return,
-            Meddling::LoseOne => drop(made.mounts.insert((node, path.clone()), Mount::Lost)),
-            Meddling::LoseAll => made.set_mounts(node, Mount::Lost),
-            Meddling::Detach if attaches => made.cut_off(node),
-            Meddling::Kill | Meddling::Detach => made.set_mounts(node, Mount::Dead),
-            Meddling::Hang => made.set_mounts(node, Mount::Hung),
-            Meddling::Rename => {
+            Interference::Use => return,
+            Interference::LoseOne => drop(made.mounts.insert((node, path.clone()), Mount::Lost)),
+            Interference::LoseAll => made.set_mounts(node, Mount::Lost),
+            Interference::Detach if attaches => made.cut_off(node),
+            Interference::Kill | Interference::Detach => made.set_mounts(node, Mount::Dead),
+            Interference::Hang => made.set_mounts(node, Mount::Hung),
+            Interference::Rename => {
                 match self.rng.bool() {
                     true => self.reboot(node),
                     false => self.crash(node),
@@ -88,7 +88,7 @@ impl World {
             path.display()
         );
         self.reach("mount", what.into());
-        if what != Meddling::Use {
+        if what != Interference::Use {
             self.holders.disturb(node, &id);
         }
         self.stirred_at = self.now;
@@ -96,8 +96,8 @@ impl World {
         self.after(noticed, move |world| world.check_mounts(node));
         self.after(lasts, move |world| {
             match (what, world.backend.objects.get_mut(&id)) {
-                (Meddling::Hang, Some(made)) => made.set_mounts(node, Mount::Sound),
-                (Meddling::Use, Some(made)) => drop(made.users.remove(&node)),
+                (Interference::Hang, Some(made)) => made.set_mounts(node, Mount::Sound),
+                (Interference::Use, Some(made)) => drop(made.users.remove(&node)),
                 _ => {}
             }
         });
@@ -115,15 +115,21 @@ impl World {
         disk.backend_id.clone()
     }
 
-    fn condition(&self, made: Option<&Made>, node: usize, look: &Look, part: Part) -> Condition {
-        let path = look.dir.join(part.file_name());
+    fn condition(
+        &self,
+        made: Option<&Made>,
+        node: usize,
+        query: &MountQuery,
+        part: Part,
+    ) -> Condition {
+        let path = query.dir.join(part.file_name());
         let is_hidden = part == Part::Staging && self.is_mutant(Mutant::RefusedStageIsDown);
         match made.map(|it| it.mount_at(node, &path)) {
             _ if is_hidden
-                && look
+                && query
                     .parts
                     .get(&part)
-                    .is_some_and(|it| it.mark == Mark::Down) =>
+                    .is_some_and(|it| it.mark == StepState::Down) =>
             {
                 Condition::Bare
             }
@@ -143,10 +149,10 @@ impl World {
         }
     }
 
-    fn peek(&self, node: usize, id: Option<&BackendId>, of: Look) -> Sight {
+    fn peek(&self, node: usize, id: Option<&BackendId>, of: MountQuery) -> MountReport {
         let made = id.and_then(|id| self.backend.objects.get(id));
         let condition = |part: &Part| (*part, self.condition(made, node, &of, *part));
-        Sight {
+        MountReport {
             parts: of.parts.keys().map(condition).collect(),
             of,
             user: None,
@@ -154,24 +160,24 @@ impl World {
     }
 
     /// The look of an intent that has its disk's turn.
-    pub(super) fn look(&mut self, node: usize, intent: &Intent, of: Look) -> Sight {
+    pub(super) fn query(&mut self, node: usize, intent: &Intent, of: MountQuery) -> MountReport {
         let id = match &intent.work {
             Work::Evict(eviction) => Some(eviction.volume.clone()),
             _ => intent.asset.as_ref().and_then(|disk| self.volume_of(disk)),
         };
-        let mut sight = self.peek(node, id.as_ref(), of);
+        let mut report = self.peek(node, id.as_ref(), of);
         let sees_users = !self.is_mutant(Mutant::UsersUnseen);
         let Some((id, made)) =
             id.and_then(|id| self.backend.objects.get_mut(&id).map(|it| (id, it)))
         else {
-            return sight;
+            return report;
         };
-        let Some(step) = sight.of.before else {
+        let Some(step) = report.of.before else {
             self.holders.look(node, &id);
-            trace!(self, "node-{node} sees {:?} of {id}", sight.parts);
-            return sight;
+            trace!(self, "node-{node} sees {:?} of {id}", report.parts);
+            return report;
         };
-        let path = Part::of(step).map(|part| sight.of.dir.join(part.file_name()));
+        let path = Part::of(step).map(|part| report.of.dir.join(part.file_name()));
         let mount = path
             .clone()
             .and_then(|path| made.mounts.get_mut(&(node, path)));
@@ -182,14 +188,14 @@ impl World {
             .targets_on(node)
             .any(|other| Some(other) != path.as_ref());
         if sees_users && is_last && made.users.contains(&node) {
-            sight.user = Some(Text::new("a process"));
+            report.user = Some(Text::new("a process"));
             self.reach("teardown", "met a user");
         }
         trace!(
             self,
-            "node-{node} sees {:?} and {:?} of {id} before {step:?}", sight.parts, sight.user
+            "node-{node} sees {:?} and {:?} of {id} before {step:?}", report.parts, report.user
         );
-        sight
+        report
     }
 
     /// The regular check. What it saw is reported a moment later, and may be stale by then.
@@ -202,16 +208,18 @@ impl World {
         let mut news = Vec::new();
         for publication in here {
             let id = self.volume_of(&publication.disk);
-            let sight = self.peek(node, id.as_ref(), publication.look(None));
-            if mounts::is_news(publication, &sight) {
-                news.push((publication.disk.id, sight));
+            let report = self.peek(node, id.as_ref(), publication.query(None));
+            if mounts::is_news(publication, &report) {
+                news.push((publication.disk.id, report));
             }
         }
-        for (disk, sight) in news {
+        for (disk, report) in news {
             let delay = self.any_pause() / 8;
             self.in_process(node, delay, move |world| {
-                trace!(world, "node-{node} reports {:?}", sight.parts);
-                drop(world.transact(node, |tx, env| mounts::report(tx, env, disk, &sight, false)));
+                trace!(world, "node-{node} reports {:?}", report.parts);
+                drop(world.transact(node, |tx, env| {
+                    mounts::record(tx, env, disk, &report, false)
+                }));
             });
         }
     }

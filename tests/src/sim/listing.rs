@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use diskward::{
     model::{Asset, AssetKind, BackendId, Capability, Finding, Object, Site, Time},
-    rules::findings::{self, Observation, Sighting},
+    rules::findings::{self, Evidence, Observation},
 };
 
 use super::{Mutant, World, world::trace};
@@ -18,7 +18,7 @@ struct Round {
     until: Time,
     /// The plugin can deny an id, so absence from the listing is not relied on.
     by_id: bool,
-    seen: Vec<(Object, Sighting)>,
+    seen: Vec<(Object, Evidence)>,
 }
 
 fn object(site: &Site, kind: AssetKind, id: &BackendId) -> Object {
@@ -78,13 +78,13 @@ impl World {
         self.in_process(round.node, delay, move |world| step(world, round));
     }
 
-    fn sighting(&self, id: &BackendId) -> Sighting {
+    fn evidence(&self, id: &BackendId) -> Evidence {
         let made = self.backend.objects.get(id);
-        made.map_or(Sighting::Absent, |made| Sighting::Present(made.size))
+        made.map_or(Evidence::Absent, |made| Evidence::Present(made.size))
     }
 
     fn read_page(&mut self, mut round: Round, page: u8) {
-        let flaws = self.climate.call_faults / 2;
+        let flaws = self.scenario.call_faults / 2;
         let listed = self
             .backend
             .seen_from(round.node)
@@ -97,8 +97,8 @@ impl World {
             let belongs = object.id.as_str().bytes().fold(0, |a, b| a ^ b) % PAGES == page;
             let omitted = round.by_id && self.chance(flaws);
             if (belongs && !omitted) || self.chance(flaws) {
-                let sighting = self.sighting(&object.id);
-                round.seen.push((object, sighting));
+                let evidence = self.evidence(&object.id);
+                round.seen.push((object, evidence));
             }
         }
         if page + 1 < PAGES {
@@ -118,12 +118,12 @@ impl World {
             rest.remove(&object.id);
         }
         for (id, object) in rest {
-            let sighting = if round.by_id {
-                self.sighting(&id)
+            let evidence = if round.by_id {
+                self.evidence(&id)
             } else {
-                Sighting::Absent
+                Evidence::Absent
             };
-            round.seen.push((object, sighting));
+            round.seen.push((object, evidence));
         }
         round.until = self.clock(round.node);
         self.next(round, Self::apply_round);
@@ -138,17 +138,17 @@ impl World {
         if round
             .seen
             .iter()
-            .any(|(object, seen)| self.sighting(&object.id) != *seen)
+            .any(|(object, seen)| self.evidence(&object.id) != *seen)
         {
             self.reach("listing", "overtaken by a change");
         }
         let (node, until) = (round.node, round.until);
         // A round that fails is made good by the next.
         drop(self.transact(node, |tx, env| {
-            round.seen.into_iter().try_for_each(|(object, sighting)| {
+            round.seen.into_iter().try_for_each(|(object, evidence)| {
                 let seen = Observation {
                     object,
-                    sighting,
+                    evidence,
                     from,
                     until,
                 };

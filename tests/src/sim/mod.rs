@@ -8,13 +8,13 @@
 mod audit;
 mod backend;
 mod calls;
-mod climate;
 mod cluster;
 mod holders;
 mod kernel;
 mod listing;
 mod mutant;
 mod report;
+mod scenario;
 mod scheduler;
 mod sequences;
 mod settle;
@@ -30,10 +30,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub use self::{
     backend::Backend,
     calls::Fate,
-    climate::{Climate, Ids, POLICY},
-    kernel::Meddling,
+    kernel::Interference,
     mutant::Mutant,
     report::{Guarantee, Reached, Report, Violation},
+    scenario::{Ids, POLICY, Scenario},
     store::Store,
     workload::{create_disk, gibibytes, name, publish, unpublish},
     world::{Options, World},
@@ -41,7 +41,7 @@ pub use self::{
 
 /// Runs the schedule that a seed stands for.
 pub fn run(seed: u64, options: Options) -> Report {
-    let mut world = World::new(seed, Climate::of(seed), options);
+    let mut world = World::new(seed, Scenario::of(seed), options);
     let ran = catch_unwind(AssertUnwindSafe(|| {
         world.storm();
         world.settle();

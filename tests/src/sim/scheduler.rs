@@ -90,7 +90,7 @@ impl World {
 
     /// Sends a message from the present leader.
     pub(super) fn post(&mut self, message: Message) {
-        let is_stormy = self.climate.call_faults > 0;
+        let is_stormy = self.scenario.call_faults > 0;
         let copies = match self.rng.u8(..10) {
             0 if is_stormy => 0,
             1 | 2 if is_stormy => 2,
@@ -182,7 +182,7 @@ impl World {
     }
 
     pub(super) fn feed_soon(&mut self) {
-        if self.climate.framework_share > 0 && !self.scheduler.feed_is_due {
+        if self.scenario.framework_share > 0 && !self.scheduler.feed_is_due {
             self.scheduler.feed_is_due = true;
             let delay = self.a_moment();
             self.after(delay, Self::feed);

@@ -15,7 +15,7 @@ use diskward::{
 };
 
 use super::{
-    Guarantee, Mutant, World, climate::one_of, create_disk, gibibytes, name, publish,
+    Guarantee, Mutant, World, create_disk, gibibytes, name, publish, scenario::one_of,
     store::Change, unpublish, world::trace,
 };
 
@@ -107,7 +107,7 @@ impl World {
 
     pub(super) fn start_sequence(&mut self, node: usize) {
         let id: OperationId = name(format!("seq{}", self.next_serial()));
-        let caller = match self.chance(self.climate.framework_share) {
+        let caller = match self.chance(self.scenario.framework_share) {
             true => Caller::Framework(self.scheduler.leader()),
             false => Caller::Operator,
         };

@@ -2,15 +2,14 @@
 //! steps in only for what the product says needs one, so no lost wake-up is covered up.
 
 use diskward::model::{
-    Asset, AssetKind, AssetState, Claim, Detachment, Finding, Intent, Member, Operation, Pause,
-    Publication, PublishDisk, Release, Request, Schedule, Sequence, Standing, Unpublishing, Update,
-    Work,
+    Asset, AssetKind, AssetState, Claim, ClaimState, Detachment, Finding, Intent, Member,
+    NextAttempt, Operation, Pause, Publication, PublishDisk, Release, Request, Sequence,
+    Unpublishing, Update, Work,
 };
 
 use super::{
-    Climate, Guarantee, World,
-    climate::{LEASE, POLICY},
-    name, publish,
+    Guarantee, Scenario, World, name, publish,
+    scenario::{LEASE, POLICY},
     scheduler::{FRAMEWORK, Message},
     sidecar::plugin,
     unpublish,
@@ -22,10 +21,10 @@ const ROUNDS: u32 = 24;
 impl World {
     pub fn settle(&mut self) {
         trace!(self, "the faults stop");
-        self.climate = Climate {
+        self.scenario = Scenario {
             call_faults: 0,
             commit_faults: 0,
-            ..self.climate.clone()
+            ..self.scenario.clone()
         };
         for machine in &mut self.machines {
             machine.freezes_at_next_create = false;
@@ -94,7 +93,7 @@ impl World {
         }
         let acted = resubscribe || !requests.is_empty() || !hurried.is_empty();
         for key in hurried {
-            self.hurry(0, &key);
+            self.retry_now(0, &key);
         }
         for (node, request) in requests {
             self.ask(node, request);
@@ -106,14 +105,14 @@ impl World {
         let is_parked_ahead = |other: &Intent| {
             other.asset == intent.asset
                 && other.position <= intent.position
-                && other.progress.schedule == Schedule::Parked
+                && other.progress.next_attempt == NextAttempt::Parked
         };
         self.store.rows().any(is_parked_ahead)
     }
 
     /// The repair for work that is parked, or that needs something which is gone.
     fn remedy(&self, intent: &Intent) -> Option<Request> {
-        let is_parked = intent.progress.schedule == Schedule::Parked;
+        let is_parked = intent.progress.next_attempt == NextAttempt::Parked;
         let is_gone = |id| !self.backend.objects.contains_key(id);
         let disk = self
             .store
@@ -219,10 +218,10 @@ impl World {
             }
         }
         for claim in store.rows::<Claim>() {
-            let is_stale = match &claim.standing {
-                Standing::Held(at) => !store.rows().any(|asset: &Asset| asset.at.key() == *at),
-                Standing::Deleting(_) => true,
-                Standing::Deleted(_) | Standing::Released | Standing::Ignored => false,
+            let is_stale = match &claim.state {
+                ClaimState::Held(at) => !store.rows().any(|asset: &Asset| asset.at.key() == *at),
+                ClaimState::Deleting(_) => true,
+                ClaimState::Deleted(_) | ClaimState::Released | ClaimState::Ignored => false,
             };
             if is_stale {
                 return unsettled(format!("a claim outlived its reason: {claim:?}"));
@@ -270,7 +269,7 @@ impl World {
                 return unsettled(format!("{id} was left attached to {node_id}"));
             }
             let is_ignored =
-                |claim: &Claim| claim.object.id == *id && claim.standing == Standing::Ignored;
+                |claim: &Claim| claim.object.id == *id && claim.state == ClaimState::Ignored;
             let is_reported = store
                 .rows()
                 .any(|finding: &Finding| finding.object.id == *id);

@@ -12,9 +12,8 @@ use diskward::{
 use uuid::Uuid;
 
 use super::{
-    Climate, Guarantee, Mutant, Store, World,
-    climate::{LEASE, POLICY},
-    name,
+    Guarantee, Mutant, Scenario, Store, World, name,
+    scenario::{LEASE, POLICY},
     workers::Task,
     world::{Event, trace},
 };
@@ -83,11 +82,11 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(node: usize, booted_at: Time, climate: &Climate, mutant: Option<Mutant>) -> Self {
+    pub fn new(node: usize, booted_at: Time, scenario: &Scenario, mutant: Option<Mutant>) -> Self {
         let name: MemberName = name(format!("node-{node}"));
         let site = Site {
             plugin: plugin(),
-            member: (climate.is_node_scoped && climate.members > 1).then(|| name.clone()),
+            member: (scenario.is_node_scoped && scenario.members > 1).then(|| name.clone()),
         };
         Self {
             catalog: catalog(site.clone(), mutant),
@@ -322,7 +321,7 @@ impl World {
             catalog: &machine.catalog,
             host: &View {
                 process,
-                has_room: calling.count() < self.climate.max_in_flight,
+                has_room: calling.count() < self.scenario.max_in_flight,
                 is_alone: !self.is_cluster(),
             },
             nonce: Uuid::from_u128(self.rng.u128(..)),
@@ -343,7 +342,7 @@ impl World {
     }
 
     fn commit(&mut self, node: usize) -> Result<()> {
-        let faulty = self.store.has_changes() && self.chance(self.climate.commit_faults);
+        let faulty = self.store.has_changes() && self.chance(self.scenario.commit_faults);
         if faulty {
             (self.has_had_commit_faults, self.stirred_at) = (true, self.now);
         }

@@ -7,9 +7,8 @@ use diskward::{
 use uuid::Uuid;
 
 use super::{
-    World,
-    climate::{RETENTION, one_of},
-    gibibytes,
+    World, gibibytes,
+    scenario::{RETENTION, one_of},
     world::trace,
 };
 
@@ -34,7 +33,7 @@ impl World {
             7 | 8 => self.stop_plugin(),
             9 => self.make_behind_our_back(),
             10 => self.remove_behind_our_back(),
-            11 | 12 if self.climate.framework_share > 0 => self.fail_over(),
+            11 | 12 if self.scenario.framework_share > 0 => self.fail_over(),
             _ => self.prune(),
         }
     }

@@ -81,11 +81,11 @@ impl World {
         match action {
             Action::Commit(transaction) => self.run_transaction(node, id, &transaction),
             Action::Call(it) => self.start_call(node, it.intent, it.flight, *it.call),
-            Action::Inspect(intent, look) => {
+            Action::Inspect(intent, query) => {
                 let delay = self.a_moment();
                 self.in_process(node, delay, move |world| {
-                    let (sight, delay) = (world.look(node, &intent, look), world.a_moment());
-                    report_after(world, delay, Event::Inspected(sight));
+                    let (report, delay) = (world.query(node, &intent, query), world.a_moment());
+                    report_after(world, delay, Event::Inspected(report));
                 });
             }
             Action::Sleep(until) => {

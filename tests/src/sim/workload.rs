@@ -6,9 +6,9 @@ use std::{fmt::Debug, str::FromStr, sync::Arc};
 use diskward::{
     model::{
         AdoptDisk, AdoptSnapshot, Asset, AssetKind, AssetName, BackendId, Caller, Choice,
-        CreateDisk, Error, Intent, IntentId, Leader, Map, Member, MemberName, MemberState,
-        Operation, OperationId, OperationKey, Publication, PublishDisk, Record, Release, Request,
-        Result, Size, Submission, Tenure, Untracked,
+        CreateDisk, Error, HoldKind, Intent, IntentId, Leader, Map, Member, MemberName,
+        MemberState, Operation, OperationId, OperationKey, Publication, PublishDisk, Record,
+        Release, Request, Result, Size, Submission, Untracked,
     },
     rules,
 };
@@ -16,14 +16,14 @@ use fastrand::Rng;
 
 use super::{
     Guarantee, Mutant, World,
-    climate::{LEASE, one_of},
+    scenario::{LEASE, one_of},
     scheduler::{FRAMEWORK, Message},
     sidecar::{MODES, plugin},
     world::trace,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum RequestKind {
     Create,
     Destroy,
     Cancel,
@@ -48,10 +48,10 @@ pub enum Wish {
     Sequence,
 }
 
-impl Wish {
+impl RequestKind {
     /// Some of the themes, with each wish as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
-        use Wish::*;
+        use RequestKind::*;
         let themes: [(u8, &[Self]); 11] = [
             (70, &[Cancel, Cancel, Cancel, Retry]),
             (50, &[Publish, Publish, Publish, Publish, Publish]),
@@ -71,9 +71,9 @@ impl Wish {
         let chosen = themes
             .into_iter()
             .filter(|(share, _)| rng.u8(..100) < *share);
-        let mut wishes = vec![Create, Create, Destroy, Destroy];
-        wishes.extend(chosen.flat_map(|(_, wishes)| wishes));
-        wishes
+        let mut request_kinds = vec![Create, Create, Destroy, Destroy];
+        request_kinds.extend(chosen.flat_map(|(_, request_kinds)| request_kinds));
+        request_kinds
     }
 }
 
@@ -102,7 +102,7 @@ pub fn publish(disk: &str, holder: &str) -> PublishDisk {
         name: name(disk),
         holder: name(holder),
         read_only: false,
-        tenure: Tenure::Lasting,
+        hold_kind: HoldKind::Lasting,
         dir: None,
     }
 }
@@ -117,40 +117,46 @@ pub fn unpublish(disk: &str, holder: &str, release: Release) -> Request {
 }
 
 impl World {
-    pub(super) fn make_a_wish(&mut self) {
-        let wish = match self.rng.choice(&self.climate.wishes) {
-            Some(wish) if self.store.rows::<Asset>().next().is_some() || self.rng.bool() => *wish,
-            _ => Wish::Create,
+    pub(super) fn make_a_request(&mut self) {
+        let request_kind = match self.rng.choice(&self.scenario.request_kinds) {
+            Some(request_kind)
+                if self.store.rows::<Asset>().next().is_some() || self.rng.bool() =>
+            {
+                *request_kind
+            }
+            _ => RequestKind::Create,
         };
-        self.act_on(wish);
+        self.act_on(request_kind);
     }
 
     /// An operator who detaches disks at all does so when a member has gone.
     pub(super) fn notice_absence(&mut self) {
-        if self.climate.wishes.contains(&Wish::Detach) {
+        if self.scenario.request_kinds.contains(&RequestKind::Detach) {
             let delay = self.up_to(LEASE);
-            self.after(delay, |world| world.act_on(Wish::Detach));
+            self.after(delay, |world| world.act_on(RequestKind::Detach));
         }
     }
 
-    fn act_on(&mut self, wish: Wish) {
+    fn act_on(&mut self, request_kind: RequestKind) {
         let Some(node) = self.any_running() else {
             return;
         };
-        if let Wish::Cancel | Wish::Retry = wish {
+        if let RequestKind::Cancel | RequestKind::Retry = request_kind {
             let pending = self.any(|op: &Operation| op.is_pending().then(|| op.key.clone()));
-            match (pending, wish) {
-                (Some(key), Wish::Cancel) if key.framework.is_some() => {
+            match (pending, request_kind) {
+                (Some(key), RequestKind::Cancel) if key.framework.is_some() => {
                     self.post(Message::Cancel(key.id));
                 }
-                (Some(key), Wish::Cancel) => drop(self.cancel(node, &Caller::Operator, &key.id)),
-                (Some(key), _) => self.hurry(node, &key),
+                (Some(key), RequestKind::Cancel) => {
+                    drop(self.cancel(node, &Caller::Operator, &key.id))
+                }
+                (Some(key), _) => self.retry_now(node, &key),
                 (None, _) => {}
             }
-        } else if wish == Wish::Sequence {
+        } else if request_kind == RequestKind::Sequence {
             self.start_sequence(node);
-        } else if let Some(request) = self.request_for(node, wish) {
-            if !request.is_repair() && self.chance(self.climate.framework_share) {
+        } else if let Some(request) = self.request_for(node, request_kind) {
+            if !request.is_repair() && self.chance(self.scenario.framework_share) {
                 self.order(request);
             } else {
                 self.ask(node, request);
@@ -183,18 +189,18 @@ impl World {
         Some((made.kind, id.clone()))
     }
 
-    fn request_for(&mut self, node: usize, wish: Wish) -> Option<Request> {
+    fn request_for(&mut self, node: usize, request_kind: RequestKind) -> Option<Request> {
         let new_name = one_of(&mut self.rng, ["a", "b", "c"]);
         let holder = one_of(&mut self.rng, ["x", "y"]);
         let heads = self.rng.bool();
-        Some(match wish {
-            Wish::Create => {
+        Some(match request_kind {
+            RequestKind::Create => {
                 let mut request = create_disk(new_name);
                 request.choice.profile = heads.then(|| name(one_of(&mut self.rng, MODES)));
                 Request::CreateDisk(request)
             }
-            Wish::Scratch => Request::CreateScratchDisk(create_disk(new_name)),
-            Wish::Detach => {
+            RequestKind::Scratch => Request::CreateScratchDisk(create_disk(new_name)),
+            RequestKind::Detach => {
                 let member = self.any_absent_member()?;
                 let name = self.any(|p: &Publication| (p.member == member).then_some(p.disk))?;
                 let name = rules::name(&self.store, name).name;
@@ -205,45 +211,45 @@ impl World {
                     force,
                 }
             }
-            Wish::Remove => Request::RemoveMember {
+            RequestKind::Remove => Request::RemoveMember {
                 name: self.any_absent_member()?,
             },
-            Wish::Copy => Request::CreateDisk(CreateDisk {
+            RequestKind::Copy => Request::CreateDisk(CreateDisk {
                 size: None,
                 source: Some(self.any_asset()?),
                 ..create_disk(new_name)
             }),
-            Wish::Snapshot => Request::CreateSnapshot {
+            RequestKind::Snapshot => Request::CreateSnapshot {
                 name: name(new_name),
                 disk: self.any_disk()?,
                 parameters: Map::new(),
             },
-            Wish::Destroy => match self.any_asset()? {
+            RequestKind::Destroy => match self.any_asset()? {
                 (AssetKind::Snapshot, name) => Request::DestroySnapshot { name },
                 (AssetKind::Disk, name) => Request::DestroyDisk {
                     name,
                     if_volume_id: None,
                 },
             },
-            Wish::Forget => match self.any_asset()? {
+            RequestKind::Forget => match self.any_asset()? {
                 (AssetKind::Snapshot, name) => Request::ForgetSnapshot { name },
                 (AssetKind::Disk, name) => Request::ForgetDisk { name },
             },
-            Wish::Publish => Request::PublishDisk(PublishDisk {
+            RequestKind::Publish => Request::PublishDisk(PublishDisk {
                 read_only: self.chance(15),
-                tenure: if heads {
-                    Tenure::Lasting
+                hold_kind: if heads {
+                    HoldKind::Lasting
                 } else {
-                    Tenure::Counted
+                    HoldKind::Counted
                 },
                 ..publish(self.any_disk()?.as_str(), holder)
             }),
-            Wish::Unpublish | Wish::Force => {
+            RequestKind::Unpublish | RequestKind::Force => {
                 let (disk, member) =
                     self.any(|p: &Publication| Some((p.disk, p.member.clone())))?;
                 let disk = rules::name(&self.store, disk).name;
-                let release = match (wish, heads) {
-                    (Wish::Force, _) => Release::Force,
+                let release = match (request_kind, heads) {
+                    (RequestKind::Force, _) => Release::Force,
                     (_, true) => Release::Once,
                     (_, false) => Release::All,
                 };
@@ -254,19 +260,19 @@ impl World {
                     member: Some(member).filter(|_| self.chance(70)),
                 }
             }
-            Wish::Expand => Request::ExpandDisk {
+            RequestKind::Expand => Request::ExpandDisk {
                 name: self.any_disk()?,
                 size: gibibytes(self.rng.u64(1..6)),
             },
-            Wish::Modify => Request::ModifyDisk {
+            RequestKind::Modify => Request::ModifyDisk {
                 name: self.any_disk()?,
                 parameters: [("tier".to_owned(), new_name.to_owned())].into(),
             },
-            Wish::Protect => match self.any_disk()? {
+            RequestKind::Protect => match self.any_disk()? {
                 name if self.chance(25) => Request::ProtectDisk { name },
                 name => Request::UnprotectDisk { name },
             },
-            Wish::Adopt => {
+            RequestKind::Adopt => {
                 let (kind, volume_id) = self.any_object(node)?;
                 let site = self.machines[node].site.clone();
                 let is_here = |it: &&Asset| it.at.kind == AssetKind::Disk && it.site == site;
@@ -286,20 +292,20 @@ impl World {
                     }),
                 }
             }
-            Wish::Untracked => {
+            RequestKind::Untracked => {
                 let ((kind, id), plugin) = (self.any_object(node)?, None);
                 match (Untracked { plugin, kind, id }, self.chance(75)) {
                     (untracked, true) => Request::DeleteUntracked(untracked),
                     (untracked, false) => Request::IgnoreUntracked(untracked),
                 }
             }
-            Wish::Leftover => self.leftover_repair()?,
-            Wish::Pause if heads => Request::PausePlugin { name: plugin() },
-            Wish::Pause => Request::ResumePlugin { name: plugin() },
-            Wish::Retire => Request::RetireFramework {
+            RequestKind::Leftover => self.leftover_repair()?,
+            RequestKind::Pause if heads => Request::PausePlugin { name: plugin() },
+            RequestKind::Pause => Request::ResumePlugin { name: plugin() },
+            RequestKind::Retire => Request::RetireFramework {
                 name: name(FRAMEWORK),
             },
-            Wish::Cancel | Wish::Retry | Wish::Sequence => return None,
+            RequestKind::Cancel | RequestKind::Retry | RequestKind::Sequence => return None,
         })
     }
 
@@ -377,7 +383,7 @@ impl World {
             .or_else(|error| self.refused(error))
     }
 
-    pub fn hurry(&mut self, node: usize, key: &OperationKey) {
+    pub fn retry_now(&mut self, node: usize, key: &OperationKey) {
         trace!(self, "node-{node} is asked to retry {key}");
         let caller = key.framework.clone().map_or(Caller::Operator, |framework| {
             Caller::Framework(Leader {

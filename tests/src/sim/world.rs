@@ -10,9 +10,9 @@ use diskward::model::{IntentId, Time};
 use fastrand::Rng;
 
 use super::{
-    Backend, Climate, Fate, Guarantee, Mutant, Report, Store, Violation, audit::Oracle,
-    calls::Exchange, climate::one_of, holders::Holders, scheduler::Scheduler, sequences::Sequences,
-    sidecar::Machine,
+    Backend, Fate, Guarantee, Mutant, Report, Scenario, Store, Violation, audit::Oracle,
+    calls::Exchange, holders::Holders, scenario::one_of, scheduler::Scheduler,
+    sequences::Sequences, sidecar::Machine,
 };
 
 const START: Time = Time(1_800_000_000_000_000);
@@ -38,7 +38,7 @@ pub struct World {
     /// Whoever next sends a create first freezes for this long, having checked its lease.
     pub scripted_freeze: Option<Duration>,
     pub(super) options: Options,
-    pub(super) climate: Climate,
+    pub(super) scenario: Scenario,
     pub(super) rng: Rng,
     /// True time. A machine's clock may differ.
     pub(super) now: Time,
@@ -71,18 +71,18 @@ macro_rules! trace {
 pub(super) use trace;
 
 impl World {
-    pub fn new(seed: u64, climate: Climate, options: Options) -> Self {
+    pub fn new(seed: u64, scenario: Scenario, options: Options) -> Self {
         let mut world = Self {
             store: Store::default(),
-            backend: Backend::new(&climate),
+            backend: Backend::new(&scenario),
             report: Report::default(),
             script: VecDeque::new(),
             scripted_freeze: None,
             options,
             rng: Rng::with_seed(seed),
             now: START,
-            machines: (0..climate.members)
-                .map(|n| Machine::new(n, START, &climate, options.mutant))
+            machines: (0..scenario.members)
+                .map(|n| Machine::new(n, START, &scenario, options.mutant))
                 .collect(),
             beats: 0,
             stirred_at: START,
@@ -95,15 +95,15 @@ impl World {
             holders: Holders::default(),
             events: BTreeMap::new(),
             serial: 0,
-            climate: Climate::still(),
+            scenario: Scenario::still(),
         };
         world.store.through_json = options.through_json;
-        trace!(world, "{climate:?}");
-        for node in 0..climate.members {
+        trace!(world, "{scenario:?}");
+        for node in 0..scenario.members {
             world.start(node);
         }
         world.run_for(Duration::from_secs(1));
-        world.climate = climate;
+        world.scenario = scenario;
         world
     }
 
@@ -111,10 +111,10 @@ impl World {
     pub(super) fn storm(&mut self) {
         let mut moments = Vec::new();
         let mut end = Duration::ZERO;
-        for _ in 0..self.climate.requests {
+        for _ in 0..self.scenario.requests {
             end += self.any_pause();
             moments.push(end);
-            self.after(end, Self::make_a_wish);
+            self.after(end, Self::make_a_request);
         }
         // Just after a request is when there is most to disturb.
         let mut scatter = |world: &mut Self, count: u32, event: fn(&mut Self)| {
@@ -125,12 +125,12 @@ impl World {
                 world.after(delay, event);
             }
         };
-        let Climate {
+        let Scenario {
             troubles,
             listings,
             meddlings,
             ..
-        } = self.climate;
+        } = self.scenario;
         scatter(self, troubles, Self::make_trouble);
         scatter(self, listings, Self::list);
         scatter(self, meddlings, Self::meddle);

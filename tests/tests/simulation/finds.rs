@@ -7,21 +7,21 @@ use diskward::model::{
     Operation, OperationState, Record, Release, Request, Submission,
 };
 use diskward_tests::sim::{
-    Climate, Fate, Ids, Meddling, Options, POLICY, World, create_disk, gibibytes, name, publish,
-    unpublish,
+    Fate, Ids, Interference, Options, POLICY, Scenario, World, create_disk, gibibytes, name,
+    publish, unpublish,
 };
 
 const A_WHILE: Duration = Duration::from_secs(2);
 /// Lands near the end of the settle window.
 const STALLED: Fate = Fate::Stalled(Duration::from_secs(17));
 
-fn world(climate: Climate) -> World {
+fn world(scenario: Scenario) -> World {
     let options = Options {
         trace: true,
         through_json: true,
         mutant: None,
     };
-    World::new(1, climate, options)
+    World::new(1, scenario, options)
 }
 
 /// Asks, lets the next calls meet these fates, and waits a while.
@@ -74,7 +74,7 @@ fn assert_ends_with(mut world: World, volumes: usize) {
 
 #[test]
 fn a_clock_set_forward_during_a_reboot_cuts_no_settle_window_short() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
     world.reboot(0);
@@ -85,7 +85,7 @@ fn a_clock_set_forward_during_a_reboot_cuts_no_settle_window_short() {
 
 #[test]
 fn a_retry_just_after_a_restart_cuts_no_settle_window_short() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
     let id = world.store.rows::<Intent>().next().unwrap().id;
@@ -97,7 +97,7 @@ fn a_retry_just_after_a_restart_cuts_no_settle_window_short() {
 
 #[test]
 fn an_adoption_that_is_cancelled_and_then_refused_comes_to_an_end() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     world.make_behind_our_back();
     let adopt = Request::AdoptDisk(AdoptDisk {
         name: name("a"),
@@ -115,9 +115,9 @@ fn an_adoption_that_is_cancelled_and_then_refused_comes_to_an_end() {
 
 #[test]
 fn an_offline_expansion_is_not_sent_when_a_new_holder_keeps_the_disk_mounted() {
-    let mut climate = Climate::still();
-    climate.capabilities.remove(&Capability::OnlineExpansion);
-    let mut world = world(climate);
+    let mut scenario = Scenario::still();
+    scenario.capabilities.remove(&Capability::OnlineExpansion);
+    let mut world = world(scenario);
     play(&mut world, create("a"), &[]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
     world.script.push_back(Fate::RequestLost);
@@ -136,7 +136,7 @@ fn an_offline_expansion_is_not_sent_when_a_new_holder_keeps_the_disk_mounted() {
 
 #[test]
 fn an_override_does_not_wait_behind_the_destroy_that_it_unblocks() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[Fate::RequestLost]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
     world.ask(0, unpublish("a", "x", Release::All)).unwrap();
@@ -152,7 +152,7 @@ fn an_override_does_not_wait_behind_the_destroy_that_it_unblocks() {
 
 #[test]
 fn destroying_a_copy_after_its_source_leaves_no_leftover_that_can_never_settle() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     play(&mut world, clone("a", "b"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
@@ -162,7 +162,7 @@ fn destroying_a_copy_after_its_source_leaves_no_leftover_that_can_never_settle()
 
 #[test]
 fn nor_does_destroying_it_while_its_source_could_yet_come_back() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[STALLED]);
     play(&mut world, clone("a", "b"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
@@ -173,7 +173,7 @@ fn nor_does_destroying_it_while_its_source_could_yet_come_back() {
 #[test]
 fn the_destroy_of_an_outgrown_clone_outwaits_its_stalled_create_whatever_the_clock_says() {
     for days in [-1, 0, 1] {
-        let mut world = world(Climate::still());
+        let mut world = world(Scenario::still());
         play(&mut world, create("a"), &[]);
         play(&mut world, clone("a", "b"), &[STALLED]);
         let expand = Request::ExpandDisk {
@@ -184,7 +184,7 @@ fn the_destroy_of_an_outgrown_clone_outwaits_its_stalled_create_whatever_the_clo
         let operation = play(&mut world, destroy("b"), &[]);
         world.set_clock(0, days * 86_400);
         world.start(0);
-        world.hurry(0, &operation.key);
+        world.retry_now(0, &operation.key);
         world.run_for(A_WHILE);
         assert_state(&world, &operation, OperationState::Pending);
         assert_ends_with(world, 1);
@@ -193,7 +193,7 @@ fn the_destroy_of_an_outgrown_clone_outwaits_its_stalled_create_whatever_the_clo
 
 #[test]
 fn the_parked_destroy_of_a_retired_framework_can_be_retried() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     let leader = Leader {
         framework: name("old"),
         epoch: 1,
@@ -218,13 +218,13 @@ fn the_parked_destroy_of_a_retired_framework_can_be_retried() {
         &[],
     );
     assert_state(&world, &operation, OperationState::Pending);
-    world.hurry(0, &operation.key);
+    world.retry_now(0, &operation.key);
     assert_ends_with(world, 0);
 }
 
 #[test]
 fn repeating_a_destroy_that_joined_another_spares_a_later_disk_of_that_name() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     let first = world.ask(0, destroy("a")).unwrap();
     let second = Submission {
@@ -241,7 +241,7 @@ fn repeating_a_destroy_that_joined_another_spares_a_later_disk_of_that_name() {
 
 #[test]
 fn a_publish_does_not_wait_behind_a_parked_teardown_that_it_makes_needless() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
     let invalid = Fate::Refused(Code::InvalidArgument);
@@ -253,7 +253,7 @@ fn a_publish_does_not_wait_behind_a_parked_teardown_that_it_makes_needless() {
 
 #[test]
 fn an_override_covers_a_publish_ahead_of_it_that_turns_into_a_teardown() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
     world.script.extend([Fate::Refused(Code::NotFound); 2]);
@@ -271,9 +271,9 @@ fn an_override_covers_a_publish_ahead_of_it_that_turns_into_a_teardown() {
 
 /// The member returns one settle window later.
 fn with_a_disk_on_an_absent_member() -> World {
-    let mut climate = Climate::still();
-    climate.members = 2;
-    let mut world = world(climate);
+    let mut scenario = Scenario::still();
+    scenario.members = 2;
+    let mut world = world(scenario);
     play(&mut world, create("a"), &[]);
     let published = world.ask(1, Request::PublishDisk(publish("a", "x")));
     assert!(published.is_some());
@@ -321,7 +321,7 @@ fn a_stuck_detach_can_be_forced_after_its_member_has_returned() {
 
 #[test]
 fn a_test_of_the_plugin_trusts_no_answer_from_before_a_reboot() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(
         &mut world,
         Request::CreateScratchDisk(create_disk("a")),
@@ -343,7 +343,7 @@ fn a_test_of_the_plugin_trusts_no_answer_from_before_a_reboot() {
 
 #[test]
 fn a_final_leftover_whose_own_replay_stalls_leaves_no_orphan() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[STALLED]);
     play(&mut world, destroy("a"), &[]);
     world.script.push_back(STALLED);
@@ -352,7 +352,7 @@ fn a_final_leftover_whose_own_replay_stalls_leaves_no_orphan() {
 
 #[test]
 fn cleaning_up_a_twin_does_not_let_the_create_of_its_disk_be_pruned() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     // With the first volume gone, the replay makes a second.
     let scratch = Request::CreateScratchDisk(create_disk("a"));
     let operation = world.ask(0, scratch).unwrap();
@@ -370,7 +370,7 @@ fn cleaning_up_a_twin_does_not_let_the_create_of_its_disk_be_pruned() {
 
 #[test]
 fn a_teardown_whose_hold_has_gone_is_not_parked_beyond_an_override() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     play(&mut world, Request::PublishDisk(publish("a", "x")), &[]);
     let modify = Request::ModifyDisk {
@@ -402,9 +402,9 @@ fn a_teardown_whose_hold_has_gone_is_not_parked_beyond_an_override() {
 fn a_driver_that_remembers_deletes_is_left_with_nothing_however_late_the_destroy_comes() {
     for ids in [Ids::Hashed, Ids::Directories] {
         for seconds in (0..24).step_by(2) {
-            let mut climate = Climate::still();
-            climate.ids = ids;
-            let mut world = world(climate);
+            let mut scenario = Scenario::still();
+            scenario.ids = ids;
+            let mut world = world(scenario);
             play(&mut world, create("a"), &[STALLED]);
             world.run_for(Duration::from_secs(seconds));
             play(&mut world, destroy("a"), &[]);
@@ -416,7 +416,7 @@ fn a_driver_that_remembers_deletes_is_left_with_nothing_however_late_the_destroy
 
 #[test]
 fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     let expand = Request::ExpandDisk {
         name: name("a"),
@@ -443,9 +443,9 @@ fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
 
 #[test]
 fn a_final_leftover_outwaits_the_drivers_memory_although_history_was_pruned() {
-    let mut climate = Climate::still();
-    climate.ids = Ids::Hashed;
-    let mut world = world(climate);
+    let mut scenario = Scenario::still();
+    scenario.ids = Ids::Hashed;
+    let mut world = world(scenario);
     play(
         &mut world,
         create("a"),
@@ -463,9 +463,9 @@ fn a_final_leftover_outwaits_the_drivers_memory_although_history_was_pruned() {
 
 #[test]
 fn a_delete_outwaits_a_create_that_stalls_after_its_id_was_known() {
-    let mut climate = Climate::still();
-    climate.ids = Ids::Directories;
-    let mut world = world(climate);
+    let mut scenario = Scenario::still();
+    scenario.ids = Ids::Directories;
+    let mut world = world(scenario);
     // A scratch disk's create is sent twice, and the cancel comes during the second.
     world.script.extend([Fate::Answered, STALLED]);
     let scratch = Request::CreateScratchDisk(create_disk("a"));
@@ -479,7 +479,7 @@ fn a_delete_outwaits_a_create_that_stalls_after_its_id_was_known() {
 
 #[test]
 fn a_retired_frameworks_leader_is_deposed_by_a_later_one_that_cancels() {
-    let mut world = world(Climate::still());
+    let mut world = world(Scenario::still());
     let leader = |epoch| {
         let framework = name("old");
         Caller::Framework(Leader { framework, epoch })
@@ -501,9 +501,9 @@ fn a_retired_frameworks_leader_is_deposed_by_a_later_one_that_cancels() {
 #[test]
 fn an_archiving_delete_is_not_repeated_once_a_frozen_members_create_has_landed() {
     for is_cancelled in [true, false] {
-        let mut climate = Climate::still();
-        (climate.ids, climate.members) = (Ids::Directories, 2);
-        let mut world = world(climate);
+        let mut scenario = Scenario::still();
+        (scenario.ids, scenario.members) = (Ids::Directories, 2);
+        let mut world = world(scenario);
         world.scripted_freeze = Some(4 * POLICY.settle_window);
         let operation = play(&mut world, create("a"), &[]);
         let intent = world.store.rows::<Intent>().next().unwrap();
@@ -533,9 +533,11 @@ fn an_archiving_delete_is_not_repeated_once_a_frozen_members_create_has_landed()
 
 #[test]
 fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage() {
-    let mut climate = Climate::still();
-    climate.capabilities.remove(&Capability::StageUnstageVolume);
-    let mut world = world(climate);
+    let mut scenario = Scenario::still();
+    scenario
+        .capabilities
+        .remove(&Capability::StageUnstageVolume);
+    let mut world = world(scenario);
     let mut request = create_disk("a");
     request.choice.profile = Some(name("single-node-multi-writer"));
     play(&mut world, Request::CreateDisk(request), &[]);
@@ -544,6 +546,6 @@ fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage()
     }
     let volume = world.backend.objects.keys().next().cloned().unwrap();
     world.reboot(0);
-    world.meddle_with(Meddling::Rename, volume, 0, "/".into());
+    world.meddle_with(Interference::Rename, volume, 0, "/".into());
     assert_ends_with(world, 1);
 }

@@ -231,10 +231,7 @@ fn not_found_completes_no_teardown_but_force_does_on_the_record() {
         let operation = sidecar.run(format!("op show {id}")).ok();
         assert_eq!(operation["state"], "finished");
         let history = operation["history"].column("text").join("\n");
-        assert_contains(
-            history,
-            &["ControllerUnpublishVolume was passed over by force"],
-        );
+        assert_contains(history, &["ControllerUnpublishVolume was skipped by force"]);
     }
     assert!(sidecar.world().mounts().is_empty());
     sidecar.run("disk destroy data").ok();

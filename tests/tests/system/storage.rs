@@ -48,15 +48,15 @@ fn unavailable(sidecar: &Sidecar, name: &str) -> String {
 }
 
 /// One call is answered and one request arrives while the ledger cannot be written.
-/// `spoil` returns what mends it.
-fn outlives<Mend: FnOnce()>(spoil: impl FnOnce(&mut Sidecar) -> Option<Mend>) {
+/// `mark_stale` returns what mends it.
+fn outlives<Mend: FnOnce()>(mark_stale: impl FnOnce(&mut Sidecar) -> Option<Mend>) {
     let (plugin, mut sidecar) = started();
     let held = Fault::on(Rpc::CreateVolume).times(1);
     plugin.inject(held.after(Step::hold("made")));
     sidecar.begin("disk create early --size 1GiB --id early");
     plugin.wait_held("made");
 
-    let Some(mend) = spoil(&mut sidecar) else {
+    let Some(mend) = mark_stale(&mut sidecar) else {
         return;
     };
     plugin.release("made");

@@ -3,6 +3,7 @@
 //! The inventory follows the ledger. An entry that the ledger knows nothing of, or has as it was
 //! earlier, is *lost*, and stays so until an operator recovers it or gives it up.
 
+mod backup;
 mod behind;
 mod follow;
 mod mounts;
@@ -32,7 +33,7 @@ pub use self::{
 use crate::{
     config::Config,
     ledger::inventory::{self, Inventory},
-    model::{MemberName, Reason, Remains, Result, refuse},
+    model::{MemberName, Reason, Result, Unexplained, refuse},
 };
 
 /// A hung file system costs one thread, and holds nobody up for longer than this.
@@ -53,7 +54,7 @@ pub struct Keeper {
     sweep_due: Notify,
     remains_changed: Notify,
     reviewing: tokio::sync::Mutex<()>,
-    remains: Mutex<Arc<[Remains]>>,
+    remains: Mutex<Arc<[Unexplained]>>,
     has_lost: AtomicBool,
     /// Every entry has been compared with the ledger since the start.
     is_sorted: AtomicBool,

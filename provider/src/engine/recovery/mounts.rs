@@ -5,19 +5,19 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Recovered, Recovery, restore::SETTLING};
+use super::{Recovered, Recovery, restore::WAIT_FOR_WORK};
 use crate::{
     engine::{Engine, Mode},
     model::{
-        Caller, Error, Hold, HolderName, KeyPart, OperationId, OperationState, Pause, PublishDisk,
-        Read, Request, Result, Stray, Submission, Tenure,
+        Caller, Error, Hold, HoldKind, HolderName, KeyPart, OperationId, OperationState, Pause,
+        PublishDisk, Read, Request, Result, Stray, Submission,
     },
 };
 
 impl Engine {
     /// Publishes each stray mount's disk again for the holders that it had, which takes it over.
     pub(super) async fn recover_mounts(self: &Arc<Self>, how: Recovery) -> Result<Vec<Recovered>> {
-        let (mut items, deadline) = (Vec::new(), Instant::now() + SETTLING);
+        let (mut items, deadline) = (Vec::new(), Instant::now() + WAIT_FOR_WORK);
         for (stray, disk) in self.strays_and_disks().await? {
             let lost = match &stray.at.volume {
                 Some(it) => {
@@ -52,7 +52,7 @@ impl Engine {
                     name: at.name.clone(),
                     holder: holder.clone(),
                     read_only: stray.targets.get(&hold.slot) == Some(&true),
-                    tenure: hold.tenure,
+                    hold_kind: hold.hold_kind,
                     dir: None,
                 };
                 let (result, detail) = match how.dry_run {
@@ -118,7 +118,7 @@ impl Engine {
 /// One publish brings back all the containers on its path, and a second would count one twice.
 fn holds_to_publish(stray: &Stray) -> Vec<(&HolderName, &Hold)> {
     let (mut holds, containers): (Vec<_>, Vec<_>) =
-        (stray.holds.iter()).partition(|(_, hold)| hold.tenure == Tenure::Lasting);
+        (stray.holds.iter()).partition(|(_, hold)| hold.hold_kind == HoldKind::Lasting);
     let mut slots: BTreeSet<_> = holds.iter().map(|(_, hold)| hold.slot).collect();
     holds.extend(
         containers

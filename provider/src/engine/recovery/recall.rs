@@ -5,7 +5,7 @@ use crate::{
     engine::Engine,
     ledger::{Ledger, Witness},
     model::{Member, Read, Result},
-    rules::unheard,
+    rules::unreported,
 };
 
 impl Keeper {
@@ -31,7 +31,7 @@ impl Keeper {
                 return Ok(());
             }
             let now = tx.clock()?;
-            unheard::expect(tx, lacking, now)
+            unreported::expect(tx, lacking, now)
         });
         expect.await
     }
@@ -43,7 +43,7 @@ impl Engine {
             return Ok(());
         }
         let read = self.read(|tx| {
-            let mut members = unheard::awaited(tx)?;
+            let mut members = unreported::awaited(tx)?;
             tx.each_intact(|it: Member| members.extend((!it.removed).then_some(it.name)))?;
             Ok(members)
         });

@@ -26,7 +26,7 @@ const PAGE: u32 = 100;
 /// After this many that fail, the rest of a page is left for reconciliation to check.
 const LOOK_UP_FAILURES: usize = 3;
 /// How long the mounts get to be taken over, and the other members to notice that all is back.
-pub(super) const SETTLING: Duration = Duration::from_secs(10);
+pub(super) const WAIT_FOR_WORK: Duration = Duration::from_secs(10);
 
 const LOST: &str = "lost/";
 const LISTED: &str = "listed/";
@@ -310,7 +310,7 @@ impl Engine {
             (self.transact(|tx, _| recovery::stop_waiting(tx, |_, signs| !signs.is_itemised)))
                 .await?;
         }
-        let deadline = Instant::now() + SETTLING;
+        let deadline = Instant::now() + WAIT_FOR_WORK;
         loop {
             self.review_remains().await?;
             let is_anothers =
@@ -320,7 +320,7 @@ impl Engine {
             {
                 return Ok(());
             }
-            sleep(SETTLING / 100).await;
+            sleep(WAIT_FOR_WORK / 100).await;
         }
     }
 

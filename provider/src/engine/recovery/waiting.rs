@@ -23,8 +23,8 @@ use crate::{
     },
     model::{
         Asset, AssetKind, AssetRef, BackendId, Difference, Finding, KEY, Member, MemberName,
-        Naming, Object, PluginName, Read, Reason, Remains, Request, Result, Signs, Submission,
-        Text, Time, refuse,
+        Naming, Object, PluginName, Read, Reason, Request, Result, Signs, Submission, Text, Time,
+        Unexplained, refuse,
     },
     rules::{
         self,
@@ -65,7 +65,7 @@ impl Keeper {
                 since: now,
                 is_itemised,
             };
-            let wait = move |it: &mut Remains| it.signs = Some(signs.clone());
+            let wait = move |it: &mut Unexplained| it.signs = Some(signs.clone());
             (ledger.write(move |tx| recovery::change_remains(tx, &me, wait.clone()))).await?;
         }
         let read = ledger.read(|tx| Ok((recovery::remains(tx)?, recovery::is_unused(tx)?)));
@@ -352,7 +352,7 @@ impl Engine {
         });
         let (is_young, signs) = read.await?;
         if let Some(signs) = signs {
-            let wait = move |it: &mut Remains| it.signs = Some(signs.clone());
+            let wait = move |it: &mut Unexplained| it.signs = Some(signs.clone());
             (self.transact(move |tx, env| {
                 recovery::change_remains(tx, &env.me.member, wait.clone())
             }))
@@ -390,7 +390,7 @@ impl Engine {
             });
             remains = stop.await?;
         }
-        let afresh = |all: &[Remains]| all.iter().filter_map(|it| it.afresh_at).max();
+        let afresh = |all: &[Unexplained]| all.iter().filter_map(|it| it.afresh_at).max();
         let mut known = lock(&keeper.remains);
         if afresh(&known) != afresh(&remains) {
             keeper.sweep_due.notify_one();

@@ -4,13 +4,13 @@ mod access;
 mod errors;
 mod front;
 mod lister;
+mod live_mounts;
 mod places;
 mod remote;
 pub mod replies;
 mod requests;
 mod sending;
 mod service;
-mod standing;
 mod streams;
 #[cfg(test)]
 mod tests;

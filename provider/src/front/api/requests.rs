@@ -4,8 +4,9 @@ use std::str::FromStr;
 
 use crate::{
     model::{
-        AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, Leader, Map,
-        Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Tenure, Untracked, refuse,
+        AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, HoldKind,
+        Leader, Map, Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Untracked,
+        refuse,
     },
     proto::{self, submit_request::Request as Wire},
 };
@@ -137,7 +138,7 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             name: r.name.parse()?,
             holder: r.holder.parse()?,
             read_only: r.read_only,
-            tenure: Tenure::Lasting,
+            hold_kind: HoldKind::Lasting,
             dir: None,
         }),
         Wire::UnpublishDisk(r) => {

@@ -10,10 +10,10 @@ use super::{
     errors,
     generated::diskward_server::Diskward,
     lister::Lister,
+    live_mounts::LiveMounts,
     places::{Place, Places},
     replies,
     requests::{self, optional},
-    standing::Standing,
     streams::{self, Stream},
 };
 use crate::{
@@ -179,7 +179,7 @@ impl Diskward for Service {
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
-        let standing = Standing::asked_by(&request);
+        let live_mounts = LiveMounts::asked_by(&request);
         let answer = self.answer_confined("Submit", request, async |engine, message| {
             let submission = Submission {
                 caller: requests::caller(message.leader.as_ref())?,
@@ -191,8 +191,10 @@ impl Diskward for Service {
             let (mode, _place) = self.mode(message.dry_run, message.wait_ms, limit);
             Ok(replies::operation(engine.submit(submission, mode).await?))
         });
-        match (answer.await, standing) {
-            (Err(status), Some(standing)) => Box::pin(standing.answer(&self.gate, status)).await,
+        match (answer.await, live_mounts) {
+            (Err(status), Some(live_mounts)) => {
+                Box::pin(live_mounts.answer(&self.gate, status)).await
+            }
             (answer, _) => answer,
         }
     }

@@ -31,7 +31,7 @@ use tokio::{
 use uuid::Uuid;
 
 pub use self::caller::MAKER;
-use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Sight};
+use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Visibility};
 use super::gate::{FrontEndStatus, Gate, Limits, Share, Shared, http1};
 use crate::{
     config::{Config, DockerConfig},
@@ -59,11 +59,11 @@ pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, 
         attempts: Attempts::new(&whole.state_dir, gate.clone()),
         last_known: LastKnown::new(&whole),
         whole: Arc::new(whole),
-        sight: Arc::default(),
+        visibility: Arc::default(),
         list: Shared::default(),
     });
-    let sight = front.sight.clone();
-    let listener = listener.tap_io(move |peer| sight.note(peer));
+    let visibility = front.visibility.clone();
+    let listener = listener.tap_io(move |peer| visibility.note(peer));
     let answering = front.clone();
     let answer = move |peer, request| protocol::handle(answering.clone(), peer, request);
     tokio::select! {
@@ -81,7 +81,7 @@ struct FrontEnd {
     recents: OnceCell<Recents>,
     attempts: Arc<Attempts>,
     last_known: LastKnown,
-    sight: Arc<Sight>,
+    visibility: Arc<Visibility>,
     list: Shared<Result<Bytes>>,
 }
 
@@ -98,7 +98,7 @@ impl FrontEnd {
             config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
             attempts: &self.attempts,
             last_known: &self.last_known,
-            sight: &self.sight,
+            visibility: &self.visibility,
             engine,
             deadline,
         })
@@ -112,7 +112,7 @@ struct Call<'a> {
     recents: &'a Recents,
     attempts: &'a Arc<Attempts>,
     last_known: &'a LastKnown,
-    sight: &'a Sight,
+    visibility: &'a Visibility,
     /// When to stop waiting, and say what for.
     deadline: Instant,
 }

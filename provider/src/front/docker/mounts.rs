@@ -27,8 +27,8 @@ use super::{
 use crate::{
     engine::{DiskView, Mode, OperationView, shutting_down},
     model::{
-        Asset, AssetName, AssetRef, Caller, HolderName, OperationId, PublishDisk, Reason, Release,
-        Request, Submission, Tenure, Text, refuse,
+        Asset, AssetName, AssetRef, Caller, HoldKind, HolderName, OperationId, PublishDisk, Reason,
+        Release, Request, Submission, Text, refuse,
     },
 };
 
@@ -52,7 +52,7 @@ impl Call<'_> {
             name,
             holder,
             read_only: false,
-            tenure: Tenure::Counted,
+            hold_kind: HoldKind::Counted,
             dir: None,
         });
         let (mut turn, path) = match is_podman {

@@ -14,17 +14,17 @@ use super::Call;
 pub use crate::host::Use;
 use crate::{
     host::{self, Users, process},
-    model::{Mark, Publication},
+    model::{Publication, StepState},
 };
 
 /// Whether our `/proc` shows the engines' containers. It does if it shows the engines.
 #[derive(Default)]
-pub struct Sight {
+pub struct Visibility {
     seen_an_engine: AtomicBool,
     missed_an_engine: AtomicBool,
 }
 
-impl Sight {
+impl Visibility {
     pub fn note(&self, engine: &UnixStream) {
         let flag = match process::peer_pid(engine) {
             Some(_) => &self.seen_an_engine,
@@ -49,12 +49,13 @@ impl Call<'_> {
     /// As [`Self::use_of`], with one look for all.
     pub(super) async fn uses_of(&self, publications: &[Publication]) -> Vec<Option<Use>> {
         let has_had_path = |it: &&Publication| {
-            (it.targets.values()).any(|target| target.mark == Mark::Up || target.ailment.is_some())
+            (it.targets.values())
+                .any(|target| target.mark == StepState::Up || target.fault.is_some())
         };
         let dir = |it| Some(it).filter(has_had_path).map(|it| it.dir.clone());
         let dirs: Vec<Option<PathBuf>> = publications.iter().map(dir).collect();
         let look = async {
-            self.sight.check_complete()?;
+            self.visibility.check_complete()?;
             let (users, dirs) = (Users::now(self.engine.plugin_pids()).await?, dirs.clone());
             let use_of = move |dir: Option<PathBuf>| dir.map(|dir| users.of_disk(&dir));
             host::blocking(move || Ok(dirs.into_iter().map(use_of).collect())).await

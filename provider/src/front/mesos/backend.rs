@@ -16,9 +16,9 @@ use crate::{
     engine::{Engine, Mode},
     host::erase::erase,
     model::{
-        Asset, AssetId, AssetKind, BackendId, Caller, Difference, Finding, FrameworkName, KEY,
-        Object, OperationId, PluginName, PublishDisk, Read, Reason, Refusal, Request, Result,
-        Submission, Tenure,
+        Asset, AssetId, AssetKind, BackendId, Caller, Difference, Finding, FrameworkName, HoldKind,
+        KEY, Object, OperationId, PluginName, PublishDisk, Read, Reason, Refusal, Request, Result,
+        Submission,
     },
     rules,
 };
@@ -54,7 +54,7 @@ impl Backend {
                 name: self.asset(disk.asset).await?.at.name,
                 holder: HOLDER.parse()?,
                 read_only: false,
-                tenure: Tenure::Lasting,
+                hold_kind: HoldKind::Lasting,
                 dir: dir.clone(),
             });
             let framework = self.framework.clone();

@@ -34,9 +34,9 @@ fn kept_in(table: &str) -> &'static [Kept] {
             ("", &["caught_up", "repairs", "must_grow"], &[]),
             ("", &["attach_stalled_at", "former_nodes"], &[]),
             ("", &["attached_read_only"], &["attach", "node_id"]),
-            ("", &["stage_spoilt", "flags"], &["stage"]),
-            ("targets/*", &["inherited", "spoilt"], &["mark"]),
-            ("targets/*", &["ailment", "is_guarded"], &["mark"]),
+            ("", &["stage_stale", "flags"], &["stage"]),
+            ("targets/*", &["inherited", "stale"], &["mark"]),
+            ("targets/*", &["fault", "is_guarded"], &["mark"]),
         ],
         // A member that has gone back to the earlier release has a new incarnation.
         "members" => &[

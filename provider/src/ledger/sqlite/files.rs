@@ -27,7 +27,7 @@ use crate::{
 
 /// What became of a file while we had it open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Upset {
+pub enum FileChange {
     /// The main file's name is gone, or is another file's.
     Displaced,
     Truncated,
@@ -37,7 +37,7 @@ pub enum Upset {
     LogTruncated,
 }
 
-impl Upset {
+impl FileChange {
     /// Whether all that was committed can still be read through our own descriptors.
     pub fn spares_contents(self) -> bool {
         matches!(self, Self::Displaced | Self::LogDisplaced)
@@ -70,7 +70,7 @@ pub struct Main {
     /// Its length and time of change when it was last found in order.
     seen: Mutex<(u64, Option<SystemTime>)>,
     /// What is wrong with its contents, which does not pass.
-    spoiled: OnceLock<Upset>,
+    spoiled: OnceLock<FileChange>,
     /// Where its copy is, once it has been removed.
     copy: Mutex<Option<PathBuf>>,
 }
@@ -98,23 +98,23 @@ impl Main {
     }
 
     /// Checkpoints change the file too, but never shorten it or take it out of WAL mode.
-    pub fn check(&self, is_logged: bool) -> Result<(), Upset> {
+    pub fn check(&self, is_logged: bool) -> Result<(), FileChange> {
         let mut seen = lock(&self.seen);
         if let Some(upset) = self.spoiled.get() {
             return Err(*upset);
         }
         let found = fs::metadata(&self.path).ok();
         let found = found.filter(|it| (it.dev(), it.ino()) == self.id);
-        let found = found.ok_or(Upset::Displaced)?;
+        let found = found.ok_or(FileChange::Displaced)?;
         let now = (found.len(), found.modified().ok());
         if now == *seen {
             return Ok(());
         }
         let upset = match self.header() {
-            None => Upset::Truncated,
-            Some(header) if now.0 < seen.0 && now.0 < header.length() => Upset::Truncated,
+            None => FileChange::Truncated,
+            Some(header) if now.0 < seen.0 && now.0 < header.length() => FileChange::Truncated,
             Some(header) if now.0 < seen.0 || (is_logged && !header.has_been_logged()) => {
-                Upset::Overwritten
+                FileChange::Overwritten
             }
             Some(_) => {
                 *seen = now;
@@ -153,29 +153,29 @@ impl Main {
         Ok(())
     }
 
-    pub fn explain(&self, upset: Upset) -> Text {
+    pub fn explain(&self, upset: FileChange) -> Text {
         let path = self.path.display();
         Text::new(match (upset, &*lock(&self.copy)) {
-            (Upset::Displaced, None) => format!(
+            (FileChange::Displaced, None) => format!(
                 "{path} was moved, removed or replaced while in use; if you have it, put it back, and otherwise restart the sidecar"
             ),
-            (Upset::Displaced, Some(copy)) if *copy == self.path => format!(
+            (FileChange::Displaced, Some(copy)) if *copy == self.path => format!(
                 "{path} was removed while in use, and has been written there again; restart the sidecar"
             ),
-            (Upset::Displaced, Some(copy)) => format!(
+            (FileChange::Displaced, Some(copy)) => format!(
                 "{path} was replaced while in use, and its records have been written to {}; stop the sidecar, put the ledger that you want in place, and start it",
                 copy.display()
             ),
-            (Upset::Truncated, _) => format!(
+            (FileChange::Truncated, _) => format!(
                 "{path} is corrupt: it was truncated or wiped while in use; stop the sidecar, and {CORRUPT_REMEDY}"
             ),
-            (Upset::Overwritten, _) => {
+            (FileChange::Overwritten, _) => {
                 format!("another program overwrote {path} while it was in use; restart the sidecar")
             }
-            (Upset::LogDisplaced, _) => format!(
+            (FileChange::LogDisplaced, _) => format!(
                 "the -wal or -shm file of {path} was removed or replaced while in use; both are being made again"
             ),
-            (Upset::LogTruncated, _) => format!(
+            (FileChange::LogTruncated, _) => format!(
                 "the -wal file of {path} was truncated while in use; the ledger is being opened again"
             ),
         })
@@ -188,7 +188,7 @@ pub struct Log {
     names: [(PathBuf, Id); 2],
     /// After our last commit.
     length: AtomicU64,
-    upset: OnceLock<Upset>,
+    upset: OnceLock<FileChange>,
 }
 
 impl Log {
@@ -207,31 +207,31 @@ impl Log {
     }
 
     /// What an earlier check found. A log is never used again after that.
-    pub fn upset(&self) -> Option<Upset> {
+    pub fn upset(&self) -> Option<FileChange> {
         self.upset.get().copied()
     }
 
-    pub fn condemn(&self, upset: Upset) -> Upset {
+    pub fn condemn(&self, upset: FileChange) -> FileChange {
         *self.upset.get_or_init(|| upset)
     }
 
-    pub fn check_names(&self) -> Result<(), Upset> {
+    pub fn check_names(&self) -> Result<(), FileChange> {
         let is_ours = |(path, id): &(PathBuf, Id)| look(CWD, path).is_some_and(|it| it.0 == *id);
         match self.upset() {
             None if self.names.iter().all(is_ours) => Ok(()),
-            _ => Err(self.condemn(Upset::LogDisplaced)),
+            _ => Err(self.condemn(FileChange::LogDisplaced)),
         }
     }
 
     /// For the writer alone. SQLite reuses a log, and never shortens it unasked. A write after
     /// a truncation brings the length back, but not the first bytes.
-    pub fn check_contents(&self) -> Result<(), Upset> {
+    pub fn check_contents(&self) -> Result<(), FileChange> {
         let length = look(&self.file, Path::new("")).map_or(0, |it| it.1);
         let mut first = [0];
         let is_hollow = self.file.read_exact_at(&mut first, 0).is_ok() && first == [0];
         if is_hollow || length < self.length.fetch_max(length, Ordering::Relaxed) {
-            self.condemn(Upset::LogTruncated);
-            return Err(Upset::LogTruncated);
+            self.condemn(FileChange::LogTruncated);
+            return Err(FileChange::LogTruncated);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::{
     CORRUPT_REMEDY,
-    files::{Log, Main, Upset},
+    files::{FileChange, Log, Main},
 };
 use crate::{
     ledger::store::{Access, Connection, Fault},
@@ -77,7 +77,7 @@ impl Shared {
         drop(current);
         if writes {
             let log = log.as_ref();
-            let log = log.ok_or_else(|| self.refusal(Upset::LogDisplaced))?;
+            let log = log.ok_or_else(|| self.refusal(FileChange::LogDisplaced))?;
             self.empty_log(&db, log)?;
         }
         Ok(Link {
@@ -88,7 +88,7 @@ impl Shared {
         })
     }
 
-    fn check(&self, log: Option<&Log>, writes: bool) -> Result<(), Upset> {
+    fn check(&self, log: Option<&Log>, writes: bool) -> Result<(), FileChange> {
         let main = self.main.check(log.is_some());
         let Some(log) = log else { return main };
         let contents = if writes { log.check_contents() } else { Ok(()) };
@@ -118,8 +118,9 @@ impl Shared {
     fn rescue(&self) -> Result<(), Fault> {
         let mut stranded = lock(&self.stranded);
         if let Some((db, log)) = &*stranded {
-            let is_sound =
-                |checked: Result<(), Upset>| checked.err().is_none_or(Upset::spares_contents);
+            let is_sound = |checked: Result<(), FileChange>| {
+                checked.err().is_none_or(FileChange::spares_contents)
+            };
             // A checkpoint would copy a hollow log's zeros, or write over somebody's file.
             let can_empty = is_sound(self.main.check(true)) && is_sound(log.check_contents());
             if can_empty {
@@ -146,7 +147,7 @@ impl Shared {
         })
     }
 
-    fn refusal(&self, upset: Upset) -> Fault {
+    fn refusal(&self, upset: FileChange) -> Fault {
         Fault::new(self.main.explain(upset).as_str())
     }
 

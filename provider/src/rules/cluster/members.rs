@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::unheard;
+use super::unreported;
 use crate::{
     model::{
         Asset, Boot, Error, FORMAT, Finding, Format, Incarnation, Intent, KEY, KeyPart, Lease,
@@ -141,7 +141,7 @@ pub fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> Result<S
 /// Refuses while anything on record could be reached only through the member.
 pub fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
     // It may be known only from the inventories, and its row keeps them from naming it again.
-    if unheard::strike(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
+    if unreported::strike(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
         tx.put(&Member::new(name.clone(), Boot::default()))?;
     }
     let member = lookup::member(tx, name)?;

@@ -4,4 +4,4 @@ pub mod leases;
 pub mod members;
 pub mod ring;
 pub mod scope;
-pub mod unheard;
+pub mod unreported;

@@ -2,8 +2,8 @@
 
 use super::{env::Env, job::Job, lookup};
 use crate::model::{
-    AssetRef, Catalog, Claim, Driver, Finding, IntentId, KEY, KeyPart, Object, Read, Reason,
-    Record, Result, SecretsRef, Site, Standing, Write, refuse,
+    AssetRef, Catalog, Claim, ClaimState, Driver, Finding, IntentId, KEY, Object, Read, Reason,
+    Result, SecretsRef, Site, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -16,11 +16,11 @@ fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
     tx.put(claim)
 }
 
-fn new(object: &Object, standing: Standing, spared: bool) -> Claim {
+fn new(object: &Object, state: ClaimState, spared: bool) -> Claim {
     let (object, secrets) = (object.clone(), SecretsRef::Unknown);
     Claim {
         object,
-        standing,
+        state,
         spared,
         secrets,
         may_be_deleted: false,
@@ -28,28 +28,25 @@ fn new(object: &Object, standing: Standing, spared: bool) -> Claim {
 }
 
 /// Writes a claim afresh.
-pub fn put(tx: &mut impl Write, object: &Object, standing: Standing, spared: bool) -> Result<()> {
-    write(tx, &new(object, standing, spared))
+pub fn put(tx: &mut impl Write, object: &Object, state: ClaimState, spared: bool) -> Result<()> {
+    write(tx, &new(object, state, spared))
 }
 
 /// Changes the standing alone.
-pub fn set(tx: &mut impl Write, object: &Object, standing: Standing) -> Result<()> {
-    change(tx, object, standing, |_| ())
+pub fn set(tx: &mut impl Write, object: &Object, state: ClaimState) -> Result<()> {
+    change(tx, object, state, |_| ())
 }
 
 /// Changes the standing, and whatever `more` does.
 pub fn change(
     tx: &mut impl Write,
     object: &Object,
-    standing: Standing,
+    state: ClaimState,
     more: impl FnOnce(&mut Claim),
 ) -> Result<()> {
     let mut claim = match get(tx, object)? {
-        Some(earlier) => Claim {
-            standing,
-            ..earlier
-        },
-        None => new(object, standing, false),
+        Some(earlier) => Claim { state, ..earlier },
+        None => new(object, state, false),
     };
     more(&mut claim);
     write(tx, &claim)
@@ -60,10 +57,10 @@ pub fn drop_delete(
     tx: &mut impl Write,
     job: &Job,
     object: &Object,
-    standing: Standing,
+    state: ClaimState,
 ) -> Result<()> {
     let is_in_doubt = job.may_have_taken_effect(tx)?;
-    change(tx, object, standing, |claim| {
+    change(tx, object, state, |claim| {
         claim.secrets = job.intent.secrets.clone();
         claim.may_be_deleted |= is_in_doubt;
     })
@@ -71,14 +68,14 @@ pub fn drop_delete(
 
 /// Refuses if a record holds the object or a delete is under way.
 pub fn check_free(tx: &impl Read, object: &Object) -> Result<()> {
-    match get(tx, object)?.map(|claim| claim.standing) {
-        Some(Standing::Held(asset)) => refuse!(
+    match get(tx, object)?.map(|claim| claim.state) {
+        Some(ClaimState::Held(asset)) => refuse!(
             Reason::VolumeTaken,
             "{object} belongs to {}",
             lookup::name(tx, asset)
         ),
-        Some(Standing::Deleting(_)) => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
-        Some(Standing::Deleted(_) | Standing::Released | Standing::Ignored) | None => Ok(()),
+        Some(ClaimState::Deleting(_)) => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
+        Some(ClaimState::Deleted(_) | ClaimState::Released | ClaimState::Ignored) | None => Ok(()),
     }
 }
 
@@ -94,18 +91,18 @@ pub enum Cleanup {
 pub fn for_cleanup(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Cleanup> {
     Ok(match get(tx, object)? {
         Some(Claim {
-            standing: Standing::Held(asset),
+            state: ClaimState::Held(asset),
             ..
         }) => Cleanup::Never(format!("{object} belongs to {}", lookup::name(tx, asset))),
         Some(Claim { spared: true, .. }) => Cleanup::Never(format!(
             "an operator once adopted, forgot or ignored {object}"
         )),
         Some(Claim {
-            standing: Standing::Deleting(_),
+            state: ClaimState::Deleting(_),
             ..
         }) => Cleanup::Later,
         Some(_) | None => {
-            put(tx, object, Standing::Deleting(intent), false)?;
+            put(tx, object, ClaimState::Deleting(intent), false)?;
             Cleanup::Granted
         }
     })
@@ -133,7 +130,7 @@ pub fn stranded(
             site: site.clone(),
             ..object.clone()
         };
-        if let Some(Standing::Held(asset)) = get(tx, &twin)?.map(|claim| claim.standing) {
+        if let Some(ClaimState::Held(asset)) = get(tx, &twin)?.map(|claim| claim.state) {
             return Ok(Some((twin.site, lookup::name(tx, asset))));
         }
     }

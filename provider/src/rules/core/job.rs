@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     model::{
-        Asset, Class, Intent, IntentId, KeyPart, MemberName, Operation, Progress, Read, Reason,
-        Record, Result, Schedule, SecretsRef, Signal, Site, Text, Work, Write, refuse,
+        Asset, Class, Intent, IntentId, MemberName, NextAttempt, Operation, Progress, Read, Reason,
+        Record, Result, SecretsRef, Signal, Site, Text, Work, Write, refuse,
     },
     support::backoff,
 };
@@ -213,7 +213,7 @@ impl Job {
         let last_chance = progress
             .patience_from
             .map(|from| from + policy.give_up_after);
-        progress.schedule = Schedule::At(
+        progress.next_attempt = NextAttempt::At(
             last_chance
                 .filter(|at| *at > env.now)
                 .map_or(due, |at| at.min(due)),
@@ -224,7 +224,7 @@ impl Job {
     /// For work that only a success can end.
     pub fn persist(&mut self, env: &Env<'_>, class: Class) -> Then {
         if class == Class::Invalid {
-            self.intent.progress.schedule = Schedule::Parked;
+            self.intent.progress.next_attempt = NextAttempt::Parked;
             return Then::Continue;
         }
         self.back_off(env)
@@ -238,7 +238,7 @@ impl Job {
         }
         let progress = &mut self.intent.progress;
         progress.failing_since.get_or_insert(env.now);
-        (progress.last_error, progress.schedule) = (Some(why), Schedule::Parked);
+        (progress.last_error, progress.next_attempt) = (Some(why), NextAttempt::Parked);
         Then::Continue
     }
 
@@ -274,7 +274,7 @@ impl Job {
 
     /// Ends its back-off or its parking, from outside its own loop.
     pub fn retry_now(mut self, tx: &mut impl Write) -> Result<()> {
-        self.intent.progress.schedule = Schedule::Now;
+        self.intent.progress.next_attempt = NextAttempt::Now;
         self.hand_back(tx, Then::Continue)
     }
 

@@ -9,9 +9,9 @@ use super::{
     verdict::Verdict,
 };
 use crate::model::{
-    Call, Capabilities, Capability, Class, Code, Description, Facts, Flight, Intent, Look,
-    NodeFacts, Quirks, Reason, Reply, Result, Schedule, Sight, Site, Step, Text, Time, Write,
-    refuse,
+    Call, Capabilities, Capability, Class, Code, Description, Facts, Flight, Intent, MountQuery,
+    MountReport, NextAttempt, NodeFacts, Quirks, Reason, Reply, Result, Site, Step, Text, Time,
+    Write, refuse,
 };
 
 /// The methods are in the order that the loop asks them. `self` is a copy of the job's work.
@@ -112,7 +112,7 @@ pub trait Kind<T: Write> {
     ) -> Result<Then> {
         match failure.verdict {
             Verdict::Retry => return Ok(job.back_off(env)),
-            Verdict::Park => job.intent.progress.schedule = Schedule::Parked,
+            Verdict::Park => job.intent.progress.next_attempt = NextAttempt::Parked,
             Verdict::Fail | Verdict::GiveUp => {}
         }
         self.withdraw(tx, env, job, Ending::failed(failure.error.as_str()))
@@ -132,11 +132,11 @@ pub enum Plan {
     /// Make this call once the transaction is durable, then conclude it.
     Call(Flight, Box<Call>),
     /// Ask the kernel, which needs no record.
-    Look(Look),
+    Inspect(MountQuery),
     /// Decide again at this time.
     Sleep(Time),
     /// Decide again when the plugin can take another call.
-    AwaitRoom,
+    AwaitPermit,
 }
 
 pub struct Success {
@@ -202,19 +202,19 @@ impl<'a> Abilities<'a> {
 pub struct Seen<'a> {
     /// `None` while the plugin is down or paused.
     pub facts: Option<&'a Facts>,
-    pub sight: Option<&'a Sight>,
+    pub report: Option<&'a MountReport>,
 }
 
 impl Seen<'_> {
-    /// Decides by the kernel's answer to `look`, or has it asked first. An answer is used once.
+    /// Decides by the kernel's answer to `query`, or has it asked first. An answer is used once.
     pub fn inspect(
         &mut self,
-        look: Look,
-        decide: impl FnOnce(&Sight) -> Result<Option<Then>>,
+        query: MountQuery,
+        decide: impl FnOnce(&MountReport) -> Result<Option<Then>>,
     ) -> Result<Option<Decision>> {
-        match self.sight.take_if(|sight| sight.of == look) {
-            Some(sight) => Ok(decide(sight)?.map(Decision::Moved)),
-            None => Ok(Some(Decision::Plan(Plan::Look(look)))),
+        match self.report.take_if(|report| report.of == query) {
+            Some(report) => Ok(decide(report)?.map(Decision::Moved)),
+            None => Ok(Some(Decision::Plan(Plan::Inspect(query)))),
         }
     }
 }

@@ -4,8 +4,8 @@ use super::env::Env;
 use crate::model::{
     Alias, Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller,
     Driver, Error, Incarnation, Intent, KEY, KeyPart, Member, MemberName, MemberState, Offer,
-    Operation, OperationKey, PluginName, Publication, Quirks, Read, Reason, Record, Restoration,
-    Result, Site, Text, Time, Volume, refuse,
+    Operation, OperationKey, PluginName, Publication, Quirks, Read, Reason, Restoration, Result,
+    Site, Text, Time, Volume, refuse,
 };
 
 /// The operation with this id, or the one that the id joined.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::env::Env;
 use crate::model::{
-    Framework, KeyPart, Operation, OperationKey, OperationState, Record, Result, Signal, Text,
-    Update, UpdateId, Write,
+    Framework, Operation, OperationKey, OperationState, Result, Signal, Text, Update, UpdateId,
+    Write,
 };
 
 /// A terminal state, and why.

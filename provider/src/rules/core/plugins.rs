@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{env::Env, lookup, operations::Ending, start::Start};
 use crate::model::{
-    Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Record,
-    Result, Signal, Site, Text, Time, Write, refuse,
+    Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Result,
+    Signal, Site, Text, Time, Write, refuse,
 };
 
 const REVIEW: &str = "review its pending work first";

@@ -1,14 +1,14 @@
 //! The order of work. The intents of one disk run one at a time, in the order accepted.
 
-use crate::model::{AssetId, Intent, KeyPart, MemberName, Read, Result, Schedule};
+use crate::model::{AssetId, Intent, KeyPart, MemberName, NextAttempt, Read, Result};
 
 /// An asset's intents, in the order that they run.
 pub fn of(tx: &impl Read, asset: AssetId) -> Result<Vec<Intent>> {
-    tx.all(Intent::BY_LANE, &Intent::prefix(asset))
+    tx.all(Intent::BY_QUEUE, &Intent::prefix(asset))
 }
 
 pub fn head(tx: &impl Read, asset: AssetId) -> Result<Option<Intent>> {
-    tx.first(Intent::BY_LANE, &Intent::prefix(asset))
+    tx.first(Intent::BY_QUEUE, &Intent::prefix(asset))
 }
 
 /// The earlier intent of its asset that this one waits for, if any.
@@ -39,7 +39,7 @@ pub fn eviction_ahead(tx: &impl Read, member: &MemberName, of: &Intent) -> Resul
     }
     if let Some(disk) = of.asset.filter(|_| !of.work.is_create()) {
         let is_due = |it: &Intent| {
-            it.pinned_to.as_ref() == Some(member) && it.progress.schedule == Schedule::Now
+            it.pinned_to.as_ref() == Some(member) && it.progress.next_attempt == NextAttempt::Now
         };
         if let due @ Some(_) = loose_attachments(tx, disk.id)?.into_iter().find(is_due) {
             return Ok(due);

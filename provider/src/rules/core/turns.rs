@@ -3,7 +3,7 @@
 
 use super::{env::Env, lookup, queue};
 use crate::model::{
-    AssetKey, AssetKind, Intent, KeyPart, Order, Read, Record, Result, Signal, Time, Write,
+    AssetKey, AssetKind, Intent, KeyPart, Order, Read, Result, Signal, Time, Write,
 };
 
 /// The disk that the intent's calls read.

@@ -2,8 +2,8 @@
 
 use crate::{
     model::{
-        AccessMode, Asset, Call, Capability, Code, Eviction, Facts, Intent, Map, Mark, Publication,
-        Reason, Result, Schedule, Site, Time, Volume, Work, Write, refuse,
+        AccessMode, Asset, Call, Capability, Code, Eviction, Facts, Intent, Map, NextAttempt,
+        Publication, Reason, Result, Site, StepState, Time, Volume, Work, Write, refuse,
     },
     rules::core::{Env, FailedCall, Job, Then, lookup},
 };
@@ -20,7 +20,7 @@ pub fn call(
 ) -> Result<Call> {
     let (mode, can_protect) = (volume.access.mode, facts.has(Capability::PublishReadonly));
     // Once an attach may stand, only the id that it was made with can undo it.
-    if publication.attach == Mark::Down {
+    if publication.attach == StepState::Down {
         publication.node_id = facts.node.as_ref().map(|node| node.id.clone());
         publication.attached_read_only = can_protect && has_only_readers(&publication, mode);
         tx.put(&publication)?;
@@ -73,7 +73,7 @@ pub fn may_land(env: &Env<'_>, site: &Site, publication: &Publication) -> bool {
 /// Follows a plugin that no longer attaches, or whose node has a new id. Says whether the mounts
 /// were made on another attachment than the next.
 pub fn follow(env: &Env<'_>, disk: &Asset, publication: &mut Publication, facts: &Facts) -> bool {
-    if publication.attach == Mark::Down {
+    if publication.attach == StepState::Down {
         return false;
     }
     if facts.has_stopped_attaching() {
@@ -87,7 +87,7 @@ pub fn follow(env: &Env<'_>, disk: &Asset, publication: &mut Publication, facts:
     };
     // Their attachment evidently works, and a second might be refused beside it.
     if publication.has_live_target() {
-        publication.attach = Mark::Up;
+        publication.attach = StepState::Up;
         return false;
     }
     let stalled_at =
@@ -100,7 +100,7 @@ pub fn follow(env: &Env<'_>, disk: &Asset, publication: &mut Publication, facts:
 }
 
 fn forget(publication: &mut Publication) {
-    publication.attach = Mark::Down;
+    publication.attach = StepState::Down;
     publication.publish_context = Map::new();
     publication.attached_read_only = false;
     publication.attach_stalled_at = None;
@@ -118,7 +118,7 @@ pub fn detached(
         && may_land(env, &intent.site, publication)
     {
         let first = next_check(env, &intent.site, publication);
-        queue_detach(tx, env, publication, node_id, Schedule::At(first))?;
+        queue_detach(tx, env, publication, node_id, NextAttempt::At(first))?;
     }
     forget(publication);
     Ok(())
@@ -132,7 +132,7 @@ pub fn leave_former_nodes(
 ) -> Result<()> {
     if publication.is_unmounted() {
         for node_id in std::mem::take(&mut publication.former_nodes) {
-            queue_detach(tx, env, publication, &node_id, Schedule::Now)?;
+            queue_detach(tx, env, publication, &node_id, NextAttempt::Now)?;
         }
     }
     Ok(())
@@ -143,7 +143,7 @@ fn queue_detach(
     env: &Env<'_>,
     of: &Publication,
     node_id: &str,
-    schedule: Schedule,
+    schedule: NextAttempt,
 ) -> Result<()> {
     let Some(disk) = lookup::asset(tx, of.disk.id)? else {
         return Ok(());
@@ -153,7 +153,7 @@ fn queue_detach(
     };
     let publication = Publication {
         node_id: Some(node_id.to_owned()),
-        attach: Mark::Unknown,
+        attach: StepState::Unknown,
         attach_stalled_at: of.attach_stalled_at.map(|at| at.min(env.now)),
         ..Publication::new(&disk, &of.member, of.dir.clone())
     };
@@ -164,7 +164,7 @@ fn queue_detach(
         is_loose: true,
     }));
     let mut job = Job::unqueued(env, &disk, &of.member, &format!("detach/{node_id}"), work);
-    job.intent.progress.schedule = schedule;
+    job.intent.progress.next_attempt = schedule;
     job.hand_back(tx, Then::Continue)
 }
 

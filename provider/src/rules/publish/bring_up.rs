@@ -6,9 +6,9 @@
 use super::{attachment, hold, mounts, steps, teardown, topology, users};
 use crate::{
     model::{
-        Asset, Call, Capability, Class, Code, Condition, Facts, Flaw, Intent, Mark, MountFlags,
-        Part, Publication, Publishing, Read, Reason, Result, Sight, Slot, Step, Text, Write,
-        refuse,
+        Asset, Call, Capability, Class, Code, Condition, Facts, Flaw, Intent, MountFlags,
+        MountReport, Part, Publication, Publishing, Read, Reason, Result, Slot, Step, StepState,
+        Text, Write, refuse,
     },
     rules::{
         core::{
@@ -76,8 +76,8 @@ impl<T: Write> Kind<T> for Publishing {
             && let Some(publication) =
                 lookup::publication(tx, &job.intent)?.filter(Publication::stands)
         {
-            return seen.inspect(publication.look(None), |sight| {
-                looked(tx, env, job, sight).map(Some)
+            return seen.inspect(publication.query(None), |report| {
+                looked(tx, env, job, report).map(Some)
             });
         }
         Ok(match seen.facts {
@@ -107,8 +107,8 @@ impl<T: Write> Kind<T> for Publishing {
             job,
             seen,
             next,
-            |tx, job, publication, step, sight| {
-                if !can_skip(job, &publication, step, sight) {
+            |tx, job, publication, step, report| {
+                if !can_skip(job, &publication, step, report) {
                     return Ok(None);
                 }
                 skip(tx, job, step).map(|()| Some(Then::Continue))
@@ -247,12 +247,12 @@ fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
     }
 }
 
-fn looked(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, sight: &Sight) -> Result<Then> {
+fn looked(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, report: &MountReport) -> Result<Then> {
     let Some((mut publication, slot)) = hold::wanted(tx, &job.intent)? else {
         return Ok(Then::Continue);
     };
-    mounts::compare(&mut publication, sight, env.now);
-    let seen = |part| sight.parts.get(&part).copied();
+    mounts::compare(&mut publication, report, env.now);
+    let seen = |part| report.parts.get(&part).copied();
     let (own, staging) = (seen(Part::Target(slot)), seen(Part::Staging));
     let is_up = publication
         .path_for(&hold::of(&job.intent)?.holder)
@@ -286,7 +286,7 @@ fn wait_for_answer(
     part: Part,
 ) -> Result<Then> {
     let path = publication.dir.join(part.file_name());
-    let is_up = (publication.targets.get(&slot)).is_some_and(|it| it.mark == Mark::Up);
+    let is_up = (publication.targets.get(&slot)).is_some_and(|it| it.mark == StepState::Up);
     let patience = env.policy(&job.intent.site).give_up_after;
     let since = *job.intent.progress.patience_from.get_or_insert(env.now);
     match job.intent.operation {
@@ -321,7 +321,7 @@ fn follow_plugin(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, facts: &Fact
         (publication.flags, is_outdated) = (flags, true);
     }
     if is_outdated {
-        mounts::spoil_all(&mut publication);
+        mounts::mark_all_stale(&mut publication);
     }
     attachment::leave_former_nodes(tx, env, &mut publication)?;
     let is_changed = publication != before;
@@ -345,19 +345,19 @@ fn next(
     let Some((publication, slot)) = hold::wanted(tx, intent)? else {
         return Ok(None);
     };
-    let mut spoilt = publication.targets.iter().filter(|(_, it)| it.spoilt);
+    let mut stale = publication.targets.iter().filter(|(_, it)| it.stale);
     // Other holders' targets are left to their own repairs, unless what is under them must go.
-    let must_all_go = publication.stage_spoilt || !publication.former_nodes.is_empty();
-    let spoilt = spoilt.find(|(other, _)| **other == slot || must_all_go);
+    let must_all_go = publication.stage_stale || !publication.former_nodes.is_empty();
+    let stale = stale.find(|(other, _)| **other == slot || must_all_go);
     let step = if hold::of(intent)?.published {
         Step::NodeExpand
-    } else if let Some((slot, _)) = spoilt {
+    } else if let Some((slot, _)) = stale {
         Step::Unpublish(*slot)
-    } else if publication.stage_spoilt {
+    } else if publication.stage_stale {
         Step::Unstage
-    } else if facts.has(Capability::PublishUnpublishVolume) && publication.attach != Mark::Up {
+    } else if facts.has(Capability::PublishUnpublishVolume) && publication.attach != StepState::Up {
         Step::Attach
-    } else if facts.has(Capability::StageUnstageVolume) && publication.stage != Mark::Up {
+    } else if facts.has(Capability::StageUnstageVolume) && publication.stage != StepState::Up {
         Step::Stage
     } else {
         Step::Publish(slot)
@@ -366,18 +366,18 @@ fn next(
 }
 
 /// Whether a repair can do without a teardown step, given what the kernel shows.
-fn can_skip(job: &Job, publication: &Publication, step: Step, sight: &Sight) -> bool {
-    let has_target = (sight.parts.keys()).any(|it| *it != Part::Staging && sight.stands(*it));
+fn can_skip(job: &Job, publication: &Publication, step: Step, report: &MountReport) -> bool {
+    let has_target = (report.parts.keys()).any(|it| *it != Part::Staging && report.stands(*it));
     let is_needed = step == Step::Unstage && (has_target || publication.has_live_target());
     // Only a new mount can put the access right. Anything else can be mounted over again.
-    let is_altered = (sight.parts.values()).any(|it| *it == Condition::Flawed(Flaw::Altered));
+    let is_altered = (report.parts.values()).any(|it| *it == Condition::Flawed(Flaw::Altered));
     let has_recovered = matches!(step, Step::Unpublish(slot)
-    if sight.parts.get(&Part::Target(slot)) == Some(&Condition::Sound)
-        && publication.targets.get(&slot).and_then(|it| it.ailment).is_some_and(|it| {
+    if report.parts.get(&Part::Target(slot)) == Some(&Condition::Sound)
+        && publication.targets.get(&slot).and_then(|it| it.fault).is_some_and(|it| {
             matches!(it.flaw, Flaw::Altered | Flaw::Dead)
         }));
     let is_first_try = job.intent.progress.failures == 0;
-    is_needed || (has_recovered && is_first_try) || (sight.user.is_some() && !is_altered)
+    is_needed || (has_recovered && is_first_try) || (report.user.is_some() && !is_altered)
 }
 
 /// Has a repair go on without undoing a step, which is then replayed instead.
@@ -385,7 +385,7 @@ fn skip(tx: &mut impl Write, job: &Job, step: Step) -> Result<()> {
     let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
         return Ok(());
     };
-    publication.settle(step, Mark::Unknown);
+    publication.set_state(step, StepState::Unknown);
     tx.put(&publication)
 }
 
@@ -399,16 +399,16 @@ fn start_over(tx: &mut impl Write, job: &mut Job, failure: &FailedCall) -> Resul
     let own = publication.targets.get_mut(&slot);
     let mut is_repair = false;
     if let Some(own) = own.filter(|it| !it.is_live() && step != Step::Attach) {
-        is_repair = own.ailment.is_some();
+        is_repair = own.fault.is_some();
         if is_repair {
-            own.mark = Mark::Unknown;
+            own.mark = StepState::Unknown;
         }
-        publication.set_spoilt(Part::Target(slot), true);
+        publication.set_stale(Part::Target(slot), true);
     }
     // A former attachment may be what refuses the new one, and it waits for the staging.
     let is_blocked = step == Step::Attach && !publication.former_nodes.is_empty();
     if (step == Step::Stage || is_blocked) && !publication.has_live_target() {
-        mounts::spoil_all(&mut publication);
+        mounts::mark_all_stale(&mut publication);
     }
     let is_first = !hold::of(&job.intent)?.started_over;
     let is_believed = matches!(

@@ -6,8 +6,8 @@
 use super::{attachment, teardown};
 use crate::{
     model::{
-        Asset, Call, Detachment, Eviction, Facts, KeyPart, Mark, MemberName, MemberState,
-        OperationKey, Publication, Reason, Record, Result, Side, Step, Text, Work, Write, refuse,
+        Asset, Call, Detachment, Eviction, Facts, MemberName, MemberState, OperationKey,
+        Publication, Reason, Record, Result, Side, Step, StepState, Text, Work, Write, refuse,
     },
     rules::core::{Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue},
 };
@@ -47,7 +47,7 @@ pub fn start(
     let mut stale = publication.clone();
     publication.former_nodes.clear();
     if !only_there && !was_attaching && stale.former_nodes.is_empty() {
-        stale.attach = Mark::Down;
+        stale.attach = StepState::Down;
     }
     if stale.stands() {
         let publication = stale;
@@ -61,15 +61,15 @@ pub fn start(
     }
     publication.targets.clear();
     publication.attach_stalled_at = None;
-    publication.stage_spoilt = false;
-    publication.stage = Mark::Down;
-    if only_there || publication.attach == Mark::Down {
+    publication.stage_stale = false;
+    publication.stage = StepState::Down;
+    if only_there || publication.attach == StepState::Down {
         tx.delete::<Publication>(&publication.key())?;
         return Ok(Start::Done(Ending::finished(format!(
             "no call could take {at} off member {member}, which lets go of it when it returns"
         ))));
     }
-    publication.attach = Mark::Unknown;
+    publication.attach = StepState::Unknown;
     tx.put(&publication)?;
     let member = member.clone();
     let mut job = Job::queued(tx, env, disk, Work::Detach(Detachment { member, force }))?;
@@ -120,8 +120,7 @@ impl<T: Write> Kind<T> for Detachment {
             });
         }
         if let Some(operation) = job.operation() {
-            let warning =
-                "the detach was passed over by force, so the volume may still be attached";
+            let warning = "the detach was skipped by force, so the volume may still be attached";
             operation.message = Some(Text::new(warning));
         }
         let _ = teardown::undone(tx, env, job, failure.step)?;
@@ -186,8 +185,8 @@ fn call_off(tx: &mut impl Write, env: &Env<'_>, publication: &mut Publication) -
         job.check_idle(tx)?;
         if let Some(flight) = job.intent.progress.flight {
             was_attaching |= flight.step == Step::Attach;
-            if let Some(mark) = publication.mark_of(flight.step) {
-                *mark = Mark::Unknown;
+            if let Some(mark) = publication.state_of(flight.step) {
+                *mark = StepState::Unknown;
             }
         }
         let why = format!("an operator detached the disk from member {member}");

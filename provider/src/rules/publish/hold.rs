@@ -3,8 +3,8 @@
 
 use crate::{
     model::{
-        AccessMode, Asset, Hold, Intent, Publication, PublishDisk, Publishing, Read, Reason,
-        Result, Schedule, Slot, Target, Tenure, Unpublishing, Work, Write, refuse,
+        AccessMode, Asset, Hold, HoldKind, Intent, NextAttempt, Publication, PublishDisk,
+        Publishing, Read, Reason, Result, Slot, Target, Unpublishing, Work, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, Then, lookup, queue},
 };
@@ -96,25 +96,25 @@ pub fn start(
     }
     let new = Hold {
         slot,
-        tenure: request.tenure,
+        hold_kind: request.hold_kind,
         count: 0,
         since: env.now,
     };
     let hold = publication.holds.entry(holder.clone()).or_insert(new);
-    let counted = hold.count == 0 || request.tenure == Tenure::Counted;
+    let counted = hold.count == 0 || request.hold_kind == HoldKind::Counted;
     if hold.count == 0 {
         hold.since = env.now;
     }
     if counted {
         hold.count = hold.count.saturating_add(1);
-        hold.tenure = request.tenure;
+        hold.hold_kind = request.hold_kind;
     }
     tx.put(&publication)?;
     // A publish must not sit out the back-off, or the parking, of an unpublish that it has made
     // needless, or of a repair that nobody else can ask for.
     if let Some(head) = queue::head(tx, at.id)?
         && (head.work.is_unpublish()
-            || (head.operation.is_none() && head.progress.schedule != Schedule::Now))
+            || (head.operation.is_none() && head.progress.next_attempt != NextAttempt::Now))
     {
         Job::load(tx, head)?.retry_now(tx)?;
     }

@@ -6,8 +6,8 @@
 use super::{attachment, teardown};
 use crate::{
     model::{
-        AssetId, Call, Code, Facts, Mark, MemberName, Publication, Result, Schedule, Step, Time,
-        Write,
+        AssetId, Call, Code, Facts, MemberName, NextAttempt, Publication, Result, Step, StepState,
+        Time, Write,
     },
     rules::core::{Ending, Env, FailedCall, Job, Kind, Success, Then, lookup, queue, turns},
 };
@@ -22,7 +22,8 @@ impl<T: Write> Kind<T> for LooseAttachment {
             return Ok(None);
         };
         let mut publications = lookup::publications(tx, loose.disk.id)?.into_iter();
-        let heir = publications.find(|it| it.attach != Mark::Down && it.node_id == loose.node_id);
+        let heir =
+            publications.find(|it| it.attach != StepState::Down && it.node_id == loose.node_id);
         if let Some(mut heir) = heir {
             heir.attach_stalled_at = heir.attach_stalled_at.max(loose.attach_stalled_at);
             tx.put(&heir)?;
@@ -89,7 +90,7 @@ fn undone(env: &Env<'_>, job: &mut Job, sent_at: Time) -> Then {
         return Then::Close;
     };
     job.next_step();
-    job.intent.progress.schedule = Schedule::At(next);
+    job.intent.progress.next_attempt = NextAttempt::At(next);
     Then::Continue
 }
 

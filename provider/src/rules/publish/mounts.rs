@@ -1,14 +1,14 @@
 //! Comparing what should be mounted with what is, and queueing the repair of the difference.
 //!
 //! A repair is a publish without an operation. It runs in the disk's queue and looks for itself,
-//! so whoever suspects a mount need only [`report`] it.
+//! so whoever suspects a mount need only [`record`] it.
 
 use super::hold;
 use crate::{
     model::{
-        Ailment, Asset, AssetId, Condition, Flaw, HolderName, Intent, IntentId, KeyPart, Mark,
-        Part, Publication, Publishing, Read, Result, Schedule, Sight, Slot, Tenure, Time,
-        Unpublishing, Work, Write,
+        Asset, AssetId, Condition, Flaw, HoldKind, HolderName, Intent, IntentId, KeyPart,
+        MountFault, MountReport, NextAttempt, Part, Publication, Publishing, Read, Result, Slot,
+        StepState, Time, Unpublishing, Work, Write,
     },
     rules::{
         core::{Env, Job, Then, lookup, queue},
@@ -17,9 +17,9 @@ use crate::{
 };
 
 /// Brings the marks in line with a sight that was taken with no call under way.
-pub fn compare(publication: &mut Publication, sight: &Sight, now: Time) {
-    for (&part, &condition) in &sight.parts {
-        let was_up = sight.of.is_up(part);
+pub fn compare(publication: &mut Publication, report: &MountReport, now: Time) {
+    for (&part, &condition) in &report.parts {
+        let was_up = report.of.is_up(part);
         let flaw = match condition {
             Condition::Flawed(flaw) => Some(flaw),
             Condition::Sound | Condition::Bare => None,
@@ -33,45 +33,45 @@ pub fn compare(publication: &mut Publication, sight: &Sight, now: Time) {
             None | Some(Flaw::Hung) => {}
             // A call that is in doubt may have mounted nothing yet, and is simply replayed.
             Some(Flaw::Lost) if !was_up => {}
-            Some(_) => publication.set_spoilt(part, true),
+            Some(_) => publication.set_stale(part, true),
         }
     }
 }
 
 fn note_flaw(publication: &mut Publication, slot: Slot, flaw: Flaw, now: Time) {
     if let Some(target) = publication.targets.get_mut(&slot) {
-        let earlier = target.ailment.filter(|it| it.flaw != Flaw::Hung);
+        let earlier = target.fault.filter(|it| it.flaw != Flaw::Hung);
         // What has been taken away from the path since shows as lost.
         let flaw = earlier
             .filter(|_| flaw == Flaw::Lost)
             .map_or(flaw, |it| it.flaw);
-        let since = target.ailment.map_or(now, |it| it.since);
-        target.ailment = Some(Ailment { flaw, since });
+        let since = target.fault.map_or(now, |it| it.since);
+        target.fault = Some(MountFault { flaw, since });
     }
 }
 
 pub fn clear_flaw(publication: &mut Publication, slot: Slot) {
     if let Some(target) = publication.targets.get_mut(&slot) {
-        target.ailment = None;
+        target.fault = None;
     }
 }
 
 /// Has everything taken down before it is brought up again.
-pub fn spoil_all(publication: &mut Publication) {
-    for part in publication.look(None).parts.into_keys() {
-        publication.set_spoilt(part, true);
+pub fn mark_all_stale(publication: &mut Publication) {
+    for part in publication.query(None).parts.into_keys() {
+        publication.set_stale(part, true);
     }
 }
 
 /// The holders whose path is not known to be sound, with what the sight found in it.
 fn suspects<'a>(
     publication: &'a Publication,
-    sight: &'a Sight,
+    report: &'a MountReport,
 ) -> impl Iterator<Item = (&'a HolderName, Slot, Option<Flaw>)> {
     publication.active().filter_map(|(holder, hold)| {
         let part = Part::Target(hold.slot);
-        let was_up = sight.of.is_up(part);
-        let flaw = match sight.parts.get(&part) {
+        let was_up = report.of.is_up(part);
+        let flaw = match report.parts.get(&part) {
             Some(Condition::Flawed(flaw)) if was_up => Some(*flaw),
             _ => None,
         };
@@ -80,9 +80,9 @@ fn suspects<'a>(
     })
 }
 
-/// Whether [`report`] may have anything to do.
-pub fn is_news(publication: &Publication, sight: &Sight) -> bool {
-    publication.must_grow || suspects(publication, sight).next().is_some()
+/// Whether [`record`] may have anything to do.
+pub fn is_news(publication: &Publication, report: &MountReport) -> bool {
+    publication.must_grow || suspects(publication, report).next().is_some()
 }
 
 /// Withdraws the paths that a sight found flawed, and sees that each has a repair under way.
@@ -90,15 +90,15 @@ pub fn is_news(publication: &Publication, sight: &Sight) -> bool {
 ///
 /// `is_cleared` if the disk's directory has gone. In a restored ledger that is the work of an
 /// unpublish which it has lost, and the disk may have gone to another member since.
-pub fn report(
+pub fn record(
     tx: &mut impl Write,
     env: &Env<'_>,
     disk: AssetId,
-    sight: &Sight,
+    report: &MountReport,
     is_cleared: bool,
 ) -> Result<()> {
     let found = tx.get::<Publication>(&Publication::key_of(disk, &env.me.member))?;
-    let Some(seen) = found.filter(|it| it.dir == sight.of.dir) else {
+    let Some(seen) = found.filter(|it| it.dir == report.of.dir) else {
         return Ok(());
     };
     let Some(disk) = lookup::asset(tx, seen.disk.id)? else {
@@ -106,8 +106,8 @@ pub fn report(
     };
     let (mut publication, mut slots) = (seen.clone(), Vec::new());
     let has_left = is_cleared && lookup::restored_at(tx)?.is_some();
-    for (holder, slot, flaw) in suspects(&seen, sight) {
-        let is_up = (seen.targets.get(&slot)).is_some_and(|it| it.mark == Mark::Up);
+    for (holder, slot, flaw) in suspects(&seen, report) {
+        let is_up = (seen.targets.get(&slot)).is_some_and(|it| it.mark == StepState::Up);
         if let Some(flaw) = flaw.filter(|_| is_up) {
             note_flaw(&mut publication, slot, flaw, env.now);
         }
@@ -135,7 +135,7 @@ fn repair(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, holder: &HolderName)
         let work = Work::Publish(Publishing::new(holder.clone(), false));
         return enqueue(tx, env, disk, holder, work);
     };
-    if under_way.progress.schedule != Schedule::Parked {
+    if under_way.progress.next_attempt != NextAttempt::Parked {
         return Ok(());
     }
     Job::load(tx, under_way)?.retry_now(tx)
@@ -175,18 +175,18 @@ fn after_reboot(tx: &mut impl Write, env: &Env<'_>, mut publication: Publication
     };
     publication.own_all();
     publication.attach.distrust();
-    let lost = Ailment {
+    let lost = MountFault {
         flaw: Flaw::Lost,
         since: env.now,
     };
-    let up = (publication.targets.values_mut()).filter(|it| it.mark == Mark::Up);
-    up.for_each(|target| target.ailment = Some(lost));
-    spoil_all(&mut publication);
+    let up = (publication.targets.values_mut()).filter(|it| it.mark == StepState::Up);
+    up.for_each(|target| target.fault = Some(lost));
+    mark_all_stale(&mut publication);
     let holds = publication.holds.iter_mut();
     for (holder, hold) in holds.filter(|(_, hold)| hold.count > 0) {
-        let work = match hold.tenure {
-            Tenure::Lasting => Work::Publish(Publishing::new(holder.clone(), false)),
-            Tenure::Counted => {
+        let work = match hold.hold_kind {
+            HoldKind::Lasting => Work::Publish(Publishing::new(holder.clone(), false)),
+            HoldKind::Counted => {
                 hold.count = 0;
                 Work::Unpublish(Unpublishing {
                     holder: holder.clone(),

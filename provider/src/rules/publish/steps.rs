@@ -3,7 +3,7 @@
 
 use super::{attachment, mounts, teardown};
 use crate::{
-    model::{Class, Code, Intent, Mark, Reply, Result, Step, Write},
+    model::{Class, Code, Intent, Reply, Result, Step, StepState, Write},
     rules::{
         core::{Env, FailedCall, Job, Success, Then, lookup},
         volume::node_expand,
@@ -25,7 +25,7 @@ pub fn succeeded(
         node_expand::succeeded(tx, &job.intent, &mut disk)?;
         tx.put(&disk)?;
     } else if let Some(mut publication) = lookup::publication(tx, &job.intent)? {
-        publication.settle(step, Mark::Up);
+        publication.set_state(step, StepState::Up);
         match (step, reply) {
             (_, Reply::Attached { publish_context }) => {
                 publication.publish_context = publish_context;
@@ -60,9 +60,9 @@ pub fn failed(tx: &mut impl Write, env: &Env<'_>, job: &Job, failure: &FailedCal
 /// A step that may have taken effect must be redone or undone before anything relies on it.
 fn mark_unknown(tx: &mut impl Write, intent: &Intent, step: Step) -> Result<()> {
     if let Some(mut publication) = lookup::publication(tx, intent)?
-        && let Some(mark @ Mark::Down) = publication.mark_of(step)
+        && let Some(mark @ StepState::Down) = publication.state_of(step)
     {
-        *mark = Mark::Unknown;
+        *mark = StepState::Unknown;
         tx.put(&publication)?;
     }
     Ok(())

@@ -7,9 +7,9 @@
 use super::{hold::UNRECORDED, teardown};
 use crate::{
     model::{
-        AccessMode, Asset, AssetKind, Capability, Hold, HolderName, KeyPart, Mark, Publication,
-        PublishDisk, Reason, Record, Request, Result, Slot, Step, Stray, Submission, Target,
-        Tenure, Write, refuse,
+        AccessMode, Asset, AssetKind, Capability, Hold, HoldKind, HolderName, Publication,
+        PublishDisk, Reason, Request, Result, Slot, Step, StepState, Stray, Submission, Target,
+        Write, refuse,
     },
     rules::core::{Env, lookup},
 };
@@ -95,7 +95,7 @@ fn add_later_holders(
             publication.holds.clear();
         }
         // Its own publish counts it, and must unmount nothing if it fails.
-        let is_counted_next = hold.tenure == Tenure::Counted
+        let is_counted_next = hold.hold_kind == HoldKind::Counted
             && matches!(request, Request::PublishDisk(it) if it.holder == *name);
         let count = if is_counted_next { 0 } else { hold.count };
         publication.holds.insert(
@@ -108,8 +108,8 @@ fn add_later_holders(
         if let Some(target) = publication.targets.get_mut(&hold.slot) {
             target.inherited |= is_counted_next;
             target.read_only = *stray.targets.get(&hold.slot).unwrap_or(&target.read_only);
-            if target.mark == Mark::Down {
-                target.mark = Mark::Unknown;
+            if target.mark == StepState::Down {
+                target.mark = StepState::Unknown;
             }
         }
     }
@@ -119,7 +119,7 @@ fn add_later_holders(
 fn inherit(env: &Env<'_>, disk: &Asset, publication: &mut Publication, stray: &Stray) {
     for (&slot, &read_only) in &stray.targets {
         publication.targets.entry(slot).or_insert(Target {
-            mark: Mark::Unknown,
+            mark: StepState::Unknown,
             inherited: true,
             ..Target::new(read_only)
         });
@@ -127,14 +127,14 @@ fn inherit(env: &Env<'_>, disk: &Asset, publication: &mut Publication, stray: &S
     let Some(facts) = env.host.facts(&disk.site.plugin) else {
         return;
     };
-    if facts.has(Capability::StageUnstageVolume) && publication.stage == Mark::Down {
-        publication.stage = Mark::Unknown;
+    if facts.has(Capability::StageUnstageVolume) && publication.stage == StepState::Down {
+        publication.stage = StepState::Unknown;
     }
     if let Some(node) = &facts.node
         && facts.has(Capability::PublishUnpublishVolume)
-        && publication.attach == Mark::Down
+        && publication.attach == StepState::Down
     {
-        (publication.attach, publication.node_id) = (Mark::Unknown, Some(node.id.clone()));
+        (publication.attach, publication.node_id) = (StepState::Unknown, Some(node.id.clone()));
     }
 }
 
@@ -185,7 +185,7 @@ fn offer(
     }
     // A container that still runs on the shared path must outlast this holder.
     let containers = stray.holds.iter().filter(|(name, hold)| {
-        hold.slot == slot && hold.tenure == Tenure::Counted && **name != request.holder
+        hold.slot == slot && hold.hold_kind == HoldKind::Counted && **name != request.holder
     });
     for (name, hold) in containers {
         publication.holds.insert(name.clone(), hold.clone());
@@ -193,7 +193,7 @@ fn offer(
     }
     publication
         .holds
-        .insert(request.holder.clone(), unheld(env, slot, request.tenure));
+        .insert(request.holder.clone(), unheld(env, slot, request.hold_kind));
     Ok(())
 }
 
@@ -210,7 +210,7 @@ fn give_up(
         let slot = stray.targets.keys().next().copied().unwrap_or_default();
         publication
             .holds
-            .insert(holder.clone(), unheld(env, slot, Tenure::Lasting));
+            .insert(holder.clone(), unheld(env, slot, HoldKind::Lasting));
     } else if let Some(Hold { slot, .. }) = stray.holds.get(holder) {
         let sharers = stray.holds.iter().filter(|(_, hold)| hold.slot == *slot);
         publication
@@ -232,10 +232,10 @@ fn give_up(
 }
 
 /// Says where a holder is, without yet counting as a hold.
-fn unheld(env: &Env<'_>, slot: Slot, tenure: Tenure) -> Hold {
+fn unheld(env: &Env<'_>, slot: Slot, hold_kind: HoldKind) -> Hold {
     Hold {
         slot,
-        tenure,
+        hold_kind,
         count: 0,
         since: env.now,
     }

@@ -6,8 +6,8 @@ use std::{iter::repeat_n, path::PathBuf};
 use super::attachment;
 use crate::{
     model::{
-        Call, Capability, Facts, Guard, Intent, Mark, Publication, Read, Result, Schedule, Slot,
-        Step, Unpublishing, Write,
+        Call, Capability, Facts, Guard, Intent, NextAttempt, Publication, Read, Result, Slot, Step,
+        StepState, Unpublishing, Write,
     },
     rules::core::{Env, Job, Then, lookup, queue},
 };
@@ -36,15 +36,16 @@ pub fn next_step(publication: &Publication) -> Option<Step> {
 
 fn next_step_but(publication: &Publication, is_left: impl Fn(Slot) -> bool) -> Option<Step> {
     let needed = |slot| publication.active().any(|(_, hold)| hold.slot == slot);
-    let standing =
-        || (publication.targets.iter()).filter(|(_, it)| it.mark != Mark::Down || it.is_guarded);
-    let spare = standing().find(|(slot, it)| !it.inherited && !needed(**slot) && !is_left(**slot));
+    let state = || {
+        (publication.targets.iter()).filter(|(_, it)| it.mark != StepState::Down || it.is_guarded)
+    };
+    let spare = state().find(|(slot, it)| !it.inherited && !needed(**slot) && !is_left(**slot));
     match spare {
         Some((slot, _)) => Some(Step::Unpublish(*slot)),
         None if publication.active().next().is_some() || publication.has_inherited() => None,
-        None if standing().next().is_some() => None,
-        None if publication.stage != Mark::Down => Some(Step::Unstage),
-        None if publication.attach != Mark::Down => Some(Step::Detach),
+        None if state().next().is_some() => None,
+        None if publication.stage != StepState::Down => Some(Step::Unstage),
+        None if publication.attach != StepState::Down => Some(Step::Detach),
         None => None,
     }
 }
@@ -66,7 +67,7 @@ pub fn next(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Step
             slot_of(holder) != Some(slot) && leaving.contains(&slot)
         })
     } else if intent.work.is_detach() {
-        (publication.attach != Mark::Down).then_some(Step::Detach)
+        (publication.attach != StepState::Down).then_some(Step::Detach)
     } else {
         next_step(&publication)
     };
@@ -96,9 +97,9 @@ fn is_dropped(env: &Env<'_>, job: &mut Job, step: Step) -> bool {
     let Some(facts) = env.host.facts(&job.intent.site.plugin) else {
         return false;
     };
-    let schedule = &mut job.intent.progress.schedule;
-    if step == Step::Unstage && !stages(&facts) && *schedule == Schedule::Parked {
-        *schedule = Schedule::Now;
+    let schedule = &mut job.intent.progress.next_attempt;
+    if step == Step::Unstage && !stages(&facts) && *schedule == NextAttempt::Parked {
+        *schedule = NextAttempt::Now;
     }
     let is_dropped = step == Step::Detach && facts.has_stopped_attaching();
     if is_dropped {
@@ -164,8 +165,8 @@ pub fn call(
         },
     };
 
-    if let Some(mark) = publication.mark_of(step) {
-        *mark = Mark::Unknown;
+    if let Some(mark) = publication.state_of(step) {
+        *mark = StepState::Unknown;
     }
     store(tx, job, publication)?;
     Ok((step, call))
@@ -181,7 +182,7 @@ fn published(publication: &Publication) -> Vec<PathBuf> {
 
 pub fn undone(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
     if let Some(mut publication) = load(tx, &job.intent)? {
-        publication.settle(step, Mark::Down);
+        publication.set_state(step, StepState::Down);
         if let (true, Step::Unpublish(slot)) = (job.intent.work.is_publish(), step)
             && let Some(target) = publication.targets.get_mut(&slot)
         {

@@ -3,8 +3,8 @@
 use super::{attachment, hold::UNRECORDED, release, steps, teardown, users};
 use crate::{
     model::{
-        AccessMode, AssetState, Call, Facts, HolderName, KeyPart, Mark, OperationState, Part,
-        Publication, Publishing, Reason, Record, Result, Step, Text, Unpublishing, Work, Write,
+        AccessMode, AssetState, Call, Facts, HolderName, OperationState, Part, Publication,
+        Publishing, Reason, Record, Result, Step, StepState, Text, Unpublishing, Work, Write,
         refuse,
     },
     rules::core::{
@@ -49,15 +49,15 @@ impl<T: Write> Kind<T> for Unpublishing {
             job,
             seen,
             next,
-            |tx, job, publication, step, sight| {
-                match &sight.user {
+            |tx, job, publication, step, report| {
+                match &report.user {
                     Some(user) if self.force => {
                         job.note(env, format!("the disk is in use by {user}"));
                         skip(tx, env, job, step).map(Some)
                     }
                     // Whatever the plugin answered, the kernel has a staging that must go first.
-                    _ if !self.force && step == Step::Detach && sight.stands(Part::Staging) => {
-                        let stage = Mark::Unknown;
+                    _ if !self.force && step == Step::Detach && report.stands(Part::Staging) => {
+                        let stage = StepState::Unknown;
                         tx.put(&Publication {
                             stage,
                             ..publication
@@ -198,12 +198,9 @@ fn skip(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result
         if job.intent.work.as_unpublish().is_some_and(|it| it.force)
             && let Some(operation) = job.operation()
         {
-            operation.note(
-                env.now,
-                format!("{} was passed over by force", step.method()),
-            );
+            operation.note(env.now, format!("{} was skipped by force", step.method()));
             operation.message = Some(Text::new(
-                "a step was passed over by force, so the volume may still be mounted or attached",
+                "a step was skipped by force, so the volume may still be mounted or attached",
             ));
         }
     };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     model::{
-        Capability, Intent, KeyPart, MemberState, Publication, Record, Result, Schedule, Sight,
+        Capability, Intent, MemberState, MountReport, NextAttempt, Publication, Record, Result,
         Signal, Step, Text, Write,
     },
     rules::core::{Decision, Env, Job, Seen, Then, lookup, queue},
@@ -21,13 +21,13 @@ pub fn check<T: Write>(
     job: &mut Job,
     seen: &mut Seen<'_>,
     next: Option<(Publication, Step)>,
-    overrule: impl FnOnce(&mut T, &mut Job, Publication, Step, &Sight) -> Result<Option<Then>>,
+    overrule: impl FnOnce(&mut T, &mut Job, Publication, Step, &MountReport) -> Result<Option<Then>>,
 ) -> Result<Option<Decision>> {
     let Some((publication, step)) = next.filter(|(_, step)| step.is_teardown()) else {
         return Ok(None);
     };
-    seen.inspect(publication.look(Some(step)), |sight| {
-        match (overrule(tx, job, publication, step, sight)?, &sight.user) {
+    seen.inspect(publication.query(Some(step)), |report| {
+        match (overrule(tx, job, publication, step, report)?, &report.user) {
             (None, Some(user)) => {
                 wait(tx, env, job, format!("{user} to let go of the disk")).map(Some)
             }
@@ -49,7 +49,7 @@ pub fn wait(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, what: String) -> 
     let waited = env
         .now
         .since(*progress.failing_since.get_or_insert(env.now));
-    progress.schedule = Schedule::At(env.now + (waited / 4).clamp(soon, seldom));
+    progress.next_attempt = NextAttempt::At(env.now + (waited / 4).clamp(soon, seldom));
     progress.waits_for = Some(what);
     let_others_pass(tx, env, job)?;
     Ok(Then::Continue)

@@ -6,8 +6,8 @@
 
 use crate::{
     model::{
-        Asset, AssetKind, AssetState, Catalog, Choice, Difference, Finding, Form, Intent, KeyPart,
-        Object, Read, Record, Result, Size, Standing, Time, Write,
+        Asset, AssetKind, AssetState, Catalog, Choice, ClaimState, Difference, Finding, Form,
+        Intent, Object, Read, Result, Size, Time, Write,
     },
     rules::core::{claims, lookup, queue},
 };
@@ -15,14 +15,14 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Observation {
     pub object: Object,
-    pub sighting: Sighting,
+    pub evidence: Evidence,
     /// When we began and finished asking.
     pub from: Time,
     pub until: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sighting {
+pub enum Evidence {
     Present(Option<Size>),
     /// Denied by id or, where the plugin allows no better, absent from a complete listing.
     Absent,
@@ -50,35 +50,37 @@ pub fn judge(
     let earlier = stored.as_ref().map(|finding| &finding.difference);
     // A time in the future was stored before the clock was set back.
     let raced = |changed: Time| (seen.from..=now).contains(&changed);
-    let standing = claims::get(tx, &seen.object)?.map(|claim| claim.standing);
+    let state = claims::get(tx, &seen.object)?.map(|claim| claim.state);
 
     // Weak evidence does not undo what was once proved.
-    let sighting = match (seen.sighting, earlier) {
-        (Sighting::Doubted, Some(Difference::Missing { proven: true, .. })) => Sighting::Absent,
-        (sighting, _) => sighting,
+    let evidence = match (seen.evidence, earlier) {
+        (Evidence::Doubted, Some(Difference::Missing { proven: true, .. })) => Evidence::Absent,
+        (evidence, _) => evidence,
     };
 
     let mut corrected = None;
-    let difference = match (standing, sighting) {
-        (Some(Standing::Held(at)), sighting) => match lookup::asset(tx, at.id)? {
+    let difference = match (state, evidence) {
+        (Some(ClaimState::Held(at)), evidence) => match lookup::asset(tx, at.id)? {
             Some(asset) if !raced(asset.changed_at) && asset.state != AssetState::Creating => {
-                corrected = correction(&asset, sighting, now);
-                held(tx, &asset, sighting)?
+                corrected = correction(&asset, evidence, now);
+                held(tx, &asset, evidence)?
             }
             Some(_) | None => earlier.cloned(),
         },
-        (Some(Standing::Deleting(_) | Standing::Ignored), _)
-        | (_, Sighting::Absent | Sighting::Doubted | Sighting::Unknowable) => None,
+        (Some(ClaimState::Deleting(_) | ClaimState::Ignored), _)
+        | (_, Evidence::Absent | Evidence::Doubted | Evidence::Unknowable) => None,
         _ if claims::stranded(tx, catalog, &seen.object)?.is_some() => None,
-        (Some(Standing::Deleted(at)), _) if raced(at) => None,
-        (Some(Standing::Released), Sighting::Present(size)) => Some(Difference::Untracked { size }),
-        (standing @ (Some(Standing::Deleted(_)) | None), Sighting::Present(size)) => {
+        (Some(ClaimState::Deleted(at)), _) if raced(at) => None,
+        (Some(ClaimState::Released), Evidence::Present(size)) => {
+            Some(Difference::Untracked { size })
+        }
+        (state @ (Some(ClaimState::Deleted(_)) | None), Evidence::Present(size)) => {
             // What was there while nothing was unsettled cannot be from a later create.
             let known = matches!(
                 earlier,
                 Some(Difference::Untracked { .. } | Difference::Undeleted)
             );
-            Some(match standing {
+            Some(match state {
                 _ if !known && may_be_ours(tx, seen)? => Difference::Unsettled { size },
                 Some(_) => Difference::Undeleted,
                 None => Difference::Untracked { size },
@@ -127,18 +129,18 @@ pub fn apply(
 /// Whether a create that began before the observation ended has yet to settle.
 fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
     let prefix = Object::prefix(&seen.object.site, seen.object.kind);
-    let oldest = tx.first::<Intent>(Intent::BY_UNSETTLED, &prefix)?;
+    let oldest = tx.first::<Intent>(Intent::BY_OPEN_CREATE, &prefix)?;
     Ok(oldest.is_some_and(|intent| intent.created_at <= seen.until))
 }
 
-fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Difference>> {
+fn held(tx: &impl Read, asset: &Asset, evidence: Evidence) -> Result<Option<Difference>> {
     let at = asset.at.key();
-    Ok(match (sighting, asset.size) {
-        (Sighting::Absent | Sighting::Doubted, _) => Some(Difference::Missing {
+    Ok(match (evidence, asset.size) {
+        (Evidence::Absent | Evidence::Doubted, _) => Some(Difference::Missing {
             asset: at,
-            proven: sighting == Sighting::Absent,
+            proven: evidence == Evidence::Absent,
         }),
-        (Sighting::Present(Some(listed)), Some(recorded))
+        (Evidence::Present(Some(listed)), Some(recorded))
             if listed != recorded && at.kind == AssetKind::Disk =>
         {
             let queue = queue::of(tx, at.id)?;
@@ -154,19 +156,19 @@ fn held(tx: &impl Read, asset: &Asset, sighting: Sighting) -> Result<Option<Diff
                 },
             })
         }
-        (Sighting::Present(_) | Sighting::Unknowable, _) => None,
+        (Evidence::Present(_) | Evidence::Unknowable, _) => None,
     })
 }
 
 /// A volume that is gone makes its disk missing, and one that returns makes it ready again.
-fn correction(asset: &Asset, sighting: Sighting, now: Time) -> Option<Asset> {
-    let (state, size) = match sighting {
-        Sighting::Present(size) => (AssetState::Ready, asset.size.or(size)),
-        Sighting::Doubted | Sighting::Unknowable => (AssetState::Ready, asset.size),
-        Sighting::Absent => (AssetState::Missing, asset.size),
+fn correction(asset: &Asset, evidence: Evidence, now: Time) -> Option<Asset> {
+    let (state, size) = match evidence {
+        Evidence::Present(size) => (AssetState::Ready, asset.size.or(size)),
+        Evidence::Doubted | Evidence::Unknowable => (AssetState::Ready, asset.size),
+        Evidence::Absent => (AssetState::Missing, asset.size),
     };
-    let may_hold = match (sighting, asset.at.kind) {
-        (Sighting::Present(listed @ Some(_)), AssetKind::Disk) => listed.filter(|_| listed > size),
+    let may_hold = match (evidence, asset.at.kind) {
+        (Evidence::Present(listed @ Some(_)), AssetKind::Disk) => listed.filter(|_| listed > size),
         _ => asset.may_hold,
     };
     ((state, size, may_hold) != (asset.state, asset.size, asset.may_hold)).then(|| Asset {

@@ -3,10 +3,10 @@
 use super::{restoration, spellings::Holders};
 use crate::{
     model::{
-        Asset, AssetRef, AssetState, Catalog, CsiName, Difference, Finding, Form, InventoryEntry,
-        KEY, KeyPart, Member, MemberName, Object, Operation, OperationId, OperationState, Range,
-        Read, Reason, Record, Remains, Result, Signal, Signs, Site, Standing, Text, Time, Write,
-        refuse,
+        Asset, AssetRef, AssetState, Catalog, ClaimState, CsiName, Difference, Finding, Form,
+        InventoryEntry, KEY, KeyPart, Member, MemberName, Object, Operation, OperationId,
+        OperationState, Range, Read, Reason, Record, Result, Signal, Signs, Site, Text, Time,
+        Unexplained, Write, refuse,
     },
     rules::core::{Env, claims, lookup, start},
 };
@@ -59,12 +59,10 @@ pub fn fate(
     {
         return Ok(Fate::Ended);
     }
-    Ok(
-        match claims::get(tx, &object)?.map(|claim| claim.standing) {
-            Some(Standing::Deleted(at)) if at >= was.created_at => Fate::Ended,
-            _ => Fate::Lost,
-        },
-    )
+    Ok(match claims::get(tx, &object)?.map(|claim| claim.state) {
+        Some(ClaimState::Deleted(at)) if at >= was.created_at => Fate::Ended,
+        _ => Fate::Lost,
+    })
 }
 
 /// Its volume or snapshot, at the site that its plugin has now. `None` if that is not configured.
@@ -120,8 +118,8 @@ pub fn restore(
     origin.note(env.now, "its record was lost, and has been recovered");
     tx.put(&origin)?;
     tx.put(&asset)?;
-    // No clean-up that an old ledger still has on its books may delete it.
-    claims::put(tx, &object, Standing::Held(asset.at.key()), true)?;
+    // No clean-up that an old ledger still has on record may delete it.
+    claims::put(tx, &object, ClaimState::Held(asset.at.key()), true)?;
     if is_missing {
         tx.put(&Finding {
             object,
@@ -194,8 +192,8 @@ pub fn as_restored(catalog: &Catalog, entry: &InventoryEntry, object: Object) ->
 }
 
 /// Every member's, but for those that have been removed.
-pub fn remains(tx: &impl Read) -> Result<Vec<Remains>> {
-    let mut all = tx.all::<Remains>(KEY, Remains::PREFIX)?;
+pub fn remains(tx: &impl Read) -> Result<Vec<Unexplained>> {
+    let mut all = tx.all::<Unexplained>(KEY, Unexplained::PREFIX)?;
     for remains in all.iter_mut().filter(|it| !it.strays.is_empty()) {
         if (tx.get::<Member>(remains.member.as_str())?).is_some_and(|member| member.removed) {
             remains.strays.clear();
@@ -213,9 +211,9 @@ pub fn afresh_at(tx: &impl Read) -> Result<Option<Time>> {
 pub fn change_remains(
     tx: &mut impl Write,
     member: &MemberName,
-    change: impl FnOnce(&mut Remains),
+    change: impl FnOnce(&mut Unexplained),
 ) -> Result<()> {
-    let none = Remains::of(member.clone());
+    let none = Unexplained::of(member.clone());
     let before = tx.get(&none.key())?.unwrap_or_else(|| none.clone());
     let mut after = before.clone();
     change(&mut after);
@@ -224,7 +222,7 @@ pub fn change_remains(
     }
     tx.signal(Signal::Members);
     match after == none {
-        true => tx.delete::<Remains>(&none.key()),
+        true => tx.delete::<Unexplained>(&none.key()),
         false => tx.put(&after),
     }
 }
@@ -234,7 +232,7 @@ pub fn stop_waiting(
     tx: &mut impl Write,
     answered: impl Fn(&MemberName, &Signs) -> bool,
 ) -> Result<()> {
-    for Remains { member, signs, .. } in remains(tx)? {
+    for Unexplained { member, signs, .. } in remains(tx)? {
         if signs.is_some_and(|signs| answered(&member, &signs)) {
             change_remains(tx, &member, |it| it.signs = None)?;
         }
@@ -245,7 +243,7 @@ pub fn stop_waiting(
 /// Whether nothing has ever been asked of this ledger, as far as it remembers.
 pub fn is_unused(tx: &impl Read) -> Result<bool> {
     Ok(tx.first::<Operation>(KEY, "")?.is_none()
-        && tx.first::<Remains>(KEY, Remains::PREFIX)?.is_none())
+        && tx.first::<Unexplained>(KEY, Unexplained::PREFIX)?.is_none())
 }
 
 /// A volume of the site that no record holds, and whose id has a name such as we give.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::{
     model::{
-        Asset, AssetState, HolderName, Intent, InventoryEntry, KeyPart, Operation, OperationState,
-        Publication, Read, Record, Restoration, Result, Standing, Stray, Time, Write,
+        Asset, AssetState, ClaimState, HolderName, Intent, InventoryEntry, Operation,
+        OperationState, Publication, Read, Restoration, Result, Stray, Time, Write,
     },
     rules::{
         core::{Ending, Env, Job, claims, queue},
@@ -84,7 +84,7 @@ fn finish_create(
         if record.backend_id != asset.backend_id {
             claims::check_free(tx, &object)?;
         }
-        claims::put(tx, &object, Standing::Held(asset.at.key()), true)?;
+        claims::put(tx, &object, ClaimState::Held(asset.at.key()), true)?;
     }
     tx.put(&asset)?;
     let Some(create) = queue::head(tx, asset.at.id)? else {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, btree_map::Entry};
 
 use crate::{
     model::{
-        AssetKey, AssetRef, BackendId, Claim, Driver, KEY, KeyPart, Naming, Object, Quirks, Read,
-        Record, Result, Site, Standing,
+        AssetKey, AssetRef, BackendId, Claim, ClaimState, Driver, KEY, KeyPart, Naming, Object,
+        Quirks, Read, Result, Site,
     },
     rules::core::{claims, lookup},
 };
@@ -25,7 +25,7 @@ pub struct Holders(BTreeMap<String, ByPath>);
 
 impl Holders {
     pub fn of(&mut self, tx: &impl Read, object: &Object) -> Result<Option<AssetRef>> {
-        if let Some(Standing::Held(at)) = claims::get(tx, object)?.map(|it| it.standing) {
+        if let Some(ClaimState::Held(at)) = claims::get(tx, object)?.map(|it| it.state) {
             return Ok(Some(lookup::name(tx, at)));
         }
         let naming = naming(tx, &object.site)?;
@@ -36,19 +36,13 @@ impl Holders {
             Entry::Occupied(read) => read.into_mut(),
             Entry::Vacant(unread) => {
                 let mut by_path = ByPath::new();
-                tx.each(
-                    KEY,
-                    unread.key(),
-                    |Claim {
-                         object, standing, ..
-                     }| {
-                        if let Standing::Held(at) = standing {
-                            let path = layout.directory(&object.id).path;
-                            by_path.entry(path).or_default().push((object.id, at));
-                        }
-                        Ok(())
-                    },
-                )?;
+                tx.each(KEY, unread.key(), |Claim { object, state, .. }| {
+                    if let ClaimState::Held(at) = state {
+                        let path = layout.directory(&object.id).path;
+                        by_path.entry(path).or_default().push((object.id, at));
+                    }
+                    Ok(())
+                })?;
                 unread.insert(by_path)
             }
         };

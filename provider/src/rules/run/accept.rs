@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     model::{
-        Alias, Driver, Intent, KeyPart, Operation, OperationKey, Read, Reason, Record, Request,
-        Result, Submission, Write, refuse,
+        Alias, Driver, Intent, KeyPart, Operation, OperationKey, Read, Reason, Request, Result,
+        Submission, Write, refuse,
     },
     rules::{
         cluster::members,

@@ -3,7 +3,7 @@
 use super::kinds;
 use crate::{
     model::{
-        AssetRef, Error, Flight, Intent, KeyPart, Pause, Record, Result, Schedule, Sight, Signal,
+        AssetRef, Error, Flight, Intent, KeyPart, MountReport, NextAttempt, Pause, Result, Signal,
         Write,
     },
     rules::core::{Abilities, Decision, Env, Job, Kind, Plan, Seen, Then, lookup, queue, turns},
@@ -19,20 +19,20 @@ pub struct Next {
 }
 
 /// Takes the job as far as it can go without the plugin, and writes it if it has changed.
-/// `sight` counts only in this transaction, and only if the same question is still open.
+/// `report` counts only in this transaction, and only if the same question is still open.
 pub fn advance(
     tx: &mut impl Write,
     env: &Env<'_>,
     mut job: Job,
     mut changed: bool,
-    sight: Option<&Sight>,
+    report: Option<&MountReport>,
 ) -> Result<Option<Next>> {
     let site = &job.intent.site;
     let is_paused = tx.get::<Pause>(&site.key())?.is_some();
     let facts = env.host.facts(&site.plugin).filter(|_| !is_paused);
     let mut seen = Seen {
         facts: facts.as_deref(),
-        sight,
+        report,
     };
     let plan = loop {
         // Asked each time, since an expansion goes from node to node.
@@ -103,14 +103,14 @@ fn decide(
         None => {}
     }
     let latest = env.now + job.longest_wait(env);
-    match job.intent.progress.schedule {
-        Schedule::Parked => return Ok(Decision::Rest),
-        Schedule::At(due) if due > latest => {
-            job.intent.progress.schedule = Schedule::At(latest);
+    match job.intent.progress.next_attempt {
+        NextAttempt::Parked => return Ok(Decision::Rest),
+        NextAttempt::At(due) if due > latest => {
+            job.intent.progress.next_attempt = NextAttempt::At(latest);
             return Ok(Decision::Moved(Then::Continue));
         }
-        Schedule::At(due) if due > env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
-        Schedule::At(_) | Schedule::Now => {}
+        NextAttempt::At(due) if due > env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
+        NextAttempt::At(_) | NextAttempt::Now => {}
     }
 
     match attempt(kind, tx, env, job, seen) {
@@ -140,7 +140,7 @@ fn attempt<T: Write>(
         return Ok(decision);
     }
     if !env.host.admit(&job.intent.site.plugin) {
-        return Ok(Decision::Plan(Plan::AwaitRoom));
+        return Ok(Decision::Plan(Plan::AwaitPermit));
     }
     // A request accepted before the plugin was ever seen has not been checked against it.
     if job.operation().is_some_and(|it| it.attempts == 0) && !job.intent.progress.doubt {
@@ -154,6 +154,6 @@ fn attempt<T: Write>(
     let (progress, since) = (&mut job.intent.progress, env.now);
     let flight = Flight { step, since };
     (progress.flight, progress.waits_for) = (Some(flight), None);
-    progress.schedule = Schedule::Now;
+    progress.next_attempt = NextAttempt::Now;
     Ok(Decision::Plan(Plan::Call(flight, Box::new(call))))
 }

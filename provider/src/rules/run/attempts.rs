@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{
     model::{
-        Class, Code, Failure, Flight, Intent, IntentId, KeyPart, Outcome, Record, Reply, Result,
-        Sight, Signal, Step, Text, Write,
+        Class, Code, Failure, Flight, Intent, IntentId, KeyPart, MountReport, Outcome, Reply,
+        Result, Signal, Step, Text, Write,
     },
     rules::core::{Env, FailedCall, Job, Success, Then, lookup, turns},
 };
@@ -17,7 +17,7 @@ pub fn begin<T: Write>(
     tx: &mut T,
     env: &Env<'_>,
     id: IntentId,
-    sight: Option<&Sight>,
+    report: Option<&MountReport>,
 ) -> Result<Option<Next>> {
     lookup::check_live(tx, env)?;
     let Some(intent) = tx.get::<Intent>(&id.key())? else {
@@ -39,7 +39,7 @@ pub fn begin<T: Write>(
         Some(_) | None => false,
     };
     let Some(flight) = job.intent.progress.flight else {
-        return advance::advance(tx, env, job, inherited, sight.filter(|_| !inherited));
+        return advance::advance(tx, env, job, inherited, report.filter(|_| !inherited));
     };
     let lost = Text::new("the sidecar stopped while the call was under way");
     record_outcome(

@@ -3,8 +3,8 @@
 use super::{frameworks, kinds};
 use crate::{
     model::{
-        Caller, Intent, KeyPart, Operation, OperationId, OperationState, Read, Reason, Record,
-        Result, Schedule, Write, refuse,
+        Caller, Intent, KeyPart, NextAttempt, Operation, OperationId, OperationState, Read, Reason,
+        Result, Write, refuse,
     },
     rules::core::{Ending, Env, Job, lookup, queue},
 };
@@ -23,7 +23,7 @@ pub fn cancel(
     }
     let key = &operation.key;
     let mut job = Job::load(tx, pending(tx, &operation)?)?;
-    job.intent.progress.schedule = Schedule::Now;
+    job.intent.progress.next_attempt = NextAttempt::Now;
     let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
     let work = job.intent.work.clone();
     let then = kinds::of(&work).cancel(tx, env, &mut job, ending)?;

@@ -4,7 +4,7 @@
 use crate::{
     model::{
         Caller, Framework, FrameworkName, KeyPart, Leader, Operation, OperationId, OperationKey,
-        OperationState, Read, Reason, Record, Result, Signal, Update, UpdateId, Write, refuse,
+        OperationState, Read, Reason, Result, Signal, Update, UpdateId, Write, refuse,
     },
     rules::core::{Ending, Env, Start, lookup, operations},
 };

@@ -1,4 +1,4 @@
-//! Pruning settled history. Records enter the settlement index only when nothing depends on them.
+//! Pruning old history. Records enter the index by age only when nothing depends on them.
 //!
 //! A record's date does not prove its age, since a start may have had the wrong date. So the
 //! ledger counts the time that its sidecars have watched pass, and notes the date now and then.
@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Alias, BY_SETTLEMENT, Claim, FORMAT, Format, KeyPart, Operation, Range, Read, Record, Result,
-    Time, Update, Write,
+    Alias, BY_AGE, Claim, FORMAT, Format, KeyPart, Operation, Range, Read, Record, Result, Time,
+    Update, Write,
 };
 
 const BATCH: usize = 200;
@@ -66,7 +66,7 @@ pub struct Watched {
 
 pub struct Age {
     pub passed: Duration,
-    /// Whatever settled before this date has surely been kept for the retention.
+    /// Whatever ended before this date has surely been kept for the retention.
     pub cutoff: Option<Time>,
 }
 
@@ -119,7 +119,7 @@ pub fn count_time(
     Ok(Age { passed, cutoff })
 }
 
-/// Prunes a bounded number of the records settled before `cutoff`, and says whether more are due.
+/// Prunes a bounded number of the records ended before `cutoff`, and says whether more are due.
 pub fn prune(tx: &mut impl Write, now: Time, cutoff: Time) -> Result<bool> {
     // Aliases go first, so that none outlives its operation.
     Ok(aliases(tx, now, cutoff)?
@@ -164,8 +164,8 @@ fn table<R: Record>(tx: &mut impl Write, cutoff: Time) -> Result<bool> {
 /// The index has each one's date and key, so a damaged record is pruned like any other.
 fn due<R: Record>(tx: &impl Read, cutoff: Time) -> Result<Vec<(String, Result<R>)>> {
     let cutoff = cutoff.key();
-    let oldest = tx.scan_each::<R>(Range::of(BY_SETTLEMENT, "").limit(BATCH))?;
-    let due = oldest.into_iter().filter(|(settled, _)| *settled < cutoff);
-    let keyed = |(settled, record): (String, _)| Some((settled.split_once('/')?.1.into(), record));
+    let oldest = tx.scan_each::<R>(Range::of(BY_AGE, "").limit(BATCH))?;
+    let due = oldest.into_iter().filter(|(age, _)| *age < cutoff);
+    let keyed = |(age, record): (String, _)| Some((age.split_once('/')?.1.into(), record));
     Ok(due.filter_map(keyed).collect())
 }

@@ -204,7 +204,7 @@ fn next_submission(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Sub
     }))
 }
 
-/// Passes over the steps that have no undo, and those whose disk or snapshot is gone.
+/// Skips the steps that have no undo, and those whose disk or snapshot is gone.
 fn next_undo(tx: &impl Read, finished: &mut Vec<FinishedStep>) -> Result<Option<Action>> {
     while let Some(step) = finished.last() {
         let is_gone = match &step.asset {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::{advance::Next, attempts};
 use crate::{
     model::{
-        AssetRef, Call, Error, Flight, Intent, IntentId, Look, Outcome, PluginName, Result, Sight,
-        Time, Write,
+        AssetRef, Call, Error, Flight, Intent, IntentId, MountQuery, MountReport, Outcome,
+        PluginName, Result, Time, Write,
     },
     rules::{
         core::{Env, Plan},
@@ -38,7 +38,7 @@ pub enum Action {
     /// Call the plugin, and report [`Event::Answered`].
     Call(PlannedCall),
     /// Ask the kernel, and report [`Event::Inspected`].
-    Inspect(Box<Intent>, Look),
+    Inspect(Box<Intent>, MountQuery),
     /// Report [`Event::Ready`] at this time, or sooner if the worker is woken.
     Sleep(Time),
     /// Likewise, when the plugin can take another call.
@@ -63,7 +63,7 @@ pub enum Event {
     /// A new worker may also start with this, if the transaction that made its intent began it.
     Committed(Result<Option<Next>>),
     Answered(Outcome),
-    Inspected(Sight),
+    Inspected(MountReport),
 }
 
 #[derive(Clone)]
@@ -75,7 +75,7 @@ pub struct Transaction {
 #[derive(Clone)]
 pub enum Rule {
     Begin,
-    Inspected(Arc<Sight>),
+    Inspected(Arc<MountReport>),
     Conclude(Arc<Attempt>),
     /// The only write that a member makes after losing its lease.
     RecordDoubt(Arc<Attempt>),
@@ -120,8 +120,8 @@ impl Worker {
                 };
                 self.commit(Rule::Conclude(attempt.into()), 0)
             }
-            (State::Inspecting, Event::Inspected(sight)) => {
-                self.commit(Rule::Inspected(sight.into()), 0)
+            (State::Inspecting, Event::Inspected(report)) => {
+                self.commit(Rule::Inspected(report.into()), 0)
             }
             // Reading the intent again is right in any state.
             _ => self.commit(Rule::Begin, 0),
@@ -150,14 +150,14 @@ impl Worker {
                     call,
                 })
             }
-            Some((Plan::Look(look), intent, _)) => {
+            Some((Plan::Inspect(query), intent, _)) => {
                 // The transaction that takes the answer reads the intent again.
                 (self.state, self.is_woken) = (State::Inspecting, false);
-                Action::Inspect(intent, look)
+                Action::Inspect(intent, query)
             }
             _ if self.is_woken => self.commit(Rule::Begin, 0),
             Some((Plan::Sleep(until), ..)) => Action::Sleep(until),
-            Some((Plan::AwaitRoom, intent, _)) => Action::AwaitPermit(intent.site.plugin),
+            Some((Plan::AwaitPermit, intent, _)) => Action::AwaitPermit(intent.site.plugin),
             None => Action::Stop,
         }
     }
@@ -184,7 +184,7 @@ impl Action {
     pub fn needs_permit(&self) -> bool {
         match self {
             Self::Call(_) | Self::Commit(_) => true,
-            Self::Inspect(_, look) => look.before.is_some(),
+            Self::Inspect(_, query) => query.before.is_some(),
             Self::Sleep(_) | Self::AwaitPermit(_) | Self::AwaitLedger { .. } | Self::Stop => false,
         }
     }
@@ -194,7 +194,7 @@ impl Transaction {
     pub fn run(&self, tx: &mut impl Write, env: &Env<'_>) -> Result<Option<Next>> {
         match &self.rule {
             Rule::Begin => attempts::begin(tx, env, self.id, None),
-            Rule::Inspected(sight) => attempts::begin(tx, env, self.id, Some(sight)),
+            Rule::Inspected(report) => attempts::begin(tx, env, self.id, Some(report)),
             // Only the incarnation that made a call may conclude it.
             Rule::Conclude(it) if it.intent.owner.as_ref() != Some(env.me) => Err(Error::Fenced),
             Rule::Conclude(it) => {

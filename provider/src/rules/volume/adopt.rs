@@ -3,9 +3,9 @@
 use super::{directories, parameters, record, spec};
 use crate::{
     model::{
-        AdoptDisk, Adoption, Asset, AssetKind, AssetState, Call, Capability, Difference, Facts,
-        Finding, Intent, KeyPart, Map, Object, Operation, Quirks, Record, Result, Standing, Step,
-        Text, Work, Write,
+        AdoptDisk, Adoption, Asset, AssetKind, AssetState, Call, Capability, ClaimState,
+        Difference, Facts, Finding, Intent, Map, Object, Operation, Quirks, Result, Step, Text,
+        Work, Write,
     },
     rules::core::{Abilities, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup},
 };
@@ -102,8 +102,8 @@ impl<T: Write> Kind<T> for Adoption {
             id: self.volume_id.clone(),
         };
         let claim = claims::get(tx, &object)?;
-        let obstacle = match claim.as_ref().map(|claim| &claim.standing) {
-            Some(Standing::Deleted(at)) if (job.intent.created_at..=env.now).contains(at) => {
+        let obstacle = match claim.as_ref().map(|claim| &claim.state) {
+            Some(ClaimState::Deleted(at)) if (job.intent.created_at..=env.now).contains(at) => {
                 Some(format!("{object} has just been deleted"))
             }
             _ => claims::check_free(tx, &object)
@@ -121,7 +121,7 @@ impl<T: Write> Kind<T> for Adoption {
             Some(Difference::Untracked { size } | Difference::Unsettled { size }) => size,
             _ => None,
         };
-        claims::put(tx, &object, Standing::Held(disk.at.key()), true)?;
+        claims::put(tx, &object, ClaimState::Held(disk.at.key()), true)?;
         disk.set_state(AssetState::Ready, env.now);
         disk.backend_id = Some(object.id);
         disk.size = found.size.or(listed_size);

@@ -4,8 +4,8 @@
 use super::{record, spec};
 use crate::{
     model::{
-        AdoptSnapshot, Asset, AssetKind, AssetState, Caller, Capability, Finding, KeyPart, Map,
-        Object, Operation, Read, Reason, Record, Result, Standing, Write, refuse,
+        AdoptSnapshot, Asset, AssetKind, AssetState, Caller, Capability, ClaimState, Finding, Map,
+        Object, Operation, Read, Reason, Result, Write, refuse,
     },
     rules::core::{Ending, Env, Start, claims, lookup},
 };
@@ -42,7 +42,7 @@ pub fn start(
         ..record::new(env, operation, kind, &request.name, site, spec)
     };
     operation.backend_id = snapshot.backend_id.clone();
-    claims::put(tx, &object, Standing::Held(snapshot.at.key()), true)?;
+    claims::put(tx, &object, ClaimState::Held(snapshot.at.key()), true)?;
     tx.put(&snapshot)?;
     let can_tell = env.host.facts(&snapshot.site.plugin).is_some_and(|facts| {
         facts.has(Capability::GetSnapshot) || facts.has(Capability::ListSnapshots)
@@ -59,7 +59,7 @@ fn check_adoptable(tx: &impl Read, env: &Env<'_>, object: &Object) -> Result<()>
     let claim = claims::get(tx, object)?;
     claims::check_free(tx, object)?;
     // The plugin may have been asked before the delete.
-    if claim.is_some_and(|claim| matches!(claim.standing, Standing::Deleted(_)))
+    if claim.is_some_and(|claim| matches!(claim.state, ClaimState::Deleted(_)))
         && tx.get::<Finding>(&object.key())?.is_none()
     {
         refuse!(

@@ -3,8 +3,8 @@
 use super::{directories, leftover, order, record};
 use crate::{
     model::{
-        Asset, AssetState, Call, Description, Facts, Intent, Item, KeyPart, Object, Order, Quirks,
-        Read, Reason, Record, Result, Schedule, Stall, Standing, Step, Work, Write, refuse,
+        Asset, AssetState, Call, ClaimState, Description, Facts, Intent, Item, NextAttempt, Object,
+        Order, Quirks, Read, Reason, Record, Result, Stall, Step, Work, Write, refuse,
     },
     rules::core::{
         Abilities, Decision, Ending, Env, Job, Kind, Seen, Success, Then, claims, lookup,
@@ -97,8 +97,8 @@ impl<T: Write> Kind<T> for Order {
             id: made.id.clone(),
         };
         let claim = claims::get(tx, &object)?;
-        match claim.as_ref().map(|claim| &claim.standing) {
-            Some(Standing::Held(holder)) if holder.id != asset.at.id => {
+        match claim.as_ref().map(|claim| &claim.state) {
+            Some(ClaimState::Held(holder)) if holder.id != asset.at.id => {
                 let holder = lookup::name(tx, *holder);
                 let ending = Ending::failed(format!(
                     "the plugin answered with {object}, which belongs to {holder}; nothing was deleted"
@@ -106,8 +106,8 @@ impl<T: Write> Kind<T> for Order {
                 release_id(tx, &asset)?;
                 return record::discard(tx, env, job, &asset, ending);
             }
-            Some(Standing::Deleting(_)) => return Ok(leftover::ask_again(env, job, &object)),
-            Some(Standing::Deleted(at)) if (sent_at..=env.now).contains(at) => {
+            Some(ClaimState::Deleting(_)) => return Ok(leftover::ask_again(env, job, &object)),
+            Some(ClaimState::Deleted(at)) if (sent_at..=env.now).contains(at) => {
                 return Ok(leftover::ask_again(env, job, &object));
             }
             Some(_) | None => {}
@@ -122,7 +122,7 @@ impl<T: Write> Kind<T> for Order {
             claims::put(
                 tx,
                 &object,
-                Standing::Held(asset.at.key()),
+                ClaimState::Held(asset.at.key()),
                 claim.is_some_and(|claim| claim.spared),
             )?;
         }
@@ -167,7 +167,8 @@ impl<T: Write> Kind<T> for Order {
         let then = abandon(tx, env, job, &asset, ending)?;
         // A create that we give up on has just failed: do not replay it at once.
         let progress = &job.intent.progress;
-        let just_failed = progress.patience_from.is_some() && progress.schedule == Schedule::Now;
+        let just_failed =
+            progress.patience_from.is_some() && progress.next_attempt == NextAttempt::Now;
         Ok(match then == Then::Continue && just_failed {
             true => job.back_off(env),
             false => then,
@@ -200,7 +201,7 @@ fn defect(tx: &impl Read, order: &Order, made: &Description) -> Option<String> {
 /// A plugin that gives two ids for one name leaves the first to be reported as untracked.
 fn release_id(tx: &mut impl Write, asset: &Asset) -> Result<()> {
     asset.object().map_or(Ok(()), |object| {
-        claims::change(tx, &object, Standing::Released, |claim| {
+        claims::change(tx, &object, ClaimState::Released, |claim| {
             claim.secrets = asset.spec.secrets.clone();
         })
     })

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::directories;
 use crate::{
     model::{
-        AssetKind, BackendId, Call, CsiName, Form, Found, Intent, NameFormat, Object, OnDelete,
-        Quirks, Read, Reason, Result, SecretsRef, Site, Standing, Step, Time, refuse,
+        AssetKind, BackendId, Call, ClaimState, CsiName, Form, Found, Intent, NameFormat, Object,
+        OnDelete, Quirks, Read, Reason, Result, SecretsRef, Site, Step, Time, refuse,
     },
     rules::core::{Env, claims, lookup},
 };
@@ -120,8 +120,8 @@ pub fn again_from(
     {
         check_repeat(quirks, object)?;
     }
-    let at = match (claim.map(|claim| claim.standing), deleted) {
-        (Some(Standing::Deleted(at)), _) => at,
+    let at = match (claim.map(|claim| claim.state), deleted) {
+        (Some(ClaimState::Deleted(at)), _) => at,
         (None, Some(deleted)) if deleted.id == object.id => deleted.at,
         _ => return Ok(None),
     };

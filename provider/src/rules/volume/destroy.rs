@@ -2,13 +2,13 @@
 
 use super::{
     create, deletion, directories, leftover, order,
-    sources::{self, Prospect},
+    sources::{self, LateCreate},
 };
 use crate::{
     model::{
-        Asset, AssetKind, AssetState, BackendId, Call, Deletion, Difference, Facts, Finding,
-        Intent, KeyPart, Operation, OperationState, Quirks, Read, Reason, Record, Result, Schedule,
-        Standing, Step, Text, Unpublishing, Work, Write, refuse,
+        Asset, AssetKind, AssetState, BackendId, Call, ClaimState, Deletion, Difference, Facts,
+        Finding, Intent, NextAttempt, Operation, OperationState, Quirks, Read, Reason, Record,
+        Result, Step, Text, Unpublishing, Work, Write, refuse,
     },
     rules::core::{
         Abilities, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, Verdict, claims,
@@ -69,14 +69,14 @@ pub fn start(
     };
     let (stall, not_before) = match asset.stall.clone() {
         None => (None, None),
-        Some(stall) => match sources::prospect(tx, &asset.site, &stall.order)? {
-            Prospect::Replayable if !deletion::id_returns(&stall.order.csi_name, &object.id) => {
+        Some(stall) => match sources::late_create(tx, &asset.site, &stall.order)? {
+            LateCreate::Replayable if !deletion::id_returns(&stall.order.csi_name, &object.id) => {
                 (Some(stall), None)
             }
-            Prospect::Replayable | Prospect::MayLand => {
+            LateCreate::Replayable | LateCreate::MayLand => {
                 (None, Some(env.window_end(&asset.site, stall.at)))
             }
-            Prospect::CannotLand => (None, None),
+            LateCreate::CannotLand => (None, None),
         },
     };
     let deletion = Deletion {
@@ -91,7 +91,7 @@ pub fn start(
     for loose in queue::loose_attachments(tx, at.id)? {
         Job::load(tx, loose)?.retry_now(tx)?;
     }
-    claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
+    claims::set(tx, &object, ClaimState::Deleting(job.intent.id))?;
     asset.set_state(AssetState::Destroying, env.now);
     tx.put(&asset)?;
     Ok(job.into())
@@ -132,7 +132,7 @@ fn interrupt(
         job.hand_back(tx, Then::Close)?;
         return Ok(Start::Done(Ending::finished("nothing had been made")));
     }
-    job.intent.progress.schedule = Schedule::Now;
+    job.intent.progress.next_attempt = NextAttempt::Now;
     asset.set_state(AssetState::Destroying, env.now);
     tx.put(&asset)?;
     Ok(Start::Follow(Box::new(job)))
@@ -249,7 +249,7 @@ impl<T: Write> Kind<T> for Deletion {
                 env.now,
             );
             tx.put(&asset)?;
-            claims::set(tx, &object, Standing::Held(asset.at.key()))?;
+            claims::set(tx, &object, ClaimState::Held(asset.at.key()))?;
             if was_missing {
                 tx.put(&Finding {
                     object: object.clone(),
@@ -261,7 +261,7 @@ impl<T: Write> Kind<T> for Deletion {
                 })?;
             }
         } else {
-            claims::drop_delete(tx, job, &object, was.unwrap_or(Standing::Released))?;
+            claims::drop_delete(tx, job, &object, was.unwrap_or(ClaimState::Released))?;
         }
         let outcome = match job.may_have_taken_effect(tx)? {
             true => format!("an earlier attempt may have deleted {object}"),

@@ -4,9 +4,9 @@
 use super::parameters;
 use crate::{
     model::{
-        Asset, AssetKey, AssetKind, AssetRef, BackendId, Claim, CsiName, Directory, Driver, Intent,
-        KEY, KeyPart, Layout, Map, Object, OnDelete, Order, Quirks, Read, Reason, Result, Site,
-        Standing, refuse,
+        Asset, AssetKey, AssetKind, AssetRef, BackendId, Claim, ClaimState, CsiName, Directory,
+        Driver, Intent, KEY, KeyPart, Layout, Map, Object, OnDelete, Order, Quirks, Read, Reason,
+        Result, Site, refuse,
     },
     rules::core::lookup,
 };
@@ -195,12 +195,12 @@ pub fn taken_over(tx: &impl Read, quirks: &Quirks, intent: &Intent) -> Result<Op
     let Some(order) = intent.work.order().filter(copies) else {
         return Ok(None);
     };
-    let (ours, mut found) = (intent.asset.map(Standing::Held), None);
+    let (ours, mut found) = (intent.asset.map(ClaimState::Held), None);
     each_claim(tx, &intent.site, |claim| {
         if claim.spared
             && claim.object.kind == order.kind()
             && order.csi_name.occurs_in(claim.object.id.as_str())
-            && Some(claim.standing) != ours
+            && Some(claim.state) != ours
         {
             found = Some(claim.object);
         }
@@ -232,8 +232,8 @@ fn each_held(
     site: &Site,
     mut visit: impl FnMut(Object, AssetKey) -> Result<()>,
 ) -> Result<()> {
-    each_claim(tx, site, |claim| match claim.standing {
-        Standing::Held(at) => visit(claim.object, at),
+    each_claim(tx, site, |claim| match claim.state {
+        ClaimState::Held(at) => visit(claim.object, at),
         _ => Ok(()),
     })
 }

@@ -3,9 +3,8 @@
 use super::{node_expand, sources};
 use crate::{
     model::{
-        Asset, Call, Capability, Expansion, Facts, Finding, HolderName, Intent, KeyPart,
-        MemberState, Publication, Reason, Record, Reply, Result, Side, Size, Step, Work, Write,
-        refuse,
+        Asset, Call, Capability, Expansion, Facts, Finding, HolderName, Intent, MemberState,
+        Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
     },
     rules::core::{Abilities, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup},
 };

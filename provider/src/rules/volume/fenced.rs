@@ -6,8 +6,8 @@
 
 use crate::{
     model::{
-        AssetState, Failure, Intent, Leftover, Outcome, Progress, Result, Schedule, Signal, Stall,
-        Step, Work, Write,
+        AssetState, Failure, Intent, Leftover, NextAttempt, Outcome, Progress, Result, Signal,
+        Stall, Step, Work, Write,
     },
     rules::core::{Env, Job, Then, lookup, operations, queue},
 };
@@ -68,7 +68,7 @@ pub fn record_doubt(
                 progress.stalled_at = Some(env.now);
                 // This doubt is newer than the one that it was the last check for.
                 if std::mem::take(&mut leftover.is_final) {
-                    (leftover.since, progress.schedule) = (env.now, Schedule::Now);
+                    (leftover.since, progress.next_attempt) = (env.now, NextAttempt::Now);
                 }
             }
             _ => continue,

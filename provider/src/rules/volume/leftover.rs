@@ -4,9 +4,9 @@
 use super::{deletion, directories, order};
 use crate::{
     model::{
-        Asset, AssetKind, BackendId, Call, Class, Error, Facts, Found, Intent, IntentId, KeyPart,
-        Leftover, Object, OperationKey, Progress, Quirks, Record, Result, Schedule, Stall,
-        Standing, Step, Text, Time, Work, Write,
+        Asset, AssetKind, BackendId, Call, ClaimState, Class, Error, Facts, Found, Intent,
+        IntentId, KeyPart, Leftover, NextAttempt, Object, OperationKey, Progress, Quirks, Result,
+        Stall, Step, Text, Time, Work, Write,
     },
     rules::core::{
         Cleanup, Ending, Env, FailedCall, Job, Kind, Success, Then, Verdict, claims, lookup,
@@ -113,12 +113,12 @@ impl<T: Write> Kind<T> for Leftover {
         }
         let then = job.persist(env, failure.class);
         if env.now >= env.at_the_latest(self.since) + env.policy(&job.intent.site).park_after {
-            job.intent.progress.schedule = Schedule::Parked;
+            job.intent.progress.next_attempt = NextAttempt::Parked;
         }
         let stuck = match (self.found.is_none(), failure.verdict) {
             (true, Verdict::Fail) => false,
             (true, Verdict::GiveUp) => true,
-            _ => job.intent.progress.schedule == Schedule::Parked,
+            _ => job.intent.progress.next_attempt == NextAttempt::Parked,
         };
         if stuck {
             give_up(tx, env, job, &failure.error)?;
@@ -169,9 +169,10 @@ pub fn open(
         deleted: None,
     });
 
-    let mut parked = job.intent.progress.schedule == Schedule::Parked && asset.backend_id.is_none();
+    let mut parked =
+        job.intent.progress.next_attempt == NextAttempt::Parked && asset.backend_id.is_none();
     if parked && drop_size(job) {
-        (parked, job.intent.progress.schedule) = (false, Schedule::Now);
+        (parked, job.intent.progress.next_attempt) = (false, NextAttempt::Now);
     }
     if let Some(operation) = job.operation() {
         operation.leftover = Some(id);
@@ -188,7 +189,7 @@ pub fn open(
     let Some(object) = asset.object() else {
         return Ok(Then::Continue);
     };
-    claims::set(tx, &object, Standing::Released)?;
+    claims::set(tx, &object, ClaimState::Released)?;
     learned(tx, env, job, object.id)
 }
 
@@ -306,7 +307,7 @@ pub fn after_delete(
     origin: Option<OperationKey>,
     stall: Option<Stall>,
 ) -> Result<Then> {
-    claims::change(tx, object, Standing::Deleted(env.now), |claim| {
+    claims::change(tx, object, ClaimState::Deleted(env.now), |claim| {
         claim.secrets = job.intent.secrets.clone();
     })?;
     job.end(tx, env, Ending::FINISHED)?;
@@ -340,7 +341,7 @@ pub fn after_delete(
         }),
     });
     job.intent.progress = Progress {
-        schedule: Schedule::At(due),
+        next_attempt: NextAttempt::At(due),
         doubt: true,
         ..Progress::default()
     };
@@ -363,10 +364,10 @@ pub fn correct_for_clock(env: &Env<'_>, job: &mut Job) {
     let Some(leftover) = job.intent.work.as_leftover_mut() else {
         return;
     };
-    let schedule = &mut job.intent.progress.schedule;
-    if leftover.is_final && *schedule == Schedule::At(leftover.since) {
+    let schedule = &mut job.intent.progress.next_attempt;
+    if leftover.is_final && *schedule == NextAttempt::At(leftover.since) {
         leftover.since = clamp(leftover.since);
-        *schedule = Schedule::At(leftover.since);
+        *schedule = NextAttempt::At(leftover.since);
     } else {
         leftover.since = leftover.since.min(env.now);
     }

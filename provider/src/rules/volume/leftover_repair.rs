@@ -3,8 +3,8 @@
 use super::{deletion, leftover};
 use crate::{
     model::{
-        BackendId, Intent, IntentId, KeyPart, Operation, Read, Reason, Record, Result, Schedule,
-        Standing, Write, refuse,
+        BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Operation, Read, Reason,
+        Result, Write, refuse,
     },
     rules::core::{Cleanup, Ending, Env, Job, Start, Then, claims, lookup},
 };
@@ -44,7 +44,7 @@ pub fn retry(
             "leftover {id} waits until {since} for a stalled create to land, and an earlier check could miss it"
         );
     }
-    job.intent.progress.schedule = Schedule::Now;
+    job.intent.progress.next_attempt = NextAttempt::Now;
     job.hand_back(tx, Then::Continue)?;
     Ok(Start::Done(Ending::finished(
         "the leftover will be tried again now",
@@ -71,7 +71,7 @@ pub fn settle(
             )
         }
         Some(_) => {
-            job.intent.progress.schedule = Schedule::Now;
+            job.intent.progress.next_attempt = NextAttempt::Now;
             job.intent.progress.not_before = None;
         }
         None => {
@@ -120,7 +120,7 @@ pub fn dismiss(
     job.check_idle(tx)?;
     if let Some(found) = leftover::of(&job.intent)?.found.clone() {
         let object = leftover::object(&job.intent, found.id)?;
-        claims::drop_delete(tx, &job, &object, Standing::Released)?;
+        claims::drop_delete(tx, &job, &object, ClaimState::Released)?;
     }
     let why = format!("dismissed by operation {}", operation.key);
     job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;

@@ -2,7 +2,7 @@
 
 use crate::{
     model::{
-        Asset, Call, Class, Intent, Mark, Publication, Read, Result, Size, Slot, Step, Volume,
+        Asset, Call, Class, Intent, Publication, Read, Result, Size, Slot, Step, StepState, Volume,
         Write,
     },
     rules::core::{Env, FailedCall, Job, Then, Verdict, lookup},
@@ -31,7 +31,7 @@ pub fn is_due(disk: &Asset, publication: &Publication, slot: Slot) -> bool {
 
 /// The mounted target to grow the disk through: a writable one if there is any.
 pub fn best_target(publication: &Publication) -> Option<Slot> {
-    let up = (publication.targets.iter()).filter(|(_, it)| it.mark == Mark::Up);
+    let up = (publication.targets.iter()).filter(|(_, it)| it.mark == StepState::Up);
     up.min_by_key(|(_, it)| it.read_only).map(|(slot, _)| *slot)
 }
 

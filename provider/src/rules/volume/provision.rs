@@ -3,8 +3,8 @@
 use super::{order, parameters, record, sources, spec};
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, Caller, CreateDisk, CsiName, Item, KeyPart, Map, Operation,
-        Order, Placement, Reason, Record, Result, Source, Work, Write, refuse,
+        Asset, AssetKind, AssetName, Caller, CreateDisk, CsiName, Item, Map, Operation, Order,
+        Placement, Reason, Result, Source, Work, Write, refuse,
     },
     rules::core::{Env, Job, Start, lookup},
 };

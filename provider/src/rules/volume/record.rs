@@ -2,8 +2,8 @@
 
 use crate::{
     model::{
-        Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, Deletion, KeyPart, Map,
-        Operation, Read, Reason, Record, Request, Result, Site, Spec, Standing, Write, refuse,
+        Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, Deletion, Map,
+        Operation, Read, Reason, Record, Request, Result, Site, Spec, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start},
 };
@@ -157,13 +157,13 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         let mut job = Job::load(tx, intent)?;
         job.check_idle(tx)?;
         if let Some(Deletion { object, .. }) = job.intent.work.as_delete() {
-            claims::drop_delete(tx, &job, object, Standing::Released)?;
+            claims::drop_delete(tx, &job, object, ClaimState::Released)?;
         }
         job.end(tx, env, Ending::failed(format!("an operator forgot {at}")))?;
         job.hand_back(tx, Then::Close)?;
     }
     if let Some(object) = asset.object() {
-        claims::change(tx, &object, Standing::Released, |claim| {
+        claims::change(tx, &object, ClaimState::Released, |claim| {
             (claim.spared, claim.secrets) = (true, asset.spec.secrets.clone());
         })?;
     }

@@ -4,8 +4,7 @@
 use super::leftover;
 use crate::{
     model::{
-        Class, Code, Failure, Intent, KeyPart, Operation, Outcome, Record, Replay, Reply, Result,
-        Step, Text, Write,
+        Class, Code, Failure, Intent, Operation, Outcome, Replay, Reply, Result, Step, Text, Write,
     },
     rules::core::Env,
 };

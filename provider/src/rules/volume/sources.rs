@@ -3,7 +3,7 @@
 
 use crate::{
     model::{
-        Asset, AssetState, Intent, Object, Order, Read, Reason, Result, Site, Size, Standing,
+        Asset, AssetState, ClaimState, Intent, Object, Order, Read, Reason, Result, Site, Size,
         refuse,
     },
     rules::core::{claims, lookup, queue},
@@ -39,23 +39,23 @@ fn growing_to(tx: &impl Read, source: &Asset) -> Result<Option<Size>> {
 }
 
 /// What can still come of a create that has finished, and so has let go of its source.
-pub enum Prospect {
+pub enum LateCreate {
     Replayable,
     /// A replay would be refused, but a stalled attempt may have got further.
     MayLand,
     CannotLand,
 }
 
-pub fn prospect(tx: &impl Read, site: &Site, order: &Order) -> Result<Prospect> {
+pub fn late_create(tx: &impl Read, site: &Site, order: &Order) -> Result<LateCreate> {
     let Some(source) = order.source() else {
-        return Ok(Prospect::Replayable);
+        return Ok(LateCreate::Replayable);
     };
     if let Some(record) = lookup::asset(tx, source.asset.id)? {
         let least = record.size.max(growing_to(tx, &record)?);
         let is_outgrown = least.is_some_and(|least| order.is_outgrown_at(least));
         return Ok(match record.state == AssetState::Ready && !is_outgrown {
-            true => Prospect::Replayable,
-            false => Prospect::MayLand,
+            true => LateCreate::Replayable,
+            false => LateCreate::MayLand,
         });
     }
     let object = Object {
@@ -64,13 +64,13 @@ pub fn prospect(tx: &impl Read, site: &Site, order: &Order) -> Result<Prospect> 
         id: source.id.clone(),
     };
     // Only the claim of something deleted is ever pruned.
-    let standing = claims::get(tx, &object)?.map(|claim| claim.standing);
+    let state = claims::get(tx, &object)?.map(|claim| claim.state);
     // A source with a final leftover of its own could yet come back.
-    let is_gone = matches!(standing, None | Some(Standing::Deleted(_)))
+    let is_gone = matches!(state, None | Some(ClaimState::Deleted(_)))
         && queue::of(tx, source.asset.id)?.is_empty();
     Ok(match is_gone {
-        true => Prospect::CannotLand,
-        false => Prospect::MayLand,
+        true => LateCreate::CannotLand,
+        false => LateCreate::MayLand,
     })
 }
 

@@ -3,8 +3,8 @@
 use super::deletion;
 use crate::{
     model::{
-        Deletion, Difference, Finding, Intent, KeyPart, Object, Operation, Read, Reason, Record,
-        Result, Standing, Untracked, Work, Write, refuse,
+        ClaimState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason, Result,
+        Untracked, Work, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, claims, lookup},
 };
@@ -45,7 +45,7 @@ pub fn delete(
         check_no_create_is_pending(tx, &object)?;
     }
     let (was, secrets) = claims::get(tx, &object)?
-        .map(|it| (it.standing, it.secrets))
+        .map(|it| (it.state, it.secrets))
         .unzip();
     let mut job = Job::new(
         env,
@@ -60,13 +60,13 @@ pub fn delete(
     job.intent.secrets = secrets.unwrap_or_default();
     // An operator who repeats a delete is not kept waiting, but must not replace an archive.
     deletion::again_from(tx, env, &object, None)?;
-    claims::set(tx, &object, Standing::Deleting(job.intent.id))?;
+    claims::set(tx, &object, ClaimState::Deleting(job.intent.id))?;
     Ok(job.into())
 }
 
 fn check_no_create_is_pending(tx: &impl Read, object: &Object) -> Result<()> {
     let prefix = Object::prefix(&object.site, object.kind);
-    tx.each(Intent::BY_UNSETTLED, &prefix, |intent: Intent| {
+    tx.each(Intent::BY_OPEN_CREATE, &prefix, |intent: Intent| {
         let (true, Some(key)) = (intent.work.is_create(), &intent.operation) else {
             return Ok(());
         };
@@ -84,7 +84,9 @@ pub fn ignore(
     untracked: &Untracked,
 ) -> Result<Start> {
     let object = unclaimed(tx, env, operation, untracked)?;
-    claims::change(tx, &object, Standing::Ignored, |claim| claim.spared = true)?;
+    claims::change(tx, &object, ClaimState::Ignored, |claim| {
+        claim.spared = true
+    })?;
     Ok(Start::Done(Ending::finished(format!(
         "{object} will not be reported again"
     ))))

@@ -11,7 +11,7 @@ use diskward::{
     ledger::{Ledger, News, Signals, Store, Tx, postgres::Postgres, sqlite::Sqlite},
     metrics::Metrics,
     model::{
-        BY_SETTLEMENT, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, Operation,
+        BY_AGE, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, Operation,
         OperationKey, Range, Read, Reason, Record, Result, Signal, Text, Time, Write,
     },
     rules::leases,
@@ -260,7 +260,7 @@ fn a_write_reads_what_was_last_committed(bed: &Bed) {
     }
     impl Record for Note {
         const TABLE: &'static str = Claim::TABLE;
-        const INDEXES: &'static [&'static str] = &[BY_SETTLEMENT];
+        const INDEXES: &'static [&'static str] = &[BY_AGE];
         fn key(&self) -> String {
             self.key.clone()
         }
@@ -305,7 +305,7 @@ fn a_write_reads_what_was_last_committed(bed: &Bed) {
     let stored = |index| bed.wait(ledgers[0].read(move |tx| tx.all::<Note>(index, "")));
     assert!(stored(KEY).unwrap().iter().eq(committed.values()));
     let indexed = committed.values().filter(|note| note.is_indexed);
-    assert!(stored(BY_SETTLEMENT).unwrap().iter().eq(indexed));
+    assert!(stored(BY_AGE).unwrap().iter().eq(indexed));
 }
 
 fn a_read_sees_one_moment(bed: &Bed) {

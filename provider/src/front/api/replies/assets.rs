@@ -73,7 +73,7 @@ fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = 
             (Some(_), _) => "published",
             (None, 0) => "releasing",
             (None, _)
-                if target.is_some_and(|it| it.ailment.is_some_and(|it| it.flaw != Flaw::Lost)) =>
+                if target.is_some_and(|it| it.fault.is_some_and(|it| it.flaw != Flaw::Lost)) =>
             {
                 "broken"
             }

@@ -101,7 +101,7 @@ pub fn member(
         member,
         lease_age,
         share,
-        burden,
+        workload,
     }: MemberView,
 ) -> proto::Member {
     proto::Member {
@@ -112,8 +112,8 @@ pub fn member(
         share,
         plugins: member.plugins.iter().map(ToString::to_string).collect(),
         draining: member.draining,
-        work: burden.intents,
-        stale_disks: burden.evictions,
+        work: workload.intents,
+        stale_disks: workload.evictions,
         format: member.format,
     }
 }

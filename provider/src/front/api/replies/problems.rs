@@ -3,7 +3,7 @@
 use super::{name_if, raw, text, timestamp};
 use crate::{
     engine::{LeftoverView, Problem},
-    model::{AssetKind, AssetRef, Difference, Finding, Object, Schedule},
+    model::{AssetKind, AssetRef, Difference, Finding, NextAttempt, Object},
     proto,
 };
 
@@ -15,8 +15,8 @@ pub fn leftover(
         wait,
     }: LeftoverView,
 ) -> proto::Leftover {
-    let state = match (intent.progress.schedule, &leftover.found) {
-        (Schedule::Parked, _) => "parked",
+    let state = match (intent.progress.next_attempt, &leftover.found) {
+        (NextAttempt::Parked, _) => "parked",
         (_, Some(_)) => "deleting",
         (_, None) => "replaying",
     };
@@ -64,7 +64,7 @@ pub fn problem(problem: Problem) -> proto::Finding {
 
 fn leftover_finding(view: LeftoverView) -> proto::Finding {
     let kind = view.leftover.order.kind();
-    let is_parked = matches!(view.intent.progress.schedule, Schedule::Parked);
+    let is_parked = matches!(view.intent.progress.next_attempt, NextAttempt::Parked);
     let proto::Leftover {
         id,
         plugin,

@@ -11,14 +11,14 @@ use crate::model::{
 use crate::rules::core::lookup;
 
 /// The member that a standalone sidecar becomes.
-pub struct Newcomer {
+pub struct JoiningMember {
     pub name: MemberName,
     pub catalog: Catalog,
     /// See [`Member::settings`].
     pub settings: Map,
 }
 
-impl Newcomer {
+impl JoiningMember {
     /// A plugin that has left the configuration had the default scope, for all that we know.
     pub fn site(&self, plugin: &PluginName) -> Site {
         let offer = self.catalog.plugins.get(plugin);
@@ -61,7 +61,11 @@ impl Newcomer {
 }
 
 /// Copies every record, or refuses. Returns how many, or `None` if an earlier run copied them.
-pub fn import(from: &impl Read, to: &mut impl Write, newcomer: &Newcomer) -> Result<Option<u64>> {
+pub fn import(
+    from: &impl Read,
+    to: &mut impl Write,
+    newcomer: &JoiningMember,
+) -> Result<Option<u64>> {
     let name = &newcomer.name;
     let Some(local) = from.get::<Member>(MemberName::standalone().as_str())? else {
         return Ok(Some(0));

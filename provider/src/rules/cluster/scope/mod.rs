@@ -8,8 +8,8 @@ pub mod settings;
 mod stranded;
 
 pub use self::{
-    import::{Newcomer, import},
-    moving::{Origin, move_records, origins},
+    import::{JoiningMember, import},
+    moving::{move_records, origins},
     place::Tally,
     stranded::{Stranded, stranded},
 };

@@ -1,7 +1,5 @@
 //! Moving a plugin's records to its present name and scope, while work goes on.
 
-use std::str::FromStr;
-
 use super::{
     place::{self, Sited, Tally},
     settings, stranded,
@@ -9,8 +7,8 @@ use super::{
 use crate::{
     model::{
         Asset, Catalog, Claim, Detachment, Driver, Facts, Finding, Intent, IntentId, KEY, KeyPart,
-        Mark, Member, MemberName, MemberState, MesosRecord, Pause, PluginName, Publication, Range,
-        Read, Reason, Record, Refusal, Result, Site, Work, Write, refuse,
+        Member, MemberName, MemberState, MesosRecord, Origin, Pause, PluginName, Publication,
+        Range, Read, Reason, Record, Result, Site, StepState, Work, Write, refuse,
     },
     rules::{
         core::{Env, Job, Then, lookup},
@@ -18,25 +16,6 @@ use crate::{
         volume::order,
     },
 };
-
-/// Where an operator says that records are: `NAME`, or `NAME@MEMBER` for one member's own.
-#[derive(Clone, Debug)]
-pub struct Origin {
-    plugin: PluginName,
-    member: Option<MemberName>,
-}
-
-impl FromStr for Origin {
-    type Err = Refusal;
-
-    fn from_str(text: &str) -> Result<Self, Refusal> {
-        let (plugin, member) = text.split_once('@').unzip();
-        Ok(Self {
-            plugin: plugin.unwrap_or(text).parse()?,
-            member: member.map(str::parse).transpose()?,
-        })
-    }
-}
 
 /// The sites whose records would move. Refuses one that a running member still has, since
 /// that member would go on making disks there, and would want the others back.
@@ -243,14 +222,14 @@ fn detach_evicted(tx: &mut impl Write, env: &Env<'_>, intent: &Intent) -> Result
         return Ok(());
     };
     if eviction.is_loose
-        || stale.attach == Mark::Down
+        || stale.attach == StepState::Down
         || tx.get::<Publication>(&stale.key())?.is_some()
     {
         return Ok(());
     }
     tx.put(&Publication {
-        attach: Mark::Unknown,
-        stage: Mark::Down,
+        attach: StepState::Unknown,
+        stage: StepState::Down,
         targets: Default::default(),
         holds: Default::default(),
         ..stale.clone()
@@ -280,8 +259,9 @@ fn move_books(
         if keeps_the_name || from.member.as_ref().is_some_and(|home| home != name) {
             continue;
         }
-        let books = |plugin| tx.all::<MesosRecord>(KEY, &MesosRecord::key_of(name, plugin, ""));
-        let (old, new) = (books(&from.plugin)?, books(&to.plugin)?);
+        let mesos_records =
+            |plugin| tx.all::<MesosRecord>(KEY, &MesosRecord::key_of(name, plugin, ""));
+        let (old, new) = (mesos_records(&from.plugin)?, mesos_records(&to.plugin)?);
         // One record is the provider's own. Any others are its disks and operations.
         let (is_needed, is_taken) = (old.len() > 1, new.len() > 1);
         let is_running = match is_me {

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::model::{
-    Asset, AssetKind, Claim, Driver, Finding, Intent, KeyPart, Pause, Read, Reason, Record, Result,
-    Site, Standing, Time, Write, refuse,
+    Asset, AssetKind, Claim, ClaimState, Driver, Finding, Intent, KeyPart, Pause, Read, Reason,
+    Record, Result, Site, Time, Write, refuse,
 };
 
 /// A record that belongs to a site.
@@ -84,15 +84,15 @@ impl Sited for Claim {
 }
 
 pub fn is_used(claim: &Claim) -> bool {
-    matches!(claim.standing, Standing::Held(_) | Standing::Deleting(_))
+    matches!(claim.state, ClaimState::Held(_) | ClaimState::Deleting(_))
 }
 
 /// What holds the claim's object, if anything does.
 fn user(tx: &impl Read, claim: &Claim) -> Option<String> {
-    match &claim.standing {
-        Standing::Held(asset) => Some(crate::rules::name(tx, *asset).to_string()),
-        Standing::Deleting(_) => Some("a delete that is under way".to_owned()),
-        Standing::Deleted(_) | Standing::Released | Standing::Ignored => None,
+    match &claim.state {
+        ClaimState::Held(asset) => Some(crate::rules::name(tx, *asset).to_string()),
+        ClaimState::Deleting(_) => Some("a delete that is under way".to_owned()),
+        ClaimState::Deleted(_) | ClaimState::Released | ClaimState::Ignored => None,
     }
 }
 
@@ -107,10 +107,12 @@ impl Sited for Finding {
     }
 
     fn merge(self, tx: &mut impl Write) -> Result<()> {
-        let standing = tx.get::<Claim>(&self.key())?.map(|claim| claim.standing);
-        match (self.difference.asset(), standing) {
+        let state = tx.get::<Claim>(&self.key())?.map(|claim| claim.state);
+        match (self.difference.asset(), state) {
             // The new site has a record of what the old one did not.
-            (None, Some(Standing::Held(_) | Standing::Deleting(_) | Standing::Ignored)) => Ok(()),
+            (None, Some(ClaimState::Held(_) | ClaimState::Deleting(_) | ClaimState::Ignored)) => {
+                Ok(())
+            }
             _ => tx.put(&self),
         }
     }

@@ -74,7 +74,7 @@ pub(super) fn sites(tx: &impl Read) -> Result<BTreeSet<Site>> {
     sites.extend(tx.all::<Pause>(KEY, "")?.into_iter().map(|it| it.site));
     let mut after = None;
     loop {
-        let range = Range::of(Intent::BY_UNSETTLED, "").after(after.as_deref());
+        let range = Range::of(Intent::BY_OPEN_CREATE, "").after(after.as_deref());
         let Some((_, Intent { site, .. })) = tx.scan(range.limit(1))?.pop() else {
             return Ok(sites);
         };
@@ -93,7 +93,9 @@ fn is_in_use(tx: &impl Read, site: &Site) -> Result<bool> {
         }
         after = page.next;
         if after.is_none() {
-            return Ok(tx.first::<Intent>(Intent::BY_UNSETTLED, &prefix)?.is_some());
+            return Ok(tx
+                .first::<Intent>(Intent::BY_OPEN_CREATE, &prefix)?
+                .is_some());
         }
     }
 }

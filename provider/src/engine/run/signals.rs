@@ -1,0 +1,124 @@
+//! Passes the signals of each commit on to whoever waits for them.
+
+use std::{
+    future::poll_fn,
+    sync::{Arc, Mutex},
+};
+
+use tracing::field::display;
+
+use super::operations::Change;
+use crate::{
+    engine::Engine,
+    ledger::{News, Signals},
+    model::{AssetKind, Operation, OperationState, Request, Signal},
+    support::sync::lock,
+};
+
+/// The operations whose end has yet to be logged, or even heard of.
+struct Unlogged {
+    commits: Signals,
+    ended: Vec<Arc<Operation>>,
+}
+
+impl Unlogged {
+    fn log(&mut self) {
+        self.ended.drain(..).for_each(|ended| log_end(&ended));
+    }
+
+    fn log_the_rest(&mut self) {
+        while let Ok(news) = self.commits.try_recv() {
+            let News::Ours(signals) = news else { continue };
+            for signal in signals {
+                if let Signal::Ended(operation) = signal {
+                    self.ended.push(operation);
+                }
+            }
+        }
+        self.log();
+    }
+}
+
+impl Engine {
+    pub(in crate::engine) async fn dispatch(self: Arc<Self>, commits: Signals) {
+        let ended = Vec::new();
+        let unlogged = Arc::new(Mutex::new(Unlogged { commits, ended }));
+        // A stop ends this task at once, and then commits whatever is queued.
+        let rest = unlogged.clone();
+        self.ledger.after_close(move || lock(&rest).log_the_rest());
+        while let Some(news) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
+            self.keeper.listen(&news);
+            let (signals, change) = match news {
+                News::Ours(signals) => (signals, Change::StillPending),
+                News::Theirs(signals) => (signals, Change::Unknown),
+                News::Missed => {
+                    self.operations.tell_all();
+                    self.frameworks.tell_all();
+                    (vec![Signal::Members], Change::Unknown)
+                }
+            };
+            for signal in signals {
+                match signal {
+                    Signal::Intent(id) => self.wake(id),
+                    Signal::Offered(plugin, id) if self.setup().proposes_me(&plugin, id) => {
+                        self.wake(id)
+                    }
+                    Signal::Offered(..) => {}
+                    Signal::TakenOver(intent, from) => {
+                        self.metrics.took_over();
+                        tracing::info!(%intent, %from, "took over");
+                    }
+                    Signal::Operation(key) => self.operations.tell(&key, change.clone()),
+                    Signal::Ended(operation) => {
+                        self.operations
+                            .tell(&operation.key, Change::Ended(operation.clone()));
+                        self.metrics
+                            .operation(operation.kind(), operation.state.into());
+                        // A publish that ends like this takes its hold back.
+                        if let (Some(Request::PublishDisk(_)), Some(disk), false) = (
+                            &operation.request,
+                            operation.asset.clone(),
+                            operation.state == OperationState::Finished,
+                        ) {
+                            let engine = self.clone();
+                            self.spawn(async move { engine.refresh_note(disk.id).await });
+                        }
+                        lock(&unlogged).ended.push(operation);
+                    }
+                    Signal::Framework(name) => self.frameworks.tell(&name, ()),
+                    Signal::Plugin(name) => self.spawn(self.clone().wake_all(Some(name))),
+                    Signal::Members => self.members_changed.notify_one(),
+                }
+            }
+            if !lock(&unlogged).ended.is_empty() {
+                // Callers are answered first, since writing the log takes longer than that.
+                tokio::task::yield_now().await;
+                lock(&unlogged).log();
+            }
+        }
+    }
+}
+
+fn log_end(ended: &Operation) {
+    let name_of = |kind| ended.asset.as_ref()?.name_if(kind).map(display);
+    macro_rules! log {
+        ($level:ident) => {
+            tracing::$level!(
+                operation = %ended.key.id,
+                framework = ended.key.framework.as_ref().map(display),
+                disk = name_of(AssetKind::Disk),
+                snapshot = name_of(AssetKind::Snapshot),
+                plugin = ended.site.as_ref().map(|site| display(&site.plugin)),
+                detail = ended.message.as_ref().map(display),
+                "{} {}",
+                ended.kind(),
+                ended.state
+            )
+        };
+    }
+    if ended.state == OperationState::Failed {
+        log!(warn)
+    } else {
+        log!(info)
+    }
+}
