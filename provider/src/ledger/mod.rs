@@ -2,6 +2,7 @@
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
 mod cache;
+mod connection;
 pub mod inventory;
 mod mark;
 mod migrate;
@@ -17,12 +18,8 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use self::store::{Access, Connection};
-pub use self::{
-    store::{Fault, Store},
-    tx::Tx,
-    witness::Witness,
-};
+use self::connection::{Access, Connection};
+pub use self::{connection::Fault, store::Store, tx::Tx, witness::Witness};
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 
 use super::{
     cache::{Cache, Row},
+    connection::{Connection, Fault},
     migrate::mixed,
     sql::{self, Verb},
-    store::{Connection, Fault},
 };
 use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 

@@ -15,8 +15,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::{
     IdleReaders, News, Tx, Witness,
     cache::Cache,
+    connection::{Access, Connection, Fault},
     stopped,
-    store::{Access, Connection, Fault, Store},
+    store::Store,
 };
 use crate::{
     metrics::Metrics,

@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::{TABLES, lost_fields, rows, select_all};
 use crate::{
     ledger::{
+        connection::{Connection, Fault},
         sql::{self, Verb},
-        store::{Connection, Fault},
     },
     model::KEY,
 };

@@ -15,7 +15,7 @@ use std::{
 
 use super::{
     SCHEMA,
-    store::{Connection, Fault},
+    connection::{Connection, Fault},
 };
 use crate::model::FORMAT;
 

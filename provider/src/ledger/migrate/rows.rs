@@ -6,7 +6,7 @@
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
-use crate::ledger::store::Fault;
+use crate::ledger::connection::Fault;
 
 pub type Fields = Map<String, Value>;
 

@@ -22,7 +22,7 @@ use tokio_postgres::{
 use super::{OpenError, dial::Dialler, signals};
 use crate::{
     ledger::{
-        store::{Access, Connection, Fault},
+        connection::{Access, Connection, Fault},
         witness::ORIGIN,
     },
     model::{FORMAT, Format, Signal, Text, Time},

@@ -16,8 +16,9 @@ use self::{
 };
 use super::{
     News, SCHEMA, Tx,
+    connection::{Access, Connection, Fault},
     migrate::{self, Progress, mixed},
-    store::{Access, Connection, Fault, Store},
+    store::Store,
 };
 use crate::{
     config::Database,

@@ -15,7 +15,7 @@ use super::{
     files::{FileChange, Log, Main},
 };
 use crate::{
-    ledger::store::{Access, Connection, Fault},
+    ledger::connection::{Access, Connection, Fault},
     model::{Signal, Text, Time},
     support::sync::lock,
 };

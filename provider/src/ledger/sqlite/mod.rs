@@ -20,8 +20,9 @@ use self::{
 };
 use super::{
     SCHEMA, Tx, Witness,
+    connection::{Access, Connection, Fault},
     mark::Mark,
-    store::{Access, Connection, Fault, Store},
+    store::Store,
 };
 use crate::model::{self, Error, FORMAT, Reason, Text, refuse};
 

@@ -6,8 +6,9 @@ use super::{FILE_NAME, OpenError, Sqlite};
 use crate::{
     ledger::{
         Tx,
+        connection::{Access, Connection, Fault},
         migrate::{self, Progress},
-        store::{Access, Connection, Fault, Store},
+        store::Store,
     },
     model::{self, FORMAT},
     support::sync::lock,
