@@ -12,7 +12,7 @@ use std::{
 use procfs::{FromRead, process::Status};
 use rustix::fs::{major, makedev, minor};
 
-use super::{children, mount_table::unescape, process};
+use super::{children, process, unescape};
 
 const BY_NAME: &str = "/sys/block";
 const BY_NUMBER: &str = "/sys/dev/block";

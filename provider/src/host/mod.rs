@@ -1,39 +1,28 @@
 //! This machine: its mounts, processes and block devices.
-//!
-//! Any mount may hang, so only [`probe`] and [`erase`] touch one. Everything else asks the kernel
-//! in ways that do not reach the file system.
 
 pub mod boot;
 mod devices;
 pub mod erase;
-pub mod held_path;
-mod inspect;
-pub mod mount_dirs;
-mod mount_index;
-mod mount_records;
-pub mod mount_servers;
-pub mod mount_steps;
-mod mount_table;
-mod path;
+pub mod mounts;
 pub mod permissions;
-mod probe;
 pub mod process;
-mod scan;
-pub mod seal;
-mod users;
 
 use std::{
+    ffi::OsString,
     fs, io,
+    os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use tokio::{task::spawn_blocking, time::timeout};
 
-pub use self::{
+pub use self::mounts::{
+    dirs as mount_dirs, held_path,
     inspect::{Driver, inspect, inspect_and_clear},
     path::mount_in,
     probe::{flush, serve_as_helper},
+    seal,
     users::{Use, Users},
 };
 
@@ -70,4 +59,24 @@ async fn with_path<T: Send + 'static>(
 /// The entries of a directory in `/proc` or `/sys`, which may vanish or be closed to us.
 fn children(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     (fs::read_dir(dir).into_iter().flatten().flatten()).map(|it| it.path())
+}
+
+/// A path from a table in `/proc`, where a space, for example, is written `\040`.
+fn unescape(mut rest: &[u8]) -> PathBuf {
+    let mut path = Vec::with_capacity(rest.len());
+    loop {
+        let (byte, tail) = match rest {
+            [
+                b'\\',
+                a @ b'0'..=b'3',
+                b @ b'0'..=b'7',
+                c @ b'0'..=b'7',
+                tail @ ..,
+            ] => (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), tail),
+            [byte, tail @ ..] => (*byte, tail),
+            [] => return OsString::from_vec(path).into(),
+        };
+        path.push(byte);
+        rest = tail;
+    }
 }

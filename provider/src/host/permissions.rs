@@ -12,7 +12,7 @@ use std::{
 
 use rustix::process::geteuid;
 
-use super::mount_dirs::{self, Note};
+use super::mounts::dirs::{self, Note};
 
 /// The group's and the others' bits.
 const OTHERS: u32 = 0o077;
@@ -55,7 +55,7 @@ fn arrange(dir: &Path, routes: &[PathBuf]) -> Result<(), String> {
             .collect();
         let leads_down =
             |it: &PathBuf| matches!(it.components().next(), Some(Component::Normal(_)));
-        let is_disks = is_root && (name == "mesos" || mount_dirs::disk_id(&path).is_some());
+        let is_disks = is_root && (name == "mesos" || dirs::disk_id(&path).is_some());
         // The mode of `mount_root` is the operator's, who may close it to keep users out.
         if is_disks || !onward.iter().all(leads_down) {
             continue;
@@ -85,7 +85,7 @@ fn arrange(dir: &Path, routes: &[PathBuf]) -> Result<(), String> {
 }
 
 fn has_disks(dir: &Path) -> bool {
-    mount_dirs::list(dir).is_ok_and(|dirs| dirs.iter().any(|it| Note::read(it).is_some()))
+    dirs::list(dir).is_ok_and(|dirs| dirs.iter().any(|it| Note::read(it).is_some()))
 }
 
 /// No mode keeps out a file's owner, and a restored backup can have any.

@@ -5,46 +5,40 @@ use std::path::Path;
 use csi_proto as csi;
 
 use super::{
-    Plugin,
     calls::check_size,
     convert,
-    session::{Session, if_implemented},
+    session::{Caller, if_implemented},
 };
 use crate::model::{
     AssetKind, Call, Capability, Code, Description, Failure, Guard, Map, Outcome, Part, Reply,
     Slot, Text, Volume,
 };
 
-impl Plugin {
+impl Caller<'_> {
     pub(super) async fn validate(
         &self,
-        session: &Session,
         volume: &Volume,
         parameters: &Map,
         trial: &Path,
-        secrets_file: Option<&Path>,
     ) -> Outcome {
-        let (facts, quirks) = (&session.facts, session.facts.quirks());
+        let quirks = self.session.facts.quirks();
         let mut is_proven = !quirks.look_ups_mean_nothing;
         let mut found = None;
         if is_proven {
-            self.confirm(session, volume, secrets_file).await?;
-            is_proven = (self.tells_apart(session, AssetKind::Disk, volume, secrets_file)).await?;
-            let described = self
-                .get_volume(session, volume)
-                .await?
-                .and_then(|it| it.volume);
-            found = (described.map(check_size).transpose()?)
+            self.confirm(volume).await?;
+            is_proven = self.tells_apart(AssetKind::Disk, volume).await?;
+            let reply = self.get_volume(volume).await?.unwrap_or_default();
+            found = (reply.volume.map(check_size).transpose()?)
                 .and_then(convert::volume)
                 .filter(|found| found.id == volume.id);
         }
-        if !is_proven && facts.has(Capability::ListVolumes) {
+        if !is_proven && self.has(Capability::ListVolumes) {
             let why = "the plugin confirms any id, and its listing does not have this one";
-            let listed = self.find_listed(session, &volume.id).await?;
+            let listed = self.find_listed(&volume.id).await?;
             found = Some(listed.ok_or_else(|| Failure::Plugin(Code::NotFound, Text::new(why)))?);
             is_proven = true;
         } else if found.is_none() && volume.context.is_empty() {
-            found = self.find_listed(session, &volume.id).await?;
+            found = self.find_listed(&volume.id).await?;
         }
 
         // A driver that cannot tell its volumes apart by id goes by the context, and
@@ -61,31 +55,24 @@ impl Plugin {
                 .extend(usable.map(|(key, value)| (key.clone(), value.clone())));
         }
         found.context.extend(volume.context.clone());
-        found.context = session.context(&volume.id, &found.context);
+        found.context = self.session.context(&volume.id, &found.context);
 
-        if !is_proven && quirks.mount_proves_presence && facts.has(Capability::NodeService) {
+        if !is_proven && quirks.mount_proves_presence && self.has(Capability::NodeService) {
             // Without the parameters, some of which have the driver change the directory's mode.
             let volume = Volume {
-                context: session.context(&volume.id, &volume.context),
+                context: self.session.context(&volume.id, &volume.context),
                 ..volume.clone()
             };
-            self.try_mounting(session, volume, trial, secrets_file)
-                .await?;
+            self.try_mounting(volume, trial).await?;
             is_proven = true;
         }
         found.unproven = !is_proven;
         Ok(Reply::Exists(found))
     }
 
-    async fn confirm(
-        &self,
-        session: &Session,
-        volume: &Volume,
-        secrets_file: Option<&Path>,
-    ) -> Result<(), Failure> {
-        let request = self.validation(volume, self.secrets(secrets_file).await?);
-        let reply = self.send(&session.controller, request).await;
-        let reply = reply.map_err(|failure| session.normalize(failure))?;
+    async fn confirm(&self, volume: &Volume) -> Result<(), Failure> {
+        let reply = self.send_validation(volume).await;
+        let reply = reply.map_err(|failure| self.session.normalize(failure))?;
         let asked = convert::capability(&volume.access);
         let confirmed = reply.confirmed.unwrap_or_default().volume_capabilities;
         if confirmed
@@ -104,19 +91,13 @@ impl Plugin {
         );
         Err(Failure::Plugin(
             Code::InvalidArgument,
-            self.redactor.clean(&why),
+            self.plugin.redactor.clean(&why),
         ))
     }
 
     /// Mounts the volume and unmounts it. A replay uses the same path, and so clears up.
-    async fn try_mounting(
-        &self,
-        session: &Session,
-        volume: Volume,
-        dir: &Path,
-        secrets_file: Option<&Path>,
-    ) -> Result<(), Failure> {
-        let stages = session.facts.has(Capability::StageUnstageVolume);
+    async fn try_mounting(&self, volume: Volume, dir: &Path) -> Result<(), Failure> {
+        let stages = self.has(Capability::StageUnstageVolume);
         let part = if stages {
             Part::Staging
         } else {
@@ -153,8 +134,8 @@ impl Plugin {
                 },
             ),
         };
-        let mounted = Box::pin(self.call(&mount, secrets_file)).await;
-        Box::pin(self.call(&unmount, secrets_file)).await?;
+        let mounted = Box::pin(self.plugin.call(&mount, self.secrets_file)).await;
+        Box::pin(self.plugin.call(&unmount, self.secrets_file)).await?;
         match mounted {
             Err(Failure::Plugin(Code::Internal | Code::NotFound, why)) => Err(Failure::Plugin(
                 Code::NotFound,
@@ -166,32 +147,31 @@ impl Plugin {
         }
     }
 
-    pub(super) fn validation(
+    pub(super) async fn send_validation(
         &self,
         volume: &Volume,
-        secrets: Map,
-    ) -> csi::ValidateVolumeCapabilitiesRequest {
-        csi::ValidateVolumeCapabilitiesRequest {
+    ) -> Result<csi::ValidateVolumeCapabilitiesResponse, Failure> {
+        let request = csi::ValidateVolumeCapabilitiesRequest {
             volume_id: volume.id.as_str().into(),
             volume_context: volume.context.clone(),
+            secrets: self.secrets().await?,
             volume_capabilities: vec![self.capability(&volume.access)],
-            secrets,
             ..Default::default()
-        }
+        };
+        self.send(request).await
     }
 
     /// `None` if the plugin has no ControllerGetVolume.
     pub(super) async fn get_volume(
         &self,
-        session: &Session,
         volume: &Volume,
     ) -> Result<Option<csi::ControllerGetVolumeResponse>, Failure> {
-        if !session.facts.has(Capability::GetVolume) {
+        if !self.has(Capability::GetVolume) {
             return Ok(None);
         }
         let request = csi::ControllerGetVolumeRequest {
             volume_id: volume.id.as_str().into(),
         };
-        if_implemented(self.send(&session.controller, request).await)
+        if_implemented(self.send(request).await)
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use csi_proto as csi;
 
-use super::{Plugin, convert, session::Session};
+use super::{Plugin, convert, session::Caller};
 use crate::model::{
     AssetKind, Call, Capability, Code, Failure, Item, Map, Order, Outcome, Placement, Reply, Size,
     Text,
@@ -17,24 +17,27 @@ pub(super) const MAX_KEPT_BYTES: usize = 64 << 10;
 impl Plugin {
     /// Makes one attempt, with the secrets in `secrets_file` or else the plugin's own.
     pub async fn call(&self, call: &Call, secrets_file: Option<&Path>) -> Outcome {
-        let session = self.session()?;
-        let (controller, node) = (&session.controller, session.node());
-        // Lazy, so that an unreadable file does not hold up the calls that carry no secrets.
-        let secrets = self.secrets(secrets_file);
+        self.caller(secrets_file)?.call(call).await
+    }
+}
+
+impl Caller<'_> {
+    async fn call(&self, call: &Call) -> Outcome {
+        let session = &self.session;
         match call {
-            Call::Create(order) => self.create(&session, order, secrets.await?).await,
+            Call::Create(order) => self.create(order).await,
             Call::Validate {
                 volume,
                 parameters,
                 trial,
-            } => Box::pin(self.validate(&session, volume, parameters, trial, secrets_file)).await,
+            } => Box::pin(self.validate(volume, parameters, trial)).await,
             Call::Delete {
                 kind: AssetKind::Disk,
                 id,
             } => {
                 let request = csi::DeleteVolumeRequest {
                     volume_id: id.as_str().into(),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                 };
                 let quirks = session.facts.quirks();
                 if quirks.deletes_need_secrets && request.secrets.is_empty() {
@@ -42,7 +45,7 @@ impl Plugin {
                         "without secrets this driver answers OK and deletes nothing; give the plugin a secrets_file",
                     )));
                 }
-                match self.send(controller, request).await {
+                match self.send(request).await {
                     // A plain NOT_FOUND may be about the account, and not the volume.
                     Err(Failure::Plugin(code, why))
                         if code != Code::NotFound && quirks.means_not_found(code, why.as_str()) =>
@@ -58,9 +61,9 @@ impl Plugin {
             } => {
                 let request = csi::DeleteSnapshotRequest {
                     snapshot_id: id.as_str().into(),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                 };
-                self.send(controller, request).await.map(|_| DONE)
+                self.send(request).await.map(|_| DONE)
             }
             Call::Attach {
                 volume,
@@ -71,12 +74,11 @@ impl Plugin {
                     volume_id: volume.id.as_str().into(),
                     node_id: node_id.clone(),
                     volume_capability: Some(self.capability(&volume.access)),
-                    readonly: *read_only && session.facts.has(Capability::PublishReadonly),
-                    secrets: secrets.await?,
+                    readonly: *read_only && self.has(Capability::PublishReadonly),
+                    secrets: self.secrets().await?,
                     volume_context: volume.context.clone(),
                 };
-                let publish_context =
-                    check_size(self.send(controller, request).await?)?.publish_context;
+                let publish_context = check_size(self.send(request).await?)?.publish_context;
                 Ok(Reply::Attached { publish_context })
             }
             Call::Detach { node_id, .. } if node_id.is_empty() => Err(Failure::NotSent(Text::new(
@@ -86,9 +88,9 @@ impl Plugin {
                 let request = csi::ControllerUnpublishVolumeRequest {
                     volume_id: id.as_str().into(),
                     node_id: node_id.clone(),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                 };
-                self.send(controller, request).await.map(|_| DONE)
+                self.send(request).await.map(|_| DONE)
             }
             Call::Stage {
                 volume,
@@ -100,10 +102,10 @@ impl Plugin {
                     publish_context: publish_context.clone(),
                     staging_target_path: convert::path(staging)?,
                     volume_capability: Some(self.capability(&volume.access)),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                     volume_context: session.context(&volume.id, &volume.context),
                 };
-                Box::pin(self.stage(node, request, staging)).await
+                Box::pin(self.stage(request, staging)).await
             }
             Call::Publish {
                 volume,
@@ -120,15 +122,15 @@ impl Plugin {
                     target_path: convert::path(target)?,
                     volume_capability: Some(self.capability(access)),
                     readonly: *read_only,
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                     volume_context: session.context(&volume.id, &volume.context),
                 };
-                Box::pin(self.publish(node, request, access, staging, target)).await
+                Box::pin(self.publish(request, access, staging, target)).await
             }
             Call::Unpublish { id, target, guard } => {
                 // None is sent, but an error may repeat those of a publish before a restart.
-                let _ = secrets.await;
-                Box::pin(self.unpublish(node, id, target, *guard)).await
+                let _ = self.secrets().await;
+                Box::pin(self.unpublish(id, target, *guard)).await
             }
             Call::Unstage {
                 id,
@@ -136,17 +138,17 @@ impl Plugin {
                 again,
                 by_hand,
             } => {
-                let _ = secrets.await;
-                Box::pin(self.unstage(node, id, staging, again, *by_hand)).await
+                let _ = self.secrets().await;
+                Box::pin(self.unstage(id, staging, again, *by_hand)).await
             }
             Call::Expand { volume, size } => {
                 let request = csi::ControllerExpandVolumeRequest {
                     volume_id: volume.id.as_str().into(),
                     capacity_range: Some(convert::at_least(*size)),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                     volume_capability: Some(self.capability(&volume.access)),
                 };
-                let reply = self.send(controller, request).await?;
+                let reply = self.send(request).await?;
                 Ok(Reply::Expanded {
                     size: Size::from_wire(reply.capacity_bytes),
                     node_expansion_required: reply.node_expansion_required,
@@ -164,25 +166,26 @@ impl Plugin {
                     capacity_range: Some(convert::at_least(*size)),
                     staging_target_path: convert::optional_path(staging.as_deref())?,
                     volume_capability: Some(self.capability(&volume.access)),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                 };
                 Ok(Reply::Expanded {
-                    size: Size::from_wire(self.send(node, request).await?.capacity_bytes),
+                    size: Size::from_wire(self.send(request).await?.capacity_bytes),
                     node_expansion_required: false,
                 })
             }
             Call::Modify { id, parameters } => {
                 let request = csi::ControllerModifyVolumeRequest {
                     volume_id: id.as_str().into(),
-                    secrets: secrets.await?,
+                    secrets: self.secrets().await?,
                     mutable_parameters: parameters.clone(),
                 };
-                self.send(controller, request).await.map(|_| DONE)
+                self.send(request).await.map(|_| DONE)
             }
         }
     }
 
-    async fn create(&self, session: &Session, order: &Order, secrets: Map) -> Outcome {
+    async fn create(&self, order: &Order) -> Outcome {
+        let secrets = self.secrets().await?;
         let (name, parameters) = (order.csi_name.as_str().into(), order.parameters.clone());
         let made = match &order.item {
             Item::Volume {
@@ -201,7 +204,7 @@ impl Plugin {
                     accessibility_requirements: requirement(placement)?,
                     mutable_parameters: Map::new(),
                 };
-                check_size(self.send(&session.controller, request).await?)?
+                check_size(self.send(request).await?)?
                     .volume
                     .and_then(convert::volume)
             }
@@ -212,7 +215,7 @@ impl Plugin {
                     secrets,
                     parameters,
                 };
-                check_size(self.send(&session.controller, request).await?)?
+                check_size(self.send(request).await?)?
                     .snapshot
                     .and_then(convert::snapshot)
             }
@@ -239,12 +242,11 @@ fn requirement(placement: &Placement) -> Result<Option<csi::TopologyRequirement>
     match placement {
         Placement::Anywhere => Ok(None),
         Placement::Within(segments) => {
-            Ok(
-                convert::topology(segments).map(|place| csi::TopologyRequirement {
-                    requisite: vec![place.clone()],
-                    preferred: vec![place],
-                }),
-            )
+            let only = |place: csi::Topology| csi::TopologyRequirement {
+                requisite: vec![place.clone()],
+                preferred: vec![place],
+            };
+            Ok(convert::topology(segments).map(only))
         }
         // Filling it in here would let a replay differ from the first attempt.
         Placement::ThisNode => Err(Failure::NotSent(Text::new(

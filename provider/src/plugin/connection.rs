@@ -48,6 +48,7 @@ const UNSENT_REPLY: [&str; 3] = [
 /// A CSI request.
 pub(super) trait Rpc: prost::Message + Send + Sync + 'static {
     const METHOD: Method;
+    const SERVICE: &'static str;
     const PATH: &'static str;
     type Reply: prost::Message + Default + Send + Sync + 'static;
 }
@@ -56,6 +57,7 @@ macro_rules! rpcs {
     ($($service:ident { $($method:ident($request:ident) -> $reply:ident;)* })*) => {$($(
         impl Rpc for csi::$request {
             const METHOD: Method = Method::$method;
+            const SERVICE: &'static str = stringify!($service);
             const PATH: &'static str = concat!("/csi.v1.", stringify!($service), "/", stringify!($method));
             type Reply = csi::$reply;
         }

@@ -23,12 +23,8 @@ impl Plugin {
             Some(socket) => Some(Connection::open(socket).await?),
             None => None,
         };
-        self.check_ready(
-            &controller,
-            node.as_ref(),
-            self.handshake_timeout(Method::Probe),
-        )
-        .await?;
+        let limit = self.handshake_timeout(Method::Probe);
+        self.check_ready(&controller, node.as_ref(), limit).await?;
 
         let info = self.identify(&controller).await?;
         if let Some(node) = &node {

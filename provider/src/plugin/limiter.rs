@@ -8,10 +8,7 @@ use std::sync::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Room for one call, until dropped.
-#[must_use]
-pub struct Permit {
-    _permit: OwnedSemaphorePermit,
-}
+pub type Permit = OwnedSemaphorePermit;
 
 pub(super) struct Limiter {
     permits: Arc<Semaphore>,
@@ -46,15 +43,12 @@ impl Limiter {
         }
     }
 
-    fn unless_surplus(&self, permits: OwnedSemaphorePermit) -> Option<Permit> {
-        if self
-            .surplus
-            .fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1))
-            .is_err()
-        {
-            return Some(Permit { _permit: permits });
+    fn unless_surplus(&self, permit: Permit) -> Option<Permit> {
+        let one_less = |surplus: usize| surplus.checked_sub(1);
+        if self.surplus.fetch_update(SeqCst, SeqCst, one_less).is_err() {
+            return Some(permit);
         }
-        permits.forget();
+        permit.forget();
         None
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use csi_proto as csi;
 
-use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Session};
+use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Caller};
 use crate::model::{AssetKind, BackendId, Capability, Code, Description, Failure, Size, Text};
 
 const MAX_ENTRIES: usize = 1_000_000;
@@ -45,26 +45,24 @@ impl Plugin {
             AssetKind::Snapshot => Capability::ListSnapshots,
         };
         let mut entries = BTreeMap::new();
-        let coverage = match self.session() {
+        let coverage = match self.caller(None) {
             Err(failure) => incomplete(failure),
-            Ok(session) if !session.facts.has(capability) => Coverage::Unsupported,
-            Ok(session) => gather(&mut entries, |token| self.page(&session, kind, token)).await,
+            Ok(caller) if !caller.has(capability) => Coverage::Unsupported,
+            Ok(caller) => gather(&mut entries, |token| caller.page(kind, token)).await,
         };
         Listing { coverage, entries }
     }
+}
 
+impl Caller<'_> {
     /// A volume's entry in the listing, for a plugin that cannot be asked for one volume.
-    pub(super) async fn find_listed(
-        &self,
-        session: &Session,
-        id: &BackendId,
-    ) -> Result<Option<Description>, Failure> {
-        if !session.facts.has(Capability::ListVolumes) {
+    pub(super) async fn find_listed(&self, id: &BackendId) -> Result<Option<Description>, Failure> {
+        if !self.has(Capability::ListVolumes) {
             return Ok(None);
         }
         let found = OnceLock::new();
         let fetch = async |token| {
-            let mut page = self.page(session, AssetKind::Disk, token).await?;
+            let mut page = self.page(AssetKind::Disk, token).await?;
             if let Some(entry) = page.entries.drain(..).flatten().find(|it| it.id == *id) {
                 let _ = found.set(entry);
                 page.next_token.clear();
@@ -86,19 +84,14 @@ impl Plugin {
     }
 
     /// We set no page size, because some plugins cut the list there and give no token.
-    async fn page(
-        &self,
-        session: &Session,
-        kind: AssetKind,
-        starting_token: String,
-    ) -> Result<Page, Failure> {
+    async fn page(&self, kind: AssetKind, starting_token: String) -> Result<Page, Failure> {
         match kind {
             AssetKind::Disk => {
                 let request = csi::ListVolumesRequest {
                     starting_token,
                     max_entries: 0,
                 };
-                let reply = self.send(&session.controller, request).await?;
+                let reply = self.send(request).await?;
                 let entries = reply.entries.into_iter();
                 Ok(Page {
                     entries: entries.map(|it| convert::volume(it.volume?)).collect(),
@@ -108,10 +101,10 @@ impl Plugin {
             AssetKind::Snapshot => {
                 let request = csi::ListSnapshotsRequest {
                     starting_token,
-                    secrets: self.secrets(None).await?,
+                    secrets: self.secrets().await?,
                     ..Default::default()
                 };
-                let reply = self.send(&session.controller, request).await?;
+                let reply = self.send(request).await?;
                 let entries = reply.entries.into_iter();
                 Ok(Page {
                     entries: entries.map(|it| convert::snapshot(it.snapshot?)).collect(),

@@ -9,7 +9,7 @@ use csi_proto as csi;
 
 use super::{
     Plugin, convert,
-    session::{Session, if_implemented},
+    session::{Caller, if_implemented},
 };
 use crate::model::{
     Asset, AssetKind, BackendId, Capability, Code, Failure, Size, Text, Time, Volume,
@@ -46,61 +46,59 @@ impl Plugin {
         secrets_file: Option<&Path>,
         unlisted: Option<Unlisted<'_>>,
     ) -> Presence {
-        let weighed = async {
-            let Some(id) = &asset.backend_id else {
-                return Ok(Presence::Unknown(Text::new("it has no id yet")));
-            };
-            let (session, kind) = (self.session()?, asset.at.kind);
-            if session.is_unreliable(kind) {
-                return Ok(Presence::Unreliable);
-            }
-            let volume = asset.volume(id.clone());
-            let ask = async |id| {
-                self.find(&session, kind, &asset.volume(id), secrets_file)
-                    .await
-            };
-            match self.find(&session, kind, &volume, secrets_file).await {
-                Ok(Presence::Present(_))
-                    if !self
-                        .tells_apart(&session, kind, &volume, secrets_file)
-                        .await? =>
-                {
-                    Ok(Presence::Unreliable)
-                }
-                // A driver may know only the volumes that it has made since it started.
-                Ok(Presence::Absent)
-                    if unlisted.is_none() && asset.created_at < self.up_since() =>
-                {
-                    Ok(Presence::ProbablyAbsent)
-                }
-                Err(failure @ Failure::Plugin(code, _)) => {
-                    if let Some(listed) = unlisted.and_then(|it| it.listed)
-                        && matches!(ask(decoy(id)).await, Err(Failure::Plugin(same, _)) if same == code)
-                        && matches!(ask(listed.clone()).await, Ok(Presence::Present(_)))
-                    {
-                        return Ok(Presence::ProbablyAbsent);
-                    }
-                    Err(failure)
-                }
-                other => other,
-            }
+        let Some(id) = &asset.backend_id else {
+            return Presence::Unknown(Text::new("it has no id yet"));
         };
-        (weighed.await).unwrap_or_else(|failure| Presence::Unknown(Text::new(failure.to_string())))
+        let found = async {
+            self.caller(secrets_file)?
+                .look_up(asset, id, unlisted)
+                .await
+        };
+        (found.await).unwrap_or_else(|failure| Presence::Unknown(Text::new(failure.to_string())))
     }
+}
 
-    fn up_since(&self) -> Time {
-        self.health.borrow().since.into()
+impl Caller<'_> {
+    async fn look_up(
+        &self,
+        asset: &Asset,
+        id: &BackendId,
+        unlisted: Option<Unlisted<'_>>,
+    ) -> Result<Presence, Failure> {
+        let (kind, volume) = (asset.at.kind, asset.volume(id.clone()));
+        if self.session.is_unreliable(kind) {
+            return Ok(Presence::Unreliable);
+        }
+        let ask = async |id| self.find(kind, &asset.volume(id)).await;
+        let up_since = || Time::from(self.plugin.health.borrow().since);
+        match self.find(kind, &volume).await {
+            Ok(Presence::Present(_)) if !self.tells_apart(kind, &volume).await? => {
+                Ok(Presence::Unreliable)
+            }
+            // A driver may know only the volumes that it has made since it started.
+            Ok(Presence::Absent) if unlisted.is_none() && asset.created_at < up_since() => {
+                Ok(Presence::ProbablyAbsent)
+            }
+            Err(failure @ Failure::Plugin(code, _)) => {
+                if let Some(listed) = unlisted.and_then(|it| it.listed)
+                    && matches!(ask(decoy(id)).await, Err(Failure::Plugin(same, _)) if same == code)
+                    && matches!(ask(listed.clone()).await, Ok(Presence::Present(_)))
+                {
+                    return Ok(Presence::ProbablyAbsent);
+                }
+                Err(failure)
+            }
+            other => other,
+        }
     }
 
     /// For a volume that the plugin has confirmed: whether it would refuse to confirm another.
     pub(super) async fn tells_apart(
         &self,
-        session: &Session,
         kind: AssetKind,
         like: &Volume,
-        secrets_file: Option<&Path>,
     ) -> Result<bool, Failure> {
-        let known = session.tells_apart(kind);
+        let known = self.session.tells_apart(kind);
         if let Some(known) = known.get() {
             return Ok(*known);
         }
@@ -108,7 +106,7 @@ impl Plugin {
             id: decoy(&like.id),
             ..like.clone()
         };
-        let answer = match self.find(session, kind, &decoy, secrets_file).await {
+        let answer = match self.find(kind, &decoy).await {
             Ok(Presence::Present(_)) => false,
             Ok(_) => true,
             // That may be a passing fault, so it is asked again next time.
@@ -119,33 +117,22 @@ impl Plugin {
     }
 
     /// The plugin's answer as it stands. For a snapshot, only the id counts.
-    async fn find(
-        &self,
-        session: &Session,
-        kind: AssetKind,
-        volume: &Volume,
-        secrets_file: Option<&Path>,
-    ) -> Result<Presence, Failure> {
+    async fn find(&self, kind: AssetKind, volume: &Volume) -> Result<Presence, Failure> {
         let found = match kind {
-            AssetKind::Disk => self.find_volume(session, volume, secrets_file).await,
-            AssetKind::Snapshot => self.find_snapshot(session, &volume.id, secrets_file).await,
+            AssetKind::Disk => self.find_volume(volume).await,
+            AssetKind::Snapshot => self.find_snapshot(&volume.id).await,
         };
-        match found.map_err(|failure| session.normalize(failure)) {
+        match found.map_err(|failure| self.session.normalize(failure)) {
             Err(Failure::Plugin(Code::NotFound, _)) => Ok(Presence::Absent),
             other => other,
         }
     }
 
-    async fn find_volume(
-        &self,
-        session: &Session,
-        volume: &Volume,
-        secrets_file: Option<&Path>,
-    ) -> Result<Presence, Failure> {
-        if !session.facts.has(Capability::ControllerService) {
+    async fn find_volume(&self, volume: &Volume) -> Result<Presence, Failure> {
+        if !self.has(Capability::ControllerService) {
             return Ok(Presence::Unsupported);
         }
-        let reply = self.get_volume(session, volume).await?.unwrap_or_default();
+        let reply = self.get_volume(volume).await?.unwrap_or_default();
         let found = reply
             .volume
             .and_then(convert::volume)
@@ -156,21 +143,13 @@ impl Plugin {
             return Ok(Presence::Present(size));
         }
         // The host-path driver, for one, calls a missing volume abnormal instead of NOT_FOUND.
-        let request = self.validation(volume, self.secrets(secrets_file).await?);
-        Ok(
-            match if_implemented(self.send(&session.controller, request).await)? {
-                Some(_) => Presence::Present(size),
-                None => abnormality.map_or(Presence::Unsupported, Presence::Unknown),
-            },
-        )
+        Ok(match if_implemented(self.send_validation(volume).await)? {
+            Some(_) => Presence::Present(size),
+            None => abnormality.map_or(Presence::Unsupported, Presence::Unknown),
+        })
     }
 
-    async fn find_snapshot(
-        &self,
-        session: &Session,
-        id: &BackendId,
-        secrets_file: Option<&Path>,
-    ) -> Result<Presence, Failure> {
+    async fn find_snapshot(&self, id: &BackendId) -> Result<Presence, Failure> {
         let among = |snapshots: Vec<csi::Snapshot>| match snapshots
             .iter()
             .find(|it| it.snapshot_id == id.as_str())
@@ -178,24 +157,24 @@ impl Plugin {
             Some(found) => Presence::Present(Size::from_wire(found.size_bytes)),
             None => Presence::Unknown(Text::new("the plugin's reply is not about this snapshot")),
         };
-        if session.facts.has(Capability::GetSnapshot) {
+        if self.has(Capability::GetSnapshot) {
             let request = csi::GetSnapshotRequest {
                 snapshot_id: id.as_str().into(),
-                secrets: self.secrets(secrets_file).await?,
+                secrets: self.secrets().await?,
             };
-            if let Some(reply) = if_implemented(self.send(&session.controller, request).await)? {
+            if let Some(reply) = if_implemented(self.send(request).await)? {
                 return Ok(among(reply.snapshot.into_iter().collect()));
             }
         }
-        if !session.facts.has(Capability::ListSnapshots) {
+        if !self.has(Capability::ListSnapshots) {
             return Ok(Presence::Unsupported);
         }
         let request = csi::ListSnapshotsRequest {
             snapshot_id: id.as_str().into(),
-            secrets: self.secrets(secrets_file).await?,
+            secrets: self.secrets().await?,
             ..Default::default()
         };
-        let Some(reply) = if_implemented(self.send(&session.controller, request).await)? else {
+        let Some(reply) = if_implemented(self.send(request).await)? else {
             return Ok(Presence::Unsupported);
         };
         if reply.entries.is_empty() && reply.next_token.is_empty() {

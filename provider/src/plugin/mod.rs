@@ -57,7 +57,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const START_GRACE: Duration = Duration::from_secs(10);
 
 /// Decides, after each handshake, whether the plugin that answered may be used.
-pub type Vet =
+pub type DriverCheck =
     Arc<dyn Fn(Arc<Facts>) -> Pin<Box<dyn Future<Output = Result<(), Text>> + Send>> + Send + Sync>;
 
 #[derive(Clone, Debug)]
@@ -112,12 +112,13 @@ impl Plugin {
         config: PluginConfig,
         supervision: Supervision,
         metrics: Arc<Metrics>,
-        vet: Vet,
+        check: DriverCheck,
     ) -> Arc<Self> {
         let name = config.name().clone();
         let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
         metrics.set_up(&name, false);
         metrics.add_restarts(&name, 0);
+        let unanswered = format!("{} has not answered yet", config.endpoint.display());
         let plugin = Arc::new(Self {
             name,
             metrics,
@@ -125,11 +126,7 @@ impl Plugin {
             limiter: Limiter::new(config.max_in_flight),
             health: watch::Sender::new(Health {
                 since: SystemTime::now(),
-                facts: Err(Text::new(format!(
-                    "{} has not answered yet",
-                    config.endpoint.display()
-                ))
-                .into()),
+                facts: Err(Text::new(unanswered).into()),
             }),
             configured: config.clone(),
             outdated: watch::Sender::new(None),
@@ -143,11 +140,8 @@ impl Plugin {
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });
-        tokio::spawn(
-            Arc::clone(&plugin)
-                .monitor(supervision, vet)
-                .instrument(span),
-        );
+        let monitor = Arc::clone(&plugin).monitor(supervision, check);
+        tokio::spawn(monitor.instrument(span));
         plugin
     }
 
@@ -175,11 +169,8 @@ impl Plugin {
 
     /// Waits until the plugin has had its first chance to come up.
     pub async fn wait_for_start(&self) {
-        let _ = timeout_at(
-            self.started_at + START_GRACE,
-            self.first_attempt.cancelled(),
-        )
-        .await;
+        let deadline = self.started_at + START_GRACE;
+        let _ = timeout_at(deadline, self.first_attempt.cancelled()).await;
     }
 
     /// Asks the plugin whether it is well. If it is down, tries to connect first.

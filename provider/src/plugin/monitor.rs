@@ -8,31 +8,35 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Down, Plugin, Supervision, Vet, session::Session};
+use super::{Down, DriverCheck, Plugin, Supervision, session::Session};
 use crate::{
     model::{Facts, Text},
     support::backoff::doubling,
 };
 
 impl Plugin {
-    pub(super) async fn monitor(self: Arc<Self>, supervision: Supervision, vet: Vet) {
+    pub(super) async fn monitor(self: Arc<Self>, supervision: Supervision, check: DriverCheck) {
         let _on_exit = [&self.first_attempt, &self.stopped].map(|token| token.clone().drop_guard());
         match &self.config().command {
-            Some(command) => self.supervise(command, &supervision, &vet).await,
+            Some(command) => self.supervise(command, &supervision, &check).await,
             None => {
                 let failed = |why| {
                     self.report_down(why);
                     self.first_attempt.cancel();
                 };
                 self.stopping
-                    .run_until_cancelled(self.stay_connected(&vet, failed))
+                    .run_until_cancelled(self.stay_connected(&check, failed))
                     .await;
             }
         }
         self.go_down(Text::new("the plugin has been stopped"));
     }
 
-    pub(super) async fn stay_connected(&self, vet: &Vet, failed: impl Fn(Text)) -> Infallible {
+    pub(super) async fn stay_connected(
+        &self,
+        check: &DriverCheck,
+        failed: impl Fn(Text),
+    ) -> Infallible {
         let mut backoff = doubling(Duration::from_millis(10), Duration::from_secs(1));
         loop {
             let mut run = Duration::ZERO;
@@ -40,7 +44,7 @@ impl Plugin {
                 Err(why) => failed(why),
                 Ok(session) => {
                     let session = Arc::new(session);
-                    let verdict = self.admit(&session.facts, vet).await;
+                    let verdict = self.admit(&session.facts, check).await;
                     match &verdict {
                         Ok(()) => self.go_up(&session),
                         Err(why) => self.report_down(why.clone()),
@@ -63,7 +67,7 @@ impl Plugin {
         }
     }
 
-    async fn admit(&self, facts: &Arc<Facts>, vet: &Vet) -> Result<(), Text> {
+    async fn admit(&self, facts: &Arc<Facts>, check: &DriverCheck) -> Result<(), Text> {
         let config = self.config();
         match &config.driver {
             Some(expected) if expected != facts.driver.as_str() => Err(Text::new(format!(
@@ -71,7 +75,7 @@ impl Plugin {
                 config.endpoint.display(),
                 facts.driver
             ))),
-            _ => vet(Arc::clone(facts)).await,
+            _ => check(Arc::clone(facts)).await,
         }
     }
 

@@ -4,32 +4,30 @@ use std::path::{Path, PathBuf};
 
 use csi_proto as csi;
 
-use super::{Plugin, connection::Connection, convert};
+use super::{convert, session::Caller};
 use crate::{
     host::{
-        mount_steps::{self, Unmounting},
+        mounts::steps::{self, Unmounting},
         seal,
     },
     model::{Access, BackendId, Failure, Guard, Outcome},
 };
 
-impl Plugin {
+impl Caller<'_> {
     pub(super) async fn stage(
         &self,
-        node: &Connection,
         request: csi::NodeStageVolumeRequest,
         staging: &Path,
     ) -> Outcome {
-        let must_mount = self.config().verify_mounts;
-        let before = mount_steps::prepare(staging, true).await?;
+        let must_mount = self.plugin.config().verify_mounts;
+        let before = steps::prepare(staging, true).await?;
         seal::lift(staging).await;
-        let answer = self.send(node, request).await.map(drop);
-        mount_steps::verify_mount(staging, before, None, must_mount, answer).await
+        let answer = self.send(request).await.map(drop);
+        steps::verify_mount(staging, before, None, must_mount, answer).await
     }
 
     pub(super) async fn publish(
         &self,
-        node: &Connection,
         request: csi::NodePublishVolumeRequest,
         access: &Access,
         staging: Option<&Path>,
@@ -38,44 +36,37 @@ impl Plugin {
         let flags = access.flags().into_iter().flat_map(|it| &it.0);
         let has_ro = (flags.flat_map(|it| it.split(','))).any(|it| it.trim() == "ro");
         let read_only = Some(request.readonly).filter(|asked| *asked || !has_ro);
-        let must_mount = self.config().verify_mounts;
-        let before = mount_steps::prepare(target, false).await?;
+        let must_mount = self.plugin.config().verify_mounts;
+        let before = steps::prepare(target, false).await?;
         if let Some(staging) = staging {
-            mount_steps::guard_staging(staging).await;
+            steps::guard_staging(staging).await;
         }
-        let mut answer = self.send(node, request.clone()).await.map(drop);
+        let mut answer = self.send(request.clone()).await.map(drop);
         if answer.as_ref().is_err_and(may_be_the_seal) && seal::lift(target).await {
-            answer = self.send(node, request).await.map(drop);
+            answer = self.send(request).await.map(drop);
         }
-        mount_steps::verify_mount(target, before, read_only, must_mount, answer).await
+        steps::verify_mount(target, before, read_only, must_mount, answer).await
     }
 
-    pub(super) async fn unpublish(
-        &self,
-        node: &Connection,
-        id: &BackendId,
-        target: &Path,
-        guard: Guard,
-    ) -> Outcome {
+    pub(super) async fn unpublish(&self, id: &BackendId, target: &Path, guard: Guard) -> Outcome {
         let request = unpublish_request(id, target)?;
         if guard != Guard::Lifted {
             // A swap leaves an instant in which root could write, so it is the last resort.
-            match (self.send(node, request.clone()).await, guard) {
+            match (self.send(request.clone()).await, guard) {
                 (Err(Failure::Plugin(..)), Guard::Swapped) => {}
                 // It has failed only to remove the target, if the kernel agrees.
                 (Err(failure), _) if !may_be_the_seal(&failure) => return Err(failure),
-                _ => return mount_steps::verify_unmount(target, true).await,
+                _ => return steps::verify_unmount(target, true).await,
             }
         }
         let unmounting = Unmounting::begin(target, guard == Guard::Swapped).await?;
-        let answer = self.send(node, request).await.map(drop);
+        let answer = self.send(request).await.map(drop);
         unmounting.end(answer).await
     }
 
     /// Unpublishes `again` once more first, unless we are to unmount it `by_hand`.
     pub(super) async fn unstage(
         &self,
-        node: &Connection,
         id: &BackendId,
         staging: &Path,
         again: &[PathBuf],
@@ -83,19 +74,19 @@ impl Plugin {
     ) -> Outcome {
         for target in again.iter().filter(|_| !by_hand) {
             // It has succeeded before, so only the answer to the unstage counts.
-            let _ = self.send(node, unpublish_request(id, target)?).await;
+            let _ = self.send(unpublish_request(id, target)?).await;
         }
         seal::lift(staging).await;
         if by_hand {
-            mount_steps::unmount(staging).await?;
+            steps::unmount(staging).await?;
         } else {
             let request = csi::NodeUnstageVolumeRequest {
                 volume_id: id.as_str().into(),
                 staging_target_path: convert::path(staging)?,
             };
-            self.send(node, request).await?;
+            self.send(request).await?;
         }
-        mount_steps::verify_unmount(staging, false).await
+        steps::verify_unmount(staging, false).await
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use csi_proto::{self as csi, volume_usage::Unit};
 
-use super::{Plugin, convert};
+use super::{Plugin, QUERY_TIMEOUT, convert, session::Caller};
 use crate::model::{Access, BackendId, Capability, Failure, Map, Size, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,18 +33,16 @@ impl Plugin {
         parameters: &Map,
         topology: Option<&Map>,
     ) -> Result<Capacity, Failure> {
-        let session = self.session()?;
-        let has_topology = session
-            .facts
-            .has(Capability::VolumeAccessibilityConstraints);
+        let caller = self.caller(None)?;
+        let has_topology = caller.has(Capability::VolumeAccessibilityConstraints);
         let request = csi::GetCapacityRequest {
-            volume_capabilities: vec![self.capability(access)],
+            volume_capabilities: vec![caller.capability(access)],
             parameters: parameters.clone(),
             accessible_topology: topology
                 .filter(|_| has_topology)
                 .and_then(convert::topology),
         };
-        let reply = self.ask(&session.controller, request).await?;
+        let reply = caller.send_capped(QUERY_TIMEOUT, request).await?;
         Ok(Capacity {
             available: (reply.available_capacity.try_into())
                 .map_err(|_| Failure::Unusable(Text::new("the capacity is negative")))?,
@@ -58,13 +56,13 @@ impl Plugin {
         target: &Path,
         staging: Option<&Path>,
     ) -> Result<Usage, Failure> {
-        let session = self.session()?;
+        let caller = self.caller(None)?;
         let request = csi::NodeGetVolumeStatsRequest {
             volume_id: id.as_str().into(),
             volume_path: convert::path(target)?,
             staging_target_path: convert::optional_path(staging)?,
         };
-        let reply = self.ask(session.node(), request).await?;
+        let reply = caller.send_capped(QUERY_TIMEOUT, request).await?;
         let of = |unit| reply.usage.iter().find(|usage| usage.unit() == unit);
         let (bytes, inodes) = (of(Unit::Bytes), of(Unit::Inodes));
         // For a block volume only the total is given, and zeros would read as "full".
@@ -75,16 +73,16 @@ impl Plugin {
             available_bytes: detailed.and_then(|usage| usage.available.try_into().ok()),
             total_inodes: inodes.and_then(|usage| usage.total.try_into().ok()),
             used_inodes: inodes.and_then(|usage| usage.used.try_into().ok()),
-            condition: self.abnormality(reply.volume_condition),
+            condition: caller.abnormality(reply.volume_condition),
         })
     }
+}
 
+impl Caller<'_> {
     pub(super) fn abnormality(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {
-        let message = condition.filter(|condition| condition.abnormal)?.message;
-        Some(self.redactor.clean(if message.is_empty() {
-            "abnormal"
-        } else {
-            &message
-        }))
+        match condition.filter(|it| it.abnormal)?.message.as_str() {
+            "" => Some(Text::new("abnormal")),
+            message => Some(self.plugin.redactor.clean(message)),
+        }
     }
 }

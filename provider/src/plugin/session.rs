@@ -1,4 +1,4 @@
-//! A session: the connections to one vetted run of a plugin. It is never repaired, only replaced.
+//! A session: the connections to one accepted run of a plugin. It is never repaired, only replaced.
 
 use std::{
     path::Path,
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::secrets::Secrets,
     host::blocking_for,
-    model::{Access, AssetKind, BackendId, Code, Facts, Failure, Form, Map, Text},
+    model::{Access, AssetKind, BackendId, Capability, Code, Facts, Failure, Map, Text},
 };
 
 pub(super) struct Session {
@@ -90,24 +90,16 @@ impl Plugin {
         })
     }
 
-    /// Makes one call, with the timeout configured for its method.
-    pub(super) async fn send<R: Rpc>(
-        &self,
-        to: &Connection,
-        request: R,
-    ) -> Result<R::Reply, Failure> {
-        let limit = self.config.borrow().timeout(R::METHOD);
-        self.send_within(limit, to, request).await
-    }
-
-    /// Makes one call for somebody who is waiting.
-    pub(super) async fn ask<R: Rpc>(
-        &self,
-        to: &Connection,
-        request: R,
-    ) -> Result<R::Reply, Failure> {
-        let limit = self.config.borrow().timeout(R::METHOD).min(QUERY_TIMEOUT);
-        self.send_within(limit, to, request).await
+    /// Fails while the plugin is down.
+    pub(super) fn caller<'a>(
+        &'a self,
+        secrets_file: Option<&'a Path>,
+    ) -> Result<Caller<'a>, Failure> {
+        Ok(Caller {
+            plugin: self,
+            session: self.session()?,
+            secrets_file,
+        })
     }
 
     pub(super) async fn send_within<R: Rpc>(
@@ -143,11 +135,48 @@ impl Plugin {
         self.redactor.learn_secrets(secrets.expose());
         Ok(secrets.expose().clone())
     }
+}
+
+/// Makes the calls of one task, all in one session and with the same secrets.
+pub(super) struct Caller<'a> {
+    pub plugin: &'a Plugin,
+    pub session: Arc<Session>,
+    /// `None` for the plugin's own.
+    pub secrets_file: Option<&'a Path>,
+}
+
+impl Caller<'_> {
+    pub fn has(&self, capability: Capability) -> bool {
+        self.session.facts.has(capability)
+    }
+
+    /// Makes one call, with the timeout configured for its method.
+    pub async fn send<R: Rpc>(&self, request: R) -> Result<R::Reply, Failure> {
+        self.send_capped(Duration::MAX, request).await
+    }
+
+    /// As [`Self::send`], but waits no longer than `cap`.
+    pub async fn send_capped<R: Rpc>(
+        &self,
+        cap: Duration,
+        request: R,
+    ) -> Result<R::Reply, Failure> {
+        let limit = self.plugin.config.borrow().timeout(R::METHOD).min(cap);
+        let to = match R::SERVICE {
+            "Node" => self.session.node(),
+            _ => &self.session.controller,
+        };
+        self.plugin.send_within(limit, to, request).await
+    }
+
+    pub async fn secrets(&self) -> Result<Map, Failure> {
+        self.plugin.secrets(self.secrets_file).await
+    }
 
     /// The capability to send, whose mount flags are redacted from now on.
-    pub(super) fn capability(&self, access: &Access) -> csi_proto::VolumeCapability {
-        if let Form::Mount { flags, .. } = &access.form {
-            self.redactor.learn_flags(flags);
+    pub fn capability(&self, access: &Access) -> csi_proto::VolumeCapability {
+        if let Some(flags) = access.flags() {
+            self.plugin.redactor.learn_flags(flags);
         }
         super::convert::capability(access)
     }

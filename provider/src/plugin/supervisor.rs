@@ -11,12 +11,12 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Down, Plugin, START_GRACE, Vet,
+    Down, DriverCheck, Plugin, START_GRACE,
     launch::{Files, Output, Supervised},
 };
 use crate::{
     config::{Command, Config, Lifetime},
-    model::{Form, PluginName, Profile, Text},
+    model::{PluginName, Profile, Text},
     support::backoff::doubling,
 };
 
@@ -53,7 +53,12 @@ enum RunEnd {
 
 impl Plugin {
     /// We connect only while our own process runs, so never to a copy that is about to be ended.
-    pub(super) async fn supervise(&self, command: &Command, how: &Supervision, vet: &Vet) {
+    pub(super) async fn supervise(
+        &self,
+        command: &Command,
+        how: &Supervision,
+        check: &DriverCheck,
+    ) {
         let mut backoff = doubling(Duration::from_millis(100), Duration::from_secs(10));
         let (mut output, mut last_end, mut is_left) = (None, None, false);
         while !self.stopping.is_cancelled() {
@@ -65,7 +70,7 @@ impl Plugin {
                         self.restarts.fetch_add(1, Ordering::Relaxed);
                         self.metrics.add_restarts(&self.name, 1);
                     }
-                    let run_end = self.watch(process, output.as_ref(), vet, last_end.as_ref());
+                    let run_end = self.watch(process, output.as_ref(), check, last_end.as_ref());
                     (run_end.await, began.elapsed())
                 }
             };
@@ -107,28 +112,29 @@ impl Plugin {
         let running = Supervised::take_back(&config, command, &files).await?;
         // The plugin may print its secrets before any call has taught us them.
         let mut can_redact = self.secrets(None).await.is_ok();
-        let output = match (output, running) {
-            (_, Some(running)) if !how.has_log => return Ok(running),
-            (Some(_), Some(running)) => return Ok(running),
-            (Some(output), None) => output,
-            (slot @ None, running) => {
+        if !how.has_log
+            && let Some(running) = running
+        {
+            return Ok(running);
+        }
+        let output = match output {
+            Some(output) => output,
+            None => {
                 for profile in &how.profiles {
-                    if let Form::Mount { flags, .. } = &profile.access.form {
+                    if let Some(flags) = profile.access.flags() {
                         self.redactor.learn_flags(flags);
                     }
                     can_redact &= self.secrets(profile.secrets_file.as_deref()).await.is_ok();
                 }
                 let redactor = Arc::clone(&self.redactor);
                 let process = running.as_ref().and_then(Supervised::taken_back);
-                let opened = Output::open(&files, process, redactor, can_redact).await?;
-                let output = slot.insert(opened);
-                if let Some(running) = running {
-                    return Ok(running);
-                }
-                output
+                output.insert(Output::open(&files, process, redactor, can_redact).await?)
             }
         };
-        Supervised::start(&config, command, &files, output).await
+        match running {
+            Some(running) => Ok(running),
+            None => Supervised::start(&config, command, &files, output).await,
+        }
     }
 
     /// Stays connected to one run of the plugin.
@@ -136,7 +142,7 @@ impl Plugin {
         &self,
         mut process: Supervised,
         output: Option<&Output>,
-        vet: &Vet,
+        check: &DriverCheck,
         last_end: Option<&Text>,
     ) -> RunEnd {
         self.use_endpoints_of(&process);
@@ -160,7 +166,7 @@ impl Plugin {
             () = process.exited() => None,
             () = self.stopping.cancelled() => Some(RunEnd::Left),
             () = replaceable => Some(RunEnd::Replaceable),
-            never = self.stay_connected(vet, failed) => match never {},
+            never = self.stay_connected(check, failed) => match never {},
         };
         self.go_down(Text::new("the plugin's process is ending"));
         self.outdated.send_replace(None);

@@ -12,7 +12,7 @@ use crate::{
     config::Config,
     engine::{Engine, Report, reconcile::survey::Cursors},
     model::{Site, Text},
-    plugin::{self, Plugin, Supervision, Vet},
+    plugin::{self, DriverCheck, Plugin, Supervision},
     rules,
 };
 
@@ -56,7 +56,7 @@ impl Engine {
         for (name, settings) in &config.plugins {
             plugins.entry(name.clone()).or_insert_with(|| {
                 let site = settings.offer.site.clone();
-                let vet = vet(
+                let check = driver_check(
                     Arc::downgrade(self),
                     site.clone(),
                     settings.driver.is_some(),
@@ -65,7 +65,7 @@ impl Engine {
                     (Supervision::new(&config, name), self.metrics.clone());
                 let hosted = Arc::new(Hosted {
                     site,
-                    plugin: Plugin::start(settings.clone(), supervision, metrics, vet),
+                    plugin: Plugin::start(settings.clone(), supervision, metrics, check),
                     round: Default::default(),
                     last_round: Mutex::default(),
                     removed: CancellationToken::new(),
@@ -108,7 +108,7 @@ impl Engine {
 }
 
 /// A plugin counts as up only once the ledger agrees that it is the right one.
-fn vet(engine: Weak<Engine>, site: Site, confirmed: bool) -> Vet {
+fn driver_check(engine: Weak<Engine>, site: Site, confirmed: bool) -> DriverCheck {
     Arc::new(move |facts| {
         let (engine, site) = (engine.upgrade(), site.clone());
         Box::pin(async move {

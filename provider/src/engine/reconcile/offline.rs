@@ -8,7 +8,7 @@ use crate::{
     ledger::{Ledger, Store},
     metrics::Metrics,
     model::{MemberName, PluginName, Result, Site, Text},
-    plugin::{Plugin, Supervision, Vet},
+    plugin::{DriverCheck, Plugin, Supervision},
     rules,
 };
 
@@ -31,7 +31,7 @@ pub async fn reconcile_offline(
             continue;
         }
         let site = &settings.offer.site;
-        let vet = vet(ledger.clone(), site.clone(), settings.driver.is_some());
+        let check = driver_check(ledger.clone(), site.clone(), settings.driver.is_some());
         let plugin = Plugin::start(
             settings.clone(),
             Supervision {
@@ -39,7 +39,7 @@ pub async fn reconcile_offline(
                 ..Supervision::new(config, name)
             },
             metrics.clone(),
-            vet,
+            check,
         );
         plugin.wait_for_start().await;
         let survey = Survey {
@@ -63,7 +63,7 @@ pub async fn reconcile_offline(
     Ok((reports, problems))
 }
 
-fn vet(ledger: Arc<Ledger>, site: Site, confirmed: bool) -> Vet {
+fn driver_check(ledger: Arc<Ledger>, site: Site, confirmed: bool) -> DriverCheck {
     Arc::new(move |facts| {
         let (ledger, site) = (ledger.clone(), site.clone());
         Box::pin(async move {

@@ -28,7 +28,7 @@ use crate::{
     config::{Command, PluginConfig},
     host::{
         boot,
-        mount_servers::terminate_idle,
+        mounts::servers::terminate_idle,
         process::{self, GRACE, POLL, Process},
     },
     model::PluginName,
@@ -202,13 +202,12 @@ impl Run {
             let told = |launch: &Launch| endpoint(&it).as_ref() == Some(&launch.endpoint);
             it.group == record.pid && (it.has(0, file) || launch.as_ref().is_some_and(told))
         };
-        Ok(
-            (leader.is_some() || process::others().any(is_ours)).then_some(Self {
-                group: record.pid,
-                leader,
-                launch,
-            }),
-        )
+        let is_running = leader.is_some() || process::others().any(is_ours);
+        Ok(is_running.then_some(Self {
+            group: record.pid,
+            leader,
+            launch,
+        }))
     }
 
     pub fn endpoint(&self) -> Option<PathBuf> {

@@ -16,7 +16,7 @@ use super::{
     blocking, log_keeper,
     pid_file::{Files, Launch, Run},
 };
-use crate::{config::Config, host::mount_servers::serves};
+use crate::{config::Config, host::mounts::servers::serves};
 
 const SWEEP: Duration = Duration::from_secs(3);
 

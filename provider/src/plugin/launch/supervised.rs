@@ -22,7 +22,7 @@ use super::{
 use crate::{
     config::{Command, Lifetime, PluginConfig},
     host::{
-        mount_servers,
+        mounts::servers,
         process::{self, Process},
     },
     model::Text,
@@ -234,7 +234,7 @@ impl Supervised {
         let is_member = move |it: &Process| it.group == group;
         let end = move || match lifetime {
             Lifetime::Never => process::terminate(is_member).map(|()| false),
-            Lifetime::WhileServing | Lifetime::Always => mount_servers::terminate_idle(is_member),
+            Lifetime::WhileServing | Lifetime::Always => servers::terminate_idle(is_member),
         };
         match blocking(end).await {
             Ok(false) => {}
@@ -259,7 +259,7 @@ impl Drop for Supervised {
         if let Main::Started(child) = &mut self.main
             && !self.is_left
             && child.id().is_some()
-            && !mount_servers::serves(self.group)
+            && !servers::serves(self.group)
         {
             let _ = child.start_kill();
         }
@@ -267,7 +267,7 @@ impl Drop for Supervised {
 }
 
 async fn serves(group: u32) -> bool {
-    (blocking(move || Ok(mount_servers::serves(group))).await).unwrap_or(true)
+    (blocking(move || Ok(servers::serves(group))).await).unwrap_or(true)
 }
 
 async fn listener(socket: &Path) -> Option<Process> {

@@ -187,7 +187,7 @@ impl Host {
 
     /// Accepts only the driver `good`.
     fn start(&self) -> Arc<Plugin> {
-        let vet: Vet = Arc::new(|facts| {
+        let check: DriverCheck = Arc::new(|facts| {
             let is_good = facts.driver.as_str() == "good";
             Box::pin(async move { is_good.then_some(()).ok_or_else(|| Text::new("vetoed")) })
         });
@@ -199,7 +199,7 @@ impl Host {
                 has_log: true,
             },
             Arc::default(),
-            vet,
+            check,
         )
     }
 

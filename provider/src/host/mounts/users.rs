@@ -16,14 +16,17 @@ use rustix::{
 use tokio::time::sleep;
 
 use super::{
-    blocking, devices, mount_dirs,
-    mount_index::{Directory, Location, Mount},
-    mount_records::{MountRecord, MountRecords},
+    dirs,
+    index::{Directory, Location, Mount},
     path,
-    process::{self, Process, name},
+    records::{MountRecord, MountRecords},
     scan::{OpenFile, Scan},
 };
 use crate::{
+    host::{
+        blocking, devices,
+        process::{self, Process, name},
+    },
     model::Part,
     support::{shared::Shared, sync::lock},
 };
@@ -86,8 +89,8 @@ impl Users {
     /// Who uses what is, or was, mounted in a disk's directory. Blocks.
     pub fn of_disk(&self, dir: &Path) -> Use {
         let records = self.records(dir);
-        let all = records.all().map(|(_, it)| it).chain(&records.earlier);
-        match all.into_iter().find_map(|record| self.of(record)) {
+        let mut all = records.all().map(|(_, it)| it).chain(&records.earlier);
+        match all.find_map(|record| self.of(record)) {
             Some(user) => Use::By(user),
             None if records.all().any(|(_, it)| it.location.is_some()) => Use::Unused,
             None => Use::Unknown(format!("no mount is known under {}", dir.display())),
@@ -102,11 +105,10 @@ impl Users {
             .iter()
             .filter(is_target)
             .filter_map(|it| records.of(*it));
-        let earlier = records
-            .earlier
-            .iter()
-            .filter(|_| siblings.clone().next().is_none());
-        let earlier = earlier.into_iter().find_map(|record| self.of(record));
+        let earlier = match siblings.clone().next() {
+            None => records.earlier.iter().find_map(|record| self.of(record)),
+            Some(_) => None,
+        };
         let Some(record) = records.of(part) else {
             return earlier;
         };
@@ -132,7 +134,7 @@ impl Users {
 
     /// What the kernel has built on a target. On a staging path that is the driver's doing.
     fn stacked_on(&self, record: &MountRecord) -> Option<String> {
-        mount_dirs::part_at(&record.path).filter(|it| *it != Part::Staging)?;
+        dirs::part_at(&record.path).filter(|it| *it != Part::Staging)?;
         let node = record.fingerprint.node.and_then(devices::path);
         let names = [
             Some(record.path.clone()),
@@ -282,9 +284,9 @@ impl Users {
 
 /// The disk's directory, if the path is a staging or target path in one, or is beneath that.
 pub(super) fn disk_dir(path: &Path) -> Option<PathBuf> {
-    let is_part = |it: &&Path| mount_dirs::part_at(it).is_some();
+    let is_part = |it: &&Path| dirs::part_at(it).is_some();
     let mut dirs = path.ancestors().filter(is_part).filter_map(Path::parent);
-    let dir = dirs.find(|dir| mount_dirs::is_disks(dir))?;
+    let dir = dirs.find(|dir| dirs::is_disks(dir))?;
     // What is mounted inside a target is its user's.
     (path.parent() == Some(dir) || path.starts_with(dir.join(Part::Staging.file_name())))
         .then(|| dir.to_owned())
@@ -297,7 +299,7 @@ fn is_managed(path: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::{mount_index::Mounts, mount_table, probe::Fingerprint};
+    use crate::host::mounts::{index::MountIndex, probe::Fingerprint, table};
 
     const ID: &str = "01900000-0000-7000-8000-000000000001";
 
@@ -308,7 +310,7 @@ mod tests {
         fs::create_dir_all(&target).unwrap();
         let table = |text: &str| {
             let text = text.replace("TARGET", target.to_str().unwrap());
-            mount_table::parse(text.as_bytes()).collect()
+            table::parse(text.as_bytes()).collect()
         };
         let line = |ids: &str, point: &str| format!("{ids} {}\n", volume.replace("AT", point));
         let host = [
@@ -316,7 +318,7 @@ mod tests {
             &line("2 1", "/driver"),
             &line("3 1", "TARGET"),
         ];
-        let mut mounts = Mounts::default();
+        let mut mounts = MountIndex::default();
         mounts.add(table(&host.concat()), None);
         let record = MountRecord {
             location: mounts.location_of(&target, 3),

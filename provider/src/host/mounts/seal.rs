@@ -18,10 +18,8 @@ use rustix::{
     mount::{OpenTreeFlags, open_tree},
 };
 
-use super::{
-    path::{self, PathKind},
-    with_path,
-};
+use super::path::{self, PathKind};
+use crate::host::with_path;
 
 const READING: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
     .union(OFlags::NONBLOCK)

@@ -10,10 +10,10 @@ use std::{
 use rustix::{fs::AtFlags, io::Errno};
 
 use super::{
-    children, devices,
-    mount_index::{Mount, Mounts},
-    mount_table, path, process,
+    index::{Mount, MountIndex},
+    path, table,
 };
+use crate::host::{children, devices, process};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct OpenFile {
@@ -27,7 +27,7 @@ pub struct OpenFile {
 
 #[derive(Default)]
 pub struct Scan {
-    pub mounts: Mounts,
+    pub mounts: MountIndex,
     pub opens: HashSet<OpenFile>,
     /// The paths that the kernel itself holds, each with its user in words.
     pub held: Vec<(PathBuf, String)>,
@@ -88,13 +88,13 @@ fn mapped_files(process: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     files.into_values()
 }
 
-fn every_mount() -> io::Result<Mounts> {
+fn every_mount() -> io::Result<MountIndex> {
     // Threads with the same namespace and root have the same table.
     let view = |thread: &Path| {
         let link = |name| fs::read_link(thread.join(name)).ok();
         link("ns/mnt").zip(link("root"))
     };
-    let mut mounts = Mounts::ours()?;
+    let mut mounts = MountIndex::ours()?;
     let mut views: HashSet<_> = view(Path::new("/proc/self")).into_iter().collect();
     for pid in process::pids()? {
         // `docker cp` mounts a volume in the namespace of a single thread.
@@ -105,7 +105,7 @@ fn every_mount() -> io::Result<Mounts> {
             }
             match fs::read(thread.join("mountinfo")) {
                 Ok(table) => {
-                    mounts.add(mount_table::parse(&table).collect(), Some(pid));
+                    mounts.add(table::parse(&table).collect(), Some(pid));
                     views.extend(view);
                 }
                 Err(error) if is_out_of_reach(&error) => {}

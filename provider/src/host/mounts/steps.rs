@@ -12,17 +12,20 @@ use std::{
 use rustix::{fs::AtFlags, mount::UnmountFlags};
 
 use super::{
-    blocking, mount_dirs,
-    mount_records::{self, MountRecord, MountRecords},
+    dirs,
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
-    seal, with_path,
+    records::{self, MountRecord, MountRecords},
+    seal,
 };
-use crate::model::{Failure, Outcome, Part, Reply, Text};
+use crate::{
+    host::{blocking, with_path},
+    model::{Failure, Outcome, Part, Reply, Text},
+};
 
 /// The disk's directory and the part that a path is.
 fn split(path: &Path) -> Option<(&Path, Part)> {
-    Some((path.parent()?, mount_dirs::part_at(path)?))
+    Some((path.parent()?, dirs::part_at(path)?))
 }
 
 fn unusable(why: impl AsRef<str>) -> Failure {
@@ -38,7 +41,7 @@ pub async fn prepare(path: &Path, is_staging: bool) -> Result<PathKind, Failure>
     let prepare = move |path: &Path| {
         let dir = path.parent().unwrap_or(path);
         seal::seal_directory(dir, false);
-        mount_dirs::make(if is_staging { path } else { dir })?;
+        dirs::make(if is_staging { path } else { dir })?;
         path::kind(path)
     };
     with_path(path, prepare).await.flatten().map_err(|error| {
@@ -122,7 +125,7 @@ pub async fn verify_mount(
         Ok(())
     };
     (with_path(path, check).await).map_err(|it| unchecked(path, &it))??;
-    mount_records::save(dir, part, record).await;
+    records::save(dir, part, record).await;
     Ok(Reply::Done(None))
 }
 
@@ -237,7 +240,7 @@ pub async fn verify_unmount(path: &Path, is_held: bool) -> Outcome {
             return Ok(Err(unusable(why)));
         }
         let split = split(path);
-        split.inspect(|(dir, part)| mount_records::forget(dir, *part));
+        split.inspect(|(dir, part)| records::forget(dir, *part));
         if is_held {
             return Ok(Ok(Reply::Done(None)));
         }
@@ -246,7 +249,7 @@ pub async fn verify_unmount(path: &Path, is_held: bool) -> Outcome {
                 "{shown} was left in place: {error}; look at it and remove it by hand"
             ))
         });
-        path.parent().map(mount_dirs::remove_if_unused);
+        path.parent().map(dirs::remove_if_unused);
         Ok(Ok(Reply::Done(warning)))
     };
     with_path(path, finish)
@@ -280,7 +283,7 @@ mod tests {
         let (staging, file) = (disk.join("staging"), disk.join("staging/data"));
         prepare(&staging, true).await.unwrap();
         let mode = disk.metadata().unwrap().permissions().mode();
-        assert_eq!(mode & 0o777, mount_dirs::MODE);
+        assert_eq!(mode & 0o777, dirs::MODE);
         fs::write(&file, "precious").unwrap();
         assert!(matches!(
             verify_unmount(&staging, false).await,

@@ -6,20 +6,20 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    blocking,
+    dirs::{self, Note},
     inspect::{Driver, inspect},
-    mount_dirs::{self, Note},
-    mount_records::was_mounted,
+    records::was_mounted,
 };
-use crate::model::{
-    Asset, Condition, Expected, HoldKind, MountQuery, Part, PublishDisk, StepState,
+use crate::{
+    host::blocking,
+    model::{Asset, Condition, Expected, HoldKind, MountQuery, Part, PublishDisk, StepState},
 };
 
 pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, PathBuf)> {
     let (root, name) = (mount_root.to_owned(), request.name.clone());
     let named = blocking(move || {
         let noted = |dir: PathBuf| Some((Note::read(&dir)?, dir));
-        let notes = mount_dirs::list(&root)?.into_iter().filter_map(noted);
+        let notes = dirs::list(&root)?.into_iter().filter_map(noted);
         Ok(Vec::from_iter(
             notes.filter(|(note, _)| note.entry.asset.at.name == name),
         ))

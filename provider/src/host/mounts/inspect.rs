@@ -9,17 +9,16 @@ use std::{
 use tokio::task::JoinSet;
 
 use super::{
-    blocking,
-    mount_index::{Location, Mounts},
-    mount_records::{self, MountRecord, MountRecords},
+    index::{Location, MountIndex},
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
+    records::{self, MountRecord, MountRecords},
     seal,
     users::{Use, Users, disk_dir},
-    with_path,
 };
-use crate::model::{
-    Condition, Expected, Flaw, MountQuery, MountReport, Part, Step, StepState, Text,
+use crate::{
+    host::{blocking, with_path},
+    model::{Condition, Expected, Flaw, MountQuery, MountReport, Part, Step, StepState, Text},
 };
 
 /// Mounts can be stacked, but not without end.
@@ -74,10 +73,8 @@ async fn user(
     if records.all().next().is_none() && records.earlier.is_empty() {
         return Ok(None);
     }
-    let state = parts
-        .iter()
-        .filter(|(other, it)| it.stands() && Some(**other) != part);
-    let others: Vec<_> = state.map(|(other, _)| *other).collect();
+    let is_other = |other: &Part| Some(*other) != part && parts[other].stands();
+    let others: Vec<_> = parts.keys().copied().filter(is_other).collect();
     let users = match is_repair && !parts.values().any(|it| it.stands()) {
         true => Users::recent(driver.pids.clone()).await?,
         false => Users::now(driver.pids.clone()).await?,
@@ -184,7 +181,7 @@ impl Inspection {
                     self.is_undone_next || record.is_some_and(|it| it.fingerprint.node.is_some());
                 if must_unmount && self.may_change {
                     let part = self.part;
-                    with_path(&self.dir, move |dir| mount_records::forget(dir, part)).await?;
+                    with_path(&self.dir, move |dir| records::forget(dir, part)).await?;
                 }
                 return Ok(flawed(Flaw::Dead, must_unmount));
             }
@@ -192,12 +189,9 @@ impl Inspection {
         if record.is_some_and(|it| it.fingerprint == fingerprint) {
             return Ok((Condition::Sound, None));
         }
-        let (this, was, seen) = (
-            self.clone(),
-            record.cloned(),
-            (fingerprint.clone(), path.clone()),
-        );
-        match blocking(move || this.diagnose(was.as_ref(), seen.0, &seen.1, at)).await? {
+        let found = MountRecord::new(fingerprint, path.clone(), at);
+        let (this, was, seen) = (self.clone(), record.cloned(), found.clone());
+        match blocking(move || this.diagnose(was.as_ref(), seen, at)).await? {
             Some(flaw @ Flaw::Replaced) => return Ok(flawed(flaw, true)),
             Some(flaw @ Flaw::Dead) => return Ok(flawed(flaw, self.is_undone_next)),
             Some(flaw) => return Ok(flawed(flaw, false)),
@@ -208,12 +202,7 @@ impl Inspection {
             if self.part != Part::Staging {
                 seal::apply(&self.path()).await;
             }
-            mount_records::save(
-                &self.dir,
-                self.part,
-                MountRecord::new(fingerprint, path, at),
-            )
-            .await;
+            records::save(&self.dir, self.part, found).await;
         }
         Ok((Condition::Sound, None))
     }
@@ -222,12 +211,12 @@ impl Inspection {
     fn diagnose(
         &self,
         record: Option<&MountRecord>,
-        fingerprint: Fingerprint,
-        path: &Path,
+        found: MountRecord,
         at: PathKind,
     ) -> io::Result<Option<Flaw>> {
+        let fingerprint = found.fingerprint;
         if self.must_mount && self.part != Part::Staging {
-            if fingerprint.is_bare_staging(path) {
+            if fingerprint.is_bare_staging(&found.path) {
                 return Ok(Some(Flaw::Replaced));
             }
             if self.expected.read_only && fingerprint.is_writable(at) {
@@ -254,7 +243,7 @@ impl Inspection {
             return Ok(None);
         }
         if self.may_change {
-            mount_records::note_foreign(&self.dir, self.part, fingerprint);
+            records::note_foreign(&self.dir, self.part, fingerprint);
         }
         Ok(Some(Flaw::Replaced))
     }
@@ -281,7 +270,7 @@ fn is_remade(record: &MountRecord, fingerprint: &Fingerprint) -> io::Result<bool
     if !fingerprint.is_fuse {
         return Ok(true);
     }
-    let (mounts, path) = (Mounts::ours()?, path::real(&record.path)?);
+    let (mounts, path) = (MountIndex::ours()?, path::real(&record.path)?);
     let Some(now) = mounts.location_of(&path, fingerprint.mount) else {
         return Ok(false);
     };

@@ -17,8 +17,8 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    mount_table,
     path::{self, PathKind},
+    table,
 };
 use crate::{
     model::{
@@ -85,7 +85,7 @@ impl Note {
 
     /// Says whether it had to make the directory. No mount outlives a power cut, so it is not synced.
     pub fn write(&self, dir: &Path, may_make: bool) -> io::Result<bool> {
-        let _alone = turn_to_write();
+        let _writing = write_lock();
         if !may_make && !dir.exists() {
             return Ok(false);
         }
@@ -107,7 +107,7 @@ pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<
 }
 
 /// Keeps the writers of the files in a disk's directory, and its removal, apart.
-pub fn turn_to_write() -> MutexGuard<'static, ()> {
+pub fn write_lock() -> MutexGuard<'static, ()> {
     static WRITING: Mutex<()> = Mutex::new(());
     lock(&WRITING)
 }
@@ -135,7 +135,7 @@ pub fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Removes a disk's directory if there is nothing in it but our own files.
 pub fn remove_if_unused(dir: &Path) {
-    let _alone = turn_to_write();
+    let _writing = write_lock();
     let names = [NOTE, DRAFT].into_iter().chain(RECORD_FILES);
     let ours: Vec<_> = names.map(|name| dir.join(name)).collect();
     if children(dir).is_ok_and(|found| found.iter().all(|path| ours.contains(path))) {
@@ -195,14 +195,14 @@ pub struct Mounts {
 
 /// At most one reading of the kernel's table, for what nothing else can tell.
 #[derive(Default)]
-pub struct Table(OnceCell<BTreeMap<PathBuf, mount_table::Entry>>);
+pub struct Table(OnceCell<BTreeMap<PathBuf, table::Entry>>);
 
 impl Table {
-    fn entries(&self) -> io::Result<&BTreeMap<PathBuf, mount_table::Entry>> {
+    fn entries(&self) -> io::Result<&BTreeMap<PathBuf, table::Entry>> {
         if let Some(entries) = self.0.get() {
             return Ok(entries);
         }
-        let entries = mount_table::ours()?.into_iter();
+        let entries = table::ours()?.into_iter();
         Ok((self.0).get_or_init(|| entries.map(|it| (it.point.clone(), it)).collect()))
     }
 
@@ -263,14 +263,11 @@ impl Table {
 
 /// A disk's CSI name comes from its id, and Mesos names a directory after the volume.
 fn name_from(dir: &Path) -> Option<BackendId> {
-    match disk_id(dir) {
-        Some(id) => BackendId::new(CsiName::generated(id.0).as_str()),
-        None => BackendId::new(
-            &percent_decode_str(dir.file_name()?.to_str()?)
-                .decode_utf8()
-                .ok()?,
-        ),
+    if let Some(id) = disk_id(dir) {
+        return BackendId::new(CsiName::generated(id.0).as_str());
     }
+    let name = percent_decode_str(dir.file_name()?.to_str()?);
+    BackendId::new(&name.decode_utf8().ok()?)
 }
 
 pub fn part_at(path: &Path) -> Option<Part> {

@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::mount_table::{self, Entry};
+use super::table::{self, Entry};
 
 /// A directory, whatever path leads to it: a device, and a path from that file system's root.
 pub type Directory = (u64, PathBuf);
@@ -32,7 +32,7 @@ pub struct Mount {
 }
 
 #[derive(Default)]
-pub struct Mounts {
+pub struct MountIndex {
     /// Ours first, in the order that they were made.
     all: Vec<Mount>,
     by_id: HashMap<u64, usize>,
@@ -40,10 +40,10 @@ pub struct Mounts {
     ours_by_point: HashMap<PathBuf, usize>,
 }
 
-impl Mounts {
+impl MountIndex {
     pub fn ours() -> io::Result<Self> {
         let mut mounts = Self::default();
-        mounts.add(mount_table::ours()?, None);
+        mounts.add(table::ours()?, None);
         Ok(mounts)
     }
 

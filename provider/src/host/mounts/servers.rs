@@ -11,7 +11,7 @@ use rustix::{
     process::{PidfdGetfdFlags, pidfd_getfd},
 };
 
-use super::{
+use crate::host::{
     devices::nbd_servers,
     process::{self, Process},
 };

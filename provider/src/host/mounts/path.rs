@@ -12,7 +12,7 @@ use rustix::{
     mount::{UnmountFlags, unmount},
 };
 
-use super::mount_table::{self, Entry};
+use super::table::{self, Entry};
 use crate::model::Part;
 
 /// Past this many entries in a directory that is not a mount, the table is the cheaper way.
@@ -93,7 +93,7 @@ pub(super) fn real(path: &Path) -> io::Result<PathBuf> {
 /// The topmost mount at the path, from the table.
 pub(super) fn entry(path: &Path) -> io::Result<Option<Entry>> {
     let real = real(path)?;
-    let mut table = mount_table::ours()?.into_iter();
+    let mut table = table::ours()?.into_iter();
     Ok(table.rfind(|it| it.point == real))
 }
 
@@ -132,7 +132,7 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
 
 fn listed_in(path: &Path) -> io::Result<Option<PathBuf>> {
     let real = real(path)?;
-    let mut points = mount_table::ours()?.into_iter().map(|it| it.point);
+    let mut points = table::ours()?.into_iter().map(|it| it.point);
     Ok(points.find(|point| point.starts_with(&real)))
 }
 
@@ -148,7 +148,7 @@ pub fn find(path: &Path, part: Part) -> io::Result<Option<(PathBuf, PathKind)>> 
 }
 
 fn is_under_slave(path: &Path) -> io::Result<bool> {
-    let (table, real) = (mount_table::ours()?, real(path)?);
+    let (table, real) = (table::ours()?, real(path)?);
     let above = (table.iter()).filter(|it| it.point != real && real.starts_with(&it.point));
     let nearest = above.max_by_key(|it| it.point.as_os_str().len());
     Ok(nearest.is_some_and(|it| it.is_slave))

@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io, mem,
+    fs, io,
     path::{Path, PathBuf},
     sync::{LazyLock, Mutex},
 };
@@ -14,14 +14,16 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    blocking, boot,
-    mount_dirs::{self, RECORD_FILES},
-    mount_index::{Location, Mounts},
+    dirs::{self, RECORD_FILES},
+    index::{Location, MountIndex},
     path::{self, PathKind},
     probe::Fingerprint,
-    with_path,
 };
-use crate::{model::Part, support::sync::lock};
+use crate::{
+    host::{blocking, boot, with_path},
+    model::Part,
+    support::sync::lock,
+};
 
 const MAX_EARLIER: usize = 8;
 
@@ -79,19 +81,19 @@ impl MountRecords {
 
     /// Makes no directory. No records are better than old ones, so a failure removes them.
     fn change(dir: &Path, change: impl FnOnce(&mut Self)) {
-        let _alone = mount_dirs::turn_to_write();
+        let _writing = dirs::write_lock();
         let [file, draft] = RECORD_FILES.map(|name| dir.join(name));
         let mut records = Self::read(dir);
         change(&mut records);
         records.boot.clone_from(&BOOT);
-        let write = || mount_dirs::replace(&file, &draft, &records);
+        let write = || dirs::replace(&file, &draft, &records);
         if (records.parts.is_empty() && records.earlier.is_empty()) || write().is_err() {
             let _ = [&file, &draft].map(fs::remove_file);
         }
     }
 
     /// Fills in the location of each record whose mount is still there.
-    pub fn locate(&mut self, mounts: &Mounts) {
+    pub fn locate(&mut self, mounts: &MountIndex) {
         let parts: Vec<_> = self.all().map(|(part, _)| part).collect();
         for part in parts {
             // What was there before the first target is the driver's own, for the later ones too.
@@ -177,18 +179,17 @@ async fn locate_all() {
     loop {
         let dirs = {
             let mut unlocated = lock(&UNLOCATED);
-            match unlocated
-                .as_mut()
-                .map(mem::take)
-                .filter(|it| !it.is_empty())
-            {
-                Some(dirs) => dirs,
-                None => return *unlocated = None,
+            match unlocated.take() {
+                Some(dirs) if !dirs.is_empty() => {
+                    *unlocated = Some(BTreeSet::new());
+                    dirs
+                }
+                _ => return,
             }
         };
         let began = Instant::now();
         let locate = move || -> io::Result<()> {
-            let mounts = Mounts::ours()?;
+            let mounts = MountIndex::ours()?;
             for dir in dirs {
                 MountRecords::change(&dir, |records| records.locate(&mounts));
             }

@@ -3,9 +3,11 @@
 //! `procfs` refuses the whole table if one path is not UTF-8, leaves escapes in paths, and keeps
 //! only the last of an overlay's `lowerdir+` options.
 
-use std::{ffi::OsString, fs, io, os::unix::ffi::OsStringExt, path::PathBuf};
+use std::{fs, io, path::PathBuf};
 
 use rustix::fs::makedev;
+
+use crate::host::unescape;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -93,28 +95,10 @@ fn layers(options: &[u8]) -> Vec<PathBuf> {
     .collect()
 }
 
-/// A space, say, is written `\040`.
-pub fn unescape(mut rest: &[u8]) -> PathBuf {
-    let mut path = Vec::with_capacity(rest.len());
-    loop {
-        let (byte, tail) = match rest {
-            [
-                b'\\',
-                a @ b'0'..=b'3',
-                b @ b'0'..=b'7',
-                c @ b'0'..=b'7',
-                tail @ ..,
-            ] => (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), tail),
-            [byte, tail @ ..] => (*byte, tail),
-            [] => return OsString::from_vec(path).into(),
-        };
-        path.push(byte);
-        rest = tail;
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::{ffi::OsString, os::unix::ffi::OsStringExt};
+
     use super::*;
 
     proptest::proptest! {

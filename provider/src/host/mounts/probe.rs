@@ -25,11 +25,17 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncReadExt, process::Command, task::spawn_blocking, time::timeout};
 
 use super::{
-    devices::{self, generation, has_sysfs},
     path::{self, PathKind},
-    scan, with_path,
+    scan,
 };
-use crate::{model::Part, support::sync::lock};
+use crate::{
+    host::{
+        devices::{self, generation, has_sysfs},
+        with_path,
+    },
+    model::Part,
+    support::sync::lock,
+};
 
 /// How long a mount has to answer.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,0 +1,18 @@
+//! The mounts under `mount_root`: what they show, who uses them, and the host's part in making them.
+//!
+//! Any mount may hang, so only [`probe`] touches one. Everything else asks the kernel in ways that
+//! do not reach the file system.
+
+pub mod dirs;
+pub mod held_path;
+mod index;
+pub(super) mod inspect;
+pub(super) mod path;
+pub(super) mod probe;
+mod records;
+mod scan;
+pub mod seal;
+pub mod servers;
+pub mod steps;
+mod table;
+pub(super) mod users;
