@@ -41,7 +41,7 @@ impl Command {
 }
 
 fn check(context: &Context, file: &Path) -> Outcome {
-    let config = with_secrets(config::load(file)?)?;
+    let config = with_secrets(config::load(file, None)?)?;
     let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
     let profiles: Vec<_> = config
         .catalog
@@ -60,7 +60,7 @@ fn check(context: &Context, file: &Path) -> Outcome {
 
 async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
     let options = &context.options;
-    let load = |file| with_secrets(config::load_with_socket(file, options.socket.as_deref())?);
+    let load = |file| with_secrets(config::load(file, options.socket.as_deref())?);
     let config = file.map(load).transpose()?;
     match config.filter(|_| options.server.is_none()) {
         Some(Config { socket, .. }) => {

@@ -176,7 +176,8 @@ mod tests {
     fn parse(url: &str) -> Result<Database, Error> {
         let text = format!("postgres = {}", toml::Value::from(url));
         let document = Document::decode("/etc/d.toml".as_ref(), text.as_bytes())?;
-        Ok(document.table(KEYS)?.get("postgres", database)?.unwrap())
+        let toml = document.toml()?;
+        Ok(toml.table(KEYS)?.get("postgres", database)?.unwrap())
     }
 
     proptest! {

@@ -160,7 +160,7 @@ mod tests {
         #[test]
         fn any_bytes_are_read_or_refused_by_line(bytes: Vec<u8>) {
             let read = Document::decode(Path::new("f"), &bytes)
-                .and_then(|document| document.table(&[]).map(drop));
+                .and_then(|document| document.toml()?.table(&[]).map(drop));
             if let Err(error) = read {
                 prop_assert!(error.line.is_some(), "{error}");
             }

@@ -1,6 +1,7 @@
 //! The JSON that protobuf's parser takes, rewritten as standard JSON.
 //!
-//! A JSON5 parser would refuse `#` comments and `0755`, and would read `1.10` as `1.1`.
+//! The manual promises `#` comments, and parameters such as `1.10` and `0755` as they are spelled.
+//! A JSON5 parser would refuse the comments and `0755`, and would read `1.10` as `1.1`.
 
 /// Longer than any number. Without a limit, a run of digits would be read anew from each.
 const MAX_SCALAR_BYTES: usize = 64;

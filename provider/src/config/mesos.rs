@@ -166,8 +166,7 @@ fn url(value: &Value<'_>) -> Result<Uri, Error> {
 
 fn providers(mesos: &Table<'_>, config: &Config) -> Result<BTreeMap<PluginName, Provider>, Error> {
     let mut tables = BTreeMap::new();
-    let entries = mesos.get("providers", Value::entries::<PluginName>)?;
-    for (plugin, value) in entries.unwrap_or_default() {
+    for (plugin, value) in mesos.get_or_default("providers", Value::entries::<PluginName>)? {
         if !config.plugins.contains_key(&plugin) {
             return Err(value.error("there is no such plugin; use the name of a [plugins] table"));
         }
@@ -217,10 +216,10 @@ fn reservations(value: &Value<'_>) -> Result<Vec<Reservation>, Error> {
     for item in value.items() {
         let table = item.table(&["type", "role", "principal", "labels"])?;
         let reservation = Reservation {
-            kind: table.get("type", Value::choice)?.unwrap_or_default(),
+            kind: table.get_or_default("type", Value::choice)?,
             role: (table.get("role", role)?).ok_or_else(|| item.error("add a role"))?,
             principal: table.get("principal", Value::word)?,
-            labels: table.get("labels", Value::map)?.unwrap_or_default(),
+            labels: table.get_or_default("labels", Value::map)?,
         };
         if let Some(Reservation { role: parent, .. }) = stack.last() {
             if reservation.kind == ReservationKind::Static {

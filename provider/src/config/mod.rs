@@ -28,7 +28,7 @@ pub use self::{
     file::Error,
     plugins::{Command, Lifetime, PluginConfig},
     remote::Remote,
-    value::{Table, Value},
+    value::{Table, Toml, Value},
 };
 use crate::{
     model::{Catalog, Limits, PluginName},
@@ -78,12 +78,9 @@ pub struct Config {
 }
 
 /// Reads and checks a configuration file. The only other file that it reads is a profile mapping.
-pub fn load(path: &Path) -> Result<Config, Error> {
-    load_with_socket(path, None)
-}
-
-/// As [`load`], with `socket` in place of the file's, and of all that follows from it.
-pub fn load_with_socket(path: &Path, socket: Option<&Path>) -> Result<Config, Error> {
+///
+/// A `socket` takes the place of the file's, also in the defaults that follow from it.
+pub fn load(path: &Path, socket: Option<&Path>) -> Result<Config, Error> {
     let socket = socket.map(given_socket).transpose()?;
     Config::parse(&Document::read(path)?, socket)
 }
@@ -185,7 +182,8 @@ impl Config {
     }
 
     fn parse(document: &Document, socket: Option<PathBuf>) -> Result<Self, Error> {
-        let root = document.table(KEYS)?;
+        let toml = document.toml()?;
+        let root = toml.table(KEYS)?;
         let mut config = Self::new(
             root.get("state_dir", Value::path)?
                 .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
@@ -207,7 +205,7 @@ impl Config {
         config.remote = root.get("remote", remote::read)?;
         root.set("limits", limits, &mut config.catalog.limits)?;
 
-        for (name, value) in root.get("plugins", Value::entries)?.unwrap_or_default() {
+        for (name, value) in root.get_or_default("plugins", Value::entries)? {
             config.catalog.dir = value.resolve(".")?;
             config.add(plugins::read(name, &value, &config)?);
         }
@@ -215,7 +213,7 @@ impl Config {
             let problem = "no plugin is configured; add a [plugins.NAME] table with an endpoint";
             return Err(root.error("plugins", problem));
         }
-        for (name, value) in root.get("profiles", Value::entries)?.unwrap_or_default() {
+        for (name, value) in root.get_or_default("profiles", Value::entries)? {
             let profile = profiles::read(&value, &config)?;
             config.catalog.profiles.insert(name, profile);
         }
@@ -226,21 +224,16 @@ impl Config {
 }
 
 fn limits(value: &Value<'_>) -> Result<Limits, Error> {
-    let table = value.table(&[
-        "pending_operations",
-        "unacknowledged_updates",
-        "streams",
-        "calls",
-    ])?;
-    let count = |value: &Value<'_>| Ok(value.count(100_000_000)? as u64);
     let mut limits = Limits::default();
-    table.set("pending_operations", count, &mut limits.pending_operations)?;
-    table.set(
-        "unacknowledged_updates",
-        count,
-        &mut limits.unacknowledged_updates,
-    )?;
-    table.set("streams", count, &mut limits.streams)?;
-    table.set("calls", count, &mut limits.calls)?;
+    let settings = [
+        ("pending_operations", &mut limits.pending_operations),
+        ("unacknowledged_updates", &mut limits.unacknowledged_updates),
+        ("streams", &mut limits.streams),
+        ("calls", &mut limits.calls),
+    ];
+    let table = value.table(&settings.each_ref().map(|(key, _)| *key))?;
+    for (key, setting) in settings {
+        table.set(key, |it| Ok(it.count(100_000_000)? as u64), setting)?;
+    }
     Ok(limits)
 }

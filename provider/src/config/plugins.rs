@@ -172,7 +172,7 @@ pub(super) fn read(
             .get("node_endpoint", Value::socket)?
             .filter(|node| *node != endpoint),
         command,
-        driver: table.get("driver", driver)?,
+        driver: table.get("driver", |it| it.word_within(MAX_DRIVER_BYTES))?,
         scope: table.get("scope", Value::choice)?,
         ..PluginConfig::new(name, endpoint)
     };
@@ -184,11 +184,8 @@ pub(super) fn read(
     plugin.offer.policy = policy(&table)?;
     table.set("rpc_timeout", Value::duration, &mut plugin.rpc_timeout)?;
     table.set("rpc_timeouts", timeouts, &mut plugin.rpc_timeouts)?;
-    table.set(
-        "max_in_flight",
-        |v| v.count(MAX_IN_FLIGHT),
-        &mut plugin.max_in_flight,
-    )?;
+    let count = |value: &Value<'_>| value.count(MAX_IN_FLIGHT);
+    table.set("max_in_flight", count, &mut plugin.max_in_flight)?;
     table.set("verify_mounts", Value::boolean, &mut plugin.verify_mounts)?;
     if table.get("outlives_sidecar", Value::boolean)? == Some(true) {
         if plugin.command.is_none() {
@@ -234,17 +231,15 @@ fn check_unshared(
 }
 
 fn command(table: &Table<'_>) -> Result<Option<Command>, Error> {
-    match (
-        table.get("command", program)?,
-        table.get("env", environment)?,
-    ) {
-        (Some(command), Some(env)) => Ok(Some(Command { env, ..command })),
-        (None, Some(_)) => Err(table.error(
-            "env",
-            "it has no effect without a command; add one, or remove env",
-        )),
-        (command, None) => Ok(command),
+    let mut command = table.get("command", program)?;
+    if let Some(env) = table.get("env", environment)? {
+        let problem = "it has no effect without a command; add one, or remove env";
+        let command = command
+            .as_mut()
+            .ok_or_else(|| table.error("env", problem))?;
+        command.env = env;
     }
+    Ok(command)
 }
 
 fn program(value: &Value<'_>) -> Result<Command, Error> {
@@ -275,11 +270,6 @@ fn environment(value: &Value<'_>) -> Result<Map, Error> {
         return Err(value.error("a variable's name cannot contain `=`; write NAME = \"value\""));
     }
     Ok(env)
-}
-
-fn driver(value: &Value<'_>) -> Result<String, Error> {
-    let name = value.word()?;
-    value.within(name.len(), MAX_DRIVER_BYTES).map(|()| name)
 }
 
 fn timeouts(value: &Value<'_>) -> Result<BTreeMap<String, Duration>, Error> {

@@ -23,15 +23,11 @@ pub(super) fn read(value: &Value<'_>, config: &Config) -> Result<Profile, Error>
     Ok(Profile {
         plugin: plugin(&table, config)?,
         access: Access {
-            mode: table.get("access_mode", Value::choice)?.unwrap_or_default(),
+            mode: table.get_or_default("access_mode", Value::choice)?,
             form: form(&table)?,
         },
-        parameters: table
-            .get("parameters", Value::parameters)?
-            .unwrap_or_default(),
-        snapshot_parameters: table
-            .get("snapshot_parameters", Value::parameters)?
-            .unwrap_or_default(),
+        parameters: table.get_or_default("parameters", Value::parameters)?,
+        snapshot_parameters: table.get_or_default("snapshot_parameters", Value::parameters)?,
         topology: table.get("topology", topology)?,
         secrets_file: table.get("secrets_file", Value::path)?,
     })
@@ -39,10 +35,8 @@ pub(super) fn read(value: &Value<'_>, config: &Config) -> Result<Profile, Error>
 
 fn plugin(table: &Table<'_>, config: &Config) -> Result<PluginName, Error> {
     let known: Vec<_> = config.plugins.keys().collect();
-    let problem = match (
-        table.get("plugin", Value::parse::<PluginName>)?,
-        known.as_slice(),
-    ) {
+    let named = table.get("plugin", Value::parse::<PluginName>)?;
+    let problem = match (named, known.as_slice()) {
         (Some(name), _) if known.contains(&&name) => return Ok(name),
         (None, [only]) => return Ok((*only).clone()),
         (Some(name), _) => format!("there is no plugin {name}"),
@@ -57,8 +51,8 @@ fn plugin(table: &Table<'_>, config: &Config) -> Result<PluginName, Error> {
 
 fn form(table: &Table<'_>) -> Result<Form, Error> {
     let mount = Form::Mount {
-        fs_type: table.get("fs_type", fs_type)?,
-        flags: table.get("mount_flags", mount_flags)?.unwrap_or_default(),
+        fs_type: table.get("fs_type", |it| it.word_within(MAX_STRING_BYTES))?,
+        flags: table.get_or_default("mount_flags", mount_flags)?,
     };
     match table.get("block", Value::boolean)? {
         Some(true) if mount == Form::default() => Ok(Form::Block),
@@ -68,11 +62,6 @@ fn form(table: &Table<'_>) -> Result<Form, Error> {
         )),
         Some(false) | None => Ok(mount),
     }
-}
-
-fn fs_type(value: &Value<'_>) -> Result<String, Error> {
-    let name = value.word()?;
-    value.within(name.len(), MAX_STRING_BYTES).map(|()| name)
 }
 
 fn mount_flags(value: &Value<'_>) -> Result<MountFlags, Error> {

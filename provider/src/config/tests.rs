@@ -16,7 +16,7 @@ fn a_given_socket_takes_the_place_of_the_files_in_defaults_and_clashes() {
     let load = |text: &str, socket: &str| {
         let file = dir.path().join("dw.toml");
         std::fs::write(&file, format!("socket = '/run/file.sock'\n{text}")).unwrap();
-        load_with_socket(&file, Some(Path::new(socket)))
+        super::load(&file, Some(Path::new(socket)))
     };
     let supervised = "plugins.lvm.command = ['lvm-csi']";
     let config = load(supervised, "/given/api.sock").unwrap();

@@ -1,13 +1,13 @@
 //! TOML values, read leniently where the meaning is plain and refused where it is not.
 
 use std::{
-    borrow::Cow, collections::BTreeMap, fmt::Display, net::SocketAddr, ops::Range, path::PathBuf,
-    str::FromStr, sync::Arc, time::Duration,
+    collections::BTreeMap, fmt::Display, net::SocketAddr, ops::Range, path::PathBuf, str::FromStr,
+    sync::Arc, time::Duration,
 };
 
 use toml::{
     Spanned,
-    de::{DeArray, DeTable, DeValue},
+    de::{DeTable, DeValue},
 };
 use toml_parser::{Source, lexer::TokenKind};
 
@@ -19,8 +19,6 @@ use crate::{
 
 /// CSI's limit on a map, and on all mount flags together.
 pub(super) const MAX_MAP_BYTES: usize = 4096;
-/// Deeper than any key of ours.
-const MAX_DEPTH: usize = 12;
 /// The path that leads to a table is cut here, or one long key would be copied for each below it.
 const MAX_PATH_CHARS: usize = 300;
 /// Parsing takes some 60 bytes for a token and 1 KiB for a table, either of which can be
@@ -28,9 +26,28 @@ const MAX_PATH_CHARS: usize = 300;
 const MAX_TOKENS: usize = 3_000_000;
 const MAX_TABLES: usize = 320_000;
 
-impl Document {
-    /// Parses the file as TOML, refusing any top-level key but `keys`.
+/// A file that has been parsed as TOML.
+pub struct Toml<'a> {
+    document: &'a Document,
+    root: DeValue<'a>,
+}
+
+impl Toml<'_> {
+    /// The whole file, which may have only these keys.
     pub fn table(&self, keys: &[&str]) -> Result<Table<'_>, Error> {
+        let root = Value {
+            document: self.document,
+            parent: Arc::default(),
+            key: "",
+            span: None,
+            value: &self.root,
+        };
+        root.table(keys)
+    }
+}
+
+impl Document {
+    pub fn toml(&self) -> Result<Toml<'_>, Error> {
         self.check_size()?;
         let root = DeTable::parse(self.text()).map_err(|error| {
             let problem = format!(
@@ -39,15 +56,10 @@ impl Document {
             );
             self.error(error.span().map(|span| span.start), problem)
         })?;
-        let root = Node {
+        Ok(Toml {
             document: self,
-            parent: Arc::default(),
-            key: Cow::default(),
-            span: None,
-            value: DeValue::Table(root.into_inner()),
-            children: Vec::new(),
-        };
-        root.unpack(0).table(keys)
+            root: DeValue::Table(root.into_inner()),
+        })
     }
 
     fn check_size(&self) -> Result<(), Error> {
@@ -86,6 +98,14 @@ impl<'a> Table<'a> {
         self.entries.get(key).map(read).transpose()
     }
 
+    pub fn get_or_default<T: Default>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&Value<'a>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        Ok(self.get(key, read)?.unwrap_or_default())
+    }
+
     /// Reads a key over its default.
     pub fn set<T>(
         &self,
@@ -105,88 +125,59 @@ impl<'a> Table<'a> {
     }
 }
 
-/// One value, which knows where it was written. A clone shares what is in it.
+/// One value, which knows where it was written.
 #[derive(Clone)]
-pub struct Value<'a>(Arc<Node<'a>>);
-
-struct Node<'a> {
+pub struct Value<'a> {
     document: &'a Document,
     /// The dotted path of keys that leads here is this, and then `key`.
     parent: Arc<str>,
     /// Empty for an item of a list.
-    key: Cow<'a, str>,
+    key: &'a str,
     /// The whole file has none.
     span: Option<Range<usize>>,
-    /// A table or a list has been emptied into `children`.
-    value: DeValue<'a>,
-    /// In the file's order.
-    children: Vec<Value<'a>>,
+    value: &'a DeValue<'a>,
 }
 
-impl<'a> Node<'a> {
+impl<'a> Value<'a> {
     fn name(&self) -> String {
         let both = !self.parent.is_empty() && !self.key.is_empty();
-        let parts = [&*self.parent, if both { "." } else { "" }, &self.key];
+        let parts = [&*self.parent, if both { "." } else { "" }, self.key];
         (parts.into_iter().flat_map(str::chars))
             .take(MAX_PATH_CHARS)
             .collect()
     }
 
-    fn unpack(mut self, depth: usize) -> Value<'a> {
-        let inner: Vec<(_, Spanned<_>)> = match &mut self.value {
-            _ if depth == MAX_DEPTH => Vec::new(),
-            DeValue::Table(table) => {
-                let mut entries: Vec<_> = std::mem::take(table).into_iter().collect();
-                entries.sort_by_key(|(key, _)| key.span().start);
-                let unspanned = |(key, value): (Spanned<_>, _)| (key.into_inner(), value);
-                entries.into_iter().map(unspanned).collect()
-            }
-            DeValue::Array(items) => (std::mem::replace(items, DeArray::new()).into_iter())
-                .map(|item| (Cow::default(), item))
-                .collect(),
-            _ => Vec::new(),
-        };
-        if !inner.is_empty() {
-            let parent: Arc<str> = self.name().into();
-            let child = |(key, value): (_, Spanned<_>)| Self {
-                document: self.document,
-                parent: parent.clone(),
-                key,
-                span: Some(value.span()),
-                value: value.into_inner(),
-                children: Vec::new(),
-            };
-            let children = inner.into_iter().map(|it| child(it).unpack(depth + 1));
-            self.children = children.collect();
-            self.children.shrink_to_fit();
+    fn child(&self, parent: &Arc<str>, key: &'a str, value: &'a Spanned<DeValue<'a>>) -> Self {
+        Self {
+            document: self.document,
+            parent: Arc::clone(parent),
+            key,
+            span: Some(value.span()),
+            value: value.get_ref(),
         }
-        Value(Arc::new(self))
     }
-}
 
-impl<'a> Value<'a> {
     pub fn error(&self, problem: impl Display) -> Error {
-        let Node { document, span, .. } = &*self.0;
-        match span {
-            Some(span) => document.error(Some(span.start), format!("{}: {problem}", self.0.name())),
-            None => document.error(None, problem.to_string()),
+        match &self.span {
+            Some(span) => {
+                (self.document).error(Some(span.start), format!("{}: {problem}", self.name()))
+            }
+            None => self.document.error(None, problem.to_string()),
         }
     }
 
     fn expected(&self, what: &str) -> Error {
         self.error(format!(
             "expected {what}, not a TOML {}",
-            self.0.value.type_str()
+            self.value.type_str()
         ))
     }
 
     /// A table that may have only these keys.
     pub fn table(&self, keys: &[&str]) -> Result<Table<'a>, Error> {
         let entries = self.entries::<String>()?;
-        if let Some((_, unknown)) = entries
-            .iter()
-            .find(|(key, _)| !keys.contains(&key.as_str()))
-        {
+        let is_unknown = |(key, _): &&(String, _)| !keys.contains(&key.as_str());
+        if let Some((_, unknown)) = entries.iter().find(is_unknown) {
             return Err(unknown.error(format!("unknown key; use one of {}", keys.join(", "))));
         }
         Ok(Table {
@@ -197,25 +188,28 @@ impl<'a> Value<'a> {
 
     /// A table whose keys are names of the writer's choosing, in the file's order.
     pub fn entries<K: FromStr<Err: Display>>(&self) -> Result<Vec<(K, Self)>, Error> {
-        if !self.0.value.is_table() {
+        let DeValue::Table(table) = self.value else {
             return Err(self.expected("a table"));
-        }
-        let entry = |value: &Self| {
-            let key = value.0.key.parse().map_err(|why| value.error(why))?;
-            Ok((key, value.clone()))
         };
-        self.0.children.iter().map(entry).collect()
+        let (mut pairs, name) = (Vec::from_iter(table), self.name().into());
+        pairs.sort_by_key(|(key, _)| key.span().start);
+        let mut entries = Vec::with_capacity(pairs.len());
+        for (key, value) in pairs {
+            let value = self.child(&name, key.get_ref(), value);
+            entries.push((value.key.parse().map_err(|why| value.error(why))?, value));
+        }
+        Ok(entries)
     }
 
     /// A string; or a number, boolean or date exactly as it is spelled, so `1.10` stays `1.10`.
     pub fn string(&self) -> Result<String, Error> {
-        let spelling = match &self.0.value {
+        let spelling = match self.value {
             DeValue::String(text) => Some(text.as_ref()),
             DeValue::Integer(_)
             | DeValue::Float(_)
             | DeValue::Boolean(_)
             | DeValue::Datetime(_) => {
-                (self.0.span.clone()).and_then(|span| self.0.document.text().get(span))
+                (self.span.clone()).and_then(|span| self.document.text().get(span))
             }
             DeValue::Array(_) => None,
             DeValue::Table(_) => {
@@ -235,6 +229,12 @@ impl<'a> Value<'a> {
             "" => Err(self.error("it is empty; give a value or remove the line")),
             word => Ok(word.to_owned()),
         }
+    }
+
+    /// A word that CSI allows `limit` bytes.
+    pub(super) fn word_within(&self, limit: usize) -> Result<String, Error> {
+        let word = self.word()?;
+        self.within(word.len(), limit).map(|()| word)
     }
 
     pub fn parse<T: FromStr<Err: Display>>(&self) -> Result<T, Error> {
@@ -272,7 +272,7 @@ impl<'a> Value<'a> {
 
     /// Like `word`, but an integer loses its separators.
     fn number(&self) -> Result<String, Error> {
-        match &self.0.value {
+        match self.value {
             DeValue::Integer(integer) if integer.radix() == 10 => Ok(integer.as_str().to_owned()),
             _ => self.word(),
         }
@@ -292,10 +292,11 @@ impl<'a> Value<'a> {
 
     /// The items of a list. One value stands for a list of one.
     pub fn items(&self) -> Vec<Self> {
-        match self.0.value {
-            DeValue::Array(_) => self.0.children.clone(),
-            _ => vec![self.clone()],
-        }
+        let DeValue::Array(items) = self.value else {
+            return vec![self.clone()];
+        };
+        let name = self.name().into();
+        items.iter().map(|it| self.child(&name, "", it)).collect()
     }
 
     pub fn strings(&self) -> Result<Vec<String>, Error> {
@@ -313,11 +314,8 @@ impl<'a> Value<'a> {
     /// A map that is to be sent to a plugin.
     pub fn parameters(&self) -> Result<Map, Error> {
         let map = self.map()?;
-        self.within(
-            map.iter().map(|(key, value)| key.len() + value.len()).sum(),
-            MAX_MAP_BYTES,
-        )?;
-        Ok(map)
+        let bytes = map.iter().map(|(key, value)| key.len() + value.len());
+        self.within(bytes.sum(), MAX_MAP_BYTES).map(|()| map)
     }
 
     /// Holds the value to one of CSI's size limits.
@@ -345,7 +343,7 @@ impl<'a> Value<'a> {
 
     pub(super) fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
         parse::check_path(path).map_err(|why| self.error(why))?;
-        self.0.document.resolve(path).map_err(|error| {
+        self.document.resolve(path).map_err(|error| {
             self.error(format!(
                 "cannot find the current directory: {error}; name the file by its absolute path"
             ))
@@ -367,9 +365,7 @@ mod tests {
     ) -> Result<T, String> {
         let text = format!("# comment\nkey = {value}  # comment\n");
         let document = Document::decode(Path::new("/etc/dw/f.toml"), text.as_bytes()).unwrap();
-        let read = document
-            .table(&["key"])
-            .and_then(|table| table.get("key", read));
+        let read = (document.toml()).and_then(|toml| toml.table(&["key"])?.get("key", read));
         read.map(Option::unwrap).map_err(|error| error.to_string())
     }
 

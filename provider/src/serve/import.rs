@@ -50,7 +50,7 @@ pub async fn import(
     dry_run: bool,
     announce: impl FnOnce(&Imported),
 ) -> Result<Imported, Error> {
-    let config = config::load(file)?;
+    let config = config::load(file, None)?;
     let cluster = config
         .cluster
         .clone()

@@ -22,7 +22,7 @@ pub enum Source {
 impl Source {
     pub(super) fn load(&self) -> Result<Config, Error> {
         match self {
-            Self::File { path, socket } => Ok(config::load_with_socket(path, socket.as_deref())?),
+            Self::File { path, socket } => Ok(config::load(path, socket.as_deref())?),
             Self::Dev { socket } => Ok(Config::dev(
                 DEV_STATE_DIR.into(),
                 socket.clone(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     cli::{disk, output::optional},
-    config::{Error, Value, file::Document},
+    config::{Error, Toml, Value},
     model::{AssetName, PluginName, ProfileName, Size},
     proto::{CreateDisk, create_disk::Source},
 };
@@ -30,12 +30,10 @@ pub struct Entry<'a> {
     pub place: Value<'a>,
 }
 
-pub fn read(document: &Document) -> Result<Vec<Entry<'_>>, Error> {
-    let disks = document
-        .table(&["disks"])?
-        .get("disks", Value::entries::<AssetName>)?;
+pub fn read<'a>(toml: &'a Toml<'_>) -> Result<Vec<Entry<'a>>, Error> {
+    let root = toml.table(&["disks"])?;
     let mut entries = Vec::new();
-    for (name, place) in disks.unwrap_or_default() {
+    for (name, place) in root.get_or_default("disks", Value::entries::<AssetName>)? {
         entries.push(Entry {
             create: create(&name, &place)?,
             source: None,
@@ -88,10 +86,8 @@ fn create(name: &AssetName, value: &Value<'_>) -> Result<CreateDisk, Error> {
         size_bytes: size.map_or(0, Size::bytes),
         profile: optional(&table.get("profile", Value::parse::<ProfileName>)?),
         plugin: optional(&table.get("plugin", Value::parse::<PluginName>)?),
-        parameters: table
-            .get("parameters", Value::parameters)?
-            .unwrap_or_default(),
-        block: table.get("block", Value::boolean)?.unwrap_or_default(),
+        parameters: table.get_or_default("parameters", Value::parameters)?,
+        block: table.get_or_default("block", Value::boolean)?,
         source,
     })
 }
@@ -99,10 +95,12 @@ fn create(name: &AssetName, value: &Value<'_>) -> Result<CreateDisk, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::file::Document;
 
     fn depths(text: &str) -> Result<Vec<usize>, String> {
         let document = Document::decode("f.toml".as_ref(), text.as_bytes()).unwrap();
-        let entries = read(&document).map_err(|error| error.to_string())?;
+        let toml = document.toml().unwrap();
+        let entries = read(&toml).map_err(|error| error.to_string())?;
         Ok(entries.iter().map(|entry| entry.depth).collect())
     }
 

@@ -47,7 +47,8 @@ pub struct Args {
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let document = Document::read(&self.file)?;
-        let entries = file::read(&document)?;
+        let toml = document.toml()?;
+        let entries = file::read(&toml)?;
         for entry in &entries {
             if let Some(Err(why)) = self.id_of(entry).map(|id| id.parse::<OperationId>()) {
                 return Err(entry.place.error(format!("--id is too long: {why}")).into());

@@ -52,7 +52,7 @@ impl Bed {
             "config.toml",
             format!("{table}\n[plugins.p]\nendpoint = 'unix:///p'"),
         );
-        let cluster = config::load(&file).unwrap().cluster.unwrap();
+        let cluster = config::load(&file, None).unwrap().cluster.unwrap();
         Some(Self {
             store: Arc::new(open(&cluster).unwrap()),
             runtime: Runtime::new().unwrap(),
