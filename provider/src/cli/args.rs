@@ -103,10 +103,8 @@ pub fn pair(text: &str) -> Result<Pair, &'static str> {
 pub fn map(pairs: Vec<Pair>) -> Result<Map, Failure> {
     let mut map = Map::new();
     for (key, value) in pairs {
-        if map
-            .insert(key.clone(), value.clone())
-            .is_some_and(|earlier| earlier != value)
-        {
+        let earlier = map.insert(key.clone(), value.clone());
+        if earlier.is_some_and(|earlier| earlier != value) {
             return Err(Failure::usage(format!(
                 "the key {key:?} has two values; give it once"
             )));

@@ -76,10 +76,8 @@ impl Command {
             Self::Undrain(change) => (change, Request::UndrainMember),
             Self::Remove(change) => (change, Request::RemoveMember),
         };
-        change
-            .start
-            .run(context, request(named(change.member)))
-            .await
+        let Change { member, start } = change;
+        start.run(context, request(named(member))).await
     }
 }
 
@@ -108,7 +106,7 @@ async fn import(context: &Context, config: &Path, dry_run: bool) -> Outcome {
                 plugin.scope
             );
             // A script's log, too, should show a scope that nobody chose.
-            match context.json() {
+            match context.json {
                 false => drop(output::print(text)),
                 true if !plugin.scope_is_written => output::note(text),
                 true => {}
@@ -133,6 +131,10 @@ fn row(member: &Member) -> [String; 7] {
         .lease_age_ms
         .map(|ms| format!("{:.1}s", ms as f64 / 1000.0));
     let stale = format!("disks with stale mounts: {}", member.stale_disks);
+    let notes = [
+        flag(member.draining, "drained"),
+        flag(member.stale_disks > 0, &stale),
+    ];
     [
         member.name.clone(),
         member.state.clone(),
@@ -140,12 +142,6 @@ fn row(member: &Member) -> [String; 7] {
         format!("{:.0}%", member.share * 100.0),
         member.work.to_string(),
         member.plugins.join(","),
-        phrase(
-            [
-                flag(member.draining, "drained"),
-                flag(member.stale_disks > 0, &stale),
-            ],
-            "; ",
-        ),
+        phrase(notes, "; "),
     ]
 }

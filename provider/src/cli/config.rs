@@ -43,12 +43,7 @@ impl Command {
 fn check(context: &Context, file: &Path) -> Outcome {
     let config = with_secrets(config::load(file, None)?)?;
     let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
-    let profiles: Vec<_> = config
-        .catalog
-        .profiles
-        .keys()
-        .map(|name| name.as_str())
-        .collect();
+    let profiles = Vec::from_iter(config.catalog.profiles.keys().map(|name| name.as_str()));
     context.show(&json!({"plugins": plugins, "profiles": profiles}), |_| {
         output::fields([
             ("Valid", file.display().to_string()),
@@ -59,10 +54,9 @@ fn check(context: &Context, file: &Path) -> Outcome {
 }
 
 async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
-    let options = &context.options;
-    let load = |file| with_secrets(config::load(file, options.socket.as_deref())?);
+    let load = |file| with_secrets(config::load(file, context.socket.as_deref())?);
     let config = file.map(load).transpose()?;
-    match config.filter(|_| options.server.is_none()) {
+    match config.filter(|_| context.server.is_none()) {
         Some(Config { socket, .. }) => {
             let client = Client::unix(&socket)?.patience(PATIENCE);
             client.reload().await.map_err(|error| {

@@ -15,10 +15,10 @@ pub const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
-pub struct Options {
+pub struct Context {
     /// Print the result as JSON
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
     /// The sidecar's socket [default: /run/diskward/api.sock, or that of `serve --dev`]
     #[arg(long, global = true, env = "DISKWARD_SOCKET", value_name = "PATH")]
     #[arg(value_parser = socket::parse)]
@@ -38,38 +38,27 @@ pub struct Options {
     tls_key: Option<PathBuf>,
 }
 
-pub struct Context {
-    pub options: Options,
-}
-
 impl Context {
-    pub fn new(options: Options) -> Self {
-        Self { options }
-    }
-
-    pub fn json(&self) -> bool {
-        self.options.json
-    }
-
     /// A client that says on standard error why it waits.
     pub fn client(&self) -> Result<Client, Failure> {
-        let options = &self.options;
-        let client = match (&options.server, &options.socket) {
+        let client = match (&self.server, &self.socket) {
             (Some(url), _) => Client::tls(
                 url,
-                &read_pem("--tls-ca", &options.tls_ca)?,
-                &read_pem("--tls-cert", &options.tls_cert)?,
-                &read_pem("--tls-key", &options.tls_key)?,
+                &read_pem("--tls-ca", &self.tls_ca)?,
+                &read_pem("--tls-cert", &self.tls_cert)?,
+                &read_pem("--tls-key", &self.tls_key)?,
             ),
             (None, Some(socket)) => Client::unix_within(socket, socket::GRACE),
             (None, None) => Client::unix(socket::discover()?),
         };
-        Ok(client?.patience(PATIENCE).on_connection(narrator()))
+        Ok(client?
+            .patience(PATIENCE)
+            .on_connection(connection_reporter()))
     }
 
     /// Prints a result: as JSON if that was asked for, and otherwise as `text` renders it.
     pub fn show<T: Serialize>(&self, value: &T, text: impl FnOnce(&T) -> String) -> Outcome {
-        if self.json() {
+        if self.json {
             output::print_json(value)?;
         } else {
             output::print(text(value))?;
@@ -98,7 +87,7 @@ fn read_pem(flag: &str, path: &Option<PathBuf>) -> Result<Vec<u8>, Failure> {
 }
 
 /// Reports each new reason for waiting once, and the recovery.
-fn narrator() -> impl Fn(&Connection) + Send + Sync {
+fn connection_reporter() -> impl Fn(&Connection) + Send + Sync {
     let told = Mutex::new(None);
     move |change| {
         let mut told = lock(&told);

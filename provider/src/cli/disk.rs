@@ -220,10 +220,9 @@ impl Command {
                 if_volume_id,
                 destructive,
             } => {
-                let if_volume_id = if_volume_id.unwrap_or_default();
                 let destroy = DestroyDisk {
                     name: name.to_string(),
-                    if_volume_id,
+                    if_volume_id: if_volume_id.unwrap_or_default(),
                 };
                 (destructive.start, Request::DestroyDisk(destroy))
             }
@@ -233,15 +232,12 @@ impl Command {
                 read_only,
                 start,
             } => {
-                let (name, holder) = (name.to_string(), holder.to_string());
-                (
-                    start,
-                    Request::PublishDisk(PublishDisk {
-                        name,
-                        holder,
-                        read_only,
-                    }),
-                )
+                let publish = PublishDisk {
+                    name: name.to_string(),
+                    holder: holder.to_string(),
+                    read_only,
+                };
+                (start, Request::PublishDisk(publish))
             }
             Self::Unpublish {
                 name,
@@ -250,17 +246,16 @@ impl Command {
                 force,
                 destructive,
             } => {
-                let (name, holder) = (name.to_string(), holder.to_string());
-                let request = Request::UnpublishDisk(UnpublishDisk {
-                    name,
-                    holder,
+                let unpublish = UnpublishDisk {
+                    name: name.to_string(),
+                    holder: holder.to_string(),
                     force,
                     member: optional(&member),
-                });
-                if force {
-                    return destructive.ask_and_run(context, request).await;
+                };
+                match force {
+                    true => (destructive.asking(), Request::UnpublishDisk(unpublish)),
+                    false => (destructive.start, Request::UnpublishDisk(unpublish)),
                 }
-                (destructive.start, request)
             }
             Self::Expand { name, size, start } => {
                 let expand = ExpandDisk {
@@ -305,18 +300,15 @@ impl Command {
                 force,
                 destructive,
             } => {
-                let (name, member) = (name.to_string(), member.to_string());
-                let request = Request::DetachDisk(DetachDisk {
-                    name,
-                    member,
+                let detach = DetachDisk {
+                    name: name.to_string(),
+                    member: member.to_string(),
                     force,
-                });
-                return destructive.ask_and_run(context, request).await;
+                };
+                (destructive.asking(), Request::DetachDisk(detach))
             }
             Self::Forget { name, destructive } => {
-                return destructive
-                    .ask_and_run(context, Request::ForgetDisk(named(name)))
-                    .await;
+                (destructive.asking(), Request::ForgetDisk(named(name)))
             }
         };
         start.run(context, request).await
@@ -345,6 +337,11 @@ async fn list(context: &Context, filter: AssetFilter) -> Outcome {
 
 fn describe(disk: &Disk) -> String {
     let kind = if disk.block { "block" } else { "mount" };
+    let access = [
+        kind.into(),
+        optional(&disk.fs_type),
+        disk.access_mode.clone(),
+    ];
     let usage = disk.usage.clone().unwrap_or_default();
     let fields = output::fields([
         ("Disk", disk.name.clone()),
@@ -358,17 +355,7 @@ fn describe(disk: &Disk) -> String {
         ("Profile", optional(&disk.profile)),
         ("Volume id", optional(&disk.volume_id)),
         ("CSI name", optional(&disk.csi_name)),
-        (
-            "Access",
-            phrase(
-                [
-                    kind.into(),
-                    optional(&disk.fs_type),
-                    disk.access_mode.clone(),
-                ],
-                ", ",
-            ),
-        ),
+        ("Access", phrase(access, ", ")),
         ("Parameters", output::pairs(&disk.parameters)),
         ("Modified", output::pairs(&disk.mutable_parameters)),
         ("From snapshot", optional(&disk.from_snapshot)),
@@ -383,43 +370,32 @@ fn describe(disk: &Disk) -> String {
         return fields;
     }
     let holds = disk.holds.iter().map(|hold| {
+        let differs = "mount flags differ from the profile's";
+        let state = [
+            hold.state.clone(),
+            flag(hold.read_only, "read-only"),
+            flag(hold.mount_flags_differ, differs),
+        ];
         [
             hold.holder.clone(),
             hold.member.clone(),
-            phrase(
-                [
-                    hold.state.clone(),
-                    flag(hold.read_only, "read-only"),
-                    flag(
-                        hold.mount_flags_differ,
-                        "mount flags differ from the profile's",
-                    ),
-                ],
-                ", ",
-            ),
+            phrase(state, ", "),
             output::age(hold.since),
             optional(&hold.path),
         ]
     });
-    format!(
-        "{fields}\n\n{}",
-        output::table(["HOLDER", "MEMBER", "STATE", "AGE", "PATH"], holds)
-    )
+    let holds = output::table(["HOLDER", "MEMBER", "STATE", "AGE", "PATH"], holds);
+    format!("{fields}\n\n{holds}")
 }
 
 fn describe_usage(usage: &Usage) -> String {
+    let bytes = |count: Option<u64>, what| Some(format!("{} {what}", output::bytes(count?)));
+    let inodes = usage.used_inodes.zip(usage.total_inodes);
     let parts = [
-        usage
-            .used_bytes
-            .map(|count| format!("{} used", output::bytes(count))),
-        usage
-            .available_bytes
-            .map(|count| format!("{} free", output::bytes(count))),
-        usage
-            .total_bytes
-            .map(|count| format!("{} in all", output::bytes(count))),
-        (usage.used_inodes.zip(usage.total_inodes))
-            .map(|(used, total)| format!("{used} of {total} inodes")),
+        bytes(usage.used_bytes, "used"),
+        bytes(usage.available_bytes, "free"),
+        bytes(usage.total_bytes, "in all"),
+        inodes.map(|(used, total)| format!("{used} of {total} inodes")),
     ];
     phrase(parts.into_iter().flatten(), ", ")
 }

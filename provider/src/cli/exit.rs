@@ -10,8 +10,19 @@ pub enum Exit {
     Done = 0,
     Failed = 1,
     Usage = 2,
-    Unsettled = 3,
+    /// Still pending, or in need of attention.
+    Unfinished = 3,
     Unreachable = 4,
+}
+
+impl Exit {
+    pub fn done_if(is_finished: bool) -> Self {
+        if is_finished {
+            Self::Done
+        } else {
+            Self::Unfinished
+        }
+    }
 }
 
 impl From<Exit> for ExitCode {
@@ -69,7 +80,7 @@ impl From<client::Error> for Failure {
             Error::Refused { .. } | Error::Protocol(_) | Error::Setup(_) => {
                 (Exit::Failed, String::new())
             }
-            Error::NotNow { .. } => (Exit::Unsettled, String::new()),
+            Error::NotNow { .. } => (Exit::Unfinished, String::new()),
             Error::Unreachable { .. } => (
                 Exit::Unreachable,
                 "; check that `diskward serve` runs there and that you may connect to it".into(),

@@ -57,9 +57,8 @@ impl Command {
                 })
             }
             Self::Retire { name, destructive } => {
-                destructive
-                    .ask_and_run(context, Request::RetireFramework(named(name)))
-                    .await
+                let request = Request::RetireFramework(named(name));
+                destructive.asking().run(context, request).await
             }
         }
     }
@@ -81,7 +80,7 @@ impl Watch {
         let mut subscription = client.subscribe(leader.clone());
         loop {
             let update = subscription.next().await?;
-            let line = match context.json() {
+            let line = match context.json {
                 true => output::safe_json(&serde_json::to_string(&update)?),
                 false => describe(&update).to_string(),
             };
@@ -101,11 +100,7 @@ async fn await_sidecar(context: &Context) -> Result<Client, Failure> {
     let mut told = None;
     loop {
         match context.client() {
-            Err(Failure {
-                exit: Exit::Unreachable,
-                message,
-                ..
-            }) => {
+            Err(Failure { exit, message, .. }) if exit == Exit::Unreachable => {
                 if told.replace(message.clone()).as_ref() != Some(&message) {
                     output::note(format!("{message}. Trying again"));
                 }
@@ -140,11 +135,8 @@ pub struct Ack {
 
 impl Ack {
     pub async fn run(self, context: &Context) -> Outcome {
-        let id = &self.update_id;
-        context
-            .client()?
-            .acknowledge(&self.leadership.leader(), id)
-            .await?;
+        let (id, leader) = (&self.update_id, self.leadership.leader());
+        context.client()?.acknowledge(&leader, id).await?;
         context.show(&json!({"update_id": id}), |_| {
             format!("acknowledged {}", Text::new(id))
         })

@@ -45,13 +45,13 @@ use example;
 #[derive(Parser)]
 #[command(name = "diskward", version, max_term_width = 100, after_help = concat!(
     example!("serve --dev", "disk create data --size 10GiB"),
-    "\n\nExit codes: 0 done, 1 failed or refused, 2 bad arguments, 3 not settled, 4 unreachable",
+    "\n\nExit codes: 0 done, 1 failed or refused, 2 bad arguments, 3 unfinished, 4 unreachable",
 ))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    options: context::Options,
+    context: Context,
 }
 
 #[derive(Subcommand)]
@@ -165,11 +165,11 @@ pub fn main() -> ExitCode {
     if let Some(exit) = crate::serve::run_as_helper() {
         return exit;
     }
-    let Cli { command, options } = match parse() {
+    let Cli { command, context } = match parse() {
         Ok(cli) => cli,
         Err(error) => return reject(&error).into(),
     };
-    let context = Context::new(options);
+
     let outcome = command.runtime().and_then(|runtime| {
         let outcome = runtime.block_on(command.run(&context));
         // A blocked name lookup must not hold up the exit.
@@ -177,7 +177,7 @@ pub fn main() -> ExitCode {
         outcome
     });
     outcome
-        .unwrap_or_else(|failure| output::failure(&failure, context.json()))
+        .unwrap_or_else(|failure| output::failure(&failure, context.json))
         .into()
 }
 
@@ -191,7 +191,7 @@ fn parse() -> Result<Cli, clap::Error> {
             let conflict = clap::error::ErrorKind::ArgumentConflict;
             return Err(Cli::command().error(conflict, "give --socket or --server, not both"));
         }
-        (true, false) => cli.options.server = None,
+        (true, false) => cli.context.server = None,
         (false, _) => {}
     }
     Ok(cli)
@@ -202,7 +202,7 @@ fn reject(error: &clap::Error) -> Exit {
     let json = env::args_os().any(|argument| argument == "--json");
     // The error quotes the argument as it was given.
     let mut arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    match arguments.find(|argument| argument.contains(Text::steers)) {
+    match arguments.find(|argument| argument.contains(Text::needs_escape)) {
         Some(argument) if error.use_stderr() => {
             let (kind, argument) = (error.kind(), Text::new(argument));
             let message = format!("{kind}; note the control characters in \"{argument}\"");
@@ -216,13 +216,9 @@ fn reject(error: &clap::Error) -> Exit {
     }
     if json {
         let text = error.to_string();
-        let cause = text
-            .trim_start_matches("error: ")
-            .lines()
-            .take_while(|line| !line.is_empty());
-        output::failure_as_json(&Failure::usage(
-            Vec::from_iter(cause.map(str::trim)).join(" "),
-        ));
+        let lines = text.trim_start_matches("error: ").lines();
+        let cause = lines.take_while(|line| !line.is_empty()).map(str::trim);
+        output::failure_as_json(&Failure::usage(Vec::from_iter(cause).join(" ")));
     }
     Exit::Usage
 }

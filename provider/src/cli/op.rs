@@ -83,21 +83,13 @@ pub struct Lookup {
 }
 
 impl From<Lookup> for OperationRef {
-    fn from(
-        Lookup {
-            id,
-            framework,
-            epoch,
-        }: Lookup,
-    ) -> Self {
-        let epoch = epoch.unwrap_or_default();
-        let leader = framework.map(|name| Leader {
-            framework: name.to_string(),
-            epoch,
-        });
+    fn from(lookup: Lookup) -> Self {
         Self {
-            id: id.to_string(),
-            leader,
+            id: lookup.id.to_string(),
+            leader: lookup.framework.map(|name| Leader {
+                framework: name.to_string(),
+                epoch: lookup.epoch.unwrap_or_default(),
+            }),
         }
     }
 }
@@ -137,7 +129,7 @@ impl Command {
                     framework: optional(&framework),
                     page: None,
                 });
-                let limit = limit.unwrap_or(if context.json() { 0 } else { TABLE_LIMIT });
+                let limit = limit.unwrap_or(if context.json { 0 } else { TABLE_LIMIT });
                 let mut operations = Vec::new();
                 while let Some(operation) = pages.next().await? {
                     if limit > 0 && operations.len() == limit {
@@ -158,12 +150,8 @@ impl Command {
             Self::Retry(op) => context.show(&client.retry(op.into()).await?, wording::summary),
             Self::Reconcile { ids, leadership } => {
                 let ids: Vec<_> = ids.iter().map(ToString::to_string).collect();
-                list(
-                    context,
-                    &client
-                        .reconcile_operations(&leadership.leader(), &ids)
-                        .await?,
-                )
+                let leader = leadership.leader();
+                list(context, &client.reconcile_operations(&leader, &ids).await?)
             }
         }
     }
@@ -172,14 +160,9 @@ impl Command {
 fn list(context: &Context, operations: &[Operation]) -> Outcome {
     let header = ["ID", "KIND", "STATE", "AGE", "SUBJECT"];
     context.list(operations, header, |operation| {
-        let remarks = [
+        let subject = [
             wording::subject(operation),
-            optional(
-                &operation
-                    .framework
-                    .as_ref()
-                    .map(|name| format!("for {name}")),
-            ),
+            output::labelled("for", &operation.framework),
             flag(
                 operation.state() == OperationState::Pending,
                 &format!("({})", wording::progress(operation)),
@@ -190,7 +173,7 @@ fn list(context: &Context, operations: &[Operation]) -> Outcome {
             operation.kind.clone(),
             word(operation.state()),
             output::age(operation.submitted_at),
-            output::phrase(remarks, " "),
+            output::phrase(subject, " "),
         ]
     })
 }
@@ -230,8 +213,6 @@ fn describe(operation: &Operation) -> String {
         let repeats = flag(entry.count > 1, &format!(" ({} times)", entry.count));
         [output::time(entry.at), format!("{}{repeats}", entry.text)]
     });
-    format!(
-        "{fields}\n\n{}",
-        output::table(["TIME", "HISTORY"], history)
-    )
+    let history = output::table(["TIME", "HISTORY"], history);
+    format!("{fields}\n\n{history}")
 }

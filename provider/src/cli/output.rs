@@ -1,6 +1,7 @@
 //! Everything that reaches the terminal. Text from outside is made safe here.
 
 use std::{
+    collections::BTreeMap,
     env,
     fmt::Display,
     io::{self, Write},
@@ -44,11 +45,11 @@ pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
     print(safe_json(&serde_json::to_string_pretty(value)?))
 }
 
-/// The same value. JSON lets a string hold some of what steers a terminal, but need not.
+/// The same value. JSON lets a string hold some of what controls a terminal, but need not.
 pub fn safe_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for c in json.chars() {
-        if c != '\n' && Text::steers(c) {
+        if c != '\n' && Text::needs_escape(c) {
             safe.push_str(&format!("\\u{:04x}", u32::from(c)));
         } else {
             safe.push(c);
@@ -111,13 +112,10 @@ pub fn table<const N: usize>(
     for row in &rows {
         table.add_row(
             row.iter()
-                .map(|cell| Text::new(if cell.is_empty() { "-" } else { cell })),
+                .map(|it| Text::new(if it.is_empty() { "-" } else { it })),
         );
     }
-    let widths = table.column_max_content_widths().into_iter();
-    let mut widths: Vec<_> = widths
-        .map(|width| usize::from(width.saturating_add(GAP)))
-        .collect();
+    let mut widths = column_widths(&table);
     let needed = widths.pop().unwrap_or(0).min(MIN_PROSE_WIDTH) + widths.iter().sum::<usize>();
     if !rows.is_empty() && table.width().is_some_and(|room| needed > usize::from(room)) {
         let blocks = rows
@@ -137,21 +135,24 @@ pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String
     render(table)
 }
 
+/// Each with the gap after it.
+fn column_widths(table: &Table) -> Vec<usize> {
+    let widths = table.column_max_content_widths().into_iter();
+    widths.map(|it| it.saturating_add(GAP).into()).collect()
+}
+
 fn render(mut table: Table) -> String {
     table
         .load_style(presets::NOTHING)
         .set_content_arrangement(ContentArrangement::Dynamic);
-    let mut widths = table.column_max_content_widths();
+    let mut widths = column_widths(&table);
     widths.pop();
     let room = table.width().map_or(usize::MAX, usize::from);
     let mut room = room.saturating_sub(MIN_PROSE_WIDTH);
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, GAP));
         // Names and ids come first, and are kept whole so that they can be copied.
-        let width = widths
-            .get(index)
-            .map(|width| usize::from(width.saturating_add(GAP)));
-        if let Some(left) = width.and_then(|width| room.checked_sub(width)) {
+        if let Some(left) = widths.get(index).and_then(|it| room.checked_sub(*it)) {
             column.set_constraint(ColumnConstraint::ContentWidth);
             room = left;
         }
@@ -180,11 +181,30 @@ pub fn phrase(parts: impl IntoIterator<Item = String>, separator: &str) -> Strin
     parts.join(separator)
 }
 
+/// `label` and the value, if there is one.
+pub fn labelled(label: &str, value: &Option<impl Display>) -> String {
+    optional(&value.as_ref().map(|value| format!("{label} {value}")))
+}
+
+/// As [`phrase`], for text from outside that is not going into a table.
+pub fn safe_phrase(parts: impl IntoIterator<Item = String>, separator: &str) -> String {
+    let safe = parts.into_iter().map(|part| Text::new(part).to_string());
+    phrase(safe, separator)
+}
+
+/// How often each value occurs, as `created: 2, failed: 1`.
+pub fn tally<T: Ord>(values: impl Iterator<Item = T>, name: impl Fn(T) -> String) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for value in values {
+        *counts.entry(value).or_default() += 1;
+    }
+    let counted = |(value, count)| format!("{}: {count}", name(value));
+    phrase(counts.into_iter().map(counted), ", ")
+}
+
 pub fn pairs(map: &Map) -> String {
-    phrase(
-        map.iter().map(|(key, value)| format!("{key}={value}")),
-        ", ",
-    )
+    let pairs = map.iter().map(|(key, value)| format!("{key}={value}"));
+    phrase(pairs, ", ")
 }
 
 pub fn bytes(count: u64) -> String {
@@ -251,17 +271,17 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn json_keeps_its_value_and_cannot_steer(
+        fn json_keeps_its_value_and_has_no_control_characters(
             raw in "(?s)(.|[\0-\u{a0}\u{2028}-\u{2069}]){0,40}",
         ) {
             let json = safe_json(&serde_json::to_string(&raw).unwrap());
-            assert!(!json.contains(Text::steers));
+            assert!(!json.contains(Text::needs_escape));
             assert_eq!(serde_json::from_str::<String>(&json).unwrap(), raw);
         }
     }
 
     #[test]
-    fn a_cell_cannot_steer_the_terminal_or_forge_a_row() {
+    fn a_cell_cannot_control_the_terminal_or_forge_a_row() {
         let text = fields([("volume", "a\x1b[2J\nb".to_owned())]);
         assert_eq!(text, "volume  a\\u{1b}[2J\\nb");
     }

@@ -11,8 +11,7 @@ use super::{
     submit::Start,
 };
 use crate::{
-    model::Origin,
-    model::{PluginName, Refusal},
+    model::{Origin, PluginName, Refusal},
     proto::{MoveRecordsRequest, submit_request::Request},
 };
 
@@ -29,20 +28,10 @@ pub enum Command {
     Check(check::Args),
     /// Stop calling a plugin; its operations are accepted and wait
     #[command(after_help = example!("plugin pause lvm"))]
-    Pause {
-        /// The plugin's name in the configuration
-        plugin: PluginName,
-        #[command(flatten)]
-        start: Start,
-    },
+    Pause(Change),
     /// Call a paused plugin again
     #[command(after_help = example!("plugin resume lvm"))]
-    Resume {
-        /// The plugin's name in the configuration
-        plugin: PluginName,
-        #[command(flatten)]
-        start: Start,
-    },
+    Resume(Change),
     /// Move a plugin's records to its present name and scope; no volume is touched
     #[command(after_help = example!(
         "plugin move-records san --dry-run",
@@ -58,6 +47,14 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+}
+
+#[derive(clap::Args)]
+pub struct Change {
+    /// The plugin's name in the configuration
+    plugin: PluginName,
+    #[command(flatten)]
+    start: Start,
 }
 
 fn origin(text: &str) -> Result<String, Refusal> {
@@ -81,15 +78,13 @@ impl Command {
                 })
             }
             Self::Check(args) => args.run(context).await,
-            Self::Pause { plugin, start } => {
-                start
-                    .run(context, Request::PausePlugin(named(plugin)))
-                    .await
+            Self::Pause(Change { plugin, start }) => {
+                let request = Request::PausePlugin(named(plugin));
+                start.run(context, request).await
             }
-            Self::Resume { plugin, start } => {
-                start
-                    .run(context, Request::ResumePlugin(named(plugin)))
-                    .await
+            Self::Resume(Change { plugin, start }) => {
+                let request = Request::ResumePlugin(named(plugin));
+                start.run(context, request).await
             }
             Self::MoveRecords {
                 plugin,

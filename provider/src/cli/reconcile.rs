@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::{
     Context, Exit, Failure, Outcome,
-    output::{self, flag, optional, phrase},
+    output::{self, flag, labelled, optional, phrase},
 };
 use crate::{
-    model::{PluginName, Text},
+    model::PluginName,
     proto::{Finding, Listing},
     serve::{self, Source},
 };
@@ -38,16 +38,14 @@ impl Args {
         let plugin = self.plugin.as_ref().map(PluginName::as_str);
         let (mut plugins, mut findings) = match self.config {
             Some(path) => {
-                let socket = context.options.socket.clone();
+                let socket = context.socket.clone();
                 serve::reconcile_offline(Source::File { path, socket }, self.plugin.as_ref())
                     .await?
             }
             None => {
                 let client = context.client()?;
-                (
-                    client.reconcile(plugin).await?,
-                    client.findings().all().await?,
-                )
+                let listings = client.reconcile(plugin).await?;
+                (listings, client.findings().all().await?)
             }
         };
         if let Some(plugin) = plugin {
@@ -61,18 +59,15 @@ impl Args {
         }
         let report = Report { plugins, findings };
         context.show(&report, Report::describe)?;
-        let settled = report.findings.is_empty() && !report.is_incomplete();
-        Ok(if settled { Exit::Done } else { Exit::Unsettled })
+        let is_clean = report.findings.is_empty() && !report.is_incomplete();
+        Ok(Exit::done_if(is_clean))
     }
 }
 
 impl Report {
     fn is_incomplete(&self) -> bool {
-        let mut listings = self
-            .plugins
-            .iter()
-            .flat_map(|p| [&p.listing, &p.snapshot_listing]);
-        listings.any(|listing| listing == "incomplete")
+        (self.plugins.iter())
+            .any(|it| it.listing == "incomplete" || it.snapshot_listing == "incomplete")
     }
 
     fn describe(&self) -> String {
@@ -81,16 +76,11 @@ impl Report {
                 "complete" | "incomplete" => format!("{count}, {listing}"),
                 _ => listing.to_owned(),
             };
+            let counted = |count, what| flag(count > 0, &format!("{count} {what}"));
             let notes = [
                 optional(&plugin.detail),
-                flag(
-                    plugin.checked_by_id > 0,
-                    &format!("{} checked by id", plugin.checked_by_id),
-                ),
-                flag(
-                    plugin.unchecked > 0,
-                    &format!("{} not checked", plugin.unchecked),
-                ),
+                counted(plugin.checked_by_id, "checked by id"),
+                counted(plugin.unchecked, "not checked"),
             ];
             [
                 plugin.name.clone(),
@@ -106,46 +96,28 @@ impl Report {
         };
         let caveat = flag(self.is_incomplete(), ", but a listing is incomplete");
         let table = output::table(["PLUGIN", "VOLUMES", "SNAPSHOTS", "NOTE"], listings);
-        let findings = self.findings.iter().map(describe);
-        phrase(
-            [table]
-                .into_iter()
-                .chain(findings)
-                .chain([format!("{verdict}{caveat}.")]),
-            "\n\n",
-        )
+        let findings = phrase(self.findings.iter().map(describe), "\n\n");
+        phrase([table, findings, format!("{verdict}{caveat}.")], "\n\n")
     }
 }
 
 /// A block rather than a row, so that the repair is never wrapped and can be copied.
 fn describe(finding: &Finding) -> String {
     let subjects = [
-        ("disk", &finding.disk),
-        ("snapshot", &finding.snapshot),
-        ("volume", &finding.volume_id),
-        ("snapshot id", &finding.snapshot_id),
-        ("leftover", &finding.leftover),
+        labelled("disk", &finding.disk),
+        labelled("snapshot", &finding.snapshot),
+        labelled("volume", &finding.volume_id),
+        labelled("snapshot id", &finding.snapshot_id),
+        labelled("leftover", &finding.leftover),
     ];
-    let subjects = subjects
-        .iter()
-        .filter_map(|(what, id)| Some(format!("{what} {}", id.as_ref()?)));
+    let title = format!("{} on {}", finding.kind, finding.plugin);
+    let since = finding.since.map(|at| output::moment(Some(at)));
+    let repair = Some(&finding.repair).filter(|it| !it.is_empty());
     let lines = [
-        phrase(
-            [
-                format!("{} on {}", finding.kind, finding.plugin),
-                phrase(subjects, ", "),
-            ],
-            ": ",
-        ),
+        phrase([title, phrase(subjects, ", ")], ": "),
         finding.detail.clone(),
-        flag(
-            finding.since.is_some(),
-            &format!("since:  {}", output::moment(finding.since)),
-        ),
-        flag(
-            !finding.repair.is_empty(),
-            &format!("repair: {}", finding.repair),
-        ),
+        labelled("since: ", &since),
+        labelled("repair:", &repair),
     ];
-    phrase(lines.map(|line| Text::new(line).to_string()), "\n  ")
+    output::safe_phrase(lines, "\n  ")
 }

@@ -1,6 +1,6 @@
 //! `diskward recover`.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -53,13 +53,8 @@ impl Args {
             };
             client.identify_mount(request.clone()).await?;
             let is = if self.dry_run { "would be" } else { "is" };
-            return context.show(&request, |it| {
-                Text::new(format!(
-                    "The mount under {} {is} known as disk {disk}.",
-                    it.dir
-                ))
-                .to_string()
-            });
+            let text = format!("The mount under {} {is} known as disk {disk}.", request.dir);
+            return context.show(&request, |_| Text::new(text).to_string());
         }
         if self.dry_run || !self.yes {
             let plan = self.recover(&client, true).await?;
@@ -74,13 +69,8 @@ impl Args {
         }
         let report = self.recover(&client, false).await?;
         context.show(&report, Report::describe)?;
-        let is_settled =
-            report.waiting.is_none() && report.items.iter().all(|it| it.result != "unplaced");
-        Ok(if is_settled {
-            Exit::Done
-        } else {
-            Exit::Unsettled
-        })
+        let is_placed = report.items.iter().all(|it| it.result != "unplaced");
+        Ok(Exit::done_if(is_placed && report.waiting.is_none()))
     }
 
     async fn recover(&self, client: &Client, dry_run: bool) -> Result<Report, client::Error> {
@@ -118,41 +108,30 @@ fn subject(item: &Recovered) -> String {
 
 impl Report {
     fn describe(&self) -> String {
-        let mut counts = BTreeMap::<_, usize>::new();
-        for item in &self.items {
-            *counts.entry(item.result.replace('_', " ")).or_default() += 1;
-        }
+        let result = |item: &Recovered| item.result.replace('_', " ");
         let rows = self.items.iter().map(|item| {
             [
                 subject(item),
-                item.result.replace('_', " "),
+                result(item),
                 optional(&item.profile),
                 output::size(item.size_bytes),
                 optional(&item.volume_id.as_ref().or(item.snapshot_id.as_ref())),
                 optional(&item.detail),
             ]
         });
-        let mut parts = Vec::new();
-        if counts.is_empty() {
-            parts.push("There is nothing to recover.".to_owned());
-        } else {
-            parts.push(output::table(
-                ["WHAT", "RESULT", "PROFILE", "SIZE", "ID", "DETAIL"],
-                rows,
-            ));
-            let counts = counts
-                .iter()
-                .map(|(result, count)| format!("{result}: {count}"));
-            parts.push(phrase(counts, ", "));
-        }
-        parts.push(match (&self.waiting, self.dry_run) {
+        let table = match self.items.is_empty() {
+            true => "There is nothing to recover.".to_owned(),
+            false => output::table(["WHAT", "RESULT", "PROFILE", "SIZE", "ID", "DETAIL"], rows),
+        };
+        let counts = output::tally(self.items.iter().map(result), |word| word);
+        let state = match (&self.waiting, self.dry_run) {
             (_, true) => "Nothing has been changed yet.".to_owned(),
             (Some(why), false) => format!(
                 "Creates are still refused, since {}. Deal with what is not accounted for first.",
                 Text::new(why)
             ),
             (None, false) => String::new(),
-        });
-        phrase(parts, "\n\n")
+        };
+        phrase([table, counts, state], "\n\n")
     }
 }

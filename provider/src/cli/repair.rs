@@ -48,30 +48,26 @@ pub enum Leftover {
 
 impl Leftover {
     pub async fn run(self, context: &Context) -> Outcome {
-        match self {
+        let (start, request) = match self {
             Self::List => {
                 let leftovers = context.client()?.leftovers().all().await?;
-                context.list(&leftovers, ["ID", "FOR", "STATE", "AGE", "DETAIL"], row)
+                return context.list(&leftovers, ["ID", "FOR", "STATE", "AGE", "DETAIL"], row);
             }
-            Self::Retry { id, start } => {
-                start
-                    .run(context, Request::RetryLeftover(LeftoverRef { id }))
-                    .await
-            }
+            Self::Retry { id, start } => (start, Request::RetryLeftover(LeftoverRef { id })),
             Self::Settle {
                 id,
                 volume_id,
                 destructive,
             } => {
-                let request = Request::SettleLeftover(SettleLeftover { id, volume_id });
-                destructive.ask_and_run(context, request).await
+                let settle = SettleLeftover { id, volume_id };
+                (destructive.asking(), Request::SettleLeftover(settle))
             }
-            Self::Dismiss { id, destructive } => {
-                destructive
-                    .ask_and_run(context, Request::DismissLeftover(LeftoverRef { id }))
-                    .await
-            }
-        }
+            Self::Dismiss { id, destructive } => (
+                destructive.asking(),
+                Request::DismissLeftover(LeftoverRef { id }),
+            ),
+        };
+        start.run(context, request).await
     }
 }
 
@@ -84,12 +80,7 @@ fn row(leftover: &proto::Leftover) -> [String; 5] {
             &format!("waiting on {}", leftover.waiting_on),
         ),
         output::next_try(leftover.next_attempt_at),
-        optional(
-            &leftover
-                .last_error
-                .as_ref()
-                .map(|error| format!("last error: {error}")),
-        ),
+        output::labelled("last error:", &leftover.last_error),
     ];
     [
         leftover.id.clone(),
@@ -134,37 +125,27 @@ pub struct Volume {
 }
 
 impl From<Volume> for proto::Untracked {
-    fn from(
-        Volume {
-            volume_id,
-            plugin,
-            snapshot,
-        }: Volume,
-    ) -> Self {
+    fn from(volume: Volume) -> Self {
         Self {
-            id: volume_id,
-            plugin: optional(&plugin),
-            snapshot,
+            id: volume.volume_id,
+            plugin: optional(&volume.plugin),
+            snapshot: volume.snapshot,
         }
     }
 }
 
 impl Untracked {
     pub async fn run(self, context: &Context) -> Outcome {
-        match self {
+        let (start, request) = match self {
             Self::Delete {
                 volume,
                 destructive,
-            } => {
-                destructive
-                    .ask_and_run(context, Request::DeleteUntracked(volume.into()))
-                    .await
-            }
-            Self::Ignore { volume, start } => {
-                start
-                    .run(context, Request::IgnoreUntracked(volume.into()))
-                    .await
-            }
-        }
+            } => (
+                destructive.asking(),
+                Request::DeleteUntracked(volume.into()),
+            ),
+            Self::Ignore { volume, start } => (start, Request::IgnoreUntracked(volume.into())),
+        };
+        start.run(context, request).await
     }
 }

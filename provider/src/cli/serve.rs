@@ -42,7 +42,7 @@ enum Format {
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         self.start_log()?;
-        let source = match (self.config, context.options.socket.clone()) {
+        let source = match (self.config, context.socket.clone()) {
             (Some(path), socket) => Source::File { path, socket },
             (None, Some(socket)) => Source::Dev { socket },
             (None, None) => Source::Dev {

@@ -72,7 +72,8 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, context: &Context) -> Outcome {
-        match self {
+        let (start, request) = match self {
+            Self::List(filter) => return list(context, filter).await,
             Self::Create {
                 name,
                 disk,
@@ -84,30 +85,10 @@ impl Command {
                     disk: disk.to_string(),
                     parameters: args::map(parameters)?,
                 };
-                start.run(context, Request::CreateSnapshot(create)).await
-            }
-            Self::List(filter) => {
-                let snapshots = context.client()?.snapshots(filter.into()).all().await?;
-                let header = ["NAME", "DISK", "STATE", "SIZE", "AGE", "SNAPSHOT ID"];
-                context.list(&snapshots, header, |snapshot| {
-                    [
-                        snapshot.name.clone(),
-                        match &snapshot.former_disk {
-                            Some(name) => format!("(former {name})"),
-                            None => snapshot.disk.clone(),
-                        },
-                        output::word(snapshot.state()),
-                        output::size(snapshot.size_bytes),
-                        output::age(snapshot.created_at),
-                        output::optional(&snapshot.snapshot_id),
-                    ]
-                })
+                (start, Request::CreateSnapshot(create))
             }
             Self::Destroy { name, destructive } => {
-                destructive
-                    .start
-                    .run(context, Request::DestroySnapshot(named(name)))
-                    .await
+                (destructive.start, Request::DestroySnapshot(named(name)))
             }
             Self::Adopt {
                 name,
@@ -126,13 +107,30 @@ impl Command {
                     block: placement.block,
                     size_bytes: size.map_or(0, Size::bytes),
                 };
-                start.run(context, Request::AdoptSnapshot(adopt)).await
+                (start, Request::AdoptSnapshot(adopt))
             }
             Self::Forget { name, destructive } => {
-                destructive
-                    .ask_and_run(context, Request::ForgetSnapshot(named(name)))
-                    .await
+                (destructive.asking(), Request::ForgetSnapshot(named(name)))
             }
-        }
+        };
+        start.run(context, request).await
     }
+}
+
+async fn list(context: &Context, filter: AssetFilter) -> Outcome {
+    let snapshots = context.client()?.snapshots(filter.into()).all().await?;
+    let header = ["NAME", "DISK", "STATE", "SIZE", "AGE", "SNAPSHOT ID"];
+    context.list(&snapshots, header, |snapshot| {
+        [
+            snapshot.name.clone(),
+            match &snapshot.former_disk {
+                Some(name) => format!("(former {name})"),
+                None => snapshot.disk.clone(),
+            },
+            output::word(snapshot.state()),
+            output::size(snapshot.size_bytes),
+            output::age(snapshot.created_at),
+            output::optional(&snapshot.snapshot_id),
+        ]
+    })
 }

@@ -22,10 +22,10 @@ pub async fn run(context: &Context) -> Outcome {
     if status.healthy {
         return Ok(Exit::Done);
     }
-    if context.json() {
+    if context.json {
         problems(&status).for_each(|problem| output::note(Text::new(problem)));
     }
-    Ok(Exit::Unsettled)
+    Ok(Exit::Unfinished)
 }
 
 /// The status, after giving a sidecar that has only just started a moment to get ready.
@@ -49,14 +49,9 @@ fn is_starting(status: &Status) -> bool {
 
 pub fn plugin_state(plugin: &PluginStatus) -> String {
     let state = if plugin.up { "up" } else { "down" };
-    phrase(
-        [
-            state.to_owned(),
-            flag(plugin.paused.is_some(), "paused"),
-            flag(plugin.outdated.is_some(), "outdated"),
-        ],
-        ", ",
-    )
+    let paused = flag(plugin.paused.is_some(), "paused");
+    let outdated = flag(plugin.outdated.is_some(), "outdated");
+    phrase([state.to_owned(), paused, outdated], ", ")
 }
 
 fn ledger_format(status: &Status) -> String {
@@ -76,21 +71,17 @@ fn describe(status: &Status) -> String {
         "unhealthy"
     };
     let uptime = output::age(status.started_at);
+    let summary = format!("{health}, version {}, up {uptime}", status.version);
     let sidecar = [
-        (
-            "Sidecar",
-            format!("{health}, version {}, up {uptime}", status.version),
-        ),
+        ("Sidecar", summary),
         ("Member", status.member.clone()),
         ("Ledger", status.ledger.clone()),
         ("Format", ledger_format(status)),
     ];
     let front_ends = status.front_ends.iter().map(|front_end| {
         let state = if front_end.up { "up" } else { "down" };
-        (
-            front_end.name.as_str(),
-            phrase([state.to_owned(), front_end.detail.clone()], ", "),
-        )
+        let detail = phrase([state.to_owned(), front_end.detail.clone()], ", ");
+        (front_end.name.as_str(), detail)
     });
     let header = [
         "PLUGIN",
@@ -103,7 +94,8 @@ fn describe(status: &Status) -> String {
         "RECONCILED",
     ];
     let plugins = status.plugins.iter().map(|plugin| {
-        let reconciled = plugin.reconciled.as_ref();
+        let reconciled = (plugin.reconciled.as_ref())
+            .map(|round| format!("{}, {}", output::relative(round.at), round.listing));
         [
             plugin.name.clone(),
             plugin_state(plugin),
@@ -112,40 +104,26 @@ fn describe(status: &Status) -> String {
             output::age(plugin.oldest_pending_at),
             plugin.leftovers.to_string(),
             plugin.findings.to_string(),
-            optional(
-                &reconciled
-                    .map(|round| format!("{}, {}", output::relative(round.at), round.listing)),
-            ),
+            optional(&reconciled),
         ]
     });
     let sections = [
         output::fields(sidecar.into_iter().chain(front_ends)),
         output::table(header, plugins),
-        phrase(
-            problems(status).map(|problem| Text::new(problem).to_string()),
-            "\n",
-        ),
+        output::safe_phrase(problems(status), "\n"),
     ];
     phrase(sections, "\n\n")
 }
 
-/// Whatever needs an operator's eye, one line each.
+/// Whatever needs an operator's attention, one line each.
 fn problems(status: &Status) -> impl Iterator<Item = String> {
-    let not_ready = status
-        .not_ready
-        .iter()
-        .map(|why| format!("not ready: {why}"));
+    let not_ready = (status.not_ready.iter()).map(|why| format!("not ready: {why}"));
     not_ready.chain(status.plugins.iter().flat_map(|plugin| {
         let PluginStatus { name, endpoint, .. } = plugin;
         let down = (!plugin.up).then(|| {
-            let since = flag(
-                plugin.since.is_some(),
-                &format!(" for {}", output::age(plugin.since)),
-            );
-            format!(
-                "plugin {name} at {endpoint} is down{since}: {}",
-                optional(&plugin.error)
-            )
+            let since = output::labelled(" for", &plugin.since.map(|at| output::age(Some(at))));
+            let why = optional(&plugin.error);
+            format!("plugin {name} at {endpoint} is down{since}: {why}")
         });
         let paused = plugin.paused.as_ref().map(|why| {
             format!("plugin {name} is paused: {why}; `diskward plugin resume {name}` resumes it")

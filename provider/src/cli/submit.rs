@@ -13,7 +13,7 @@ use super::{
     Context, Exit, Failure, Outcome,
     args::{self, AsLeader},
     output,
-    wording::{forecast, progress, summary},
+    wording::{dry_run_summary, progress, summary},
 };
 use crate::{
     client::{self, Client},
@@ -41,6 +41,9 @@ pub struct Start {
     /// Check the request and say what would happen, but change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Whether to say what would happen and ask first.
+    #[arg(skip)]
+    asks: bool,
 }
 
 /// [`Start`], for a command that destroys something.
@@ -68,18 +71,12 @@ impl Wait {
 }
 
 impl Destructive {
-    /// Says what would happen and asks, then runs the operation.
-    pub async fn ask_and_run(self, context: &Context, request: Request) -> Outcome {
-        if !self.yes && !self.start.dry_run {
-            check_terminal("this cannot be undone")?;
-            let preview = SubmitRequest {
-                dry_run: true,
-                ..self.start.submission(request.clone())
-            };
-            output::note(forecast(&context.client()?.submit(preview).await?));
-            confirm()?;
+    /// For a command that asks first, unless it was given `--yes`.
+    pub fn asking(self) -> Start {
+        Start {
+            asks: !self.yes,
+            ..self.start
         }
-        self.start.run(context, request).await
     }
 }
 
@@ -108,11 +105,20 @@ pub fn confirm() -> Result<(), Failure> {
 
 impl Start {
     pub async fn run(self, context: &Context, request: Request) -> Outcome {
+        if self.asks && !self.dry_run {
+            check_terminal("this cannot be undone")?;
+            let preview = SubmitRequest {
+                dry_run: true,
+                ..self.submission(request.clone())
+            };
+            output::note(dry_run_summary(&context.client()?.submit(preview).await?));
+            confirm()?;
+        }
         let client = context.client()?;
         let publishes = matches!(request, Request::PublishDisk(_));
         let submission = self.submission(request);
         if self.dry_run {
-            return context.show(&client.submit(submission).await?, forecast);
+            return context.show(&client.submit(submission).await?, dry_run_summary);
         }
         let deadline = if self.no_wait {
             Some(Instant::now())
@@ -121,7 +127,7 @@ impl Start {
         };
         let mut operation = tokio::select! {
             accepted = accept(&client, &submission, deadline) => accepted?,
-            () = interrupt() => return Err(Failure::new(Exit::Unsettled, "unconfirmed", format!(
+            () = interrupt() => return Err(Failure::new(Exit::Unfinished, "unconfirmed", format!(
                 "interrupted; if the operation was accepted, it goes on. Run the same command \
                  with `--id {}` to join it or start it",
                 submission.id
@@ -133,7 +139,7 @@ impl Start {
         match (operation.state(), &operation.path) {
             (OperationState::Pending, _) if self.no_wait => {
                 // A script that captures a publish's output must never get anything but a path.
-                if publishes && !context.json() {
+                if publishes && !context.json {
                     output::note(summary(&operation));
                     return Ok(Exit::Done);
                 }
@@ -153,12 +159,9 @@ impl Start {
     }
 
     fn submission(&self, request: Request) -> SubmitRequest {
-        let id = self
-            .id
-            .clone()
-            .unwrap_or_else(|| OperationId::generated(Uuid::now_v7()));
+        let generated = || OperationId::generated(Uuid::now_v7());
         SubmitRequest {
-            id: id.to_string(),
+            id: self.id.clone().unwrap_or_else(generated).to_string(),
             leader: self.leader.leader(),
             dry_run: self.dry_run,
             request: Some(request),
@@ -250,23 +253,23 @@ async fn interrupt() {
 /// Prints an operation that was waited for, and gives the exit code of its outcome.
 pub fn report(context: &Context, operation: &Operation) -> Outcome {
     let exit = match operation.state() {
-        OperationState::Finished => Exit::Done,
-        OperationState::Pending | OperationState::Unspecified => Exit::Unsettled,
-        OperationState::Failed | OperationState::Cancelled | OperationState::Dropped => {
-            Exit::Failed
-        }
-    };
-    match exit {
-        Exit::Done => {
+        OperationState::Finished => {
             // Standard output has only the path.
             if let (Some(_), Some(message)) = (&operation.path, &operation.message) {
                 output::note(format!("warning: {}", Text::new(message)));
             }
+            Exit::Done
         }
-        Exit::Unsettled => output::note(summary(operation)),
-        _ => output::note(format!("error: {}", summary(operation))),
-    }
-    if exit == Exit::Done || context.json() {
+        OperationState::Pending | OperationState::Unspecified => {
+            output::note(summary(operation));
+            Exit::Unfinished
+        }
+        OperationState::Failed | OperationState::Cancelled | OperationState::Dropped => {
+            output::note(format!("error: {}", summary(operation)));
+            Exit::Failed
+        }
+    };
+    if exit == Exit::Done || context.json {
         context.show(operation, |operation| match &operation.path {
             Some(path) => Text::new(path).to_string(),
             None => summary(operation),

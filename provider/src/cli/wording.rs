@@ -1,6 +1,6 @@
 //! An operation, put into words.
 
-use super::output::{self, flag, optional, phrase};
+use super::output::{self, flag, labelled, optional, phrase};
 use crate::{
     model::Text,
     proto::{Operation, OperationState},
@@ -11,18 +11,10 @@ pub fn summary(operation: &Operation) -> String {
     let state = operation.state();
     let details = match state {
         OperationState::Pending => {
-            let framework = operation
-                .framework
-                .as_ref()
-                .map(|name| format!(" --framework {name}"));
-            vec![
-                progress(operation),
-                format!(
-                    "the operation goes on; follow it with `diskward op wait {}{}`",
-                    operation.id,
-                    optional(&framework)
-                ),
-            ]
+            let framework = labelled(" --framework", &operation.framework);
+            let wait = format!("diskward op wait {}{framework}", operation.id);
+            let hint = format!("the operation goes on; follow it with `{wait}`");
+            vec![progress(operation), hint]
         }
         OperationState::Finished => vec![
             labelled("volume", &operation.volume_id),
@@ -43,17 +35,14 @@ pub fn summary(operation: &Operation) -> String {
         output::word(state),
         operation.id
     );
-    let lines = [headline].into_iter().chain(details);
-    phrase(lines.map(|line| Text::new(line).to_string()), "\n  ")
+    output::safe_phrase([headline].into_iter().chain(details), "\n  ")
 }
 
 /// The attempt, what it waits on, the next try and the last error, as far as they are known.
 pub fn progress(operation: &Operation) -> String {
+    let attempt = Some(operation.attempts).filter(|count| *count > 0);
     let parts = [
-        flag(
-            operation.attempts > 0,
-            &format!("attempt {}", operation.attempts),
-        ),
+        labelled("attempt", &attempt),
         labelled("waiting on", &operation.waiting_on),
         output::next_try(operation.next_attempt_at),
         labelled("last error:", &operation.last_error),
@@ -66,32 +55,24 @@ pub fn progress(operation: &Operation) -> String {
     }
 }
 
-pub fn forecast(operation: &Operation) -> String {
+pub fn dry_run_summary(operation: &Operation) -> String {
     let would = || format!("would {}", title(operation));
     Text::new(operation.message.clone().unwrap_or_else(would)).to_string()
 }
 
 /// Such as `create disk data`.
 fn title(operation: &Operation) -> String {
-    phrase(
-        [
-            operation.kind.to_lowercase().replace('_', " "),
-            subject(operation),
-        ],
-        " ",
-    )
+    let kind = operation.kind.to_lowercase().replace('_', " ");
+    phrase([kind, subject(operation)], " ")
 }
 
 /// The name of what an operation is about.
 pub fn subject(operation: &Operation) -> String {
-    let asset = operation.snapshot.as_ref().or(operation.disk.as_ref());
-    optional(
-        &asset
-            .or(operation.volume_id.as_ref())
-            .or(operation.plugin.as_ref()),
-    )
-}
-
-fn labelled(label: &str, value: &Option<String>) -> String {
-    optional(&value.as_ref().map(|value| format!("{label} {value}")))
+    let names = [
+        &operation.snapshot,
+        &operation.disk,
+        &operation.volume_id,
+        &operation.plugin,
+    ];
+    optional(&names.into_iter().flatten().next())
 }

@@ -46,8 +46,8 @@ impl Client {
         if request.id.is_empty() {
             request.id = Uuid::now_v7().to_string();
         }
-        // Ask something harmless first, so that a wrong address leaves no doubt.
-        if !self.has_made_contact()
+        // Ask something harmless first, so that a wrong address is not reported as unconfirmed.
+        if !self.has_answered()
             && let Err(error @ Error::Unreachable { .. }) = self
                 .attempt(self.stub().get_status(GetStatusRequest {}))
                 .await
@@ -55,16 +55,16 @@ impl Client {
             return Err(error);
         }
         let mut retries = Retries::new();
-        let mut in_doubt = false;
+        let mut may_be_accepted = false;
         loop {
             let error = match self.attempt(self.stub().submit(request.clone())).await {
                 Err(error) if error.is_transient() => error,
                 answer => return answer,
             };
-            in_doubt |= matches!(error, Error::Unreachable { .. }) && !request.dry_run;
+            may_be_accepted |= matches!(error, Error::Unreachable { .. }) && !request.dry_run;
             if self.worth_retrying(&error, &mut retries) {
                 self.back_off(error, &mut retries).await;
-            } else if in_doubt {
+            } else if may_be_accepted {
                 return Err(Error::Unconfirmed {
                     id: request.id,
                     last: Box::new(error),
@@ -102,14 +102,8 @@ impl Client {
 
     /// One disk, with its usage where the plugin reports it.
     pub async fn disk(&self, name: &str) -> Result<Disk, Error> {
-        call!(
-            self,
-            get_disk,
-            GetDiskRequest {
-                name: name.to_owned()
-            }
-        )
-        .await
+        let name = name.to_owned();
+        call!(self, get_disk, GetDiskRequest { name }).await
     }
 
     /// The disks that match `filter`.
@@ -146,9 +140,8 @@ impl Client {
     /// Compares one plugin, or all, with the records now. [`Self::findings`] has the differences.
     pub async fn reconcile(&self, plugin: Option<&str>) -> Result<Vec<Listing>, Error> {
         let plugin = plugin.unwrap_or_default().to_owned();
-        Ok(call!(self, reconcile, ReconcileRequest { plugin })
-            .await?
-            .plugins)
+        let reply = call!(self, reconcile, ReconcileRequest { plugin }).await?;
+        Ok(reply.plugins)
     }
 
     /// The differences that the latest reconciliations found.
@@ -168,14 +161,8 @@ impl Client {
 
     /// Copies the ledger to a new file, by its absolute path on the sidecar's machine.
     pub async fn backup(&self, path: &str) -> Result<BackupResponse, Error> {
-        call!(
-            self,
-            backup,
-            BackupRequest {
-                path: path.to_owned()
-            }
-        )
-        .await
+        let path = path.to_owned();
+        call!(self, backup, BackupRequest { path }).await
     }
 
     /// Has the sidecar read its configuration again. An error means that it kept the old one.
@@ -229,9 +216,8 @@ impl Client {
 
     /// The members of the cluster. A standalone sidecar lists itself.
     pub async fn members(&self) -> Result<Vec<Member>, Error> {
-        Ok(call!(self, list_members, ListMembersRequest {})
-            .await?
-            .members)
+        let reply = call!(self, list_members, ListMembersRequest {}).await?;
+        Ok(reply.members)
     }
 
     /// Every framework that the sidecar has seen.

@@ -56,13 +56,13 @@ pub struct Client {
     address: Arc<str>,
     patience: Duration,
     observer: Arc<dyn Fn(&Connection) + Send + Sync>,
-    contact: Arc<Contact>,
+    state: Arc<LinkState>,
 }
 
 #[derive(Default)]
-struct Contact {
+struct LinkState {
     /// The sidecar has answered at least once, so the address is right.
-    made: AtomicBool,
+    answered: AtomicBool,
     up: AtomicBool,
 }
 
@@ -82,10 +82,8 @@ impl Client {
             async move { connect(&socket, deadline).await.map(TokioIo::new) }
         });
         let endpoint = with_pings(Endpoint::from_static("http://localhost"));
-        Ok(Self::new(
-            endpoint.connect_with_connector_lazy(connector),
-            &address,
-        ))
+        let channel = endpoint.connect_with_connector_lazy(connector);
+        Ok(Self::new(channel, &address))
     }
 
     /// A client of the sidecar at `https://host:port`, with mutual TLS. The CA's
@@ -118,7 +116,7 @@ impl Client {
             address: Text::new(address).as_str().into(),
             patience: DEFAULT_PATIENCE,
             observer: Arc::new(log),
-            contact: Arc::default(),
+            state: Arc::default(),
         }
     }
 
@@ -163,11 +161,11 @@ impl Client {
     ) -> Result<Reply, Error> {
         let result = call.await.map_err(|status| self.error(&status));
         if !matches!(result, Err(Error::Unreachable { .. })) {
-            self.contact.made.store(true, Ordering::Relaxed);
+            self.state.answered.store(true, Ordering::Relaxed);
         }
         if result.as_ref().is_err_and(Error::is_transient) {
-            self.contact.up.store(false, Ordering::Relaxed);
-        } else if !self.contact.up.swap(true, Ordering::Relaxed) {
+            self.state.up.store(false, Ordering::Relaxed);
+        } else if !self.state.up.swap(true, Ordering::Relaxed) {
             (self.observer)(&Connection::Up);
         }
         result.map(Response::into_inner)
@@ -175,7 +173,7 @@ impl Client {
 
     pub(super) fn worth_retrying(&self, error: &Error, retries: &mut Retries) -> bool {
         let failing_since = retries.failing_since.get_or_insert_with(Instant::now);
-        error.is_transient() && self.has_made_contact() && failing_since.elapsed() < self.patience
+        error.is_transient() && self.has_answered() && failing_since.elapsed() < self.patience
     }
 
     pub(super) async fn back_off(&self, cause: Error, retries: &mut Retries) {
@@ -183,13 +181,13 @@ impl Client {
         if let Error::NotNow { retry_after, .. } = cause {
             after = after.max(retry_after);
         }
-        self.contact.up.store(false, Ordering::Relaxed);
+        self.state.up.store(false, Ordering::Relaxed);
         (self.observer)(&Connection::Retrying { cause, after });
         tokio::time::sleep(after).await;
     }
 
-    pub(super) fn has_made_contact(&self) -> bool {
-        self.contact.made.load(Ordering::Relaxed)
+    pub(super) fn has_answered(&self) -> bool {
+        self.state.answered.load(Ordering::Relaxed)
     }
 
     pub(super) fn stub(&self) -> Stub {

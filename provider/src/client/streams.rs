@@ -86,7 +86,7 @@ impl Following {
                     self.ended = operation.state() != OperationState::Pending;
                     return Ok(operation);
                 }
-                Err(error) if error.is_transient() && self.feed.client.has_made_contact() => {
+                Err(error) if error.is_transient() && self.feed.client.has_answered() => {
                     self.feed.back_off(error).await;
                 }
                 Err(error) => return Err(error),
@@ -118,12 +118,8 @@ impl Subscription {
             let request = SubscribeRequest {
                 leader: Some(self.leader.clone()),
             };
-            match self
-                .feed
-                .receive(stub.subscribe(request))
-                .await
-                .map(|message| message.event)
-            {
+            let message = self.feed.receive(stub.subscribe(request)).await;
+            match message.map(|it| it.event) {
                 // Not yet a sign of health: a stream that always breaks here must still back off.
                 Ok(Some(event::Event::Subscribed(subscribed))) => {
                     if subscribed.heartbeat_ms > 0 {

@@ -1,4 +1,4 @@
-//! Small tools that know nothing of disks.
+//! General utilities that have nothing to do with storage.
 
 pub mod backoff;
 pub mod parse;

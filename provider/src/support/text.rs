@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_BYTES: usize = 2048;
 
-/// One bounded line, in which nothing can steer a terminal or forge a log entry.
+/// One bounded line, in which nothing can control a terminal or forge a log entry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Text(Arc<str>);
@@ -18,7 +18,7 @@ impl Text {
             if line.len() >= MAX_BYTES {
                 line.push('…');
                 break;
-            } else if Self::steers(c) {
+            } else if Self::needs_escape(c) {
                 line.extend(c.escape_default());
             } else {
                 line.push(c);
@@ -32,7 +32,7 @@ impl Text {
     }
 
     /// Control characters, line separators and the marks that reorder text.
-    pub fn steers(c: char) -> bool {
+    pub fn needs_escape(c: char) -> bool {
         c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     }
 }

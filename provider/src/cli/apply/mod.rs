@@ -65,19 +65,17 @@ impl Args {
         }
         context.show(&rows, |rows| self.describe(rows))?;
         let any = |status| rows.iter().any(|row| row.result == status);
-        let unsettled = any(Status::Absent) || any(Status::Pending) && !self.no_wait;
-        if unsettled && !self.dry_run {
+        let is_unfinished =
+            !self.dry_run && (any(Status::Absent) || any(Status::Pending) && !self.no_wait);
+        if is_unfinished {
             output::note(
                 "accepted creates go on; run the same command to follow them and start the rest",
             );
         }
-        Ok(if any(Status::Failed) || any(Status::Differs) {
-            Exit::Failed
-        } else if unsettled && !self.dry_run {
-            Exit::Unsettled
-        } else {
-            Exit::Done
-        })
+        if any(Status::Failed) || any(Status::Differs) {
+            return Ok(Exit::Failed);
+        }
+        Ok(Exit::done_if(!is_unfinished))
     }
 
     /// One row for each entry, or the reasons why the file cannot be applied.
@@ -143,11 +141,11 @@ impl Args {
                 let Some((index, row)) = self.next(&mut running, &mut tasks).await? else {
                     break;
                 };
-                // The sidecar is away, and every other entry would only wait to learn the same.
-                let turned_away = row.result == Status::Absent;
+                // The sidecar is unavailable, and every other entry would only wait to learn the same.
+                let is_unavailable = row.result == Status::Absent;
                 rows[index] = row;
                 bar.inc(1);
-                if turned_away {
+                if is_unavailable {
                     return Ok(());
                 }
             }
@@ -187,20 +185,14 @@ impl Args {
             Status::Absent if self.dry_run => "to create".to_owned(),
             status => word(status),
         };
-        let mut counts = BTreeMap::<_, usize>::new();
-        for row in rows {
-            *counts.entry(row.result).or_default() += 1;
-        }
-        if counts.is_empty() {
+        if rows.is_empty() {
             return "The file lists no disks.".to_owned();
         }
-        let counts = counts
-            .into_iter()
-            .map(|(status, count)| format!("{}: {count}", result(status)));
+        let counts = output::tally(rows.iter().map(|row| row.result), result);
         let cells = rows
             .iter()
             .map(|row| [row.name.clone(), result(row.result), optional(&row.detail)]);
         let table = output::table(["DISK", "RESULT", "DETAIL"], cells);
-        format!("{table}\n\n{}", output::phrase(counts, ", "))
+        format!("{table}\n\n{counts}")
     }
 }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::{
     cli::{
-        output::{self, flag, optional, phrase},
+        output::{self, flag, optional, pairs},
         wording,
     },
     client::{Client, Error},
@@ -38,17 +38,6 @@ pub struct Row {
     pub result: Status,
     pub detail: Option<String>,
     pub operation: Option<String>,
-}
-
-impl Row {
-    pub fn new(name: &str, result: Status, detail: Option<String>) -> Self {
-        Self {
-            name: name.to_owned(),
-            result,
-            detail,
-            operation: None,
-        }
-    }
 }
 
 /// The work for one disk, owned so that it can be spawned.
@@ -130,10 +119,7 @@ impl Task {
             OperationState::Pending => self.row(Status::Pending, None),
             state => {
                 let cause = operation.message.or(operation.last_error);
-                self.row(
-                    Status::Failed,
-                    Some(cause.unwrap_or_else(|| output::word(state))),
-                )
+                self.row(Status::Failed, cause.or(Some(output::word(state))))
             }
         };
         Row {
@@ -147,7 +133,7 @@ impl Task {
         self.id.is_some() && matches!(self.find(&self.create.name).await, Ok(None))
     }
 
-    /// Waits for the end, and speaks up if that takes long or an attempt fails.
+    /// Waits for the end, and reports progress if that takes long or an attempt fails.
     async fn follow(&self, mut operation: Operation) -> Result<Operation, Error> {
         let mut following = self.client.follow((&operation).into());
         let mut told = None;
@@ -187,19 +173,17 @@ impl Task {
     }
 
     fn row(&self, result: Status, detail: Option<String>) -> Row {
-        Row::new(&self.create.name, result, detail)
+        Row {
+            name: self.create.name.clone(),
+            result,
+            detail,
+            operation: None,
+        }
     }
 }
 
 /// Where a disk is not what the file asks for.
 fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
-    let compare = |what: &str, is: String, wanted: String| {
-        let show = |value: &str| if value.is_empty() { "none" } else { value }.to_owned();
-        flag(
-            is != wanted,
-            &format!("{what} is {}, the file says {}", show(&is), show(&wanted)),
-        )
-    };
     let size = |bytes| optional(&Size::from_bytes(bytes));
     let source = match &wanted.source {
         Some(Source::FromSnapshot(name) | Source::FromDisk(name)) => name.clone(),
@@ -211,29 +195,26 @@ fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
     let plain = wanted.profile.is_empty() && wanted.source.is_none();
     let mut parameters = disk.parameters.clone();
     parameters.retain(|key, _| plain || wanted.parameters.contains_key(key));
-    let differences = [
-        flag(
-            wanted.size_bytes > 0,
-            &compare("size", size(disk.size_bytes), size(wanted.size_bytes)),
-        ),
-        flag(
-            !wanted.plugin.is_empty(),
-            &compare("plugin", disk.plugin.clone(), wanted.plugin.clone()),
-        ),
-        flag(
-            plain || !wanted.profile.is_empty(),
-            &compare("profile", optional(&disk.profile), wanted.profile.clone()),
-        ),
-        flag(
-            plain || wanted.block,
-            &compare("block", disk.block.to_string(), wanted.block.to_string()),
-        ),
-        compare("source", made_from, source),
-        compare(
-            "parameters",
-            output::pairs(&parameters),
-            output::pairs(&wanted.parameters),
-        ),
-    ];
-    phrase(differences, "; ")
+    let mut differences = Vec::new();
+    let mut compare = |what: &str, is: String, wanted: String| {
+        if is != wanted {
+            let [is, wanted] = [&is, &wanted].map(|it| if it.is_empty() { "none" } else { it });
+            differences.push(format!("{what} is {is}, the file says {wanted}"));
+        }
+    };
+    if wanted.size_bytes > 0 {
+        compare("size", size(disk.size_bytes), size(wanted.size_bytes));
+    }
+    if !wanted.plugin.is_empty() {
+        compare("plugin", disk.plugin.clone(), wanted.plugin.clone());
+    }
+    if plain || !wanted.profile.is_empty() {
+        compare("profile", optional(&disk.profile), wanted.profile.clone());
+    }
+    if plain || wanted.block {
+        compare("block", disk.block.to_string(), wanted.block.to_string());
+    }
+    compare("source", made_from, source);
+    compare("parameters", pairs(&parameters), pairs(&wanted.parameters));
+    differences.join("; ")
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Check, SCRATCH,
-    report::{Grade, Remark},
-    tour,
+    Check, SCRATCH, lifecycle,
+    report::{Status, Verdict},
 };
 use crate::{
     cli::{Failure, args::named, output::phrase},
@@ -21,17 +20,21 @@ const POLL: Duration = Duration::from_millis(100);
 impl Check {
     pub(super) async fn remove_earlier(&mut self) -> Result<(), Failure> {
         if !self.remove(SCRATCH).await?.is_empty() {
-            let remark = Grade::Ok.because("found what an interrupted check left");
-            self.report.add("earlier check", remark);
+            let verdict = Status::Ok.because("found what an interrupted check left");
+            self.report.add("earlier check", verdict);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_and_report(&mut self, prefix: &str) -> Result<(), Failure> {
+        for (step, verdict) in self.remove(prefix).await? {
+            self.report.add(step, verdict);
         }
         Ok(())
     }
 
     /// Copies go before their sources, which some drivers cannot delete first.
-    pub(super) async fn remove(
-        &self,
-        prefix: &str,
-    ) -> Result<Vec<(&'static str, Remark)>, Failure> {
+    async fn remove(&self, prefix: &str) -> Result<Vec<(&'static str, Verdict)>, Failure> {
         let (disks, snapshots) = self.scratch(prefix).await?;
         let is_copy = |disk: &&Disk| disk.from_snapshot.is_some() || disk.from_disk.is_some();
         let (copies, originals): (Vec<_>, Vec<_>) = disks.iter().partition(is_copy);
@@ -44,36 +47,34 @@ impl Check {
         };
         let held = disks.iter().filter(|disk| !disk.holders.is_empty());
         let mut requests: Vec<_> = held
-            .map(|disk| ("unpublish", tour::unpublish(&disk.name)))
+            .map(|disk| ("unpublish", lifecycle::unpublish(&disk.name)))
             .collect();
         requests.extend(copies.into_iter().map(destroy));
-        requests.extend((snapshots.iter()).map(|it| {
-            (
-                "destroy snapshot",
-                Request::DestroySnapshot(named(&it.name)),
-            )
-        }));
+        for snapshot in &snapshots {
+            let request = Request::DestroySnapshot(named(&snapshot.name));
+            requests.push(("destroy snapshot", request));
+        }
         requests.extend(originals.into_iter().map(destroy));
 
-        let mut findings = Vec::new();
+        let mut verdicts = Vec::new();
         for (step, request) in requests {
-            findings.push((step, self.insist(request).await?));
+            verdicts.push((step, self.retry_while_in_use(request).await?));
         }
-        Ok(findings)
+        Ok(verdicts)
     }
 
-    /// A source is in use until the leftovers that read it have settled.
-    async fn insist(&self, request: Request) -> Result<Remark, Failure> {
-        let until = Instant::now() + GRACE.min(self.patience);
+    /// A source is in use until the leftovers that read it are resolved.
+    async fn retry_while_in_use(&self, request: Request) -> Result<Verdict, Failure> {
+        let until = Instant::now() + GRACE.min(self.timeout);
         loop {
             match self.operate(request.clone()).await? {
                 Err(refusal) if refusal.code() == "in_use" && Instant::now() < until => {
                     sleep(POLL).await;
                 }
                 // A destroy that was already under way has ended.
-                Err(refusal) if refusal.code() == "not_found" => return Ok(Grade::Ok.because("")),
-                Err(refusal) => return Ok(Grade::Unsettled.because(refusal.to_string())),
-                answer => return Ok(Remark::of(&answer)),
+                Err(refusal) if refusal.code() == "not_found" => return Ok(Status::Ok.because("")),
+                Err(refusal) => return Ok(Status::Unsettled.because(refusal.to_string())),
+                answer => return Ok(Verdict::of(&answer)),
             }
         }
     }
@@ -92,7 +93,7 @@ impl Check {
     }
 
     pub(super) async fn confirm_clean(&mut self) -> Result<(), Failure> {
-        let until = Instant::now() + GRACE.min(self.patience);
+        let until = Instant::now() + GRACE.min(self.timeout);
         let mut leftovers = self.leftovers().await?;
         while !leftovers.is_empty() && Instant::now() < until {
             sleep(POLL).await;
@@ -102,13 +103,13 @@ impl Check {
         let disks = disks.into_iter().map(|it| format!("disk {}", it.name));
         let snapshots = snapshots.iter().map(|it| format!("snapshot {}", it.name));
         let left = phrase(disks.chain(snapshots).chain(leftovers), ", ");
-        let remark = match left.is_empty() {
-            true => Grade::Ok.because("nothing is left on record"),
-            false => Grade::Unsettled.because(format!(
+        let verdict = match left.is_empty() {
+            true => Status::Ok.because("nothing is left on record"),
+            false => Status::Unsettled.because(format!(
                 "still on record: {left}; the next check tries again to remove them"
             )),
         };
-        self.report.add("clean-up", remark);
+        self.report.add("clean-up", verdict);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     SCRATCH,
-    report::{Grade, Remark},
+    report::{Status, Verdict},
 };
 use crate::cli::output;
 
@@ -20,39 +20,39 @@ pub struct Marker {
 }
 
 impl Marker {
-    pub fn write(&self, path: &Path) -> Remark {
+    pub fn write(&self, path: &Path) -> Verdict {
         match self.put(path) {
-            Ok(()) => Grade::Ok.because(""),
+            Ok(()) => Status::Ok.because(""),
             Err(error) => failed("write", &error),
         }
     }
 
-    pub fn read(&self, path: &Path) -> Remark {
+    pub fn read(&self, path: &Path) -> Verdict {
         let mut found = vec![0; self.text.len()];
         match File::open(self.place(path)).and_then(|mut file| file.read_exact(&mut found)) {
-            Ok(()) if found == self.text.as_bytes() => Grade::Ok.because("data read back"),
-            Ok(()) => Grade::Broken.because("the data is not what was written"),
+            Ok(()) if found == self.text.as_bytes() => Status::Ok.because("data read back"),
+            Ok(()) => Status::Broken.because("the data is not what was written"),
             Err(error) => failed("read", &error),
         }
     }
 
     /// A new volume has no marker, and no file but those that file systems and servers add.
-    pub fn expect_nothing(&self, path: &Path) -> Remark {
-        if self.read(path).result == Grade::Ok {
-            return Grade::Broken.because("a new volume shows what was written to another");
+    pub fn expect_nothing(&self, path: &Path) -> Verdict {
+        if self.read(path).result == Status::Ok {
+            return Status::Broken.because("a new volume shows what was written to another");
         }
         let entries = fs::read_dir(path).into_iter().flatten().flatten();
         let mut names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
         match names.find(|name| name != "lost+found" && !name.starts_with('.')) {
-            Some(name) => Grade::Broken.because(format!("a new volume has {name:?} in it")),
-            None => Grade::Ok.because(""),
+            Some(name) => Status::Broken.because(format!("a new volume has {name:?} in it")),
+            None => Status::Ok.because(""),
         }
     }
 
-    pub fn read_but_not_write(&self, path: &Path) -> Remark {
+    pub fn read_but_not_write(&self, path: &Path) -> Verdict {
         self.read(path).and(match self.put(path) {
-            Ok(()) => Grade::Quirk.because("a write succeeded"),
-            Err(_) => Grade::Ok.because(""),
+            Ok(()) => Status::Quirk.because("a write succeeded"),
+            Err(_) => Status::Ok.because(""),
         })
     }
 
@@ -73,10 +73,10 @@ impl Marker {
 }
 
 /// Some drivers say that they have expanded a device, and leave it as it was.
-pub fn measure(device: &Path, expected: u64) -> Remark {
+pub fn measure(device: &Path, expected: u64) -> Verdict {
     match File::open(device).and_then(|mut device| device.seek(SeekFrom::End(0))) {
-        Ok(real) if real >= expected => Grade::Ok.because(output::bytes(real)),
-        Ok(real) => Grade::Broken.because(format!(
+        Ok(real) if real >= expected => Status::Ok.because(output::bytes(real)),
+        Ok(real) => Status::Broken.because(format!(
             "the plugin says {}, but the device holds {}",
             output::bytes(expected),
             output::bytes(real)
@@ -85,11 +85,11 @@ pub fn measure(device: &Path, expected: u64) -> Remark {
     }
 }
 
-fn failed(verb: &str, error: &io::Error) -> Remark {
+fn failed(verb: &str, error: &io::Error) -> Verdict {
     match error.kind() {
-        ErrorKind::PermissionDenied => Grade::Skipped.because(format!(
+        ErrorKind::PermissionDenied => Status::Skipped.because(format!(
             "you may not {verb} the disk; run the check as root to test its data"
         )),
-        _ => Grade::Broken.because(format!("cannot {verb} the data: {error}")),
+        _ => Status::Broken.because(format!("cannot {verb} the data: {error}")),
     }
 }

@@ -2,15 +2,15 @@
 //! record, so killing this command or the sidecar orphans nothing.
 
 mod clean;
+mod lifecycle;
 mod marker;
 mod report;
-mod tour;
 
 use std::time::Duration;
 
 use tokio::time::timeout;
 
-use self::report::{Grade, Remark, Report};
+use self::report::{Report, Status, Verdict};
 use super::{
     Context, Exit, Failure, Outcome,
     args::{self, Pair},
@@ -53,10 +53,10 @@ pub struct Args {
 struct Check {
     client: Client,
     plugin: PluginStatus,
-    /// The request for a scratch disk, less its name.
+    /// The request for a scratch disk, less its name and access type.
     template: CreateDisk,
     modification: Map,
-    patience: Duration,
+    timeout: Duration,
     /// Published paths are on this machine.
     is_local: bool,
     report: Report,
@@ -75,24 +75,21 @@ impl Args {
                 ..CreateDisk::default()
             },
             modification: args::map(self.modify)?,
-            patience: self.timeout,
-            is_local: context.options.server.is_none(),
+            timeout: self.timeout,
+            is_local: context.server.is_none(),
             report: Report::new(&plugin),
             plugin,
         };
         // A request that can never be accepted is the caller's mistake, not the plugin's.
-        let rehearsal = SubmitRequest {
+        let dry_run = SubmitRequest {
             dry_run: true,
-            request: Some(Request::CreateScratchDisk(CreateDisk {
-                name: SCRATCH.into(),
-                ..check.template.clone()
-            })),
+            request: Some(check.create(SCRATCH, false)),
             ..SubmitRequest::default()
         };
-        check.client.submit(rehearsal).await?;
+        check.client.submit(dry_run).await?;
         let ended = tokio::select! {
             ended = check.run() => ended,
-            () = submit::stop(None) => Err(Failure::new(Exit::Unsettled, "interrupted", "interrupted")),
+            () = submit::stop(None) => Err(Failure::new(Exit::Unfinished, "interrupted", "interrupted")),
         };
         ended.map_err(|mut failure| {
             failure.message += &format!(
@@ -132,14 +129,14 @@ impl Check {
         self.remove_earlier().await?;
         let capacity = self.capacity().await?;
         self.report.add("capacity", capacity);
-        // A profile for block devices makes the first tour the only one.
-        if !self.tour(false).await? {
-            self.tour(true).await?;
+        // A profile for block devices makes the second pass needless.
+        if !self.test_lifecycle(false).await? {
+            self.test_lifecycle(true).await?;
         }
         self.confirm_clean().await
     }
 
-    async fn capacity(&self) -> Result<Remark, Failure> {
+    async fn capacity(&self) -> Result<Verdict, Failure> {
         if let Some(skipped) = self.lacks(Capability::GetCapacity) {
             return Ok(skipped);
         }
@@ -148,8 +145,8 @@ impl Check {
         pools.sort_by_key(|pool| optional(&pool.profile) != self.template.profile);
         let pool = pools.into_iter().next().unwrap_or_default();
         Ok(match pool.available_bytes {
-            Some(bytes) => Grade::Ok.because(format!("{} available", output::bytes(bytes))),
-            None => Grade::Broken.because(optional(&pool.error)),
+            Some(bytes) => Status::Ok.because(format!("{} available", output::bytes(bytes))),
+            None => Status::Broken.because(optional(&pool.error)),
         })
     }
 
@@ -157,12 +154,12 @@ impl Check {
         self.plugin.capabilities.contains(&capability.to_string())
     }
 
-    fn lacks(&self, capability: Capability) -> Option<Remark> {
+    fn lacks(&self, capability: Capability) -> Option<Verdict> {
         (!self.has(capability))
-            .then(|| Grade::Skipped.because(format!("{capability} is not advertised")))
+            .then(|| Status::Skipped.because(format!("{capability} is not advertised")))
     }
 
-    /// Runs an operation, and cancels it if it outlasts the check's patience.
+    /// Runs an operation, and cancels it if it outlasts `--timeout`.
     async fn operate(&self, request: Request) -> Result<Answer, Failure> {
         let submission = SubmitRequest {
             request: Some(request),
@@ -179,7 +176,7 @@ impl Check {
             }
             Ok::<_, client::Error>(())
         };
-        timeout(self.patience, end).await.unwrap_or(Ok(()))?;
+        timeout(self.timeout, end).await.unwrap_or(Ok(()))?;
         if operation.state() == OperationState::Pending {
             match self.client.cancel((&operation).into()).await {
                 // A teardown goes on.
@@ -193,7 +190,7 @@ impl Check {
     /// Runs an operation and reports on it. Returns it if it finished.
     async fn step(&mut self, name: &str, request: Request) -> Result<Option<Operation>, Failure> {
         let answer = self.operate(request).await?;
-        self.report.add(name, Remark::of(&answer));
+        self.report.add(name, Verdict::of(&answer));
         Ok(finished(answer))
     }
 }

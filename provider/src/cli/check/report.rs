@@ -15,10 +15,10 @@ use crate::{
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Grade {
+pub enum Status {
     Ok,
     Skipped,
-    /// It works, with a catch.
+    /// It works, but not in the usual way.
     Quirk,
     /// Something of the check's is still on record.
     Unsettled,
@@ -26,10 +26,10 @@ pub enum Grade {
 }
 
 #[derive(Serialize)]
-pub struct Remark {
-    pub result: Grade,
-    /// How the step's calls took being sent again.
-    replay: Option<Grade>,
+pub struct Verdict {
+    pub result: Status,
+    /// What happened when the step's calls were sent again.
+    replay: Option<Status>,
     pub detail: String,
 }
 
@@ -38,7 +38,7 @@ struct Row {
     check: String,
     access: Option<&'static str>,
     #[serde(flatten)]
-    remark: Remark,
+    verdict: Verdict,
 }
 
 #[derive(Serialize)]
@@ -54,9 +54,9 @@ pub struct Report {
     pub access: Option<&'static str>,
 }
 
-impl Grade {
-    pub fn because(self, detail: impl Into<String>) -> Remark {
-        Remark {
+impl Status {
+    pub fn because(self, detail: impl Into<String>) -> Verdict {
+        Verdict {
             result: self,
             replay: None,
             detail: detail.into(),
@@ -64,23 +64,23 @@ impl Grade {
     }
 }
 
-impl Remark {
+impl Verdict {
     pub fn of(answer: &Answer) -> Self {
         let operation = match answer {
             Ok(operation) => operation,
-            Err(refusal) => return Grade::Broken.because(refusal.to_string()),
+            Err(refusal) => return Status::Broken.because(refusal.to_string()),
         };
-        let mut remark = match (operation.state(), &operation.first_error) {
-            (OperationState::Finished, None) => Grade::Ok.because(optional(&operation.message)),
+        let mut verdict = match (operation.state(), &operation.first_error) {
+            (OperationState::Finished, None) => Status::Ok.because(optional(&operation.message)),
             (OperationState::Finished, Some(error)) => {
-                Grade::Quirk.because(format!("it took a retry, after {error}"))
+                Status::Quirk.because(format!("it took a retry, after {error}"))
             }
-            (OperationState::Pending, _) => Grade::Broken.because(format!(
+            (OperationState::Pending, _) => Status::Broken.because(format!(
                 "operation {} outlasted --timeout: {}",
                 operation.id,
                 wording::progress(operation)
             )),
-            _ => Grade::Broken.because(optional(&operation.message)),
+            _ => Status::Broken.because(optional(&operation.message)),
         };
         let problems = operation.replays.iter().filter_map(|replay| {
             let problem = replay.problem.as_ref()?;
@@ -88,12 +88,12 @@ impl Remark {
         });
         let problems = phrase(problems, "; ");
         if !problems.is_empty() {
-            remark.replay = Some(Grade::Broken);
-            remark.detail = phrase([problems, remark.detail], "; ");
+            verdict.replay = Some(Status::Broken);
+            verdict.detail = phrase([problems, verdict.detail], "; ");
         } else if !operation.replays.is_empty() {
-            remark.replay = Some(Grade::Ok);
+            verdict.replay = Some(Status::Ok);
         }
-        remark
+        verdict
     }
 
     /// Both as one, as bad as the worse.
@@ -110,7 +110,7 @@ impl Remark {
     }
 
     pub fn is_broken(&self) -> bool {
-        self.result == Grade::Broken || self.replay == Some(Grade::Broken)
+        self.result == Status::Broken || self.replay == Some(Status::Broken)
     }
 }
 
@@ -127,31 +127,28 @@ impl Report {
     }
 
     /// A check that is made more than once has one row.
-    pub fn add(&mut self, check: &str, mut remark: Remark) {
+    pub fn add(&mut self, check: &str, mut verdict: Verdict) {
         let access = self.access;
-        self.works &= !remark.is_broken();
+        self.works &= !verdict.is_broken();
         let same = |row: &Row| row.check == check && row.access == access;
         let at = self.checks.iter().position(same);
         match at {
-            Some(at) => remark = self.checks.remove(at).remark.and(remark),
-            None => output::note(phrase(
-                ["checked".into(), check.into(), optional(&access)],
-                " ",
-            )),
+            Some(at) => verdict = self.checks.remove(at).verdict.and(verdict),
+            None => output::note(format!("checked {}", title(check, access))),
         }
         let row = Row {
             check: check.to_owned(),
             access,
-            remark,
+            verdict,
         };
         self.checks.insert(at.unwrap_or(self.checks.len()), row);
     }
 
     pub fn exit(&self) -> Exit {
-        let unsettled = |row: &Row| row.remark.result == Grade::Unsettled;
-        match (self.works, self.checks.iter().any(unsettled)) {
+        let is_left = |row: &Row| row.verdict.result == Status::Unsettled;
+        match (self.works, self.checks.iter().any(is_left)) {
             (false, _) => Exit::Failed,
-            (true, true) => Exit::Unsettled,
+            (true, true) => Exit::Unfinished,
             (true, false) => Exit::Done,
         }
     }
@@ -161,22 +158,23 @@ impl Report {
             [
                 row.check.clone(),
                 optional(&row.access),
-                word(row.remark.result),
-                word(row.remark.replay),
-                row.remark.detail.clone(),
+                word(row.verdict.result),
+                word(row.verdict.replay),
+                row.verdict.detail.clone(),
             ]
         });
-        let broken = self.checks.iter().filter(|row| row.remark.is_broken());
-        let broken = broken.map(|row| phrase([row.check.clone(), optional(&row.access)], " "));
+        let broken = self.checks.iter().filter(|row| row.verdict.is_broken());
+        let broken = phrase(broken.map(|row| title(&row.check, row.access)), ", ");
         let driver = [&self.driver, &self.driver_version].map(optional);
         let summary = output::fields([
             ("Driver", phrase(driver, " ")),
-            match self.works {
-                true => ("Broken", "nothing".to_owned()),
-                false => ("Broken", phrase(broken, ", ")),
-            },
+            ("Broken", if self.works { "nothing".into() } else { broken }),
         ]);
         let table = output::table(["CHECK", "ACCESS", "RESULT", "REPLAY", "DETAIL"], rows);
         format!("{table}\n\n{summary}")
     }
+}
+
+fn title(check: &str, access: Option<&str>) -> String {
+    phrase([check.to_owned(), optional(&access)], " ")
 }

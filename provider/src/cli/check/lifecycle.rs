@@ -1,4 +1,4 @@
-//! One scratch disk's way through the lifecycle.
+//! Takes one scratch disk through everything that the plugin advertises.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::{
     Check, SCRATCH, finished,
     marker::{self, Marker},
-    report::{Grade, Remark},
+    report::{Status, Verdict},
 };
 use crate::{
     cli::{Failure, args::named, output::optional},
@@ -21,7 +21,7 @@ use crate::{
 
 const APART: &str = "apart";
 
-struct Tour<'a> {
+struct Lifecycle<'a> {
     check: &'a mut Check,
     disk: String,
     block: bool,
@@ -30,61 +30,62 @@ struct Tour<'a> {
 }
 
 impl Check {
-    /// Says whether the disk was a block device, as the profile may have made it.
-    pub(super) async fn tour(&mut self, block: bool) -> Result<bool, Failure> {
-        let name = format!("{SCRATCH}-{:08x}", Uuid::now_v7().as_u128() as u32);
-        let create = CreateDisk {
-            name: name.clone(),
+    pub(super) fn create(&self, name: &str, block: bool) -> Request {
+        Request::CreateScratchDisk(CreateDisk {
+            name: name.to_owned(),
             block,
             ..self.template.clone()
-        };
-        let answer = self.operate(Request::CreateScratchDisk(create)).await?;
-        let mut remark = Remark::of(&answer);
+        })
+    }
+
+    /// Says whether the disk was a block device, as the profile may have made it.
+    pub(super) async fn test_lifecycle(&mut self, block: bool) -> Result<bool, Failure> {
+        let name = format!("{SCRATCH}-{:08x}", Uuid::now_v7().as_u128() as u32);
+        let answer = self.operate(self.create(&name, block)).await?;
+        let mut verdict = Verdict::of(&answer);
         // CSI has no capability for block devices: a driver without them just refuses.
         let refused = (answer.as_ref())
             .is_ok_and(|it| it.state() == OperationState::Failed && it.leftover.is_none());
         if block && refused {
-            remark.result = Grade::Skipped;
+            verdict.result = Status::Skipped;
         }
         let made = finished(answer).is_some();
         let block = block || (made && self.client.disk(&name).await?.block);
         self.report.access = Some(if block { "block" } else { "mount" });
-        self.report.add("create", remark);
+        self.report.add("create", verdict);
         if made {
-            let tour = Tour {
+            let lifecycle = Lifecycle {
                 check: self,
                 disk: name.clone(),
                 block,
                 written: false,
             };
-            tour.run().await?;
+            lifecycle.run().await?;
         }
-        for (step, remark) in self.remove(&name).await? {
-            self.report.add(step, remark);
-        }
+        self.remove_and_report(&name).await?;
         self.report.access = None;
         Ok(block)
     }
 }
 
-impl Tour<'_> {
+impl Lifecycle<'_> {
     async fn run(mut self) -> Result<(), Failure> {
         let disk = self.disk.clone();
         let check = &self.check;
         // Without the controller's part, expanding needs a mount whatever is advertised.
         let online = check.has(Capability::OnlineExpansion) || !check.has(Capability::ExpandVolume);
-        let (remark, path) = self.publish(&disk, false).await?;
-        self.check.report.add("publish", remark);
+        let (verdict, path) = self.publish(&disk, false).await?;
+        self.check.report.add("publish", verdict);
         if let Some(path) = &path {
-            let empty = self.touch(path, Marker::expect_nothing).await;
+            let empty = self.at_path(path, Marker::expect_nothing).await;
             if empty.is_broken() {
-                return self.spare(&[&disk], empty).await;
+                return self.forget_shared(&[&disk], empty).await;
             }
-            let written = self.touch(path, Marker::write).await;
-            self.written = written.result == Grade::Ok;
+            let written = self.at_path(path, Marker::write).await;
+            self.written = written.result == Status::Ok;
             self.check.report.add("write", written);
         }
-        if !self.is_apart().await? {
+        if !self.is_isolated().await? {
             return Ok(());
         }
         if path.is_some() {
@@ -99,63 +100,54 @@ impl Tour<'_> {
         }
         self.modify().await?;
         if path.is_some() {
-            self.visit("publish again", &disk, false).await?;
-            self.visit("read-only", &disk, true).await?;
+            self.read_back("publish again", &disk, false).await?;
+            self.read_back("read-only", &disk, true).await?;
         }
         self.copy().await?;
         self.list().await
     }
 
     /// Whether a second disk, made in the same way, is without the first one's data.
-    async fn is_apart(&mut self) -> Result<bool, Failure> {
+    async fn is_isolated(&mut self) -> Result<bool, Failure> {
+        let (first, second) = (self.disk.clone(), format!("{}-other", self.disk));
         if !self.written {
             if let Some(key) = self.fixed_directory().await? {
                 let why = format!(
                     "no data was written to show that {key} gives each volume its own directory"
                 );
-                let disk = self.disk.clone();
-                return self
-                    .spare(&[&disk], Grade::Broken.because(why))
-                    .await
-                    .map(|()| false);
+                self.forget_shared(&[&first], Status::Broken.because(why))
+                    .await?;
+                return Ok(false);
             }
-            let skipped = Grade::Skipped.because("no data was written");
+            let skipped = Status::Skipped.because("no data was written");
             self.check.report.add(APART, skipped);
             return Ok(true);
         }
-        let (first, second) = (self.disk.clone(), format!("{}-other", self.disk));
-        let create = CreateDisk {
-            name: second.clone(),
-            block: self.block,
-            ..self.check.template.clone()
-        };
-        if (self
-            .check
-            .step(APART, Request::CreateScratchDisk(create))
-            .await?)
-            .is_none()
-        {
+
+        let create = self.check.create(&second, self.block);
+        if self.check.step(APART, create).await?.is_none() {
             return Ok(true);
         }
-        let (mut remark, path) = self.publish(&second, false).await?;
+        let (mut verdict, path) = self.publish(&second, false).await?;
         if let Some(path) = path {
-            let empty = self.touch(&path, Marker::expect_nothing).await;
+            let empty = self.at_path(&path, Marker::expect_nothing).await;
             if empty.is_broken() {
-                return self.spare(&[&first, &second], empty).await.map(|()| false);
+                self.forget_shared(&[&first, &second], empty).await?;
+                return Ok(false);
             }
-            remark = remark.and(empty);
+            verdict = verdict.and(empty);
         }
-        self.check.report.add(APART, remark);
-        for (step, remark) in self.check.remove(&second).await? {
-            self.check.report.add(step, remark);
-        }
+        self.check.report.add(APART, verdict);
+        self.check.remove_and_report(&second).await?;
         Ok(true)
     }
 
     /// A parameter that seems to name the volume's directory, for a driver that we do not know.
     async fn fixed_directory(&self) -> Result<Option<String>, Failure> {
         let disk = self.check.client.disk(&self.disk).await?;
-        let quirks = Quirks::of(self.check.plugin.driver());
+        if Quirks::of(self.check.plugin.driver()).layout.is_some() {
+            return Ok(None);
+        }
         let is_fixed = |(key, value): &(&String, &String)| {
             let (id, directory) = (disk.volume_id(), value.trim_matches('/'));
             // The volume's own name in the path keeps it apart.
@@ -169,22 +161,19 @@ impl Tour<'_> {
                 && !is_own
         };
         let found = disk.parameters.iter().find(is_fixed);
-        Ok(found
-            .filter(|_| quirks.layout.is_none())
-            .map(|(key, _)| key.clone()))
+        Ok(found.map(|(key, _)| key.clone()))
     }
 
     /// Drops the records of disks that are somebody else's data too, which a delete would erase.
-    async fn spare(&mut self, disks: &[&str], why: Remark) -> Result<(), Failure> {
+    async fn forget_shared(&mut self, disks: &[&str], why: Verdict) -> Result<(), Failure> {
         let mut ids = Vec::new();
         for disk in disks {
             ids.push(optional(&self.check.client.disk(disk).await?.volume_id));
             self.unpublish(disk).await?;
-            self.check
-                .step(APART, Request::ForgetDisk(named(disk)))
-                .await?;
+            let forget = Request::ForgetDisk(named(disk));
+            self.check.step(APART, forget).await?;
         }
-        let left = Grade::Broken.because(format!(
+        let left = Status::Broken.because(format!(
             "deleting one such volume could erase another, so the check left {} in the plugin; give each volume a place of its own in the parameters",
             ids.join(" and ")
         ));
@@ -201,7 +190,7 @@ impl Tour<'_> {
         &self,
         disk: &str,
         read_only: bool,
-    ) -> Result<(Remark, Option<String>), Failure> {
+    ) -> Result<(Verdict, Option<String>), Failure> {
         if let Some(skipped) = self.check.lacks(Capability::NodeService) {
             return Ok((skipped, None));
         }
@@ -211,58 +200,58 @@ impl Tour<'_> {
             read_only,
         };
         let answer = self.check.operate(Request::PublishDisk(publish)).await?;
-        let mut remark = Remark::of(&answer);
+        let mut verdict = Verdict::of(&answer);
         let published = finished(answer).unwrap_or_default();
         // The disk is usable, but a step failed: growing it on the node.
         if published.message.is_some() && published.last_error.is_some() {
-            remark = remark.and(Grade::Broken.because(optional(&published.message)));
+            verdict = verdict.and(Status::Broken.because(optional(&published.message)));
         }
-        Ok((remark, published.path))
+        Ok((verdict, published.path))
     }
 
     async fn unpublish(&mut self, disk: &str) -> Result<(), Failure> {
         let answer = self.check.operate(unpublish(disk)).await?;
-        let mut remark = Remark::of(&answer);
+        let mut verdict = Verdict::of(&answer);
         if finished(answer).is_some_and(|it| it.message.is_some()) {
-            remark.result = Grade::Quirk;
+            verdict.result = Status::Quirk;
         }
-        self.check.report.add("unpublish", remark);
+        self.check.report.add("unpublish", verdict);
         Ok(())
     }
 
     /// Publishes a disk, looks for the marker, and unpublishes it.
-    async fn visit(&mut self, name: &str, disk: &str, read_only: bool) -> Result<(), Failure> {
-        let (remark, path) = self.publish(disk, read_only).await?;
-        self.check.report.add(name, remark);
+    async fn read_back(&mut self, name: &str, disk: &str, read_only: bool) -> Result<(), Failure> {
+        let (verdict, path) = self.publish(disk, read_only).await?;
+        self.check.report.add(name, verdict);
         let Some(path) = path else { return Ok(()) };
-        let remark = match (self.written, read_only) {
-            (false, _) => Grade::Ok.because("data not compared, as none was written"),
-            (true, false) => self.touch(&path, Marker::read).await,
-            (true, true) => self.touch(&path, Marker::read_but_not_write).await,
+        let verdict = match (self.written, read_only) {
+            (false, _) => Status::Ok.because("data not compared, as none was written"),
+            (true, false) => self.at_path(&path, Marker::read).await,
+            (true, true) => self.at_path(&path, Marker::read_but_not_write).await,
         };
-        self.check.report.add(name, remark);
+        self.check.report.add(name, verdict);
         if self.block && self.written && !read_only && disk == self.disk {
             let size = self.check.client.disk(disk).await?.size_bytes;
-            let measured = self.touch(&path, move |_, path| marker::measure(path, size));
-            let remark = measured.await;
-            self.check.report.add("device size", remark);
+            let measured = self.at_path(&path, move |_, path| marker::measure(path, size));
+            let verdict = measured.await;
+            self.check.report.add("device size", verdict);
         }
         self.unpublish(disk).await
     }
 
     /// On a thread of its own, since a bad mount can hang whoever touches it.
-    async fn touch(
+    async fn at_path(
         &self,
         path: &str,
-        touch: impl FnOnce(&Marker, &Path) -> Remark + Send + 'static,
-    ) -> Remark {
+        test: impl FnOnce(&Marker, &Path) -> Verdict + Send + 'static,
+    ) -> Verdict {
         if !self.check.is_local {
-            return Grade::Skipped.because("data not written, as the disk is on another machine");
+            return Status::Skipped.because("data not written, as the disk is on another machine");
         }
         let (text, block, path) = (self.disk.clone(), self.block, path.to_owned());
-        let work = move || touch(&Marker { text, block }, Path::new(&path));
-        (blocking_for(self.check.patience, work).await)
-            .unwrap_or_else(|_| Grade::Broken.because("the published path does not answer"))
+        let work = move || test(&Marker { text, block }, Path::new(&path));
+        (blocking_for(self.check.timeout, work).await)
+            .unwrap_or_else(|_| Status::Broken.because("the published path does not answer"))
     }
 
     async fn usage(&mut self) -> Result<(), Failure> {
@@ -271,13 +260,13 @@ impl Tour<'_> {
         }
         let usage = self.check.client.disk(&self.disk).await?.usage;
         let usage = usage.unwrap_or_default();
-        let grade = match (usage.total_bytes, &usage.condition) {
-            (Some(_), None) => Grade::Ok,
-            (Some(_), Some(_)) => Grade::Quirk,
-            (None, _) => Grade::Broken,
+        let status = match (usage.total_bytes, &usage.condition) {
+            (Some(_), None) => Status::Ok,
+            (Some(_), Some(_)) => Status::Quirk,
+            (None, _) => Status::Broken,
         };
-        let remark = grade.because(optional(&usage.condition));
-        self.check.report.add("usage", remark);
+        let verdict = status.because(optional(&usage.condition));
+        self.check.report.add("usage", verdict);
         Ok(())
     }
 
@@ -300,7 +289,7 @@ impl Tour<'_> {
             return Ok(());
         }
         if self.check.modification.is_empty() {
-            let skipped = Grade::Skipped.because("give a parameter with --modify KEY=VALUE");
+            let skipped = Status::Skipped.because("give a parameter with --modify KEY=VALUE");
             self.check.report.add("modify", skipped);
             return Ok(());
         }
@@ -334,7 +323,7 @@ impl Tour<'_> {
             });
             let made = self.check.step(name, request).await?.is_some();
             if made && self.written {
-                self.visit(name, &copy, false).await?;
+                self.read_back(name, &copy, false).await?;
             }
         }
         Ok(())
@@ -348,16 +337,16 @@ impl Tour<'_> {
         let listing = client.reconcile(Some(&self.check.plugin.name)).await?.pop();
         let listing = listing.unwrap_or_default();
         let words = [&listing.listing, &listing.snapshot_listing];
-        let remark = if words.iter().any(|word| *word == "incomplete") {
-            Grade::Broken.because(optional(&listing.detail))
+        let verdict = if words.iter().any(|word| *word == "incomplete") {
+            Status::Broken.because(optional(&listing.detail))
         } else if listing.volumes == 0 {
-            Grade::Broken.because("the listing is empty, although the scratch disk exists")
+            Status::Broken.because("the listing is empty, although the scratch disk exists")
         } else if client.disk(&self.disk).await?.state() == AssetState::Missing {
-            Grade::Broken.because("the plugin denies that the scratch disk exists")
+            Status::Broken.because("the plugin denies that the scratch disk exists")
         } else {
-            Grade::Ok.because("")
+            Status::Ok.because("")
         };
-        self.check.report.add("list", remark);
+        self.check.report.add("list", verdict);
         Ok(())
     }
 }
