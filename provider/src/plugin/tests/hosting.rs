@@ -144,7 +144,7 @@ async fn a_live_socket_that_is_not_ours_is_left_alone() {
     let host = supervising("touch ran");
     let _stub = host.stub("good");
     let plugin = host.start();
-    until_down(&plugin, "we did not start").await;
+    until_down(&plugin, "diskward did not start").await;
     plugin.stop().await;
     assert!(host.config.endpoint.exists() && !host.path("ran").exists());
 }

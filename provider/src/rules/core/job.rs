@@ -6,12 +6,9 @@ use super::{
     operations::{self, Ending},
     queue,
 };
-use crate::{
-    model::{
-        Asset, Class, Intent, IntentId, MemberName, NextAttempt, Operation, Progress, Read, Reason,
-        Record, Result, SecretsRef, Signal, Site, Text, Work, Write, refuse,
-    },
-    support::backoff,
+use crate::model::{
+    Asset, Intent, IntentId, MemberName, NextAttempt, Operation, Progress, Read, Reason, Record,
+    Result, SecretsRef, Signal, Site, Work, Write, refuse,
 };
 
 pub struct Job {
@@ -121,11 +118,6 @@ impl Job {
         })
     }
 
-    pub fn finish(&mut self, tx: &mut impl Write, env: &Env<'_>) -> Result<Then> {
-        self.end(tx, env, Ending::FINISHED)?;
-        Ok(Then::Close)
-    }
-
     /// Work left by a process that has gone is in doubt even before it is taken over.
     pub fn may_have_taken_effect(&self, tx: &impl Read) -> Result<bool> {
         let progress = &self.intent.progress;
@@ -165,20 +157,6 @@ impl Job {
         )
     }
 
-    /// Ends work that has nothing to undo, and that can simply be asked for again.
-    pub fn give_up(
-        &mut self,
-        tx: &mut impl Write,
-        env: &Env<'_>,
-        mut ending: Ending,
-    ) -> Result<Then> {
-        if self.may_have_taken_effect(tx)? {
-            ending = ending.and("an attempt may have taken effect; it is safe to ask again");
-        }
-        self.end(tx, env, ending)?;
-        Ok(self.close_when_idle())
-    }
-
     pub fn close_when_idle(&self) -> Then {
         if self.intent.progress.flight.is_some() {
             Then::Continue
@@ -201,45 +179,6 @@ impl Job {
             stalled_at,
             ..Progress::default()
         };
-    }
-
-    pub fn back_off(&mut self, env: &Env<'_>) -> Then {
-        let policy = env.policy(&self.intent.site);
-        let cap = self.longest_wait(env);
-        let progress = &mut self.intent.progress;
-        let due =
-            env.now + backoff::delay(policy.retry_initial, cap, progress.failures, env.jitter);
-        // One attempt falls on the end of `give_up_after`, so that it is not overshot.
-        let last_chance = progress
-            .patience_from
-            .map(|from| from + policy.give_up_after);
-        progress.next_attempt = NextAttempt::At(
-            last_chance
-                .filter(|at| *at > env.now)
-                .map_or(due, |at| at.min(due)),
-        );
-        Then::Continue
-    }
-
-    /// For work that only a success can end.
-    pub fn persist(&mut self, env: &Env<'_>, class: Class) -> Then {
-        if class == Class::Invalid {
-            self.intent.progress.next_attempt = NextAttempt::Parked;
-            return Then::Continue;
-        }
-        self.back_off(env)
-    }
-
-    /// Leaves the work to an operator, for a reason of our own.
-    pub fn park(&mut self, env: &Env<'_>, why: Text) -> Then {
-        if let Some(operation) = &mut self.operation {
-            operation.note(env.now, why.as_str());
-            operation.last_error = Some(why.clone());
-        }
-        let progress = &mut self.intent.progress;
-        progress.failing_since.get_or_insert(env.now);
-        (progress.last_error, progress.next_attempt) = (Some(why), NextAttempt::Parked);
-        Then::Continue
     }
 
     pub fn longest_wait(&self, env: &Env<'_>) -> std::time::Duration {

@@ -1,13 +1,7 @@
 //! What a kind of work must decide. The loop in `rules::run` does the rest: ids, checkpoints,
 //! back-off, recovery after a crash, status updates and waiting.
 
-use super::{
-    env::Env,
-    job::{Job, Then},
-    lookup,
-    operations::Ending,
-    verdict::Verdict,
-};
+use super::{cx::Cx, env::Env, job::Then, lookup, operations::Ending, verdict::Verdict};
 use crate::model::{
     Call, Capabilities, Capability, Class, Code, Description, Facts, Flight, Intent, MountQuery,
     MountReport, NextAttempt, NodeFacts, Quirks, Reason, Reply, Result, Site, Step, Text, Time,
@@ -34,88 +28,57 @@ pub trait Kind<T: Write> {
     }
 
     /// Ends or changes work that turns out to need no further call.
-    fn without_call(&self, _tx: &mut T, _env: &Env<'_>, _job: &mut Job) -> Result<Option<Then>> {
+    fn without_call(&self, _cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
         Ok(None)
     }
 
     /// Runs when an attempt is due, even if the plugin is down. `None` goes on towards the call.
-    fn prepare(
-        &self,
-        _tx: &mut T,
-        _env: &Env<'_>,
-        _job: &mut Job,
-        _seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
+    fn prepare(&self, _cx: &mut Cx<'_, T>, _seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         Ok(None)
     }
 
     /// Runs just before a call, so that nothing is taken from under a user. `None` lets it go.
-    fn check_users(
-        &self,
-        _tx: &mut T,
-        _env: &Env<'_>,
-        _job: &mut Job,
-        _seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
+    fn check_users(&self, _cx: &mut Cx<'_, T>, _seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         Ok(None)
     }
 
     /// The next call. `None` waits for the plugin to change.
-    fn call(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>>;
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>>;
 
     /// The call may be one that the job made before it became this kind of work.
-    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, success: Success)
-    -> Result<Then>;
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then>;
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
-        self.retry_or_withdraw(tx, env, job, failure)
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
+        self.retry_or_withdraw(cx, failure)
     }
 
     /// Ends the operation without success, and leaves the intent to undo what its attempts may
     /// have done. It stays until a call under way has ended, so that calls never overlap.
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        job.give_up(tx, env, ending)
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        cx.give_up(ending)
     }
 
     /// A caller has cancelled the operation. This may refuse.
-    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        self.withdraw(tx, env, job, ending)
+    fn cancel(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        self.withdraw(cx, ending)
     }
 
     /// One of our own checks has refused the next call.
-    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
-        self.withdraw(tx, env, job, Ending::failed(why.as_str()))
+    fn refused(&self, cx: &mut Cx<'_, T>, why: Text) -> Result<Then> {
+        self.withdraw(cx, Ending::failed(why.as_str()))
     }
 
     /// The process that had the work has gone, and this one takes it over.
-    fn inherit(&self, _env: &Env<'_>, _job: &mut Job) {}
+    fn inherit(&self, _cx: &mut Cx<'_, T>) {}
 
     /// The usual answer to a failed call.
-    fn retry_or_withdraw(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn retry_or_withdraw(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         match failure.verdict {
-            Verdict::Retry => return Ok(job.back_off(env)),
-            Verdict::Park => job.intent.progress.next_attempt = NextAttempt::Parked,
+            Verdict::Retry => return Ok(cx.back_off()),
+            Verdict::Park => cx.job.intent.progress.next_attempt = NextAttempt::Parked,
             Verdict::Fail | Verdict::GiveUp => {}
         }
-        self.withdraw(tx, env, job, Ending::failed(failure.error.as_str()))
+        self.withdraw(cx, Ending::failed(failure.error.as_str()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What every kind of work shares. It imports no other rules.
 
 pub mod claims;
+pub mod cx;
 pub mod env;
 pub mod job;
 pub mod kind;
@@ -13,5 +14,5 @@ pub mod turns;
 pub mod verdict;
 
 pub use self::{
-    claims::Cleanup, env::*, job::*, kind::*, operations::Ending, start::*, verdict::*,
+    claims::Cleanup, cx::Cx, env::*, job::*, kind::*, operations::Ending, start::*, verdict::*,
 };

@@ -12,8 +12,8 @@ use crate::{
     },
     rules::{
         core::{
-            Abilities, Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then, Verdict,
-            lookup,
+            Abilities, Cx, Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then,
+            Verdict, lookup,
         },
         volume::node_expand,
     },
@@ -41,104 +41,79 @@ impl<T: Write> Kind<T> for Publishing {
         }
     }
 
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        let Some((publication, slot)) = hold::wanted(tx, &job.intent)? else {
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        let Some((publication, slot)) = hold::wanted(cx.tx, &cx.job.intent)? else {
             let ending = Ending::failed("its hold was released");
-            return hold::roll_back(tx, env, job, ending).map(Some);
+            return hold::roll_back(cx, ending).map(Some);
         };
 
         if !self.published {
             return Ok(None);
         }
         if publication.path_for(&self.holder).is_none() {
-            change(job, |it| (it.published, it.looked) = (false, false));
+            change(cx.job, |it| (it.published, it.looked) = (false, false));
             return Ok(Some(Then::Continue));
         }
-        let can_grow = (env.host.facts(&job.intent.site.plugin))
+        let can_grow = cx
+            .facts()
             .is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
-        let disk = lookup::asset_of(tx, &job.intent)?;
+        let disk = cx.asset()?;
         if can_grow && disk.size.is_some() && node_expand::is_due(&disk, &publication, slot) {
             return Ok(None);
         }
-        hand_over(tx, &job.intent)?;
-        job.finish(tx, env).map(Some)
+        hand_over(cx.tx, &cx.job.intent)?;
+        cx.finish().map(Some)
     }
 
     /// Nothing on record is relied on until the kernel has been asked. A sound path needs no plugin.
-    fn prepare(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
+    fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         if !self.looked
-            && let Some(publication) =
-                lookup::publication(tx, &job.intent)?.filter(Publication::stands)
+            && let Some(publication) = cx.publication()?.filter(Publication::stands)
         {
             return seen.inspect(publication.query(None), |report| {
-                looked(tx, env, job, report).map(Some)
+                looked(cx, report).map(Some)
             });
         }
         Ok(match seen.facts {
-            Some(facts) if !self.published && follow_plugin(tx, env, job, facts)? => {
+            Some(facts) if !self.published && follow_plugin(cx, facts)? => {
                 Some(Decision::Moved(Then::Continue))
             }
             _ => None,
         })
     }
 
-    fn check_users(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
+    fn check_users(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         let next = seen
             .facts
-            .map(|facts| next(tx, &job.intent, facts))
+            .map(|facts| next(cx.tx, &cx.job.intent, facts))
             .transpose()?
             .flatten();
         let next = next.map(|(publication, _, step)| (publication, step));
-        users::check(
-            tx,
-            env,
-            job,
-            seen,
-            next,
-            |tx, job, publication, step, report| {
-                if !can_skip(job, &publication, step, report) {
-                    return Ok(None);
-                }
-                skip(tx, job, step).map(|()| Some(Then::Continue))
-            },
-        )
+        users::check(cx, seen, next, |cx, publication, step, report| {
+            if !can_skip(cx.job, &publication, step, report) {
+                return Ok(None);
+            }
+            skip(cx.tx, cx.job, step).map(|()| Some(Then::Continue))
+        })
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        let intent = &job.intent;
-        let Some((publication, slot, step)) = next(tx, intent, facts)? else {
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        let intent = &cx.job.intent;
+        let Some((publication, slot, step)) = next(cx.tx, intent, facts)? else {
             return Ok(None);
         };
-        let disk = lookup::asset_of(tx, intent)?;
+        let disk = lookup::asset_of(cx.tx, intent)?;
         let volume = lookup::mounted_volume(intent, &disk, &publication)?;
         let publish_context = publication.publish_context.clone();
         let call = match step {
             Step::Unpublish(_) | Step::Unstage => {
-                return teardown::call(tx, job, facts, publication, step).map(Some);
+                return teardown::call(cx.tx, cx.job, facts, publication, step).map(Some);
             }
             Step::NodeExpand => {
                 let call = |size| node_expand::call(&publication, slot, volume, size);
                 return Ok(disk.size.map(call));
             }
-            Step::Attach => attachment::call(tx, intent, facts, publication, volume)?,
+            Step::Attach => attachment::call(cx.tx, intent, facts, publication, volume)?,
             Step::Stage => Call::Stage {
                 volume,
                 publish_context,
@@ -156,77 +131,64 @@ impl<T: Write> Kind<T> for Publishing {
         Ok(Some((step, call)))
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
-        steps::succeeded(tx, env, job, success)
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        steps::succeeded(cx, success)
     }
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
-        steps::failed(tx, env, job, failure)?;
-        if let Some(then) = node_expand::failed(tx, env, job, failure)? {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
+        steps::failed(cx, failure)?;
+        if let Some(then) = node_expand::failed(cx, failure)? {
             return Ok(then);
         }
         let is_answer = !matches!(failure.class, Class::NotSent | Class::Transient);
         let mut is_owed_another = false;
         match failure.step {
-            Step::NodeExpand if failure.verdict == Verdict::Retry => return Ok(job.back_off(env)),
+            Step::NodeExpand if failure.verdict == Verdict::Retry => return Ok(cx.back_off()),
             // A disk that is mounted but not yet grown is still usable.
             Step::NodeExpand => {
-                let publication = lookup::publication(tx, &job.intent)?;
+                let publication = cx.publication()?;
                 if publication.is_none_or(|it| it.path_for(&self.holder).is_none()) {
-                    job.next_step();
+                    cx.job.next_step();
                     return Ok(Then::Continue);
                 }
                 let message = format!(
                     "the disk is published, but has not grown to its new size: {}",
                     failure.error
                 );
-                hand_over(tx, &job.intent)?;
-                job.end(tx, env, Ending::finished(message))?;
-                return Ok(Then::Close);
+                hand_over(cx.tx, &cx.job.intent)?;
+                return cx.close(Ending::finished(message));
             }
             // Drivers fail to undo what is no longer there. The publish will show if it matters.
             step if step.is_teardown() && is_answer => {
-                skip(tx, job, step)?;
-                job.next_step();
+                skip(cx.tx, cx.job, step)?;
+                cx.job.next_step();
                 return Ok(Then::Continue);
             }
-            _ if is_answer => is_owed_another = start_over(tx, job, failure)?,
+            _ if is_answer => is_owed_another = start_over(cx.tx, cx.job, failure)?,
             _ => {}
         }
-        match (&job.intent.operation, failure.verdict) {
-            _ if is_owed_another => Ok(job.back_off(env)),
-            (None, _) => Ok(job.persist(env, failure.class)),
-            (Some(_), Verdict::Retry) => Ok(job.back_off(env)),
-            (Some(_), _) => self.withdraw(tx, env, job, Ending::failed(failure.error.as_str())),
+        match (&cx.job.intent.operation, failure.verdict) {
+            _ if is_owed_another => Ok(cx.back_off()),
+            (None, _) => Ok(cx.persist(failure.class)),
+            (Some(_), Verdict::Retry) => Ok(cx.back_off()),
+            (Some(_), _) => self.withdraw(cx, Ending::failed(failure.error.as_str())),
         }
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        hold::roll_back(tx, env, job, ending)
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        hold::roll_back(cx, ending)
     }
 
-    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
-        match job.intent.operation {
+    fn refused(&self, cx: &mut Cx<'_, T>, why: Text) -> Result<Then> {
+        match cx.job.intent.operation {
             // A repair has no operation to fail, and its holder still needs the disk.
-            None => Ok(job.park(env, why)),
-            Some(_) => self.withdraw(tx, env, job, Ending::failed(why.as_str())),
+            None => Ok(cx.park(why)),
+            Some(_) => self.withdraw(cx, Ending::failed(why.as_str())),
         }
     }
 
-    fn inherit(&self, _: &Env<'_>, job: &mut Job) {
-        change(job, |it| (it.looked, it.published) = (false, false));
+    fn inherit(&self, cx: &mut Cx<'_, T>) {
+        change(cx.job, |it| (it.looked, it.published) = (false, false));
     }
 }
 
@@ -247,15 +209,15 @@ fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
     }
 }
 
-fn looked(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, report: &MountReport) -> Result<Then> {
-    let Some((mut publication, slot)) = hold::wanted(tx, &job.intent)? else {
+fn looked(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> {
+    let Some((mut publication, slot)) = hold::wanted(cx.tx, &cx.job.intent)? else {
         return Ok(Then::Continue);
     };
-    mounts::compare(&mut publication, report, env.now);
+    mounts::compare(&mut publication, report, cx.env.now);
     let seen = |part| report.parts.get(&part).copied();
     let (own, staging) = (seen(Part::Target(slot)), seen(Part::Staging));
     let is_up = publication
-        .path_for(&hold::of(&job.intent)?.holder)
+        .path_for(&hold::of(&cx.job.intent)?.holder)
         .is_some();
     let is_sound = is_up && own == Some(Condition::Sound);
     let hung = [Part::Target(slot), Part::Staging]
@@ -268,65 +230,68 @@ fn looked(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, report: &MountRepor
             publication.stage.distrust();
         }
     }
-    tx.put(&publication)?;
+    cx.tx.put(&publication)?;
     if let Some(part) = hung {
-        return wait_for_answer(tx, env, job, &publication, slot, part);
+        return wait_for_answer(cx, &publication, slot, part);
     }
-    job.intent.progress.waits_for = None;
-    change(job, |it| (it.looked, it.published) = (true, is_sound));
+    cx.job.intent.progress.waits_for = None;
+    change(cx.job, |it| (it.looked, it.published) = (true, is_sound));
     Ok(Then::Continue)
 }
 
 fn wait_for_answer(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
+    cx: &mut Cx<'_, impl Write>,
     publication: &Publication,
     slot: Slot,
     part: Part,
 ) -> Result<Then> {
     let path = publication.dir.join(part.file_name());
     let is_up = (publication.targets.get(&slot)).is_some_and(|it| it.mark == StepState::Up);
-    let patience = env.policy(&job.intent.site).give_up_after;
-    let since = *job.intent.progress.patience_from.get_or_insert(env.now);
-    match job.intent.operation {
+    let patience = cx.policy().give_up_after;
+    let since = *cx
+        .job
+        .intent
+        .progress
+        .patience_from
+        .get_or_insert(cx.env.now);
+    match cx.job.intent.operation {
         // The finding stays, and the next check looks again.
         None if is_up => Ok(Then::Close),
-        Some(_) if env.now >= since + patience => {
+        Some(_) if cx.env.now >= since + patience => {
             let why = format!("the mount at {} does not answer", path.display());
-            hold::roll_back(tx, env, job, Ending::failed(why))
+            hold::roll_back(cx, Ending::failed(why))
         }
         Some(_) | None => {
             let what = format!("the mount at {}, which does not answer", path.display());
-            users::wait(tx, env, job, what)
+            users::wait(cx, what)
         }
     }
 }
 
 /// Fits the record to the plugin and the profile as they are now, as far as no live mount rests
 /// on what it was. Says whether it changed anything.
-fn follow_plugin(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, facts: &Facts) -> Result<bool> {
-    let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
+fn follow_plugin(cx: &mut Cx<'_, impl Write>, facts: &Facts) -> Result<bool> {
+    let Some(mut publication) = cx.publication()? else {
         return Ok(false);
     };
     // Anything that stands from here on is this job's own doing.
-    let was_unlooked = !hold::of(&job.intent)?.looked;
-    change(job, |it| it.looked = true);
-    let (before, disk) = (publication.clone(), lookup::asset_of(tx, &job.intent)?);
-    let flags = flags_now(env, &disk);
+    let was_unlooked = !hold::of(&cx.job.intent)?.looked;
+    change(cx.job, |it| it.looked = true);
+    let (before, disk) = (publication.clone(), cx.asset()?);
+    let flags = flags_now(cx.env, &disk);
     let is_free = !publication.has_live_target();
-    let mut is_outdated = attachment::follow(env, &disk, &mut publication, facts);
+    let mut is_outdated = attachment::follow(cx.env, &disk, &mut publication, facts);
     // An attempt in doubt is replayed as it was.
-    if is_free && publication.flags != flags && !job.intent.progress.doubt {
+    if is_free && publication.flags != flags && !cx.job.intent.progress.doubt {
         (publication.flags, is_outdated) = (flags, true);
     }
     if is_outdated {
         mounts::mark_all_stale(&mut publication);
     }
-    attachment::leave_former_nodes(tx, env, &mut publication)?;
+    attachment::leave_former_nodes(cx.tx, cx.env, &mut publication)?;
     let is_changed = publication != before;
     if is_changed {
-        tx.put(&publication)?;
+        cx.tx.put(&publication)?;
     }
     Ok(is_changed || was_unlooked)
 }

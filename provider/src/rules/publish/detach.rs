@@ -9,7 +9,7 @@ use crate::{
         Asset, Call, Detachment, Eviction, Facts, MemberName, MemberState, OperationKey,
         Publication, Reason, Record, Result, Side, Step, StepState, Text, Work, Write, refuse,
     },
-    rules::core::{Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue},
+    rules::core::{Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue},
 };
 
 pub fn start(
@@ -78,75 +78,57 @@ pub fn start(
 }
 
 impl<T: Write> Kind<T> for Detachment {
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        teardown::without_call(tx, env, job, |tx, job, _| {
-            finish(tx, env, job, &self.member)
-        })
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        teardown::without_call(cx, |cx, _| finish(cx, &self.member))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        teardown::next_call(tx, job, facts)
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(cx.tx, cx.job, facts)
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
-        let _ = teardown::undone(tx, env, job, success.step)?;
-        finish(tx, env, job, &self.member)
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        let _ = teardown::undone(cx, success.step)?;
+        finish(cx, &self.member)
     }
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         if !self.force {
             // Without an operation it could not be retried, so it is never parked.
-            return Ok(match job.intent.operation {
-                Some(_) => job.persist(env, failure.class),
-                None => job.back_off(env),
+            return Ok(match cx.job.intent.operation {
+                Some(_) => cx.persist(failure.class),
+                None => cx.back_off(),
             });
         }
-        if let Some(operation) = job.operation() {
+        if let Some(operation) = cx.job.operation() {
             let warning = "the detach was skipped by force, so the volume may still be attached";
             operation.message = Some(Text::new(warning));
         }
-        let _ = teardown::undone(tx, env, job, failure.step)?;
-        finish(tx, env, job, &self.member)
+        let _ = teardown::undone(cx, failure.step)?;
+        finish(cx, &self.member)
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        job.end(tx, env, ending)?;
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        cx.end(ending)?;
         Ok(Then::Continue)
     }
 
-    fn cancel(&self, _: &mut T, _: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
-        job.refuse_cancel("a detach must finish once it has begun")
+    fn cancel(&self, cx: &mut Cx<'_, T>, _: Ending) -> Result<Then> {
+        cx.job
+            .refuse_cancel("a detach must finish once it has begun")
     }
 }
 
 /// The publication stays if the member is back, and a publish there waits behind this.
-fn finish(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, member: &MemberName) -> Result<Then> {
-    if let Some(key) = (job.intent.asset).map(|disk| Publication::key_of(disk.id, member))
-        && tx
+fn finish(cx: &mut Cx<'_, impl Write>, member: &MemberName) -> Result<Then> {
+    if let Some(key) = (cx.job.intent.asset).map(|disk| Publication::key_of(disk.id, member))
+        && cx
+            .tx
             .get::<Publication>(&key)?
             .is_some_and(|it| it.holds.is_empty())
     {
-        tx.delete::<Publication>(&key)?;
+        cx.tx.delete::<Publication>(&key)?;
     }
-    job.finish(tx, env)
+    cx.finish()
 }
 
 /// A detach that is stuck can be overridden even after its member has returned.

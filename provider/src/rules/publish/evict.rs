@@ -6,72 +6,50 @@
 use super::{attachment, teardown, users};
 use crate::{
     model::{AssetKey, AssetState, Call, Code, Eviction, Facts, Read, Result, Signal, Step, Write},
-    rules::core::{Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then, lookup},
+    rules::core::{Cx, Decision, Ending, FailedCall, Kind, Seen, Success, Then, lookup},
 };
 
 impl<T: Write> Kind<T> for Eviction {
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        teardown::without_call(tx, env, job, |tx, job, publication| {
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        teardown::without_call(cx, |cx, publication| {
             if let Some(mut publication) = publication {
-                attachment::detached(tx, env, &job.intent, &mut publication)?;
+                attachment::detached(cx.tx, cx.env, &cx.job.intent, &mut publication)?;
             }
             // The member's other work has waited for it.
-            tx.signal(Signal::Plugin(job.intent.site.plugin.clone()));
+            cx.tx
+                .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
             Ok(Then::Close)
         })
     }
 
-    fn check_users(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
-        let next = teardown::next(tx, &job.intent)?;
-        users::check(tx, env, job, seen, next, |_, _, _, _, _| Ok(None))
+    fn check_users(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
+        let next = teardown::next(cx.tx, &cx.job.intent)?;
+        users::check(cx, seen, next, |_, _, _, _| Ok(None))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        teardown::next_call(tx, job, facts)
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(cx.tx, cx.job, facts)
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
-        teardown::undone(tx, env, job, success.step)
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        teardown::undone(cx, success.step)
     }
 
     /// It has no operation by which to be retried, so it is never parked.
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         // No attempt can succeed, and a destroy may be waiting behind this.
-        if failure.code == Some(Code::NotFound) && is_gone(tx, &self.publication.disk)? {
-            return teardown::undone(tx, env, job, failure.step);
+        if failure.code == Some(Code::NotFound) && is_gone(cx.tx, &self.publication.disk)? {
+            return teardown::undone(cx, failure.step);
         }
-        if job.intent.progress.failures == 1 {
-            tx.signal(Signal::Plugin(job.intent.site.plugin.clone()));
+        if cx.job.intent.progress.failures == 1 {
+            cx.tx
+                .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
         }
-        Ok(job.back_off(env))
+        Ok(cx.back_off())
     }
 
-    fn withdraw(&self, _: &mut T, env: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
-        Ok(job.back_off(env))
+    fn withdraw(&self, cx: &mut Cx<'_, T>, _: Ending) -> Result<Then> {
+        Ok(cx.back_off())
     }
 }
 

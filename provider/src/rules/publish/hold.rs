@@ -6,7 +6,7 @@ use crate::{
         AccessMode, Asset, Hold, HoldKind, Intent, NextAttempt, Publication, PublishDisk,
         Publishing, Read, Reason, Result, Slot, Target, Unpublishing, Work, Write, refuse,
     },
-    rules::core::{Ending, Env, Job, Start, Then, lookup, queue},
+    rules::core::{Cx, Ending, Env, Job, Start, Then, lookup, queue},
 };
 
 /// Unpublishing this holder takes down all of a disk's stray mounts.
@@ -193,37 +193,32 @@ fn pass_hold_on(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
 }
 
 /// Takes back what the publish added to the hold, and undoes whatever nobody then needs.
-pub fn roll_back(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    ending: Ending,
-) -> Result<Then> {
+pub fn roll_back(cx: &mut Cx<'_, impl Write>, ending: Ending) -> Result<Then> {
     let Publishing {
         holder, counted, ..
-    } = of(&job.intent)?.clone();
+    } = of(&cx.job.intent)?.clone();
     if counted
-        && wanted(tx, &job.intent)?.is_some()
-        && !pass_hold_on(tx, &job.intent)?
-        && let Some(mut publication) = lookup::publication(tx, &job.intent)?
+        && wanted(cx.tx, &cx.job.intent)?.is_some()
+        && !pass_hold_on(cx.tx, &cx.job.intent)?
+        && let Some(mut publication) = cx.publication()?
         && let Some(hold) = publication.holds.get_mut(&holder)
     {
         hold.count = hold.count.saturating_sub(1);
-        tx.put(&publication)?;
+        cx.tx.put(&publication)?;
     }
-    let ending = match wanted(tx, &job.intent)? {
+    let ending = match wanted(cx.tx, &cx.job.intent)? {
         Some(_) => ending.and(format!("{holder} still holds the disk")),
         None => ending,
     };
-    job.end(tx, env, ending)?;
+    cx.end(ending)?;
     // An override that waits behind this covers the teardown that it now becomes.
-    let queue = queue::of(tx, lookup::asset_of(tx, &job.intent)?.at.id)?;
+    let queue = queue::of(cx.tx, cx.asset()?.at.id)?;
     let force = queue.iter().any(|other| {
         other.work.as_unpublish().is_some_and(|it| it.force)
-            && other.pinned_to == job.intent.pinned_to
-            && other.position > job.intent.position
+            && other.pinned_to == cx.job.intent.pinned_to
+            && other.position > cx.job.intent.position
     });
-    job.intent.work = Work::Unpublish(Unpublishing { holder, force });
-    job.next_step();
+    cx.job.intent.work = Work::Unpublish(Unpublishing { holder, force });
+    cx.job.next_step();
     Ok(Then::Continue)
 }

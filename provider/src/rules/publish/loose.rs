@@ -9,7 +9,7 @@ use crate::{
         AssetId, Call, Code, Facts, MemberName, NextAttempt, Publication, Result, Step, StepState,
         Time, Write,
     },
-    rules::core::{Ending, Env, FailedCall, Job, Kind, Success, Then, lookup, queue, turns},
+    rules::core::{Cx, Ending, FailedCall, Job, Kind, Success, Then, lookup, queue, turns},
 };
 
 pub struct LooseAttachment;
@@ -17,80 +17,67 @@ pub struct LooseAttachment;
 impl<T: Write> Kind<T> for LooseAttachment {
     /// Ends the watch if the disk is out of our hands, or is attached there on purpose again. That
     /// publication then takes the doubt over.
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        let Some(loose) = job.intent.loose_attachment().map(|it| &it.publication) else {
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        let Some(loose) = cx.job.intent.loose_attachment().map(|it| &it.publication) else {
             return Ok(None);
         };
-        let mut publications = lookup::publications(tx, loose.disk.id)?.into_iter();
+        let mut publications = lookup::publications(cx.tx, loose.disk.id)?.into_iter();
         let heir =
             publications.find(|it| it.attach != StepState::Down && it.node_id == loose.node_id);
         if let Some(mut heir) = heir {
             heir.attach_stalled_at = heir.attach_stalled_at.max(loose.attach_stalled_at);
-            tx.put(&heir)?;
-        } else if lookup::asset(tx, loose.disk.id)?.is_some()
-            && !(env.host.facts(&job.intent.site.plugin))
-                .is_some_and(|it| it.has_stopped_attaching())
+            cx.tx.put(&heir)?;
+        } else if lookup::asset(cx.tx, loose.disk.id)?.is_some()
+            && !cx.facts().is_some_and(|it| it.has_stopped_attaching())
         {
             return Ok(None);
         }
-        turns::release(tx, &job.intent)?;
+        turns::release(cx.tx, &cx.job.intent)?;
         Ok(Some(Then::Close))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        teardown::next_call(tx, job, facts)
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(cx.tx, cx.job, facts)
     }
 
-    fn succeeded(&self, _: &mut T, env: &Env<'_>, job: &mut Job, success: Success) -> Result<Then> {
-        Ok(undone(env, job, success.sent_at))
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        Ok(undone(cx, success.sent_at))
     }
 
     /// A node or a volume that does not exist has nothing attached.
-    fn failed(
-        &self,
-        _: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         Ok(match failure.code {
-            Some(Code::NotFound) => undone(env, job, env.now),
-            _ => job.back_off(env),
+            Some(Code::NotFound) => undone(cx, cx.env.now),
+            _ => cx.back_off(),
         })
     }
 
-    fn withdraw(&self, _: &mut T, env: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
-        Ok(job.back_off(env))
+    fn withdraw(&self, cx: &mut Cx<'_, T>, _: Ending) -> Result<Then> {
+        Ok(cx.back_off())
     }
 }
 
 /// A detach has succeeded. It is the last if it was sent once no attach could land any more.
-fn undone(env: &Env<'_>, job: &mut Job, sent_at: Time) -> Then {
+fn undone(cx: &mut Cx<'_, impl Write>, sent_at: Time) -> Then {
     // The clock may have been set back since.
-    if let Some(eviction) = job.intent.work.as_evict_mut()
+    if let Some(eviction) = cx.job.intent.work.as_evict_mut()
         && let Some(at) = &mut eviction.publication.attach_stalled_at
     {
-        *at = env.now.min(*at);
+        *at = cx.env.now.min(*at);
     }
-    let site = &job.intent.site;
-    let loose = job.intent.loose_attachment().map(|it| &it.publication);
+    let site = &cx.job.intent.site;
+    let loose = cx.job.intent.loose_attachment().map(|it| &it.publication);
     let is_early = |it: &&Publication| {
-        (it.attach_stalled_at).is_some_and(|at| sent_at < env.window_end(site, at))
+        (it.attach_stalled_at).is_some_and(|at| sent_at < cx.env.window_end(site, at))
     };
     let Some(next) = loose
         .filter(is_early)
-        .map(|it| attachment::next_check(env, site, it))
+        .map(|it| attachment::next_check(cx.env, site, it))
     else {
         return Then::Close;
     };
-    job.next_step();
-    job.intent.progress.next_attempt = NextAttempt::At(next);
+    cx.job.next_step();
+    cx.job.intent.progress.next_attempt = NextAttempt::At(next);
     Then::Continue
 }
 

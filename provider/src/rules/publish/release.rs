@@ -6,7 +6,7 @@ use crate::{
         Asset, HolderName, MemberName, MemberState, OperationState, Publication, Read, Reason,
         Release, Result, Unpublishing, Work, Write, refuse,
     },
-    rules::core::{Ending, Env, Job, Start, lookup, queue},
+    rules::core::{Cx, Ending, Env, Job, Start, lookup, queue},
 };
 
 pub fn start(
@@ -163,9 +163,7 @@ fn clear_the_way(
         let mut job = Job::load(tx, intent)?;
         if (job.intent.work.as_publish()).is_some_and(|it| it.holder == *holder) {
             let _ = hold::roll_back(
-                tx,
-                env,
-                &mut job,
+                &mut Cx::new(tx, env, &mut job),
                 Ending::new(
                     OperationState::Cancelled,
                     format!("{holder} was unpublished"),

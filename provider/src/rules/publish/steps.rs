@@ -5,26 +5,21 @@ use super::{attachment, mounts, teardown};
 use crate::{
     model::{Class, Code, Intent, Reply, Result, Step, StepState, Write},
     rules::{
-        core::{Env, FailedCall, Job, Success, Then, lookup},
+        core::{Cx, FailedCall, Success, Then, lookup},
         volume::node_expand,
     },
 };
 
-pub fn succeeded(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    success: Success,
-) -> Result<Then> {
+pub fn succeeded(cx: &mut Cx<'_, impl Write>, success: Success) -> Result<Then> {
     let Success { step, reply, .. } = success;
     if step.is_teardown() {
-        return teardown::undone(tx, env, job, step);
+        return teardown::undone(cx, step);
     }
     if step == Step::NodeExpand {
-        let mut disk = lookup::asset_of(tx, &job.intent)?;
-        node_expand::succeeded(tx, &job.intent, &mut disk)?;
-        tx.put(&disk)?;
-    } else if let Some(mut publication) = lookup::publication(tx, &job.intent)? {
+        let mut disk = cx.asset()?;
+        node_expand::succeeded(cx.tx, &cx.job.intent, &mut disk)?;
+        cx.tx.put(&disk)?;
+    } else if let Some(mut publication) = cx.publication()? {
         publication.set_state(step, StepState::Up);
         match (step, reply) {
             (_, Reply::Attached { publish_context }) => {
@@ -33,25 +28,25 @@ pub fn succeeded(
             (Step::Publish(slot), _) => mounts::clear_flaw(&mut publication, slot),
             _ => {}
         }
-        tx.put(&publication)?;
+        cx.tx.put(&publication)?;
     }
-    if let Some(publish) = job.intent.work.as_publish_mut() {
+    if let Some(publish) = cx.job.intent.work.as_publish_mut() {
         publish.published |= matches!(step, Step::Publish(_));
     }
-    job.next_step();
+    cx.job.next_step();
     Ok(Then::Continue)
 }
 
 /// What a failed call says of the marks. Drivers mount and then refuse, so no code clears a
 /// stage or a publish but one that says there is no such call.
-pub fn failed(tx: &mut impl Write, env: &Env<'_>, job: &Job, failure: &FailedCall) -> Result<()> {
+pub fn failed(cx: &mut Cx<'_, impl Write>, failure: &FailedCall) -> Result<()> {
     let (step, class) = (failure.step, failure.class);
     let has_run = class != Class::NotSent && failure.code != Some(Code::Unimplemented);
     match step {
-        Step::Stage | Step::Publish(_) if has_run => mark_unknown(tx, &job.intent, step),
+        Step::Stage | Step::Publish(_) if has_run => mark_unknown(cx.tx, &cx.job.intent, step),
         Step::Attach if class.raises_doubt() => {
-            mark_unknown(tx, &job.intent, step)?;
-            attachment::stalled(tx, env, &job.intent, failure)
+            mark_unknown(cx.tx, &cx.job.intent, step)?;
+            attachment::stalled(cx.tx, cx.env, &cx.job.intent, failure)
         }
         _ => Ok(()),
     }

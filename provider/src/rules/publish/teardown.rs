@@ -9,7 +9,7 @@ use crate::{
         Call, Capability, Facts, Guard, Intent, NextAttempt, Publication, Read, Result, Slot, Step,
         StepState, Unpublishing, Write,
     },
-    rules::core::{Env, Job, Then, lookup, queue},
+    rules::core::{Cx, Job, Then, lookup, queue},
 };
 
 /// The publication that the work takes down. An eviction has its own copy.
@@ -76,37 +76,32 @@ pub fn next(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Step
 
 /// Skips a step that the plugin no longer has, and calls `finish` once no step is left.
 pub fn without_call<T: Write>(
-    tx: &mut T,
-    env: &Env<'_>,
-    job: &mut Job,
-    finish: impl FnOnce(&mut T, &mut Job, Option<Publication>) -> Result<Then>,
+    cx: &mut Cx<'_, T>,
+    finish: impl FnOnce(&mut Cx<'_, T>, Option<Publication>) -> Result<Then>,
 ) -> Result<Option<Then>> {
-    match next(tx, &job.intent)? {
-        Some((_, step)) if is_dropped(env, job, step) => undone(tx, env, job, step).map(Some),
+    match next(cx.tx, &cx.job.intent)? {
+        Some((_, step)) if is_dropped(cx, step) => undone(cx, step).map(Some),
         Some(_) => Ok(None),
         None => {
-            let publication = load(tx, &job.intent)?;
-            finish(tx, job, publication).map(Some)
+            let publication = load(cx.tx, &cx.job.intent)?;
+            finish(cx, publication).map(Some)
         }
     }
 }
 
 /// Whether the step is a detach for a plugin that no longer attaches. An unstage that the
 /// plugin can no longer do is done by hand instead, and so is brought back if it was parked.
-fn is_dropped(env: &Env<'_>, job: &mut Job, step: Step) -> bool {
-    let Some(facts) = env.host.facts(&job.intent.site.plugin) else {
+fn is_dropped(cx: &mut Cx<'_, impl Write>, step: Step) -> bool {
+    let Some(facts) = cx.facts() else {
         return false;
     };
-    let schedule = &mut job.intent.progress.next_attempt;
+    let schedule = &mut cx.job.intent.progress.next_attempt;
     if step == Step::Unstage && !stages(&facts) && *schedule == NextAttempt::Parked {
         *schedule = NextAttempt::Now;
     }
     let is_dropped = step == Step::Detach && facts.has_stopped_attaching();
     if is_dropped {
-        job.note(
-            env,
-            "the plugin no longer attaches, so there is nothing to detach",
-        );
+        cx.note("the plugin no longer attaches, so there is nothing to detach");
     }
     is_dropped
 }
@@ -180,10 +175,10 @@ fn published(publication: &Publication) -> Vec<PathBuf> {
     slots.map(|slot| publication.target_path(*slot)).collect()
 }
 
-pub fn undone(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
-    if let Some(mut publication) = load(tx, &job.intent)? {
+pub fn undone(cx: &mut Cx<'_, impl Write>, step: Step) -> Result<Then> {
+    if let Some(mut publication) = load(cx.tx, &cx.job.intent)? {
         publication.set_state(step, StepState::Down);
-        if let (true, Step::Unpublish(slot)) = (job.intent.work.is_publish(), step)
+        if let (true, Step::Unpublish(slot)) = (cx.job.intent.work.is_publish(), step)
             && let Some(target) = publication.targets.get_mut(&slot)
         {
             target.is_guarded = true;
@@ -191,11 +186,11 @@ pub fn undone(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> 
             *repairs = repairs.saturating_add(1);
         }
         if step == Step::Detach {
-            attachment::detached(tx, env, &job.intent, &mut publication)?;
+            attachment::detached(cx.tx, cx.env, &cx.job.intent, &mut publication)?;
         }
-        store(tx, job, publication)?;
+        store(cx.tx, cx.job, publication)?;
     }
-    job.next_step();
+    cx.job.next_step();
     Ok(Then::Continue)
 }
 

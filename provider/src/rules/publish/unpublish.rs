@@ -7,117 +7,76 @@ use crate::{
         Publishing, Reason, Record, Result, Step, StepState, Text, Unpublishing, Work, Write,
         refuse,
     },
-    rules::core::{
-        Decision, Ending, Env, FailedCall, Job, Kind, Seen, Success, Then, lookup, queue,
-    },
+    rules::core::{Cx, Decision, Ending, FailedCall, Job, Kind, Seen, Success, Then, queue},
 };
 
 impl<T: Write> Kind<T> for Unpublishing {
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        teardown::without_call(tx, env, job, |tx, job, publication| {
-            finish(tx, env, job, &self.holder, publication)
-        })
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        teardown::without_call(cx, |cx, publication| finish(cx, &self.holder, publication))
     }
 
     /// `force` must work when the plugin never will again.
-    fn prepare(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
+    fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         if !self.force || seen.facts.is_some() {
             return Ok(None);
         }
-        let next = teardown::next(tx, &job.intent)?;
-        next.map(|(_, step)| skip(tx, env, job, step).map(Decision::Moved))
+        let next = teardown::next(cx.tx, &cx.job.intent)?;
+        next.map(|(_, step)| skip(cx, step).map(Decision::Moved))
             .transpose()
     }
 
-    fn check_users(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
-        let next = teardown::next(tx, &job.intent)?;
-        users::check(
-            tx,
-            env,
-            job,
-            seen,
-            next,
-            |tx, job, publication, step, report| {
-                match &report.user {
-                    Some(user) if self.force => {
-                        job.note(env, format!("the disk is in use by {user}"));
-                        skip(tx, env, job, step).map(Some)
-                    }
-                    // Whatever the plugin answered, the kernel has a staging that must go first.
-                    _ if !self.force && step == Step::Detach && report.stands(Part::Staging) => {
-                        let stage = StepState::Unknown;
-                        tx.put(&Publication {
-                            stage,
-                            ..publication
-                        })?;
-                        Ok(Some(Then::Continue))
-                    }
-                    _ => Ok(None),
+    fn check_users(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
+        let next = teardown::next(cx.tx, &cx.job.intent)?;
+        users::check(cx, seen, next, |cx, publication, step, report| {
+            match &report.user {
+                Some(user) if self.force => {
+                    cx.note(format!("the disk is in use by {user}"));
+                    skip(cx, step).map(Some)
                 }
-            },
-        )
+                // Whatever the plugin answered, the kernel has a staging that must go first.
+                _ if !self.force && step == Step::Detach && report.stands(Part::Staging) => {
+                    let stage = StepState::Unknown;
+                    cx.tx.put(&Publication {
+                        stage,
+                        ..publication
+                    })?;
+                    Ok(Some(Then::Continue))
+                }
+                _ => Ok(None),
+            }
+        })
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        teardown::next_call(tx, job, facts)
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        teardown::next_call(cx.tx, cx.job, facts)
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
-        steps::succeeded(tx, env, job, success)
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        steps::succeeded(cx, success)
     }
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
-        steps::failed(tx, env, job, failure)?;
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
+        steps::failed(cx, failure)?;
         if !failure.step.is_teardown() {
             // This was the last call of the publish that the teardown replaced.
-            job.next_step();
+            cx.job.next_step();
             return Ok(Then::Continue);
         }
         if self.force {
-            skip(tx, env, job, failure.step)
+            skip(cx, failure.step)
         } else {
-            Ok(job.persist(env, failure.class))
+            Ok(cx.persist(failure.class))
         }
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        job.end(tx, env, ending)?;
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        cx.end(ending)?;
         Ok(Then::Continue)
     }
 
     /// Gives the holder its hold back, and brings up again whatever has come down.
-    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        let disk = lookup::asset_of(tx, &job.intent)?;
+    fn cancel(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        let disk = cx.asset()?;
         let Self { holder, force } = self.clone();
         let too_late = |why: &str| {
             refuse!(
@@ -132,7 +91,7 @@ impl<T: Write> Kind<T> for Unpublishing {
         if disk.state == AssetState::Destroying {
             return too_late("a destroy waits behind it; cancel that first");
         }
-        let Some(mut publication) = lookup::publication(tx, &job.intent)? else {
+        let Some(mut publication) = cx.publication()? else {
             return too_late("the disk has been taken down");
         };
         let is_taken = disk.spec.access.mode == AccessMode::SingleNodeSingleWriter
@@ -141,23 +100,17 @@ impl<T: Write> Kind<T> for Unpublishing {
             Some(hold) if !is_taken => hold.count = hold.count.max(1),
             Some(_) | None => return too_late("the hold has gone"),
         }
-        tx.put(&publication)?;
-        job.end(
-            tx,
-            env,
-            ending.and(format!("{holder} still holds the disk")),
-        )?;
-        job.intent.work = Work::Publish(Publishing::new(holder, false));
-        job.next_step();
+        cx.tx.put(&publication)?;
+        cx.end(ending.and(format!("{holder} still holds the disk")))?;
+        cx.job.intent.work = Work::Publish(Publishing::new(holder, false));
+        cx.job.next_step();
         Ok(Then::Continue)
     }
 }
 
 /// The holder stays on record until nothing of its publish stands.
 fn finish(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
+    cx: &mut Cx<'_, impl Write>,
     holder: &HolderName,
     publication: Option<Publication>,
 ) -> Result<Then> {
@@ -173,7 +126,7 @@ fn finish(
         {
             ending = release::stays_mounted(&publication);
         }
-        attachment::leave_former_nodes(tx, env, &mut publication)?;
+        attachment::leave_former_nodes(cx.tx, cx.env, &mut publication)?;
         let Publication { holds, targets, .. } = &mut publication;
         holds.retain(|name, hold| name != holder || hold.count > 0);
         targets.retain(|slot, it| it.inherited || holds.values().any(|hold| hold.slot == *slot));
@@ -183,41 +136,43 @@ fn finish(
                     "it stays mounted for a user that no record knows; see `diskward reconcile`",
                 );
             }
-            tx.delete::<Publication>(&publication.key())?;
+            cx.tx.delete::<Publication>(&publication.key())?;
         } else {
-            tx.put(&publication)?;
+            cx.tx.put(&publication)?;
         }
     }
-    job.end(tx, env, ending)?;
-    Ok(Then::Close)
+    cx.close(ending)
 }
 
 /// The override goes on the record of every unpublish that waits for this step.
-fn skip(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, step: Step) -> Result<Then> {
+fn skip(cx: &mut Cx<'_, impl Write>, step: Step) -> Result<Then> {
     let record = |job: &mut Job| {
         if job.intent.work.as_unpublish().is_some_and(|it| it.force)
             && let Some(operation) = job.operation()
         {
-            operation.note(env.now, format!("{} was skipped by force", step.method()));
+            operation.note(
+                cx.env.now,
+                format!("{} was skipped by force", step.method()),
+            );
             operation.message = Some(Text::new(
                 "a step was skipped by force, so the volume may still be mounted or attached",
             ));
         }
     };
-    record(job);
-    for intent in queue::of(tx, lookup::asset_of(tx, &job.intent)?.at.id)? {
-        if intent.id != job.intent.id && intent.pinned_to == job.intent.pinned_to {
-            let mut waiting = Job::load(tx, intent)?;
+    record(cx.job);
+    for intent in queue::of(cx.tx, cx.asset()?.at.id)? {
+        if intent.id != cx.job.intent.id && intent.pinned_to == cx.job.intent.pinned_to {
+            let mut waiting = Job::load(cx.tx, intent)?;
             record(&mut waiting);
-            waiting.write(tx, Then::Continue)?;
+            waiting.write(cx.tx, Then::Continue)?;
         }
     }
     if step == Step::Detach
-        && let Some(mut publication) = lookup::publication(tx, &job.intent)?
+        && let Some(mut publication) = cx.publication()?
     {
         publication.attach_stalled_at = None;
         publication.former_nodes.clear();
-        tx.put(&publication)?;
+        cx.tx.put(&publication)?;
     }
-    teardown::undone(tx, env, job, step)
+    teardown::undone(cx, step)
 }

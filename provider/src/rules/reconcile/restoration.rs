@@ -8,7 +8,7 @@ use crate::{
         OperationState, Publication, Read, Restoration, Result, Stray, Time, Write,
     },
     rules::{
-        core::{Ending, Env, Job, claims, queue},
+        core::{Cx, Ending, Env, Job, Then, claims, queue},
         run::kinds,
     },
 };
@@ -62,7 +62,7 @@ pub fn catch_up(
         OperationState::Cancelled,
         "the disk has been protected since",
     );
-    let then = kinds::of(&work).withdraw(tx, env, &mut job, ending)?;
+    let then = kinds::of(&work).withdraw(&mut Cx::new(tx, env, &mut job), ending)?;
     job.hand_back(tx, then)?;
     Ok("it is protected again, and its pending destroy is cancelled")
 }
@@ -95,8 +95,8 @@ fn finish_create(
     if let Some(operation) = job.operation() {
         (operation.backend_id, operation.csi_name) = (asset.backend_id, asset.csi_name);
     }
-    let then = job.finish(tx, env)?;
-    job.hand_back(tx, then)
+    job.end(tx, env, Ending::FINISHED)?;
+    job.hand_back(tx, Then::Close)
 }
 
 /// The holders in a note who came to one of the publication's targets after the ledger's copy

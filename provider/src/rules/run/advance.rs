@@ -6,7 +6,9 @@ use crate::{
         AssetRef, Error, Flight, Intent, KeyPart, MountReport, NextAttempt, Pause, Result, Signal,
         Write,
     },
-    rules::core::{Abilities, Decision, Env, Job, Kind, Plan, Seen, Then, lookup, queue, turns},
+    rules::core::{
+        Abilities, Cx, Decision, Env, Job, Kind, Plan, Seen, Then, lookup, queue, turns,
+    },
 };
 
 /// What the loop does next for an intent. Without one, it rests until a signal.
@@ -42,7 +44,7 @@ pub fn advance(
         if job.intent.owner.is_none() {
             return if changed { offer(tx, job) } else { Ok(None) };
         }
-        match decide(tx, env, &mut job, &mut seen)? {
+        match decide(&mut Cx::new(tx, env, &mut job), &mut seen)? {
             Decision::Moved(Then::Continue) => changed = true,
             Decision::Moved(Then::Close) => return job.write(tx, Then::Close).map(|_| None),
             Decision::Rest => break None,
@@ -78,43 +80,38 @@ fn offer(tx: &mut impl Write, job: Job) -> Result<Option<Next>> {
     job.write(tx, Then::Continue).map(|_| None)
 }
 
-fn decide(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    seen: &mut Seen<'_>,
-) -> Result<Decision> {
-    if queue::ahead(tx, &job.intent)?.is_some()
-        || queue::eviction_ahead(tx, &env.me.member, &job.intent)?.is_some()
+fn decide(cx: &mut Cx<'_, impl Write>, seen: &mut Seen<'_>) -> Result<Decision> {
+    if queue::ahead(cx.tx, &cx.job.intent)?.is_some()
+        || queue::eviction_ahead(cx.tx, &cx.env.me.member, &cx.job.intent)?.is_some()
     {
         return Ok(Decision::Rest);
     }
-    let work = job.intent.work.clone();
+    let work = cx.job.intent.work.clone();
     let kind = kinds::of(&work);
-    if let Some(then) = kind.without_call(tx, env, job)? {
+    if let Some(then) = kind.without_call(cx)? {
         return Ok(Decision::Moved(then));
     }
-    match job.intent.progress.not_before {
-        Some(until) if until > env.now => return Ok(Decision::Plan(Plan::Sleep(until))),
+    match cx.job.intent.progress.not_before {
+        Some(until) if until > cx.env.now => return Ok(Decision::Plan(Plan::Sleep(until))),
         Some(_) => {
-            job.intent.progress.not_before = None;
+            cx.job.intent.progress.not_before = None;
             return Ok(Decision::Moved(Then::Continue));
         }
         None => {}
     }
-    let latest = env.now + job.longest_wait(env);
-    match job.intent.progress.next_attempt {
+    let latest = cx.env.now + cx.job.longest_wait(cx.env);
+    match cx.job.intent.progress.next_attempt {
         NextAttempt::Parked => return Ok(Decision::Rest),
         NextAttempt::At(due) if due > latest => {
-            job.intent.progress.next_attempt = NextAttempt::At(latest);
+            cx.job.intent.progress.next_attempt = NextAttempt::At(latest);
             return Ok(Decision::Moved(Then::Continue));
         }
-        NextAttempt::At(due) if due > env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
+        NextAttempt::At(due) if due > cx.env.now => return Ok(Decision::Plan(Plan::Sleep(due))),
         NextAttempt::At(_) | NextAttempt::Now => {}
     }
 
-    match attempt(kind, tx, env, job, seen) {
-        Err(Error::Refused(why)) => kind.refused(tx, env, job, why.message).map(Decision::Moved),
+    match attempt(kind, cx, seen) {
+        Err(Error::Refused(why)) => kind.refused(cx, why.message).map(Decision::Moved),
         decided => decided,
     }
 }
@@ -122,36 +119,38 @@ fn decide(
 /// An attempt is due. If nothing stands in its way, this records its call as in flight.
 fn attempt<T: Write>(
     kind: &dyn Kind<T>,
-    tx: &mut T,
-    env: &Env<'_>,
-    job: &mut Job,
+    cx: &mut Cx<'_, T>,
     seen: &mut Seen<'_>,
 ) -> Result<Decision> {
-    if let Some(decision) = kind.prepare(tx, env, job, seen)? {
+    if let Some(decision) = kind.prepare(cx, seen)? {
         return Ok(decision);
     }
     let Some(facts) = seen.facts else {
         return Ok(Decision::Rest);
     };
-    if let Some(again) = turns::wait(tx, env, &job.intent)? {
+    if let Some(again) = turns::wait(cx.tx, cx.env, &cx.job.intent)? {
         return Ok(Decision::Plan(Plan::Sleep(again)));
     }
-    if let Some(decision) = kind.check_users(tx, env, job, seen)? {
+    if let Some(decision) = kind.check_users(cx, seen)? {
         return Ok(decision);
     }
-    if !env.host.admit(&job.intent.site.plugin) {
+    if !cx.env.host.admit(&cx.job.intent.site.plugin) {
         return Ok(Decision::Plan(Plan::AwaitPermit));
     }
     // A request accepted before the plugin was ever seen has not been checked against it.
-    if job.operation().is_some_and(|it| it.attempts == 0) && !job.intent.progress.doubt {
-        kind.check_plugin(tx, &job.intent, &Abilities::of(&job.intent.site, facts))?;
+    if cx.job.operation().is_some_and(|it| it.attempts == 0) && !cx.job.intent.progress.doubt {
+        kind.check_plugin(
+            cx.tx,
+            &cx.job.intent,
+            &Abilities::of(&cx.job.intent.site, facts),
+        )?;
     }
-    kind.check_safety(tx, env, &job.intent, facts.quirks())?;
-    let Some((step, call)) = kind.call(tx, env, job, facts)? else {
+    kind.check_safety(cx.tx, cx.env, &cx.job.intent, facts.quirks())?;
+    let Some((step, call)) = kind.call(cx, facts)? else {
         return Ok(Decision::Rest);
     };
-    turns::take(tx, &job.intent)?;
-    let (progress, since) = (&mut job.intent.progress, env.now);
+    turns::take(cx.tx, &cx.job.intent)?;
+    let (progress, since) = (&mut cx.job.intent.progress, cx.env.now);
     let flight = Flight { step, since };
     (progress.flight, progress.waits_for) = (Some(flight), None);
     progress.next_attempt = NextAttempt::Now;

@@ -9,12 +9,12 @@ use crate::{
         Class, Code, Failure, Flight, Intent, IntentId, KeyPart, MountReport, Outcome, Reply,
         Result, Signal, Step, Text, Write,
     },
-    rules::core::{Env, FailedCall, Job, Success, Then, lookup, turns},
+    rules::core::{Cx, Env, FailedCall, Job, Success, Then, lookup, turns},
 };
 
 /// Decides an intent's next move. The caller must have no call under way for it.
-pub fn begin<T: Write>(
-    tx: &mut T,
+pub fn begin(
+    tx: &mut impl Write,
     env: &Env<'_>,
     id: IntentId,
     report: Option<&MountReport>,
@@ -32,8 +32,7 @@ pub fn begin<T: Write>(
             if owner.member != env.me.member {
                 tx.signal(Signal::TakenOver(id, owner.member.clone()));
             }
-            inherit(env, &mut job);
-            kinds::of::<T>(&job.intent.work.clone()).inherit(env, &mut job);
+            inherit(&mut Cx::new(tx, env, &mut job));
             true
         }
         Some(_) | None => false,
@@ -42,13 +41,8 @@ pub fn begin<T: Write>(
         return advance::advance(tx, env, job, inherited, report.filter(|_| !inherited));
     };
     let lost = Text::new("the sidecar stopped while the call was under way");
-    record_outcome(
-        tx,
-        env,
-        job,
-        flight.step,
-        Err(Failure::Transport(Code::Unknown, lost)),
-    )
+    let outcome = Err(Failure::Transport(Code::Unknown, lost));
+    record_outcome(tx, env, job, flight.step, outcome)
 }
 
 /// Records how a call ended, and decides the next move. Safe to repeat if the commit is in doubt.
@@ -74,22 +68,25 @@ pub fn conclude(
 
 /// Takes over from a process that died. Whatever it left unfinished is in doubt:
 /// even with no call on record, the ledger could be a restored copy.
-fn inherit(env: &Env<'_>, job: &mut Job) {
-    let previous = job.intent.owner.replace(env.me.clone());
-    match previous.filter(|previous| previous.member != env.me.member) {
-        Some(previous) => job.note(
-            env,
-            format!("taken over by {} from {}", env.me.member, previous.member),
-        ),
-        None => job.note(env, "resumed after a restart"),
+fn inherit(cx: &mut Cx<'_, impl Write>) {
+    let previous = cx.job.intent.owner.replace(cx.env.me.clone());
+    match previous.filter(|previous| previous.member != cx.env.me.member) {
+        Some(previous) => cx.note(format!(
+            "taken over by {} from {}",
+            cx.env.me.member, previous.member
+        )),
+        None => cx.note("resumed after a restart"),
     }
-    let progress = &mut job.intent.progress;
+    let progress = &mut cx.job.intent.progress;
     progress.doubt = true;
 
     // The clock may have been set since these were stored.
-    progress.failing_since = progress.failing_since.map(|time| env.now.min(time));
-    progress.patience_from = progress.patience_from.map(|time| env.at_the_latest(time));
-    job.intent.created_at = env.now.min(job.intent.created_at);
+    progress.failing_since = progress.failing_since.map(|time| cx.env.now.min(time));
+    progress.patience_from = progress
+        .patience_from
+        .map(|time| cx.env.at_the_latest(time));
+    cx.job.intent.created_at = cx.env.now.min(cx.job.intent.created_at);
+    kinds::of(&cx.job.intent.work.clone()).inherit(cx);
 }
 
 fn record_outcome(
@@ -99,39 +96,32 @@ fn record_outcome(
     step: Step,
     outcome: Outcome,
 ) -> Result<Option<Next>> {
-    let sent_at = job
-        .intent
-        .progress
-        .flight
-        .take()
-        .map_or(env.now, |flight| flight.since);
+    let flight = job.intent.progress.flight.take();
+    let sent_at = flight.map_or(env.now, |flight| flight.since);
     let is_retry = job.intent.progress.failures > 0;
     if let Some(operation) = job.operation() {
         operation.attempts = operation.attempts_with_call(is_retry);
     }
     turns::release(tx, &job.intent)?;
     let work = job.intent.work.clone();
+    let (kind, cx) = (kinds::of(&work), &mut Cx::new(tx, env, &mut job));
     let then = match outcome {
         Ok(reply) => {
-            job.note(env, format!("{}: OK", step.method()));
-            if let (Reply::Done(Some(warning)), Some(operation)) = (&reply, job.operation()) {
+            cx.note(format!("{}: OK", step.method()));
+            if let (Reply::Done(Some(warning)), Some(operation)) = (&reply, cx.job.operation()) {
                 operation.note(env.now, warning.as_str());
                 operation.message = Some(warning.clone());
             }
-            kinds::of(&work).succeeded(
-                tx,
-                env,
-                &mut job,
-                Success {
-                    step,
-                    sent_at,
-                    reply,
-                },
-            )?
+            let success = Success {
+                step,
+                sent_at,
+                reply,
+            };
+            kind.succeeded(cx, success)?
         }
         Err(failure) => {
-            let failure = judge(env, &mut job, step, &failure);
-            kinds::of(&work).failed(tx, env, &mut job, &failure)?
+            let failure = judge(cx, step, &failure);
+            kind.failed(cx, &failure)?
         }
     };
     match then {
@@ -141,31 +131,31 @@ fn record_outcome(
 }
 
 /// Enters a failure in the job's progress and history.
-fn judge(env: &Env<'_>, job: &mut Job, step: Step, failure: &Failure) -> FailedCall {
+fn judge(cx: &mut Cx<'_, impl Write>, step: Step, failure: &Failure) -> FailedCall {
     let class = Class::of(step, failure);
     let error = Text::new(format!("{}: {failure}", step.method()));
-    if let Some(operation) = job.operation() {
-        operation.note(env.now, error.as_str());
+    if let Some(operation) = cx.job.operation() {
+        operation.note(cx.env.now, error.as_str());
         operation.first_error.get_or_insert_with(|| error.clone());
         operation.last_error = Some(error.clone());
     }
-    let patience = env.policy(&job.intent.site).give_up_after;
-    let progress = &mut job.intent.progress;
+    let patience = cx.policy().give_up_after;
+    let progress = &mut cx.job.intent.progress;
     progress.failures = progress.failures.saturating_add(1);
-    progress.failing_since.get_or_insert(env.now);
+    progress.failing_since.get_or_insert(cx.env.now);
     progress.last_error = Some(error.clone());
     if class.raises_doubt() {
         progress.doubt = true;
         if matches!(step, Step::Create(_)) {
-            progress.stalled_at = Some(env.now);
+            progress.stalled_at = Some(cx.env.now);
         }
     }
     if class.tries_patience() {
-        progress.patience_from.get_or_insert(env.now);
+        progress.patience_from.get_or_insert(cx.env.now);
     }
     let out_of_patience = progress
         .patience_from
-        .is_some_and(|from| env.now >= from + patience);
+        .is_some_and(|from| cx.env.now >= from + patience);
     // A validation changes nothing, so doubt about an earlier one is no reason to go on.
     let doubt = progress.doubt && step != Step::Validate;
     FailedCall {

@@ -6,7 +6,7 @@ use crate::{
         Caller, Intent, KeyPart, NextAttempt, Operation, OperationId, OperationState, Read, Reason,
         Result, Write, refuse,
     },
-    rules::core::{Ending, Env, Job, lookup, queue},
+    rules::core::{Cx, Ending, Env, Job, lookup, queue},
 };
 
 /// Against a success, the first commit wins. Cancelling twice is harmless.
@@ -26,7 +26,7 @@ pub fn cancel(
     job.intent.progress.next_attempt = NextAttempt::Now;
     let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
     let work = job.intent.work.clone();
-    let then = kinds::of(&work).cancel(tx, env, &mut job, ending)?;
+    let then = kinds::of(&work).cancel(&mut Cx::new(tx, env, &mut job), ending)?;
     job.hand_back(tx, then)?;
     lookup::operation(tx, key)
 }

@@ -7,7 +7,7 @@ use crate::{
         Difference, Facts, Finding, Intent, Map, Object, Operation, Quirks, Result, Step, Text,
         Work, Write,
     },
-    rules::core::{Abilities, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup},
+    rules::core::{Abilities, Cx, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup},
 };
 
 pub fn start(
@@ -63,85 +63,76 @@ impl<T: Write> Kind<T> for Adoption {
         directories::check_adoption(tx, layout, &object, &asset.context)
     }
 
-    fn without_call(&self, _: &mut T, _: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        Ok(job.intent.operation.is_none().then_some(Then::Close))
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        Ok(cx.job.intent.operation.is_none().then_some(Then::Close))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        _: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        let disk = lookup::asset_of(tx, &job.intent)?;
+    fn call(&self, cx: &mut Cx<'_, T>, _: &Facts) -> Result<Option<(Step, Call)>> {
+        let disk = cx.asset()?;
         let call = Call::Validate {
             volume: disk.volume(self.volume_id.clone()),
-            trial: env.catalog.mount_root.join(disk.at.id.to_string()),
+            trial: cx.env.catalog.mount_root.join(disk.at.id.to_string()),
             parameters: disk.spec.parameters,
         };
         Ok(Some((Step::Validate, call)))
     }
 
     /// The claim is taken only now, so a delete that got in first wins and the adoption fails.
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
-        if job.intent.operation.is_none() {
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
+        if cx.job.intent.operation.is_none() {
             return Ok(Then::Close);
         }
-        let found = success.description(&job.intent)?;
-        let mut disk = lookup::asset_of(tx, &job.intent)?;
+        let found = success.description(&cx.job.intent)?;
+        let mut disk = cx.asset()?;
         let object = Object {
             site: disk.site.clone(),
             kind: AssetKind::Disk,
             id: self.volume_id.clone(),
         };
-        let claim = claims::get(tx, &object)?;
+        let claim = claims::get(cx.tx, &object)?;
         let obstacle = match claim.as_ref().map(|claim| &claim.state) {
-            Some(ClaimState::Deleted(at)) if (job.intent.created_at..=env.now).contains(at) => {
+            Some(ClaimState::Deleted(at))
+                if (cx.job.intent.created_at..=cx.env.now).contains(at) =>
+            {
                 Some(format!("{object} has just been deleted"))
             }
-            _ => claims::check_free(tx, &object)
+            _ => claims::check_free(cx.tx, &object)
                 .err()
                 .map(|refusal| refusal.to_string()),
         };
         if let Some(obstacle) = obstacle {
-            return record::discard(tx, env, job, &disk, Ending::failed(obstacle));
+            return record::discard(cx, &disk, Ending::failed(obstacle));
         }
 
-        let listed_size = match tx
+        let listed_size = match cx
+            .tx
             .get::<Finding>(&object.key())?
             .map(|finding| finding.difference)
         {
             Some(Difference::Untracked { size } | Difference::Unsettled { size }) => size,
             _ => None,
         };
-        claims::put(tx, &object, ClaimState::Held(disk.at.key()), true)?;
-        disk.set_state(AssetState::Ready, env.now);
+        claims::put(cx.tx, &object, ClaimState::Held(disk.at.key()), true)?;
+        disk.set_state(AssetState::Ready, cx.env.now);
         disk.backend_id = Some(object.id);
         disk.size = found.size.or(listed_size);
         disk.topology = found.topology;
         disk.context = found.context.into_iter().chain(disk.context).collect();
-        tx.put(&disk)?;
-        if let Some(operation) = job.operation().filter(|_| found.unproven) {
+        cx.tx.put(&disk)?;
+        if let Some(operation) = cx.job.operation().filter(|_| found.unproven) {
             operation.message = Some(Text::new(
                 "the plugin cannot say whether this volume exists; publish the disk and look at it before you rely on it",
             ));
         }
-        job.finish(tx, env)
+        cx.finish()
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
         // If it was cancelled while its call was under way, its record has gone already.
-        if job.intent.operation.is_some() {
-            let disk = lookup::asset_of(tx, &job.intent)?;
-            let _ = record::discard(tx, env, job, &disk, ending)?;
+        if cx.job.intent.operation.is_some() {
+            let disk = cx.asset()?;
+            let _ = record::discard(cx, &disk, ending)?;
         }
-        Ok(job.close_when_idle())
+        Ok(cx.job.close_when_idle())
     }
 }

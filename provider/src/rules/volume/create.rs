@@ -7,7 +7,7 @@ use crate::{
         Order, Quirks, Read, Reason, Record, Result, Stall, Step, Work, Write, refuse,
     },
     rules::core::{
-        Abilities, Decision, Ending, Env, Job, Kind, Seen, Success, Then, claims, lookup,
+        Abilities, Cx, Decision, Ending, Env, Kind, Seen, Success, Then, claims, lookup,
     },
 };
 
@@ -33,150 +33,130 @@ impl<T: Write> Kind<T> for Order {
     }
 
     /// While no attempt can have made anything, a create follows the driver and the configuration.
-    fn prepare(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        seen: &mut Seen<'_>,
-    ) -> Result<Option<Decision>> {
-        let (Some(facts), intent) = (seen.facts, &mut job.intent) else {
+    fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
+        let (Some(facts), intent) = (seen.facts, &mut cx.job.intent) else {
             return Ok(None);
         };
         let (plugin, profile) = (&intent.site.plugin, intent.profile.as_ref());
-        let secrets = env.catalog.secrets_now(plugin, profile);
+        let secrets = cx.env.catalog.secrets_now(plugin, profile);
         // So that correcting a mistyped secrets_file gets the create going.
         let has_other_secrets = secrets != intent.secrets
             && self.source().is_none()
             && !intent.progress.doubt
-            && profile.is_none_or(|name| env.catalog.profiles.contains_key(name));
+            && profile.is_none_or(|name| cx.env.catalog.profiles.contains_key(name));
         if !self.provisional && !has_other_secrets {
             return Ok(None);
         }
-        let (mut order, mut asset) = (self.clone(), lookup::asset_of(tx, intent)?);
+        let (mut order, mut asset) = (self.clone(), lookup::asset_of(cx.tx, intent)?);
         if has_other_secrets {
             (asset.spec.secrets, intent.secrets) = (secrets.clone(), secrets);
         }
         if order.provisional {
-            order::fit(env, Some(facts.quirks()), &mut order, &mut asset)?;
+            order::fit(cx.env, Some(facts.quirks()), &mut order, &mut asset)?;
             // While it is still known never to have been sent, so that no leftover follows.
             directories::check_order(facts.quirks(), &order)?;
         }
         intent.work = Work::Create(order);
-        if let Some(operation) = job.operation() {
+        if let Some(operation) = cx.job.operation() {
             operation.csi_name = asset.csi_name.clone();
         }
-        tx.put(&asset)?;
+        cx.tx.put(&asset)?;
         Ok(Some(Decision::Moved(Then::Continue)))
     }
 
-    fn call(
-        &self,
-        _: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        Ok((job.intent.work.as_create_mut()).map(|order| order::call(order, facts)))
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        Ok((cx.job.intent.work.as_create_mut()).map(|order| order::call(order, facts)))
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
         let sent_at = success.sent_at;
-        let made = success.description(&job.intent)?;
-        let mut asset = lookup::asset_of(tx, &job.intent)?;
+        let made = success.description(&cx.job.intent)?;
+        let mut asset = cx.asset()?;
 
         let object = Object {
             site: asset.site.clone(),
             kind: asset.at.kind,
             id: made.id.clone(),
         };
-        let claim = claims::get(tx, &object)?;
+        let claim = claims::get(cx.tx, &object)?;
         match claim.as_ref().map(|claim| &claim.state) {
             Some(ClaimState::Held(holder)) if holder.id != asset.at.id => {
-                let holder = lookup::name(tx, *holder);
+                let holder = lookup::name(cx.tx, *holder);
                 let ending = Ending::failed(format!(
                     "the plugin answered with {object}, which belongs to {holder}; nothing was deleted"
                 ));
-                release_id(tx, &asset)?;
-                return record::discard(tx, env, job, &asset, ending);
+                release_id(cx.tx, &asset)?;
+                return record::discard(cx, &asset, ending);
             }
-            Some(ClaimState::Deleting(_)) => return Ok(leftover::ask_again(env, job, &object)),
-            Some(ClaimState::Deleted(at)) if (sent_at..=env.now).contains(at) => {
-                return Ok(leftover::ask_again(env, job, &object));
+            Some(ClaimState::Deleting(_)) => return Ok(leftover::ask_again(cx, &object)),
+            Some(ClaimState::Deleted(at)) if (sent_at..=cx.env.now).contains(at) => {
+                return Ok(leftover::ask_again(cx, &object));
             }
             Some(_) | None => {}
         }
 
         // The id is saved before anything is said against the volume.
         if asset.backend_id.as_ref() != Some(&made.id) {
-            release_id(tx, &asset)?;
+            release_id(cx.tx, &asset)?;
             if let Some(earlier) = asset.backend_id.clone().filter(|_| asset.scratch) {
-                leftover::delete_duplicate(tx, env, &job.intent, earlier)?;
+                leftover::delete_duplicate(cx.tx, cx.env, &cx.job.intent, earlier)?;
             }
             claims::put(
-                tx,
+                cx.tx,
                 &object,
                 ClaimState::Held(asset.at.key()),
                 claim.is_some_and(|claim| claim.spared),
             )?;
         }
         asset.backend_id = Some(made.id.clone());
-        if let Some(operation) = job.operation() {
+        if let Some(operation) = cx.job.operation() {
             operation.backend_id = asset.backend_id.clone();
         }
-        job.intent.progress.doubt = false;
-        if let Some(defect) = defect(tx, self, &made) {
+        cx.job.intent.progress.doubt = false;
+        if let Some(defect) = defect(cx.tx, self, &made) {
             return abandon(
-                tx,
-                env,
-                job,
+                cx,
                 &asset,
                 Ending::failed(format!("the plugin made {object}, but {defect}")),
             );
         }
         if !made.ready {
-            tx.put(&asset)?;
-            job.note(env, "the snapshot is cut, but not ready to use");
-            let polls = job.intent.progress.failures.saturating_add(1);
-            job.next_step();
-            job.intent.progress.failures = polls;
-            return Ok(job.back_off(env));
+            cx.tx.put(&asset)?;
+            cx.note("the snapshot is cut, but not ready to use");
+            let polls = cx.job.intent.progress.failures.saturating_add(1);
+            cx.job.next_step();
+            cx.job.intent.progress.failures = polls;
+            return Ok(cx.back_off());
         }
-        asset.set_state(AssetState::Ready, env.now);
+        asset.set_state(AssetState::Ready, cx.env.now);
         asset.size = made.size.or(asset.size);
         asset.context = made.context;
         asset.topology = made.topology;
-        asset.stall = job.intent.progress.stalled_at.map(|at| {
+        asset.stall = cx.job.intent.progress.stalled_at.map(|at| {
             Box::new(Stall {
                 order: self.clone(),
                 at,
             })
         });
-        tx.put(&asset)?;
-        job.finish(tx, env)
+        cx.tx.put(&asset)?;
+        cx.finish()
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        let asset = lookup::asset_of(tx, &job.intent)?;
-        let then = abandon(tx, env, job, &asset, ending)?;
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        let asset = cx.asset()?;
+        let then = abandon(cx, &asset, ending)?;
         // A create that we give up on has just failed: do not replay it at once.
-        let progress = &job.intent.progress;
+        let progress = &cx.job.intent.progress;
         let just_failed =
             progress.patience_from.is_some() && progress.next_attempt == NextAttempt::Now;
         Ok(match then == Then::Continue && just_failed {
-            true => job.back_off(env),
+            true => cx.back_off(),
             false => then,
         })
     }
 
-    fn inherit(&self, env: &Env<'_>, job: &mut Job) {
-        job.intent.progress.stalled_at = Some(env.now);
+    fn inherit(&self, cx: &mut Cx<'_, T>) {
+        cx.job.intent.progress.stalled_at = Some(cx.env.now);
     }
 }
 
@@ -208,21 +188,16 @@ fn release_id(tx: &mut impl Write, asset: &Asset) -> Result<()> {
 }
 
 /// Ends a create that nobody wants any more. If it may have made something, it becomes a leftover.
-pub fn abandon(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    asset: &Asset,
-    ending: Ending,
-) -> Result<Then> {
-    let is_unsent = job
+pub fn abandon(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Result<Then> {
+    let is_unsent = cx
+        .job
         .intent
         .work
         .order()
         .is_some_and(|order| order.provisional);
-    if asset.backend_id.is_none() && (is_unsent || !job.may_have_taken_effect(tx)?) {
-        return record::discard(tx, env, job, asset, ending);
+    if asset.backend_id.is_none() && (is_unsent || !cx.job.may_have_taken_effect(cx.tx)?) {
+        return record::discard(cx, asset, ending);
     }
-    tx.delete::<Asset>(&asset.key())?;
-    leftover::open(tx, env, job, asset, ending)
+    cx.tx.delete::<Asset>(&asset.key())?;
+    leftover::open(cx, asset, ending)
 }

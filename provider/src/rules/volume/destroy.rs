@@ -11,7 +11,7 @@ use crate::{
         Result, Step, Text, Unpublishing, Work, Write, refuse,
     },
     rules::core::{
-        Abilities, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, Verdict, claims,
+        Abilities, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, Verdict, claims,
         lookup, queue,
     },
 };
@@ -128,7 +128,7 @@ fn interrupt(
         OperationState::Cancelled,
         format!("destroyed by operation {}", operation.key),
     );
-    if create::abandon(tx, env, &mut job, &asset, ending)? == Then::Close {
+    if create::abandon(&mut Cx::new(tx, env, &mut job), &asset, ending)? == Then::Close {
         job.hand_back(tx, Then::Close)?;
         return Ok(Start::Done(Ending::finished("nothing had been made")));
     }
@@ -200,93 +200,88 @@ impl<T: Write> Kind<T> for Deletion {
         check().map_err(|error| error.advise(advice))
     }
 
-    fn call(&self, _: &mut T, _: &Env<'_>, _: &mut Job, _: &Facts) -> Result<Option<(Step, Call)>> {
+    fn call(&self, _: &mut Cx<'_, T>, _: &Facts) -> Result<Option<(Step, Call)>> {
         Ok(Some(deletion::call(self.object.kind, &self.object.id)))
     }
 
-    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, _: Success) -> Result<Then> {
+    fn succeeded(&self, cx: &mut Cx<'_, T>, _: Success) -> Result<Then> {
         let Deletion { object, stall, .. } = self.clone();
         let mut origin = None;
-        if job.intent.asset.is_some() {
-            let asset = lookup::asset_of(tx, &job.intent)?;
-            tx.delete::<Asset>(&asset.key())?;
+        if cx.job.intent.asset.is_some() {
+            let asset = cx.asset()?;
+            cx.tx.delete::<Asset>(&asset.key())?;
             origin = Some(asset.created_by);
         }
-        let from = job.intent.created_at;
-        leftover::after_delete(tx, env, job, &object, from, origin, stall.map(|it| *it))
+        let from = cx.job.intent.created_at;
+        leftover::after_delete(cx, &object, from, origin, stall.map(|it| *it))
     }
 
     /// A delete that may have taken effect cannot be called off: the volume may be gone.
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         match failure.verdict {
-            Verdict::Fail => self.retry_or_withdraw(tx, env, job, failure),
-            _ => Ok(job.persist(env, failure.class)),
+            Verdict::Fail => self.retry_or_withdraw(cx, failure),
+            _ => Ok(cx.persist(failure.class)),
         }
     }
 
     /// Calls off a delete. If it has a record, no attempt can have carried it out.
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
         let Deletion {
             object,
             was_missing,
             was,
             ..
         } = self.clone();
-        if job.intent.asset.is_some() {
-            let mut asset = lookup::asset_of(tx, &job.intent)?;
+        if cx.job.intent.asset.is_some() {
+            let mut asset = cx.asset()?;
             asset.set_state(
                 if was_missing {
                     AssetState::Missing
                 } else {
                     AssetState::Ready
                 },
-                env.now,
+                cx.env.now,
             );
-            tx.put(&asset)?;
-            claims::set(tx, &object, ClaimState::Held(asset.at.key()))?;
+            cx.tx.put(&asset)?;
+            claims::set(cx.tx, &object, ClaimState::Held(asset.at.key()))?;
             if was_missing {
-                tx.put(&Finding {
+                cx.tx.put(&Finding {
                     object: object.clone(),
                     difference: Difference::Missing {
                         asset: asset.at.key(),
                         proven: true,
                     },
-                    since: env.now,
+                    since: cx.env.now,
                 })?;
             }
         } else {
-            claims::drop_delete(tx, job, &object, was.unwrap_or(ClaimState::Released))?;
+            claims::drop_delete(cx.tx, cx.job, &object, was.unwrap_or(ClaimState::Released))?;
         }
-        let outcome = match job.may_have_taken_effect(tx)? {
+        let outcome = match cx.job.may_have_taken_effect(cx.tx)? {
             true => format!("an earlier attempt may have deleted {object}"),
             false => format!("{object} was not deleted"),
         };
-        job.end(tx, env, ending.and(outcome))?;
-        Ok(Then::Close)
+        cx.close(ending.and(outcome))
     }
 
-    fn cancel(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        if job.may_have_taken_effect(tx)? {
-            return job.refuse_cancel("its delete may already have taken effect");
+    fn cancel(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        if cx.job.may_have_taken_effect(cx.tx)? {
+            return cx
+                .job
+                .refuse_cancel("its delete may already have taken effect");
         }
-        self.withdraw(tx, env, job, ending)
+        self.withdraw(cx, ending)
     }
 
-    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
+    fn refused(&self, cx: &mut Cx<'_, T>, why: Text) -> Result<Then> {
         // Its record stays until the operator forgets it, since the volume may be gone.
-        if job.intent.asset.is_some() && job.may_have_taken_effect(tx)? {
-            return Ok(job.park(env, why));
+        if cx.job.intent.asset.is_some() && cx.job.may_have_taken_effect(cx.tx)? {
+            return Ok(cx.park(why));
         }
-        self.withdraw(tx, env, job, Ending::failed(why.as_str()))
+        self.withdraw(cx, Ending::failed(why.as_str()))
     }
 
-    fn inherit(&self, env: &Env<'_>, job: &mut Job) {
-        leftover::correct_for_clock(env, job);
+    fn inherit(&self, cx: &mut Cx<'_, T>) {
+        leftover::correct_for_clock(cx);
     }
 }

@@ -6,7 +6,9 @@ use crate::{
         Asset, Call, Capability, Expansion, Facts, Finding, HolderName, Intent, MemberState,
         Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
     },
-    rules::core::{Abilities, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup},
+    rules::core::{
+        Abilities, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup,
+    },
 };
 
 pub fn start(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, size: Size) -> Result<Start> {
@@ -67,26 +69,26 @@ impl<T: Write> Kind<T> for Expansion {
 
     /// Takes the node's part to each live member in turn. The others follow when they return, or at
     /// their next publish.
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        if job.intent.operation.is_none() {
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        if cx.job.intent.operation.is_none() {
             return Ok(Some(Then::Close));
         }
         if self.on == Side::Controller {
             return Ok(None);
         }
-        let disk = lookup::asset_of(tx, &job.intent)?;
-        if node_expand::mounted(tx, &job.intent)?
+        let disk = cx.asset()?;
+        if node_expand::mounted(cx.tx, &cx.job.intent)?
             .is_some_and(|(here, slot)| node_expand::is_due(&disk, &here, slot))
         {
             return Ok(None);
         }
         let mut absent = Vec::new();
-        for publication in lookup::publications(tx, disk.at.id)? {
+        for publication in lookup::publications(cx.tx, disk.at.id)? {
             if !node_expand::is_behind(&disk, &publication) {
                 continue;
             }
-            if lookup::member(tx, &publication.member)?.state == MemberState::Active {
-                job.intent.pinned_to = Some(publication.member);
+            if lookup::member(cx.tx, &publication.member)?.state == MemberState::Active {
+                cx.job.intent.pinned_to = Some(publication.member);
                 return Ok(Some(Then::Continue));
             }
             absent.push(publication.member);
@@ -103,33 +105,27 @@ impl<T: Write> Kind<T> for Expansion {
         } else {
             Ending::FINISHED
         };
-        job.end(tx, env, ending)?;
+        cx.end(ending)?;
         Ok(Some(Then::Close))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        let (intent, Self { size, on }) = (&job.intent, *self);
-        let disk = lookup::asset_of(tx, intent)?;
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
+        let (intent, Self { size, on }) = (&cx.job.intent, *self);
+        let disk = lookup::asset_of(cx.tx, intent)?;
         // An expansion ahead in the queue may have gone further.
         let size = disk.size.map_or(size, |now| now.max(size));
         if on == Side::Controller && facts.has(Capability::ExpandVolume) {
             // A teardown ahead in the queue stops short if somebody has since asked to publish.
             if !facts.has(Capability::OnlineExpansion) {
-                let mut publications = lookup::publications(tx, disk.at.id)?;
+                let mut publications = lookup::publications(cx.tx, disk.at.id)?;
                 publications.retain(Publication::stands);
                 check_offline(&disk, publications.iter().flat_map(|p| p.holds.keys()))?;
             }
             let mut volume = lookup::volume_of(intent, &disk)?;
-            (volume.access).set_flags(env.catalog.flags_now(&disk.site.plugin, &disk.spec));
+            (volume.access).set_flags(cx.env.catalog.flags_now(&disk.site.plugin, &disk.spec));
             return Ok(Some((Step::Expand, Call::Expand { volume, size })));
         }
-        match node_expand::mounted(tx, intent)? {
+        match node_expand::mounted(cx.tx, intent)? {
             Some((publication, slot)) if on == Side::Node || !publication.is_read_only(slot) => {
                 let volume = lookup::mounted_volume(intent, &disk, &publication)?;
                 Ok(Some(node_expand::call(&publication, slot, volume, size)))
@@ -144,40 +140,34 @@ impl<T: Write> Kind<T> for Expansion {
     }
 
     /// The size is recorded even if the operation has meanwhile been cancelled.
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
         let Success { step, reply, .. } = success;
         let Reply::Expanded {
             size: reported,
             node_expansion_required: node_too,
         } = reply
         else {
-            return Err(lookup::lacks(&job.intent, "size in its reply"));
+            return Err(lookup::lacks(&cx.job.intent, "size in its reply"));
         };
-        let (asked, mut disk) = (self.size, lookup::asset_of(tx, &job.intent)?);
+        let (asked, mut disk) = (self.size, cx.asset()?);
         if step == Step::Expand {
-            let facts = env.host.facts(&disk.site.plugin);
+            let facts = cx.env.host.facts(&disk.site.plugin);
             let node_can = facts.is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
             // A replay finds the volume grown already, and may then say that nodes have nothing to do.
-            let may_be_due = job.intent.progress.doubt || disk.node_expansion_due;
+            let may_be_due = cx.job.intent.progress.doubt || disk.node_expansion_due;
             disk.node_expansion_due = node_can && (node_too || may_be_due);
             disk.node_expansion_guessed = disk.node_expansion_due && !node_too;
             if disk.node_expansion_due {
-                node_expand::tell_nodes(tx, &disk)?;
+                node_expand::tell_nodes(cx.tx, &disk)?;
             }
         } else {
             // Where the first node's step is the expansion itself, the others follow that.
             if self.on == Side::Controller {
-                node_expand::tell_nodes(tx, &disk)?;
+                node_expand::tell_nodes(cx.tx, &disk)?;
             }
-            node_expand::succeeded(tx, &job.intent, &mut disk)?;
+            node_expand::succeeded(cx.tx, &cx.job.intent, &mut disk)?;
         }
-        job.next_step();
+        cx.job.next_step();
 
         // A node reports its file system, which is a little smaller than the volume.
         let size = reported.filter(|_| step == Step::Expand).unwrap_or(asked);
@@ -185,51 +175,44 @@ impl<T: Write> Kind<T> for Expansion {
         if step == Step::Expand && reported.is_some() {
             disk.may_hold = None;
         }
-        disk.changed_at = env.now;
-        tx.put(&disk)?;
+        disk.changed_at = cx.env.now;
+        cx.tx.put(&disk)?;
         if let Some(object) = disk.object() {
-            tx.delete::<Finding>(&object.key())?;
+            cx.tx.delete::<Finding>(&object.key())?;
         }
         if size < asked {
             let ending = Ending::failed(format!(
                 "the plugin answered OK, but the volume holds {size} and not {asked}"
             ));
-            job.end(tx, env, ending)?;
-            return Ok(Then::Close);
+            return cx.close(ending);
         }
-        job.intent.work = Work::Expand(Self {
+        cx.job.intent.work = Work::Expand(Self {
             on: Side::Node,
             ..*self
         });
-        if job.intent.operation.is_none() {
+        if cx.job.intent.operation.is_none() {
             return Ok(Then::Close);
         }
         Ok(Then::Continue)
     }
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         if self.on == Side::Node
-            && let Some(then) = node_expand::failed(tx, env, job, failure)?
+            && let Some(then) = node_expand::failed(cx, failure)?
         {
             return Ok(then);
         }
-        self.retry_or_withdraw(tx, env, job, failure)
+        self.retry_or_withdraw(cx, failure)
     }
 
-    fn withdraw(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, ending: Ending) -> Result<Then> {
-        if job.may_have_taken_effect(tx)? {
-            let mut disk = lookup::asset_of(tx, &job.intent)?;
+    fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
+        if cx.job.may_have_taken_effect(cx.tx)? {
+            let mut disk = cx.asset()?;
             disk.may_hold = disk.may_hold.max(Some(self.size));
-            disk.changed_at = env.now;
-            tx.put(&disk)?;
+            disk.changed_at = cx.env.now;
+            cx.tx.put(&disk)?;
         }
-        job.give_up(tx, env, ending)
+        cx.give_up(ending)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
         Stall, Step, Text, Time, Work, Write,
     },
     rules::core::{
-        Cleanup, Ending, Env, FailedCall, Job, Kind, Success, Then, Verdict, claims, lookup,
+        Cleanup, Cx, Ending, Env, FailedCall, Job, Kind, Success, Then, Verdict, claims, lookup,
         operations,
     },
 };
@@ -31,48 +31,36 @@ impl<T: Write> Kind<T> for Leftover {
 
     /// Ends a leftover that needs no replay: every attempt was refused or never sent, or what it
     /// made is known to be no longer ours to delete.
-    fn without_call(&self, tx: &mut T, env: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
         if self.found.is_some() {
-            return Ok(wait_for_late_create(env, job));
+            return Ok(wait_for_late_create(cx));
         }
-        if !job.intent.progress.doubt {
-            return close(tx, env, job, "no attempt had made anything").map(Some);
+        if !cx.job.intent.progress.doubt {
+            return close(cx, "no attempt had made anything").map(Some);
         }
-        let Some(quirks) = lookup::quirks(tx, env, &job.intent.site)? else {
+        let Some(quirks) = lookup::quirks(cx.tx, cx.env, &cx.job.intent.site)? else {
             return Ok(None);
         };
-        let Some(object) = directories::taken_over(tx, quirks, &job.intent)? else {
+        let Some(object) = directories::taken_over(cx.tx, quirks, &cx.job.intent)? else {
             return Ok(None);
         };
         let why = format!("nothing was deleted, because an operator has taken over {object}");
-        close(tx, env, job, &why).map(Some)
+        close(cx, &why).map(Some)
     }
 
-    fn call(
-        &self,
-        _: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        facts: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
+    fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
         Ok(
-            (job.intent.work.as_leftover_mut()).map(|it| match &it.found {
+            (cx.job.intent.work.as_leftover_mut()).map(|it| match &it.found {
                 Some(found) => deletion::call(it.order.kind(), &found.id),
                 None => order::call(&mut it.order, facts),
             }),
         )
     }
 
-    fn succeeded(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        success: Success,
-    ) -> Result<Then> {
+    fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
         if let Step::Create(_) = success.step {
-            let made = success.description(&job.intent)?;
-            return learned(tx, env, job, made.id);
+            let made = success.description(&cx.job.intent)?;
+            return learned(cx, made.id);
         }
         let Leftover {
             order,
@@ -81,100 +69,91 @@ impl<T: Write> Kind<T> for Leftover {
             found,
             ..
         } = self.clone();
-        let found = found.ok_or_else(|| lookup::lacks(&job.intent, "id to delete"))?;
+        let found = found.ok_or_else(|| lookup::lacks(&cx.job.intent, "id to delete"))?;
         // A final leftover is the last, so the cycle ends even if every call misses its deadline.
-        let stall = job
+        let stall = cx
+            .job
             .intent
             .progress
             .stalled_at
             .filter(|_| !is_final)
             .map(|at| Stall { order, at });
-        let object = object(&job.intent, found.id)?;
-        forget_asset(tx, job)?;
-        after_delete(tx, env, job, &object, found.at, Some(origin), stall)
+        let object = object(&cx.job.intent, found.id)?;
+        forget_asset(cx.tx, cx.job)?;
+        after_delete(cx, &object, found.at, Some(origin), stall)
     }
 
-    fn failed(
-        &self,
-        tx: &mut T,
-        env: &Env<'_>,
-        job: &mut Job,
-        failure: &FailedCall,
-    ) -> Result<Then> {
+    fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         operations::annotate(
-            tx,
-            env,
+            cx.tx,
+            cx.env,
             &self.origin,
-            keeps(job, true),
+            keeps(cx.job, true),
             format!("clean-up: {}", failure.error),
         )?;
-        if failure.class == Class::Invalid && drop_size(job) {
-            return Ok(job.back_off(env));
+        if failure.class == Class::Invalid && drop_size(cx.job) {
+            return Ok(cx.back_off());
         }
-        let then = job.persist(env, failure.class);
-        if env.now >= env.at_the_latest(self.since) + env.policy(&job.intent.site).park_after {
-            job.intent.progress.next_attempt = NextAttempt::Parked;
+        let then = cx.persist(failure.class);
+        if cx.env.now >= cx.env.at_the_latest(self.since) + cx.policy().park_after {
+            cx.job.intent.progress.next_attempt = NextAttempt::Parked;
         }
         let stuck = match (self.found.is_none(), failure.verdict) {
             (true, Verdict::Fail) => false,
             (true, Verdict::GiveUp) => true,
-            _ => job.intent.progress.next_attempt == NextAttempt::Parked,
+            _ => cx.job.intent.progress.next_attempt == NextAttempt::Parked,
         };
         if stuck {
-            give_up(tx, env, job, &failure.error)?;
+            give_up(cx, &failure.error)?;
         }
         Ok(then)
     }
 
-    fn cancel(&self, _: &mut T, _: &Env<'_>, job: &mut Job, _: Ending) -> Result<Then> {
-        job.refuse_cancel("the clean-up must finish once it has begun")
+    fn cancel(&self, cx: &mut Cx<'_, T>, _: Ending) -> Result<Then> {
+        cx.job
+            .refuse_cancel("the clean-up must finish once it has begun")
     }
 
-    fn refused(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
-        park(tx, env, job, why)
+    fn refused(&self, cx: &mut Cx<'_, T>, why: Text) -> Result<Then> {
+        park(cx, why)
     }
 
-    fn inherit(&self, env: &Env<'_>, job: &mut Job) {
+    fn inherit(&self, cx: &mut Cx<'_, T>) {
         // A final leftover waits out only a call that it is known to have made.
         if self.found.is_none() && !self.is_final {
-            job.intent.progress.stalled_at = Some(env.now);
+            cx.job.intent.progress.stalled_at = Some(cx.env.now);
         }
-        correct_for_clock(env, job);
+        correct_for_clock(cx);
     }
 }
 
 /// Turns a create into a leftover and ends its operation, in one transaction.
-pub fn open(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    asset: &Asset,
-    ending: Ending,
-) -> Result<Then> {
-    let id = job.intent.id;
-    let order = job
+pub fn open(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Result<Then> {
+    let id = cx.job.intent.id;
+    let order = cx
+        .job
         .intent
         .work
         .order()
         .cloned()
-        .ok_or_else(|| lookup::lacks(&job.intent, "order"))?;
+        .ok_or_else(|| lookup::lacks(&cx.job.intent, "order"))?;
     let name = order.csi_name.clone();
     let origin = asset.created_by.clone();
-    job.intent.work = Work::Leftover(Leftover {
+    cx.job.intent.work = Work::Leftover(Leftover {
         order,
         origin,
-        since: env.now,
+        since: cx.env.now,
         is_final: false,
         found: None,
         deleted: None,
     });
 
     let mut parked =
-        job.intent.progress.next_attempt == NextAttempt::Parked && asset.backend_id.is_none();
-    if parked && drop_size(job) {
-        (parked, job.intent.progress.next_attempt) = (false, NextAttempt::Now);
+        cx.job.intent.progress.next_attempt == NextAttempt::Parked && asset.backend_id.is_none();
+    if parked && drop_size(cx.job) {
+        (parked, cx.job.intent.progress.next_attempt) = (false, NextAttempt::Now);
     }
-    if let Some(operation) = job.operation() {
+    if let Some(operation) = cx.job.operation() {
         operation.leftover = Some(id);
     }
     let noun = asset.at.kind.backend_noun();
@@ -184,13 +163,13 @@ pub fn open(
         more += ", which is parked for an operator";
     }
     let ending = ending.and(more);
-    job.end(tx, env, ending)?;
+    cx.end(ending)?;
 
     let Some(object) = asset.object() else {
         return Ok(Then::Continue);
     };
-    claims::set(tx, &object, ClaimState::Released)?;
-    learned(tx, env, job, object.id)
+    claims::set(cx.tx, &object, ClaimState::Released)?;
+    learned(cx, object.id)
 }
 
 /// A twin has no asset, and no say in how long its origin is kept.
@@ -213,26 +192,26 @@ pub fn object(intent: &Intent, id: BackendId) -> Result<Object> {
 }
 
 /// The replay answered with an id.
-fn learned(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, id: BackendId) -> Result<Then> {
-    if let Some(found) = &of(&job.intent)?.found {
+fn learned(cx: &mut Cx<'_, impl Write>, id: BackendId) -> Result<Then> {
+    if let Some(found) = &of(&cx.job.intent)?.found {
         if found.id != id {
-            delete_duplicate(tx, env, &job.intent, id)?;
+            delete_duplicate(cx.tx, cx.env, &cx.job.intent, id)?;
         }
         return Ok(Then::Continue);
     }
-    let object = object(&job.intent, id)?;
-    let again_from = match deletion::again_from(tx, env, &object, of(&job.intent)?.deleted.as_ref())
-    {
-        Err(Error::Refused(why)) => {
-            let why = Text::new(format!("{why}; {}", advice(&job.intent)));
-            return park(tx, env, job, why);
-        }
-        other => other?,
-    };
-    match claims::for_cleanup(tx, &object, job.intent.id)? {
-        Cleanup::Granted => Ok(found(env, job, object.id, again_from)),
-        Cleanup::Later => Ok(ask_again(env, job, &object)),
-        Cleanup::Never(why) => close(tx, env, job, &format!("nothing was deleted, because {why}")),
+    let object = object(&cx.job.intent, id)?;
+    let again_from =
+        match deletion::again_from(cx.tx, cx.env, &object, of(&cx.job.intent)?.deleted.as_ref()) {
+            Err(Error::Refused(why)) => {
+                let why = Text::new(format!("{why}; {}", advice(&cx.job.intent)));
+                return park(cx, why);
+            }
+            other => other?,
+        };
+    match claims::for_cleanup(cx.tx, &object, cx.job.intent.id)? {
+        Cleanup::Granted => Ok(found(cx, object.id, again_from)),
+        Cleanup::Later => Ok(ask_again(cx, &object)),
+        Cleanup::Never(why) => close(cx, &format!("nothing was deleted, because {why}")),
     }
 }
 
@@ -271,56 +250,54 @@ pub fn delete_duplicate(
 }
 
 /// The id is claimed, and its delete comes next, though not before `earliest`.
-pub fn found(env: &Env<'_>, job: &mut Job, id: BackendId, earliest: Option<Time>) -> Then {
-    if let Some(operation) = job.operation() {
+pub fn found(cx: &mut Cx<'_, impl Write>, id: BackendId, earliest: Option<Time>) -> Then {
+    if let Some(operation) = cx.job.operation() {
         operation.backend_id = Some(id.clone());
     }
-    if let Some(leftover) = job.intent.work.as_leftover_mut() {
-        leftover.found = Some(Found { id, at: env.now });
+    if let Some(leftover) = cx.job.intent.work.as_leftover_mut() {
+        leftover.found = Some(Found { id, at: cx.env.now });
     }
-    job.next_step();
-    job.intent.progress.not_before = earliest;
-    wait_for_late_create(env, job);
+    cx.job.next_step();
+    cx.job.intent.progress.not_before = earliest;
+    wait_for_late_create(cx);
     Then::Continue
 }
 
 /// Where no final leftover may follow, the delete itself waits for a stalled attempt. That can
 /// be one that was still under way when the id was claimed.
-fn wait_for_late_create(env: &Env<'_>, job: &mut Job) -> Option<Then> {
-    let leftover = job.intent.leftover()?;
+fn wait_for_late_create(cx: &mut Cx<'_, impl Write>) -> Option<Then> {
+    let leftover = cx.job.intent.leftover()?;
     let id = &leftover.found.as_ref()?.id;
     let is_last = leftover.is_final || deletion::id_returns(&leftover.order.csi_name, id);
-    let Intent { site, progress, .. } = &mut job.intent;
+    let Intent { site, progress, .. } = &mut cx.job.intent;
     let stalled_at = progress.stalled_at.take_if(|_| is_last)?;
-    progress.not_before = (progress.not_before).max(Some(env.window_end(site, stalled_at)));
+    progress.not_before = (progress.not_before).max(Some(cx.env.window_end(site, stalled_at)));
     Some(Then::Continue)
 }
 
 /// Completes a delete that was first sent no earlier than `from`. A stalled create
 /// can land after it, so within the settle window a final leftover takes its place.
 pub fn after_delete(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
+    cx: &mut Cx<'_, impl Write>,
     object: &Object,
     from: Time,
     origin: Option<OperationKey>,
     stall: Option<Stall>,
 ) -> Result<Then> {
-    claims::change(tx, object, ClaimState::Deleted(env.now), |claim| {
-        claim.secrets = job.intent.secrets.clone();
+    claims::change(cx.tx, object, ClaimState::Deleted(cx.env.now), |claim| {
+        claim.secrets = cx.job.intent.secrets.clone();
     })?;
-    job.end(tx, env, Ending::FINISHED)?;
+    cx.end(Ending::FINISHED)?;
     let Some(origin) = origin else {
         return Ok(Then::Close);
     };
-    let stall = stall.map(|stall| (stall.order, env.window_end(&object.site, stall.at)));
-    let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(env.now)) else {
+    let stall = stall.map(|stall| (stall.order, cx.env.window_end(&object.site, stall.at)));
+    let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(cx.env.now)) else {
         operations::annotate(
-            tx,
-            env,
+            cx.tx,
+            cx.env,
             &origin,
-            keeps(job, false),
+            keeps(cx.job, false),
             format!("{object} was deleted"),
         )?;
         return Ok(Then::Close);
@@ -328,8 +305,8 @@ pub fn after_delete(
     let text = format!(
         "{object} was deleted; an unanswered attempt could still make it again, so it will be checked at {due}"
     );
-    operations::annotate(tx, env, &origin, keeps(job, true), text)?;
-    job.intent.work = Work::Leftover(Leftover {
+    operations::annotate(cx.tx, cx.env, &origin, keeps(cx.job, true), text)?;
+    cx.job.intent.work = Work::Leftover(Leftover {
         order,
         origin,
         since: due,
@@ -337,10 +314,10 @@ pub fn after_delete(
         found: None,
         deleted: Some(Found {
             id: object.id.clone(),
-            at: env.now,
+            at: cx.env.now,
         }),
     });
-    job.intent.progress = Progress {
+    cx.job.intent.progress = Progress {
         next_attempt: NextAttempt::At(due),
         doubt: true,
         ..Progress::default()
@@ -349,27 +326,27 @@ pub fn after_delete(
 }
 
 /// Keeps a clock that was set while we were down from stretching a window or cutting it short.
-pub fn correct_for_clock(env: &Env<'_>, job: &mut Job) {
-    let window = env.policy(&job.intent.site).settle_window;
+pub fn correct_for_clock(cx: &mut Cx<'_, impl Write>) {
+    let window = cx.policy().settle_window;
     let clamp = |due: Time| {
-        due.max(env.clock_steady_since + window)
-            .min(env.now + window)
+        due.max(cx.env.clock_steady_since + window)
+            .min(cx.env.now + window)
     };
-    let longest = match job.intent.leftover() {
-        Some(_) => deletion::memory(env, &job.intent.site),
+    let longest = match cx.job.intent.leftover() {
+        Some(_) => deletion::memory(cx.env, &cx.job.intent.site),
         None => window,
     };
-    let not_before = &mut job.intent.progress.not_before;
-    *not_before = not_before.map(|due| clamp(due).max(due.min(env.now + longest)));
-    let Some(leftover) = job.intent.work.as_leftover_mut() else {
+    let not_before = &mut cx.job.intent.progress.not_before;
+    *not_before = not_before.map(|due| clamp(due).max(due.min(cx.env.now + longest)));
+    let Some(leftover) = cx.job.intent.work.as_leftover_mut() else {
         return;
     };
-    let schedule = &mut job.intent.progress.next_attempt;
+    let schedule = &mut cx.job.intent.progress.next_attempt;
     if leftover.is_final && *schedule == NextAttempt::At(leftover.since) {
         leftover.since = clamp(leftover.since);
         *schedule = NextAttempt::At(leftover.since);
     } else {
-        leftover.since = leftover.since.min(env.now);
+        leftover.since = leftover.since.min(cx.env.now);
     }
 }
 
@@ -389,17 +366,17 @@ fn drop_size(job: &mut Job) -> bool {
 }
 
 /// Stops short of a call that could do harm.
-fn park(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: Text) -> Result<Then> {
-    let origin = of(&job.intent)?.origin.clone();
+fn park(cx: &mut Cx<'_, impl Write>, why: Text) -> Result<Then> {
+    let origin = of(&cx.job.intent)?.origin.clone();
     operations::annotate(
-        tx,
-        env,
+        cx.tx,
+        cx.env,
         &origin,
-        keeps(job, true),
+        keeps(cx.job, true),
         format!("clean-up: {why}"),
     )?;
-    give_up(tx, env, job, &why)?;
-    Ok(job.park(env, why))
+    give_up(cx, &why)?;
+    Ok(cx.park(why))
 }
 
 /// What to do about a leftover that [`park`] has stopped.
@@ -411,14 +388,14 @@ fn advice(intent: &Intent) -> String {
 }
 
 /// Fails the operation that waits for the leftover, if one does.
-fn give_up(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &Text) -> Result<()> {
-    let id = job.intent.id;
-    if let Some(operation) = job.operation() {
+fn give_up(cx: &mut Cx<'_, impl Write>, why: &Text) -> Result<()> {
+    let id = cx.job.intent.id;
+    if let Some(operation) = cx.job.operation() {
         operation.leftover = Some(id);
     }
-    forget_asset(tx, job)?;
+    forget_asset(cx.tx, cx.job)?;
     let ending = Ending::failed(format!("{why}; clean-up goes on as leftover {id}"));
-    job.end(tx, env, ending)
+    cx.end(ending)
 }
 
 /// A disk destroyed while it was being created keeps its record while the destroy is pending.
@@ -426,25 +403,24 @@ fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
     (job.intent.asset).map_or(Ok(()), |at| tx.delete::<Asset>(&at.id.key()))
 }
 
-pub fn close(tx: &mut impl Write, env: &Env<'_>, job: &mut Job, why: &str) -> Result<Then> {
-    let origin = of(&job.intent)?.origin.clone();
+pub fn close(cx: &mut Cx<'_, impl Write>, why: &str) -> Result<Then> {
+    let origin = of(&cx.job.intent)?.origin.clone();
     operations::annotate(
-        tx,
-        env,
+        cx.tx,
+        cx.env,
         &origin,
-        keeps(job, false),
+        keeps(cx.job, false),
         format!("leftover closed: {why}"),
     )?;
-    forget_asset(tx, job)?;
-    job.end(tx, env, Ending::finished(why))?;
-    Ok(Then::Close)
+    forget_asset(cx.tx, cx.job)?;
+    cx.close(Ending::finished(why))
 }
 
 /// The id may name a volume that a delete has removed since. Only a new answer can tell.
-pub fn ask_again(env: &Env<'_>, job: &mut Job, object: &Object) -> Then {
-    job.note(env, format!("{object} is being deleted; asking again"));
-    let progress = &mut job.intent.progress;
+pub fn ask_again(cx: &mut Cx<'_, impl Write>, object: &Object) -> Then {
+    cx.note(format!("{object} is being deleted; asking again"));
+    let progress = &mut cx.job.intent.progress;
     progress.doubt = true;
     progress.failures = progress.failures.saturating_add(1);
-    job.back_off(env)
+    cx.back_off()
 }

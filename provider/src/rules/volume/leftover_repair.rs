@@ -6,7 +6,7 @@ use crate::{
         BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Operation, Read, Reason,
         Result, Write, refuse,
     },
-    rules::core::{Cleanup, Ending, Env, Job, Start, Then, claims, lookup},
+    rules::core::{Cleanup, Cx, Ending, Env, Job, Start, Then, claims, lookup},
 };
 
 /// The leftover that a repair names.
@@ -36,7 +36,7 @@ pub fn retry(
     id: IntentId,
 ) -> Result<Start> {
     let mut job = subject(tx, operation, id)?;
-    leftover::correct_for_clock(env, &mut job);
+    leftover::correct_for_clock(&mut Cx::new(tx, env, &mut job));
     let since = (job.intent.progress.not_before).unwrap_or(leftover::of(&job.intent)?.since);
     if since > env.now {
         refuse!(
@@ -90,7 +90,9 @@ pub fn settle(
                 leftover::of(&job.intent)?.deleted.as_ref(),
             )?;
             match claims::for_cleanup(tx, &object, id)? {
-                Cleanup::Granted => _ = leftover::found(env, &mut job, made.clone(), earliest),
+                Cleanup::Granted => {
+                    _ = leftover::found(&mut Cx::new(tx, env, &mut job), made.clone(), earliest)
+                }
                 Cleanup::Later => refuse!(Reason::VolumeTaken, "{object} is being deleted"),
                 Cleanup::Never(why) => refuse!(
                     Reason::VolumeTaken,
@@ -124,7 +126,7 @@ pub fn dismiss(
     }
     let why = format!("dismissed by operation {}", operation.key);
     job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;
-    let then = leftover::close(tx, env, &mut job, &why)?;
+    let then = leftover::close(&mut Cx::new(tx, env, &mut job), &why)?;
     job.hand_back(tx, then)?;
     Ok(Start::Done(Ending::finished(
         "whatever the create made is left in the plugin",

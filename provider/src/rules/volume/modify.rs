@@ -6,7 +6,7 @@ use crate::{
         Asset, Call, Capability, Facts, Intent, Map, Modification, Read, Reason, Result, Step,
         Work, Write, refuse,
     },
-    rules::core::{Abilities, Env, Job, Kind, Start, Success, Then, lookup},
+    rules::core::{Abilities, Cx, Env, Job, Kind, Start, Success, Then, lookup},
 };
 
 pub fn start(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> Result<Start> {
@@ -27,26 +27,20 @@ impl<T: Write> Kind<T> for Modification {
         plugin.need(Capability::ModifyVolume)
     }
 
-    fn without_call(&self, _: &mut T, _: &Env<'_>, job: &mut Job) -> Result<Option<Then>> {
-        Ok(job.intent.operation.is_none().then_some(Then::Close))
+    fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        Ok(cx.job.intent.operation.is_none().then_some(Then::Close))
     }
 
-    fn call(
-        &self,
-        tx: &mut T,
-        _: &Env<'_>,
-        job: &mut Job,
-        _: &Facts,
-    ) -> Result<Option<(Step, Call)>> {
-        let id = lookup::volume_of(&job.intent, &lookup::asset_of(tx, &job.intent)?)?.id;
+    fn call(&self, cx: &mut Cx<'_, T>, _: &Facts) -> Result<Option<(Step, Call)>> {
+        let id = lookup::volume_of(&cx.job.intent, &cx.asset()?)?.id;
         let parameters = self.parameters.clone();
         Ok(Some((Step::Modify, Call::Modify { id, parameters })))
     }
 
-    fn succeeded(&self, tx: &mut T, env: &Env<'_>, job: &mut Job, _: Success) -> Result<Then> {
-        let mut disk = lookup::asset_of(tx, &job.intent)?;
+    fn succeeded(&self, cx: &mut Cx<'_, T>, _: Success) -> Result<Then> {
+        let mut disk = cx.asset()?;
         disk.mutable_parameters.extend(self.parameters.clone());
-        tx.put(&disk)?;
-        job.finish(tx, env)
+        cx.tx.put(&disk)?;
+        cx.finish()
     }
 }

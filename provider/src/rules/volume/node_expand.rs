@@ -5,7 +5,7 @@ use crate::{
         Asset, Call, Class, Intent, Publication, Read, Result, Size, Slot, Step, StepState, Volume,
         Write,
     },
-    rules::core::{Env, FailedCall, Job, Then, Verdict, lookup},
+    rules::core::{Cx, FailedCall, Then, Verdict, lookup},
 };
 
 /// Has every node that has the disk follow its volume.
@@ -77,34 +77,26 @@ fn stop_asking(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
 
 /// Goes on, if the node's step was only worth a try. Otherwise the work fails as any other does,
 /// and the step stays due for the next publish or expansion.
-pub fn failed(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    failure: &FailedCall,
-) -> Result<Option<Then>> {
+pub fn failed(cx: &mut Cx<'_, impl Write>, failure: &FailedCall) -> Result<Option<Then>> {
     if failure.step != Step::NodeExpand
         || matches!(failure.class, Class::NotSent | Class::Transient)
     {
         return Ok(None);
     }
-    let mut disk = lookup::asset_of(tx, &job.intent)?;
-    let is_reader = mounted(tx, &job.intent)?.is_some_and(|(it, slot)| it.is_read_only(slot));
+    let mut disk = cx.asset()?;
+    let is_reader = mounted(cx.tx, &cx.job.intent)?.is_some_and(|(it, slot)| it.is_read_only(slot));
     let is_optional = is_reader || disk.node_expansion_guessed;
     if !is_optional && failure.verdict == Verdict::Retry {
         return Ok(None);
     }
-    if stop_asking(tx, &job.intent)? {
+    if stop_asking(cx.tx, &cx.job.intent)? {
         disk.node_expansion_due = !is_optional;
-        tx.put(&disk)?;
+        cx.tx.put(&disk)?;
     }
     if !is_optional {
         return Ok(None);
     }
-    job.note(
-        env,
-        "this node may have had nothing to do, so that is no failure",
-    );
-    job.next_step();
+    cx.note("this node may have had nothing to do, so that is no failure");
+    cx.job.next_step();
     Ok(Some(Then::Continue))
 }

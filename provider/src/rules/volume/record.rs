@@ -5,7 +5,7 @@ use crate::{
         Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, Deletion, Map,
         Operation, Read, Reason, Record, Request, Result, Site, Spec, Write, refuse,
     },
-    rules::core::{Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start},
+    rules::core::{Cx, Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start},
 };
 
 /// The same request for a name that exists joins the operation that made it. It is
@@ -99,19 +99,12 @@ pub fn new(
 }
 
 /// Ends a create that made nothing, and frees its name.
-pub fn discard(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    job: &mut Job,
-    asset: &Asset,
-    ending: Ending,
-) -> Result<Then> {
-    tx.delete::<Asset>(&asset.key())?;
-    if let Some(operation) = job.operation() {
+pub fn discard(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Result<Then> {
+    cx.tx.delete::<Asset>(&asset.key())?;
+    if let Some(operation) = cx.job.operation() {
         operation.kept = false;
     }
-    job.end(tx, env, ending)?;
-    Ok(Then::Close)
+    cx.close(ending)
 }
 
 pub fn protect(tx: &mut impl Write, mut disk: Asset, protected: bool) -> Result<Start> {
