@@ -86,11 +86,7 @@ impl Asset {
     /// Its volume or snapshot, once the id is known.
     pub fn object(&self) -> Option<Object> {
         let id = self.backend_id.clone()?;
-        Some(Object {
-            site: self.site.clone(),
-            kind: self.at.kind,
-            id,
-        })
+        Some(Object::new(&self.site, self.at.kind, id))
     }
 
     /// What calls about its volume must repeat.

@@ -17,6 +17,11 @@ pub struct Object {
 }
 
 impl Object {
+    pub fn new(site: &Site, kind: AssetKind, id: BackendId) -> Self {
+        let site = site.clone();
+        Self { site, kind, id }
+    }
+
     pub fn prefix(site: &Site, kind: AssetKind) -> String {
         join_key(&[site, &kind, &""])
     }

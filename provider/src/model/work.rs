@@ -58,6 +58,19 @@ pub struct Leftover {
     pub deleted: Option<Found>,
 }
 
+impl Leftover {
+    pub fn new(order: Order, origin: OperationKey, since: Time) -> Self {
+        Self {
+            order,
+            origin,
+            since,
+            is_final: false,
+            found: None,
+            deleted: None,
+        }
+    }
+}
+
 /// What a leftover's create made. Its id is claimed for deletion.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
@@ -87,7 +100,7 @@ pub struct Publishing {
     pub published: bool,
     /// It has compared the record with the kernel since it last failed.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub looked: bool,
+    pub inspected: bool,
     /// A failure has sent it back to earlier steps, whose success is then no progress.
     #[serde(default, skip_serializing_if = "is_default")]
     pub started_over: bool,
@@ -102,7 +115,7 @@ impl Publishing {
             holder,
             counted,
             published: false,
-            looked: false,
+            inspected: false,
             started_over: false,
             is_thorough: false,
         }

@@ -229,7 +229,9 @@ impl World {
             }
             let facts = Arc::new(world.backend.facts(node));
             let site = world.machines[node].site.clone();
-            let greeted = world.transact(node, |tx, _| plugins::greet(tx, &site, &facts, false));
+            let greeted = world.transact(node, |tx, _| {
+                plugins::record_driver(tx, &site, &facts, false)
+            });
             match (greeted, &mut world.machines[node].process) {
                 (Ok(()), Some(process)) => {
                     process.facts = Some(facts);

@@ -114,7 +114,7 @@ fn driver_check(engine: Weak<Engine>, site: Site, confirmed: bool) -> DriverChec
         Box::pin(async move {
             let engine = engine.ok_or_else(|| crate::engine::shutting_down().message)?;
             let greeted = engine
-                .transact(move |tx, _| rules::plugins::greet(tx, &site, &facts, confirmed))
+                .transact(move |tx, _| rules::plugins::record_driver(tx, &site, &facts, confirmed))
                 .await;
             greeted.map_err(|error| Text::new(error.to_string()))
         })

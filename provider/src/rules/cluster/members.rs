@@ -132,10 +132,10 @@ pub fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> Result<S
         );
     }
     put(tx, &Member { draining, ..member })?;
-    Ok(Start::Done(Ending::finished(match draining {
+    Ok(Start::finished(match draining {
         true => format!("{name} takes no more shared work, and hands over its own as calls end"),
         false => format!("{name} takes shared work again"),
-    })))
+    }))
 }
 
 /// Refuses while anything on record could be reached only through the member.

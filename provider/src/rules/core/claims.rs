@@ -32,12 +32,12 @@ pub fn put(tx: &mut impl Write, object: &Object, state: ClaimState, spared: bool
     write(tx, &new(object, state, spared))
 }
 
-/// Changes the standing alone.
+/// Changes the state alone.
 pub fn set(tx: &mut impl Write, object: &Object, state: ClaimState) -> Result<()> {
     change(tx, object, state, |_| ())
 }
 
-/// Changes the standing, and whatever `more` does.
+/// Changes the state, and whatever `more` does.
 pub fn change(
     tx: &mut impl Write,
     object: &Object,

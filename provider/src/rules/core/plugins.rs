@@ -79,7 +79,12 @@ fn every_site(tx: &impl Read, configured: &[Site]) -> Result<BTreeMap<String, Si
 }
 
 /// Records what a plugin says of itself, if it passes [`check_driver`].
-pub fn greet(tx: &mut impl Write, site: &Site, facts: &Facts, confirmed: bool) -> Result<()> {
+pub fn record_driver(
+    tx: &mut impl Write,
+    site: &Site,
+    facts: &Facts,
+    confirmed: bool,
+) -> Result<()> {
     check_driver(tx, site, facts, confirmed)?;
     let driver = Driver {
         site: site.clone(),

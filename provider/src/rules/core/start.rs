@@ -15,6 +15,12 @@ pub enum Start {
     Join(OperationKey),
 }
 
+impl Start {
+    pub fn finished(message: impl AsRef<str>) -> Self {
+        Self::Done(Ending::finished(message))
+    }
+}
+
 impl From<Job> for Start {
     fn from(job: Job) -> Self {
         Self::Work(Box::new(job))

@@ -143,7 +143,7 @@ fn queue_detach(
     env: &Env<'_>,
     of: &Publication,
     node_id: &str,
-    schedule: NextAttempt,
+    next_attempt: NextAttempt,
 ) -> Result<()> {
     let Some(disk) = lookup::asset(tx, of.disk.id)? else {
         return Ok(());
@@ -164,7 +164,7 @@ fn queue_detach(
         is_loose: true,
     }));
     let mut job = Job::unqueued(env, &disk, &of.member, &format!("detach/{node_id}"), work);
-    job.intent.progress.next_attempt = schedule;
+    job.intent.progress.next_attempt = next_attempt;
     job.hand_back(tx, Then::Continue)
 }
 

@@ -51,7 +51,7 @@ impl<T: Write> Kind<T> for Publishing {
             return Ok(None);
         }
         if publication.path_for(&self.holder).is_none() {
-            change(cx.job, |it| (it.published, it.looked) = (false, false));
+            change(cx.job, |it| (it.published, it.inspected) = (false, false));
             return Ok(Some(Then::Continue));
         }
         let can_grow = cx
@@ -67,11 +67,11 @@ impl<T: Write> Kind<T> for Publishing {
 
     /// Nothing on record is relied on until the kernel has been asked. A sound path needs no plugin.
     fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
-        if !self.looked
+        if !self.inspected
             && let Some(publication) = cx.publication()?.filter(Publication::stands)
         {
             return seen.inspect(publication.query(None), |report| {
-                looked(cx, report).map(Some)
+                inspected(cx, report).map(Some)
             });
         }
         Ok(match seen.facts {
@@ -188,13 +188,13 @@ impl<T: Write> Kind<T> for Publishing {
     }
 
     fn inherit(&self, cx: &mut Cx<'_, T>) {
-        change(cx.job, |it| (it.looked, it.published) = (false, false));
+        change(cx.job, |it| (it.inspected, it.published) = (false, false));
     }
 }
 
 fn change(job: &mut Job, change: impl FnOnce(&mut Publishing)) {
-    if let Some(mount) = job.intent.work.as_publish_mut() {
-        change(mount);
+    if let Some(publish) = job.intent.work.as_publish_mut() {
+        change(publish);
     }
 }
 
@@ -209,7 +209,7 @@ fn hand_over(tx: &mut impl Write, intent: &Intent) -> Result<()> {
     }
 }
 
-fn looked(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> {
+fn inspected(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> {
     let Some((mut publication, slot)) = hold::wanted(cx.tx, &cx.job.intent)? else {
         return Ok(Then::Continue);
     };
@@ -235,7 +235,7 @@ fn looked(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> {
         return wait_for_answer(cx, &publication, slot, part);
     }
     cx.job.intent.progress.waits_for = None;
-    change(cx.job, |it| (it.looked, it.published) = (true, is_sound));
+    change(cx.job, |it| (it.inspected, it.published) = (true, is_sound));
     Ok(Then::Continue)
 }
 
@@ -275,8 +275,8 @@ fn follow_plugin(cx: &mut Cx<'_, impl Write>, facts: &Facts) -> Result<bool> {
         return Ok(false);
     };
     // Anything that stands from here on is this job's own doing.
-    let was_unlooked = !hold::of(&cx.job.intent)?.looked;
-    change(cx.job, |it| it.looked = true);
+    let was_uninspected = !hold::of(&cx.job.intent)?.inspected;
+    change(cx.job, |it| it.inspected = true);
     let (before, disk) = (publication.clone(), cx.asset()?);
     let flags = flags_now(cx.env, &disk);
     let is_free = !publication.has_live_target();
@@ -293,7 +293,7 @@ fn follow_plugin(cx: &mut Cx<'_, impl Write>, facts: &Facts) -> Result<bool> {
     if is_changed {
         cx.tx.put(&publication)?;
     }
-    Ok(is_changed || was_unlooked)
+    Ok(is_changed || was_uninspected)
 }
 
 /// As [`Publication::flags`] has them.
@@ -381,7 +381,7 @@ fn start_over(tx: &mut impl Write, job: &mut Job, failure: &FailedCall) -> Resul
         None | Some(Code::AlreadyExists | Code::FailedPrecondition)
     );
     change(job, |it| {
-        (it.looked, it.started_over) = (false, true);
+        (it.inspected, it.started_over) = (false, true);
         it.is_thorough = is_first || is_believed;
     });
     tx.put(&publication)?;

@@ -24,7 +24,7 @@ pub fn start(
     let state = lookup::member(tx, member)?.state;
     let (Some(mut publication), Some(volume)) = (found, disk.backend_id.clone()) else {
         let nothing = format!("{at} is not on member {member}");
-        return Ok(Start::Done(Ending::finished(nothing)));
+        return Ok(Start::finished(nothing));
     };
     if state == MemberState::Active {
         if force && let Some(key) = force_unfinished(tx, disk, member)? {
@@ -65,9 +65,9 @@ pub fn start(
     publication.stage = StepState::Down;
     if only_there || publication.attach == StepState::Down {
         tx.delete::<Publication>(&publication.key())?;
-        return Ok(Start::Done(Ending::finished(format!(
+        return Ok(Start::finished(format!(
             "no call could take {at} off member {member}, which lets go of it when it returns"
-        ))));
+        )));
     }
     publication.attach = StepState::Unknown;
     tx.put(&publication)?;

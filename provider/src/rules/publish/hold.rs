@@ -125,12 +125,11 @@ pub fn start(
 /// A publication counts until its teardown has finished, whether or not its node answers.
 fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -> Result<()> {
     let mode = disk.spec.access.mode;
+    let is_only_writer = mode == AccessMode::MultiNodeSingleWriter && !read_only;
     let writes = |other: &Publication| other.targets.values().any(|target| !target.read_only);
     let conflicts = |other: &&Publication| {
         // What a detach has yet to cut off may be a writer.
-        !mode.spans_nodes()
-            || (mode == AccessMode::MultiNodeSingleWriter && !read_only && other.holds.is_empty())
-            || (mode == AccessMode::MultiNodeSingleWriter && !read_only && writes(other))
+        !mode.spans_nodes() || (is_only_writer && (other.holds.is_empty() || writes(other)))
     };
     match elsewhere.iter().find(conflicts) {
         Some(other) if other.holds.is_empty() => refuse!(
@@ -177,14 +176,14 @@ pub fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Sl
 fn pass_hold_on(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
     let holder = &of(intent)?.holder;
     for mut later in queue::of(tx, lookup::asset_of(tx, intent)?.at.id)? {
-        if let Some(mount) = later.work.as_publish_mut()
-            && mount.holder == *holder
-            && !mount.counted
+        if let Some(publish) = later.work.as_publish_mut()
+            && publish.holder == *holder
+            && !publish.counted
             && later.operation.is_some()
             && later.pinned_to == intent.pinned_to
             && later.id != intent.id
         {
-            mount.counted = true;
+            publish.counted = true;
             tx.put(&later)?;
             return Ok(true);
         }

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// Brings the marks in line with a sight that was taken with no call under way.
+/// Brings the marks in line with an inspection that was taken with no call under way.
 pub fn compare(publication: &mut Publication, report: &MountReport, now: Time) {
     for (&part, &condition) in &report.parts {
         let was_up = report.of.is_up(part);
@@ -63,7 +63,7 @@ pub fn mark_all_stale(publication: &mut Publication) {
     }
 }
 
-/// The holders whose path is not known to be sound, with what the sight found in it.
+/// The holders whose path is not known to be sound, with what the inspection found in it.
 fn suspects<'a>(
     publication: &'a Publication,
     report: &'a MountReport,
@@ -85,8 +85,8 @@ pub fn is_news(publication: &Publication, report: &MountReport) -> bool {
     publication.must_grow || suspects(publication, report).next().is_some()
 }
 
-/// Withdraws the paths that a sight found flawed, and sees that each has a repair under way.
-/// The sight may have raced a call, so it tears nothing down.
+/// Withdraws the paths that an inspection found flawed, and sees that each has a repair under way.
+/// The inspection may have raced a call, so it tears nothing down.
 ///
 /// `is_cleared` if the disk's directory has gone. In a restored ledger that is the work of an
 /// unpublish which it has lost, and the disk may have gone to another member since.

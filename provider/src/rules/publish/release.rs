@@ -46,9 +46,9 @@ pub fn start(
     }
     tx.put(&publication)?;
     if left > 0 {
-        return Ok(Start::Done(Ending::finished(format!(
+        return Ok(Start::finished(format!(
             "{holder} still holds {at} {left} more times"
-        ))));
+        )));
     }
 
     clear_the_way(tx, env, &publication, holder, force)?;
@@ -58,15 +58,9 @@ pub fn start(
         tx.put(&publication)?;
         return Ok(Start::Done(stays_mounted(&publication)));
     }
-    let mut job = Job::queued(
-        tx,
-        env,
-        disk,
-        Work::Unpublish(Unpublishing {
-            holder: holder.clone(),
-            force,
-        }),
-    )?;
+    let holder = holder.clone();
+    let work = Work::Unpublish(Unpublishing { holder, force });
+    let mut job = Job::queued(tx, env, disk, work)?;
     job.intent.pinned_to = Some(publication.member);
     teardown::keep_delete_last(tx, &mut job)?;
     Ok(job.into())
@@ -162,13 +156,9 @@ fn clear_the_way(
         }
         let mut job = Job::load(tx, intent)?;
         if (job.intent.work.as_publish()).is_some_and(|it| it.holder == *holder) {
-            let _ = hold::roll_back(
-                &mut Cx::new(tx, env, &mut job),
-                Ending::new(
-                    OperationState::Cancelled,
-                    format!("{holder} was unpublished"),
-                ),
-            )?;
+            let why = format!("{holder} was unpublished");
+            let ending = Ending::new(OperationState::Cancelled, why);
+            let _ = hold::roll_back(&mut Cx::new(tx, env, &mut job), ending)?;
         }
         if let Some(unpublish) = job.intent.work.as_unpublish_mut() {
             unpublish.force |= force;

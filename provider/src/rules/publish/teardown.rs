@@ -95,9 +95,9 @@ fn is_dropped(cx: &mut Cx<'_, impl Write>, step: Step) -> bool {
     let Some(facts) = cx.facts() else {
         return false;
     };
-    let schedule = &mut cx.job.intent.progress.next_attempt;
-    if step == Step::Unstage && !stages(&facts) && *schedule == NextAttempt::Parked {
-        *schedule = NextAttempt::Now;
+    let next_attempt = &mut cx.job.intent.progress.next_attempt;
+    if step == Step::Unstage && !stages(&facts) && *next_attempt == NextAttempt::Parked {
+        *next_attempt = NextAttempt::Now;
     }
     let is_dropped = step == Step::Detach && facts.has_stopped_attaching();
     if is_dropped {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Nothing tells us when a user leaves, so we look again: soon at first, and then less often.
-const LOOKS: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+const POLL_EVERY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
 
 /// Has the kernel asked who uses the disk, if `next` undoes a step. `overrule` may decide by the
 /// answer first. Otherwise the step waits for any user.
@@ -42,7 +42,7 @@ pub fn wait(cx: &mut Cx<'_, impl Write>, what: String) -> Result<Then> {
                 .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
         }
     }
-    let ([soon, seldom], progress) = (LOOKS, &mut cx.job.intent.progress);
+    let ([soon, seldom], progress) = (POLL_EVERY, &mut cx.job.intent.progress);
     let waited = cx
         .env
         .now

@@ -23,6 +23,16 @@ pub struct Accepted {
     pub next: Option<Next>,
 }
 
+impl Accepted {
+    fn without_work(operation: impl Into<Arc<Operation>>) -> Self {
+        let operation = operation.into();
+        Self {
+            operation,
+            next: None,
+        }
+    }
+}
+
 pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
     lookup::check_live(tx, env)?;
     let Submission {
@@ -47,10 +57,9 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
         Start::Work(job) => (*job, true),
         Start::Follow(job) => (*job, false),
         Start::Done(ending) => {
-            return Ok(Accepted {
-                operation: operations::end(tx, env, operation, ending)?,
-                next: None,
-            });
+            return Ok(Accepted::without_work(operations::end(
+                tx, env, operation, ending,
+            )?));
         }
         Start::Join(joined) => {
             let alias = Alias {
@@ -69,10 +78,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     job.attach(operation);
     if !is_new {
         job.hand_back(tx, Then::Continue)?;
-        return Ok(Accepted {
-            operation: accepted,
-            next: None,
-        });
+        return Ok(Accepted::without_work(accepted));
     }
     check(tx, env, &job.intent)?;
     // The first attempt is recorded with the intent, so a create costs two commits.
@@ -89,16 +95,12 @@ fn check<T: Write>(tx: &T, env: &Env<'_>, intent: &Intent) -> Result<()> {
     if let Some(facts) = env.host.facts(&site.plugin).filter(|_| is_here) {
         kind.check_plugin(tx, intent, &Abilities::of(site, &facts))?;
     } else if let Some(Driver { capabilities, .. }) = &tx.get(&site.key())? {
-        let node = None;
-        kind.check_plugin(
-            tx,
-            intent,
-            &Abilities {
-                site,
-                capabilities,
-                node,
-            },
-        )?;
+        let plugin = Abilities {
+            site,
+            capabilities,
+            node: None,
+        };
+        kind.check_plugin(tx, intent, &plugin)?;
     }
     match lookup::quirks(tx, env, site)? {
         Some(quirks) => kind.check_safety(tx, env, intent, quirks),
@@ -115,17 +117,11 @@ fn rejoin(earlier: Operation, request: &Request) -> Result<Accepted> {
         );
     };
     check_same(key, original, request)?;
-    Ok(Accepted {
-        operation: earlier.into(),
-        next: None,
-    })
+    Ok(Accepted::without_work(earlier))
 }
 
 fn join(tx: &impl Read, key: &OperationKey) -> Result<Accepted> {
-    Ok(Accepted {
-        operation: lookup::operation(tx, key)?.into(),
-        next: None,
-    })
+    Ok(Accepted::without_work(lookup::operation(tx, key)?))
 }
 
 fn check_same(key: &OperationKey, original: &Request, request: &Request) -> Result<()> {

@@ -1,6 +1,8 @@
 //! Status updates and leader epochs. Each check is in the transaction of the write
 //! that it guards, so a deposed leader can never slip one in.
 
+use std::sync::Arc;
+
 use crate::{
     model::{
         Caller, Framework, FrameworkName, KeyPart, Leader, Operation, OperationId, OperationKey,
@@ -11,16 +13,13 @@ use crate::{
 
 /// Refuses a leader that has been replaced, or whose framework is retired.
 pub fn check_leader(tx: &impl Read, leader: &Leader) -> Result<Option<Framework>> {
-    let Leader {
-        framework: name,
-        epoch,
-    } = leader;
+    let (name, epoch) = (&leader.framework, leader.epoch);
     match tx.get::<Framework>(name.as_str())? {
         Some(known) if known.retired => refuse!(
             Reason::Retired,
             "an operator has retired framework {name}; use another name"
         ),
-        Some(Framework { epoch: current, .. }) if current > *epoch => refuse!(
+        Some(Framework { epoch: current, .. }) if current > epoch => refuse!(
             Reason::StaleEpoch { current },
             "framework {name} has a newer leader: its epoch is {current}, and yours is {epoch}"
         ),
@@ -30,19 +29,13 @@ pub fn check_leader(tx: &impl Read, leader: &Leader) -> Result<Option<Framework>
 
 /// Lets a leader act if its epoch is the highest seen, which it then is durably.
 pub fn lead(tx: &mut impl Write, leader: &Leader) -> Result<Framework> {
-    let Leader {
-        framework: name,
-        epoch,
-    } = leader;
+    let (name, epoch) = (&leader.framework, leader.epoch);
     let framework = match check_leader(tx, leader)? {
-        Some(known) if known.epoch == *epoch => return Ok(known),
-        Some(known) => Framework {
-            epoch: *epoch,
-            ..known
-        },
+        Some(known) if known.epoch == epoch => return Ok(known),
+        Some(known) => Framework { epoch, ..known },
         None => Framework {
             name: name.clone(),
-            epoch: *epoch,
+            epoch,
             next_sequence: 0,
             unacknowledged: 0,
             retired: false,
@@ -75,13 +68,9 @@ pub fn admit_to_cancel(tx: &mut impl Write, caller: &Caller) -> Result<()> {
 
 /// Updates are never discarded, so what is bounded is the taking on of more.
 pub fn check_backlog(env: &Env<'_>, framework: &Framework) -> Result<()> {
-    let Framework {
-        name,
-        unacknowledged,
-        ..
-    } = framework;
+    let (name, unacknowledged) = (&framework.name, framework.unacknowledged);
     let limit = env.catalog.limits.unacknowledged_updates;
-    if *unacknowledged >= limit {
+    if unacknowledged >= limit {
         refuse!(
             Reason::Backlog,
             "framework {name} has {unacknowledged} unacknowledged updates, and the limit is {limit}; subscribe and acknowledge them first"
@@ -152,12 +141,8 @@ pub fn reconcile(
                     OperationState::Dropped,
                     "no operation with this id is on record, and none can now be submitted",
                 );
-                Operation::clone(&*operations::end(
-                    tx,
-                    env,
-                    Operation::new(key, None, env.now),
-                    ending,
-                )?)
+                let operation = Operation::new(key, None, env.now);
+                Arc::unwrap_or_clone(operations::end(tx, env, operation, ending)?)
             }
         });
     }
@@ -182,7 +167,7 @@ pub fn retire(tx: &mut impl Write, env: &Env<'_>, name: &FrameworkName) -> Resul
         ..framework
     })?;
     tx.signal(Signal::Framework(name.clone()));
-    Ok(Start::Done(Ending::finished(format!(
+    Ok(Start::finished(format!(
         "{discarded} unacknowledged updates were discarded"
-    ))))
+    )))
 }

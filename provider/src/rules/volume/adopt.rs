@@ -21,11 +21,7 @@ pub fn start(
     }
     parameters::check_map("context", &request.context)?;
     let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), None)?;
-    let object = Object {
-        site: site.clone(),
-        kind: AssetKind::Disk,
-        id: request.volume_id.clone(),
-    };
+    let object = Object::new(&site, AssetKind::Disk, request.volume_id.clone());
     claims::check_free(tx, &object)?;
     claims::check_not_stranded(tx, env, &object)?;
 
@@ -36,14 +32,8 @@ pub fn start(
     };
     operation.backend_id = Some(object.id.clone());
     tx.put(&disk)?;
-    Ok(Job::first(
-        env,
-        &disk,
-        Work::Adopt(Adoption {
-            volume_id: object.id,
-        }),
-    )
-    .into())
+    let volume_id = object.id;
+    Ok(Job::first(env, &disk, Work::Adopt(Adoption { volume_id })).into())
 }
 
 impl<T: Write> Kind<T> for Adoption {
@@ -55,11 +45,7 @@ impl<T: Write> Kind<T> for Adoption {
         let (Some(layout), asset) = (quirks.layout, lookup::asset_of(tx, intent)?) else {
             return Ok(());
         };
-        let object = Object {
-            site: asset.site,
-            kind: asset.at.kind,
-            id: self.volume_id.clone(),
-        };
+        let object = Object::new(&asset.site, asset.at.kind, self.volume_id.clone());
         directories::check_adoption(tx, layout, &object, &asset.context)
     }
 
@@ -84,11 +70,7 @@ impl<T: Write> Kind<T> for Adoption {
         }
         let found = success.description(&cx.job.intent)?;
         let mut disk = cx.asset()?;
-        let object = Object {
-            site: disk.site.clone(),
-            kind: AssetKind::Disk,
-            id: self.volume_id.clone(),
-        };
+        let object = Object::new(&disk.site, AssetKind::Disk, self.volume_id.clone());
         let claim = claims::get(cx.tx, &object)?;
         let obstacle = match claim.as_ref().map(|claim| &claim.state) {
             Some(ClaimState::Deleted(at))

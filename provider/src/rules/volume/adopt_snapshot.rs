@@ -25,11 +25,7 @@ pub fn start(
         .map(|name| lookup::owned(tx, caller, AssetKind::Disk, name))
         .transpose()?;
     let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), disk.as_ref())?;
-    let object = Object {
-        site: site.clone(),
-        kind,
-        id: request.snapshot_id.clone(),
-    };
+    let object = Object::new(&site, kind, request.snapshot_id.clone());
     check_adoptable(tx, env, &object)?;
     // What a plugin says is often only the bytes in use, which is too little for a restore.
     let size = request.size.or(disk.as_ref().and_then(|disk| disk.size));

@@ -73,11 +73,7 @@ impl<T: Write> Kind<T> for Order {
         let made = success.description(&cx.job.intent)?;
         let mut asset = cx.asset()?;
 
-        let object = Object {
-            site: asset.site.clone(),
-            kind: asset.at.kind,
-            id: made.id.clone(),
-        };
+        let object = Object::new(&asset.site, asset.at.kind, made.id.clone());
         let claim = claims::get(cx.tx, &object)?;
         match claim.as_ref().map(|claim| &claim.state) {
             Some(ClaimState::Held(holder)) if holder.id != asset.at.id => {

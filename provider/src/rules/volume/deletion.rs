@@ -135,11 +135,6 @@ pub fn again_from(
 }
 
 pub fn call(kind: AssetKind, id: &BackendId) -> (Step, Call) {
-    (
-        Step::Delete(kind),
-        Call::Delete {
-            kind,
-            id: id.clone(),
-        },
-    )
+    let id = id.clone();
+    (Step::Delete(kind), Call::Delete { kind, id })
 }

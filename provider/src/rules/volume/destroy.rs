@@ -130,7 +130,7 @@ fn interrupt(
     );
     if create::abandon(&mut Cx::new(tx, env, &mut job), &asset, ending)? == Then::Close {
         job.hand_back(tx, Then::Close)?;
-        return Ok(Start::Done(Ending::finished("nothing had been made")));
+        return Ok(Start::finished("nothing had been made"));
     }
     job.intent.progress.next_attempt = NextAttempt::Now;
     asset.set_state(AssetState::Destroying, env.now);
@@ -226,25 +226,17 @@ impl<T: Write> Kind<T> for Deletion {
 
     /// Calls off a delete. If it has a record, no attempt can have carried it out.
     fn withdraw(&self, cx: &mut Cx<'_, T>, ending: Ending) -> Result<Then> {
-        let Deletion {
-            object,
-            was_missing,
-            was,
-            ..
-        } = self.clone();
+        let (object, was) = (self.object.clone(), self.was.clone());
         if cx.job.intent.asset.is_some() {
             let mut asset = cx.asset()?;
-            asset.set_state(
-                if was_missing {
-                    AssetState::Missing
-                } else {
-                    AssetState::Ready
-                },
-                cx.env.now,
-            );
+            let state = match self.was_missing {
+                true => AssetState::Missing,
+                false => AssetState::Ready,
+            };
+            asset.set_state(state, cx.env.now);
             cx.tx.put(&asset)?;
             claims::set(cx.tx, &object, ClaimState::Held(asset.at.key()))?;
-            if was_missing {
+            if self.was_missing {
                 cx.tx.put(&Finding {
                     object: object.clone(),
                     difference: Difference::Missing {

@@ -22,10 +22,7 @@ pub fn start(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, size: Size) -> Re
             disk.at
         ),
         Some(now) if size == now && !is_behind => {
-            return Ok(Start::Done(Ending::finished(format!(
-                "{} already holds {size}",
-                disk.at
-            ))));
+            return Ok(Start::finished(format!("{} already holds {size}", disk.at)));
         }
         Some(_) | None => {}
     }

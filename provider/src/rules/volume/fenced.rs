@@ -87,14 +87,7 @@ pub fn record_doubt(
         position,
         operation: None,
         owner: None,
-        work: Work::Leftover(Leftover {
-            order: order.clone(),
-            origin: origin.clone(),
-            since: env.now,
-            is_final: false,
-            found: None,
-            deleted: None,
-        }),
+        work: Work::Leftover(Leftover::new(order.clone(), origin.clone(), env.now)),
         progress: Progress {
             doubt: true,
             stalled_at: Some(env.now),

@@ -62,33 +62,24 @@ impl<T: Write> Kind<T> for Leftover {
             let made = success.description(&cx.job.intent)?;
             return learned(cx, made.id);
         }
-        let Leftover {
-            order,
-            origin,
-            is_final,
-            found,
-            ..
-        } = self.clone();
-        let found = found.ok_or_else(|| lookup::lacks(&cx.job.intent, "id to delete"))?;
+        let (order, origin) = (self.order.clone(), self.origin.clone());
+        let found = self
+            .found
+            .clone()
+            .ok_or_else(|| lookup::lacks(&cx.job.intent, "id to delete"))?;
         // A final leftover is the last, so the cycle ends even if every call misses its deadline.
-        let stall = cx
-            .job
-            .intent
-            .progress
-            .stalled_at
-            .filter(|_| !is_final)
-            .map(|at| Stall { order, at });
+        let stalled_at = cx.job.intent.progress.stalled_at.filter(|_| !self.is_final);
+        let stall = stalled_at.map(|at| Stall { order, at });
         let object = object(&cx.job.intent, found.id)?;
         forget_asset(cx.tx, cx.job)?;
         after_delete(cx, &object, found.at, Some(origin), stall)
     }
 
     fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
-        operations::annotate(
-            cx.tx,
-            cx.env,
+        note_origin(
+            cx,
             &self.origin,
-            keeps(cx.job, true),
+            true,
             format!("clean-up: {}", failure.error),
         )?;
         if failure.class == Class::Invalid && drop_size(cx.job) {
@@ -139,14 +130,7 @@ pub fn open(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Resul
         .ok_or_else(|| lookup::lacks(&cx.job.intent, "order"))?;
     let name = order.csi_name.clone();
     let origin = asset.created_by.clone();
-    cx.job.intent.work = Work::Leftover(Leftover {
-        order,
-        origin,
-        since: cx.env.now,
-        is_final: false,
-        found: None,
-        deleted: None,
-    });
+    cx.job.intent.work = Work::Leftover(Leftover::new(order, origin, cx.env.now));
 
     let mut parked =
         cx.job.intent.progress.next_attempt == NextAttempt::Parked && asset.backend_id.is_none();
@@ -172,9 +156,15 @@ pub fn open(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Resul
     learned(cx, object.id)
 }
 
-/// A twin has no asset, and no say in how long its origin is kept.
-fn keeps(job: &Job, kept: bool) -> Option<bool> {
-    job.intent.asset.is_some().then_some(kept)
+/// Adds to the history of the create. A duplicate has no asset, and no say in how long that is kept.
+fn note_origin(
+    cx: &mut Cx<'_, impl Write>,
+    origin: &OperationKey,
+    kept: bool,
+    text: String,
+) -> Result<()> {
+    let kept = cx.job.intent.asset.is_some().then_some(kept);
+    operations::annotate(cx.tx, cx.env, origin, kept, text)
 }
 
 pub fn of(intent: &Intent) -> Result<&Leftover> {
@@ -184,11 +174,7 @@ pub fn of(intent: &Intent) -> Result<&Leftover> {
 }
 
 pub fn object(intent: &Intent, id: BackendId) -> Result<Object> {
-    Ok(Object {
-        site: intent.site.clone(),
-        kind: of(intent)?.order.kind(),
-        id,
-    })
+    Ok(Object::new(&intent.site, of(intent)?.order.kind(), id))
 }
 
 /// The replay answered with an id.
@@ -226,18 +212,10 @@ pub fn delete_duplicate(
     let (Some(order), Some(origin)) = (of.work.order(), origin.or(of.operation.as_ref())) else {
         return Err(lookup::lacks(of, "order"));
     };
-    let object = Object {
-        site: of.site.clone(),
-        kind: order.kind(),
-        id: id.clone(),
-    };
+    let object = Object::new(&of.site, order.kind(), id.clone());
     let leftover = Leftover {
-        order: order.clone(),
-        origin: origin.clone(),
-        since: env.now,
-        is_final: false,
         found: Some(Found { id, at: env.now }),
-        deleted: None,
+        ..Leftover::new(order.clone(), origin.clone(), env.now)
     };
     let mut job = Job::new(env, of.site.clone(), Work::Leftover(leftover));
     job.intent.id = IntentId(env.derive_id(&object.key()));
@@ -293,29 +271,20 @@ pub fn after_delete(
     };
     let stall = stall.map(|stall| (stall.order, cx.env.window_end(&object.site, stall.at)));
     let Some((order, due)) = stall.filter(|(_, due)| *due >= from.min(cx.env.now)) else {
-        operations::annotate(
-            cx.tx,
-            cx.env,
-            &origin,
-            keeps(cx.job, false),
-            format!("{object} was deleted"),
-        )?;
+        note_origin(cx, &origin, false, format!("{object} was deleted"))?;
         return Ok(Then::Close);
     };
     let text = format!(
         "{object} was deleted; an unanswered attempt could still make it again, so it will be checked at {due}"
     );
-    operations::annotate(cx.tx, cx.env, &origin, keeps(cx.job, true), text)?;
+    note_origin(cx, &origin, true, text)?;
     cx.job.intent.work = Work::Leftover(Leftover {
-        order,
-        origin,
-        since: due,
         is_final: true,
-        found: None,
         deleted: Some(Found {
             id: object.id.clone(),
             at: cx.env.now,
         }),
+        ..Leftover::new(order, origin, due)
     });
     cx.job.intent.progress = Progress {
         next_attempt: NextAttempt::At(due),
@@ -341,10 +310,10 @@ pub fn correct_for_clock(cx: &mut Cx<'_, impl Write>) {
     let Some(leftover) = cx.job.intent.work.as_leftover_mut() else {
         return;
     };
-    let schedule = &mut cx.job.intent.progress.next_attempt;
-    if leftover.is_final && *schedule == NextAttempt::At(leftover.since) {
+    let next_attempt = &mut cx.job.intent.progress.next_attempt;
+    if leftover.is_final && *next_attempt == NextAttempt::At(leftover.since) {
         leftover.since = clamp(leftover.since);
-        *schedule = NextAttempt::At(leftover.since);
+        *next_attempt = NextAttempt::At(leftover.since);
     } else {
         leftover.since = leftover.since.min(cx.env.now);
     }
@@ -368,13 +337,7 @@ fn drop_size(job: &mut Job) -> bool {
 /// Stops short of a call that could do harm.
 fn park(cx: &mut Cx<'_, impl Write>, why: Text) -> Result<Then> {
     let origin = of(&cx.job.intent)?.origin.clone();
-    operations::annotate(
-        cx.tx,
-        cx.env,
-        &origin,
-        keeps(cx.job, true),
-        format!("clean-up: {why}"),
-    )?;
+    note_origin(cx, &origin, true, format!("clean-up: {why}"))?;
     give_up(cx, &why)?;
     Ok(cx.park(why))
 }
@@ -405,13 +368,7 @@ fn forget_asset(tx: &mut impl Write, job: &Job) -> Result<()> {
 
 pub fn close(cx: &mut Cx<'_, impl Write>, why: &str) -> Result<Then> {
     let origin = of(&cx.job.intent)?.origin.clone();
-    operations::annotate(
-        cx.tx,
-        cx.env,
-        &origin,
-        keeps(cx.job, false),
-        format!("leftover closed: {why}"),
-    )?;
+    note_origin(cx, &origin, false, format!("leftover closed: {why}"))?;
     forget_asset(cx.tx, cx.job)?;
     cx.close(Ending::finished(why))
 }

@@ -46,9 +46,7 @@ pub fn retry(
     }
     job.intent.progress.next_attempt = NextAttempt::Now;
     job.hand_back(tx, Then::Continue)?;
-    Ok(Start::Done(Ending::finished(
-        "the leftover will be tried again now",
-    )))
+    Ok(Start::finished("the leftover will be tried again now"))
 }
 
 /// An operator has found what the create made.
@@ -62,7 +60,8 @@ pub fn settle(
     let mut job = subject(tx, operation, id)?;
     job.check_idle(tx)?;
     let object = leftover::object(&job.intent, made.clone())?;
-    match &leftover::of(&job.intent)?.found {
+    let leftover = leftover::of(&job.intent)?;
+    match &leftover.found {
         Some(known) if known.id != *made => {
             refuse!(
                 Reason::VolumeMismatch,
@@ -76,19 +75,9 @@ pub fn settle(
         }
         None => {
             if let Some(quirks) = lookup::quirks(tx, env, &object.site)? {
-                deletion::check(
-                    tx,
-                    quirks,
-                    &object,
-                    Some(&leftover::of(&job.intent)?.order.csi_name),
-                )?;
+                deletion::check(tx, quirks, &object, Some(&leftover.order.csi_name))?;
             }
-            let earliest = deletion::again_from(
-                tx,
-                env,
-                &object,
-                leftover::of(&job.intent)?.deleted.as_ref(),
-            )?;
+            let earliest = deletion::again_from(tx, env, &object, leftover.deleted.as_ref())?;
             match claims::for_cleanup(tx, &object, id)? {
                 Cleanup::Granted => {
                     _ = leftover::found(&mut Cx::new(tx, env, &mut job), made.clone(), earliest)
@@ -106,9 +95,7 @@ pub fn settle(
         return Ok(Start::Follow(Box::new(job)));
     }
     job.hand_back(tx, Then::Continue)?;
-    Ok(Start::Done(Ending::finished(format!(
-        "{object} is being deleted"
-    ))))
+    Ok(Start::finished(format!("{object} is being deleted")))
 }
 
 /// An operator accepts a possible leak.
@@ -128,7 +115,7 @@ pub fn dismiss(
     job.end(tx, env, Ending::failed(format!("its clean-up was {why}")))?;
     let then = leftover::close(&mut Cx::new(tx, env, &mut job), &why)?;
     job.hand_back(tx, then)?;
-    Ok(Start::Done(Ending::finished(
+    Ok(Start::finished(
         "whatever the create made is left in the plugin",
-    )))
+    ))
 }

@@ -123,12 +123,8 @@ fn begin(
     item: Item,
 ) -> Result<Start> {
     let mut order = Order::new(CsiName::generated(env.nonce), parameters, item);
-    order::fit(
-        env,
-        lookup::quirks(tx, env, &asset.site)?,
-        &mut order,
-        &mut asset,
-    )?;
+    let quirks = lookup::quirks(tx, env, &asset.site)?;
+    order::fit(env, quirks, &mut order, &mut asset)?;
     // "This node" is the one that was asked, even if another member makes the call.
     if let Some(facts) = env
         .host

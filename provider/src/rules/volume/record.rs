@@ -168,8 +168,8 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         false,
         format!("{at} was forgotten"),
     )?;
-    Ok(Start::Done(Ending::finished(format!(
+    Ok(Start::finished(format!(
         "the record was dropped, and no {} was deleted",
         at.kind.backend_noun()
-    ))))
+    )))
 }

@@ -58,11 +58,7 @@ pub fn late_create(tx: &impl Read, site: &Site, order: &Order) -> Result<LateCre
             false => LateCreate::MayLand,
         });
     }
-    let object = Object {
-        site: site.clone(),
-        kind: source.asset.kind,
-        id: source.id.clone(),
-    };
+    let object = Object::new(&site, source.asset.kind, source.id.clone());
     // Only the claim of something deleted is ever pruned.
     let state = claims::get(tx, &object)?.map(|claim| claim.state);
     // A source with a final leftover of its own could yet come back.

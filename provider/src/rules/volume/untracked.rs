@@ -6,7 +6,7 @@ use crate::{
         ClaimState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason, Result,
         Untracked, Work, Write, refuse,
     },
-    rules::core::{Ending, Env, Job, Start, claims, lookup},
+    rules::core::{Env, Job, Start, claims, lookup},
 };
 
 fn unclaimed(
@@ -87,7 +87,7 @@ pub fn ignore(
     claims::change(tx, &object, ClaimState::Ignored, |claim| {
         claim.spared = true
     })?;
-    Ok(Start::Done(Ending::finished(format!(
+    Ok(Start::finished(format!(
         "{object} will not be reported again"
-    ))))
+    )))
 }
