@@ -28,10 +28,7 @@ use self::{clock::Clock, plugins::hosting::Hosted, reconcile::survey::Survey, wa
 pub use self::{
     cluster::members::MemberView,
     listing::{Problem, SnapshotView},
-    plugins::{
-        capacity::Pool,
-        status::{Hosting, PluginStatus},
-    },
+    plugins::{capacity::Pool, status::PluginStatus},
     reconcile::{notices::Notice, offline::reconcile_offline, survey::Report},
     recovery::{Advice, Recovered, Recovery, is_lost},
     run::{

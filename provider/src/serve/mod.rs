@@ -18,7 +18,7 @@ use tokio::task::{JoinError, JoinSet};
 pub use self::{import::import, source::Source};
 use self::{listen::Socket, reload::reload, signals::Signals, state_dir::StateDir};
 use crate::{
-    config::{self, Config, DockerConfig},
+    config::{self, Config},
     engine::{self, Engine},
     front::{api, docker, gate::Gate, mesos},
     host,
@@ -97,10 +97,8 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let remote = match &config.remote {
         Some(remote) => {
             let tls = Arc::new(api::Tls::load(remote)?);
-            Some((
-                listen::tcp(remote.listen, "remote.listen", "remote callers").await?,
-                tls,
-            ))
+            let listener = listen::tcp(remote.listen, "remote.listen", "remote callers").await?;
+            Some((listener, tls))
         }
         None => None,
     };
@@ -111,9 +109,18 @@ pub async fn run(source: Source) -> Result<(), Error> {
         let listener = listen::tcp(address, "metrics_listen", "metrics").await?;
         front_ends.spawn(metrics::serve(listener, metrics.clone(), gate.clone()));
     }
-    let _docker_socket = (config.docker.clone())
-        .map(|docker| serve_docker(docker, &config, &gate, &mut front_ends))
-        .transpose()?;
+    let _docker_socket = match config.docker.clone() {
+        Some(settings) => {
+            let (socket, listener) = Socket::bind(&settings.socket)?;
+            let serving = docker::serve(listener, settings, config.clone(), gate.clone());
+            front_ends.spawn(async {
+                serving.await;
+                Ok(())
+            });
+            Some(socket)
+        }
+        None => None,
+    };
 
     let engine = tokio::select! {
         engine = start(config, metrics, &gate) => engine?,
@@ -159,10 +166,8 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let drained = finish(&mut mesos).await;
     engine.stop().await;
     gate.close();
-    let _ = tokio::time::timeout(DRAIN, async {
-        while front_ends.join_next().await.is_some() {}
-    })
-    .await;
+    let answered = async { while front_ends.join_next().await.is_some() {} };
+    let _ = tokio::time::timeout(DRAIN, answered).await;
     outcome.and(drained)
 }
 
@@ -205,21 +210,6 @@ pub async fn reconcile_offline(
     ))
 }
 
-fn serve_docker(
-    config: DockerConfig,
-    whole: &Config,
-    gate: &Arc<Gate>,
-    front_ends: &mut FrontEnds,
-) -> Result<Socket, Error> {
-    let (socket, listener) = Socket::bind(&config.socket)?;
-    let serving = docker::serve(listener, config, whole.clone(), gate.clone());
-    front_ends.spawn(async {
-        serving.await;
-        Ok(())
-    });
-    Ok(socket)
-}
-
 /// A full disk, or a database that is away, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
     // First, since a renamed plugin may want the socket that its earlier copy has.
@@ -248,6 +238,7 @@ pub fn run_as_helper() -> Option<ExitCode> {
     }
     host::serve_as_helper()
 }
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,13 +17,9 @@ pub fn still_starting(status: &str) {
 }
 
 pub fn reloading() {
-    let now = NotifyState::monotonic_usec_now();
-    notify(
-        &[NotifyState::Reloading]
-            .into_iter()
-            .chain(now.ok())
-            .collect::<Vec<_>>(),
-    );
+    let mut states = vec![NotifyState::Reloading];
+    states.extend(NotifyState::monotonic_usec_now());
+    notify(&states);
 }
 
 pub fn stopping() {

@@ -3,8 +3,8 @@
 use crate::{
     engine::{DiskView, Engine},
     model::{
-        Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, Intent, KeyPart, Publication,
-        Read, Result,
+        Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, HolderName, Intent, KeyPart,
+        OperationId, OperationKey, Publication, Read, Result, Work,
     },
     rules,
 };
@@ -26,8 +26,28 @@ impl Engine {
         self.keeper.has_lost()
     }
 
-    /// A disk's unfinished work.
-    pub async fn lane_of(&self, disk: AssetId) -> Result<Vec<Intent>> {
+    /// The operation that is destroying a disk, if one is.
+    pub async fn pending_destroy(&self, disk: AssetId) -> Result<Option<OperationKey>> {
+        let mut queue = self.queue_of(disk).await?;
+        queue.retain(|intent| matches!(intent.work, Work::Delete(_) | Work::Leftover(_)));
+        Ok(queue.pop().and_then(|intent| intent.operation))
+    }
+
+    /// The publish operations of a publication that have not finished, each with its holder.
+    pub async fn pending_publishes(
+        &self,
+        of: &Publication,
+    ) -> Result<Vec<(HolderName, OperationId)>> {
+        let mut queue = self.queue_of(of.disk.id).await?;
+        queue.retain(|intent| intent.pinned_to.as_ref() == Some(&of.member));
+        let publish = |intent: Intent| match intent.work {
+            Work::Publish(publish) => Some((publish.holder, intent.operation?.id)),
+            _ => None,
+        };
+        Ok(queue.into_iter().filter_map(publish).collect())
+    }
+
+    async fn queue_of(&self, disk: AssetId) -> Result<Vec<Intent>> {
         self.read(move |tx| tx.all(Intent::BY_QUEUE, &Intent::prefix(disk)))
             .await
     }

@@ -1,5 +1,5 @@
-//! What a listener does with a request: gives it a role, charges it and its answer to its
-//! connection, and hands it to its service.
+//! Routing a request: it gets its caller's role, its memory is charged to its connection, and
+//! any refusal is logged.
 
 use std::{
     convert::Infallible,
@@ -19,7 +19,7 @@ use super::{
     sending::{Kind, Sending},
     service::Service,
 };
-use crate::front::gate::{self, Awaiting, Peer, Received};
+use crate::front::gate::{self, Awaiting, Peer};
 
 type Diskward = DiskwardServer<Service>;
 
@@ -33,7 +33,7 @@ const UNCOUNTED_BYTES: usize = 16 << 10;
 /// Who is behind a request, from what its listener has attached.
 pub type Identify = fn(&Extensions) -> Option<(Peer, Role)>;
 
-/// Our own calls pass by tonic's router and interceptor, which cost more than handling them.
+/// Our own calls bypass tonic's router and interceptor, which cost more than handling them.
 #[derive(Clone)]
 pub struct Front {
     diskward: Diskward,
@@ -87,18 +87,21 @@ async fn ours(
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     let (mut request, charge, bytes) = whole(&peer, request).await?;
-    let sending = begin(peer, kind)?;
+    let sending = begin(&peer, kind)?;
     if let Some(lister) = sending.lister() {
         request.extensions_mut().insert(lister);
     }
     // From here on, any other call counts against `limits.calls`.
-    let call = if kind == Kind::Exempt {
-        UNCOUNTED_BYTES
-    } else {
-        0
+    let uncounted = match kind {
+        Kind::Exempt => UNCOUNTED_BYTES,
+        _ => 0,
     };
-    charge.set(Awaiting::Work, call + bytes);
+    charge.set(Awaiting::Work, uncounted + bytes);
+    let method = request.uri().path().rsplit('/').next().map(str::to_owned);
     let Ok(response) = diskward.call(request).await;
+    if let Some((method, refusal)) = method.zip(errors::refusal_in(&response)) {
+        peer.gate().refused(&method, refusal);
+    }
     Ok(response.map(|body| sending.of(body, None)))
 }
 
@@ -115,7 +118,7 @@ async fn other(
         charge.set(Awaiting::Work, UNCOUNTED_BYTES + bytes);
         (request, charge)
     };
-    let sending = begin(peer, kind)?;
+    let sending = begin(&peer, kind)?;
     let Ok(response) = others.call(request).await;
     Ok(response.map(|body| sending.of(body, Some(charge))))
 }
@@ -128,7 +131,7 @@ async fn whole(
 ) -> Result<(Request<Body>, gate::Charge, usize), Status> {
     let (head, body) = request.into_parts();
     let limit = PREFIX_BYTES + MAX_REQUEST_BYTES;
-    let Received { mut bytes, charge } = gate::receive(peer, &head, body, limit).await?;
+    let (mut bytes, charge) = gate::receive(peer, &head, body, limit).await?;
     bytes.truncate(limit);
     let headers = head.headers.values().map(|value| value.len());
     let held = bytes.len() + headers.sum::<usize>();
@@ -136,9 +139,12 @@ async fn whole(
     Ok((request, charge, held))
 }
 
-fn begin(peer: Peer, kind: Kind) -> Result<Sending, Status> {
-    if kind != Kind::Exempt {
-        (peer.check_room()).map_err(|refusal| errors::status(&refusal))?;
+/// Refuses a call that would tie up one of the listener's last connections.
+fn begin(peer: &Peer, kind: Kind) -> Result<Sending, Status> {
+    if kind != Kind::Exempt && !peer.has_room() {
+        let refusal = peer.crowded();
+        peer.gate().refused("connect", &refusal);
+        return Err(refusal.into());
     }
-    Ok(Sending::begin(peer, kind))
+    Ok(Sending::begin(peer.clone(), kind))
 }

@@ -1,12 +1,14 @@
-//! Making a page of a list. A large one waits for its turn, and a small one passes those by.
+//! Reading one page of a list. Only a few large pages are built at once. Small ones need not wait.
 
 use std::sync::{Arc, OnceLock};
 
 use tonic::{Request, Status};
 
+use super::requests;
 use crate::{
     front::gate::{Awaiting, CALL_BYTES, Peer, Turn},
     model::{Page, Paging, Result},
+    proto::PageRequest,
 };
 
 /// An answer of no more entries is small.
@@ -15,7 +17,7 @@ const FEW: usize = 32;
 const WAITING_BYTES: usize = 2 * CALL_BYTES;
 const ENTRY_BYTES: usize = 4 << 10;
 
-/// One call's. Its answer keeps a copy, and so the turn, until it has been encoded.
+/// One for each call. The response keeps a clone, and so the permit, until it has been encoded.
 #[derive(Clone)]
 pub struct Lister {
     peer: Peer,
@@ -42,10 +44,12 @@ impl Lister {
         }
     }
 
-    pub async fn page<T, F>(&self, paging: Paging, read: impl Fn(Paging) -> F) -> Result<Page<T>>
-    where
-        F: Future<Output = Result<Page<T>>>,
-    {
+    pub async fn page<T, F: Future<Output = Result<Page<T>>>>(
+        &self,
+        request: Option<PageRequest>,
+        read: impl Fn(Paging) -> F,
+    ) -> Result<Page<T>> {
+        let paging = requests::paging(request)?;
         if let Some(turn) = self.peer.turn_if_free() {
             let _ = self.turn.set(turn);
         } else {
@@ -58,14 +62,11 @@ impl Lister {
     }
 
     /// Only the records say how large a page is, so they are read a few at a time.
-    async fn if_small<T, F>(
+    async fn if_small<T, F: Future<Output = Result<Page<T>>>>(
         &self,
         Paging { after, mut size }: Paging,
         read: impl Fn(Paging) -> F,
-    ) -> Result<Option<Page<T>>>
-    where
-        F: Future<Output = Result<Page<T>>>,
-    {
+    ) -> Result<Option<Page<T>>> {
         let held = self.peer.charge(Awaiting::Work, WAITING_BYTES);
         let (mut items, mut next) = (Vec::new(), after);
         loop {

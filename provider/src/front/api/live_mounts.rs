@@ -1,13 +1,13 @@
-//! The answer to a publish whose mount stands, while the ledger is away.
+//! Answering a repeated publish from its existing mount, while the ledger is unavailable.
 
-use tonic::{Request, Response, Status};
+use tonic::Request;
 
-use super::{access::Role, errors, replies, requests};
+use super::{access::Role, replies, requests};
 use crate::{
     front::gate::Gate,
     host::held_path,
     model::{self, PublishDisk, Reason},
-    proto::{self, submit_request},
+    proto::{self, submit_request::Request as Wire},
 };
 
 pub struct LiveMounts {
@@ -19,13 +19,9 @@ impl LiveMounts {
     /// A framework is owed a status update, which only the ledger can give.
     pub fn asked_by(request: &Request<proto::SubmitRequest>) -> Option<Box<Self>> {
         let message = request.get_ref();
-        if !matches!(
-            message.request,
-            Some(submit_request::Request::PublishDisk(_))
-        ) || message.leader.is_some()
-            || message.dry_run
-            || Role::of(request) != Role::Operator
-        {
+        let is_publish = matches!(message.request, Some(Wire::PublishDisk(_)));
+        let is_operator = || message.leader.is_none() && Role::of(request) == Role::Operator;
+        if !is_publish || message.dry_run || !is_operator() {
             return None;
         }
         let id = message.id.clone();
@@ -35,19 +31,14 @@ impl LiveMounts {
         }
     }
 
-    pub async fn answer(
-        self,
-        gate: &Gate,
-        refusal: Status,
-    ) -> Result<Response<proto::Operation>, Status> {
-        let is_away = errors::is(&refusal, Reason::LedgerUnavailable)
-            || (errors::is(&refusal, Reason::Starting) && gate.waits_for_database());
-        let Some(root) = gate.mount_root().filter(|_| is_away) else {
-            return Err(refusal);
-        };
-        let (disk, path) = held_path::path(&root, &self.request).await.ok_or(refusal)?;
+    /// `None` unless the ledger is why the publish was refused, and the holder has a sound mount.
+    pub async fn answer(self, gate: &Gate, refused: Reason) -> Option<proto::Operation> {
+        let is_unavailable = refused == Reason::LedgerUnavailable
+            || (refused == Reason::Starting && gate.waits_for_database());
+        let root = gate.mount_root().filter(|_| is_unavailable)?;
+        let (disk, path) = held_path::path(&root, &self.request).await?;
         let now = replies::timestamp(std::time::SystemTime::now().into());
-        Ok(Response::new(proto::Operation {
+        Some(proto::Operation {
             id: self.id,
             kind: model::Request::PublishDisk(self.request).kind().to_owned(),
             state: proto::OperationState::Finished.into(),
@@ -61,6 +52,6 @@ impl LiveMounts {
             submitted_at: now,
             ended_at: now,
             ..Default::default()
-        }))
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Messages from callers, checked and turned into the model's words.
+//! Messages from callers, checked and converted to the model's types.
 
 use std::str::FromStr;
 
@@ -8,7 +8,7 @@ use crate::{
         Leader, Map, Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Untracked,
         refuse,
     },
-    proto::{self, submit_request::Request as Wire},
+    proto::{self, create_disk::Source, submit_request::Request as Wire},
 };
 
 const MAX_PAGE: usize = 5000;
@@ -41,23 +41,19 @@ pub fn caller(named: Option<&proto::Leader>) -> Result<Caller> {
 }
 
 pub fn paging(page: Option<proto::PageRequest>) -> Result<Paging> {
-    let proto::PageRequest {
-        page_size,
-        page_token,
-    } = page.unwrap_or_default();
-    if page_token.contains('\0') {
+    let page = page.unwrap_or_default();
+    if page.page_token.contains('\0') {
         refuse!(
             Reason::InvalidArgument,
             "the page token is not one of ours; pass next_page_token back unchanged"
         );
     }
-    let size = if page_size == 0 {
-        Paging::default().size
-    } else {
-        (page_size as usize).min(MAX_PAGE)
+    let size = match page.page_size {
+        0 => Paging::default().size,
+        size => (size as usize).min(MAX_PAGE),
     };
     Ok(Paging {
-        after: (!page_token.is_empty()).then_some(page_token),
+        after: Some(page.page_token).filter(|token| !token.is_empty()),
         size,
     })
 }
@@ -68,6 +64,11 @@ fn size(bytes: u64) -> Result<Size> {
             "{bytes} bytes is no size; give more than zero and less than 8EiB"
         ))
     })
+}
+
+/// proto3 says "absent" with zero.
+fn optional_size(bytes: u64) -> Result<Option<Size>> {
+    (bytes != 0).then(|| size(bytes)).transpose()
 }
 
 fn backend_id(id: &str) -> Result<BackendId> {
@@ -102,17 +103,13 @@ fn untracked(wire: &proto::Untracked) -> Result<Untracked> {
 
 fn create(wire: proto::CreateDisk) -> Result<CreateDisk> {
     let source = match &wire.source {
-        Some(proto::create_disk::Source::FromSnapshot(name)) => {
-            Some((AssetKind::Snapshot, name.parse()?))
-        }
-        Some(proto::create_disk::Source::FromDisk(name)) => Some((AssetKind::Disk, name.parse()?)),
+        Some(Source::FromSnapshot(name)) => Some((AssetKind::Snapshot, name.parse()?)),
+        Some(Source::FromDisk(name)) => Some((AssetKind::Disk, name.parse()?)),
         None => None,
     };
     Ok(CreateDisk {
         name: wire.name.parse()?,
-        size: (wire.size_bytes != 0)
-            .then(|| size(wire.size_bytes))
-            .transpose()?,
+        size: optional_size(wire.size_bytes)?,
         choice: choice(&wire.plugin, &wire.profile, wire.block)?,
         parameters: wire.parameters,
         source,
@@ -141,19 +138,15 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             hold_kind: HoldKind::Lasting,
             dir: None,
         }),
-        Wire::UnpublishDisk(r) => {
-            let release = if r.force {
-                Release::Force
-            } else {
-                Release::All
-            };
-            Request::UnpublishDisk {
-                name: r.name.parse()?,
-                holder: r.holder.parse()?,
-                release,
-                member: optional(&r.member)?,
-            }
-        }
+        Wire::UnpublishDisk(r) => Request::UnpublishDisk {
+            name: r.name.parse()?,
+            holder: r.holder.parse()?,
+            release: match r.force {
+                true => Release::Force,
+                false => Release::All,
+            },
+            member: optional(&r.member)?,
+        },
         Wire::ExpandDisk(r) => Request::ExpandDisk {
             name: r.name.parse()?,
             size: size(r.size_bytes)?,
@@ -187,9 +180,7 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             snapshot_id: backend_id(&r.snapshot_id)?,
             choice: choice(&r.plugin, &r.profile, r.block)?,
             disk: optional(&r.disk)?,
-            size: (r.size_bytes != 0)
-                .then(|| size(r.size_bytes))
-                .transpose()?,
+            size: optional_size(r.size_bytes)?,
         }),
         Wire::ForgetDisk(r) => Request::ForgetDisk {
             name: r.name.parse()?,

@@ -1,4 +1,5 @@
-//! The calls of `diskward.v1`. Each checks its message, asks the engine and words the answer.
+//! The calls of `diskward.v1`. Each checks its message, asks the engine and builds the reply.
+//! The router logs whatever they refuse.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -6,8 +7,7 @@ use tonic::{Request, Response, Status};
 use uuid::Uuid;
 
 use super::{
-    access::{self, Confined, Role},
-    errors,
+    access::{self, Role},
     generated::diskward_server::Diskward,
     lister::Lister,
     live_mounts::LiveMounts,
@@ -18,12 +18,13 @@ use super::{
 };
 use crate::{
     engine::{Engine, Mode, Recovery},
-    front::gate::{Gate, Shared},
+    front::gate::Gate,
     model::{
         Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
         Reason, Refusal, Result, Submission, refuse,
     },
-    proto::{self, MAX_RECONCILED_IDS},
+    proto::{self, AssetState, MAX_RECONCILED_IDS, OperationState},
+    support::shared::Shared,
 };
 
 pub struct Service {
@@ -45,52 +46,31 @@ impl Service {
         }
     }
 
-    /// Answers a call that takes an operator, as every call does until it is opened to frameworks.
-    async fn answer<M, T, F>(
-        &self,
-        call: &str,
-        request: Request<M>,
-        handle: impl FnOnce(Arc<Engine>, M) -> F,
-    ) -> Answer<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        self.admit(call, access::operator(request), handle).await
+    /// Lets in a call that `access` has allowed. Keep the place until the call ends.
+    fn admit<M>(&self, allowed: Result<M, Refusal>) -> Result<(M, Arc<Engine>, Place), Refusal> {
+        let (message, engine) = (allowed?, self.gate.engine()?);
+        let place = self.calls.reserve(engine.config().catalog.limits.calls)?;
+        Ok((message, engine, place))
     }
 
-    /// Answers a call that a framework's certificate may make, about what is its own.
-    async fn answer_confined<M: Confined, T, F>(
-        &self,
-        call: &str,
-        request: Request<M>,
-        handle: impl FnOnce(Arc<Engine>, M) -> F,
-    ) -> Answer<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        self.admit(call, access::confined(request), handle).await
+    fn admit_stream(&self, engine: &Engine) -> Result<Place, Refusal> {
+        self.streams.reserve(engine.config().catalog.limits.streams)
     }
 
-    /// The one way in, so that no refusal goes untyped or unlogged.
-    async fn admit<M, T, F>(
-        &self,
-        call: &str,
-        allowed: Result<M, Refusal>,
-        handle: impl FnOnce(Arc<Engine>, M) -> F,
-    ) -> Answer<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let answer = async {
-            let (message, engine) = (allowed?, self.gate.engine()?);
-            let _place = self.calls.reserve(engine.config().catalog.limits.calls)?;
-            handle(engine, message).await
+    async fn try_submit(&self, request: Request<proto::SubmitRequest>) -> Result<proto::Operation> {
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let submission = Submission {
+            caller: requests::caller(message.leader.as_ref())?,
+            id: optional(&message.id)?.unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
+            request: requests::request(message.request)?,
         };
-        (answer.await.map(Response::new)).map_err(|error| self.refuse(call, &error.into()))
+        let limit = engine.config().catalog.limits.streams;
+        let (mode, _waiting) = self.mode(message.dry_run, message.wait_ms, limit);
+        Ok(replies::operation(engine.submit(submission, mode).await?))
     }
 
-    /// A wait takes a stream's place, and is cut short before it can crowd out the calls that
-    /// would end it.
+    /// A wait counts as a stream. At that limit it is skipped, so that waits cannot use up the
+    /// calls that would end them.
     fn mode(&self, dry_run: bool, wait_ms: u32, limit: u64) -> (Mode, Option<Place>) {
         if dry_run {
             return (Mode::DryRun, None);
@@ -98,17 +78,10 @@ impl Service {
         if wait_ms > 0
             && let Ok(place) = self.streams.reserve(limit)
         {
-            return (
-                Mode::Wait(Duration::from_millis(wait_ms.into())),
-                Some(place),
-            );
+            let wait = Duration::from_millis(wait_ms.into());
+            return (Mode::Wait(wait), Some(place));
         }
         (Mode::Wait(Duration::ZERO), None)
-    }
-
-    fn refuse(&self, call: &str, refusal: &Refusal) -> Status {
-        self.gate.refused(call, refusal);
-        errors::status(refusal)
     }
 }
 
@@ -116,29 +89,33 @@ fn key(reference: &proto::OperationRef) -> Result<OperationKey> {
     Ok(requests::caller(reference.leader.as_ref())?.key(reference.id.parse()?))
 }
 
+/// A page's converted items, and the token for the next page.
 fn split<T, U>(page: Page<T>, convert: impl FnMut(T) -> U) -> (Vec<U>, String) {
-    (
-        page.items.into_iter().map(convert).collect(),
-        page.next.unwrap_or_default(),
-    )
+    let items = page.items.into_iter().map(convert).collect();
+    (items, page.next.unwrap_or_default())
 }
 
 fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + Clone + use<>> {
-    let (plugin, framework) = (
-        optional::<PluginName>(&request.plugin)?,
-        optional::<FrameworkName>(&request.framework)?,
-    );
+    let plugin = optional::<PluginName>(&request.plugin)?;
+    let framework = optional::<FrameworkName>(&request.framework)?;
     let state = request.state();
     Ok(move |asset: &Asset| {
-        plugin
-            .as_ref()
-            .is_none_or(|plugin| *plugin == asset.site.plugin)
+        plugin.as_ref().is_none_or(|it| *it == asset.site.plugin)
             && (framework.is_none() || framework.as_ref() == asset.framework())
-            && [
-                proto::AssetState::Unspecified,
-                replies::asset_state(asset.state),
-            ]
-            .contains(&state)
+            && (state == AssetState::Unspecified || state == replies::asset_state(asset.state))
+    })
+}
+
+fn operation_filter(
+    request: &proto::ListOperationsRequest,
+) -> Result<impl Fn(&Operation) -> bool + Clone + use<>> {
+    let framework = optional::<FrameworkName>(&request.framework)?;
+    let disk = optional::<AssetName>(&request.disk)?;
+    let state = request.state();
+    Ok(move |it: &Operation| {
+        (framework.is_none() || framework == it.key.framework)
+            && (disk.is_none() || disk.as_ref() == it.disk())
+            && (state == OperationState::Unspecified || state == replies::operation_state(it.state))
     })
 }
 
@@ -146,9 +123,7 @@ async fn status(gate: Arc<Gate>) -> proto::Status {
     let mut status = proto::Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         started_at: replies::timestamp(gate.started_at()),
-        front_ends: (gate.front_ends().into_iter())
-            .map(replies::front_end)
-            .collect(),
+        front_ends: gate.front_ends(),
         ..Default::default()
     };
     match gate.engine() {
@@ -180,55 +155,39 @@ impl Diskward for Service {
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
         let live_mounts = LiveMounts::asked_by(&request);
-        let answer = self.answer_confined("Submit", request, async |engine, message| {
-            let submission = Submission {
-                caller: requests::caller(message.leader.as_ref())?,
-                id: optional(&message.id)?
-                    .unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
-                request: requests::request(message.request)?,
-            };
-            let limit = engine.config().catalog.limits.streams;
-            let (mode, _place) = self.mode(message.dry_run, message.wait_ms, limit);
-            Ok(replies::operation(engine.submit(submission, mode).await?))
-        });
-        match (answer.await, live_mounts) {
-            (Err(status), Some(live_mounts)) => {
-                Box::pin(live_mounts.answer(&self.gate, status)).await
-            }
-            (answer, _) => answer,
+        let refusal: Refusal = match self.try_submit(request).await {
+            Ok(operation) => return Ok(operation.into()),
+            Err(error) => error.into(),
+        };
+        if let Some(publish) = live_mounts
+            && let Some(operation) = Box::pin(publish.answer(&self.gate, refusal.reason)).await
+        {
+            // The router sees only the answer, and the outage must still be logged and counted.
+            self.gate.refused("Submit", &refusal);
+            return Ok(operation.into());
         }
+        Err(refusal.into())
     }
 
     async fn get_operation(
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        self.answer_confined("GetOperation", request, async |engine, message| {
-            Ok(replies::operation(engine.operation(key(&message)?).await?))
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        Ok(replies::operation(engine.operation(key(&message)?).await?).into())
     }
 
     async fn follow_operation(
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<Self::FollowOperationStream> {
-        self.answer_confined("FollowOperation", request, async |engine, message| {
-            let place = self
-                .streams
-                .reserve(engine.config().catalog.limits.streams)?;
-            // The id may be an alias, and changes are told under the operation's own.
-            let key = engine
-                .operation(key(&message)?)
-                .await?
-                .operation
-                .key
-                .clone();
-            let follower = engine.follow(key.clone());
-            let first = replies::operation(engine.operation(key).await?);
-            Ok(streams::open(self.gate.clone(), place, first, follower))
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let place = self.admit_stream(&engine)?;
+        // The id may be an alias, and changes are reported under the operation's own.
+        let found = engine.operation(key(&message)?).await?.operation;
+        let follower = engine.follow(found.key.clone());
+        let first = replies::operation(engine.operation(found.key.clone()).await?);
+        Ok(streams::open(self.gate.clone(), place, first, follower).into())
     }
 
     async fn list_operations(
@@ -236,33 +195,15 @@ impl Diskward for Service {
         request: Request<proto::ListOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
         let lister = Lister::of(&request)?;
-        self.answer_confined("ListOperations", request, async |engine, message| {
-            let (framework, disk) = (
-                optional::<FrameworkName>(&message.framework)?,
-                optional::<AssetName>(&message.disk)?,
-            );
-            let state = message.state();
-            let wanted = move |operation: &Operation| {
-                (framework.is_none() || framework == operation.key.framework)
-                    && (disk.is_none() || disk.as_ref() == operation.disk())
-                    && [
-                        proto::OperationState::Unspecified,
-                        replies::operation_state(operation.state),
-                    ]
-                    .contains(&state)
-            };
-            let page = lister
-                .page(requests::paging(message.page)?, |at| {
-                    engine.operations(None, at, wanted.clone())
-                })
-                .await?;
-            let (operations, next_page_token) = split(page, replies::summary);
-            Ok(proto::ListOperationsResponse {
-                operations,
-                next_page_token,
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let wanted = operation_filter(&message)?;
+        let read = |at| engine.operations(None, at, wanted.clone());
+        let page = lister.page(message.page, read).await?;
+        let (operations, next_page_token) = split(page, replies::summary);
+        Ok(Response::new(proto::ListOperationsResponse {
+            operations,
+            next_page_token,
+        }))
     }
 
     async fn cancel_operation(
@@ -270,49 +211,36 @@ impl Diskward for Service {
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
         let role = Role::of(&request);
-        self.answer_confined("CancelOperation", request, async |engine, message| {
-            // Only an operator may cancel for a framework that is retired.
-            if role != Role::Operator {
-                engine
-                    .lead(requests::leader(message.leader.as_ref())?)
-                    .await?;
-            }
-            let caller = requests::caller(message.leader.as_ref())?;
-            Ok(replies::operation(
-                engine.cancel(caller, message.id.parse()?).await?,
-            ))
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let leader = message.leader.as_ref();
+        // Only an operator may cancel for a framework that is retired.
+        if role != Role::Operator {
+            engine.lead(requests::leader(leader)?).await?;
+        }
+        let (caller, id) = (requests::caller(leader)?, message.id.parse()?);
+        Ok(replies::operation(engine.cancel(caller, id).await?).into())
     }
 
     async fn retry_operation(
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        self.answer_confined("RetryOperation", request, async |engine, message| {
-            let caller = requests::caller(message.leader.as_ref())?;
-            Ok(replies::operation(
-                engine.retry(caller, message.id.parse()?).await?,
-            ))
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let caller = requests::caller(message.leader.as_ref())?;
+        Ok(replies::operation(engine.retry(caller, message.id.parse()?).await?).into())
     }
 
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
         let role = Role::of(&request);
-        self.answer_confined("GetDisk", request, async |engine, message| {
-            let mut view = engine.disk(message.name.parse()?).await?;
-            role.check_sees(&view.disk)?;
-            if !view.publications.is_empty() && engine.check_paths(view.disk.at.id).await? {
-                view = engine.disk(view.disk.at.name).await?;
-            }
-            let usage = engine.usage(&view).await.map(replies::usage);
-            Ok(proto::Disk {
-                usage,
-                ..replies::disk(view, &engine.config().catalog)
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let mut view = engine.disk(message.name.parse()?).await?;
+        role.check_sees(&view.disk)?;
+        if !view.publications.is_empty() && engine.check_paths(view.disk.at.id).await? {
+            view = engine.disk(view.disk.at.name).await?;
+        }
+        let usage = engine.usage(&view).await.map(replies::usage);
+        let disk = replies::disk(view, &engine.config().catalog);
+        Ok(proto::Disk { usage, ..disk }.into())
     }
 
     async fn list_disks(
@@ -320,21 +248,16 @@ impl Diskward for Service {
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListDisksResponse> {
         let lister = Lister::of(&request)?;
-        self.answer_confined("ListDisks", request, async |engine, message| {
-            let wanted = asset_filter(&message)?;
-            let page = lister
-                .page(requests::paging(message.page)?, |at| {
-                    engine.disks(at, wanted.clone())
-                })
-                .await?;
-            let config = engine.config();
-            let (disks, next_page_token) = split(page, |it| replies::disk(it, &config.catalog));
-            Ok(proto::ListDisksResponse {
-                disks,
-                next_page_token,
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let wanted = asset_filter(&message)?;
+        let read = |at| engine.disks(at, wanted.clone());
+        let page = lister.page(message.page, read).await?;
+        let config = engine.config();
+        let (disks, next_page_token) = split(page, |it| replies::disk(it, &config.catalog));
+        Ok(Response::new(proto::ListDisksResponse {
+            disks,
+            next_page_token,
+        }))
     }
 
     async fn list_snapshots(
@@ -342,20 +265,15 @@ impl Diskward for Service {
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListSnapshotsResponse> {
         let lister = Lister::of(&request)?;
-        self.answer_confined("ListSnapshots", request, async |engine, message| {
-            let wanted = asset_filter(&message)?;
-            let page = lister
-                .page(requests::paging(message.page)?, |at| {
-                    engine.snapshots(at, wanted.clone())
-                })
-                .await?;
-            let (snapshots, next_page_token) = split(page, replies::snapshot);
-            Ok(proto::ListSnapshotsResponse {
-                snapshots,
-                next_page_token,
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let wanted = asset_filter(&message)?;
+        let read = |at| engine.snapshots(at, wanted.clone());
+        let page = lister.page(message.page, read).await?;
+        let (snapshots, next_page_token) = split(page, replies::snapshot);
+        Ok(Response::new(proto::ListSnapshotsResponse {
+            snapshots,
+            next_page_token,
+        }))
     }
 
     async fn list_leftovers(
@@ -363,46 +281,33 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListLeftoversResponse> {
         let lister = Lister::of(&request)?;
-        self.answer("ListLeftovers", request, async |engine, page| {
-            let paging = requests::paging(Some(page))?;
-            let page = lister.page(paging, |at| engine.leftovers(at)).await?;
-            let (leftovers, next_page_token) = split(page, replies::leftover);
-            Ok(proto::ListLeftoversResponse {
-                leftovers,
-                next_page_token,
-            })
-        })
-        .await
+        let (page, engine, _place) = self.admit(access::operator(request))?;
+        let page = lister.page(Some(page), |at| engine.leftovers(at)).await?;
+        let (leftovers, next_page_token) = split(page, replies::leftover);
+        Ok(Response::new(proto::ListLeftoversResponse {
+            leftovers,
+            next_page_token,
+        }))
     }
 
     async fn list_pools(
         &self,
         request: Request<proto::ListPoolsRequest>,
     ) -> Answer<proto::ListPoolsResponse> {
-        self.answer_confined("ListPools", request, async |engine, _| {
-            Ok(proto::ListPoolsResponse {
-                pools: engine
-                    .pools(None)
-                    .await
-                    .into_iter()
-                    .map(replies::pool)
-                    .collect(),
-            })
-        })
-        .await
+        let (_, engine, _place) = self.admit(access::confined(request))?;
+        let pools = engine.pools(None).await;
+        let pools = pools.into_iter().map(replies::pool).collect();
+        Ok(proto::ListPoolsResponse { pools }.into())
     }
 
     async fn get_status(&self, request: Request<proto::GetStatusRequest>) -> Answer<proto::Status> {
-        let role = Role::of(&request);
-        let confined = role
-            .confinement()
-            .map_err(|refusal| self.refuse("GetStatus", &refusal))?;
+        let is_framework = Role::of(&request).confinement()?.is_some();
         let gate = self.gate.clone();
         let crashed = || Status::internal("finding the status crashed; this is a bug in diskward");
         let status = (self.status.get(|| status(gate)).await).ok_or_else(crashed)?;
-        Ok(Response::new(match confined {
-            Some(_) => replies::health_only(status),
-            None => status,
+        Ok(Response::new(match is_framework {
+            true => replies::health_only(status),
+            false => status,
         }))
     }
 
@@ -410,15 +315,11 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReconcileRequest>,
     ) -> Answer<proto::ReconcileResponse> {
-        self.answer("Reconcile", request, async |engine, message| {
-            let reports = engine
-                .reconcile(optional(&message.plugin)?.as_ref())
-                .await?;
-            Ok(proto::ReconcileResponse {
-                plugins: reports.into_iter().map(replies::listing).collect(),
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let plugin = optional(&message.plugin)?;
+        let reports = engine.reconcile(plugin.as_ref()).await?;
+        let plugins = reports.into_iter().map(replies::listing).collect();
+        Ok(proto::ReconcileResponse { plugins }.into())
     }
 
     async fn list_findings(
@@ -426,139 +327,109 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFindingsResponse> {
         let lister = Lister::of(&request)?;
-        self.answer("ListFindings", request, async |engine, page| {
-            let paging = requests::paging(Some(page))?;
-            let page = lister.page(paging, |at| engine.problems(at)).await?;
-            let mut advice = engine.advice_on(&page.items).await?.into_iter();
-            let (findings, next_page_token) = split(page, |problem| {
-                replies::advised(replies::problem(problem), advice.next().flatten())
-            });
-            Ok(proto::ListFindingsResponse {
-                findings,
-                next_page_token,
-            })
-        })
-        .await
+        let (page, engine, _place) = self.admit(access::operator(request))?;
+        let page = lister.page(Some(page), |at| engine.problems(at)).await?;
+        let mut advice = engine.advice_on(&page.items).await?.into_iter();
+        let (findings, next_page_token) = split(page, |problem| {
+            replies::advised(replies::problem(problem), advice.next().flatten())
+        });
+        Ok(Response::new(proto::ListFindingsResponse {
+            findings,
+            next_page_token,
+        }))
     }
 
     async fn recover(
         &self,
         request: Request<proto::RecoverRequest>,
     ) -> Answer<proto::RecoverResponse> {
-        self.answer("Recover", request, async |engine, message| {
-            let how = Recovery {
-                dry_run: message.dry_run,
-                afresh: message.afresh,
-            };
-            let (page, waiting) = engine.recover_records(how, &message.page_token).await?;
-            let (items, next_page_token) = split(page, replies::recovered);
-            Ok(proto::RecoverResponse {
-                items,
-                next_page_token,
-                waiting,
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let how = Recovery {
+            dry_run: message.dry_run,
+            afresh: message.afresh,
+        };
+        let (page, waiting) = engine.recover_records(how, &message.page_token).await?;
+        let (items, next_page_token) = split(page, replies::recovered);
+        Ok(Response::new(proto::RecoverResponse {
+            items,
+            next_page_token,
+            waiting,
+        }))
     }
 
     async fn identify_mount(
         &self,
         request: Request<proto::IdentifyMountRequest>,
     ) -> Answer<proto::IdentifyMountResponse> {
-        self.answer("IdentifyMount", request, async |engine, message| {
-            let (dir, disk) = (message.dir.into(), message.disk.parse()?);
-            engine.identify_mount(dir, disk, message.dry_run).await?;
-            Ok(proto::IdentifyMountResponse {})
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (dir, disk) = (message.dir.into(), message.disk.parse()?);
+        engine.identify_mount(dir, disk, message.dry_run).await?;
+        Ok(proto::IdentifyMountResponse {}.into())
     }
 
     async fn backup(
         &self,
         request: Request<proto::BackupRequest>,
     ) -> Answer<proto::BackupResponse> {
-        self.answer("Backup", request, async |engine, message| {
-            let path = message.path;
-            let to = PathBuf::from(&path);
-            if !to.is_absolute() {
-                refuse!(
-                    Reason::InvalidArgument,
-                    "{path:?} is relative, and the sidecar has another working directory; \
-                     give an absolute path"
-                );
-            }
-            let size_bytes = engine.back_up(to).await?;
-            Ok(proto::BackupResponse { size_bytes, path })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let path = message.path;
+        let to = PathBuf::from(&path);
+        if !to.is_absolute() {
+            refuse!(
+                Reason::InvalidArgument,
+                "{path:?} is relative, and the sidecar has another working directory; give an absolute path"
+            );
+        }
+        let size_bytes = engine.back_up(to).await?;
+        Ok(proto::BackupResponse { size_bytes, path }.into())
     }
 
     async fn reload(
         &self,
         request: Request<proto::ReloadRequest>,
     ) -> Answer<proto::ReloadResponse> {
-        // It takes no place among the calls, since it may be what raises their limit.
-        let reloaded = async {
-            access::operator(request)?;
-            self.gate.engine()?;
-            self.gate.reload().await
-        };
-        (reloaded.await).map_err(|refusal| self.refuse("Reload", &refusal))?;
-        Ok(Response::new(proto::ReloadResponse {}))
+        // It does not count against `limits.calls`, since it may be what raises that limit.
+        access::operator(request)?;
+        self.gate.engine()?;
+        self.gate.reload().await?;
+        Ok(proto::ReloadResponse {}.into())
     }
 
     async fn move_records(
         &self,
         request: Request<proto::MoveRecordsRequest>,
     ) -> Answer<proto::MoveRecordsResponse> {
-        self.answer("MoveRecords", request, async |engine, message| {
-            let (plugin, from) = (message.plugin.parse()?, optional(&message.from)?);
-            let moved = engine.move_records(plugin, from, message.dry_run).await?;
-            Ok(proto::MoveRecordsResponse {
-                disks: moved.disks,
-                snapshots: moved.snapshots,
-                unfinished: moved.unfinished,
-                scope: moved.scope.to_owned(),
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (plugin, from) = (message.plugin.parse()?, optional(&message.from)?);
+        let moved = engine.move_records(plugin, from, message.dry_run).await?;
+        Ok(Response::new(proto::MoveRecordsResponse {
+            disks: moved.disks,
+            snapshots: moved.snapshots,
+            unfinished: moved.unfinished,
+            scope: moved.scope.to_owned(),
+        }))
     }
 
     async fn subscribe(
         &self,
         request: Request<proto::SubscribeRequest>,
     ) -> Answer<Self::SubscribeStream> {
-        self.answer_confined("Subscribe", request, async |engine, message| {
-            let place = self
-                .streams
-                .reserve(engine.config().catalog.limits.streams)?;
-            let subscription = engine
-                .subscribe(requests::leader(message.leader.as_ref())?)
-                .await?;
-            Ok(streams::open(
-                self.gate.clone(),
-                place,
-                streams::subscribed(),
-                subscription,
-            ))
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let place = self.admit_stream(&engine)?;
+        let leader = requests::leader(message.leader.as_ref())?;
+        let updates = engine.subscribe(leader).await?;
+        Ok(streams::open(self.gate.clone(), place, streams::subscribed(), updates).into())
     }
 
     async fn acknowledge(
         &self,
         request: Request<proto::AcknowledgeRequest>,
     ) -> Answer<proto::AcknowledgeResponse> {
-        self.answer_confined("Acknowledge", request, async |engine, message| {
-            engine
-                .acknowledge(
-                    requests::leader(message.leader.as_ref())?,
-                    message.update_id.parse()?,
-                )
-                .await?;
-            Ok(proto::AcknowledgeResponse {})
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let leader = requests::leader(message.leader.as_ref())?;
+        let update = message.update_id.parse()?;
+        engine.acknowledge(leader, update).await?;
+        Ok(proto::AcknowledgeResponse {}.into())
     }
 
     async fn reconcile_operations(
@@ -566,57 +437,44 @@ impl Diskward for Service {
         request: Request<proto::ReconcileOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
         let lister = Lister::of(&request)?;
-        self.answer_confined("ReconcileOperations", request, async |engine, message| {
-            let leader = requests::leader(message.leader.as_ref())?;
-            if message.ids.len() > MAX_RECONCILED_IDS {
-                refuse!(
-                    Reason::InvalidArgument,
-                    "{} ids were given; ask about at most {MAX_RECONCILED_IDS} at a time",
-                    message.ids.len()
-                );
-            }
-            let page = if message.ids.is_empty() {
-                engine.lead(leader.clone()).await?;
-                let read = |at| engine.operations(Some(leader.framework.clone()), at, |_| true);
-                lister.page(requests::paging(message.page)?, read).await?
-            } else {
-                let ids = message
-                    .ids
-                    .iter()
-                    .map(|id| id.parse())
-                    .collect::<Result<_, _>>()?;
-                lister.make_way(message.ids.len()).await;
-                Page {
-                    items: engine.reconcile_operations(leader, ids).await?,
-                    next: None,
-                }
-            };
-            let (mut operations, next_page_token) = split(page, replies::summary);
-            for (operation, asked) in operations.iter_mut().zip(message.ids) {
-                operation.alias = (asked != operation.id).then_some(asked);
-            }
-            Ok(proto::ListOperationsResponse {
-                operations,
-                next_page_token,
-            })
-        })
-        .await
+        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let leader = requests::leader(message.leader.as_ref())?;
+        let count = message.ids.len();
+        if count > MAX_RECONCILED_IDS {
+            refuse!(
+                Reason::InvalidArgument,
+                "{count} ids were given; ask about at most {MAX_RECONCILED_IDS} at a time"
+            );
+        }
+        let page = if count == 0 {
+            engine.lead(leader.clone()).await?;
+            let read = |at| engine.operations(Some(leader.framework.clone()), at, |_| true);
+            lister.page(message.page, read).await?
+        } else {
+            let ids = message.ids.iter().map(|id| id.parse());
+            let ids = ids.collect::<Result<_, _>>()?;
+            lister.make_way(count).await;
+            let items = engine.reconcile_operations(leader, ids).await?;
+            Page { items, next: None }
+        };
+        let (mut operations, next_page_token) = split(page, replies::summary);
+        for (operation, asked) in operations.iter_mut().zip(message.ids) {
+            operation.alias = (asked != operation.id).then_some(asked);
+        }
+        Ok(Response::new(proto::ListOperationsResponse {
+            operations,
+            next_page_token,
+        }))
     }
 
     async fn list_members(
         &self,
         request: Request<proto::ListMembersRequest>,
     ) -> Answer<proto::ListMembersResponse> {
-        self.answer("ListMembers", request, async |engine, _| {
-            let members = engine
-                .members()
-                .await?
-                .into_iter()
-                .map(replies::member)
-                .collect();
-            Ok(proto::ListMembersResponse { members })
-        })
-        .await
+        let (_, engine, _place) = self.admit(access::operator(request))?;
+        let members = engine.members().await?;
+        let members = members.into_iter().map(replies::member).collect();
+        Ok(proto::ListMembersResponse { members }.into())
     }
 
     async fn list_frameworks(
@@ -624,16 +482,13 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFrameworksResponse> {
         let lister = Lister::of(&request)?;
-        self.answer("ListFrameworks", request, async |engine, page| {
-            let paging = requests::paging(Some(page))?;
-            let page = lister.page(paging, |at| engine.frameworks(at)).await?;
-            let (frameworks, next_page_token) = split(page, replies::framework);
-            Ok(proto::ListFrameworksResponse {
-                frameworks,
-                next_page_token,
-            })
-        })
-        .await
+        let (page, engine, _place) = self.admit(access::operator(request))?;
+        let page = lister.page(Some(page), |at| engine.frameworks(at)).await?;
+        let (frameworks, next_page_token) = split(page, replies::framework);
+        Ok(Response::new(proto::ListFrameworksResponse {
+            frameworks,
+            next_page_token,
+        }))
     }
 }
 

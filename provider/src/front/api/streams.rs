@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{errors, places::Place, replies};
+use super::{places::Place, replies};
 use crate::{
     engine::{Delivery, Follower, HEARTBEAT, Subscription},
     front::gate::Gate,
@@ -26,7 +26,7 @@ pub trait Source: Send + 'static {
     fn is_last(message: &Self::Message) -> bool;
 }
 
-/// A stream that cannot go on ends with the reason, never in silence.
+/// A stream that cannot continue always ends with the reason.
 pub fn open<S: Source>(
     gate: Arc<Gate>,
     place: Place,
@@ -41,7 +41,7 @@ pub fn open<S: Source>(
             let message = next.map_err(|error: Error| {
                 let refusal = error.into();
                 gate.refused(S::CALL, &refusal);
-                errors::status(&refusal)
+                Status::from(refusal)
             });
             if caller.send(message).await.is_err() || last {
                 return;

@@ -8,6 +8,7 @@ use prost_types::{
     field_descriptor_proto::Label,
 };
 use strum::IntoEnumIterator;
+use tonic::Status;
 
 use super::errors;
 use crate::{model::Reason, proto::DESCRIPTORS};
@@ -104,7 +105,7 @@ fn the_manual_has_every_call_and_every_reason_with_its_code() {
     let manual = fs::read_to_string(file("../docs/api.md")).unwrap();
     let rows: Vec<_> = manual.lines().filter(|it| it.starts_with("| `")).collect();
     for reason in Reason::iter() {
-        let code = errors::status(&reason.because("")).code();
+        let code = Status::from(reason.because("")).code();
         let start = format!("|`{reason}`|{code:?}|")
             .replace('_', "")
             .to_lowercase();
@@ -122,4 +123,11 @@ fn the_manual_has_every_call_and_every_reason_with_its_code() {
             method.name()
         );
     }
+}
+
+#[test]
+fn a_refusal_can_be_read_back_from_its_response_for_the_log() {
+    let refusal = Reason::Busy.because("not now");
+    let response = Status::from(refusal.clone()).into_http::<()>();
+    assert_eq!(errors::refusal_in(&response), Some(&refusal));
 }

@@ -14,13 +14,11 @@ use std::{
 
 use tokio::{fs, runtime::Handle, time::sleep};
 
-use super::{Failure, Result, new_id};
+use super::{Failure, Result, if_found, new_id, submit, unfinished};
 use crate::{
-    engine::{Engine, Mode, OperationView},
+    engine::{Engine, OperationView},
     front::gate::Gate,
-    model::{
-        AssetId, Caller, OperationId, OperationState, Reason, Release, Request, Submission, Text,
-    },
+    model::{AssetId, Caller, OperationId, OperationState, Reason, Release, Request},
     support::{backoff::doubling, sync::lock},
 };
 
@@ -37,24 +35,14 @@ pub struct Attempts {
 pub struct Attempt {
     attempts: Arc<Attempts>,
     disk: AssetId,
-    id: OperationId,
+    pub id: OperationId,
     is_answered: bool,
 }
 
 impl Attempt {
     pub async fn begin(attempts: Arc<Attempts>, disk: AssetId) -> Self {
         let id = new_id();
-        let mark = async {
-            match fs::DirBuilder::new()
-                .mode(0o700)
-                .create(&attempts.dir)
-                .await
-            {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-                Ok(()) | Err(_) => fs::write(attempts.file(&id), "").await,
-            }
-        };
-        if let Err(error) = mark.await {
+        if let Err(error) = attempts.mark(&id).await {
             tracing::warn!(
                 "cannot write in {}, so a crash during this mount would leave it held: {error}",
                 attempts.dir.display()
@@ -68,16 +56,12 @@ impl Attempt {
         }
     }
 
-    pub fn id(&self) -> &OperationId {
-        &self.id
-    }
-
     /// Fails if the file stays, since the next start would then release a container's mount.
     pub async fn answer(mut self) -> Result<()> {
         self.attempts.unmark(&self.id).await.map_err(|error| {
             let file = self.attempts.file(&self.id);
             let sentence = format!("cannot remove {}: {error}; check state_dir", file.display());
-            Failure::Unfinished(Text::new(sentence))
+            unfinished(sentence)
         })?;
         self.is_answered = true;
         Ok(())
@@ -166,6 +150,13 @@ impl Attempts {
         self.dir.join(id.as_str())
     }
 
+    async fn mark(&self, id: &OperationId) -> io::Result<()> {
+        match fs::DirBuilder::new().mode(0o700).create(&self.dir).await {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            Ok(()) | Err(_) => fs::write(self.file(id), "").await,
+        }
+    }
+
     async fn unmark(&self, id: &OperationId) -> io::Result<()> {
         let file = self.file(id);
         let removed = fs::remove_file(&file).await;
@@ -178,10 +169,7 @@ impl Attempts {
 
 async fn find(engine: &Engine, id: &OperationId) -> Result<Option<OperationView>> {
     let key = Caller::ContainerEngine.key(id.clone());
-    match engine.operation(key).await.map_err(Failure::from) {
-        Err(failure) if failure.is_not_found() => Ok(None),
-        found => found.map(Some),
-    }
+    if_found(engine.operation(key).await)
 }
 
 /// Takes from a hold the one count that this publish added, however often it is called.
@@ -189,7 +177,7 @@ async fn take_back(engine: &Arc<Engine>, id: &OperationId) -> Result<()> {
     let cancelled = engine.cancel(Caller::ContainerEngine, id.clone()).await;
     match cancelled.map_err(Failure::from) {
         Err(failure) if failure.is(Reason::TooLate) => {}
-        Err(failure) if failure.is_not_found() => return Ok(()),
+        Err(failure) if failure.is(Reason::NotFound) => return Ok(()),
         cancelled => return cancelled.map(drop),
     }
     let Some(OperationView { operation, .. }) = find(engine, id).await? else {
@@ -201,28 +189,22 @@ async fn take_back(engine: &Arc<Engine>, id: &OperationId) -> Result<()> {
     else {
         return Ok(());
     };
-    let view = match engine.disk(disk.name.clone()).await.map_err(Failure::from) {
-        Err(failure) if failure.is_not_found() => return Ok(()),
-        view => view?,
+    let Some(view) = if_found(engine.disk(disk.name.clone()).await)? else {
+        return Ok(());
     };
     let mut here = (view.publications.iter()).filter(|it| it.member == engine.member());
     if !here.any(|it| it.disk.id == disk.id && it.active().any(|(name, _)| *name == publish.holder))
     {
         return Ok(());
     }
-    let submission = Submission {
-        caller: Caller::ContainerEngine,
-        id: format!("{id}-undo").parse()?,
-        request: Request::UnpublishDisk {
-            name: disk.name.clone(),
-            holder: publish.holder.clone(),
-            release: Release::Once,
-            member: None,
-        },
+    let request = Request::UnpublishDisk {
+        name: disk.name.clone(),
+        holder: publish.holder.clone(),
+        release: Release::Once,
+        member: None,
     };
-    engine
-        .submit(submission, Mode::Wait(Duration::ZERO))
-        .await?;
+    let undo_id = format!("{id}-undo").parse()?;
+    submit(engine, undo_id, request, Duration::ZERO).await?;
     tracing::info!(disk = %disk.name, holder = %publish.holder, "undid a mount that was never answered");
     Ok(())
 }

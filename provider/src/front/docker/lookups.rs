@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use tokio::{sync::Notify, time::timeout};
 
 use super::{
-    BRIEFLY, Call, Failure, FrontEnd, Result, caller::MAKER, holder, last_known::Recalled,
-    protocol::Endpoint, volumes::no_such_volume,
+    BRIEFLY, Call, Failure, FrontEnd, Result, caller::MAKER, holder, if_found,
+    last_known::Recalled, protocol::Endpoint, volumes::no_such_volume,
 };
 use crate::{
     engine::DiskView,
@@ -28,13 +28,12 @@ impl FrontEnd {
     pub(super) async fn describe(&self, name: &AssetName) -> Result<Value> {
         let fresh = async {
             let call = self.call(Endpoint::Get.patience()).await?;
-            match call.get(name).await {
-                Ok(view) if view.disk.state != AssetState::Destroying => {
+            match if_found(call.get(name).await)? {
+                Some(view) if view.disk.state != AssetState::Destroying => {
                     self.last_known.note(name);
                     Ok(call.volume(&view))
                 }
-                Err(failure) if !failure.is_not_found() => Err(failure),
-                Ok(_) | Err(_) => {
+                Some(_) | None => {
                     self.last_known.forget(name);
                     let lost = call.lost(name).await.ok_or_else(|| no_such_volume(name))?;
                     Ok(outline(name, Some(&lost), LOST))

@@ -32,7 +32,7 @@ use uuid::Uuid;
 
 pub use self::caller::MAKER;
 use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Visibility};
-use super::gate::{FrontEndStatus, Gate, Limits, Share, Shared, http1};
+use super::gate::{Gate, Limits, Share, http1};
 use crate::{
     config::{Config, DockerConfig},
     engine::{Engine, Mode, OperationView},
@@ -40,6 +40,7 @@ use crate::{
         Caller, Error, Operation, OperationId, OperationKey, OperationState, Reason, Refusal,
         Request, Submission, Text,
     },
+    support::shared::Shared,
 };
 
 /// Well within the five seconds that Podman allows a call.
@@ -47,11 +48,8 @@ const BRIEFLY: Duration = Duration::from_secs(2);
 
 /// Answers until the gate closes.
 pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, gate: Arc<Gate>) {
-    gate.report(FrontEndStatus {
-        name: "docker".into(),
-        up: true,
-        detail: format!("listening on {}", config.socket.display()),
-    });
+    let detail = format!("listening on {}", config.socket.display());
+    gate.report("docker".into(), true, detail);
     let front = Arc::new(FrontEnd {
         gate: gate.clone(),
         config,
@@ -59,12 +57,11 @@ pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, 
         attempts: Attempts::new(&whole.state_dir, gate.clone()),
         last_known: LastKnown::new(&whole),
         whole: Arc::new(whole),
-        visibility: Arc::default(),
+        visibility: Visibility::default(),
         list: Shared::default(),
     });
-    let visibility = front.visibility.clone();
-    let listener = listener.tap_io(move |peer| visibility.note(peer));
-    let answering = front.clone();
+    let (accepting, answering) = (front.clone(), front.clone());
+    let listener = listener.tap_io(move |peer| accepting.visibility.note(peer));
     let answer = move |peer, request| protocol::handle(answering.clone(), peer, request);
     tokio::select! {
         () = http1::serve(listener, Share::new(&gate, Limits::DOCKER), answer) => {}
@@ -81,7 +78,7 @@ struct FrontEnd {
     recents: OnceCell<Recents>,
     attempts: Arc<Attempts>,
     last_known: LastKnown,
-    visibility: Arc<Visibility>,
+    visibility: Visibility,
     list: Shared<Result<Bytes>>,
 }
 
@@ -96,9 +93,7 @@ impl FrontEnd {
         Ok(Call {
             recents: recents.await?,
             config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
-            attempts: &self.attempts,
-            last_known: &self.last_known,
-            visibility: &self.visibility,
+            front: self,
             engine,
             deadline,
         })
@@ -110,34 +105,21 @@ struct Call<'a> {
     engine: Arc<Engine>,
     config: DockerConfig,
     recents: &'a Recents,
-    attempts: &'a Arc<Attempts>,
-    last_known: &'a LastKnown,
-    visibility: &'a Visibility,
+    front: &'a FrontEnd,
     /// When to stop waiting, and say what for.
     deadline: Instant,
 }
 
 impl Call<'_> {
-    async fn submit(&self, id: OperationId, request: Request, mode: Mode) -> Result<OperationView> {
-        let submission = Submission {
-            caller: Caller::ContainerEngine,
-            id,
-            request,
-        };
-        Ok(self.engine.submit(submission, mode).await?)
+    /// Starts an operation or joins it, and waits until it ends or the deadline passes.
+    async fn submit(&self, id: OperationId, request: Request) -> Result<OperationView> {
+        let wait = self.deadline.saturating_duration_since(Instant::now());
+        submit(&self.engine, id, request, wait).await
     }
 
-    fn until_deadline(&self) -> Mode {
-        Mode::Wait(self.deadline.saturating_duration_since(Instant::now()))
-    }
-
-    /// Starts an operation or joins it, and waits for it to succeed.
+    /// As [`Self::submit`], and fails unless the operation has succeeded.
     async fn run(&self, request: Request) -> Result<()> {
-        succeeded(
-            &self
-                .submit(new_id(), request, self.until_deadline())
-                .await?,
-        )
+        succeeded(&self.submit(new_id(), request).await?)
     }
 
     /// Waits for an operation that is on record to succeed.
@@ -153,6 +135,20 @@ impl Call<'_> {
         }
         Ok(self.engine.operation(key).await?)
     }
+}
+
+async fn submit(
+    engine: &Arc<Engine>,
+    id: OperationId,
+    request: Request,
+    wait: Duration,
+) -> Result<OperationView> {
+    let submission = Submission {
+        caller: Caller::ContainerEngine,
+        id,
+        request,
+    };
+    Ok(engine.submit(submission, Mode::Wait(wait)).await?)
 }
 
 fn new_id() -> OperationId {
@@ -175,7 +171,7 @@ fn succeeded(view: &OperationView) -> Result<()> {
             format!("{subject} ended as {state}{why}; see `diskward op show {id}`")
         }
     };
-    Err(Failure::Unfinished(Text::new(sentence)))
+    Err(unfinished(sentence))
 }
 
 /// What it waits for, if it is pending.
@@ -209,11 +205,19 @@ enum Failure {
 
 type Result<T> = std::result::Result<T, Failure>;
 
-impl Failure {
-    fn is_not_found(&self) -> bool {
-        self.is(Reason::NotFound)
-    }
+fn unfinished(why: impl AsRef<str>) -> Failure {
+    Failure::Unfinished(Text::new(why))
+}
 
+/// Turns "not found" into `None`.
+fn if_found<T>(result: std::result::Result<T, impl Into<Failure>>) -> Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Err(failure) if failure.is(Reason::NotFound) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+impl Failure {
     /// Whether it says nothing about the volume, only that the ledger cannot be asked now.
     fn is_outage(&self) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.reason.retry_after().is_some())

@@ -15,20 +15,20 @@ use tokio::{
 };
 
 use super::{
-    BRIEFLY, Call, Failure, Result,
+    BRIEFLY, Call, Result,
     attempts::Attempt,
-    holder, new_id,
+    holder, if_found, new_id,
     recent::Recent,
     root::{self, Root},
-    succeeded,
+    submit, succeeded, unfinished,
     users::Use,
     waiting,
 };
 use crate::{
-    engine::{DiskView, Mode, OperationView, shutting_down},
+    engine::{DiskView, OperationView, shutting_down},
     model::{
-        Asset, AssetName, AssetRef, Caller, HoldKind, HolderName, OperationId, PublishDisk, Reason,
-        Release, Request, Submission, Text, refuse,
+        AssetName, AssetRef, HoldKind, HolderName, OperationId, PublishDisk, Reason, Release,
+        Request, refuse,
     },
 };
 
@@ -46,7 +46,7 @@ impl Call<'_> {
         };
         turn.mounted_at = Instant::now();
         // What those hold could keep this one out.
-        self.attempts.undo(&self.engine, disk.id).await?;
+        self.front.attempts.undo(&self.engine, disk.id).await?;
         let is_podman = holder::is_podman(&holder);
         let request = Request::PublishDisk(PublishDisk {
             name,
@@ -69,16 +69,11 @@ impl Call<'_> {
         request: Request,
         turn: Turn,
     ) -> Result<(Turn, PathBuf)> {
-        let (engine, attempts, at) = (self.engine.clone(), self.attempts.clone(), disk.id);
+        let (engine, attempts, at) = (self.engine.clone(), self.front.attempts.clone(), disk.id);
         // In a task of its own, so that a hang-up cannot have it undone before it is on record.
         let entering = tokio::spawn(async move {
             let attempt = Attempt::begin(attempts, at).await;
-            let submission = Submission {
-                caller: Caller::ContainerEngine,
-                id: attempt.id().clone(),
-                request,
-            };
-            let entered = engine.submit(submission, Mode::Wait(Duration::ZERO)).await;
+            let entered = submit(&engine, attempt.id.clone(), request, Duration::ZERO).await;
             (attempt, turn, entered)
         });
         let (attempt, turn, entered) = entering.await.map_err(|_| shutting_down())?;
@@ -87,9 +82,9 @@ impl Call<'_> {
             view = self.outcome(view.operation.key.clone()).await?;
         }
         if let Some(waiting) = waiting(&view) {
-            return Err(Failure::Unfinished(Text::new(format!(
+            return Err(unfinished(format!(
                 "{waiting}; it is called off, since Docker would never unmount it, so try again"
-            ))));
+            )));
         }
         let path = path_of(disk, view)?;
         let turn = self.prepare_root(disk, &path, turn).await?;
@@ -103,7 +98,7 @@ impl Call<'_> {
         request: Request,
         mut turn: Turn,
     ) -> Result<(Turn, PathBuf)> {
-        let publish = |id: OperationId| self.submit(id, request.clone(), self.until_deadline());
+        let publish = |id: OperationId| self.submit(id, request.clone());
         let earlier = match turn.unanswered.clone() {
             Some(id) => Some(publish(id).await?),
             None => None,
@@ -125,23 +120,21 @@ impl Call<'_> {
     /// The blocking call keeps the turn, so that even if the engine hangs up, it
     /// cannot land after a later Mount has let a container in.
     async fn prepare_root(&self, disk: &AssetRef, path: &Path, turn: Turn) -> Result<Turn> {
-        let Asset {
-            annotations, spec, ..
-        } = self.get(&disk.name).await?.disk;
-        if spec.access.mode.is_read_only() {
+        let record = self.get(&disk.name).await?.disk;
+        if record.spec.access.mode.is_read_only() {
             return Ok(turn);
         }
         let silent = || {
-            Failure::Unfinished(Text::new(format!(
+            unfinished(format!(
                 "{disk} is mounted, but its file system does not answer"
-            )))
+            ))
         };
         // This one is harmless however late it lands.
         let target = path.to_owned();
         let clearing = spawn_blocking(move || root::clear_if_new(&target));
         let _ = (timeout_at(self.deadline, clearing).await).map_err(|_| silent())?;
 
-        let Some(root) = Root::parse(&annotations)? else {
+        let Some(root) = Root::parse(&record.annotations)? else {
             return Ok(turn);
         };
         let target = path.to_owned();
@@ -156,16 +149,16 @@ impl Call<'_> {
             Ok(Ok((Err(error), mut turn))) => {
                 // A repeat would fare no better.
                 if let Some(id) = turn.unanswered.take() {
-                    self.attempts.abandon(disk.id, id);
+                    self.front.attempts.abandon(disk.id, id);
                 }
                 error.to_string()
             }
             Ok(Err(error)) => error.to_string(),
             Err(_) => return Err(silent()),
         };
-        Err(Failure::Unfinished(Text::new(format!(
+        Err(unfinished(format!(
             "cannot set the owner and mode of {disk}: {problem}; if its storage does not allow that, create it without uid, gid and mode"
-        ))))
+        )))
     }
 
     /// Succeeds once the release is on disk, however the teardown fares. After an error
@@ -177,9 +170,8 @@ impl Call<'_> {
         holder: HolderName,
         may_wait: bool,
     ) -> Result<()> {
-        let view = match self.get(&name).await {
-            Err(failure) if failure.is_not_found() => return Ok(()),
-            found => found?,
+        let Some(view) = if_found(self.get(&name).await)? else {
+            return Ok(());
         };
         // The same id on another member is another engine's.
         let Some(hold) = self.here(&view).and_then(|here| here.holds.get(&holder)) else {
@@ -226,8 +218,7 @@ impl Call<'_> {
             release,
             member: Some(self.engine.member()),
         };
-        self.submit(new_id(), request, Mode::Wait(Duration::ZERO))
-            .await
+        submit(&self.engine, new_id(), request, Duration::ZERO).await
     }
 }
 

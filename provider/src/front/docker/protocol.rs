@@ -9,10 +9,10 @@ use hyper::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Failure, FrontEnd, Result, caller::Caller, holder, options::Options};
+use super::{Failure, FrontEnd, Result, caller::Caller, holder, options::Options, unfinished};
 use crate::{
-    front::gate::{self, Peer, Received, http1::Answer},
-    model::{AssetName, HolderName, Reason, Refusal, Text},
+    front::gate::{self, Peer, http1::Answer},
+    model::{AssetName, Reason, Refusal},
 };
 
 const MEDIA_TYPE: &str = "application/vnd.docker.plugins.v1.2+json";
@@ -35,12 +35,7 @@ impl Endpoint {
     pub fn patience(self) -> Duration {
         Duration::from_secs(match self {
             Self::Create | Self::Mount => 110,
-            Self::Remove
-            | Self::Unmount
-            | Self::Path
-            | Self::Get
-            | Self::List
-            | Self::Capabilities => 50,
+            _ => 50,
         })
     }
 
@@ -76,16 +71,6 @@ fn parse<T: Default + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     }
 }
 
-impl Body {
-    fn name(&self) -> Result<AssetName> {
-        Ok(self.name.parse()?)
-    }
-
-    fn holder(&self) -> Result<HolderName> {
-        Ok(holder::named(&self.id)?)
-    }
-}
-
 fn unreadable(why: impl std::fmt::Display) -> Refusal {
     Reason::InvalidArgument.because(format!(
         "the request is not the JSON of the volume plugin protocol: {why}"
@@ -103,59 +88,53 @@ pub(super) async fn handle(
     let may_wait = peer.has_room();
     let _busy = peer.begin_call();
     let name = head.uri.path().trim_start_matches('/');
-    let endpoint = name
-        .strip_prefix("VolumeDriver.")
-        .map(str::parse::<Endpoint>);
-    let failed = |status, why: String| (status, text(&json!({ "Err": why })));
-    let (status, body) = match endpoint {
-        _ if head.method != Method::POST => failed(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "every call of the volume plugin protocol is a POST".into(),
-        ),
-        Some(Ok(endpoint)) => {
-            let by = Caller::of(&head.headers);
-            let answered = async {
-                if endpoint.needs_plugin() && !may_wait {
-                    return Err(peer.crowded().into());
-                }
-                let Received {
-                    bytes,
-                    charge: _held,
-                } = received.map_err(unreadable)?;
-                answer(&front, &peer, by, endpoint, bytes, may_wait).await
-            };
-            match answered.await {
-                Ok(body) => (StatusCode::OK, body),
-                Err(failure) => {
-                    match &failure {
-                        Failure::Refused(refusal) | Failure::Unknowable(refusal) => {
-                            front.gate.refused(name, refusal)
-                        }
-                        Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
-                    }
-                    // Docker takes any failed Get for absence, unless it is the connection that fails.
-                    if by == Caller::Docker && matches!(failure, Failure::Unknowable(_)) {
-                        return None;
-                    }
-                    // Podman takes any 200 for success, whatever `Err` says.
-                    failed(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())
-                }
-            }
-        }
-        None if name == "Plugin.Activate" => {
-            let implements = json!({ "Implements": ["VolumeDriver"] });
-            (StatusCode::OK, text(&implements))
-        }
-        Some(Err(_)) | None => failed(
-            StatusCode::NOT_FOUND,
-            format!("{name} is no part of the volume plugin protocol"),
-        ),
+    if head.method != Method::POST {
+        let why = "every call of the volume plugin protocol is a POST";
+        return failed(StatusCode::METHOD_NOT_ALLOWED, why);
+    }
+    if name == "Plugin.Activate" {
+        let implements = json!({ "Implements": ["VolumeDriver"] });
+        return respond(StatusCode::OK, text(&implements));
+    }
+    let endpoint = name.strip_prefix("VolumeDriver.");
+    let Some(Ok(endpoint)) = endpoint.map(str::parse::<Endpoint>) else {
+        let why = format!("{name} is no part of the volume plugin protocol");
+        return failed(StatusCode::NOT_FOUND, &why);
     };
+    let by = Caller::of(&head.headers);
+    let answered = async {
+        if endpoint.needs_plugin() && !may_wait {
+            return Err(peer.crowded().into());
+        }
+        let (bytes, _charge) = received.map_err(unreadable)?;
+        answer(&front, &peer, by, endpoint, bytes, may_wait).await
+    };
+    let failure = match answered.await {
+        Ok(body) => return respond(StatusCode::OK, body),
+        Err(failure) => failure,
+    };
+    match &failure {
+        Failure::Refused(why) | Failure::Unknowable(why) => front.gate.refused(name, why),
+        Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
+    }
+    // Docker takes any failed Get for absence, unless it is the connection that fails.
+    if by == Caller::Docker && matches!(failure, Failure::Unknowable(_)) {
+        return None;
+    }
+    // Podman takes any 200 for success, whatever `Err` says.
+    failed(StatusCode::INTERNAL_SERVER_ERROR, &failure.to_string())
+}
+
+fn respond(status: StatusCode, body: Bytes) -> Option<Answer> {
     Some(Answer {
         status,
         media_type: MEDIA_TYPE,
         body,
     })
+}
+
+fn failed(status: StatusCode, why: &str) -> Option<Answer> {
+    respond(status, text(&json!({ "Err": why })))
 }
 
 async fn answer(
@@ -178,30 +157,31 @@ async fn answer(
     // What was parsed takes their place in the charge.
     drop(bytes);
     let call = || front.call(endpoint.patience());
+    let name = || body.name.parse::<AssetName>();
+    let holder = || holder::named(&body.id);
     let done = |()| json!({});
     let mut reply = match endpoint {
         Endpoint::Create => {
             let options = opts.unwrap_or_default().0;
-            done(call().await?.create(by, body.name()?, options).await?)
+            done(call().await?.create(by, name()?, options).await?)
         }
-        Endpoint::Remove => done(call().await?.remove(by, body.name()?).await?),
+        Endpoint::Remove => done(call().await?.remove(by, name()?).await?),
         Endpoint::Unmount => {
-            let (name, holder) = (body.name()?, body.holder()?);
+            let (name, holder) = (name()?, holder()?);
             done(call().await?.unmount(name, holder, may_wait).await?)
         }
         Endpoint::Mount => {
-            let path = call().await?.mount(body.name()?, body.holder()?).await?;
+            let path = call().await?.mount(name()?, holder()?).await?;
             json!({ "Mountpoint": path.to_string_lossy() })
         }
         Endpoint::Path => {
             let call = call().await?;
-            json!({ "Mountpoint": call.mountpoint(&call.get(&body.name()?).await?) })
+            json!({ "Mountpoint": call.mountpoint(&call.get(&name()?).await?) })
         }
-        Endpoint::Get => json!({ "Volume": front.describe(&body.name()?).await? }),
+        Endpoint::Get => json!({ "Volume": front.describe(&name()?).await? }),
         Endpoint::List => {
             let (shared, first) = (front.clone(), peer.clone());
-            let crashed =
-                || Failure::Unfinished(Text::new("listing crashed; this is a bug in diskward"));
+            let crashed = || unfinished("listing crashed; this is a bug in diskward");
             let list = (front.list.get(|| list(shared, first)).await).ok_or_else(crashed)??;
             // Each reader is charged for all of it, since any may be the last to hold it.
             let _turn = peer.turn_to_list().await;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Result, attempts::Attempts, holder};
 use crate::{
     engine::Engine,
-    model::{AssetId, OperationId, Publication, Work},
+    model::{AssetId, OperationId, Publication},
     support::sync::lock,
 };
 
@@ -40,16 +40,14 @@ impl Recents {
         };
         for publication in mounted_here(engine).await? {
             let disk = publication.disk.id;
-            for intent in engine.lane_of(disk).await? {
-                if let (Work::Publish(mount), Some(key)) = (intent.work, intent.operation)
-                    && intent.pinned_to.as_ref() == Some(&publication.member)
-                    && holder::of_engines(&publication).any(|holder| *holder == mount.holder)
-                {
-                    if holder::is_podman(&mount.holder) {
-                        recents.of(disk).lock().await.unanswered = Some(key.id);
-                    } else {
-                        attempts.abandon(disk, key.id);
-                    }
+            for (holder, id) in engine.pending_publishes(&publication).await? {
+                if !holder::of_engines(&publication).any(|it| *it == holder) {
+                    continue;
+                }
+                if holder::is_podman(&holder) {
+                    recents.of(disk).lock().await.unanswered = Some(id);
+                } else {
+                    attempts.abandon(disk, id);
                 }
             }
         }

@@ -56,12 +56,10 @@ impl Call<'_> {
                 && before.contains(&here.disk.id)
                 && looked_at.duration_since(recent.mounted_at) >= self.config.release_after
             {
-                for holder in holder::of_engines(here) {
-                    // Podman starts containers on a path that it was given, without asking again.
-                    if !holder::is_podman(holder) || recent.unanswered.is_some() {
-                        self.release_stale(here, holder, &mut recent).await?;
-                    }
-                }
+                let mut holders: Vec<_> = holder::of_engines(here).collect();
+                // Podman starts containers on a path that it was given, without asking again.
+                holders.retain(|it| !holder::is_podman(it) || recent.unanswered.is_some());
+                self.release_stale(here, holders, &mut recent).await?;
             }
         }
         Ok(unused)
@@ -78,29 +76,23 @@ impl Call<'_> {
                 "{at} is being mounted for a container; remove that first"
             );
         };
-        self.attempts.undo(&self.engine, at.id).await?;
+        self.front.attempts.undo(&self.engine, at.id).await?;
         let view = self.get(&at.name).await?;
         let Some(here) = self.here(&view) else {
             return Ok(());
         };
         let holders: Vec<_> = holder::of_engines(here).collect();
         // With any other holder the destroy is refused, and must then have changed nothing.
-        let all = view
-            .publications
-            .iter()
-            .flat_map(Publication::active)
-            .count();
-        let Some(first) = holders.first().filter(|_| holders.len() == all) else {
+        let all = view.publications.iter().flat_map(Publication::active);
+        let Some(first) = holders.first().filter(|_| holders.len() == all.count()) else {
             return Ok(());
         };
         let by_hand = format!("`diskward disk unpublish {} --holder {first}`", at.name);
         let is_unanswered = |(holder, hold): (_, &Hold)| {
             hold.count == 1 && holder::is_podman(holder) && recent.unanswered.is_some()
         };
-        let grace = self
-            .config
-            .release_after
-            .saturating_sub(recent.mounted_at.elapsed());
+        let since_mount = recent.mounted_at.elapsed();
+        let grace = self.config.release_after.saturating_sub(since_mount);
         match self.use_of(here).await {
             Some(Use::By(user)) => refuse!(
                 Reason::Held,
@@ -119,10 +111,7 @@ impl Call<'_> {
                 grace.as_secs() + 1
             );
         }
-        for holder in holders {
-            self.release_stale(here, holder, &mut recent).await?;
-        }
-        Ok(())
+        self.release_stale(here, holders, &mut recent).await
     }
 
     /// Releases an engine's own mounts of a disk that stays. One that a container may be
@@ -141,25 +130,24 @@ impl Call<'_> {
         if holders.is_empty() || self.may_be_in_use(&view).await {
             return Ok(());
         }
-        for holder in holders {
-            self.release_stale(here, holder, &mut recent).await?;
-        }
-        Ok(())
+        self.release_stale(here, holders, &mut recent).await
     }
 
     async fn release_stale(
         &self,
         here: &Publication,
-        holder: &HolderName,
+        holders: Vec<&HolderName>,
         recent: &mut Recent,
     ) -> Result<()> {
-        let name = self.engine.name_of(here.disk).await;
-        self.release(name.clone(), holder.clone(), Release::All)
-            .await?;
-        if holder::is_podman(holder) {
-            recent.unanswered = None;
+        for holder in holders {
+            let name = self.engine.name_of(here.disk).await;
+            self.release(name.clone(), holder.clone(), Release::All)
+                .await?;
+            if holder::is_podman(holder) {
+                recent.unanswered = None;
+            }
+            tracing::info!(disk = %name, %holder, "released a mount that no container uses");
         }
-        tracing::info!(disk = %name, %holder, "released a mount that no container uses");
         Ok(())
     }
 }

@@ -55,7 +55,7 @@ impl Call<'_> {
         let dir = |it| Some(it).filter(has_had_path).map(|it| it.dir.clone());
         let dirs: Vec<Option<PathBuf>> = publications.iter().map(dir).collect();
         let look = async {
-            self.visibility.check_complete()?;
+            self.front.visibility.check_complete()?;
             let (users, dirs) = (Users::now(self.engine.plugin_pids()).await?, dirs.clone());
             let use_of = move |dir: Option<PathBuf>| dir.map(|dir| users.of_disk(&dir));
             host::blocking(move || Ok(dirs.into_iter().map(use_of).collect())).await

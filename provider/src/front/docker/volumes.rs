@@ -3,13 +3,13 @@
 use super::{
     Call, Failure, Result,
     caller::{Caller, MAKER},
-    options,
+    if_found, options,
 };
 use crate::{
     engine::{DiskView, is_lost},
     model::{
         Asset, AssetName, AssetState, CreateDisk, Form, Map, MemberName, Paging, Publication,
-        Reason, Request, Work, refuse,
+        Reason, Request, refuse,
     },
 };
 
@@ -26,33 +26,35 @@ pub fn no_such_volume(name: &AssetName) -> Failure {
 
 impl Call<'_> {
     pub(super) async fn get(&self, name: &AssetName) -> Result<DiskView> {
+        self.find(name).await?.ok_or_else(|| no_such_volume(name))
+    }
+
+    /// The disk of this name, if it is visible here.
+    async fn find(&self, name: &AssetName) -> Result<Option<DiskView>> {
         let found = self.lookup(name).await?;
-        let found = found.filter(|view| is_visible(&view.disk, &self.engine.member()));
-        found.ok_or_else(|| no_such_volume(name))
+        Ok(found.filter(|view| is_visible(&view.disk, &self.engine.member())))
     }
 
     /// The disk of this name that only the inventory still has.
     pub(super) async fn lost(&self, name: &AssetName) -> Option<Asset> {
         self.engine.has_lost_records().then_some(())?;
-        self.last_known.lost(name).await
+        self.front.last_known.lost(name).await
     }
 
     /// As [`Self::get`], but a disk that is lost is not passed off as one that never was.
     async fn get_unless_lost(&self, name: &AssetName) -> Result<DiskView> {
-        let found = self.get(name).await;
-        if found.as_ref().is_err_and(Failure::is_not_found)
-            && let Some(lost) = self.lost(name).await
-        {
-            refuse!(Reason::WrongState, "{}", is_lost(&lost.at));
+        if let Some(view) = self.find(name).await? {
+            return Ok(view);
         }
-        found
+        match self.lost(name).await {
+            Some(lost) => refuse!(Reason::WrongState, "{}", is_lost(&lost.at)),
+            None => Err(no_such_volume(name)),
+        }
     }
 
+    /// The disk of this name, visible or not.
     async fn lookup(&self, name: &AssetName) -> Result<Option<DiskView>> {
-        match self.engine.disk(name.clone()).await.map_err(Failure::from) {
-            Err(failure) if failure.is_not_found() => Ok(None),
-            found => found.map(Some),
-        }
+        if_found(self.engine.disk(name.clone()).await)
     }
 
     pub(super) async fn list<T>(
@@ -80,11 +82,8 @@ impl Call<'_> {
     pub(super) async fn create(&self, by: Caller, name: AssetName, options: Map) -> Result<()> {
         self.outwait_destroy(&name).await?;
         // With no options, the caller wants the volume of that name, however it was made.
-        if options.is_empty() {
-            match self.usable(&name).await {
-                Err(failure) if failure.is_not_found() => {}
-                existing => return existing.map(drop),
-            }
+        if options.is_empty() && if_found(self.usable(&name).await)?.is_some() {
+            return Ok(());
         }
         let config = self.engine.config();
         let request = options::request(name, &options, &self.config, &config.catalog)?;
@@ -96,7 +95,7 @@ impl Call<'_> {
         let readings = [options::in_decimal(&request, &options), request.clone()];
         let created = self.run(Request::CreateDisk(signed)).await;
         if created.is_ok() {
-            self.last_known.note(&request.name);
+            self.front.last_known.note(&request.name);
         }
         match created {
             Err(failure)
@@ -111,15 +110,11 @@ impl Call<'_> {
 
     /// If the destroy fails, so does this, or the old data would pass for a new volume.
     async fn outwait_destroy(&self, name: &AssetName) -> Result<()> {
-        let disk = self.lookup(name).await?.map(|view| view.disk);
-        let Some(disk) = disk.filter(|disk| {
-            disk.state == AssetState::Destroying && is_visible(disk, &self.engine.member())
-        }) else {
+        let disk = self.find(name).await?.map(|view| view.disk);
+        let Some(disk) = disk.filter(|disk| disk.state == AssetState::Destroying) else {
             return Ok(());
         };
-        let mut lane = self.engine.lane_of(disk.at.id).await?;
-        lane.retain(|intent| matches!(intent.work, Work::Delete(_) | Work::Leftover(_)));
-        if let Some(destroy) = lane.pop().and_then(|intent| intent.operation) {
+        if let Some(destroy) = self.engine.pending_destroy(disk.at.id).await? {
             self.join(destroy).await?;
         }
         match self.lookup(name).await? {
@@ -134,8 +129,7 @@ impl Call<'_> {
 
     /// Whether the disk came from one of these very requests, whoever sent it.
     async fn was_made_by(&self, name: &AssetName, requests: &[CreateDisk]) -> Result<bool> {
-        let view = self.lookup(name).await?;
-        let Some(view) = view.filter(|view| is_visible(&view.disk, &self.engine.member())) else {
+        let Some(view) = self.find(name).await? else {
             return Ok(false);
         };
         let original = self.engine.operation(view.disk.created_by).await?;
@@ -148,13 +142,9 @@ impl Call<'_> {
 
     /// Refuses now what every Mount would have to.
     async fn check_mountable(&self, request: &CreateDisk) -> Result<()> {
-        let config = self.engine.config();
+        let profiles = &self.engine.config().catalog.profiles;
         let access = match (&request.choice.profile, request.source.clone()) {
-            (Some(name), _) => config
-                .catalog
-                .profiles
-                .get(name)
-                .map(|it| it.access.clone()),
+            (Some(name), _) => profiles.get(name).map(|it| it.access.clone()),
             (None, Some((kind, name))) => {
                 Some(self.engine.asset_named(kind, name).await?.spec.access)
             }
@@ -214,11 +204,8 @@ impl Call<'_> {
         if !view.disk.protected {
             self.release_for_removal(&view).await?;
         }
-        self.last_known.forget(&name);
+        self.front.last_known.forget(&name);
         let if_volume_id = view.disk.backend_id;
-        match self.run(Request::DestroyDisk { name, if_volume_id }).await {
-            Err(failure) if failure.is_not_found() => Ok(()),
-            destroyed => destroyed,
-        }
+        if_found(self.run(Request::DestroyDisk { name, if_volume_id }).await).map(drop)
     }
 }

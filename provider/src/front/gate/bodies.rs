@@ -13,19 +13,14 @@ use super::{Awaiting, Charge, Peer};
 /// About what the HTTP libraries keep for a call, beside its bytes.
 pub const CALL_BYTES: usize = 4 << 10;
 
-pub struct Received {
-    /// Longer than the limit if the body is, and then not all of it.
-    pub bytes: Bytes,
-    pub charge: Charge,
-}
-
-/// Reads a request's body. What it announces counts for nothing until it has been sent.
+/// Reads a request's body, and charges only for what has arrived. If the body is longer than
+/// `limit`, reading stops somewhere past that.
 pub async fn receive<B: Body<Data = Bytes>>(
     peer: &Peer,
     head: &Parts,
     body: B,
     limit: usize,
-) -> Result<Received, B::Error> {
+) -> Result<(Bytes, Charge), B::Error> {
     let headers = (head.headers.iter()).map(|(name, value)| name.as_str().len() + value.len());
     let path = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
     let fixed = CALL_BYTES + path + headers.sum::<usize>();
@@ -40,8 +35,7 @@ pub async fn receive<B: Body<Data = Bytes>>(
         }
     }
     charge.set(Awaiting::Work, fixed + bytes.capacity());
-    let bytes = bytes.into();
-    Ok(Received { bytes, charge })
+    Ok((bytes.into(), charge))
 }
 
 /// The same bytes, which keep `charge` until the last of them has been written to the socket.

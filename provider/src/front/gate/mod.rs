@@ -21,15 +21,16 @@ use tokio::sync::watch;
 
 pub use self::{
     accounts::{Awaiting, Limits},
-    bodies::{CALL_BYTES, Received, receive, until_sent},
+    bodies::{CALL_BYTES, receive, until_sent},
     guarded::Guarded,
     share::{Busy, Charge, Peer, Share, Turn},
 };
-pub use crate::support::shared::Shared;
+
 use crate::{
     engine::{Engine, shutting_down},
     metrics::Metrics,
     model::{Reason, Refusal, Text, Time},
+    proto::FrontEndStatus,
     support::sync::lock,
 };
 
@@ -48,14 +49,6 @@ pub struct Gate {
     reloads: reload::Reloads,
     /// As it was at the start.
     mount_root: OnceLock<PathBuf>,
-}
-
-/// What `status` says of a front end.
-#[derive(Clone)]
-pub struct FrontEndStatus {
-    pub name: String,
-    pub up: bool,
-    pub detail: String,
 }
 
 #[derive(Clone)]
@@ -88,10 +81,10 @@ impl Gate {
 
     /// Known even while there is no engine.
     pub fn mount_root(&self) -> Option<PathBuf> {
-        let now = self
-            .engine()
-            .map(|it| it.config().catalog.mount_root.clone());
-        now.ok().or_else(|| self.mount_root.get().cloned())
+        match self.engine() {
+            Ok(engine) => Some(engine.config().catalog.mount_root.clone()),
+            Err(_) => self.mount_root.get().cloned(),
+        }
     }
 
     pub fn still_starting(&self, why: Text) {
@@ -162,8 +155,9 @@ impl Gate {
         self.started_at
     }
 
-    pub fn report(&self, front_end: FrontEndStatus) {
-        lock(&self.front_ends).insert(front_end.name.clone(), front_end);
+    /// Sets what `status` says of a front end.
+    pub fn report(&self, name: String, up: bool, detail: String) {
+        lock(&self.front_ends).insert(name.clone(), FrontEndStatus { name, up, detail });
     }
 
     pub fn front_ends(&self) -> Vec<FrontEndStatus> {

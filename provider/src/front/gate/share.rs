@@ -125,6 +125,10 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub fn gate(&self) -> &Gate {
+        &self.share.gate
+    }
+
     /// Counts memory against this connection, until the charge is dropped.
     pub fn charge(&self, awaiting: Awaiting, bytes: usize) -> Charge {
         let (id, closed) = self.accounts().charge(self.id, awaiting, bytes);
@@ -142,16 +146,6 @@ impl Peer {
     /// Whether a call may last, without tying up one of the listener's last connections.
     pub fn has_room(&self) -> bool {
         self.accounts().may_be_busy(self.id)
-    }
-
-    /// Refuses a call that would tie up one of the listener's last connections.
-    pub fn check_room(&self) -> Result<(), Refusal> {
-        if self.has_room() {
-            return Ok(());
-        }
-        let refusal = self.crowded();
-        self.share.gate.refused("connect", &refusal);
-        Err(refusal)
     }
 
     /// What a call is told that found no room.

@@ -80,14 +80,8 @@ impl Backend {
 
     /// The disk is published first, even if it seems to be: that is what checks the mount.
     pub async fn erase(&self, disk: &Disk) -> Result<(), Refusal> {
-        if self
-            .asset(disk.asset)
-            .await?
-            .spec
-            .access
-            .mode
-            .is_read_only()
-        {
+        let access = self.asset(disk.asset).await?.spec.access;
+        if access.mode.is_read_only() {
             return Ok(());
         }
         let dir = (self.publish(disk).await?)

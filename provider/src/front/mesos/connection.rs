@@ -25,26 +25,28 @@ const FAILURES_BEFORE_NEW_ID: u32 = 2;
 
 type Attempt = Pin<Box<dyn Future<Output = Result<Session, SubscribeError>> + Send>>;
 
-pub enum Connection {
+pub struct Connection {
+    state: State,
+    /// When it last went up or down.
+    since: SystemTime,
+    /// Not reset after a short session, so that a call that is always refused backs off.
+    pauses: Doubling,
+    /// How many attempts in a row have ended with [`SubscribeError::UnknownId`].
+    unknown_id: u32,
+}
+
+enum State {
     Up(Box<Up>),
-    Down(Down),
+    Down {
+        attempt: Attempt,
+        why: Text,
+        next: SystemTime,
+    },
 }
 
 pub struct Up {
     pub session: Session,
     pub subscription: Subscription,
-    since: SystemTime,
-    /// Carried on if the session is short, so that a call that is always refused backs off.
-    pauses: Doubling,
-}
-
-pub struct Down {
-    attempt: Attempt,
-    why: Text,
-    since: SystemTime,
-    pauses: Doubling,
-    next: SystemTime,
-    unknown_id: u32,
 }
 
 pub enum Received {
@@ -56,34 +58,36 @@ pub enum Received {
 impl Connection {
     pub fn new(subscriber: Subscriber) -> Self {
         let now = SystemTime::now();
-        Self::Down(Down {
-            attempt: Box::pin(async move { subscriber.subscribe().await }),
-            why: Text::new("subscribing"),
+        Self {
+            state: State::Down {
+                attempt: Box::pin(async move { subscriber.subscribe().await }),
+                why: Text::new("subscribing"),
+                next: now,
+            },
             since: now,
             pauses: doubling(FIRST_PAUSE, LONGEST_PAUSE),
-            next: now,
             unknown_id: 0,
-        })
+        }
     }
 
     /// After [`Received::Failed`], the caller must call [`Self::retry`]. It may be cancelled.
     pub async fn receive(&mut self) -> Received {
-        let down = match self {
-            Self::Up(up) => {
+        let attempt = match &mut self.state {
+            State::Up(up) => {
                 let events = up.session.events().await;
                 return events.map_or_else(|why| Received::Failed(why.into()), Received::Events);
             }
-            Self::Down(down) => down,
+            State::Down { attempt, .. } => attempt,
         };
-        match (&mut down.attempt).await {
+        match attempt.await {
             Ok(session) => {
                 let identity = session.identity.clone();
-                *self = Self::Up(Box::new(Up {
-                    subscription: Subscription::new(identity.clone()),
+                let subscription = Subscription::new(identity.clone());
+                self.state = State::Up(Box::new(Up {
                     session,
-                    since: SystemTime::now(),
-                    pauses: down.pauses.clone(),
+                    subscription,
                 }));
+                (self.since, self.unknown_id) = (SystemTime::now(), 0);
                 Received::Subscribed(identity)
             }
             Err(error) => Received::Failed(error),
@@ -93,59 +97,58 @@ impl Connection {
     /// Closes the stream, if there is one, and subscribes again after a pause.
     pub fn retry(&mut self, mut subscriber: Subscriber, error: &SubscribeError) {
         let now = SystemTime::now();
-        let (since, run, mut pauses, unknown_id) = match self {
-            Self::Up(up) => {
-                let run = now.duration_since(up.since).unwrap_or_default();
-                (now, run, up.pauses.clone(), 0)
-            }
-            Self::Down(down) => (
-                down.since,
-                Duration::ZERO,
-                down.pauses.clone(),
-                down.unknown_id,
-            ),
-        };
-        let unknown_id = match error {
-            SubscribeError::UnknownId => unknown_id + 1,
+        let mut run = Duration::ZERO;
+        if self.is_up() {
+            run = now.duration_since(self.since).unwrap_or_default();
+            self.since = now;
+        }
+        self.unknown_id = match error {
+            SubscribeError::UnknownId => self.unknown_id + 1,
             SubscribeError::Other(_) => 0,
         };
-        if unknown_id >= FAILURES_BEFORE_NEW_ID {
+        if self.unknown_id >= FAILURES_BEFORE_NEW_ID {
             subscriber.identity = None;
         }
-        let wait = spread(pauses.pause_after(run), jitter());
+        let wait = spread(self.pauses.pause_after(run), jitter());
         let why = Text::new(error.to_string());
         tracing::warn!(retry_in = ?wait, "not subscribed to the Mesos agent: {why}");
-        *self = Self::Down(Down {
+        self.state = State::Down {
             attempt: Box::pin(async move {
                 sleep(wait).await;
                 subscriber.subscribe().await
             }),
             why,
-            since,
-            pauses,
             next: now + wait,
-            unknown_id,
-        });
+        };
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.state, State::Up(_))
+    }
+
+    pub fn up(&mut self) -> Option<&mut Up> {
+        match &mut self.state {
+            State::Up(up) => Some(up),
+            State::Down { .. } => None,
+        }
     }
 
     pub fn subscription(&mut self) -> Option<&mut Subscription> {
-        match self {
-            Self::Up(up) => Some(&mut up.subscription),
-            Self::Down(_) => None,
-        }
+        Some(&mut self.up()?.subscription)
     }
 }
 
 impl std::fmt::Display for Connection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Up(up) => {
-                let (id, since) = (&up.session.identity.provider.value, Time::from(up.since));
-                write!(f, "subscribed as {} since {since}", Text::new(id))
+        let since = Time::from(self.since);
+        match &self.state {
+            State::Up(up) => {
+                let id = Text::new(&up.session.identity.provider.value);
+                write!(f, "subscribed as {id} since {since}")
             }
-            Self::Down(down) => {
-                let (since, next) = (Time::from(down.since), Time::from(down.next));
-                write!(f, "{} (since {since}, next attempt at {next})", down.why)
+            State::Down { why, next, .. } => {
+                let next = Time::from(*next);
+                write!(f, "{why} (since {since}, next attempt at {next})")
             }
         }
     }

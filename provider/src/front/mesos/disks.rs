@@ -171,13 +171,8 @@ impl DiskOperation {
             (self.run_sequence(move |tx, _| sequence::undo(tx, &key, cause.clone()))).await?;
             return Err(invalid(why));
         }
-        let mount_root = self
-            .backend
-            .engine
-            .config()
-            .catalog
-            .mount_root
-            .join("mesos");
+        let config = self.backend.engine.config();
+        let mount_root = config.catalog.mount_root.join("mesos");
         Ok(Outcome::Created {
             asset: disk.at.id,
             volume_id,
@@ -192,17 +187,10 @@ impl DiskOperation {
         }
         let step = |name, request| self.action(tx, name, Ok(request)).map(SequenceStep::from);
         let id = volume_id(source)?;
-        let Some(Disk {
-            asset: Some(asset),
-            erase_due,
-            ..
-        }) = self.disk
-        else {
+        let Some(asset) = self.disk.as_ref().and_then(|disk| disk.asset) else {
             let (plugin, kind) = (Some(self.backend.plugin.clone()), AssetKind::Disk);
-            let mut delete = step(
-                "destroy",
-                Request::DeleteUntracked(Untracked { plugin, kind, id }),
-            )?;
+            let untracked = Untracked { plugin, kind, id };
+            let mut delete = step("destroy", Request::DeleteUntracked(untracked))?;
             delete.if_unsupported = Some(Vec::new());
             return Ok(vec![delete]);
         };
@@ -216,33 +204,24 @@ impl DiskOperation {
             member: None,
         };
         let forget = step("forget", Request::ForgetDisk { name: name.clone() })?;
-        let mut destroy = step(
-            "destroy",
-            Request::DestroyDisk {
-                name,
-                if_volume_id: Some(id),
-            },
-        )?;
+        let if_volume_id = Some(id);
+        let mut destroy = step("destroy", Request::DestroyDisk { name, if_volume_id })?;
+        let erase_due = self.disk.as_ref().is_some_and(|disk| disk.erase_due);
         // Once forgotten it is offered again, so it must not have files that were to be erased.
         destroy.if_unsupported = Some(Vec::from_iter((!erase_due).then_some(forget)));
         Ok(vec![step("unpublish", unpublish)?, destroy])
     }
 
     async fn destroyed(&self, finished: &Sequence, source: &Resource) -> Result<Outcome, Refusal> {
-        let Backend {
-            engine,
-            plugin,
-            settings,
-            ..
-        } = &self.backend;
+        let (backend, profiles) = (&self.backend, &self.backend.settings.profiles);
         let last = finished.finished.last();
         match last.and_then(|step| step.id.as_str().rsplit('/').next()) {
             Some("destroy") => Ok(Outcome::Deleted {
-                to_pool: (source.profile()).is_some_and(|it| settings.profiles.contains_key(it)),
+                to_pool: (source.profile()).is_some_and(|it| profiles.contains_key(it)),
             }),
             Some("forget") => {
                 // It stays on offer only once it has been seen as untracked.
-                let _ = engine.reconcile(Some(plugin)).await;
+                let _ = backend.engine.reconcile(Some(&backend.plugin)).await;
                 Ok(Outcome::Released)
             }
             Some(_) => Err(invalid(

@@ -37,9 +37,9 @@ impl FinalStatus {
         }
     }
 
-    fn without_effect(state: OperationState, message: impl Into<String>) -> Self {
+    fn failed(message: impl Into<String>) -> Self {
         Self {
-            state,
+            state: OperationState::Failed,
             message: Some(message.into()),
             converted: Vec::new(),
         }
@@ -49,19 +49,13 @@ impl FinalStatus {
 impl ProviderState {
     /// Records an operation whose resource version is not the present one. It takes a
     /// snapshot, since the last may have made the agent forget it, and so its acknowledgement.
-    pub fn drop_stale(&mut self, uuid: MesosUuid, operation: Operation) -> Resync {
+    pub fn drop_stale(&mut self, uuid: MesosUuid, mut operation: Operation) -> Resync {
         let message = "the provider's resources have changed since the offer; use a newer one";
-        let final_status = Some(FinalStatus::without_effect(
-            OperationState::Dropped,
-            message,
-        ));
-        self.operations.insert(
-            uuid,
-            Operation {
-                final_status,
-                ..operation
-            },
-        );
+        operation.final_status = Some(FinalStatus {
+            state: OperationState::Dropped,
+            ..FinalStatus::failed(message)
+        });
+        self.operations.insert(uuid, operation);
         Resync::Needed
     }
 
@@ -74,10 +68,8 @@ impl ProviderState {
         });
         let mut resync = Resync::NotNeeded;
         operation.final_status = self.begin(&operation).unwrap_or_else(|message| {
-            if action.is_speculative() {
-                resync = Resync::Needed;
-            }
-            Some(FinalStatus::without_effect(OperationState::Failed, message))
+            resync = Resync::needed_if(action.is_speculative());
+            Some(FinalStatus::failed(message))
         });
         self.operations.insert(uuid, operation);
         resync
@@ -90,9 +82,8 @@ impl ProviderState {
         let (from, to): (Vec<_>, Vec<_>) = match &operation.info.action {
             Action::CreateDisk { create_disk } => {
                 check_create(create_disk)?;
-                return self
-                    .check_source(operation, &create_disk.source)
-                    .map(|()| None);
+                self.check_source(operation, &create_disk.source)?;
+                return Ok(None);
             }
             Action::DestroyDisk { destroy_disk } => {
                 let source = &destroy_disk.source;
@@ -152,10 +143,7 @@ impl ProviderState {
     }
 
     fn pending_destroys(&self) -> Vec<(MesosUuid, Vec<Resource>)> {
-        let pending = self
-            .operations
-            .iter()
-            .filter(|(_, it)| it.final_status.is_none());
+        let pending = self.operations.iter().filter(|(_, it)| it.is_pending());
         let volumes = pending.filter_map(|(uuid, operation)| match &operation.info.action {
             Action::Destroy { destroy } => Some((*uuid, destroy.volumes.clone())),
             _ => None,
@@ -188,10 +176,7 @@ impl ProviderState {
                 && self.convert(&disks, &volumes).is_ok()
             {
                 self.set_erase_due(&volumes, false);
-                self.end(
-                    uuid,
-                    FinalStatus::without_effect(OperationState::Failed, why),
-                );
+                self.end(uuid, FinalStatus::failed(why));
                 return Resync::Needed;
             }
         }
@@ -212,11 +197,7 @@ impl ProviderState {
         let (mut owner, mut displaces) = (None, false);
         let remains = match outcome {
             Outcome::Failed(why) => {
-                return self.close(
-                    uuid,
-                    FinalStatus::without_effect(OperationState::Failed, why),
-                    false,
-                );
+                return self.close(uuid, FinalStatus::failed(why), false);
             }
             Outcome::Created {
                 asset,
@@ -258,11 +239,7 @@ impl ProviderState {
             self.operations.remove(&uuid);
         }
         self.end(uuid, final_status);
-        if inherited || changed_more {
-            Resync::Needed
-        } else {
-            Resync::NotNeeded
-        }
+        Resync::needed_if(inherited || changed_more)
     }
 
     fn end(&mut self, uuid: MesosUuid, final_status: FinalStatus) {

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     config::{mesos as config, mesos::Mesos},
     engine::Engine,
-    front::gate::{FrontEndStatus, Gate},
+    front::gate::Gate,
     model::{PluginName, Refusal, Result, Text},
 };
 
@@ -70,8 +70,7 @@ enum Refresh {
 }
 
 pub fn report(gate: &Gate, plugin: &PluginName, up: bool, detail: String) {
-    let name = format!("mesos/{plugin}");
-    gate.report(FrontEndStatus { name, up, detail });
+    gate.report(format!("mesos/{plugin}"), up, detail);
 }
 
 impl Provider {
@@ -118,10 +117,7 @@ impl Provider {
             let draining = stop.is_cancelled();
             self.turn(draining, engine_has_updates).await;
             self.report();
-            let resend = self
-                .connection
-                .subscription()
-                .and_then(|it| it.next_resend());
+            let resend = (self.connection.subscription()).and_then(|it| it.next_resend());
             if draining && resend.is_none() && self.launches.are_answered() {
                 return;
             }
@@ -170,7 +166,7 @@ impl Provider {
         }
         self.start_tasks();
         for call in calls {
-            let Connection::Up(up) = &mut self.connection else {
+            let Some(up) = self.connection.up() else {
                 break;
             };
             log(&call);
@@ -328,21 +324,14 @@ impl Provider {
     }
 
     fn report(&self) {
-        let ProviderState {
-            disks, operations, ..
-        } = &self.state;
-        let pending = operations
-            .values()
-            .filter(|it| it.final_status.is_none())
-            .count();
+        let (disks, operations) = (&self.state.disks, &self.state.operations);
+        let pending = operations.values().filter(|it| it.is_pending()).count();
+        let to_erase = disks.values().filter(|it| it.erase_due).count();
         let counts = [
             ("disks", disks.len()),
             ("pending operations", pending),
             ("unacknowledged statuses", operations.len() - pending),
-            (
-                "disks to erase",
-                disks.values().filter(|it| it.erase_due).count(),
-            ),
+            ("disks to erase", to_erase),
         ];
         let counts = counts.iter().filter(|(_, count)| *count > 0);
         let framework = format!("framework {}", self.backend.framework);
@@ -352,7 +341,7 @@ impl Provider {
         if self.backend.settings.profiles.is_empty() {
             parts.push("no profile selects it, so check its name and plugin_type".into());
         }
-        let up = matches!(self.connection, Connection::Up(_));
+        let up = self.connection.is_up();
         report(&self.gate, &self.owner.plugin, up, parts.join("; "));
     }
 }

@@ -20,6 +20,12 @@ pub struct Observed {
     pub gone: BTreeSet<String>,
 }
 
+impl Observed {
+    fn raw(&self, amount: Amount) -> Resource {
+        Resource::raw(amount, &self.vendor, &self.default_reservations)
+    }
+}
+
 impl ProviderState {
     pub fn refresh(&mut self, observed: &Observed) -> Resync {
         let before = self.clone();
@@ -38,11 +44,7 @@ impl ProviderState {
                 self.resize(observed, profile, *capacity);
             }
         }
-        if *self == before {
-            Resync::NotNeeded
-        } else {
-            Resync::Needed
-        }
+        Resync::needed_if(*self != before)
     }
 
     fn refresh_disks(&mut self, observed: &Observed) {
@@ -57,8 +59,7 @@ impl ProviderState {
         }
         for (id, amount) in &observed.untracked {
             if !self.disks.contains_key(id) && *amount > Amount::ZERO {
-                let mut disk =
-                    Resource::raw(*amount, &observed.vendor, &observed.default_reservations);
+                let mut disk = observed.raw(*amount);
                 disk.disk.source.id = Some(id.clone());
                 self.add(&disk, None);
             }
@@ -69,10 +70,7 @@ impl ProviderState {
     /// range. The pools change only if they are outside it, since each change rescinds offers.
     fn resize(&mut self, observed: &Observed, profile: &str, capacity: Amount) {
         let pending = |of_pool: bool| -> Amount {
-            let sources = self
-                .operations
-                .values()
-                .filter_map(Operation::pending_source);
+            let sources = (self.operations.values()).filter_map(Operation::pending_source);
             let sources = sources.filter(|source| source.id().is_none() == of_pool);
             sources.map(|source| source.scalar).sum()
         };
@@ -82,11 +80,7 @@ impl ProviderState {
         pools.retain(|pool| pool.profile() == Some(profile));
         let total: Amount = pools.iter().map(|pool| pool.scalar).sum();
 
-        let mut more = Resource::raw(
-            least.less(total),
-            &observed.vendor,
-            &observed.default_reservations,
-        );
+        let mut more = observed.raw(least.less(total));
         more.disk.source.profile = Some(profile.to_owned());
         self.add(&more, None);
         let mut excess = total.less(most);

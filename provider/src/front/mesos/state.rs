@@ -77,11 +77,25 @@ pub enum Resync {
     Needed,
 }
 
+impl Resync {
+    pub fn needed_if(is_needed: bool) -> Self {
+        if is_needed {
+            Self::Needed
+        } else {
+            Self::NotNeeded
+        }
+    }
+}
+
 impl Operation {
+    pub fn is_pending(&self) -> bool {
+        self.final_status.is_none()
+    }
+
     /// What a pending CREATE_DISK or DESTROY_DISK will consume.
     pub fn pending_source(&self) -> Option<&Resource> {
         let action = &self.info.action;
-        let pending = self.final_status.is_none() && !action.is_speculative();
+        let pending = self.is_pending() && !action.is_speculative();
         action.resources().first().filter(|_| pending)
     }
 }
@@ -112,11 +126,7 @@ impl ProviderState {
 
     /// What a snapshot reports.
     pub fn totals(&self, provider: &Id) -> Vec<Resource> {
-        let inherited = || {
-            self.operations
-                .values()
-                .filter(|operation| operation.inherited)
-        };
+        let inherited = || self.operations.values().filter(|it| it.inherited);
         let disks = self.disks.values().map(|disk| &disk.resource);
         let reported = |held: &Resource| {
             let mut resource = held.clone();
@@ -142,11 +152,7 @@ impl ProviderState {
             let held = match resource.id() {
                 Some(id) => (self.disks.get(id).map(|disk| &disk.resource))
                     .filter(|held| held.is_like(resource) && held.scalar == resource.scalar),
-                None => self
-                    .registration
-                    .pools
-                    .iter()
-                    .find(|it| it.is_like(resource)),
+                None => (self.registration.pools.iter()).find(|it| it.is_like(resource)),
             };
             if held.is_none_or(|held| self.available(held) < amount) {
                 return Err(format!(

@@ -77,13 +77,11 @@ impl Subscription {
             final_status: None,
             inherited: false,
         };
-        self.note(
-            if self.version.map(Id::from) == Some(apply.resource_version_uuid) {
-                state.accept(uuid, operation)
-            } else {
-                state.drop_stale(uuid, operation)
-            },
-        );
+        let is_current = self.version.map(Id::from) == Some(apply.resource_version_uuid);
+        self.note(match is_current {
+            true => state.accept(uuid, operation),
+            false => state.drop_stale(uuid, operation),
+        });
     }
 
     fn listable(&self, info: &Value) -> Result<Info, String> {
@@ -99,8 +97,7 @@ impl Subscription {
 
     pub fn acknowledge(&mut self, state: &mut ProviderState, acknowledge: &Acknowledge) {
         let uuid = acknowledge.operation_uuid;
-        let ended =
-            (state.operations.get(&uuid)).is_some_and(|operation| operation.final_status.is_some());
+        let ended = (state.operations.get(&uuid)).is_some_and(|it| !it.is_pending());
         if ended && acknowledge.status_uuid == status_uuid(uuid) {
             state.operations.remove(&uuid);
             self.sent.remove(&uuid);
@@ -108,10 +105,7 @@ impl Subscription {
     }
 
     pub fn reconcile(&mut self, state: &ProviderState, uuids: &[Value]) {
-        for uuid in uuids
-            .iter()
-            .filter_map(|it| MesosUuid::deserialize(it).ok())
-        {
+        for uuid in uuids.iter().flat_map(MesosUuid::deserialize) {
             if !state.operations.contains_key(&uuid) {
                 self.reply(uuid, None, self.status(OperationState::Dropped));
             }
@@ -137,11 +131,7 @@ impl Subscription {
             self.version = Some(version);
             calls.push(self.snapshot(state, version));
         }
-        for (uuid, operation) in state
-            .operations
-            .iter()
-            .filter(|(_, it)| it.final_status.is_some())
-        {
+        for (uuid, operation) in state.operations.iter().filter(|(_, it)| !it.is_pending()) {
             let resend = self.sent.entry(*uuid).or_insert_with(|| Resend {
                 due: now,
                 pauses: doubling(FIRST_RESEND, LONGEST_RESEND),
@@ -178,11 +168,7 @@ impl Subscription {
                 framework_id: operation.framework.clone(),
                 agent_id: self.identity.agent.clone(),
                 info: operation.info.clone(),
-                statuses: operation
-                    .final_status
-                    .iter()
-                    .map(|_| status.clone())
-                    .collect(),
+                statuses: Vec::from_iter((!operation.is_pending()).then(|| status.clone())),
                 latest_status: status,
             }
         };

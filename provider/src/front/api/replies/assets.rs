@@ -20,17 +20,11 @@ pub fn asset_state(state: AssetState) -> proto::AssetState {
     }
 }
 
-pub fn disk(
-    DiskView {
-        disk,
-        source,
-        publications,
-    }: DiskView,
-    catalog: &Catalog,
-) -> proto::Disk {
+pub fn disk(view: DiskView, catalog: &Catalog) -> proto::Disk {
+    let (disk, source) = (view.disk, view.source);
     let flags = catalog.flags_now(&disk.site.plugin, &disk.spec);
     let differ = |it: &Publication| it.flags.as_ref().or(disk.spec.access.flags()) != flags;
-    let holds = publications.iter().flat_map(|it| holds(it, differ(it)));
+    let holds = (view.publications.iter()).flat_map(|it| holds(it, differ(it)));
     let holds: Vec<_> = holds.collect();
     let holders: BTreeSet<_> = holds.iter().map(|hold| hold.holder.clone()).collect();
     let (block, fs_type) = match &disk.spec.access.form {
@@ -69,14 +63,11 @@ fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = 
     publication.holds.iter().map(move |(holder, hold)| {
         let target = publication.targets.get(&hold.slot);
         let path = publication.path_for(holder);
+        let fault = target.and_then(|it| it.fault);
         let state = match (&path, hold.count) {
             (Some(_), _) => "published",
             (None, 0) => "releasing",
-            (None, _)
-                if target.is_some_and(|it| it.fault.is_some_and(|it| it.flaw != Flaw::Lost)) =>
-            {
-                "broken"
-            }
+            (None, _) if fault.is_some_and(|it| it.flaw != Flaw::Lost) => "broken",
             (None, _) => "publishing",
         };
         proto::Hold {
@@ -93,31 +84,18 @@ fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = 
 }
 
 pub fn usage(usage: Usage) -> proto::Usage {
-    let Usage {
-        total_bytes,
-        used_bytes,
-        available_bytes,
-        total_inodes,
-        used_inodes,
-        condition,
-    } = usage;
     proto::Usage {
-        total_bytes,
-        used_bytes,
-        available_bytes,
-        total_inodes,
-        used_inodes,
-        condition: text(condition.as_ref()),
+        total_bytes: usage.total_bytes,
+        used_bytes: usage.used_bytes,
+        available_bytes: usage.available_bytes,
+        total_inodes: usage.total_inodes,
+        used_inodes: usage.used_inodes,
+        condition: text(usage.condition.as_ref()),
     }
 }
 
-pub fn snapshot(
-    SnapshotView {
-        snapshot,
-        source,
-        namesake,
-    }: SnapshotView,
-) -> proto::Snapshot {
+pub fn snapshot(view: SnapshotView) -> proto::Snapshot {
+    let (snapshot, source, namesake) = (view.snapshot, view.source, view.namesake);
     let disk = name_if(AssetKind::Disk, source.as_ref());
     let is_gone = namesake != source;
     proto::Snapshot {
@@ -138,19 +116,13 @@ pub fn snapshot(
     }
 }
 
-pub fn pool(
-    Pool {
-        plugin,
-        profile,
-        capacity,
-    }: Pool,
-) -> proto::Pool {
-    let known = capacity.as_ref().ok();
+pub fn pool(pool: Pool) -> proto::Pool {
+    let known = pool.capacity.as_ref().ok();
     proto::Pool {
-        profile: text(profile.as_ref()),
-        plugin: plugin.to_string(),
+        profile: text(pool.profile.as_ref()),
+        plugin: pool.plugin.to_string(),
         available_bytes: known.map(|capacity| capacity.available),
         maximum_disk_bytes: known.and_then(|capacity| capacity.maximum).map(Size::bytes),
-        error: text(capacity.as_ref().err()),
+        error: text(pool.capacity.as_ref().err()),
     }
 }

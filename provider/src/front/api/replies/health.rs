@@ -2,21 +2,15 @@
 
 use super::{text, timestamp};
 use crate::{
-    engine::{Hosting, MemberView, PluginStatus, Report},
-    front::gate::FrontEndStatus,
+    engine::{MemberView, PluginStatus, Report},
     plugin::Coverage,
     proto,
 };
 
-pub fn plugin(
-    PluginStatus {
-        name,
-        hosting,
-        load,
-    }: PluginStatus,
-) -> proto::PluginStatus {
+pub fn plugin(status: PluginStatus) -> proto::PluginStatus {
+    let load = status.load;
     let unconfigured = proto::PluginStatus {
-        name: name.to_string(),
+        name: status.name.to_string(),
         error: Some(
             "it has unfinished work, but is not in the configuration; put it back or, if it was renamed, see `diskward reconcile`".to_owned(),
         ),
@@ -28,17 +22,10 @@ pub fn plugin(
         stuck: load.stuck,
         ..Default::default()
     };
-    let Some(Hosting {
-        config,
-        health,
-        probe,
-        restarts,
-        outdated,
-        last_round,
-    }) = hosting
-    else {
+    let Some(hosting) = status.hosting else {
         return unconfigured;
     };
+    let (config, health, probe) = (hosting.config, hosting.health, hosting.probe);
     let facts = health.facts.as_deref().ok();
     proto::PluginStatus {
         endpoint: format!("unix://{}", config.endpoint.display()),
@@ -55,26 +42,15 @@ pub fn plugin(
             .map(ToString::to_string)
             .collect(),
         supervised: config.command.is_some(),
-        restarts,
-        outdated: text(outdated.as_ref()),
-        reconciled: last_round.map(listing),
+        restarts: hosting.restarts,
+        outdated: text(hosting.outdated.as_ref()),
+        reconciled: hosting.last_round.map(listing),
         ..unconfigured
     }
 }
 
-pub fn front_end(FrontEndStatus { name, up, detail }: FrontEndStatus) -> proto::FrontEndStatus {
-    proto::FrontEndStatus { name, up, detail }
-}
-
-pub fn listing(
-    Report {
-        plugin,
-        at,
-        volumes,
-        snapshots,
-        ..
-    }: Report,
-) -> proto::Listing {
+pub fn listing(report: Report) -> proto::Listing {
+    let (volumes, snapshots) = (report.volumes, report.snapshots);
     let detail = [&volumes, &snapshots]
         .into_iter()
         .find_map(|extent| match &extent.coverage {
@@ -84,7 +60,7 @@ pub fn listing(
             }),
         });
     proto::Listing {
-        name: plugin.to_string(),
+        name: report.plugin.to_string(),
         listing: volumes.word().to_owned(),
         snapshot_listing: snapshots.word().to_owned(),
         detail,
@@ -92,24 +68,18 @@ pub fn listing(
         snapshots: snapshots.listed,
         checked_by_id: volumes.checked_by_id + snapshots.checked_by_id,
         unchecked: volumes.unchecked + snapshots.unchecked,
-        at: timestamp(at),
+        at: timestamp(report.at),
     }
 }
 
-pub fn member(
-    MemberView {
-        member,
-        lease_age,
-        share,
-        workload,
-    }: MemberView,
-) -> proto::Member {
+pub fn member(view: MemberView) -> proto::Member {
+    let (member, lease_age, workload) = (view.member, view.lease_age, view.workload);
     proto::Member {
         name: member.name.to_string(),
         state: member.state.to_string(),
         incarnation: member.incarnation,
         lease_age_ms: lease_age.and_then(|age| age.as_millis().try_into().ok()),
-        share,
+        share: view.share,
         plugins: member.plugins.iter().map(ToString::to_string).collect(),
         draining: member.draining,
         work: workload.intents,

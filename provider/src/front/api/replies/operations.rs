@@ -31,13 +31,8 @@ pub fn operation(view: OperationView) -> proto::Operation {
     }
 }
 
-pub fn summary(
-    OperationView {
-        operation,
-        wait,
-        path,
-    }: OperationView,
-) -> proto::Operation {
+pub fn summary(view: OperationView) -> proto::Operation {
+    let (operation, wait) = (view.operation, view.wait.as_ref());
     let asset = operation.asset.as_ref();
     let of_snapshot = match &operation.request {
         Some(Request::DeleteUntracked(untracked) | Request::IgnoreUntracked(untracked)) => {
@@ -45,7 +40,8 @@ pub fn summary(
         }
         _ => asset.is_some_and(|asset| asset.kind == AssetKind::Snapshot),
     };
-    let (wait, backend_id) = (wait.as_ref(), operation.backend_id.as_ref());
+    let backend_id = operation.backend_id.as_ref();
+    let obstacle = wait.and_then(|wait| wait.obstacle.as_ref());
     proto::Operation {
         id: operation.key.id.to_string(),
         framework: text(operation.key.framework.as_ref()),
@@ -54,16 +50,12 @@ pub fn summary(
         disk: text(operation.disk()),
         snapshot: name_if(AssetKind::Snapshot, asset),
         plugin: text(operation.site.as_ref().map(|site| &site.plugin)),
-        attempts: wait
-            .and_then(|wait| wait.calling)
-            .map_or(operation.attempts, |is_retry| {
-                operation.attempts_with_call(is_retry)
-            }),
+        attempts: match wait.and_then(|wait| wait.calling) {
+            Some(is_retry) => operation.attempts_with_call(is_retry),
+            None => operation.attempts,
+        },
         first_error: text(operation.first_error.as_ref()),
-        last_error: text(
-            wait.and_then(|wait| wait.obstacle.as_ref())
-                .or(operation.last_error.as_ref()),
-        ),
+        last_error: text(obstacle.or(operation.last_error.as_ref())),
         next_attempt_at: wait.and_then(|wait| timestamp(wait.next_attempt_at?)),
         waiting_on: wait.map(|wait| wait.on.clone()),
         waiting_since: wait.and_then(|wait| timestamp(wait.since)),
@@ -72,7 +64,7 @@ pub fn summary(
         snapshot_id: raw(backend_id.filter(|_| of_snapshot)),
         csi_name: text(operation.csi_name.as_ref()),
         leftover: text(operation.leftover.as_ref()),
-        path: path.map(|path| path.display().to_string()),
+        path: view.path.map(|path| path.display().to_string()),
         submitted_at: timestamp(operation.submitted_at),
         ended_at: operation.ended_at.and_then(timestamp),
         history: Vec::new(),
@@ -97,18 +89,11 @@ pub fn update(update: &Update, latest: OperationView) -> proto::StatusUpdate {
 }
 
 pub fn framework((framework, subscribed): (Framework, bool)) -> proto::Framework {
-    let Framework {
-        name,
-        epoch,
-        unacknowledged,
-        retired,
-        ..
-    } = framework;
     proto::Framework {
-        name: name.to_string(),
-        epoch,
-        unacknowledged,
-        retired,
+        name: framework.name.to_string(),
+        epoch: framework.epoch,
+        unacknowledged: framework.unacknowledged,
+        retired: framework.retired,
         subscribed,
     }
 }

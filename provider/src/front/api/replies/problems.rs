@@ -65,19 +65,9 @@ pub fn problem(problem: Problem) -> proto::Finding {
 fn leftover_finding(view: LeftoverView) -> proto::Finding {
     let kind = view.leftover.order.kind();
     let is_parked = matches!(view.intent.progress.next_attempt, NextAttempt::Parked);
-    let proto::Leftover {
-        id,
-        plugin,
-        disk,
-        snapshot,
-        csi_name,
-        volume_id,
-        since,
-        waiting_on,
-        last_error,
-        ..
-    } = leftover(view);
-    let why = last_error.map_or_else(String::new, |error| format!(" ({error})"));
+    let it = leftover(view);
+    let (id, csi_name, waiting_on) = (it.id, it.csi_name, it.waiting_on);
+    let why = (it.last_error).map_or_else(String::new, |error| format!(" ({error})"));
     let otherwise = match is_parked {
         true => format!(
             "; if a retry cannot work, use `diskward leftover settle {id} --volume-id ID` if it \
@@ -87,12 +77,12 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
     };
     proto::Finding {
         kind: "leftover".to_owned(),
-        plugin,
-        snapshot_id: volume_id.clone().filter(|_| kind == AssetKind::Snapshot),
-        volume_id: volume_id.filter(|_| kind == AssetKind::Disk),
-        disk,
-        snapshot,
-        since,
+        plugin: it.plugin,
+        snapshot_id: it.volume_id.clone().filter(|_| kind == AssetKind::Snapshot),
+        volume_id: it.volume_id.filter(|_| kind == AssetKind::Disk),
+        disk: it.disk,
+        snapshot: it.snapshot,
+        since: it.since,
         detail: format!(
             "a {} named {csi_name} may exist; its clean-up waits for {waiting_on}{why}{otherwise}",
             kind.backend_noun()
@@ -106,16 +96,12 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
 fn advice(name: &str, object: &Object, difference: &Difference) -> (String, String) {
     let Object { site, kind, id } = object;
     let (plugin, word) = (&site.plugin, shell_word(id.as_str()));
-    let flag = if *kind == AssetKind::Snapshot {
-        " --snapshot"
-    } else {
-        ""
+    let flag = match kind {
+        AssetKind::Snapshot => " --snapshot",
+        AssetKind::Disk => "",
     };
-    let dashes = if id.as_str().starts_with('-') {
-        "-- "
-    } else {
-        ""
-    };
+    let looks_like_option = id.as_str().starts_with('-');
+    let dashes = if looks_like_option { "-- " } else { "" };
     let delete = format!("diskward untracked delete --plugin {plugin}{flag} {dashes}{word}");
     let adopt = |name| format!("diskward disk adopt {name} --plugin {plugin} --volume-id={word}");
     match difference {
@@ -163,12 +149,9 @@ fn advice(name: &str, object: &Object, difference: &Difference) -> (String, Stri
         } => {
             let detail = format!("the record says {recorded}, and the plugin {listed}");
             let mut repair = format!("diskward disk forget {name} && {}", adopt(name));
-            repair.extend(
-                choice
-                    .profile
-                    .iter()
-                    .map(|profile| format!(" --profile {profile}")),
-            );
+            if let Some(profile) = &choice.profile {
+                repair += &format!(" --profile {profile}");
+            }
             repair.extend(choice.block.then_some(" --block"));
             let advice = "if it is a framework's disk, add --framework and --epoch to the adopt";
             if listed > recorded {
@@ -182,14 +165,8 @@ fn advice(name: &str, object: &Object, difference: &Difference) -> (String, Stri
     }
 }
 
-fn finding(
-    asset: Option<&AssetRef>,
-    Finding {
-        object,
-        difference,
-        since,
-    }: &Finding,
-) -> proto::Finding {
+fn finding(asset: Option<&AssetRef>, found: &Finding) -> proto::Finding {
+    let (object, difference) = (&found.object, &found.difference);
     let Object { site, kind, id } = object;
     let (detail, repair) = advice(asset.map_or("", |it| it.name.as_str()), object, difference);
     proto::Finding {
@@ -200,7 +177,7 @@ fn finding(
         snapshot_id: raw(Some(id).filter(|_| *kind == AssetKind::Snapshot)),
         snapshot: name_if(AssetKind::Snapshot, asset),
         leftover: None,
-        since: timestamp(*since),
+        since: timestamp(found.since),
         detail,
         repair,
     }
@@ -208,10 +185,8 @@ fn finding(
 
 /// People paste a repair into a shell, and the id in it comes from a plugin.
 fn shell_word(id: &str) -> String {
-    if id
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "-_./:@,+".contains(c))
-    {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:@,+".contains(c);
+    if id.chars().all(is_plain) {
         return id.to_owned();
     }
     format!("'{}'", id.replace('\'', r"'\''"))
