@@ -5,8 +5,9 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Engine, Setup};
 use crate::{
     model::{
-        Asset, AssetRef, Intent, KeyPart, Leftover, Member, MemberState, NextAttempt, Operation,
-        OperationState, Pause, Publication, Read, Request, Result, Text, Time,
+        Asset, AssetRef, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt,
+        Operation, OperationState, Pause, PluginName, Publication, Read, Request, Result, Text,
+        Time,
     },
     rules,
 };
@@ -40,8 +41,13 @@ pub struct Wait {
 }
 
 pub struct LeftoverView {
+    pub id: IntentId,
+    pub plugin: PluginName,
     pub subject: Option<AssetRef>,
-    pub intent: Intent,
+    /// It is not retried until an operator says so.
+    pub is_parked: bool,
+    pub failures: u32,
+    pub last_error: Option<Text>,
     pub leftover: Leftover,
     pub wait: Wait,
 }
@@ -131,7 +137,11 @@ impl Viewer {
         Ok(Some(LeftoverView {
             subject: rules::subject(tx, &intent),
             wait: self.wait(tx, &intent)?,
-            intent,
+            id: intent.id,
+            plugin: intent.site.plugin,
+            is_parked: matches!(intent.progress.next_attempt, NextAttempt::Parked),
+            failures: intent.progress.failures,
+            last_error: intent.progress.last_error,
             leftover,
         }))
     }

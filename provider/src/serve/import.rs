@@ -59,13 +59,13 @@ pub async fn import(
     let lock = (!dry_run).then(|| StateDir::lock(&config.state_dir));
     let _state_dir = lock.transpose()?;
     let (old, was_retired) = Sqlite::open_to_move(&config.state_dir)?;
-    let newcomer = Arc::new(JoiningMember {
+    let joining = Arc::new(JoiningMember {
         name: cluster.member.clone(),
         settings: settings::of(&config.catalog, &BTreeMap::new(), config.mesos.is_some()),
         catalog: config.catalog.clone(),
     });
     let source = old.readable()?;
-    let plan = plan(&config, &source, &newcomer).await?;
+    let plan = plan(&config, &source, &joining).await?;
     let plan = Imported { dry_run, ..plan };
     announce(&plan);
     if dry_run || (was_retired && plan.records.is_none()) {
@@ -76,7 +76,7 @@ pub async fn import(
     let (ledger, _) = Ledger::start(store, Arc::new(Metrics::new()))?;
     old.set_retired(true)?;
     let moved = ledger
-        .write(move |to| source.view(|from| rules::scope::import(from, to, &newcomer)))
+        .write(move |to| source.view(|from| rules::scope::import(from, to, &joining)))
         .await;
     ledger.close().await;
     match moved {
@@ -93,29 +93,29 @@ pub async fn import(
 async fn plan(
     config: &Config,
     old: &Sqlite,
-    newcomer: &Arc<JoiningMember>,
+    joining: &Arc<JoiningMember>,
 ) -> Result<Imported, Error> {
-    let (source, member) = (old.clone(), newcomer.clone());
-    let rehearse = move |to: Option<&Tx<'_>>| {
+    let (source, member) = (old.clone(), joining.clone());
+    let simulate = move |to: Option<&Tx<'_>>| {
         source.view(|from| {
-            let records = rules::scope::import(from, &mut Unwritten(to), &member)?;
+            let records = rules::scope::import(from, &mut DiscardWrites(to), &member)?;
             Ok((records, member.brings(from, SystemTime::now().into())?))
         })
     };
     let (ledger, (records, tallies)) = match open(config).await {
         Ok(store) => {
             let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::new()))?;
-            let rehearsed = ledger.read(move |to| rehearse(Some(to))).await;
+            let simulated = ledger.read(move |to| simulate(Some(to))).await;
             ledger.close().await;
-            (store.location(), rehearsed?)
+            (store.location(), simulated?)
         }
-        Err(Error::Database(OpenError::Absent { location })) => (location, rehearse(None)?),
+        Err(Error::Database(OpenError::Absent { location })) => (location, simulate(None)?),
         Err(error) => return Err(error),
     };
     let plugin = |(name, tally): (PluginName, Tally)| {
         let configured = config.plugins.get(&name);
         PluginPlan {
-            scope: settings::scope(&newcomer.site(&name)),
+            scope: settings::scope(&joining.site(&name)),
             scope_is_written: configured.is_some_and(|plugin| plugin.scope.is_some()),
             is_configured: configured.is_some(),
             name,
@@ -124,7 +124,7 @@ async fn plan(
     };
     let tallies = tallies.into_iter().filter(|_| records.is_some());
     Ok(Imported {
-        member: newcomer.name.clone(),
+        member: joining.name.clone(),
         ledger,
         records,
         dry_run: true,
@@ -133,9 +133,9 @@ async fn plan(
 }
 
 /// The cluster's ledger, if it has one yet, with every write dropped.
-struct Unwritten<'a, 'tx>(Option<&'a Tx<'tx>>);
+struct DiscardWrites<'a, 'tx>(Option<&'a Tx<'tx>>);
 
-impl Read for Unwritten<'_, '_> {
+impl Read for DiscardWrites<'_, '_> {
     fn get<R: Record>(&self, key: &str) -> model::Result<Option<R>> {
         self.0.map_or(Ok(None), |tx| tx.get(key))
     }
@@ -145,7 +145,7 @@ impl Read for Unwritten<'_, '_> {
     }
 }
 
-impl Write for Unwritten<'_, '_> {
+impl Write for DiscardWrites<'_, '_> {
     fn put<R: Record>(&mut self, _: &R) -> model::Result<()> {
         Ok(())
     }

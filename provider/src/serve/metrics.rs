@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use super::Error;
 use crate::{
     front::gate::{
-        Gate, Limits, Peer, Share,
+        Budget, Gate, Limits, Peer,
         http1::{self, Answer},
     },
     metrics::Metrics,
@@ -21,9 +21,9 @@ pub async fn serve(
     metrics: Arc<Metrics>,
     gate: Arc<Gate>,
 ) -> Result<(), Error> {
-    let share = Share::new(&gate, Limits::METRICS);
+    let budget = Budget::new(&gate, Limits::METRICS);
     let answer = move |peer, request| scrape(gate.clone(), metrics.clone(), peer, request);
-    http1::serve(listener, share, answer).await;
+    http1::serve(listener, budget, answer).await;
     Ok(())
 }
 
@@ -45,7 +45,7 @@ async fn scrape(
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         return refuse(StatusCode::METHOD_NOT_ALLOWED);
     }
-    let _turn = peer.turn_to_list().await;
+    let _permit = peer.list_permit().await;
     if let Ok(engine) = gate.engine()
         && let Err(error) = engine.refresh_metrics().await
     {

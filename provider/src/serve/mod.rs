@@ -1,4 +1,4 @@
-//! The sidecar's life: take the state directory, listen, start the engine, stop on a signal.
+//! Running the sidecar: take the state directory, listen, start the engine, stop on a signal.
 
 mod import;
 mod listen;
@@ -149,10 +149,10 @@ pub async fn run(source: Source) -> Result<(), Error> {
             never = &mut enforcing => match never {},
             () = signals.stop.recv() => break Ok(()),
             _ = signals.reload.recv() => drop(reload(&source, &engine, tls.as_deref()).await),
-            askers = gate.reload_asked() => {
+            waiting = gate.reload_requested() => {
                 let outcome = reload(&source, &engine, tls.as_deref()).await;
-                for asker in askers {
-                    let _ = asker.send(outcome.clone());
+                for reply in waiting {
+                    let _ = reply.send(outcome.clone());
                 }
             }
             error = failure(&mut front_ends) => break Err(error),
@@ -210,7 +210,7 @@ pub async fn reconcile_offline(
     ))
 }
 
-/// A full disk, or a database that is away, is waited out with the socket open to say so.
+/// A full disk, or an unreachable database, is waited out with the socket open to say so.
 async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc<Engine>, Error> {
     // First, since a renamed plugin may want the socket that its earlier copy has.
     plugin::reclaim_strays(&config).await;
@@ -231,7 +231,7 @@ async fn start(config: Config, metrics: Arc<Metrics>, gate: &Gate) -> Result<Arc
     }
 }
 
-/// Plays the part of a process that a sidecar starts from its own program, if this is one.
+/// Runs as one of the helper processes that a sidecar starts, if this is one.
 pub fn run_as_helper() -> Option<ExitCode> {
     if std::env::args_os().eq([plugin::KEEPER]) {
         return Some(plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));

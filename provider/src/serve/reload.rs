@@ -9,7 +9,7 @@ use crate::{
     model::{Reason, Refusal},
 };
 
-/// The two are taken apart, so that a slip in the file cannot keep an expiring certificate.
+/// Each is reloaded separately, so that a mistake in the file cannot keep an expiring certificate.
 pub async fn reload(
     source: &Source,
     engine: &Arc<Engine>,

@@ -1,4 +1,4 @@
-//! Telling systemd how we are. Without `NOTIFY_SOCKET` these do nothing.
+//! Reporting the sidecar's state to systemd. Without `NOTIFY_SOCKET` these do nothing.
 
 use sd_notify::NotifyState;
 

@@ -1,5 +1,5 @@
-//! Who may make which call. The rule is refusal: a framework's certificate gets through only
-//! to a call whose message is [`Confined`], and only once that has been narrowed to its own.
+//! Who may make which call. The default is to refuse: a framework's certificate is accepted only
+//! for a call whose message is [`Confined`], and only for that framework's own records.
 
 use tonic::Request;
 
@@ -172,7 +172,7 @@ impl Confined for proto::GetDiskRequest {
 }
 
 impl Confined for proto::ListPoolsRequest {
-    /// Capacity is nobody's own.
+    /// Capacity belongs to no framework.
     fn confine(&mut self, _: &FrameworkName) -> Result {
         Ok(())
     }

@@ -2,15 +2,15 @@
 
 mod access;
 mod errors;
-mod front;
-mod lister;
-mod live_mounts;
-mod places;
+mod offline_publish;
+mod pager;
 mod remote;
 pub mod replies;
 mod requests;
-mod sending;
+mod response;
+mod router;
 mod service;
+mod slots;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -32,9 +32,9 @@ use tonic_health::ServingStatus;
 
 pub use self::tls::Tls;
 use self::{
-    access::Role, front::Front, generated::diskward_server::DiskwardServer, service::Service,
+    access::Role, generated::diskward_server::DiskwardServer, router::Router, service::Service,
 };
-use super::gate::{Gate, Limits, Peer, Share};
+use super::gate::{Budget, Gate, Limits, Peer};
 use crate::proto;
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -71,7 +71,7 @@ pub async fn serve(
         }
     };
     report(ServingStatus::NotServing).await;
-    let life = async {
+    let report_health = async {
         if gate.opened().await.is_some() {
             report(ServingStatus::Serving).await;
         }
@@ -84,22 +84,22 @@ pub async fn serve(
     let others = Routes::new(health)
         .add_service((reflection().build_v1()?).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service((reflection().build_v1alpha()?).max_decoding_message_size(MAX_REQUEST_BYTES));
-    let front = |identify| Front::new(diskward.clone(), others.clone(), identify);
+    let router = |identify| Router::new(diskward.clone(), others.clone(), identify);
     let server =
         || Server::builder().http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS));
-    let share = Share::new(&gate, Limits::API);
+    let budget = Budget::new(&gate, Limits::API);
     let incoming = UnixListenerStream::new(local)
         .then(async |accepted| match accepted {
-            Ok(stream) => share.admit(stream).await,
+            Ok(stream) => budget.admit(stream).await,
             Err(error) => {
-                gate.turned_away("accept_failed", None, error);
+                gate.refused_connection("accept_failed", None, error);
                 sleep(ACCEPT_PAUSE).await;
                 None
             }
         })
         .filter_map(|admitted| admitted.map(io::Result::Ok));
-    let operator = front(|request| Some((request.get::<Peer>()?.clone(), Role::Operator)));
-    let local = server().serve_with_incoming_shutdown(operator, incoming, life);
+    let operator = router(|request| Some((request.get::<Peer>()?.clone(), Role::Operator)));
+    let local = server().serve_with_incoming_shutdown(operator, incoming, report_health);
     let remote = async {
         let Some((listener, tls)) = remote else {
             return Ok(());
@@ -107,8 +107,8 @@ pub async fn serve(
         server()
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .serve_with_incoming_shutdown(
-                front(remote::identify),
-                remote::incoming(listener, tls, Share::new(&gate, Limits::REMOTE)),
+                router(remote::identify),
+                remote::incoming(listener, tls, Budget::new(&gate, Limits::REMOTE)),
                 gate.closed(),
             )
             .await

@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::TlsConnectInfo;
 
 use super::{ACCEPT_PAUSE, Tls, access::Role};
-use crate::front::gate::{Gate, Guarded, Peer, Share};
+use crate::front::gate::{Budget, Gate, Guarded, Peer};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 128;
@@ -28,12 +28,12 @@ type Connection = io::Result<Secured>;
 pub fn incoming(
     listener: TcpListener,
     tls: Arc<Tls>,
-    share: Arc<Share>,
+    budget: Arc<Budget>,
 ) -> ReceiverStream<Connection> {
     let (server, connections) = mpsc::channel(1);
     tokio::spawn(async move {
         tokio::select! {
-            () = accept(&listener, &tls, &share, &server) => {}
+            () = accept(&listener, &tls, &budget, &server) => {}
             () = server.closed() => {}
         }
     });
@@ -53,36 +53,36 @@ pub fn identify(request: &Extensions) -> Option<(Peer, Role)> {
 async fn accept(
     listener: &TcpListener,
     tls: &Tls,
-    share: &Arc<Share>,
+    budget: &Arc<Budget>,
     server: &mpsc::Sender<Connection>,
 ) {
-    let gate = share.gate();
+    let gate = budget.gate();
     let mut handshakes: VecDeque<(AbortHandle, SocketAddr)> = VecDeque::new();
     loop {
         let (stream, peer) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
-                gate.turned_away("accept_failed", None, error);
+                gate.refused_connection("accept_failed", None, error);
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             }
         };
         let _ = stream.set_nodelay(true);
-        let Some(stream) = share.admit(stream).await else {
+        let Some(stream) = budget.admit(stream).await else {
             continue;
         };
         handshakes.retain(|(task, _)| !task.is_finished());
-        // The oldest makes way: refusing the newest would let idle connections shut the door.
+        // Drop the oldest: refusing the newest would let idle connections keep others out.
         if handshakes.len() == MAX_HANDSHAKES
             && let Some((oldest, peer)) = handshakes.pop_front()
         {
             oldest.abort();
             let why = format!("{MAX_HANDSHAKES} newer handshakes have begun");
-            gate.turned_away("too_many_handshakes", Some(peer), why);
+            gate.refused_connection("too_many_handshakes", Some(peer), why);
         }
         let (acceptor, gate, server) = (tls.acceptor(), gate.clone(), server.clone());
         let task = tokio::spawn(async move {
-            if let Some(stream) = shake_hands(acceptor, stream, peer, &gate).await {
+            if let Some(stream) = handshake(acceptor, stream, peer, &gate).await {
                 let _ = server.send(Ok(stream)).await;
             }
         });
@@ -90,7 +90,7 @@ async fn accept(
     }
 }
 
-async fn shake_hands(
+async fn handshake(
     acceptor: TlsAcceptor,
     stream: Guarded<TcpStream>,
     peer: SocketAddr,
@@ -100,7 +100,7 @@ async fn shake_hands(
     match timeout_at(deadline, acceptor.accept(stream).into_fallible()).await {
         Ok(Ok(stream)) => return Some(stream),
         Ok(Err((error, mut stream))) => {
-            gate.turned_away("handshake_failed", Some(peer), error);
+            gate.refused_connection("handshake_failed", Some(peer), error);
             // Closing with data unread resets the connection, and the peer loses the alert.
             let _ = stream.shutdown().await;
             let _ = timeout_at(
@@ -111,7 +111,7 @@ async fn shake_hands(
         }
         Err(_) => {
             let why = format!("no TLS handshake within {HANDSHAKE_TIME:?}");
-            gate.turned_away("handshake_timeout", Some(peer), why);
+            gate.refused_connection("handshake_timeout", Some(peer), why);
         }
     }
     None

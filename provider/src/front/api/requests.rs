@@ -61,7 +61,7 @@ pub fn paging(page: Option<proto::PageRequest>) -> Result<Paging> {
 fn size(bytes: u64) -> Result<Size> {
     Size::from_bytes(bytes).ok_or_else(|| {
         Reason::InvalidArgument.because(format!(
-            "{bytes} bytes is no size; give more than zero and less than 8EiB"
+            "{bytes} bytes is not a valid size; give more than zero and less than 8EiB"
         ))
     })
 }

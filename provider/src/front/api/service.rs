@@ -9,11 +9,11 @@ use uuid::Uuid;
 use super::{
     access::{self, Role},
     generated::diskward_server::Diskward,
-    lister::Lister,
-    live_mounts::LiveMounts,
-    places::{Place, Places},
+    offline_publish::OfflinePublish,
+    pager::Pager,
     replies,
     requests::{self, optional},
+    slots::{Slot, Slots},
     streams::{self, Stream},
 };
 use crate::{
@@ -29,8 +29,8 @@ use crate::{
 
 pub struct Service {
     gate: Arc<Gate>,
-    calls: Places,
-    streams: Places,
+    calls: Slots,
+    streams: Slots,
     status: Shared<proto::Status>,
 }
 
@@ -40,25 +40,25 @@ impl Service {
     pub fn new(gate: Arc<Gate>) -> Self {
         Self {
             gate,
-            calls: Places::new("calls"),
-            streams: Places::new("streams"),
+            calls: Slots::new("calls"),
+            streams: Slots::new("streams"),
             status: Shared::default(),
         }
     }
 
-    /// Lets in a call that `access` has allowed. Keep the place until the call ends.
-    fn admit<M>(&self, allowed: Result<M, Refusal>) -> Result<(M, Arc<Engine>, Place), Refusal> {
+    /// Lets in a call that `access` has allowed. Keep the slot until the call ends.
+    fn admit<M>(&self, allowed: Result<M, Refusal>) -> Result<(M, Arc<Engine>, Slot), Refusal> {
         let (message, engine) = (allowed?, self.gate.engine()?);
-        let place = self.calls.reserve(engine.config().catalog.limits.calls)?;
-        Ok((message, engine, place))
+        let slot = self.calls.reserve(engine.config().catalog.limits.calls)?;
+        Ok((message, engine, slot))
     }
 
-    fn admit_stream(&self, engine: &Engine) -> Result<Place, Refusal> {
+    fn admit_stream(&self, engine: &Engine) -> Result<Slot, Refusal> {
         self.streams.reserve(engine.config().catalog.limits.streams)
     }
 
     async fn try_submit(&self, request: Request<proto::SubmitRequest>) -> Result<proto::Operation> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let submission = Submission {
             caller: requests::caller(message.leader.as_ref())?,
             id: optional(&message.id)?.unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
@@ -71,15 +71,15 @@ impl Service {
 
     /// A wait counts as a stream. At that limit it is skipped, so that waits cannot use up the
     /// calls that would end them.
-    fn mode(&self, dry_run: bool, wait_ms: u32, limit: u64) -> (Mode, Option<Place>) {
+    fn mode(&self, dry_run: bool, wait_ms: u32, limit: u64) -> (Mode, Option<Slot>) {
         if dry_run {
             return (Mode::DryRun, None);
         }
         if wait_ms > 0
-            && let Ok(place) = self.streams.reserve(limit)
+            && let Ok(slot) = self.streams.reserve(limit)
         {
             let wait = Duration::from_millis(wait_ms.into());
-            return (Mode::Wait(wait), Some(place));
+            return (Mode::Wait(wait), Some(slot));
         }
         (Mode::Wait(Duration::ZERO), None)
     }
@@ -154,12 +154,12 @@ impl Diskward for Service {
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
-        let live_mounts = LiveMounts::asked_by(&request);
+        let offline_publish = OfflinePublish::asked_by(&request);
         let refusal: Refusal = match self.try_submit(request).await {
             Ok(operation) => return Ok(operation.into()),
             Err(error) => error.into(),
         };
-        if let Some(publish) = live_mounts
+        if let Some(publish) = offline_publish
             && let Some(operation) = Box::pin(publish.answer(&self.gate, refusal.reason)).await
         {
             // The router sees only the answer, and the outage must still be logged and counted.
@@ -173,7 +173,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         Ok(replies::operation(engine.operation(key(&message)?).await?).into())
     }
 
@@ -181,24 +181,24 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<Self::FollowOperationStream> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
-        let place = self.admit_stream(&engine)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
+        let slot = self.admit_stream(&engine)?;
         // The id may be an alias, and changes are reported under the operation's own.
         let found = engine.operation(key(&message)?).await?.operation;
         let follower = engine.follow(found.key.clone());
         let first = replies::operation(engine.operation(found.key.clone()).await?);
-        Ok(streams::open(self.gate.clone(), place, first, follower).into())
+        Ok(streams::open(self.gate.clone(), slot, first, follower).into())
     }
 
     async fn list_operations(
         &self,
         request: Request<proto::ListOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
-        let lister = Lister::of(&request)?;
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let wanted = operation_filter(&message)?;
         let read = |at| engine.operations(None, at, wanted.clone());
-        let page = lister.page(message.page, read).await?;
+        let page = pager.page(message.page, read).await?;
         let (operations, next_page_token) = split(page, replies::summary);
         Ok(Response::new(proto::ListOperationsResponse {
             operations,
@@ -211,7 +211,7 @@ impl Diskward for Service {
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
         let role = Role::of(&request);
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let leader = message.leader.as_ref();
         // Only an operator may cancel for a framework that is retired.
         if role != Role::Operator {
@@ -225,14 +225,14 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let caller = requests::caller(message.leader.as_ref())?;
         Ok(replies::operation(engine.retry(caller, message.id.parse()?).await?).into())
     }
 
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
         let role = Role::of(&request);
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let mut view = engine.disk(message.name.parse()?).await?;
         role.check_sees(&view.disk)?;
         if !view.publications.is_empty() && engine.check_paths(view.disk.at.id).await? {
@@ -247,11 +247,11 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListDisksResponse> {
-        let lister = Lister::of(&request)?;
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let wanted = asset_filter(&message)?;
         let read = |at| engine.disks(at, wanted.clone());
-        let page = lister.page(message.page, read).await?;
+        let page = pager.page(message.page, read).await?;
         let config = engine.config();
         let (disks, next_page_token) = split(page, |it| replies::disk(it, &config.catalog));
         Ok(Response::new(proto::ListDisksResponse {
@@ -264,11 +264,11 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListSnapshotsResponse> {
-        let lister = Lister::of(&request)?;
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let wanted = asset_filter(&message)?;
         let read = |at| engine.snapshots(at, wanted.clone());
-        let page = lister.page(message.page, read).await?;
+        let page = pager.page(message.page, read).await?;
         let (snapshots, next_page_token) = split(page, replies::snapshot);
         Ok(Response::new(proto::ListSnapshotsResponse {
             snapshots,
@@ -280,9 +280,9 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListLeftoversResponse> {
-        let lister = Lister::of(&request)?;
-        let (page, engine, _place) = self.admit(access::operator(request))?;
-        let page = lister.page(Some(page), |at| engine.leftovers(at)).await?;
+        let pager = Pager::of(&request)?;
+        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let page = pager.page(Some(page), |at| engine.leftovers(at)).await?;
         let (leftovers, next_page_token) = split(page, replies::leftover);
         Ok(Response::new(proto::ListLeftoversResponse {
             leftovers,
@@ -294,7 +294,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListPoolsRequest>,
     ) -> Answer<proto::ListPoolsResponse> {
-        let (_, engine, _place) = self.admit(access::confined(request))?;
+        let (_, engine, _slot) = self.admit(access::confined(request))?;
         let pools = engine.pools(None).await;
         let pools = pools.into_iter().map(replies::pool).collect();
         Ok(proto::ListPoolsResponse { pools }.into())
@@ -315,7 +315,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReconcileRequest>,
     ) -> Answer<proto::ReconcileResponse> {
-        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
         let plugin = optional(&message.plugin)?;
         let reports = engine.reconcile(plugin.as_ref()).await?;
         let plugins = reports.into_iter().map(replies::listing).collect();
@@ -326,9 +326,9 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFindingsResponse> {
-        let lister = Lister::of(&request)?;
-        let (page, engine, _place) = self.admit(access::operator(request))?;
-        let page = lister.page(Some(page), |at| engine.problems(at)).await?;
+        let pager = Pager::of(&request)?;
+        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let page = pager.page(Some(page), |at| engine.problems(at)).await?;
         let mut advice = engine.advice_on(&page.items).await?.into_iter();
         let (findings, next_page_token) = split(page, |problem| {
             replies::advised(replies::problem(problem), advice.next().flatten())
@@ -343,7 +343,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::RecoverRequest>,
     ) -> Answer<proto::RecoverResponse> {
-        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
         let how = Recovery {
             dry_run: message.dry_run,
             afresh: message.afresh,
@@ -361,7 +361,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::IdentifyMountRequest>,
     ) -> Answer<proto::IdentifyMountResponse> {
-        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
         let (dir, disk) = (message.dir.into(), message.disk.parse()?);
         engine.identify_mount(dir, disk, message.dry_run).await?;
         Ok(proto::IdentifyMountResponse {}.into())
@@ -371,7 +371,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::BackupRequest>,
     ) -> Answer<proto::BackupResponse> {
-        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
         let path = message.path;
         let to = PathBuf::from(&path);
         if !to.is_absolute() {
@@ -399,7 +399,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::MoveRecordsRequest>,
     ) -> Answer<proto::MoveRecordsResponse> {
-        let (message, engine, _place) = self.admit(access::operator(request))?;
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
         let (plugin, from) = (message.plugin.parse()?, optional(&message.from)?);
         let moved = engine.move_records(plugin, from, message.dry_run).await?;
         Ok(Response::new(proto::MoveRecordsResponse {
@@ -414,18 +414,18 @@ impl Diskward for Service {
         &self,
         request: Request<proto::SubscribeRequest>,
     ) -> Answer<Self::SubscribeStream> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
-        let place = self.admit_stream(&engine)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
+        let slot = self.admit_stream(&engine)?;
         let leader = requests::leader(message.leader.as_ref())?;
         let updates = engine.subscribe(leader).await?;
-        Ok(streams::open(self.gate.clone(), place, streams::subscribed(), updates).into())
+        Ok(streams::open(self.gate.clone(), slot, streams::subscribed(), updates).into())
     }
 
     async fn acknowledge(
         &self,
         request: Request<proto::AcknowledgeRequest>,
     ) -> Answer<proto::AcknowledgeResponse> {
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let leader = requests::leader(message.leader.as_ref())?;
         let update = message.update_id.parse()?;
         engine.acknowledge(leader, update).await?;
@@ -436,8 +436,8 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ReconcileOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
-        let lister = Lister::of(&request)?;
-        let (message, engine, _place) = self.admit(access::confined(request))?;
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::confined(request))?;
         let leader = requests::leader(message.leader.as_ref())?;
         let count = message.ids.len();
         if count > MAX_RECONCILED_IDS {
@@ -449,11 +449,11 @@ impl Diskward for Service {
         let page = if count == 0 {
             engine.lead(leader.clone()).await?;
             let read = |at| engine.operations(Some(leader.framework.clone()), at, |_| true);
-            lister.page(message.page, read).await?
+            pager.page(message.page, read).await?
         } else {
             let ids = message.ids.iter().map(|id| id.parse());
             let ids = ids.collect::<Result<_, _>>()?;
-            lister.make_way(count).await;
+            pager.wait_for_permit(count).await;
             let items = engine.reconcile_operations(leader, ids).await?;
             Page { items, next: None }
         };
@@ -471,7 +471,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListMembersRequest>,
     ) -> Answer<proto::ListMembersResponse> {
-        let (_, engine, _place) = self.admit(access::operator(request))?;
+        let (_, engine, _slot) = self.admit(access::operator(request))?;
         let members = engine.members().await?;
         let members = members.into_iter().map(replies::member).collect();
         Ok(proto::ListMembersResponse { members }.into())
@@ -481,9 +481,9 @@ impl Diskward for Service {
         &self,
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFrameworksResponse> {
-        let lister = Lister::of(&request)?;
-        let (page, engine, _place) = self.admit(access::operator(request))?;
-        let page = lister.page(Some(page), |at| engine.frameworks(at)).await?;
+        let pager = Pager::of(&request)?;
+        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let page = pager.page(Some(page), |at| engine.frameworks(at)).await?;
         let (frameworks, next_page_token) = split(page, replies::framework);
         Ok(Response::new(proto::ListFrameworksResponse {
             frameworks,
@@ -497,7 +497,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_submission_that_waits_takes_the_place_of_a_stream() {
+    fn only_a_submission_that_waits_counts_as_a_stream() {
         let service = Service::new(Arc::new(Gate::new(Arc::default())));
         let _under_way = [service.mode(true, 500, 1), service.mode(false, 0, 1)];
         let waiting = service.mode(false, 500, 1);

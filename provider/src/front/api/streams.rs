@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{places::Place, replies};
+use super::{replies, slots::Slot};
 use crate::{
     engine::{Delivery, Follower, HEARTBEAT, Subscription},
     front::gate::Gate,
@@ -29,13 +29,13 @@ pub trait Source: Send + 'static {
 /// A stream that cannot continue always ends with the reason.
 pub fn open<S: Source>(
     gate: Arc<Gate>,
-    place: Place,
+    slot: Slot,
     first: S::Message,
     mut source: S,
 ) -> Stream<S::Message> {
     let (caller, stream) = mpsc::channel(1);
     tokio::spawn(async move {
-        let (_place, mut next) = (place, Ok(first));
+        let (_slot, mut next) = (slot, Ok(first));
         loop {
             let last = next.as_ref().map_or(true, S::is_last);
             let message = next.map_err(|error: Error| {

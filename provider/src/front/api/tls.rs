@@ -57,11 +57,11 @@ fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
     let provider = tls::provider();
     let mut roots = RootCertStore::empty();
     for authority in pem("client_ca_file", &files.client_ca_file, tls::certificates)? {
-        (roots.add(authority)).map_err(blame("client_ca_file", &files.client_ca_file))?;
+        (roots.add(authority)).map_err(bad_file("client_ca_file", &files.client_ca_file))?;
     }
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
         .build()
-        .map_err(blame("client_ca_file", &files.client_ca_file))?;
+        .map_err(bad_file("client_ca_file", &files.client_ca_file))?;
     let chain = pem("cert_file", &files.cert_file, tls::certificates)?;
     let key = pem("key_file", &files.key_file, tls::private_key)?;
     let mut config = ServerConfig::builder_with_provider(provider)
@@ -69,7 +69,7 @@ fn read(files: &Remote) -> Result<Arc<ServerConfig>, Error> {
         .and_then(|builder| {
             (builder.with_client_cert_verifier(clients)).with_single_cert(chain, key)
         })
-        .map_err(blame("key_file", &files.key_file))?;
+        .map_err(bad_file("key_file", &files.key_file))?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config))
 }
@@ -79,10 +79,10 @@ fn pem<T>(
     path: &Path,
     read: fn(&Path) -> Result<T, BadPem>,
 ) -> Result<T, Error> {
-    read(path).map_err(|bad| blame(key, path)(bad.why))
+    read(path).map_err(|bad| bad_file(key, path)(bad.why))
 }
 
-fn blame<E: Display>(key: &'static str, path: &Path) -> impl FnOnce(E) -> Error {
+fn bad_file<E: Display>(key: &'static str, path: &Path) -> impl FnOnce(E) -> Error {
     move |why| Error {
         key,
         path: path.to_owned(),

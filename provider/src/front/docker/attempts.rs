@@ -1,8 +1,8 @@
 //! Undoing the Mounts that were never answered, for which no Unmount will come.
 //!
-//! Each of Docker's has an empty file, named after its publish, from before that is on record
-//! until just before the answer. So a file that a start finds is of a Mount that no container
-//! has. None is synced, since no container outlives a power cut.
+//! Each Mount from Docker has an empty marker file, named after its publish operation. It exists
+//! from before the publish is recorded until just before the answer. So a marker found at start-up
+//! belongs to a Mount that no container uses. None is synced: no container outlives a power cut.
 
 use std::{
     collections::HashMap,
@@ -27,7 +27,7 @@ pub struct Attempts {
     gate: Arc<Gate>,
     /// The publishes that have yet to be undone.
     abandoned: Mutex<HashMap<OperationId, AssetId>>,
-    /// So that no second undoing of a publish can land after a later Mount of its id.
+    /// So that a publish cannot be undone a second time after a later Mount with the same id.
     undoing: tokio::sync::Mutex<()>,
 }
 
@@ -110,7 +110,7 @@ impl Attempts {
         let attempts = self.clone();
         let undo = async move {
             for pause in doubling(Duration::from_millis(100), Duration::from_secs(5)) {
-                // After a stop, it falls to the next start.
+                // After a stop, the next start undoes it.
                 let Ok(engine) = attempts.gate.engine() else {
                     return;
                 };
@@ -139,7 +139,7 @@ impl Attempts {
         }
         let _alone = self.undoing.lock().await;
         while let Some(id) = next() {
-            take_back(engine, &id).await?;
+            undo_publish(engine, &id).await?;
             let _ = self.unmark(&id).await;
             lock(&self.abandoned).remove(&id);
         }
@@ -173,7 +173,7 @@ async fn find(engine: &Engine, id: &OperationId) -> Result<Option<OperationView>
 }
 
 /// Takes from a hold the one count that this publish added, however often it is called.
-async fn take_back(engine: &Arc<Engine>, id: &OperationId) -> Result<()> {
+async fn undo_publish(engine: &Arc<Engine>, id: &OperationId) -> Result<()> {
     let cancelled = engine.cancel(Caller::ContainerEngine, id.clone()).await;
     match cancelled.map_err(Failure::from) {
         Err(failure) if failure.is(Reason::TooLate) => {}

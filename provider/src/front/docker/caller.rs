@@ -5,7 +5,7 @@ use hyper::{HeaderMap, header::CONTENT_TYPE};
 use super::holder;
 use crate::{config::Config, model::HolderName};
 
-/// The label that names the engine whose Create made a disk. Without it, nobody knows.
+/// The annotation that names the engine whose Create made a disk. Without it, nobody knows.
 pub const MAKER: &str = "made_by";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -26,7 +26,7 @@ impl Caller {
     }
 
     /// The value of [`MAKER`] for this engine on this node.
-    pub fn signature(self, config: &Config) -> String {
+    pub fn maker_name(self, config: &Config) -> String {
         match &config.cluster {
             Some(cluster) => format!("{self}@{}", cluster.member),
             None => self.to_string(),
@@ -34,7 +34,7 @@ impl Caller {
     }
 
     /// Whether one of the engines' holders is this engine's.
-    pub fn is_behind(self, holder: &HolderName) -> bool {
+    pub fn owns(self, holder: &HolderName) -> bool {
         holder::is_podman(holder) == (self == Self::Podman)
     }
 }

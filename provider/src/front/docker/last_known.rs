@@ -1,5 +1,5 @@
 //! Which volumes there are when the ledger cannot say: the inventory's, and those that we
-//! have lately told of, which it may not have yet.
+//! have recently reported, which it may not have yet.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -18,11 +18,11 @@ use crate::{
     support::sync::lock,
 };
 
-const MAX_TOLD: usize = 1024;
+const MAX_RECENTLY_SEEN: usize = 1024;
 const PAGE: u32 = 250;
-const PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub enum Recalled {
+pub enum Known {
     /// With its record, unless only its name is known.
     Volume(Option<Box<Asset>>),
     Absent,
@@ -34,7 +34,7 @@ pub struct LastKnown {
     dirs: Arc<[PathBuf]>,
     me: MemberName,
     /// Oldest first.
-    told: Mutex<VecDeque<AssetName>>,
+    recently_seen: Mutex<VecDeque<AssetName>>,
     /// So that a hung file system costs one thread.
     reading: Arc<tokio::sync::Mutex<()>>,
 }
@@ -45,35 +45,35 @@ impl LastKnown {
         Self {
             dirs: config.inventory_dirs.as_slice().into(),
             me: cluster.map_or_else(MemberName::standalone, |it| it.member.clone()),
-            told: Mutex::default(),
+            recently_seen: Mutex::default(),
             reading: Arc::default(),
         }
     }
 
     pub fn note(&self, name: &AssetName) {
-        let mut told = lock(&self.told);
-        told.retain(|it| it != name);
-        if told.len() == MAX_TOLD {
-            told.pop_front();
+        let mut recently_seen = lock(&self.recently_seen);
+        recently_seen.retain(|it| it != name);
+        if recently_seen.len() == MAX_RECENTLY_SEEN {
+            recently_seen.pop_front();
         }
-        told.push_back(name.clone());
+        recently_seen.push_back(name.clone());
     }
 
     pub fn forget(&self, name: &AssetName) {
-        lock(&self.told).retain(|it| it != name);
+        lock(&self.recently_seen).retain(|it| it != name);
     }
 
-    pub async fn one(&self, name: &AssetName) -> Recalled {
+    pub async fn one(&self, name: &AssetName) -> Known {
         let (wanted, me) = (name.clone(), self.me.clone());
         let read = self.read(move |inventory| {
             let entry = inventory.named(AssetKind::Disk, &wanted)?;
             Ok((entry.and_then(|it| volume(it, &me)), inventory.is_whole()?))
         });
         match read.await {
-            Some((Some(disk), _)) => Recalled::Volume(Some(disk.into())),
-            _ if lock(&self.told).contains(name) => Recalled::Volume(None),
-            Some((None, true)) => Recalled::Absent,
-            Some((None, false)) | None => Recalled::Unknown,
+            Some((Some(disk), _)) => Known::Volume(Some(disk.into())),
+            _ if lock(&self.recently_seen).contains(name) => Known::Volume(None),
+            Some((None, true)) => Known::Absent,
+            Some((None, false)) | None => Known::Unknown,
         }
     }
 
@@ -85,7 +85,7 @@ impl LastKnown {
     ) -> Option<BTreeMap<AssetName, String>> {
         let read = self.each(false, show).await;
         let (mut all, is_whole) = read.unwrap_or_default();
-        for name in lock(&self.told).iter() {
+        for name in lock(&self.recently_seen).iter() {
             all.entry(name.clone()).or_insert_with(|| show(name, None));
         }
         (is_whole || !all.is_empty()).then_some(all)
@@ -128,7 +128,7 @@ impl LastKnown {
         .await
     }
 
-    /// On a connection of its own, since there may be no engine. That is who reports damage.
+    /// Uses a connection of its own, since there may be no engine. Only the engine reports damage.
     async fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Inventory) -> inventory::Result<T> + Send + 'static,
@@ -142,7 +142,7 @@ impl LastKnown {
             })
             .await
         };
-        timeout(PATIENCE, read).await.ok()?.ok()?
+        timeout(READ_TIMEOUT, read).await.ok()?.ok()?
     }
 }
 

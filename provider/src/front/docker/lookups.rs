@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use tokio::{sync::Notify, time::timeout};
 
 use super::{
-    BRIEFLY, Call, Failure, FrontEnd, Result, caller::MAKER, holder, if_found,
-    last_known::Recalled, protocol::Endpoint, volumes::no_such_volume,
+    Call, Failure, FrontEnd, Result, SHORT_WAIT, caller::MAKER, holder, if_found,
+    last_known::Known, protocol::Endpoint, volumes::no_such_volume,
 };
 use crate::{
     engine::DiskView,
@@ -27,7 +27,7 @@ const LOST: &str = "lost";
 impl FrontEnd {
     pub(super) async fn describe(&self, name: &AssetName) -> Result<Value> {
         let fresh = async {
-            let call = self.call(Endpoint::Get.patience()).await?;
+            let call = self.call(Endpoint::Get.max_wait()).await?;
             match if_found(call.get(name).await)? {
                 Some(view) if view.disk.state != AssetState::Destroying => {
                     self.last_known.note(name);
@@ -36,25 +36,25 @@ impl FrontEnd {
                 Some(_) | None => {
                     self.last_known.forget(name);
                     let lost = call.lost(name).await.ok_or_else(|| no_such_volume(name))?;
-                    Ok(outline(name, Some(&lost), LOST))
+                    Ok(volume_json(name, Some(&lost), LOST))
                 }
             }
         };
         let mut is_absent = false;
-        let recalled = async {
+        let last_known = async {
             match self.last_known.one(name).await {
-                Recalled::Volume(disk) => Some(outline(name, disk.as_deref(), UNKNOWN)),
-                Recalled::Absent => {
+                Known::Volume(disk) => Some(volume_json(name, disk.as_deref(), UNKNOWN)),
+                Known::Absent => {
                     is_absent = true;
                     None
                 }
-                Recalled::Unknown => None,
+                Known::Unknown => None,
             }
         };
-        match fresh_or(fresh, &Notify::new(), recalled).await {
+        match fresh_or(fresh, &Notify::new(), last_known).await {
             // Docker asks about its own new volumes too, which must not wait for our ledger.
             Err(failure) if is_absent || !failure.is_outage() => Err(failure),
-            Err(Failure::Refused(why)) => Err(Failure::Unknowable(why)),
+            Err(Failure::Refused(why)) => Err(Failure::ExistenceUnknown(why)),
             described => described,
         }
     }
@@ -63,10 +63,10 @@ impl FrontEnd {
     pub(super) async fn describe_all(&self) -> Result<Vec<String>> {
         let progress = Notify::new();
         let fresh = async {
-            let call = self.call(Endpoint::List.patience()).await?;
+            let call = self.call(Endpoint::List.max_wait()).await?;
             let mut lost = BTreeMap::new();
             if call.engine.has_lost_records() {
-                let show = |name: &_, disk: Option<&_>| outline(name, disk, LOST).to_string();
+                let show = |name: &_, disk: Option<&_>| volume_json(name, disk, LOST).to_string();
                 lost = self.last_known.all_lost(show).await;
             }
             let show = |view: &DiskView| {
@@ -80,31 +80,32 @@ impl FrontEnd {
             volumes.extend(lost.into_values());
             Ok(volumes)
         };
-        let recalled = async {
-            let show = |name: &_, disk: Option<&_>| outline(name, disk, UNKNOWN).to_string();
+        let last_known = async {
+            let show = |name: &_, disk: Option<&_>| volume_json(name, disk, UNKNOWN).to_string();
             Some(self.last_known.all(show).await?.into_values().collect())
         };
-        fresh_or(fresh, &progress, recalled).await
+        fresh_or(fresh, &progress, last_known).await
     }
 
     /// Whether a name means the same volume on every host, whichever plugin is chosen.
     pub(super) fn is_global(&self) -> bool {
-        let config = (self.gate.engine()).map_or_else(|_| self.whole.clone(), |it| it.config());
+        let config =
+            (self.gate.engine()).map_or_else(|_| self.initial_config.clone(), |it| it.config());
         let mut plugins = config.catalog.plugins.values();
         config.cluster.is_some() && plugins.all(|offer| offer.site.member.is_none())
     }
 }
 
-/// The ledger's answer, unless it is out, or makes no progress for longer than Podman would bear.
+/// The ledger's answer, unless it is unavailable, or stalls for longer than Podman would wait.
 async fn fresh_or<T>(
     fresh: impl Future<Output = Result<T>>,
     progress: &Notify,
-    recalled: impl Future<Output = Option<T>>,
+    last_known: impl Future<Output = Option<T>>,
 ) -> Result<T> {
-    let (mut fresh, mut recalled) = (pin!(fresh), pin!(recalled));
+    let (mut fresh, mut last_known) = (pin!(fresh), pin!(last_known));
     let once_stalled = async {
-        while timeout(BRIEFLY, progress.notified()).await.is_ok() {}
-        (&mut recalled).await
+        while timeout(SHORT_WAIT, progress.notified()).await.is_ok() {}
+        (&mut last_known).await
     };
     let answer = tokio::select! {
         biased;
@@ -115,7 +116,7 @@ async fn fresh_or<T>(
         },
     };
     match answer {
-        Err(failure) if failure.is_outage() => recalled.await.ok_or(failure),
+        Err(failure) if failure.is_outage() => last_known.await.ok_or(failure),
         answer => answer,
     }
 }
@@ -131,7 +132,7 @@ impl Call<'_> {
     fn volume(&self, view: &DiskView) -> Value {
         let disk = &view.disk;
         let holders = view.publications.iter().flat_map(|it| it.holds.keys());
-        let mut volume = outline(&disk.at.name, Some(disk), &disk.state.to_string());
+        let mut volume = volume_json(&disk.at.name, Some(disk), &disk.state.to_string());
         volume["Mountpoint"] = self.mountpoint(view).into();
         volume["Status"]["holders"] = json!(holders.collect::<Vec<_>>());
         volume
@@ -139,7 +140,7 @@ impl Call<'_> {
 }
 
 /// All but its mounts, so that no path comes from anywhere but the ledger.
-fn outline(name: &AssetName, disk: Option<&Asset>, state: &str) -> Value {
+fn volume_json(name: &AssetName, disk: Option<&Asset>, state: &str) -> Value {
     let Some(disk) = disk else {
         return json!({ "Name": name, "Mountpoint": "", "Status": { "state": state } });
     };

@@ -9,10 +9,10 @@ mod caller;
 mod holder;
 mod last_known;
 mod lookups;
+mod mount_state;
 mod mounts;
 mod options;
 mod protocol;
-mod recent;
 mod root;
 mod size;
 mod stale;
@@ -31,8 +31,10 @@ use tokio::{
 use uuid::Uuid;
 
 pub use self::caller::MAKER;
-use self::{attempts::Attempts, last_known::LastKnown, recent::Recents, users::Visibility};
-use super::gate::{Gate, Limits, Share, http1};
+use self::{
+    attempts::Attempts, last_known::LastKnown, mount_state::MountStates, users::Visibility,
+};
+use super::gate::{Budget, Gate, Limits, http1};
 use crate::{
     config::{Config, DockerConfig},
     engine::{Engine, Mode, OperationView},
@@ -44,19 +46,24 @@ use crate::{
 };
 
 /// Well within the five seconds that Podman allows a call.
-const BRIEFLY: Duration = Duration::from_secs(2);
+const SHORT_WAIT: Duration = Duration::from_secs(2);
 
 /// Answers until the gate closes.
-pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, gate: Arc<Gate>) {
+pub async fn serve(
+    listener: UnixListener,
+    config: DockerConfig,
+    initial_config: Config,
+    gate: Arc<Gate>,
+) {
     let detail = format!("listening on {}", config.socket.display());
     gate.report("docker".into(), true, detail);
     let front = Arc::new(FrontEnd {
         gate: gate.clone(),
         config,
-        recents: OnceCell::new(),
-        attempts: Attempts::new(&whole.state_dir, gate.clone()),
-        last_known: LastKnown::new(&whole),
-        whole: Arc::new(whole),
+        mount_states: OnceCell::new(),
+        attempts: Attempts::new(&initial_config.state_dir, gate.clone()),
+        last_known: LastKnown::new(&initial_config),
+        initial_config: Arc::new(initial_config),
         visibility: Visibility::default(),
         list: Shared::default(),
     });
@@ -64,8 +71,8 @@ pub async fn serve(listener: UnixListener, config: DockerConfig, whole: Config, 
     let listener = listener.tap_io(move |peer| accepting.visibility.note(peer));
     let answer = move |peer, request| protocol::handle(answering.clone(), peer, request);
     tokio::select! {
-        () = http1::serve(listener, Share::new(&gate, Limits::DOCKER), answer) => {}
-        never = stale::sweep_for_ever(&front) => match never {},
+        () = http1::serve(listener, Budget::new(&gate, Limits::DOCKER), answer) => {}
+        never = stale::release_periodically(&front) => match never {},
     }
 }
 
@@ -74,8 +81,8 @@ struct FrontEnd {
     /// As it was at the start. A reload can change all but the socket.
     config: DockerConfig,
     /// For while there is no engine to ask.
-    whole: Arc<Config>,
-    recents: OnceCell<Recents>,
+    initial_config: Arc<Config>,
+    mount_states: OnceCell<MountStates>,
     attempts: Arc<Attempts>,
     last_known: LastKnown,
     visibility: Visibility,
@@ -83,15 +90,15 @@ struct FrontEnd {
 }
 
 impl FrontEnd {
-    /// The engines do not retry a "not now", so a start is given a moment to finish.
-    async fn call(&self, patience: Duration) -> Result<Call<'_>> {
-        let deadline = Instant::now() + patience;
-        let _ = timeout(BRIEFLY, self.gate.opened()).await;
+    /// The engines do not retry a "not now", so this waits briefly for start-up to finish.
+    async fn call(&self, max_wait: Duration) -> Result<Call<'_>> {
+        let deadline = Instant::now() + max_wait;
+        let _ = timeout(SHORT_WAIT, self.gate.opened()).await;
         let engine = self.gate.engine()?;
-        let recover = || Recents::recover(&engine, &self.attempts);
-        let recents = self.recents.get_or_try_init(recover);
+        let recover = || MountStates::recover(&engine, &self.attempts);
+        let mount_states = self.mount_states.get_or_try_init(recover);
         Ok(Call {
-            recents: recents.await?,
+            mount_states: mount_states.await?,
             config: (engine.config().docker.clone()).unwrap_or_else(|| self.config.clone()),
             front: self,
             engine,
@@ -104,7 +111,7 @@ impl FrontEnd {
 struct Call<'a> {
     engine: Arc<Engine>,
     config: DockerConfig,
-    recents: &'a Recents,
+    mount_states: &'a MountStates,
     front: &'a FrontEnd,
     /// When to stop waiting, and say what for.
     deadline: Instant,
@@ -200,7 +207,7 @@ enum Failure {
     Unfinished(Text),
     /// Nothing says whether the volume exists.
     #[error(transparent)]
-    Unknowable(Refusal),
+    ExistenceUnknown(Refusal),
 }
 
 type Result<T> = std::result::Result<T, Failure>;

@@ -15,10 +15,11 @@ use tokio::{
 };
 
 use super::{
-    BRIEFLY, Call, Result,
+    Call, Result, SHORT_WAIT,
     attempts::Attempt,
-    holder, if_found, new_id,
-    recent::Recent,
+    holder, if_found,
+    mount_state::MountState,
+    new_id,
     root::{self, Root},
     submit, succeeded, unfinished,
     users::Use,
@@ -32,20 +33,20 @@ use crate::{
     },
 };
 
-type Turn = OwnedMutexGuard<Recent>;
+type Guard = OwnedMutexGuard<MountState>;
 
 impl Call<'_> {
     pub(super) async fn mount(&self, name: AssetName, holder: HolderName) -> Result<PathBuf> {
         let disk = self.usable(&name).await?.at;
-        let turn = self.recents.of(disk.id).lock_owned();
-        let Ok(mut turn) = timeout_at(self.deadline, turn).await else {
+        let state = self.mount_states.of(disk.id).lock_owned();
+        let Ok(mut state) = timeout_at(self.deadline, state).await else {
             refuse!(
                 Reason::Busy,
                 "an earlier mount of {disk} is still under way; `diskward op list --state pending` says why"
             );
         };
-        turn.mounted_at = Instant::now();
-        // What those hold could keep this one out.
+        state.mounted_at = Instant::now();
+        // The holds of abandoned publishes could block this one.
         self.front.attempts.undo(&self.engine, disk.id).await?;
         let is_podman = holder::is_podman(&holder);
         let request = Request::PublishDisk(PublishDisk {
@@ -55,11 +56,11 @@ impl Call<'_> {
             hold_kind: HoldKind::Counted,
             dir: None,
         });
-        let (mut turn, path) = match is_podman {
-            true => self.mount_for_podman(&disk, request, turn).await?,
-            false => self.mount_for_docker(&disk, request, turn).await?,
+        let (mut state, path) = match is_podman {
+            true => self.mount_for_podman(&disk, request, state).await?,
+            false => self.mount_for_docker(&disk, request, state).await?,
         };
-        turn.mounted_at = Instant::now();
+        state.mounted_at = Instant::now();
         Ok(path)
     }
 
@@ -67,101 +68,101 @@ impl Call<'_> {
         &self,
         disk: &AssetRef,
         request: Request,
-        turn: Turn,
-    ) -> Result<(Turn, PathBuf)> {
+        state: Guard,
+    ) -> Result<(Guard, PathBuf)> {
         let (engine, attempts, at) = (self.engine.clone(), self.front.attempts.clone(), disk.id);
         // In a task of its own, so that a hang-up cannot have it undone before it is on record.
-        let entering = tokio::spawn(async move {
+        let submitting = tokio::spawn(async move {
             let attempt = Attempt::begin(attempts, at).await;
-            let entered = submit(&engine, attempt.id.clone(), request, Duration::ZERO).await;
-            (attempt, turn, entered)
+            let submitted = submit(&engine, attempt.id.clone(), request, Duration::ZERO).await;
+            (attempt, state, submitted)
         });
-        let (attempt, turn, entered) = entering.await.map_err(|_| shutting_down())?;
-        let mut view = entered?;
+        let (attempt, state, submitted) = submitting.await.map_err(|_| shutting_down())?;
+        let mut view = submitted?;
         if view.path.is_none() {
             view = self.outcome(view.operation.key.clone()).await?;
         }
         if let Some(waiting) = waiting(&view) {
             return Err(unfinished(format!(
-                "{waiting}; it is called off, since Docker would never unmount it, so try again"
+                "{waiting}; it is cancelled, since Docker would never unmount it, so try again"
             )));
         }
         let path = path_of(disk, view)?;
-        let turn = self.prepare_root(disk, &path, turn).await?;
+        let state = self.prepare_root(disk, &path, state).await?;
         attempt.answer().await?;
-        Ok((turn, path))
+        Ok((state, path))
     }
 
     async fn mount_for_podman(
         &self,
         disk: &AssetRef,
         request: Request,
-        mut turn: Turn,
-    ) -> Result<(Turn, PathBuf)> {
+        mut state: Guard,
+    ) -> Result<(Guard, PathBuf)> {
         let publish = |id: OperationId| self.submit(id, request.clone());
-        let earlier = match turn.unanswered.clone() {
+        let earlier = match state.unanswered.clone() {
             Some(id) => Some(publish(id).await?),
             None => None,
         };
         // If it has failed, or its hold has been released, a new one may do better.
         let view = match earlier.filter(|it| it.path.is_some() || it.operation.is_pending()) {
             Some(earlier) => earlier,
-            None => publish(turn.unanswered.insert(new_id()).clone()).await?,
+            None => publish(state.unanswered.insert(new_id()).clone()).await?,
         };
         if view.path.is_none() && !view.operation.is_pending() {
-            turn.unanswered = None;
+            state.unanswered = None;
         }
         let path = path_of(disk, view)?;
-        let mut turn = self.prepare_root(disk, &path, turn).await?;
-        turn.unanswered = None;
-        Ok((turn, path))
+        let mut state = self.prepare_root(disk, &path, state).await?;
+        state.unanswered = None;
+        Ok((state, path))
     }
 
-    /// The blocking call keeps the turn, so that even if the engine hangs up, it
-    /// cannot land after a later Mount has let a container in.
-    async fn prepare_root(&self, disk: &AssetRef, path: &Path, turn: Turn) -> Result<Turn> {
+    /// The blocking call keeps the lock, so that even if the engine hangs up, it
+    /// cannot take effect after a later Mount has let a container in.
+    async fn prepare_root(&self, disk: &AssetRef, path: &Path, state: Guard) -> Result<Guard> {
         let record = self.get(&disk.name).await?.disk;
         if record.spec.access.mode.is_read_only() {
-            return Ok(turn);
+            return Ok(state);
         }
-        let silent = || {
+        let no_answer = || {
             unfinished(format!(
                 "{disk} is mounted, but its file system does not answer"
             ))
         };
-        // This one is harmless however late it lands.
+        // This one is harmless however late it runs.
         let target = path.to_owned();
         let clearing = spawn_blocking(move || root::clear_if_new(&target));
-        let _ = (timeout_at(self.deadline, clearing).await).map_err(|_| silent())?;
+        let _ = (timeout_at(self.deadline, clearing).await).map_err(|_| no_answer())?;
 
         let Some(root) = Root::parse(&record.annotations)? else {
-            return Ok(turn);
+            return Ok(state);
         };
         let target = path.to_owned();
-        let applying = spawn_blocking(move || (root.apply(&target), turn));
+        let applying = spawn_blocking(move || (root.apply(&target), state));
         let problem = match timeout_at(self.deadline, applying).await {
-            Ok(Ok((Ok(()), turn))) => {
+            Ok(Ok((Ok(()), state))) => {
                 self.engine
                     .remove_annotations(disk.clone(), &root::KEYS)
                     .await?;
-                return Ok(turn);
+                return Ok(state);
             }
-            Ok(Ok((Err(error), mut turn))) => {
-                // A repeat would fare no better.
-                if let Some(id) = turn.unanswered.take() {
+            Ok(Ok((Err(error), mut state))) => {
+                // A retry would fail in the same way.
+                if let Some(id) = state.unanswered.take() {
                     self.front.attempts.abandon(disk.id, id);
                 }
                 error.to_string()
             }
             Ok(Err(error)) => error.to_string(),
-            Err(_) => return Err(silent()),
+            Err(_) => return Err(no_answer()),
         };
         Err(unfinished(format!(
             "cannot set the owner and mode of {disk}: {problem}; if its storage does not allow that, create it without uid, gid and mode"
         )))
     }
 
-    /// Succeeds once the release is on disk, however the teardown fares. After an error
+    /// Succeeds once the release is on disk, whatever becomes of the teardown. After an error
     /// Podman would go on using the path without another Mount, so where there is no room to
     /// wait for the teardown, it is the wait that is left out.
     pub(super) async fn unmount(
@@ -177,24 +178,28 @@ impl Call<'_> {
         let Some(hold) = self.here(&view).and_then(|here| here.holds.get(&holder)) else {
             return Ok(());
         };
-        let turn = self.recents.of(view.disk.at.id);
-        let mut recent = turn.try_lock().ok();
+        let state = self.mount_states.of(view.disk.at.id);
+        let mut guard = state.try_lock().ok();
         let is_podman = holder::is_podman(&holder);
         let mut release = Release::Once;
-        if is_podman && let Some(recent) = &mut recent {
-            recent.unanswered = None;
+        if is_podman && let Some(guard) = &mut guard {
+            guard.unanswered = None;
             // Podman unmounts only after its last container. So a count above one is of Mounts
             // that it has forgotten, unless a Podman with other storage has a container too.
             if hold.count > 1 && !self.may_be_in_use(&view).await {
                 release = Release::All;
             }
         }
-        let patience = if is_podman { BRIEFLY } else { 10 * BRIEFLY };
+        let max_wait = if is_podman {
+            SHORT_WAIT
+        } else {
+            10 * SHORT_WAIT
+        };
         let released = self.release(name, holder, release).await?;
-        drop(recent);
+        drop(guard);
         if may_wait && released.operation.is_pending() {
             let mut teardown = self.engine.follow(released.operation.key.clone());
-            let _ = timeout_at(Instant::now() + patience, teardown.end(true)).await;
+            let _ = timeout_at(Instant::now() + max_wait, teardown.end(true)).await;
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ pub fn request(
         profile: get(options, "profile")?,
         block: false,
     };
-    // A copy takes after its source instead.
+    // A copy gets these from its source instead.
     if source.is_none() {
         size = size.or(Some(config.default_size));
         let suits = |name: &_| match (&choice.plugin, catalog.profiles.get(name)) {
@@ -106,7 +106,7 @@ pub fn request(
     })
 }
 
-/// The same request as earlier releases read it, to whom `10g` was decimal.
+/// The same request as earlier releases recorded it, when `10g` was decimal.
 pub fn in_decimal(request: &CreateDisk, options: &Map) -> CreateDisk {
     let size = get(options, "size").ok().flatten();
     CreateDisk {

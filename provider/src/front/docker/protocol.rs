@@ -31,8 +31,8 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    /// A little less than Docker's, so that its user hears what we are waiting for.
-    pub fn patience(self) -> Duration {
+    /// A little less than Docker's timeout, so that its user hears what we are waiting for.
+    pub fn max_wait(self) -> Duration {
         Duration::from_secs(match self {
             Self::Create | Self::Mount => 110,
             _ => 50,
@@ -98,13 +98,13 @@ pub(super) async fn handle(
     }
     let endpoint = name.strip_prefix("VolumeDriver.");
     let Some(Ok(endpoint)) = endpoint.map(str::parse::<Endpoint>) else {
-        let why = format!("{name} is no part of the volume plugin protocol");
+        let why = format!("{name} is not part of the volume plugin protocol");
         return failed(StatusCode::NOT_FOUND, &why);
     };
     let by = Caller::of(&head.headers);
     let answered = async {
         if endpoint.needs_plugin() && !may_wait {
-            return Err(peer.crowded().into());
+            return Err(peer.overloaded().into());
         }
         let (bytes, _charge) = received.map_err(unreadable)?;
         answer(&front, &peer, by, endpoint, bytes, may_wait).await
@@ -114,11 +114,11 @@ pub(super) async fn handle(
         Err(failure) => failure,
     };
     match &failure {
-        Failure::Refused(why) | Failure::Unknowable(why) => front.gate.refused(name, why),
+        Failure::Refused(why) | Failure::ExistenceUnknown(why) => front.gate.refused(name, why),
         Failure::Unfinished(why) => tracing::warn!(call = name, "{why}"),
     }
     // Docker takes any failed Get for absence, unless it is the connection that fails.
-    if by == Caller::Docker && matches!(failure, Failure::Unknowable(_)) {
+    if by == Caller::Docker && matches!(failure, Failure::ExistenceUnknown(_)) {
         return None;
     }
     // Podman takes any 200 for success, whatever `Err` says.
@@ -147,7 +147,7 @@ async fn answer(
 ) -> Result<Bytes> {
     // When Docker repeats a call whose connection broke, it has used up the body.
     if matches!(endpoint, Endpoint::Get) && bytes.is_empty() {
-        return Err(Failure::Unknowable(unreadable("it is empty")));
+        return Err(Failure::ExistenceUnknown(unreadable("it is empty")));
     }
     let body: Body = parse(&bytes)?;
     let CreateBody { opts } = match endpoint {
@@ -156,7 +156,7 @@ async fn answer(
     };
     // What was parsed takes their place in the charge.
     drop(bytes);
-    let call = || front.call(endpoint.patience());
+    let call = || front.call(endpoint.max_wait());
     let name = || body.name.parse::<AssetName>();
     let holder = || holder::named(&body.id);
     let done = |()| json!({});
@@ -184,7 +184,7 @@ async fn answer(
             let crashed = || unfinished("listing crashed; this is a bug in diskward");
             let list = (front.list.get(|| list(shared, first)).await).ok_or_else(crashed)??;
             // Each reader is charged for all of it, since any may be the last to hold it.
-            let _turn = peer.turn_to_list().await;
+            let _permit = peer.list_permit().await;
             return Ok(list);
         }
         Endpoint::Capabilities => {
@@ -201,7 +201,7 @@ fn text(json: &Value) -> Bytes {
 }
 
 async fn list(front: Arc<FrontEnd>, peer: Peer) -> Result<Bytes> {
-    let _turn = peer.turn_to_list().await;
+    let _permit = peer.list_permit().await;
     let volumes = front.describe_all().await?;
     let list = format!(r#"{{"Err":"","Volumes":[{}]}}"#, volumes.join(","));
     Ok(list.into_bytes().into_boxed_slice().into())

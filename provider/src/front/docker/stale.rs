@@ -8,10 +8,10 @@ use std::{collections::HashSet, convert::Infallible, future::pending};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    BRIEFLY, Call, FrontEnd, Result,
+    Call, FrontEnd, Result, SHORT_WAIT,
     caller::Caller,
     holder,
-    recent::{Recent, mounted_here},
+    mount_state::{MountState, mounted_here},
     users::Use,
 };
 use crate::{
@@ -19,12 +19,12 @@ use crate::{
     model::{AssetId, Hold, HolderName, Publication, Reason, Release, refuse},
 };
 
-pub async fn sweep_for_ever(front: &FrontEnd) -> Infallible {
+pub async fn release_periodically(front: &FrontEnd) -> Infallible {
     let mut unused = HashSet::new();
     let mut interval = front.config.release_after;
     while front.gate.opened().await.is_some() {
         let round = async {
-            let call = front.call(BRIEFLY).await?;
+            let call = front.call(SHORT_WAIT).await?;
             interval = call.config.release_after;
             call.sweep(&unused).await
         };
@@ -39,10 +39,10 @@ pub async fn sweep_for_ever(front: &FrontEnd) -> Infallible {
 
 impl Call<'_> {
     /// Releases what the round before also found unused, so that a slow publish
-    /// stands for a while after it has finished. Returns what is unused now.
+    /// is kept for a while after it has finished. Returns what is unused now.
     async fn sweep(&self, before: &HashSet<AssetId>) -> Result<HashSet<AssetId>> {
         let mounted = mounted_here(&self.engine).await?;
-        self.recents.prune(&mounted, self.config.release_after);
+        self.mount_states.prune(&mounted, self.config.release_after);
         let mut unused = HashSet::new();
         if mounted.is_empty() {
             return Ok(unused);
@@ -51,15 +51,15 @@ impl Call<'_> {
         let uses = mounted.iter().zip(self.uses_of(&mounted).await);
         for (here, _) in uses.filter(|(_, it)| *it == Some(Use::Unused)) {
             unused.insert(here.disk.id);
-            let turn = self.recents.of(here.disk.id);
-            if let Ok(mut recent) = turn.try_lock()
+            let lock = self.mount_states.of(here.disk.id);
+            if let Ok(mut state) = lock.try_lock()
                 && before.contains(&here.disk.id)
-                && looked_at.duration_since(recent.mounted_at) >= self.config.release_after
+                && looked_at.duration_since(state.mounted_at) >= self.config.release_after
             {
                 let mut holders: Vec<_> = holder::of_engines(here).collect();
                 // Podman starts containers on a path that it was given, without asking again.
-                holders.retain(|it| !holder::is_podman(it) || recent.unanswered.is_some());
-                self.release_stale(here, holders, &mut recent).await?;
+                holders.retain(|it| !holder::is_podman(it) || state.unanswered.is_some());
+                self.release_stale(here, holders, &mut state).await?;
             }
         }
         Ok(unused)
@@ -69,8 +69,8 @@ impl Call<'_> {
     /// still has mounted is stale, then, but another engine's mount need not be.
     pub(super) async fn release_for_removal(&self, view: &DiskView) -> Result<()> {
         let at = &view.disk.at;
-        let turn = self.recents.of(at.id);
-        let Ok(mut recent) = timeout(BRIEFLY, turn.lock()).await else {
+        let lock = self.mount_states.of(at.id);
+        let Ok(mut state) = timeout(SHORT_WAIT, lock.lock()).await else {
             refuse!(
                 Reason::Held,
                 "{at} is being mounted for a container; remove that first"
@@ -89,9 +89,9 @@ impl Call<'_> {
         };
         let by_hand = format!("`diskward disk unpublish {} --holder {first}`", at.name);
         let is_unanswered = |(holder, hold): (_, &Hold)| {
-            hold.count == 1 && holder::is_podman(holder) && recent.unanswered.is_some()
+            hold.count == 1 && holder::is_podman(holder) && state.unanswered.is_some()
         };
-        let since_mount = recent.mounted_at.elapsed();
+        let since_mount = state.mounted_at.elapsed();
         let grace = self.config.release_after.saturating_sub(since_mount);
         match self.use_of(here).await {
             Some(Use::By(user)) => refuse!(
@@ -111,14 +111,14 @@ impl Call<'_> {
                 grace.as_secs() + 1
             );
         }
-        self.release_stale(here, holders, &mut recent).await
+        self.release_stale(here, holders, &mut state).await
     }
 
     /// Releases an engine's own mounts of a disk that stays. One that a container may be
     /// using is another instance's, whose Unmount is still to come.
     pub(super) async fn release_unused(&self, by: Caller, view: &DiskView) -> Result<()> {
-        let turn = self.recents.of(view.disk.at.id);
-        let Ok(mut recent) = timeout(BRIEFLY, turn.lock()).await else {
+        let lock = self.mount_states.of(view.disk.at.id);
+        let Ok(mut state) = timeout(SHORT_WAIT, lock.lock()).await else {
             return Ok(());
         };
         let view = self.get(&view.disk.at.name).await?;
@@ -126,25 +126,25 @@ impl Call<'_> {
             return Ok(());
         };
         let mut holders = holder::of_engines(here).collect::<Vec<_>>();
-        holders.retain(|holder| by.is_behind(holder));
+        holders.retain(|holder| by.owns(holder));
         if holders.is_empty() || self.may_be_in_use(&view).await {
             return Ok(());
         }
-        self.release_stale(here, holders, &mut recent).await
+        self.release_stale(here, holders, &mut state).await
     }
 
     async fn release_stale(
         &self,
         here: &Publication,
         holders: Vec<&HolderName>,
-        recent: &mut Recent,
+        state: &mut MountState,
     ) -> Result<()> {
         for holder in holders {
             let name = self.engine.name_of(here.disk).await;
             self.release(name.clone(), holder.clone(), Release::All)
                 .await?;
             if holder::is_podman(holder) {
-                recent.unanswered = None;
+                state.unanswered = None;
             }
             tracing::info!(disk = %name, %holder, "released a mount that no container uses");
         }

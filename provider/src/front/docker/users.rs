@@ -1,4 +1,4 @@
-//! Whether any container has a volume, by the kernel's word rather than the engine's.
+//! Whether any container has a volume, according to the kernel rather than the container engine.
 //!
 //! A hold is released only if we could have seen its user, so this also says when we could not.
 

@@ -41,7 +41,7 @@ impl Call<'_> {
         self.front.last_known.lost(name).await
     }
 
-    /// As [`Self::get`], but a disk that is lost is not passed off as one that never was.
+    /// As [`Self::get`], but a disk that is lost is reported as lost, not as absent.
     async fn get_unless_lost(&self, name: &AssetName) -> Result<DiskView> {
         if let Some(view) = self.find(name).await? {
             return Ok(view);
@@ -80,7 +80,7 @@ impl Call<'_> {
     }
 
     pub(super) async fn create(&self, by: Caller, name: AssetName, options: Map) -> Result<()> {
-        self.outwait_destroy(&name).await?;
+        self.wait_for_destroy(&name).await?;
         // With no options, the caller wants the volume of that name, however it was made.
         if options.is_empty() && if_found(self.usable(&name).await)?.is_some() {
             return Ok(());
@@ -88,19 +88,19 @@ impl Call<'_> {
         let config = self.engine.config();
         let request = options::request(name, &options, &self.config, &config.catalog)?;
         self.check_mountable(&request).await?;
-        let mut signed = request.clone();
-        signed
+        let mut annotated = request.clone();
+        annotated
             .annotations
-            .insert(MAKER.into(), by.signature(&config));
-        let readings = [options::in_decimal(&request, &options), request.clone()];
-        let created = self.run(Request::CreateDisk(signed)).await;
+            .insert(MAKER.into(), by.maker_name(&config));
+        let equivalents = [options::in_decimal(&request, &options), request.clone()];
+        let created = self.run(Request::CreateDisk(annotated)).await;
         if created.is_ok() {
             self.front.last_known.note(&request.name);
         }
         match created {
             Err(failure)
                 if failure.is(Reason::NameTaken)
-                    && self.was_made_by(&request.name, &readings).await? =>
+                    && self.was_made_by(&request.name, &equivalents).await? =>
             {
                 self.usable(&request.name).await.map(drop)
             }
@@ -109,7 +109,7 @@ impl Call<'_> {
     }
 
     /// If the destroy fails, so does this, or the old data would pass for a new volume.
-    async fn outwait_destroy(&self, name: &AssetName) -> Result<()> {
+    async fn wait_for_destroy(&self, name: &AssetName) -> Result<()> {
         let disk = self.find(name).await?.map(|view| view.disk);
         let Some(disk) = disk.filter(|disk| disk.state == AssetState::Destroying) else {
             return Ok(());
@@ -193,7 +193,7 @@ impl Call<'_> {
             return Ok(());
         }
         let view = self.get_unless_lost(&name).await?;
-        if view.disk.annotations.get(MAKER) != Some(&by.signature(&self.engine.config())) {
+        if view.disk.annotations.get(MAKER) != Some(&by.maker_name(&self.engine.config())) {
             self.release_unused(by, &view).await?;
             tracing::info!(
                 disk = %name,

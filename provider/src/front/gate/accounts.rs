@@ -8,15 +8,15 @@ use tokio_util::sync::CancellationToken;
 
 /// For a caller to send a request whole, or to read an answer.
 const DEADLINE: Duration = Duration::from_secs(30);
-/// The same for an answer, while another listing waits for its room.
-const DEADLINE_IF_CROWDED: Duration = Duration::from_secs(5);
+/// The same for an answer, while another listing waits for memory.
+const DEADLINE_UNDER_PRESSURE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub(super) name: &'static str,
     pub(super) connections: usize,
-    /// Of those, so many are kept from calls that may last.
-    pub(super) kept: usize,
+    /// How many of those are reserved for calls that end quickly.
+    pub(super) reserved: usize,
     bytes: usize,
     /// How long a connection may go without a call.
     idle: Option<Duration>,
@@ -26,7 +26,7 @@ impl Limits {
     pub const API: Self = Self {
         name: "the API socket",
         connections: 4096,
-        kept: 8,
+        reserved: 8,
         bytes: 128 << 20,
         idle: None,
     };
@@ -39,14 +39,14 @@ impl Limits {
         name: "the Docker socket",
         connections: 1024,
         // Each call has a connection to itself.
-        kept: 32,
+        reserved: 32,
         bytes: 128 << 20,
         idle: Some(Duration::from_mins(5)),
     };
     pub const METRICS: Self = Self {
         name: "the metrics port",
         connections: 64,
-        kept: 0,
+        reserved: 0,
         bytes: 16 << 20,
         idle: Some(DEADLINE),
     };
@@ -73,7 +73,7 @@ pub enum Awaiting {
 pub type Id = u64;
 
 #[derive(Clone, Default)]
-pub struct Ends {
+pub struct CloseSignals {
     /// The connection is to be closed.
     pub closing: CancellationToken,
     /// Its descriptor is free.
@@ -87,7 +87,7 @@ pub struct Closed {
 }
 
 struct Account {
-    ends: Ends,
+    signals: CloseSignals,
     held: usize,
     calls: usize,
     idle_since: Instant,
@@ -115,7 +115,7 @@ pub struct Accounts {
     held: usize,
     /// How many connections have a call under way.
     busy: usize,
-    pub most_busy: usize,
+    pub max_busy: usize,
     pub is_swept: bool,
 }
 
@@ -128,7 +128,7 @@ impl Accounts {
             last_id: 0,
             held: 0,
             busy: 0,
-            most_busy: limits.connections,
+            max_busy: limits.connections,
             is_swept: false,
         }
     }
@@ -137,9 +137,9 @@ impl Accounts {
         self.peers.len()
     }
 
-    pub fn open(&mut self, ends: Ends, now: Instant) -> Id {
+    pub fn open(&mut self, signals: CloseSignals, now: Instant) -> Id {
         let account = Account {
-            ends,
+            signals,
             held: 0,
             calls: 0,
             idle_since: now,
@@ -149,15 +149,15 @@ impl Accounts {
         self.last_id
     }
 
-    pub fn close(&mut self, peer: Id) -> Option<Ends> {
+    pub fn close(&mut self, peer: Id) -> Option<CloseSignals> {
         let account = self.peers.remove(&peer)?;
         if account.held > 0 {
             self.charges.retain(|_, entry| entry.peer != peer);
         }
         self.held -= account.held;
         self.busy -= usize::from(account.calls > 0);
-        account.ends.closing.cancel();
-        Some(account.ends)
+        account.signals.closing.cancel();
+        Some(account.signals)
     }
 
     pub fn has_idle_for(&self, time: Duration) -> bool {
@@ -165,14 +165,14 @@ impl Accounts {
         (self.peers.values()).any(|it| it.calls == 0 && now.duration_since(it.idle_since) >= time)
     }
 
-    pub fn close_longest_idle(&mut self) -> Option<Ends> {
+    pub fn close_longest_idle(&mut self) -> Option<CloseSignals> {
         let idle = self.peers.iter().filter(|(_, it)| it.calls == 0);
         let (peer, _) = idle.min_by_key(|(_, it)| it.idle_since)?;
         self.close(*peer)
     }
 
     pub fn may_be_busy(&self, peer: Id) -> bool {
-        self.busy < self.most_busy || self.peers.get(&peer).is_some_and(|it| it.calls > 0)
+        self.busy < self.max_busy || self.peers.get(&peer).is_some_and(|it| it.calls > 0)
     }
 
     pub fn begin_call(&mut self, peer: Id) {
@@ -241,8 +241,8 @@ impl Accounts {
         }
     }
 
-    /// Whether unread answers leave half of the bytes free, once those that have lain
-    /// unread for a while have made way, the largest first.
+    /// Closes connections that have left answers unread for a while, the largest first, until
+    /// half of the bytes are free. Says whether that was reached.
     pub fn make_room(&mut self, now: Instant) -> (bool, Vec<Closed>) {
         let mut closed = Vec::new();
         loop {
@@ -250,7 +250,8 @@ impl Accounts {
             if unread().map(|it| it.bytes).sum::<usize>() < self.limits.bytes / 2 {
                 return (true, closed);
             }
-            let stale = unread().filter(|it| now.duration_since(it.since) >= DEADLINE_IF_CROWDED);
+            let stale =
+                unread().filter(|it| now.duration_since(it.since) >= DEADLINE_UNDER_PRESSURE);
             let Some(peer) = stale.max_by_key(|it| it.bytes).map(|it| it.peer) else {
                 return (false, closed);
             };
@@ -259,7 +260,7 @@ impl Accounts {
             closed.push(Closed {
                 code: "answer_unread",
                 why: format!(
-                    "it left an answer unread for {DEADLINE_IF_CROWDED:?}, and others wait for the room"
+                    "it left an answer unread for {DEADLINE_UNDER_PRESSURE:?}, and other calls need the memory"
                 ),
             });
         }
@@ -297,15 +298,15 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    fn holding(accounts: &mut Accounts, awaiting: Awaiting, bytes: usize) -> (Id, Ends) {
-        let ends = Ends::default();
-        let peer = accounts.open(ends.clone(), Instant::now());
+    fn holding(accounts: &mut Accounts, awaiting: Awaiting, bytes: usize) -> (Id, CloseSignals) {
+        let signals = CloseSignals::default();
+        let peer = accounts.open(signals.clone(), Instant::now());
         accounts.charge(peer, awaiting, bytes);
-        (peer, ends)
+        (peer, signals)
     }
 
-    fn is_closed((_, ends): &(Id, Ends)) -> bool {
-        ends.closing.is_cancelled()
+    fn is_closed((_, signals): &(Id, CloseSignals)) -> bool {
+        signals.closing.is_cancelled()
     }
 
     #[test]
@@ -345,7 +346,11 @@ mod tests {
         let small = holding(&mut accounts, Awaiting::Subscriber, 1);
         let huge = holding(&mut accounts, Awaiting::Reader, 100 * MIB);
         assert!(!accounts.make_room(Instant::now()).0 && !is_closed(&huge));
-        assert!(accounts.make_room(Instant::now() + DEADLINE_IF_CROWDED).0);
+        assert!(
+            accounts
+                .make_room(Instant::now() + DEADLINE_UNDER_PRESSURE)
+                .0
+        );
         assert!(is_closed(&huge) && !is_closed(&small));
     }
 }

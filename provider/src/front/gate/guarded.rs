@@ -1,4 +1,4 @@
-//! A connection that its listener's [`Share`] can close.
+//! A connection that its listener's [`Budget`] can close.
 
 use std::{
     io::{self, IoSlice},
@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{DropGuard, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
-use super::{Awaiting, Charge, Peer, Share};
+use super::{Awaiting, Budget, Charge, Peer};
 
 pub struct Guarded<Io> {
     io: Io,
@@ -24,16 +24,16 @@ pub struct Guarded<Io> {
     _gone: DropGuard,
 }
 
-impl Share {
+impl Budget {
     /// Takes a new connection, unless there is no room for it.
     pub async fn admit<Io: AsRawFd>(self: &Arc<Self>, io: Io) -> Option<Guarded<Io>> {
-        let (peer, ends) = self.open(io.as_raw_fd()).await?;
+        let (peer, signals) = self.open(io.as_raw_fd()).await?;
         Some(Guarded {
             io,
             peer,
-            closing: Box::pin(ends.closing.cancelled_owned()),
+            closing: Box::pin(signals.closing.cancelled_owned()),
             blocked: None,
-            _gone: ends.gone.drop_guard(),
+            _gone: signals.gone.drop_guard(),
         })
     }
 }
@@ -69,7 +69,7 @@ impl<Io> Guarded<Io> {
 
 impl<Io> Drop for Guarded<Io> {
     fn drop(&mut self) {
-        self.peer.hang_up();
+        self.peer.close();
     }
 }
 

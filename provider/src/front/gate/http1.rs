@@ -1,4 +1,4 @@
-//! Serving plain HTTP within a share, for the Docker socket and the metrics port.
+//! Serving plain HTTP within a budget, for the Docker socket and the metrics port.
 
 use std::{os::fd::AsRawFd, pin::pin, sync::Arc};
 
@@ -14,7 +14,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio_util::task::TaskTracker;
 
-use super::{Awaiting, Peer, Share, until_sent};
+use super::{Awaiting, Budget, Peer, until_sent};
 
 /// For a request's head. The default, times the connections, is 400 MiB.
 const BUFFER_BYTES: usize = 32 << 10;
@@ -29,7 +29,7 @@ pub struct Answer {
 /// Where `answer` gives none, it hangs up.
 pub async fn serve<F>(
     mut listener: impl Listener<Io: AsRawFd>,
-    share: Arc<Share>,
+    budget: Arc<Budget>,
     answer: impl Fn(Peer, Request<Incoming>) -> F + Clone + Send + 'static,
 ) where
     F: Future<Output: Into<Option<Answer>>> + Send + 'static,
@@ -38,12 +38,12 @@ pub async fn serve<F>(
     loop {
         let (io, _) = tokio::select! {
             accepted = listener.accept() => accepted,
-            () = share.gate().closed() => break,
+            () = budget.gate().closed() => break,
         };
-        let Some(io) = share.admit(io).await else {
+        let Some(io) = budget.admit(io).await else {
             continue;
         };
-        let (peer, answer, gate) = (io.peer().clone(), answer.clone(), share.gate().clone());
+        let (peer, answer, gate) = (io.peer().clone(), answer.clone(), budget.gate().clone());
         let service = service_fn(move |request| {
             let (peer, answering) = (peer.clone(), answer(peer.clone(), request));
             async move {

@@ -1,12 +1,12 @@
 //! Readiness. The socket answers before the engine exists and after it has stopped,
-//! and every "not now" has a reason, a log line and a count. Each listener has a [`Share`].
+//! and every "not now" has a reason, a log line and a count. Each listener has a [`Budget`].
 
 mod accounts;
 mod bodies;
+mod budget;
 mod guarded;
 pub mod http1;
 mod reload;
-mod share;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -22,8 +22,8 @@ use tokio::sync::watch;
 pub use self::{
     accounts::{Awaiting, Limits},
     bodies::{CALL_BYTES, receive, until_sent},
+    budget::{Budget, Busy, Charge, Peer, Permit},
     guarded::Guarded,
-    share::{Busy, Charge, Peer, Share, Turn},
 };
 
 use crate::{
@@ -34,7 +34,7 @@ use crate::{
     support::sync::lock,
 };
 
-/// A crowd that retries is logged once in this long, for each reason.
+/// Repeated refusals are logged once in this long, for each reason.
 const LOG_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Gate {
@@ -175,21 +175,26 @@ impl Gate {
             return;
         }
         self.metrics.not_now(code);
-        self.log_sparingly(code, |unlogged| {
+        self.log_rate_limited(code, |unlogged| {
             tracing::warn!(call, code, unlogged, "not now: {refusal}");
         });
     }
 
-    /// A remote connection that never came to make a call.
-    pub fn turned_away(&self, code: &'static str, peer: Option<SocketAddr>, why: impl Display) {
-        self.log_sparingly(code, |unlogged| {
+    /// Logs a connection that failed before it could make a call.
+    pub fn refused_connection(
+        &self,
+        code: &'static str,
+        peer: Option<SocketAddr>,
+        why: impl Display,
+    ) {
+        self.log_rate_limited(code, |unlogged| {
             let peer = peer.map(tracing::field::display);
             tracing::warn!(peer, code, unlogged, "refused a connection: {why}");
         });
     }
 
     /// `log` is told how many lines were left out since the last, if any.
-    fn log_sparingly(&self, code: &'static str, log: impl FnOnce(Option<u64>)) {
+    fn log_rate_limited(&self, code: &'static str, log: impl FnOnce(Option<u64>)) {
         let mut logged = lock(&self.logged);
         match logged.get_mut(code) {
             Some((at, unlogged)) if at.elapsed() < LOG_EVERY => *unlogged += 1,

@@ -7,20 +7,20 @@ use tokio::sync::{Notify, oneshot};
 use super::Gate;
 use crate::{engine::shutting_down, model::Refusal, support::sync::lock};
 
-/// Hears whether the configuration was taken.
-pub type Asker = oneshot::Sender<Result<(), Refusal>>;
+/// Tells one caller whether the configuration was accepted.
+pub type ReloadReply = oneshot::Sender<Result<(), Refusal>>;
 
 #[derive(Default)]
 pub struct Reloads {
-    askers: Mutex<Vec<Asker>>,
+    waiting: Mutex<Vec<ReloadReply>>,
     asked: Notify,
 }
 
 impl Gate {
     /// The outcome of a reload that began after this call did.
     pub async fn reload(&self) -> Result<(), Refusal> {
-        let (asker, outcome) = oneshot::channel();
-        lock(&self.reloads.askers).push(asker);
+        let (reply, outcome) = oneshot::channel();
+        lock(&self.reloads.waiting).push(reply);
         self.reloads.asked.notify_one();
         tokio::select! {
             biased;
@@ -29,12 +29,12 @@ impl Gate {
         }
     }
 
-    /// Everybody who waits for a reload, once anybody does. One reload serves them all.
-    pub async fn reload_asked(&self) -> Vec<Asker> {
+    /// Waits until a reload is requested, and returns all who want one. One reload serves them all.
+    pub async fn reload_requested(&self) -> Vec<ReloadReply> {
         loop {
-            let askers = mem::take(&mut *lock(&self.reloads.askers));
-            if !askers.is_empty() {
-                return askers;
+            let waiting = mem::take(&mut *lock(&self.reloads.waiting));
+            if !waiting.is_empty() {
+                return waiting;
             }
             self.reloads.asked.notified().await;
         }

@@ -123,7 +123,7 @@ impl ProviderState {
         }
         let disks: Vec<_> = volumes.iter().map(Resource::without_volume).collect();
         self.convert(volumes, &disks)?;
-        // A failure would call off the erasing, which an earlier DESTROY has promised.
+        // A failure would cancel the erasing, which an earlier DESTROY has promised.
         let promised = volumes.iter().any(|volume| self.is_erase_due(volume));
         self.set_erase_due(volumes, true);
         Ok(promised.then(|| FinalStatus::finished(disks)))

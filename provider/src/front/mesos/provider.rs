@@ -214,7 +214,7 @@ impl Provider {
             .spawn(task(self.backend.clone()).in_current_span());
     }
 
-    /// Outlasts a fault, or a lapsed lease, without closing the stream: operations are
+    /// Waits out a fault, or a lapsed lease, without closing the stream: operations are
     /// never sent again, and leaving abruptly can abort the agent.
     async fn save(&mut self) {
         let new = Arc::new(self.state.clone());

@@ -130,7 +130,7 @@ pub fn sequence_key(framework: &FrameworkName, operation: MesosUuid) -> Operatio
     }
 }
 
-/// A provider has no rival to fence off, so whichever epoch is on record is its own.
+/// A provider has no other leader to fence, so whichever epoch is on record is its own.
 pub fn leader(tx: &impl Read, framework: &FrameworkName) -> Result<Leader> {
     let known = tx.get::<Framework>(framework.as_str())?;
     Ok(Leader {

@@ -3,26 +3,20 @@
 use super::{name_if, raw, text, timestamp};
 use crate::{
     engine::{LeftoverView, Problem},
-    model::{AssetKind, AssetRef, Difference, Finding, NextAttempt, Object},
+    model::{AssetKind, AssetRef, Difference, Finding, Object},
     proto,
 };
 
-pub fn leftover(
-    LeftoverView {
-        subject,
-        intent,
-        leftover,
-        wait,
-    }: LeftoverView,
-) -> proto::Leftover {
-    let state = match (intent.progress.next_attempt, &leftover.found) {
-        (NextAttempt::Parked, _) => "parked",
+pub fn leftover(view: LeftoverView) -> proto::Leftover {
+    let (subject, leftover, wait) = (view.subject, view.leftover, view.wait);
+    let state = match (view.is_parked, &leftover.found) {
+        (true, _) => "parked",
         (_, Some(_)) => "deleting",
         (_, None) => "replaying",
     };
     proto::Leftover {
-        id: intent.id.to_string(),
-        plugin: intent.site.plugin.to_string(),
+        id: view.id.to_string(),
+        plugin: view.plugin.to_string(),
         disk: name_if(AssetKind::Disk, subject.as_ref()),
         snapshot: name_if(AssetKind::Snapshot, subject.as_ref()),
         csi_name: leftover.order.csi_name.to_string(),
@@ -30,15 +24,8 @@ pub fn leftover(
         r#final: leftover.is_final,
         volume_id: raw(leftover.found.as_ref().map(|found| &found.id)),
         operation: leftover.origin.id.to_string(),
-        attempts: intent
-            .progress
-            .failures
-            .saturating_add(wait.calling.is_some().into()),
-        last_error: text(
-            wait.obstacle
-                .as_ref()
-                .or(intent.progress.last_error.as_ref()),
-        ),
+        attempts: view.failures.saturating_add(wait.calling.is_some().into()),
+        last_error: text(wait.obstacle.or(view.last_error).as_ref()),
         since: timestamp(leftover.since),
         next_attempt_at: wait.next_attempt_at.and_then(timestamp),
         waiting_on: wait.on,
@@ -63,8 +50,7 @@ pub fn problem(problem: Problem) -> proto::Finding {
 }
 
 fn leftover_finding(view: LeftoverView) -> proto::Finding {
-    let kind = view.leftover.order.kind();
-    let is_parked = matches!(view.intent.progress.next_attempt, NextAttempt::Parked);
+    let (kind, is_parked) = (view.leftover.order.kind(), view.is_parked);
     let it = leftover(view);
     let (id, csi_name, waiting_on) = (it.id, it.csi_name, it.waiting_on);
     let why = (it.last_error).map_or_else(String::new, |error| format!(" ({error})"));

@@ -10,12 +10,12 @@ use crate::{
     proto::{self, submit_request::Request as Wire},
 };
 
-pub struct LiveMounts {
+pub struct OfflinePublish {
     id: String,
     request: PublishDisk,
 }
 
-impl LiveMounts {
+impl OfflinePublish {
     /// A framework is owed a status update, which only the ledger can give.
     pub fn asked_by(request: &Request<proto::SubmitRequest>) -> Option<Box<Self>> {
         let message = request.get_ref();
@@ -47,7 +47,7 @@ impl LiveMounts {
             volume_id: disk.backend_id.map(|id| id.as_str().to_owned()),
             path: Some(path.display().to_string()),
             message: Some(
-                "the ledger is unavailable, so this operation is not on record; the holder's mount stands, and was checked".to_owned(),
+                "the ledger is unavailable, so this operation is not on record; the holder's existing mount was checked instead".to_owned(),
             ),
             submitted_at: now,
             ended_at: now,

@@ -7,15 +7,15 @@ use std::sync::{
 
 use crate::model::{Reason, Refusal, refuse};
 
-pub struct Places {
+pub struct Slots {
     key: &'static str,
     taken: Arc<AtomicU64>,
 }
 
-/// Given back when dropped.
-pub struct Place(Arc<AtomicU64>);
+/// Released when dropped.
+pub struct Slot(Arc<AtomicU64>);
 
-impl Places {
+impl Slots {
     pub fn new(key: &'static str) -> Self {
         Self {
             key,
@@ -23,8 +23,8 @@ impl Places {
         }
     }
 
-    pub fn reserve(&self, limit: u64) -> Result<Place, Refusal> {
-        let place = Place(self.taken.clone());
+    pub fn reserve(&self, limit: u64) -> Result<Slot, Refusal> {
+        let slot = Slot(self.taken.clone());
         if self.taken.fetch_add(1, Ordering::Relaxed) >= limit {
             let key = self.key;
             refuse!(
@@ -32,11 +32,11 @@ impl Places {
                 "{limit} {key} are open, which is the limit; close some, or raise limits.{key}"
             );
         }
-        Ok(place)
+        Ok(slot)
     }
 }
 
-impl Drop for Place {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }

@@ -16,7 +16,7 @@ use super::{
     access::Role,
     errors,
     generated::diskward_server::DiskwardServer,
-    sending::{Kind, Sending},
+    response::{ChargedBody, Kind},
     service::Service,
 };
 use crate::front::gate::{self, Awaiting, Peer};
@@ -25,23 +25,23 @@ type Diskward = DiskwardServer<Service>;
 
 /// A message's flag and length.
 const PREFIX_BYTES: usize = 5;
-/// A connection's whole window can lie unread in a stream of requests, beside the one being read.
+/// A connection's whole window can be unread in a stream of requests, besides the one being read.
 const REFLECTION_BYTES: usize = (1 << 20) + MAX_REQUEST_BYTES;
 /// What a call holds that no key of `[limits]` counts.
 const UNCOUNTED_BYTES: usize = 16 << 10;
 
-/// Who is behind a request, from what its listener has attached.
+/// Who sent a request, from what its listener has attached.
 pub type Identify = fn(&Extensions) -> Option<(Peer, Role)>;
 
 /// Our own calls bypass tonic's router and interceptor, which cost more than handling them.
 #[derive(Clone)]
-pub struct Front {
+pub struct Router {
     diskward: Diskward,
     others: Routes,
     identify: Identify,
 }
 
-impl Front {
+impl Router {
     pub fn new(diskward: Diskward, others: Routes, identify: Identify) -> Self {
         Self {
             diskward,
@@ -51,7 +51,7 @@ impl Front {
     }
 }
 
-impl tower::Service<Request<Body>> for Front {
+impl tower::Service<Request<Body>> for Router {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<Self::Response, Infallible>;
@@ -72,24 +72,24 @@ impl tower::Service<Request<Body>> for Front {
         let respond = |answer: Result<_, Status>| Ok(answer.unwrap_or_else(Status::into_http));
         if !is_ours {
             let others = self.others.clone();
-            return Box::pin(async move { respond(other(others, peer, kind, request).await) });
+            return Box::pin(async move { respond(call_other(others, peer, kind, request).await) });
         }
         request.extensions_mut().insert(role);
         let diskward = self.diskward.clone();
-        Box::pin(async move { respond(ours(diskward, peer, kind, request).await) })
+        Box::pin(async move { respond(call_diskward(diskward, peer, kind, request).await) })
     }
 }
 
-async fn ours(
+async fn call_diskward(
     mut diskward: Diskward,
     peer: Peer,
     kind: Kind,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
-    let (mut request, charge, bytes) = whole(&peer, request).await?;
-    let sending = begin(&peer, kind)?;
-    if let Some(lister) = sending.lister() {
-        request.extensions_mut().insert(lister);
+    let (mut request, charge, bytes) = read_request(&peer, request).await?;
+    let charged = begin(&peer, kind)?;
+    if let Some(pager) = charged.pager() {
+        request.extensions_mut().insert(pager);
     }
     // From here on, any other call counts against `limits.calls`.
     let uncounted = match kind {
@@ -102,10 +102,10 @@ async fn ours(
     if let Some((method, refusal)) = method.zip(errors::refusal_in(&response)) {
         peer.gate().refused(&method, refusal);
     }
-    Ok(response.map(|body| sending.of(body, None)))
+    Ok(response.map(|body| charged.wrap(body, None)))
 }
 
-async fn other(
+async fn call_other(
     mut others: Routes,
     peer: Peer,
     kind: Kind,
@@ -114,18 +114,18 @@ async fn other(
     let (request, charge) = if kind == Kind::Reflection {
         (request, peer.charge(Awaiting::Work, REFLECTION_BYTES))
     } else {
-        let (request, charge, bytes) = whole(&peer, request).await?;
+        let (request, charge, bytes) = read_request(&peer, request).await?;
         charge.set(Awaiting::Work, UNCOUNTED_BYTES + bytes);
         (request, charge)
     };
-    let sending = begin(&peer, kind)?;
+    let charged = begin(&peer, kind)?;
     let Ok(response) = others.call(request).await;
-    Ok(response.map(|body| sending.of(body, Some(charge))))
+    Ok(response.map(|body| charged.wrap(body, Some(charge))))
 }
 
-/// tonic would set aside whatever length a message announces, and wait for it for ever.
-/// It is still tonic that refuses one that is too long.
-async fn whole(
+/// Reads the whole request first, since tonic would allocate whatever length a message announces
+/// and wait for it for ever. It is still tonic that refuses one that is too long.
+async fn read_request(
     peer: &Peer,
     request: Request<Body>,
 ) -> Result<(Request<Body>, gate::Charge, usize), Status> {
@@ -140,11 +140,11 @@ async fn whole(
 }
 
 /// Refuses a call that would tie up one of the listener's last connections.
-fn begin(peer: &Peer, kind: Kind) -> Result<Sending, Status> {
+fn begin(peer: &Peer, kind: Kind) -> Result<ChargedBody, Status> {
     if kind != Kind::Exempt && !peer.has_room() {
-        let refusal = peer.crowded();
+        let refusal = peer.overloaded();
         peer.gate().refused("connect", &refusal);
         return Err(refusal.into());
     }
-    Ok(Sending::begin(peer.clone(), kind))
+    Ok(ChargedBody::begin(peer.clone(), kind))
 }

@@ -6,28 +6,28 @@ use tonic::{Request, Status};
 
 use super::requests;
 use crate::{
-    front::gate::{Awaiting, CALL_BYTES, Peer, Turn},
+    front::gate::{Awaiting, CALL_BYTES, Peer, Permit},
     model::{Page, Paging, Result},
     proto::PageRequest,
 };
 
 /// An answer of no more entries is small.
-const FEW: usize = 32;
+const SMALL_PAGE: usize = 32;
 /// What a call holds while it waits.
 const WAITING_BYTES: usize = 2 * CALL_BYTES;
 const ENTRY_BYTES: usize = 4 << 10;
 
 /// One for each call. The response keeps a clone, and so the permit, until it has been encoded.
 #[derive(Clone)]
-pub struct Lister {
+pub struct Pager {
     peer: Peer,
-    turn: Arc<OnceLock<Turn>>,
+    permit: Arc<OnceLock<Permit>>,
 }
 
-impl Lister {
+impl Pager {
     pub fn new(peer: Peer) -> Self {
-        let turn = Arc::default();
-        Self { peer, turn }
+        let permit = Arc::default();
+        Self { peer, permit }
     }
 
     pub fn of<M>(request: &Request<M>) -> Result<Self, Status> {
@@ -37,10 +37,10 @@ impl Lister {
     }
 
     /// Waits until an answer of so many entries may be made.
-    pub async fn make_way(&self, entries: usize) {
-        if entries > FEW {
+    pub async fn wait_for_permit(&self, entries: usize) {
+        if entries > SMALL_PAGE {
             let _waiting = self.peer.charge(Awaiting::Work, WAITING_BYTES);
-            let _ = self.turn.set(self.peer.turn_to_list().await);
+            let _ = self.permit.set(self.peer.list_permit().await);
         }
     }
 
@@ -50,13 +50,13 @@ impl Lister {
         read: impl Fn(Paging) -> F,
     ) -> Result<Page<T>> {
         let paging = requests::paging(request)?;
-        if let Some(turn) = self.peer.turn_if_free() {
-            let _ = self.turn.set(turn);
+        if let Some(permit) = self.peer.try_list_permit() {
+            let _ = self.permit.set(permit);
         } else {
             if let Some(page) = self.if_small(paging.clone(), &read).await? {
                 return Ok(page);
             }
-            self.make_way(paging.size).await;
+            self.wait_for_permit(paging.size).await;
         }
         read(paging).await
     }
@@ -70,10 +70,10 @@ impl Lister {
         let held = self.peer.charge(Awaiting::Work, WAITING_BYTES);
         let (mut items, mut next) = (Vec::new(), after);
         loop {
-            let _turn = self.peer.turn_to_glance().await;
+            let _permit = self.peer.small_read_permit().await;
             let slice = Paging {
                 after: next,
-                size: size.min(FEW + 1),
+                size: size.min(SMALL_PAGE + 1),
             };
             size -= slice.size;
             let page = read(slice).await?;
@@ -82,7 +82,7 @@ impl Lister {
             if size == 0 || next.is_none() {
                 return Ok(Some(Page { items, next }));
             }
-            if items.len() > FEW {
+            if items.len() > SMALL_PAGE {
                 return Ok(None);
             }
             held.set(Awaiting::Work, WAITING_BYTES + items.len() * ENTRY_BYTES);

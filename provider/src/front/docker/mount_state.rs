@@ -15,26 +15,26 @@ use crate::{
     support::sync::lock,
 };
 
-/// One disk's. A Mount holds the lock throughout, and so does whatever judges a mount stale.
-pub type Turn = Arc<tokio::sync::Mutex<Recent>>;
+/// One for each disk. A Mount holds the lock throughout, and so does any release of a stale hold.
+pub type SharedState = Arc<tokio::sync::Mutex<MountState>>;
 
-pub struct Recent {
+pub struct MountState {
     /// No Mount has been asked for or answered since.
     pub mounted_at: Instant,
-    /// Podman's publish that it was not told of, which its next Mount takes over.
+    /// A publish whose answer Podman did not get. Its next Mount takes it over.
     pub unanswered: Option<OperationId>,
 }
 
-pub struct Recents {
+pub struct MountStates {
     /// An earlier process may have answered a Mount just before this.
     started_at: Instant,
-    disks: Mutex<HashMap<AssetId, Turn>>,
+    disks: Mutex<HashMap<AssetId, SharedState>>,
 }
 
-impl Recents {
+impl MountStates {
     /// Runs before the first Mount, when any pending publish is one that lost its caller.
     pub async fn recover(engine: &Engine, attempts: &Arc<Attempts>) -> Result<Self> {
-        let recents = Self {
+        let mount_states = Self {
             started_at: Instant::now(),
             disks: Mutex::default(),
         };
@@ -45,19 +45,19 @@ impl Recents {
                     continue;
                 }
                 if holder::is_podman(&holder) {
-                    recents.of(disk).lock().await.unanswered = Some(id);
+                    mount_states.of(disk).lock().await.unanswered = Some(id);
                 } else {
                     attempts.abandon(disk, id);
                 }
             }
         }
         attempts.recover(engine).await?;
-        Ok(recents)
+        Ok(mount_states)
     }
 
-    pub fn of(&self, disk: AssetId) -> Turn {
+    pub fn of(&self, disk: AssetId) -> SharedState {
         let fresh = || {
-            Turn::new(tokio::sync::Mutex::new(Recent {
+            SharedState::new(tokio::sync::Mutex::new(MountState {
                 mounted_at: self.started_at,
                 unanswered: None,
             }))
@@ -67,9 +67,9 @@ impl Recents {
 
     /// Drops what is known of the disks that are no longer mounted.
     pub fn prune(&self, mounted: &[Publication], quiet_for: Duration) {
-        lock(&self.disks).retain(|disk, turn| {
+        lock(&self.disks).retain(|disk, state| {
             let idle =
-                Arc::get_mut(turn).is_some_and(|it| it.get_mut().mounted_at.elapsed() > quiet_for);
+                Arc::get_mut(state).is_some_and(|it| it.get_mut().mounted_at.elapsed() > quiet_for);
             !idle || mounted.iter().any(|it| it.disk.id == *disk)
         });
     }

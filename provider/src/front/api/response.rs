@@ -1,4 +1,4 @@
-//! An answer on its way out. Each part stays charged to its connection until it is written.
+//! The body of a response. Each part stays charged to its connection until it is written.
 
 use std::{
     pin::Pin,
@@ -9,12 +9,12 @@ use std::{
 use hyper::body::{Bytes, Frame};
 use tonic::{Status, body::Body};
 
-use super::lister::Lister;
+use super::pager::Pager;
 use crate::front::gate::{self, Awaiting, Busy, CALL_BYTES, Charge, Peer};
 
 /// The page of updates that waits behind a subscription's unsent one.
 const SUBSCRIPTION_BYTES: usize = 64 << 10;
-/// On the wire. Nothing waits behind a heartbeat.
+/// A heartbeat's encoded size. No updates are queued behind one.
 const HEARTBEAT_BYTES: usize = 7;
 
 /// How a call holds memory.
@@ -47,45 +47,45 @@ impl Kind {
     }
 }
 
-pub struct Sending {
+pub struct ChargedBody {
     peer: Peer,
     kind: Kind,
     body: Body,
-    /// A listing's, until it has been encoded.
-    lister: Option<Lister>,
-    /// For what the call holds beside its unsent parts, which share this.
-    behind: Weak<Charge>,
-    _lasting: Option<Charge>,
+    /// Holds a listing's permit until the page has been encoded.
+    pager: Option<Pager>,
+    /// For what a stream holds besides its unsent messages. Those keep the charge alive.
+    queued: Weak<Charge>,
+    _request: Option<Charge>,
     _busy: Busy,
 }
 
-impl Sending {
+impl ChargedBody {
     pub fn begin(peer: Peer, kind: Kind) -> Self {
         Self {
             _busy: peer.begin_call(),
-            lister: (kind == Kind::Listing).then(|| Lister::new(peer.clone())),
+            pager: (kind == Kind::Listing).then(|| Pager::new(peer.clone())),
             peer,
             kind,
             body: Body::empty(),
-            behind: Weak::new(),
-            _lasting: None,
+            queued: Weak::new(),
+            _request: None,
         }
     }
 
-    pub fn lister(&self) -> Option<Lister> {
-        self.lister.clone()
+    pub fn pager(&self) -> Option<Pager> {
+        self.pager.clone()
     }
 
-    pub fn of(self, body: Body, lasting: Option<Charge>) -> Body {
+    pub fn wrap(self, body: Body, request: Option<Charge>) -> Body {
         Body::new(Self {
             body,
-            _lasting: lasting,
+            _request: request,
             ..self
         })
     }
 
     fn charged(&mut self, data: Bytes) -> Bytes {
-        let (awaiting, behind) = match self.kind {
+        let (awaiting, queued) = match self.kind {
             Kind::Exempt | Kind::Listing | Kind::Other => {
                 let charge = self.peer.charge(Awaiting::Reader, CALL_BYTES + data.len());
                 return gate::until_sent(data, charge);
@@ -97,15 +97,15 @@ impl Sending {
                 (Awaiting::Subscriber, CALL_BYTES)
             }
         };
-        let shared = (self.behind.upgrade()).inspect(|shared| shared.set(awaiting, behind));
-        let shared = shared.unwrap_or_else(|| Arc::new(self.peer.charge(awaiting, behind)));
-        self.behind = Arc::downgrade(&shared);
+        let shared = (self.queued.upgrade()).inspect(|shared| shared.set(awaiting, queued));
+        let shared = shared.unwrap_or_else(|| Arc::new(self.peer.charge(awaiting, queued)));
+        self.queued = Arc::downgrade(&shared);
         let own = self.peer.charge(awaiting, data.len());
         gate::until_sent(data, (own, shared))
     }
 }
 
-impl hyper::body::Body for Sending {
+impl hyper::body::Body for ChargedBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -115,7 +115,7 @@ impl hyper::body::Body for Sending {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         let frame = frame.map(|frame| Ok(frame?.map_data(|data| self.charged(data))));
-        self.lister = None;
+        self.pager = None;
         Poll::Ready(frame)
     }
 

@@ -1,4 +1,4 @@
-//! A listener's share of the process: how many connections it may have, how many bytes they
+//! A listener's budget: how many connections it may have, how many bytes they
 //! may hold, and for how long. Whoever takes too much is closed, and nobody else is refused.
 
 use std::{
@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     Gate,
-    accounts::{Accounts, Awaiting, Closed, Ends, Id, Limits},
+    accounts::{Accounts, Awaiting, CloseSignals, Closed, Id, Limits},
 };
 use crate::{
     model::{Reason, Refusal},
@@ -31,15 +31,15 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const GRACE: Duration = Duration::from_millis(20);
 const ROOM_POLL: Duration = Duration::from_millis(20);
 
-pub struct Share {
+pub struct Budget {
     gate: Arc<Gate>,
     limits: Limits,
     accounts: Mutex<Accounts>,
     listings: Arc<Semaphore>,
-    glances: Arc<Semaphore>,
+    small_reads: Arc<Semaphore>,
 }
 
-impl Share {
+impl Budget {
     pub fn new(gate: &Arc<Gate>, limits: Limits) -> Arc<Self> {
         (gate.connections_wanted).fetch_add(limits.connections, Ordering::Relaxed);
         Arc::new(Self {
@@ -47,7 +47,7 @@ impl Share {
             limits,
             accounts: Mutex::new(Accounts::new(limits)),
             listings: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
-            glances: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
+            small_reads: Arc::new(Semaphore::new(LISTINGS_AT_ONCE)),
         })
     }
 
@@ -55,18 +55,18 @@ impl Share {
         &self.gate
     }
 
-    /// Takes a new connection, in the place of the longest idle if need be: refusing the
+    /// Takes a new connection, and closes the longest idle one if need be: refusing the
     /// newest would let idle connections keep everyone else out.
-    pub(super) async fn open(self: &Arc<Self>, fd: RawFd) -> Option<(Peer, Ends)> {
+    pub(super) async fn open(self: &Arc<Self>, fd: RawFd) -> Option<(Peer, CloseSignals)> {
         let allowed = getrlimit(Resource::Nofile).current;
         let allowed = allowed.map_or(usize::MAX, |it| it.try_into().unwrap_or(usize::MAX));
         let spare = SPARE_DESCRIPTORS.min(allowed / 2);
         // Where descriptors are short, every listener gives up the same part.
         let wanted = self.gate.connections_wanted.load(Ordering::Relaxed);
-        let most = (self.limits.connections * wanted.min(allowed - spare) / wanted).max(2);
+        let max = (self.limits.connections * wanted.min(allowed - spare) / wanted).max(2);
         // The kernel hands out the lowest free descriptor, so its number says how many are in use.
         let is_last = fd.unsigned_abs() as usize >= allowed - spare / 4;
-        let is_full = || is_last || lock(&self.accounts).connections() >= most;
+        let is_full = || is_last || lock(&self.accounts).connections() >= max;
         if is_full() && !lock(&self.accounts).has_idle_for(GRACE) {
             sleep(GRACE).await;
         }
@@ -74,21 +74,21 @@ impl Share {
             let idle = lock(&self.accounts).close_longest_idle();
             let (name, which) = (self.limits.name, idle.as_ref().map_or("new", |_| "idle"));
             let why = format!(
-                "closing a connection that is {which}, since {name} has no room for another of its {most}; have callers share connections, or raise `ulimit -n` if it is below {}",
+                "closing a connection that is {which}, since {name} has no room for another of its {max}; have callers share connections, or raise `ulimit -n` if it is below {}",
                 wanted + SPARE_DESCRIPTORS
             );
             (self.gate).refused("connect", &Reason::Overloaded.because(why));
             let _ = timeout(SWEEP_INTERVAL, idle?.gone.cancelled()).await;
         }
-        let ends = Ends::default();
+        let signals = CloseSignals::default();
         let mut accounts = lock(&self.accounts);
-        accounts.most_busy = most - self.limits.kept.min(most / 2);
-        let id = accounts.open(ends.clone(), Instant::now());
+        accounts.max_busy = max - self.limits.reserved.min(max / 2);
+        let id = accounts.open(signals.clone(), Instant::now());
         if !std::mem::replace(&mut accounts.is_swept, true) {
             tokio::spawn(self.clone().sweep());
         }
-        let share = self.clone();
-        Some((Peer { share, id }, ends))
+        let budget = self.clone();
+        Some((Peer { budget, id }, signals))
     }
 
     /// Runs for as long as there are connections.
@@ -109,7 +109,7 @@ impl Share {
 
     fn report(&self, closed: Vec<Closed>) {
         for Closed { code, why } in closed {
-            self.gate.log_sparingly(code, |unlogged| {
+            self.gate.log_rate_limited(code, |unlogged| {
                 let name = self.limits.name;
                 tracing::warn!(code, unlogged, "closed a connection to {name}: {why}");
             });
@@ -120,19 +120,19 @@ impl Share {
 /// The caller at the other end of one connection.
 #[derive(Clone)]
 pub struct Peer {
-    share: Arc<Share>,
+    budget: Arc<Budget>,
     id: Id,
 }
 
 impl Peer {
     pub fn gate(&self) -> &Gate {
-        &self.share.gate
+        &self.budget.gate
     }
 
     /// Counts memory against this connection, until the charge is dropped.
     pub fn charge(&self, awaiting: Awaiting, bytes: usize) -> Charge {
         let (id, closed) = self.accounts().charge(self.id, awaiting, bytes);
-        self.share.report(closed);
+        self.budget.report(closed);
         let peer = self.clone();
         Charge { peer, id }
     }
@@ -148,47 +148,47 @@ impl Peer {
         self.accounts().may_be_busy(self.id)
     }
 
-    /// What a call is told that found no room.
-    pub fn crowded(&self) -> Refusal {
+    /// The refusal for a call when [`Self::has_room`] is false.
+    pub fn overloaded(&self) -> Refusal {
         Reason::Overloaded.because(format!(
             "nearly every connection that {} may have is in use; try again when some calls have ended, have callers share connections, or raise `ulimit -n`",
-            self.share.limits.name
+            self.budget.limits.name
         ))
     }
 
-    /// Waits until there is room for a large answer. Keep the turn until that is charged.
-    pub async fn turn_to_list(&self) -> Turn {
-        let permit = self.share.listings.clone().acquire_owned().await.ok();
+    /// Waits until there is room for a large answer. Keep the permit until that is charged.
+    pub async fn list_permit(&self) -> Permit {
+        let permit = self.budget.listings.clone().acquire_owned().await.ok();
         while !self.make_room() {
             sleep(ROOM_POLL).await;
         }
-        Turn { _permit: permit }
+        Permit { _permit: permit }
     }
 
     /// The same, if it takes no waiting.
-    pub fn turn_if_free(&self) -> Option<Turn> {
-        let permit = Some(self.share.listings.clone().try_acquire_owned().ok()?);
-        self.make_room().then_some(Turn { _permit: permit })
+    pub fn try_list_permit(&self) -> Option<Permit> {
+        let permit = Some(self.budget.listings.clone().try_acquire_owned().ok()?);
+        self.make_room().then_some(Permit { _permit: permit })
     }
 
     /// For reading a few records, which waits only for other such reads.
-    pub async fn turn_to_glance(&self) -> Turn {
-        let permit = self.share.glances.clone().acquire_owned().await.ok();
-        Turn { _permit: permit }
+    pub async fn small_read_permit(&self) -> Permit {
+        let permit = self.budget.small_reads.clone().acquire_owned().await.ok();
+        Permit { _permit: permit }
     }
 
     fn make_room(&self) -> bool {
         let (has_room, closed) = self.accounts().make_room(Instant::now());
-        self.share.report(closed);
+        self.budget.report(closed);
         has_room
     }
 
-    pub(super) fn hang_up(&self) {
+    pub(super) fn close(&self) {
         self.accounts().close(self.id);
     }
 
     fn accounts(&self) -> MutexGuard<'_, Accounts> {
-        lock(&self.share.accounts)
+        lock(&self.budget.accounts)
     }
 }
 
@@ -200,7 +200,7 @@ pub struct Charge {
 impl Charge {
     pub fn set(&self, awaiting: Awaiting, bytes: usize) {
         let closed = self.peer.accounts().change(self.id, awaiting, bytes);
-        self.peer.share.report(closed);
+        self.peer.budget.report(closed);
     }
 }
 
@@ -218,6 +218,6 @@ impl Drop for Busy {
     }
 }
 
-pub struct Turn {
+pub struct Permit {
     _permit: Option<OwnedSemaphorePermit>,
 }
