@@ -262,7 +262,7 @@ impl World {
         };
         if self.store.rows().any(blocks) {
             let detail = format!("{:?} waits behind a delete or a leftover", intent.work);
-            self.violate(Guarantee::Settles, detail);
+            self.violate(Guarantee::WorkEnds, detail);
         }
         if let (Some(old), Some(new)) = (before.and_then(|b| b.owner.as_ref()), &intent.owner)
             && old.member != new.member

@@ -21,7 +21,7 @@ pub struct Holders {
     given: BTreeMap<(usize, AssetId, HolderName), Given>,
     /// The paths whose own directory takes no write.
     guarded: BTreeSet<(usize, PathBuf)>,
-    /// How often each volume's mounts on a node have been meddled with, and how many of those
+    /// How often each volume's mounts on a node have been interfered with, and how many of those
     /// times came before the last look.
     disturbances: BTreeMap<(usize, BackendId), (u64, u64)>,
 }

@@ -35,7 +35,7 @@ pub enum Interference {
 }
 
 impl World {
-    pub(super) fn meddle(&mut self) {
+    pub(super) fn interfere(&mut self) {
         use Interference::*;
         let what = one_of(
             &mut self.rng,
@@ -43,17 +43,38 @@ impl World {
                 LoseOne, LoseAll, Kill, Kill, Hang, Detach, Rename, Use, Use, Use,
             ],
         );
-        let mut mounted = Vec::new();
-        for (id, made) in &self.backend.objects {
-            let state = made.mounts.iter().filter(|(_, it)| it.stands());
-            mounted.extend(state.map(|((node, path), _)| (id.clone(), *node, path.clone())));
-        }
+        let mounted = self.live_mounts();
         if let Some((id, node, path)) = self.rng.choice(mounted) {
-            self.meddle_with(what, id, node, path);
+            self.interfere_with(what, id, node, path);
         }
     }
 
-    pub fn meddle_with(&mut self, what: Interference, id: BackendId, node: usize, path: PathBuf) {
+    /// The disk's holders are slow to close their files.
+    pub(super) fn keep_open(&mut self, disk: &AssetKey) {
+        let volume = self.volume_of(disk);
+        for (id, node, path) in self.live_mounts() {
+            if Some(&id) == volume.as_ref() {
+                self.interfere_with(Interference::Use, id, node, path);
+            }
+        }
+    }
+
+    fn live_mounts(&self) -> Vec<(BackendId, usize, PathBuf)> {
+        let mut mounted = Vec::new();
+        for (id, made) in &self.backend.objects {
+            let live = made.mounts.iter().filter(|(_, it)| it.stands());
+            mounted.extend(live.map(|((node, path), _)| (id.clone(), *node, path.clone())));
+        }
+        mounted
+    }
+
+    pub fn interfere_with(
+        &mut self,
+        what: Interference,
+        id: BackendId,
+        node: usize,
+        path: PathBuf,
+    ) {
         let attaches = self.backend.has(Capability::PublishUnpublishVolume);
         // A user that comes between a look and its call is beyond any host.
         let is_shown = |it: &Publication| {
@@ -103,7 +124,7 @@ impl World {
         });
     }
 
-    pub(super) fn stop_meddling(&mut self) {
+    pub(super) fn stop_interfering(&mut self) {
         for made in self.backend.objects.values_mut() {
             made.users.clear();
             (0..self.machines.len()).for_each(|node| made.set_mounts(node, Mount::Sound));
@@ -159,8 +180,8 @@ impl World {
         }
     }
 
-    /// The look of an intent that has its disk's turn.
-    pub(super) fn query(&mut self, node: usize, intent: &Intent, of: MountQuery) -> MountReport {
+    /// The inspection of an intent that has its disk's turn.
+    pub(super) fn inspect(&mut self, node: usize, intent: &Intent, of: MountQuery) -> MountReport {
         let id = match &intent.work {
             Work::Evict(eviction) => Some(eviction.volume.clone()),
             _ => intent.asset.as_ref().and_then(|disk| self.volume_of(disk)),

@@ -3,11 +3,12 @@
 //! A [`World`] is one ledger, one plugin and a few sidecars on a simulated clock. A seed
 //! decides everything that happens in it, so a seed is all it takes to repeat a failure.
 //! Safety is checked at every commit and every call; then the faults stop, and
-//! everything must settle.
+//! all work must end.
 
 mod audit;
 mod backend;
 mod calls;
+mod calm;
 mod cluster;
 mod holders;
 mod kernel;
@@ -17,7 +18,6 @@ mod report;
 mod scenario;
 mod scheduler;
 mod sequences;
-mod settle;
 mod sidecar;
 mod store;
 mod trouble;
@@ -44,7 +44,7 @@ pub fn run(seed: u64, options: Options) -> Report {
     let mut world = World::new(seed, Scenario::of(seed), options);
     let ran = catch_unwind(AssertUnwindSafe(|| {
         world.storm();
-        world.settle();
+        world.calm_down();
     }));
     if ran.is_err() {
         world.violate(Guarantee::NoPanic, "the run panicked");

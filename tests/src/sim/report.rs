@@ -25,7 +25,7 @@ pub enum Guarantee {
     /// No rule finds the ledger inconsistent, or breaks a unique index.
     SoundLedger,
     /// Once the faults stop, all work ends.
-    Settles,
+    WorkEnds,
     NoPanic,
 }
 

@@ -132,7 +132,7 @@ pub struct Process {
 
 struct View<'a> {
     process: &'a Process,
-    has_room: bool,
+    has_permit: bool,
     is_alone: bool,
 }
 
@@ -142,7 +142,7 @@ impl Host for View<'_> {
     }
 
     fn admit(&self, _: &PluginName) -> bool {
-        self.has_room
+        self.has_permit
     }
 
     fn proposes_me(&self, intent: &Intent) -> bool {
@@ -323,7 +323,7 @@ impl World {
             catalog: &machine.catalog,
             host: &View {
                 process,
-                has_room: calling.count() < self.scenario.max_in_flight,
+                has_permit: calling.count() < self.scenario.max_in_flight,
                 is_alone: !self.is_cluster(),
             },
             nonce: Uuid::from_u128(self.rng.u128(..)),

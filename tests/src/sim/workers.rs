@@ -84,7 +84,7 @@ impl World {
             Action::Inspect(intent, query) => {
                 let delay = self.a_moment();
                 self.in_process(node, delay, move |world| {
-                    let (report, delay) = (world.query(node, &intent, query), world.a_moment());
+                    let (report, delay) = (world.inspect(node, &intent, query), world.a_moment());
                     report_after(world, delay, Event::Inspected(report));
                 });
             }
@@ -96,7 +96,7 @@ impl World {
                 let delay = self.retry_pause(node);
                 report_after(self, delay, Event::Ready);
             }
-            Action::AwaitPermit(_) => self.reach("intent", "waited for room"),
+            Action::AwaitPermit(_) => self.reach("intent", "waited for a permit"),
             Action::Stop => {}
         }
     }

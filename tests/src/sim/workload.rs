@@ -49,7 +49,7 @@ pub enum RequestKind {
 }
 
 impl RequestKind {
-    /// Some of the themes, with each wish as often as it should come up.
+    /// Some of the themes, with each kind as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
         use RequestKind::*;
         let themes: [(u8, &[Self]); 11] = [
@@ -71,9 +71,9 @@ impl RequestKind {
         let chosen = themes
             .into_iter()
             .filter(|(share, _)| rng.u8(..100) < *share);
-        let mut request_kinds = vec![Create, Create, Destroy, Destroy];
-        request_kinds.extend(chosen.flat_map(|(_, request_kinds)| request_kinds));
-        request_kinds
+        let mut kinds = vec![Create, Create, Destroy, Destroy];
+        kinds.extend(chosen.flat_map(|(_, kinds)| kinds));
+        kinds
     }
 }
 
@@ -118,32 +118,28 @@ pub fn unpublish(disk: &str, holder: &str, release: Release) -> Request {
 
 impl World {
     pub(super) fn make_a_request(&mut self) {
-        let request_kind = match self.rng.choice(&self.scenario.request_kinds) {
-            Some(request_kind)
-                if self.store.rows::<Asset>().next().is_some() || self.rng.bool() =>
-            {
-                *request_kind
-            }
+        let kind = match self.rng.choice(&self.scenario.kinds) {
+            Some(kind) if self.store.rows::<Asset>().next().is_some() || self.rng.bool() => *kind,
             _ => RequestKind::Create,
         };
-        self.act_on(request_kind);
+        self.act_on(kind);
     }
 
     /// An operator who detaches disks at all does so when a member has gone.
     pub(super) fn notice_absence(&mut self) {
-        if self.scenario.request_kinds.contains(&RequestKind::Detach) {
+        if self.scenario.kinds.contains(&RequestKind::Detach) {
             let delay = self.up_to(LEASE);
             self.after(delay, |world| world.act_on(RequestKind::Detach));
         }
     }
 
-    fn act_on(&mut self, request_kind: RequestKind) {
+    fn act_on(&mut self, kind: RequestKind) {
         let Some(node) = self.any_running() else {
             return;
         };
-        if let RequestKind::Cancel | RequestKind::Retry = request_kind {
+        if let RequestKind::Cancel | RequestKind::Retry = kind {
             let pending = self.any(|op: &Operation| op.is_pending().then(|| op.key.clone()));
-            match (pending, request_kind) {
+            match (pending, kind) {
                 (Some(key), RequestKind::Cancel) if key.framework.is_some() => {
                     self.post(Message::Cancel(key.id));
                 }
@@ -153,9 +149,9 @@ impl World {
                 (Some(key), _) => self.retry_now(node, &key),
                 (None, _) => {}
             }
-        } else if request_kind == RequestKind::Sequence {
+        } else if kind == RequestKind::Sequence {
             self.start_sequence(node);
-        } else if let Some(request) = self.request_for(node, request_kind) {
+        } else if let Some(request) = self.request_for(node, kind) {
             if !request.is_repair() && self.chance(self.scenario.framework_share) {
                 self.order(request);
             } else {
@@ -189,11 +185,11 @@ impl World {
         Some((made.kind, id.clone()))
     }
 
-    fn request_for(&mut self, node: usize, request_kind: RequestKind) -> Option<Request> {
+    fn request_for(&mut self, node: usize, kind: RequestKind) -> Option<Request> {
         let new_name = one_of(&mut self.rng, ["a", "b", "c"]);
         let holder = one_of(&mut self.rng, ["x", "y"]);
         let heads = self.rng.bool();
-        Some(match request_kind {
+        Some(match kind {
             RequestKind::Create => {
                 let mut request = create_disk(new_name);
                 request.choice.profile = heads.then(|| name(one_of(&mut self.rng, MODES)));
@@ -247,8 +243,11 @@ impl World {
             RequestKind::Unpublish | RequestKind::Force => {
                 let (disk, member) =
                     self.any(|p: &Publication| Some((p.disk, p.member.clone())))?;
+                if self.scenario.interferences > 0 && self.rng.bool() {
+                    self.keep_open(&disk);
+                }
                 let disk = rules::name(&self.store, disk).name;
-                let release = match (request_kind, heads) {
+                let release = match (kind, heads) {
                     (RequestKind::Force, _) => Release::Force,
                     (_, true) => Release::Once,
                     (_, false) => Release::All,

@@ -128,12 +128,12 @@ impl World {
         let Scenario {
             troubles,
             listings,
-            meddlings,
+            interferences,
             ..
         } = self.scenario;
         scatter(self, troubles, Self::make_trouble);
         scatter(self, listings, Self::list);
-        scatter(self, meddlings, Self::meddle);
+        scatter(self, interferences, Self::interfere);
         let aftermath = self.any_pause();
         self.run_for(end + aftermath * 4);
     }
@@ -147,7 +147,7 @@ impl World {
             self.now = at;
             event(self);
             if self.serial > MAX_EVENTS {
-                self.violate(Guarantee::Settles, "the work never comes to rest");
+                self.violate(Guarantee::WorkEnds, "the work never comes to rest");
             }
         }
         if self.report.violation.is_none() {

@@ -65,7 +65,7 @@ fn assert_state(world: &World, operation: &Operation, state: OperationState) {
 fn assert_ends_with(mut world: World, volumes: usize) {
     world.run_for(3 * POLICY.settle_window);
     let unfinished = world.store.rows::<Intent>().count();
-    world.settle();
+    world.calm_down();
     let trace = &world.report.trace;
     assert_eq!(world.report.violation, None, "{trace}");
     assert_eq!(unfinished, 0, "{trace}");
@@ -524,7 +524,7 @@ fn an_archiving_delete_is_not_repeated_once_a_frozen_members_create_has_landed()
             world.ask(awake, destroy("a")).unwrap();
         }
         world.run_for(4 * POLICY.settle_window);
-        world.settle();
+        world.calm_down();
         let trace = &world.report.trace;
         assert_eq!(world.report.violation, None, "{trace}");
         assert_eq!(world.backend.objects.len(), 1, "{trace}");
@@ -546,6 +546,6 @@ fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage()
     }
     let volume = world.backend.objects.keys().next().cloned().unwrap();
     world.reboot(0);
-    world.meddle_with(Interference::Rename, volume, 0, "/".into());
+    world.interfere_with(Interference::Rename, volume, 0, "/".into());
     assert_ends_with(world, 1);
 }

@@ -15,6 +15,7 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("EXPAND_DISK", "finished, failed, cancelled"),
     ("MODIFY_DISK", "finished, failed, cancelled"),
     ("ADOPT_DISK", "finished, failed"),
+    ("ADOPT_SNAPSHOT", "finished"),
     ("FORGET_DISK", "finished"),
     ("FORGET_SNAPSHOT", "finished"),
     ("PROTECT_DISK", "finished"),
@@ -58,7 +59,7 @@ const SITUATIONS: &[(&str, &str)] = &[
     ),
     (
         "intent",
-        "taken over, waited for room, replayed without its size",
+        "taken over, waited for a permit, replayed without its size",
     ),
     ("listing", "overtaken by a change"),
     (
@@ -83,7 +84,7 @@ fn traced(seed: u64, options: Options) -> sim::Report {
 }
 
 #[test]
-fn the_promises_hold_and_all_work_settles() {
+fn the_promises_hold_and_all_work_ends() {
     let mut reached = Reached::default();
     for seed in 0..SEEDS {
         let options = Options {
@@ -199,8 +200,8 @@ fn trusting_a_listing_as_a_snapshot_is_caught_making_a_false_finding() {
 }
 
 #[test]
-fn a_lost_wake_up_is_caught_as_work_that_never_settles() {
-    assert_caught(Mutant::NoWakeUps, Guarantee::Settles);
+fn a_lost_wake_up_is_caught_as_work_that_never_ends() {
+    assert_caught(Mutant::NoWakeUps, Guarantee::WorkEnds);
 }
 
 #[test]

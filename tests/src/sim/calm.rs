@@ -19,7 +19,7 @@ use super::{
 const ROUNDS: u32 = 24;
 
 impl World {
-    pub fn settle(&mut self) {
+    pub fn calm_down(&mut self) {
         trace!(self, "the faults stop");
         self.scenario = Scenario {
             call_faults: 0,
@@ -29,7 +29,7 @@ impl World {
         for machine in &mut self.machines {
             machine.freezes_at_next_create = false;
         }
-        self.stop_meddling();
+        self.stop_interfering();
         for _ in 0..ROUNDS {
             (0..self.machines.len()).for_each(|node| self.check_mounts(node));
             self.run_for(POLICY.settle_window);
@@ -186,18 +186,18 @@ impl World {
 
     fn loose_end(&self) -> Option<(Guarantee, String)> {
         let store = &self.store;
-        let unsettled = |detail| Some((Guarantee::Settles, detail));
+        let unfinished = |detail| Some((Guarantee::WorkEnds, detail));
         if let Some(intent) = store.rows::<Intent>().min_by_key(|intent| intent.position) {
-            return unsettled(format!("an intent remains: {intent:?}"));
+            return unfinished(format!("an intent remains: {intent:?}"));
         }
         if let Some(operation) = store.rows::<Operation>().find(|op| op.is_pending()) {
-            return unsettled(format!("operation {} is still pending", operation.key));
+            return unfinished(format!("operation {} is still pending", operation.key));
         }
         if let Some(sequence) = store.rows::<Sequence>().next() {
-            return unsettled(format!("a sequence remains: {sequence:?}"));
+            return unfinished(format!("a sequence remains: {sequence:?}"));
         }
         if let Some(operation) = store.rows::<Operation>().find(|op| !op.is_delivered()) {
-            return unsettled(format!("operation {} can never be pruned", operation.key));
+            return unfinished(format!("operation {} can never be pruned", operation.key));
         }
         if let Some(id) = self
             .scheduler
@@ -214,7 +214,7 @@ impl World {
                 .rows()
                 .any(|asset: &Asset| asset.created_by == operation.key)
             {
-                return unsettled(format!("operation {} is kept for ever", operation.key));
+                return unfinished(format!("operation {} is kept for ever", operation.key));
             }
         }
         for claim in store.rows::<Claim>() {
@@ -224,11 +224,11 @@ impl World {
                 ClaimState::Deleted(_) | ClaimState::Released | ClaimState::Ignored => false,
             };
             if is_stale {
-                return unsettled(format!("a claim outlived its reason: {claim:?}"));
+                return unfinished(format!("a claim outlived its reason: {claim:?}"));
             }
         }
         if let Some(detail) = self.pathless_hold() {
-            return unsettled(detail);
+            return unfinished(detail);
         }
         if let Some(detail) = self.unsound_path(true) {
             return Some((Guarantee::PathsAreMounted, detail));
@@ -241,7 +241,7 @@ impl World {
                 AssetState::Missing
             };
             if asset.state != truth {
-                return unsettled(format!("{} is {}, not {truth}", asset.at, asset.state));
+                return unfinished(format!("{} is {}, not {truth}", asset.at, asset.state));
             }
         }
         for (id, made) in &self.backend.objects {
@@ -252,7 +252,7 @@ impl World {
                 .rows()
                 .any(|p: &Publication| disk.is_some_and(|d| d.at.key() == p.disk));
             if made.is_on_a_node() && !is_published && !self.oracle.is_forced(id) {
-                return unsettled(format!("{id} was left mounted or attached"));
+                return unfinished(format!("{id} was left mounted or attached"));
             }
             let is_wanted = |node_id: &String| {
                 (self.store.rows()).any(|it: &Publication| {
@@ -266,7 +266,7 @@ impl World {
                 && !self.oracle.is_spared(id)
                 && disk.is_some()
             {
-                return unsettled(format!("{id} was left attached to {node_id}"));
+                return unfinished(format!("{id} was left attached to {node_id}"));
             }
             let is_ignored =
                 |claim: &Claim| claim.object.id == *id && claim.state == ClaimState::Ignored;
