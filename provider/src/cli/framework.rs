@@ -100,7 +100,8 @@ async fn await_sidecar(context: &Context) -> Result<Client, Failure> {
     let mut told = None;
     loop {
         match context.client() {
-            Err(Failure { exit, message, .. }) if exit == Exit::Unreachable => {
+            Err(failure) if failure.exit == Exit::Unreachable => {
+                let message = failure.message;
                 if told.replace(message.clone()).as_ref() != Some(&message) {
                     output::note(format!("{message}. Trying again"));
                 }

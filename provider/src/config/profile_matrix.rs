@@ -1,7 +1,7 @@
 //! Mesos's disk profile mapping. Mesos reads it with protobuf's JSON parser, which takes
 //! two spellings of each key, several of an enum, and a little more than JSON.
 
-use std::{collections::BTreeMap, fmt, marker::PhantomData};
+use std::{collections::BTreeMap, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -240,30 +240,26 @@ struct Unique<V>(BTreeMap<String, V>);
 
 impl<'de, V: Deserialize<'de>> Deserialize<'de> for Unique<V> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        struct Keys<V>(PhantomData<V>);
+        from.deserialize_map(Self(BTreeMap::new()))
+    }
+}
 
-        impl<'de, V: Deserialize<'de>> Visitor<'de> for Keys<V> {
-            type Value = Unique<V>;
+impl<'de, V: Deserialize<'de>> Visitor<'de> for Unique<V> {
+    type Value = Self;
 
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("an object")
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut pairs: A) -> Result<Self, A::Error> {
+        while let Some(key) = pairs.next_key::<String>()? {
+            if self.0.contains_key(&key) {
+                let problem = format!("{key:?} appears twice; keep one");
+                return Err(de::Error::custom(problem));
             }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut pairs: A) -> Result<Unique<V>, A::Error> {
-                let mut map = BTreeMap::new();
-                while let Some(key) = pairs.next_key::<String>()? {
-                    if map.contains_key(&key) {
-                        return Err(de::Error::custom(format!(
-                            "{key:?} appears twice; keep one"
-                        )));
-                    }
-                    map.insert(key, pairs.next_value()?);
-                }
-                Ok(Unique(map))
-            }
+            self.0.insert(key, pairs.next_value()?);
         }
-
-        from.deserialize_map(Keys(PhantomData))
+        Ok(self)
     }
 }
 

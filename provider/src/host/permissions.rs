@@ -55,9 +55,9 @@ fn arrange(dir: &Path, routes: &[PathBuf]) -> Result<(), String> {
             .collect();
         let leads_down =
             |it: &PathBuf| matches!(it.components().next(), Some(Component::Normal(_)));
-        let is_disks = is_root && (name == "mesos" || dirs::disk_id(&path).is_some());
+        let is_disk_dir = is_root && (name == "mesos" || dirs::disk_id(&path).is_some());
         // The mode of `mount_root` is the operator's, who may close it to keep users out.
-        if is_disks || !onward.iter().all(leads_down) {
+        if is_disk_dir || !onward.iter().all(leads_down) {
             continue;
         }
         let arranged = match fs::symlink_metadata(&path) {

@@ -6,10 +6,7 @@ use csi_proto as csi;
 
 use super::{convert, session::Caller};
 use crate::{
-    host::{
-        mounts::steps::{self, Unmounting},
-        seal,
-    },
+    host::{mounts::steps, seal},
     model::{Access, BackendId, Failure, Guard, Outcome},
 };
 
@@ -59,9 +56,8 @@ impl Caller<'_> {
                 _ => return steps::verify_unmount(target, true).await,
             }
         }
-        let unmounting = Unmounting::begin(target, guard == Guard::Swapped).await?;
-        let answer = self.send(request).await.map(drop);
-        unmounting.end(answer).await
+        let unpublish = async { self.send(request).await.map(drop) };
+        steps::with_target_unsealed(target, guard == Guard::Swapped, unpublish).await
     }
 
     /// Unpublishes `again` once more first, unless we are to unmount it `by_hand`.

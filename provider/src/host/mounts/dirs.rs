@@ -175,7 +175,7 @@ pub fn disk_id(dir: &Path) -> Option<AssetId> {
 }
 
 /// Whether the path has the shape of a disk's directory.
-pub fn is_disks(dir: &Path) -> bool {
+pub fn is_disk_dir(dir: &Path) -> bool {
     disk_id(dir).is_some()
         || dir
             .ancestors()

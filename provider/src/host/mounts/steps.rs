@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use rustix::{fs::AtFlags, mount::UnmountFlags};
@@ -19,7 +19,7 @@ use super::{
     seal,
 };
 use crate::{
-    host::{blocking, with_path},
+    host::with_path,
     model::{Failure, Outcome, Part, Reply, Text},
 };
 
@@ -157,57 +157,42 @@ fn fault(
     Some(Failure::Unfit(Text::new(why)))
 }
 
-/// A target that the driver is free to remove during its unpublish. While its holder
+/// Runs an `unpublish` in which the driver is free to remove the target. While its holder
 /// still has the path, the disk's directory is sealed in its place.
-pub struct Unmounting {
-    target: PathBuf,
+pub async fn with_target_unsealed(
+    target: &Path,
     is_held: bool,
-    /// Whether the placeholder to put back is a directory.
-    placeholder: Option<bool>,
-}
+    unpublish: impl Future<Output = Result<(), Failure>>,
+) -> Outcome {
+    // Returns whether the placeholder to put back is a directory, if there is one.
+    let unseal = move |target: &Path| -> io::Result<_> {
+        let (at, dir) = (path::kind(target)?, target.parent().unwrap_or(target));
+        let is_dir =
+            path::cached(target, AtFlags::empty()).is_ok_and(|it| path::file_type(&it).is_dir());
+        seal::seal_directory(dir, false);
+        seal::unseal(target);
+        if is_held && at == PathKind::Bare && remove_if_empty(target).is_ok() {
+            seal::seal_directory(dir, true);
+        }
+        Ok(matches!(at, PathKind::Bare | PathKind::Mount).then_some(is_dir))
+    };
+    let placeholder = (with_path(target, unseal).await.flatten())
+        .map_err(|error| Failure::NotSent(Text::new(error.to_string())))?;
 
-impl Unmounting {
-    pub async fn begin(target: &Path, is_held: bool) -> Result<Self, Failure> {
-        let target = target.to_owned();
-        let begin = move || {
-            let (at, dir) = (path::kind(&target)?, target.parent().unwrap_or(&target));
-            let is_dir = path::cached(&target, AtFlags::empty())
-                .is_ok_and(|it| path::file_type(&it).is_dir());
-            seal::seal_directory(dir, false);
-            seal::unseal(&target);
-            if is_held && at == PathKind::Bare && remove_if_empty(&target).is_ok() {
-                seal::seal_directory(dir, true);
-            }
-            let placeholder = matches!(at, PathKind::Bare | PathKind::Mount).then_some(is_dir);
-            Ok(Self {
-                target,
-                is_held,
-                placeholder,
-            })
-        };
-        (blocking(begin).await).map_err(|error| Failure::NotSent(Text::new(error.to_string())))
-    }
-
-    /// Whatever the plugin answered.
-    pub async fn end(self, answer: Result<(), Failure>) -> Outcome {
-        let (target, is_done) = (self.target.clone(), answer.is_ok());
-        let guard = move || {
-            let Self { target, .. } = &self;
-            seal::seal_directory(target.parent().unwrap_or(target), false);
-            if let (true, Some(is_dir)) = (self.is_held, self.placeholder) {
-                seal::put_placeholder(target, is_dir);
-            }
-            if self.is_held || !is_done {
-                seal::seal(target);
-            }
-            Ok(self.is_held)
-        };
-        let is_held = blocking(guard)
-            .await
-            .map_err(|it| unchecked(&target, &it))?;
-        answer?;
-        verify_unmount(&target, is_held).await
-    }
+    let answer = unpublish.await;
+    let is_done = answer.is_ok();
+    let reseal = move |target: &Path| {
+        seal::seal_directory(target.parent().unwrap_or(target), false);
+        if is_held && let Some(is_dir) = placeholder {
+            seal::put_placeholder(target, is_dir);
+        }
+        if is_held || !is_done {
+            seal::seal(target);
+        }
+    };
+    (with_path(target, reseal).await).map_err(|it| unchecked(target, &it))?;
+    answer?;
+    verify_unmount(target, is_held).await
 }
 
 /// Unmounts a staging path that its plugin no longer knows.

@@ -286,7 +286,7 @@ impl Users {
 pub(super) fn disk_dir(path: &Path) -> Option<PathBuf> {
     let is_part = |it: &&Path| dirs::part_at(it).is_some();
     let mut dirs = path.ancestors().filter(is_part).filter_map(Path::parent);
-    let dir = dirs.find(|dir| dirs::is_disks(dir))?;
+    let dir = dirs.find(|dir| dirs::is_disk_dir(dir))?;
     // What is mounted inside a target is its user's.
     (path.parent() == Some(dir) || path.starts_with(dir.join(Part::Staging.file_name())))
         .then(|| dir.to_owned())
