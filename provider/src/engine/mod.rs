@@ -6,7 +6,6 @@
 mod clock;
 mod cluster;
 mod crash;
-mod listing;
 mod mounts;
 mod plugins;
 mod reconcile;
@@ -24,18 +23,18 @@ use std::{
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{clock::Clock, plugins::hosting::Hosted, reconcile::survey::Survey, watchers::Watchers};
+use self::{
+    clock::Clock, cluster::LeaseGuard, plugins::Hosted, recovery::LiveInventory, watchers::Watchers,
+};
 pub use self::{
-    cluster::members::MemberView,
-    listing::{Problem, SnapshotView},
-    plugins::{capacity::Pool, status::PluginStatus},
-    reconcile::{notices::Notice, offline::reconcile_offline, survey::Report},
-    recovery::{Advice, Recovered, Recovery, is_lost},
-    run::{
-        operations::{Follower, Mode},
-        updates::{Delivery, HEARTBEAT, Subscription},
+    cluster::MemberView,
+    plugins::{PluginStatus, Pool},
+    reconcile::reconcile_offline,
+    recovery::{Advice, Recovered, Recovery},
+    run::{Delivery, Follower, HEARTBEAT, Mode, Subscription},
+    views::{
+        DiskView, LeftoverView, Notice, OperationView, Problem, Report, SnapshotView, is_lost,
     },
-    views::{DiskView, LeftoverView, OperationView},
 };
 use crate::{
     config::Config,
@@ -43,8 +42,9 @@ use crate::{
     metrics::Metrics,
     model::{
         Error, FrameworkName, Incarnation, MemberName, OperationKey, PluginName, Reason, Refusal,
-        Result, Text,
+        Result, Site, Text,
     },
+    plugin::Plugin,
     rules::{Ring, members::Joined},
     support::sync::lock,
 };
@@ -54,16 +54,16 @@ pub struct Engine {
     clock: Clock,
     metrics: Arc<Metrics>,
     setup: Mutex<Arc<Setup>>,
-    workers: run::worker::Registry,
-    intake: run::operations::Intake,
-    guard: cluster::lease_guard::LeaseGuard,
-    keeper: recovery::Keeper,
-    owners: mounts::strays::Owners,
+    workers: run::Workers,
+    intake: run::Intake,
+    guard: LeaseGuard,
+    inventory: LiveInventory,
+    owners: mounts::Owners,
     /// Has the members read again.
     members_changed: Notify,
     ring_changed: Notify,
     reloaded: Notify,
-    operations: Watchers<OperationKey, run::operations::Change>,
+    operations: Watchers<OperationKey, run::Change>,
     frameworks: Watchers<FrameworkName, ()>,
     stopping: CancellationToken,
     tasks: TaskTracker,
@@ -78,6 +78,26 @@ struct Setup {
     plugins: BTreeMap<PluginName, Arc<Hosted>>,
 }
 
+impl Setup {
+    /// Of a process that has just joined, and has no plugins yet.
+    fn new(joined: Joined, config: Arc<Config>) -> Arc<Self> {
+        Arc::new(Self {
+            joined,
+            ring: Arc::default(),
+            config,
+            plugins: BTreeMap::new(),
+        })
+    }
+
+    fn plugin(&self, name: &PluginName) -> Option<&Arc<Plugin>> {
+        self.plugins.get(name).map(|hosted| &hosted.plugin)
+    }
+
+    fn sites(&self) -> Vec<Site> {
+        self.plugins.values().map(|it| it.site.clone()).collect()
+    }
+}
+
 impl Engine {
     /// Joins the ledger. Unfinished work resumes in the background, and holds up no new work.
     pub async fn start(
@@ -87,39 +107,35 @@ impl Engine {
     ) -> Result<Arc<Self>> {
         let (ledger, signals) = Ledger::start(store, metrics.clone())?;
         let (clock, config) = (Clock::start(), Arc::new(config));
-        let keeper = recovery::Keeper::new(&config);
-        keeper.recall(&ledger).await?;
-        keeper.look_back(&ledger, &config, clock.now()).await?;
-        let (joined, until) = cluster::lease::first_join(&ledger, &clock, &config).await?;
+        let inventory = LiveInventory::new(&config);
+        inventory.restore_mark_and_members(&ledger).await?;
+        inventory
+            .detect_earlier_ledger(&ledger, &config, clock.now())
+            .await?;
+        let (joined, until) = cluster::first_join(&ledger, &clock, &config).await?;
         let engine = Arc::new(Self {
             ledger,
             clock,
             metrics,
-            guard: cluster::lease_guard::LeaseGuard::new(&joined.me, until),
-            keeper,
-            owners: mounts::strays::Owners::default(),
+            guard: LeaseGuard::new(&joined.me, until),
+            inventory,
+            owners: mounts::Owners::default(),
             members_changed: Notify::new(),
             ring_changed: Notify::new(),
             reloaded: Notify::new(),
-            setup: Mutex::new(Arc::new(Setup {
-                joined,
-                ring: Arc::default(),
-                config: config.clone(),
-                plugins: BTreeMap::new(),
-            })),
-            workers: run::worker::Registry::default(),
-            intake: run::operations::Intake::default(),
+            setup: Mutex::new(Setup::new(joined, config.clone())),
+            workers: run::Workers::default(),
+            intake: run::Intake::default(),
             operations: Watchers::default(),
             frameworks: Watchers::default(),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
-        if let Some(lease) = config.cluster.as_ref().map(|cluster| cluster.lease) {
-            let express = Arc::new(engine.ledger.express()?);
-            engine.spawn(engine.clone().keep_lease(express.clone(), lease));
-            engine.spawn(engine.clone().watch_leases(express, lease));
-            engine.spawn(engine.clone().follow_members(lease));
-            engine.spawn(engine.clone().tell_of_strays());
+        if let Some(cluster) = &config.cluster {
+            let writer = engine.ledger.lease_writer()?;
+            engine.spawn(engine.clone().keep_leases(writer, cluster.lease));
+            engine.spawn(engine.clone().follow_members(cluster.lease));
+            engine.spawn(engine.clone().report_strays_regularly());
             engine.spawn(engine.clone().migrate_when_possible());
         } else if let Err(error) = engine.find_moved_mounts().await {
             tracing::warn!("cannot look for mounts outside mount_root: {error}");
@@ -144,7 +160,7 @@ impl Engine {
             self.leave().await;
         }
         self.ledger.close().await;
-        plugins::hosting::stop_all(self.setup().plugins.values().cloned()).await;
+        plugins::stop_all(self.setup().plugins.values().cloned()).await;
     }
 
     pub fn config(&self) -> Arc<Config> {

@@ -6,11 +6,10 @@ use uuid::Uuid;
 
 use super::{Clock, Engine, Setup};
 use crate::{
-    config::Config,
     ledger::Tx,
     model::{Facts, Intent, IntentId, PluginName, Result},
     plugin::{Permit, Plugin},
-    rules::{self, Env, Host, members::Joined},
+    rules::{self, Env, Host},
     support::sync::lock,
 };
 
@@ -29,7 +28,21 @@ pub struct Context {
 }
 
 impl Context {
-    fn run<T>(&self, rule: impl FnOnce(&Env<'_>) -> T) -> T {
+    pub(super) fn new(
+        setup: Arc<Setup>,
+        clock: &Clock,
+        nonce: Uuid,
+        permit: Option<CallPermit>,
+    ) -> Self {
+        Self {
+            setup,
+            clock: clock.clone(),
+            nonce,
+            permit: Mutex::new(permit),
+        }
+    }
+
+    pub fn run<T>(&self, rule: impl FnOnce(&Env<'_>) -> T) -> T {
         rule(&Env {
             now: self.clock.now(),
             clock_steady_since: self.setup.joined.clock_steady_since,
@@ -61,18 +74,16 @@ impl Context {
 
 impl Host for Context {
     fn facts(&self, plugin: &PluginName) -> Option<Arc<Facts>> {
-        self.setup.plugins.get(plugin)?.plugin.facts()
+        self.setup.plugin(plugin)?.facts()
     }
 
     fn admit(&self, plugin: &PluginName) -> bool {
-        let Some(plugin) = self.setup.plugins.get(plugin).map(|hosted| &hosted.plugin) else {
+        let Some(plugin) = self.setup.plugin(plugin) else {
             return false;
         };
         let mut permit = lock(&self.permit);
-        if !permit
-            .as_ref()
-            .is_some_and(|permit| Arc::ptr_eq(&permit.plugin, plugin))
-        {
+        let is_for_plugin = |permit: &CallPermit| Arc::ptr_eq(&permit.plugin, plugin);
+        if !permit.as_ref().is_some_and(is_for_plugin) {
             *permit = plugin.try_permit().map(|_permit| CallPermit {
                 plugin: plugin.clone(),
                 _permit,
@@ -88,12 +99,7 @@ impl Host for Context {
 
 impl Engine {
     pub(super) fn context(&self, nonce: Uuid, permit: Option<CallPermit>) -> Arc<Context> {
-        Arc::new(Context {
-            setup: self.setup(),
-            clock: self.clock.clone(),
-            nonce,
-            permit: Mutex::new(permit),
-        })
+        Arc::new(Context::new(self.setup(), &self.clock, nonce, permit))
     }
 
     /// Commits a rule that makes no call, unless this member has been fenced.
@@ -107,6 +113,15 @@ impl Engine {
             rule(tx, env)
         });
         self.count_fenced(self.ledger.write(fenced).await)
+    }
+
+    /// Runs a rule and undoes it.
+    pub(super) async fn rehearse<T: Send + 'static>(
+        &self,
+        rule: impl FnMut(&mut Tx<'_>, &Env<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let rule = self.context(Uuid::now_v7(), None).bind(rule);
+        self.ledger.rehearse(rule).await
     }
 
     /// Reads one consistent view of the ledger.
@@ -137,26 +152,4 @@ impl Setup {
             }
         }
     }
-}
-
-/// Runs a rule for a process that is only just joining, and so has no plugins yet.
-pub fn before_start<T>(
-    joined: &Joined,
-    config: &Arc<Config>,
-    clock: &Clock,
-    rule: impl FnOnce(&Env<'_>) -> T,
-) -> T {
-    let setup = Arc::new(Setup {
-        joined: joined.clone(),
-        ring: Arc::default(),
-        config: config.clone(),
-        plugins: Default::default(),
-    });
-    let context = Context {
-        setup,
-        clock: clock.clone(),
-        nonce: Uuid::now_v7(),
-        permit: Mutex::default(),
-    };
-    context.run(rule)
 }

@@ -1,4 +1,4 @@
-//! Who waits to hear about which record. An entry lives only while somebody does.
+//! Who waits for changes to which record. An entry lives only while somebody does.
 
 use std::{
     hash::Hash,
@@ -14,16 +14,16 @@ type Table<K, V> = Arc<Mutex<HashMap<K, Vec<Arc<Mailbox<V>>>>>>;
 
 pub struct Watchers<K, V>(Table<K, V>);
 
-/// Holds the latest news that one watcher has not heard.
+/// Holds the latest change that one watcher has not taken.
 #[derive(Default)]
 struct Mailbox<V> {
-    news: Mutex<Option<V>>,
+    change: Mutex<Option<V>>,
     arrived: Notify,
 }
 
 impl<V> Mailbox<V> {
-    fn post(&self, news: V) {
-        *lock(&self.news) = Some(news);
+    fn post(&self, change: V) {
+        *lock(&self.change) = Some(change);
         self.arrived.notify_one();
     }
 }
@@ -46,9 +46,9 @@ impl<K: Clone + Eq + Hash, V: Clone + Default> Watchers<K, V> {
         }
     }
 
-    pub fn tell(&self, key: &K, news: V) {
+    pub fn tell(&self, key: &K, change: V) {
         for mailbox in lock(&self.0).get(key).into_iter().flatten() {
-            mailbox.post(news.clone());
+            mailbox.post(change.clone());
         }
     }
 
@@ -73,8 +73,8 @@ pub struct Watch<K: Eq + Hash, V> {
 impl<K: Eq + Hash, V> Watch<K, V> {
     pub async fn changed(&mut self) -> V {
         loop {
-            if let Some(news) = lock(&self.mailbox.news).take() {
-                return news;
+            if let Some(change) = lock(&self.mailbox.change).take() {
+                return change;
             }
             self.mailbox.arrived.notified().await;
         }

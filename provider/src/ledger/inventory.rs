@@ -11,9 +11,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rusqlite::{Connection, ErrorCode, OpenFlags, Params, params};
+use rusqlite::{Connection, OpenFlags, Params, ToSql, params};
 
-use crate::model::{Asset, AssetId, AssetKind, AssetName, BackendId, InventoryEntry, MemberName};
+use super::sqlite::is_corruption;
+use crate::model::{
+    Asset, AssetId, AssetKind, AssetName, BackendId, InventoryEntry, MemberName, Page,
+};
 
 pub const FILE_NAME: &str = "inventory.db";
 const GIVEN_UP: &str = "given-up.jsonl";
@@ -45,10 +48,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Sqlite(error) if matches!(
-            error.sqlite_error_code(),
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
-        ))
+        matches!(self, Self::Sqlite(error) if is_corruption(error))
     }
 }
 
@@ -61,12 +61,6 @@ pub enum Change {
     Ended(AssetId),
     /// It is lost, and an operator does not want it back. A line in another file keeps it.
     GivenUp(InventoryEntry),
-}
-
-/// Some entries, newest first, and the id to go on from if there may be more.
-pub struct Entries {
-    pub items: Vec<InventoryEntry>,
-    pub next: Option<String>,
 }
 
 pub struct Inventory {
@@ -173,50 +167,43 @@ impl Inventory {
     }
 
     pub fn has_lost(&self) -> Result<bool> {
-        let any = "SELECT EXISTS (SELECT 1 FROM entries WHERE lost)";
-        Ok(self
-            .db
-            .prepare_cached(any)?
-            .query_row([], |row| row.get(0))?)
+        self.exists("SELECT 1 FROM entries WHERE lost", [])
     }
 
     pub fn has(&self, id: AssetId) -> Result<bool> {
-        let mut statement = self
-            .db
-            .prepare_cached("SELECT 1 FROM entries WHERE id = ?")?;
-        Ok(statement.exists([id.to_string()])?)
+        self.exists("SELECT 1 FROM entries WHERE id = ?", [id.to_string()])
     }
 
     pub fn get(&self, id: AssetId) -> Result<Option<InventoryEntry>> {
-        Ok(self
-            .select("WHERE id = ?", [id.to_string()], 0)?
-            .items
-            .pop())
+        Ok(self.all("WHERE id = ?", id.to_string())?.pop())
     }
 
-    pub fn page(&self, only_lost: bool, before: Option<&str>, size: u32) -> Result<Entries> {
+    /// Newest first.
+    pub fn page(
+        &self,
+        only_lost: bool,
+        before: Option<&str>,
+        size: u32,
+    ) -> Result<Page<InventoryEntry>> {
         let lost = if only_lost { "lost AND" } else { "" };
         let rest = format!("WHERE {lost} id < ? ORDER BY id DESC LIMIT ?");
         self.select(&rest, params![before.unwrap_or("~"), size], size)
     }
 
     pub fn lost_named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
-        let found = self.select("WHERE lost AND name = ?", [Asset::name_key(kind, name)], 0)?;
-        Ok(found.items.into_iter().next())
+        let found = self.all("WHERE lost AND name = ?", Asset::name_key(kind, name))?;
+        Ok(found.into_iter().next())
     }
 
     /// The newest, lost or not. It reads every entry.
     pub fn named(&self, kind: AssetKind, name: &AssetName) -> Result<Option<InventoryEntry>> {
         let key = Asset::name_key(kind, name);
-        Ok(self
-            .select("WHERE name = ? ORDER BY id", [key], 0)?
-            .items
-            .pop())
+        Ok(self.all("WHERE name = ? ORDER BY id", key)?.pop())
     }
 
     /// Those of every plugin, and of both kinds.
     pub fn lost_with(&self, id: &BackendId) -> Result<Vec<InventoryEntry>> {
-        Ok((self.select("WHERE lost AND backend_id = ?", [id.key()], 0)?).items)
+        self.all("WHERE lost AND backend_id = ?", id.key())
     }
 
     /// Those whose id passes a test. It reads the id of every lost entry.
@@ -227,17 +214,27 @@ impl Inventory {
             let key = key?;
             let is_hashed = key.starts_with('#');
             if is_hashed || BackendId::new(&key).is_some_and(|id| test(&id)) {
-                found.extend(
-                    self.select("WHERE lost AND backend_id = ?", [key], 0)?
-                        .items,
-                );
+                found.extend(self.all("WHERE lost AND backend_id = ?", key)?);
             }
         }
         found.retain(|it| it.asset.backend_id.as_ref().is_some_and(&test));
         Ok(found)
     }
 
-    fn select(&self, rest: &str, parameters: impl Params, page_size: u32) -> Result<Entries> {
+    fn exists(&self, sql: &str, parameters: impl Params) -> Result<bool> {
+        Ok(self.db.prepare_cached(sql)?.exists(parameters)?)
+    }
+
+    fn all(&self, rest: &str, parameter: impl ToSql) -> Result<Vec<InventoryEntry>> {
+        Ok(self.select(rest, [parameter], 0)?.items)
+    }
+
+    fn select(
+        &self,
+        rest: &str,
+        parameters: impl Params,
+        page_size: u32,
+    ) -> Result<Page<InventoryEntry>> {
         let mut statement =
             (self.db).prepare_cached(&format!("SELECT id, body FROM entries {rest}"))?;
         let mut rows = statement.query(parameters)?;
@@ -251,7 +248,7 @@ impl Inventory {
             count += 1;
             next = (count == page_size).then_some(id);
         }
-        Ok(Entries { items, next })
+        Ok(Page { items, next })
     }
 
     pub fn apply(&mut self, changes: &[Change]) -> Result<()> {

@@ -7,19 +7,24 @@ pub mod inventory;
 mod mark;
 mod migrate;
 pub mod postgres;
+mod restore_check;
 mod sql;
 pub mod sqlite;
 mod store;
 mod tx;
-mod witness;
 mod writer;
 
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use self::connection::{Access, Connection};
-pub use self::{connection::Fault, store::Store, tx::Tx, witness::Witness};
+pub use self::{
+    connection::Fault, restore_check::RestoreCheck, store::Store, tx::Tx, writer::Writer,
+};
+use self::{
+    connection::{Access, Connection},
+    writer::{Ending, Message},
+};
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},
@@ -31,19 +36,22 @@ const SCHEMA: &str = include_str!("schema.sql");
 const READERS: usize = 4;
 
 pub struct Ledger {
-    store: Arc<dyn Store>,
-    writer: writer::Handle,
-    news: mpsc::UnboundedSender<News>,
-    metrics: Arc<Metrics>,
-    idle_readers: IdleReaders,
+    shared: Arc<Shared>,
+    writer: Writer,
     reading: Arc<Semaphore>,
     after_close: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
 }
 
-type IdleReaders = Arc<Mutex<Vec<Box<dyn Connection>>>>;
+/// What the readers and the writers' threads have in common.
+struct Shared {
+    store: Arc<dyn Store>,
+    signals: mpsc::UnboundedSender<SignalBatch>,
+    metrics: Arc<Metrics>,
+    idle_readers: Mutex<Vec<Box<dyn Connection>>>,
+}
 
-/// What there is to hear of commits.
-pub enum News {
+/// The signals of one commit.
+pub enum SignalBatch {
     Ours(Vec<Signal>),
     /// Another member's. An operation's end comes as [`Signal::Operation`].
     Theirs(Vec<Signal>),
@@ -51,57 +59,36 @@ pub enum News {
     Missed,
 }
 
-pub type Signals = mpsc::UnboundedReceiver<News>;
-
-/// A queue and a connection for leases, which must not wait behind other writes.
-pub struct LeaseWriter(writer::Handle);
-
-impl LeaseWriter {
-    /// As [`Ledger::write`].
-    pub async fn write<T: Send + 'static>(
-        &self,
-        body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.0.submit(body, writer::Fate::Commit).await
-    }
-}
+pub type Signals = mpsc::UnboundedReceiver<SignalBatch>;
 
 impl Ledger {
     pub fn start(store: Arc<dyn Store>, metrics: Arc<Metrics>) -> Result<(Self, Signals)> {
-        let (news, received) = mpsc::unbounded_channel();
-        let idle_readers = IdleReaders::default();
-        let writer = writer::Handle::spawn(
-            store.clone(),
-            Access::Write,
-            news.clone(),
-            metrics.clone(),
-            idle_readers.clone(),
-        )?;
-        store.listen(news.clone());
-        let reading = Arc::new(Semaphore::new(READERS));
-        Ok((
-            Self {
-                store,
-                writer,
-                news,
-                metrics,
-                idle_readers,
-                reading,
-                after_close: Mutex::default(),
-            },
-            received,
-        ))
+        let (signals, received) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            store,
+            signals,
+            metrics,
+            idle_readers: Mutex::default(),
+        });
+        let writer = Writer::spawn(shared.clone(), Access::Write)?;
+        shared.store.listen(shared.signals.clone());
+        let ledger = Self {
+            shared,
+            writer,
+            reading: Arc::new(Semaphore::new(READERS)),
+            after_close: Mutex::default(),
+        };
+        Ok((ledger, received))
     }
 
-    pub fn express(&self) -> Result<LeaseWriter> {
-        let (store, news) = (self.store.clone(), self.news.clone());
-        let (metrics, readers) = (self.metrics.clone(), self.idle_readers.clone());
-        writer::Handle::spawn(store, Access::Lease, news, metrics, readers).map(LeaseWriter)
+    /// A queue and a connection for leases, which must not wait behind other writes.
+    pub fn lease_writer(&self) -> Result<Writer> {
+        Writer::spawn(self.shared.clone(), Access::Lease)
     }
 
     /// Has every later write check that the ledger has lost none before it.
-    pub async fn witness(&self, witness: Witness) {
-        self.writer.witness(witness).await;
+    pub async fn check_for_restores(&self, check: RestoreCheck) {
+        self.writer.send(Message::RestoreCheck(check.into())).await;
     }
 
     /// Commits nothing but its own count, so that a restore from before now can be told.
@@ -115,11 +102,13 @@ impl Ledger {
 
     /// Has the writer look at its files, as it does at each commit. [`Self::fault`] then tells.
     pub async fn check_files(&self) {
-        self.writer.check_files().await;
+        let (done, is_done) = oneshot::channel();
+        self.writer.send(Message::CheckFiles(done)).await;
+        let _ = is_done.await;
     }
 
     pub fn store(&self) -> &Arc<dyn Store> {
-        &self.store
+        &self.shared.store
     }
 
     /// Runs a transaction, and returns once it is durable. An error undoes it, except
@@ -130,7 +119,7 @@ impl Ledger {
         &self,
         body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.writer.submit(body, writer::Fate::Commit).await
+        self.writer.write(body).await
     }
 
     /// Runs a transaction and undoes it.
@@ -138,7 +127,7 @@ impl Ledger {
         &self,
         body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.writer.submit(body, writer::Fate::Undo).await
+        self.writer.submit(body, Ending::Undo).await
     }
 
     /// Reads one consistent view, without waiting for the writer.
@@ -146,21 +135,18 @@ impl Ledger {
         &self,
         body: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self
-            .reading
-            .clone()
-            .acquire_owned()
-            .await
-            .map_err(stopped)?;
-        let (store, idle) = (self.store.clone(), self.idle_readers.clone());
+        let turn = self.reading.clone().acquire_owned().await;
+        let (turn, shared) = (turn.map_err(stopped)?, self.shared.clone());
         let read = move || {
             let _turn = turn;
-            let pooled = lock(&idle).pop().filter(|pooled| pooled.is_reusable());
-            let connection = pooled.map_or_else(|| store.connect(Access::Read), Ok)?;
+            let pooled = lock(&shared.idle_readers)
+                .pop()
+                .filter(|it| it.is_reusable());
+            let connection = pooled.map_or_else(|| shared.store.connect(Access::Read), Ok)?;
             connection.begin()?;
             let result = body(&Tx::new(&*connection));
             if connection.rollback().is_ok() && connection.is_reusable() {
-                lock(&idle).push(connection);
+                lock(&shared.idle_readers).push(connection);
             }
             result
         };
@@ -169,13 +155,13 @@ impl Ledger {
 
     /// Why the last write failed, until one succeeds.
     pub fn fault(&self) -> watch::Receiver<Option<Text>> {
-        self.writer.fault()
+        self.writer.fault.clone()
     }
 
     /// Commits what is queued and closes the connections.
     pub async fn close(&self) {
         self.reading.close();
-        lock(&self.idle_readers).clear();
+        lock(&self.shared.idle_readers).clear();
         self.writer.close().await;
         let last = std::mem::take(&mut *lock(&self.after_close));
         last.into_iter().for_each(|run| run());

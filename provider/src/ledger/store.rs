@@ -5,7 +5,7 @@ use std::path::Path;
 use tokio::sync::mpsc;
 
 use super::{
-    News, Tx,
+    SignalBatch, Tx,
     connection::{Access, Connection, Fault},
     migrate::Progress,
 };
@@ -19,7 +19,7 @@ pub trait Store: Send + Sync {
     fn batch_limit(&self) -> usize;
 
     /// Passes on the signals of other processes, if any can write to it.
-    fn listen(&self, _news: mpsc::UnboundedSender<News>) {}
+    fn listen(&self, _sender: mpsc::UnboundedSender<SignalBatch>) {}
 
     /// Blocks, as every method of a connection does.
     fn connect(&self, access: Access) -> Result<Box<dyn Connection>, Fault>;

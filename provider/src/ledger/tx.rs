@@ -132,9 +132,7 @@ impl Read for Tx<'_> {
         self.query::<R>(
             Verb::Scan { index, limit },
             &[&start, &end],
-            &mut |at, body| {
-                rows.push((at.to_owned(), decode(at, body)));
-            },
+            &mut |at, body| rows.push((at.to_owned(), decode(at, body))),
         )?;
         Ok(rows)
     }

@@ -13,14 +13,12 @@ use std::{
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    IdleReaders, News, Tx, Witness,
+    RestoreCheck, Shared, SignalBatch, Tx,
     cache::Cache,
     connection::{Access, Connection, Fault},
     stopped,
-    store::Store,
 };
 use crate::{
-    metrics::Metrics,
     model::{Error, Result, Text},
     support::sync::lock,
 };
@@ -29,15 +27,16 @@ use crate::{
 const MAX_QUEUED: usize = 1024;
 const MAX_CONFLICTS: usize = 32;
 
+/// What to do with the writes of one job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub(super) enum Ending {
     Commit,
     Undo,
 }
 
-trait Job: Send {
+pub(super) trait Job: Send {
     /// Runs the body and keeps its result.
-    fn run(&mut self, tx: &mut Tx<'_>) -> Fate;
+    fn run(&mut self, tx: &mut Tx<'_>) -> Ending;
 
     /// Answers the caller, once the batch has committed or failed.
     fn answer(self: Box<Self>, batch: Result<(), Fault>);
@@ -45,13 +44,13 @@ trait Job: Send {
 
 struct Queued<T, F> {
     body: F,
-    fate: Fate,
+    ending: Ending,
     result: Option<Result<T>>,
     caller: oneshot::Sender<Result<T>>,
 }
 
 impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
-    fn run(&mut self, tx: &mut Tx<'_>) -> Fate {
+    fn run(&mut self, tx: &mut Tx<'_>) -> Ending {
         // One rule's bug must not end the thread that every other depends on.
         let result = catch_unwind(AssertUnwindSafe(|| (self.body)(tx))).unwrap_or_else(|_| {
             Err(Error::Store(Text::new(
@@ -61,9 +60,9 @@ impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
         let fault = tx.fault.borrow().clone();
         let result = fault.map_or(result, |fault| Err(fault.into()));
         if self.result.insert(result).is_ok() {
-            self.fate
+            self.ending
         } else {
-            Fate::Undo
+            Ending::Undo
         }
     }
 
@@ -76,98 +75,80 @@ impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Queued<T, F> {
     }
 }
 
-enum Message {
+pub(super) enum Message {
     Job(Box<dyn Job>),
-    Witness(Box<Witness>),
+    RestoreCheck(Box<RestoreCheck>),
     CheckFiles(oneshot::Sender<()>),
     Close,
 }
 
-pub struct Handle {
+/// The queue of one thread, which commits whatever it is sent.
+pub struct Writer {
     queue: mpsc::Sender<Message>,
-    fault: watch::Receiver<Option<Text>>,
+    pub(super) fault: watch::Receiver<Option<Text>>,
 }
 
-impl Handle {
-    pub fn spawn(
-        store: Arc<dyn Store>,
-        access: Access,
-        signals: mpsc::UnboundedSender<News>,
-        metrics: Arc<Metrics>,
-        idle_readers: IdleReaders,
-    ) -> Result<Self> {
+impl Writer {
+    pub(super) fn spawn(shared: Arc<Shared>, access: Access) -> Result<Self> {
         let (queue, messages) = mpsc::channel(MAX_QUEUED);
         let (report, fault) = watch::channel(None);
-        let writer = Writer {
-            store,
+        let thread = Thread {
+            shared,
             access,
             connection: None,
             cache: None,
-            witness: None,
-            idle_readers,
-            signals,
-            metrics,
+            restore_check: None,
             fault: report,
         };
-        let thread = std::thread::Builder::new()
+        std::thread::Builder::new()
             .name("ledger".into())
-            .spawn(move || writer.run(messages));
-        thread.map_err(|error| {
-            Error::Store(Text::new(format!(
-                "cannot start the ledger's thread: {error}"
-            )))
-        })?;
+            .spawn(move || thread.run(messages))
+            .map_err(|error| Fault::new(format!("cannot start the ledger's thread: {error}")))?;
         Ok(Self { queue, fault })
     }
 
-    pub async fn submit<T: Send + 'static>(
+    /// As [`Ledger::write`](super::Ledger::write).
+    pub async fn write<T: Send + 'static>(
         &self,
         body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
-        fate: Fate,
+    ) -> Result<T> {
+        self.submit(body, Ending::Commit).await
+    }
+
+    pub(super) async fn submit<T: Send + 'static>(
+        &self,
+        body: impl FnMut(&mut Tx<'_>) -> Result<T> + Send + 'static,
+        ending: Ending,
     ) -> Result<T> {
         let (caller, answer) = oneshot::channel();
-        self.queue
-            .send(Message::Job(Box::new(Queued {
-                body,
-                fate,
-                result: None,
-                caller,
-            })))
-            .await
-            .map_err(stopped)?;
+        let job = Box::new(Queued {
+            body,
+            ending,
+            result: None,
+            caller,
+        });
+        self.queue.send(Message::Job(job)).await.map_err(stopped)?;
         answer.await.map_err(stopped)?
     }
 
-    pub async fn witness(&self, witness: Witness) {
-        let _ = self.queue.send(Message::Witness(witness.into())).await;
+    /// Does nothing once the thread has ended.
+    pub(super) async fn send(&self, message: Message) {
+        let _ = self.queue.send(message).await;
     }
 
-    pub async fn check_files(&self) {
-        let (done, is_done) = oneshot::channel();
-        let _ = self.queue.send(Message::CheckFiles(done)).await;
-        let _ = is_done.await;
-    }
-
-    pub fn fault(&self) -> watch::Receiver<Option<Text>> {
-        self.fault.clone()
-    }
-
-    pub async fn close(&self) {
-        let _ = self.queue.send(Message::Close).await;
+    pub(super) async fn close(&self) {
+        self.send(Message::Close).await;
         self.queue.closed().await;
     }
 }
 
-struct Writer {
-    store: Arc<dyn Store>,
+struct Thread {
+    shared: Arc<Shared>,
+    access: Access,
     connection: Option<Box<dyn Connection>>,
     /// Left by the last transaction if it committed, with the version that it is true of.
     cache: Option<(i64, Cache)>,
-    witness: Option<Box<Witness>>,
-    idle_readers: IdleReaders,
-    access: Access,
-    signals: mpsc::UnboundedSender<News>,
-    metrics: Arc<Metrics>,
+    restore_check: Option<Box<RestoreCheck>>,
     fault: watch::Sender<Option<Text>>,
 }
 
@@ -177,15 +158,16 @@ enum Pass {
     Without(usize),
 }
 
-impl Writer {
+impl Thread {
     fn run(mut self, mut queue: mpsc::Receiver<Message>) {
         let (mut messages, mut open) = (Vec::new(), true);
-        while open && queue.blocking_recv_many(&mut messages, self.store.batch_limit()) > 0 {
+        let limit = self.shared.store.batch_limit();
+        while open && queue.blocking_recv_many(&mut messages, limit) > 0 {
             let mut jobs = Vec::with_capacity(messages.len());
             for message in messages.drain(..) {
                 match message {
                     Message::Job(job) => jobs.push(job),
-                    Message::Witness(witness) => self.witness = Some(witness),
+                    Message::RestoreCheck(check) => self.restore_check = Some(check),
                     Message::CheckFiles(done) => {
                         self.check_files();
                         let _ = done.send(());
@@ -221,13 +203,13 @@ impl Writer {
     }
 
     fn renew_mark(&mut self) {
-        self.witness.iter_mut().for_each(|it| it.renew_mark());
+        self.restore_check.iter_mut().for_each(|it| it.renew_mark());
     }
 
     fn connect(&self) -> Result<Box<dyn Connection>, Fault> {
         // Readers that hold a lost log would keep a new one from being made.
-        lock(&self.idle_readers).retain(|reader| reader.is_reusable());
-        self.store.connect(self.access)
+        lock(&self.shared.idle_readers).retain(|reader| reader.is_reusable());
+        self.shared.store.connect(self.access)
     }
 
     /// Refusals nearly always come before any write, so undoing a job by running the
@@ -259,14 +241,11 @@ impl Writer {
         let pass = self.transact(&*connection, jobs, again);
         let reusable = match &pass {
             Ok(Pass::Committed) => true,
-            Ok(Pass::Without(_))
-            | Err(Fault {
-                is_conflict: true, ..
-            }) => connection.rollback().is_ok(),
-            Err(fault) => {
+            Err(fault) if !fault.is_conflict => {
                 self.report(Some(fault));
                 false
             }
+            Ok(Pass::Without(_)) | Err(_) => connection.rollback().is_ok(),
         };
         self.connection = Some(connection);
         if !reusable {
@@ -289,11 +268,11 @@ impl Writer {
         let (mut tx, version) = (Tx::new(connection), connection.version()?);
         let kept = kept.filter(|(at, _)| Some(*at) == version);
         tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
-        let found = self.witness.as_mut().map(|it| it.begin(&mut tx));
+        let found = self.restore_check.as_mut().map(|it| it.begin(&mut tx));
         let mut found = unless_broken(&tx, found.transpose())?;
         for (index, job) in jobs.iter_mut().enumerate() {
             let (writes, signals) = (tx.writes, tx.signals.len());
-            let fate = job.run(&mut tx);
+            let ending = job.run(&mut tx);
             match tx.fault.take() {
                 Some(fault) if fault.is_conflict => return Err(fault),
                 // The fault may be this job's alone, and must not fail its neighbours for ever.
@@ -301,26 +280,26 @@ impl Writer {
                     self.report(Some(&fault));
                     return Ok(Pass::Without(index));
                 }
-                None if fate == Fate::Commit => {}
+                None if ending == Ending::Commit => {}
                 None if tx.writes > writes => return Ok(Pass::Without(index)),
                 None => tx.signals.truncate(signals),
             }
         }
-        if let (Some(witness), Some(found), 1..) = (&self.witness, &mut found, tx.writes) {
-            let counted = witness.count(&mut tx, found);
+        if let (Some(check), Some(found), 1..) = (&self.restore_check, &mut found, tx.writes) {
+            let counted = check.count(&mut tx, found);
             unless_broken(&tx, counted)?;
         }
         connection.commit(&tx.signals)?;
-        if let (Some(witness), Some(found)) = (&mut self.witness, found) {
-            witness.committed(found);
+        if let (Some(check), Some(found)) = (&mut self.restore_check, found) {
+            check.committed(found);
         }
         self.cache = version.zip(tx.cache.take().map(RefCell::into_inner));
         if tx.writes > 0 && self.access == Access::Write {
-            self.metrics.commit(started.elapsed(), jobs.len());
+            self.shared.metrics.commit(started.elapsed(), jobs.len());
             self.report(None);
         }
         if !tx.signals.is_empty() {
-            let _ = self.signals.send(News::Ours(tx.signals));
+            let _ = self.shared.signals.send(SignalBatch::Ours(tx.signals));
         }
         Ok(Pass::Committed)
     }
@@ -343,7 +322,7 @@ impl Writer {
     }
 }
 
-/// A failure of the witness is the whole batch's.
+/// A failure of the restore check is the whole batch's.
 fn unless_broken<T>(tx: &Tx<'_>, result: Result<T>) -> Result<T, Fault> {
     match tx.fault.take() {
         Some(fault) => Err(fault),

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    hash::Hash,
     sync::atomic::AtomicU64,
     time::{Duration, SystemTime},
 };
@@ -120,77 +119,69 @@ impl Metrics {
         let commits = Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
         let calls = Family::new_with_constructor(rpc_histogram as fn() -> Histogram);
         let not_now: Family<_, Counter> =
-            family(r, "not_now", "Requests that were told to come back later");
+            add(r, "not_now", "Requests that were told to come back later");
         // A series must exist before its first increase, or no alert sees that.
         for reason in Reason::iter().filter(|reason| reason.retry_after().is_some()) {
             let reason = reason.into();
             not_now.get_or_create(&ByReason { reason }).inc_by(0);
         }
         Self {
-            operations: family(r, "operations", "Operations that ended"),
+            operations: add(r, "operations", "Operations that ended"),
             not_now,
-            commit_seconds: register(
+            commit_seconds: add_with(
                 r,
                 "commit_duration_seconds",
                 "Time to commit to the ledger",
                 commits,
             ),
-            transactions: register(
+            transactions: add(
                 r,
                 "transactions",
                 "Changes committed; one commit holds many",
-                Counter::default(),
             ),
-            retries: family(r, "retries", "Attempts that followed a failed one"),
-            pending: family(r, "pending_operations", "Operations that have not ended"),
-            oldest_pending: family(
+            retries: add(r, "retries", "Attempts that followed a failed one"),
+            pending: add(r, "pending_operations", "Operations that have not ended"),
+            oldest_pending: add(
                 r,
                 "oldest_pending_seconds",
                 "Age of the oldest pending operation",
             ),
-            leftovers: family(
+            leftovers: add(
                 r,
                 "leftovers",
                 "Unwanted creates that may have made something",
             ),
-            parked: family(r, "parked_leftovers", "Leftovers that wait for an operator"),
-            findings: family(
+            parked: add(r, "parked_leftovers", "Leftovers that wait for an operator"),
+            findings: add(
                 r,
                 "findings",
                 "Differences between a plugin and the records",
             ),
-            reconciliations: family(r, "reconciliations", "Rounds of reconciliation"),
-            reconciled_at: family(
+            reconciliations: add(r, "reconciliations", "Rounds of reconciliation"),
+            reconciled_at: add(
                 r,
                 "last_reconciliation_timestamp_seconds",
                 "When the last round ended",
             ),
-            rpcs: family(r, "rpcs", "Calls to a plugin"),
-            rpc_seconds: register(
+            rpcs: add(r, "rpcs", "Calls to a plugin"),
+            rpc_seconds: add_with(
                 r,
                 "rpc_duration_seconds",
                 "Time for a call to a plugin",
                 calls,
             ),
-            up: family(r, "plugin_up", "Whether a plugin is connected and accepted"),
-            restarts: family(r, "plugin_restarts", "Restarts of a supervised plugin"),
-            ring_changes: register(
-                r,
-                "ring_changes",
-                "Changes to this member's ring",
-                Counter::default(),
-            ),
-            takeovers: register(
+            up: add(r, "plugin_up", "Whether a plugin is connected and accepted"),
+            restarts: add(r, "plugin_restarts", "Restarts of a supervised plugin"),
+            ring_changes: add(r, "ring_changes", "Changes to this member's ring"),
+            takeovers: add(
                 r,
                 "takeovers",
                 "Work taken over from a member that had gone",
-                Counter::default(),
             ),
-            fenced_writes: register(
+            fenced_writes: add(
                 r,
                 "fenced_writes",
                 "Writes refused because this member had lost its lease",
-                Counter::default(),
             ),
             registry,
         }
@@ -246,12 +237,9 @@ impl Metrics {
         self.parked.get_or_create(&labels).set(backlog.parked);
         for kind in FINDING_KINDS {
             let count = backlog.findings.get(kind).copied().unwrap_or(0);
-            self.findings
-                .get_or_create(&ByKind {
-                    plugin: plugin.clone(),
-                    kind,
-                })
-                .set(count);
+            let plugin = plugin.clone();
+            let labels = ByKind { plugin, kind };
+            self.findings.get_or_create(&labels).set(count);
         }
     }
 
@@ -260,17 +248,14 @@ impl Metrics {
         self.reconciled_at
             .get_or_create(&by(plugin))
             .set(now.as_secs_f64());
-        self.reconciliations
-            .get_or_create(&ByListing {
-                plugin: plugin.clone(),
-                listing,
-            })
-            .inc();
+        let plugin = plugin.clone();
+        let labels = ByListing { plugin, listing };
+        self.reconciliations.get_or_create(&labels).inc();
     }
 
     /// Drops the series of a plugin that is no longer configured, so that no alert hangs on it.
     pub fn forget_plugin(&self, name: &PluginName) {
-        let (labels, plugin) = (by(name), || name.clone());
+        let labels = by(name);
         for counts in [&self.pending, &self.leftovers, &self.parked, &self.up] {
             counts.remove(&labels);
         }
@@ -279,25 +264,19 @@ impl Metrics {
         self.retries.remove(&labels);
         self.restarts.remove(&labels);
         for kind in FINDING_KINDS {
-            self.findings.remove(&ByKind {
-                plugin: plugin(),
-                kind,
-            });
+            let plugin = name.clone();
+            self.findings.remove(&ByKind { plugin, kind });
         }
         for listing in LISTINGS {
-            self.reconciliations.remove(&ByListing {
-                plugin: plugin(),
-                listing,
-            });
+            let plugin = name.clone();
+            self.reconciliations.remove(&ByListing { plugin, listing });
         }
         for &method in Method::VARIANTS {
-            self.rpc_seconds.remove(&ByMethod {
-                plugin: plugin(),
-                method,
-            });
+            let plugin = name.clone();
+            self.rpc_seconds.remove(&ByMethod { plugin, method });
             for code in Code::VARIANTS.iter().map(Into::into).chain([OK, NOT_SENT]) {
                 self.rpcs.remove(&ByCode {
-                    plugin: plugin(),
+                    plugin: name.clone(),
                     method,
                     code,
                 });
@@ -345,20 +324,14 @@ fn rpc_histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 11))
 }
 
-fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+fn add_with<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
 }
 
-fn family<L: Clone + Hash + Eq, M: Default>(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-) -> Family<L, M>
-where
-    Family<L, M>: Metric,
-{
-    register(registry, name, help, Family::default())
+/// For a metric that needs no settings.
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    add_with(registry, name, help, M::default())
 }
 
 #[cfg(test)]

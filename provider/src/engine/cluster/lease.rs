@@ -3,12 +3,13 @@
 use std::{os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
+use uuid::Uuid;
 
 use crate::{
     config::{Cluster, Config},
-    engine::{Clock, Engine, crash, transact},
+    engine::{Clock, Engine, Setup, crash, transact::Context},
     host::boot::Uptime,
-    ledger::{LeaseWriter, Ledger, Tx, Witness},
+    ledger::{Fault, Ledger, RestoreCheck, Tx, Writer},
     model::{Error, Member, MemberName, Read, Reason, Result, Text},
     rules::{
         leases,
@@ -25,35 +26,26 @@ async fn join(
     config: &Arc<Config>,
 ) -> Result<(Joined, Option<Uptime>)> {
     let asked = Uptime::now();
-    let directory = config.state_dir.metadata().map_err(|error| {
-        Error::Store(Text::new(format!(
-            "{}: {error}",
-            config.state_dir.display()
-        )))
-    })?;
-    let until = config
-        .cluster
-        .as_ref()
-        .map(|it| asked + leases::usable(it.lease));
+    let failed = |error| Fault::new(format!("{}: {error}", config.state_dir.display()));
+    let directory = config.state_dir.metadata().map_err(failed)?;
+    let (device, inode) = (directory.dev(), directory.ino());
+    let until = (config.cluster.as_ref()).map(|it| asked + leases::usable(it.lease));
     let (clock, config) = (clock.clone(), config.clone());
     let join = move |tx: &mut Tx<'_>| {
         let now = clock.set(tx)?;
         let boot = clock.boot()?;
         let joined = match &config.cluster {
             Some(Cluster { member, lease, .. }) => {
-                let seat = Text::new(format!(
-                    "{}/{}/{}",
-                    boot.id,
-                    directory.dev(),
-                    directory.ino()
-                ));
+                let seat = Text::new(format!("{}/{device}/{inode}", boot.id));
                 leases::join(tx, member, &boot, &seat, *lease, now)?
             }
             None => members::join(tx, &MemberName::standalone(), &boot, now)?,
         };
         retention::note_date(tx, now)?;
         if joined.rebooted {
-            transact::before_start(&joined, &config, &clock, |env| mounts::remount(tx, env))?;
+            let setup = Setup::new(joined.clone(), config.clone());
+            Context::new(setup, &clock, Uuid::now_v7(), None)
+                .run(|env| mounts::remount(tx, env))?;
         }
         Ok(joined)
     };
@@ -65,12 +57,12 @@ async fn join(
 }
 
 /// A ledger that turns out to be old is paused in the very transaction that finds it so.
-fn witness(config: &Config) -> Witness {
+fn restore_check(config: &Config) -> RestoreCheck {
     let offers = config.catalog.plugins.values();
     let sites: Vec<_> = offers.map(|offer| offer.site.clone()).collect();
     let member = config.cluster.as_ref().map(|cluster| &cluster.member);
     let is_shared = member.is_some();
-    Witness::new(&config.state_dir, member, move |tx, how| {
+    RestoreCheck::new(&config.state_dir, member, move |tx, how| {
         let now = tx.clock()?;
         restoration::record(tx, now)?;
         if is_shared {
@@ -82,17 +74,14 @@ fn witness(config: &Config) -> Witness {
     })
 }
 
-/// Only time tells whether the process that last had this name is dead, or a twin.
+/// Only time tells whether the process that last had this name is dead, or still runs.
 pub async fn first_join(
     ledger: &Ledger,
     clock: &Clock,
     config: &Arc<Config>,
 ) -> Result<(Joined, Option<Uptime>)> {
-    let lease = config
-        .cluster
-        .as_ref()
-        .map_or(Duration::ZERO, |it| it.lease);
-    ledger.witness(witness(config)).await;
+    let lease = (config.cluster.as_ref()).map_or(Duration::ZERO, |it| it.lease);
+    ledger.check_for_restores(restore_check(config)).await;
     let deadline = Uptime::now() + lease * 3 / 2;
     loop {
         match join(ledger, clock, config).await {
@@ -106,21 +95,18 @@ pub async fn first_join(
 }
 
 impl Engine {
-    pub(in crate::engine) async fn keep_lease(
-        self: Arc<Self>,
-        express: Arc<LeaseWriter>,
-        length: Duration,
-    ) {
+    pub(in crate::engine) async fn keep_leases(self: Arc<Self>, writer: Writer, length: Duration) {
         tokio::join!(
-            self.renew_always(&express, length),
-            self.guard.watch_the_time()
+            self.renew_always(&writer, length),
+            self.guard.watch_expiry(),
+            self.watch_leases(&writer, length)
         );
     }
 
-    async fn renew_always(&self, express: &LeaseWriter, length: Duration) {
+    async fn renew_always(&self, writer: &Writer, length: Duration) {
         loop {
             let asked = Uptime::now();
-            let kept = match self.renew(express, asked + leases::usable(length)).await {
+            let kept = match self.renew(writer, asked + leases::usable(length)).await {
                 Err(Error::Fenced) => self.rejoin().await,
                 renewed => renewed,
             };
@@ -135,13 +121,10 @@ impl Engine {
         }
     }
 
-    async fn renew(&self, express: &LeaseWriter, until: Uptime) -> Result<()> {
+    async fn renew(&self, writer: &Writer, until: Uptime) -> Result<()> {
         let (me, clock) = (self.me(), self.clock.clone());
-        let renew = move |tx: &mut Tx<'_>| {
-            let now = clock.follow(tx)?;
-            leases::renew(tx, &me, now)
-        };
-        self.count_fenced(express.write(renew).await)?;
+        let renew = move |tx: &mut Tx<'_>| leases::renew(tx, &me, clock.follow(tx)?);
+        self.count_fenced(writer.write(renew).await)?;
         self.guard.extend(&self.me(), Some(until));
         Ok(())
     }
@@ -162,20 +145,16 @@ impl Engine {
         Ok(())
     }
 
-    pub(in crate::engine) async fn watch_leases(
-        self: Arc<Self>,
-        express: Arc<LeaseWriter>,
-        length: Duration,
-    ) {
+    async fn watch_leases(&self, writer: &Writer, length: Duration) {
         loop {
             // A failure here is the ledger's, which the renewals report.
-            let pause = self.judge_leases(&express, length / 2).await;
+            let pause = self.mark_overdue(writer, length / 2).await;
             let _ = timeout(pause.unwrap_or(length / 10), self.ring_changed.notified()).await;
         }
     }
 
     /// Marks those that are overdue, and says how soon another may be.
-    async fn judge_leases(&self, express: &LeaseWriter, mut pause: Duration) -> Result<Duration> {
+    async fn mark_overdue(&self, writer: &Writer, mut pause: Duration) -> Result<Duration> {
         let setup = self.setup();
         let (now, observed) = self
             .read(move |tx| {
@@ -193,11 +172,9 @@ impl Engine {
             }
             crash::hold("overdue").await;
             let (me, member) = (self.me(), lease.holder.member.clone());
-            let mark = move |tx: &mut Tx<'_>| {
-                let now = tx.clock()?;
-                leases::mark_unreachable(tx, &me, &lease, now)
-            };
-            match express.write(mark).await? {
+            let mark =
+                move |tx: &mut Tx<'_>| leases::mark_unreachable(tx, &me, &lease, tx.clock()?);
+            match writer.write(mark).await? {
                 true => tracing::warn!(%member, "its lease ran out; marked it unreachable"),
                 false => tracing::info!(%member, "its lease was overdue, but has changed since"),
             }
@@ -210,10 +187,7 @@ impl Engine {
         let me = self.me();
         let leave = async {
             self.guard.check()?;
-            let leave = move |tx: &mut Tx<'_>| {
-                let now = tx.clock()?;
-                leases::leave(tx, &me, now)
-            };
+            let leave = move |tx: &mut Tx<'_>| leases::leave(tx, &me, tx.clock()?);
             self.ledger.write(leave).await
         };
         if let Err(error) = leave.await {

@@ -84,18 +84,18 @@ impl LeaseGuard {
     }
 
     /// Wakes the calls under way whenever the lease runs out. One timer serves them all.
-    pub async fn watch_the_time(&self) {
+    pub async fn watch_expiry(&self) {
         let mut changes = self.held.subscribe();
         loop {
             let until = changes.borrow_and_update().until;
-            let ring = async {
+            let expire = async {
                 if let Some(until) = until {
                     until.reached().await;
                     self.lapsed.notify_waiters();
                 }
                 pending().await
             };
-            tokio::select! { () = ring => {}, _ = changes.changed() => {} }
+            tokio::select! { () = expire => {}, _ = changes.changed() => {} }
         }
     }
 

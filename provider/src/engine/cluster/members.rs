@@ -118,24 +118,20 @@ impl Engine {
             let leases = tx.all::<Lease>(KEY, "")?.into_iter();
             let renewed: BTreeMap<_, _> =
                 leases.map(|it| (it.holder.member, it.renewed_at)).collect();
-            let (members, now) = (tx.all::<Member>(KEY, "")?, tx.clock()?);
+            let (mut members, now) = (tx.all::<Member>(KEY, "")?, tx.clock()?);
             let ring = Ring::of(&members);
             let view = |member: Member| MemberView {
                 lease_age: (!is_alone)
                     .then(|| now.since(*renewed.get(&member.name).unwrap_or(&member.seen_at))),
-                share: if is_alone {
-                    1.0
-                } else {
-                    ring.share(&member.name)
+                share: match is_alone {
+                    true => 1.0,
+                    false => ring.share(&member.name),
                 },
                 workload: work.get(&member.name).copied().unwrap_or_default(),
                 member,
             };
-            Ok(members
-                .into_iter()
-                .filter(|it| !it.removed)
-                .map(view)
-                .collect())
+            members.retain(|it| !it.removed);
+            Ok(members.into_iter().map(view).collect())
         })
         .await
     }

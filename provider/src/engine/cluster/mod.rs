@@ -1,7 +1,8 @@
 //! This member's part in a cluster.
 
-pub mod lease;
-pub mod lease_guard;
-pub mod members;
-pub mod migration;
-pub mod scope;
+mod lease;
+mod lease_guard;
+mod members;
+mod migration;
+
+pub use self::{lease::first_join, lease_guard::LeaseGuard, members::MemberView};

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 
-use super::strays::on_disk;
+use super::on_disk;
 use crate::{
-    engine::{Engine, Notice, plugins::hosting::Hosted},
+    engine::{Engine, Hosted, Notice},
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetId, AssetKey, AssetKind, Condition, Flaw, HolderName, Intent, KeyPart,
-        MountQuery, MountReport, Part, PluginName, Publication, Read, Reason, Request, Result,
-        Slot, StepState, Submission, refuse,
+        Asset, AssetId, AssetKind, Condition, Flaw, HolderName, Intent, KeyPart, MountQuery,
+        MountReport, Part, PluginName, Publication, Read, Reason, Request, Result, Slot, StepState,
+        Submission, refuse,
     },
     rules::{self, mounts},
 };
@@ -22,9 +22,9 @@ const CHECKS_AT_ONCE: usize = 64;
 const WHILE_FLAWED: Duration = Duration::from_secs(30);
 
 impl Engine {
-    pub(in crate::engine) fn driver(&self, plugin: &PluginName) -> Driver {
+    fn driver(&self, plugin: &PluginName) -> Driver {
         let setup = self.setup();
-        let plugin = setup.plugins.get(plugin).map(|hosted| &hosted.plugin);
+        let plugin = setup.plugin(plugin);
         Driver {
             must_mount: plugin.is_none_or(|it| it.config().verify_mounts),
             pids: self.plugin_pids(),
@@ -37,8 +37,12 @@ impl Engine {
         plugins.flat_map(|hosted| hosted.plugin.pids()).collect()
     }
 
-    /// Answers the question of work that has its disk's turn.
-    pub(in crate::engine) async fn query(&self, intent: &Intent, query: MountQuery) -> MountReport {
+    /// Inspects the mounts of a disk for the work that is at the head of its queue.
+    pub(in crate::engine) async fn inspect(
+        &self,
+        intent: &Intent,
+        query: MountQuery,
+    ) -> MountReport {
         if let Some(disk) = &intent.asset {
             self.refresh_note(disk.id).await;
         } else {
@@ -79,10 +83,9 @@ impl Engine {
             let mut held = Vec::new();
             for publication in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
                 let disk = rules::asset(tx, publication.disk.id)?;
-                held.extend(
-                    disk.filter(|it| it.site.plugin == name)
-                        .map(|_| publication),
-                );
+                if disk.is_some_and(|it| it.site.plugin == name) {
+                    held.push(publication);
+                }
             }
             Ok(held)
         });
@@ -131,10 +134,7 @@ impl Engine {
         Ok(self.check_mount(&disk.site.plugin, &here).await)
     }
 
-    pub(in crate::engine) async fn here(
-        &self,
-        disk: AssetId,
-    ) -> Result<Option<(Asset, Publication)>> {
+    pub(super) async fn here(&self, disk: AssetId) -> Result<Option<(Asset, Publication)>> {
         let me = self.member();
         self.read(move |tx| {
             let here = tx.get::<Publication>(&Publication::key_of(disk, &me))?;
@@ -144,7 +144,7 @@ impl Engine {
     }
 
     /// The unpublish that a holder has called off may have lifted the seal for its call.
-    pub(in crate::engine) async fn guard_again(&self, disk: AssetId, holder: &HolderName) {
+    pub(in crate::engine) async fn seal_again(&self, disk: AssetId, holder: &HolderName) {
         if let Ok(Some((disk, here))) = self.here(disk).await
             && let Some((_, hold)) = here.active().find(|(name, _)| *name == holder)
             && self.driver(&disk.site.plugin).must_mount
@@ -192,29 +192,6 @@ impl Engine {
         Ok(())
     }
 
-    /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
-    pub(in crate::engine) async fn refresh_note(&self, disk: AssetId) {
-        let refresh = async {
-            let Some((_, here)) = self.here(disk).await? else {
-                return Ok(());
-            };
-            let dir = here.dir.clone();
-            let noted = on_disk(move || Ok(Note::read(&dir))).await?;
-            match noted
-                .as_ref()
-                .is_some_and(|note| !note.holds.iter().eq(here.active()))
-            {
-                true => self.renew_note(&here.dir, disk, false).await.map(drop),
-                false => Ok(()),
-            }
-        };
-        let refreshed: Result<()> = refresh.await;
-        if let Err(error) = refreshed {
-            let disk = self.name_of(AssetKey::disk(disk)).await;
-            tracing::warn!(%disk, "cannot write the note beside its mount: {error}");
-        }
-    }
-
     /// A finding for each held path that is not sound.
     pub(in crate::engine) async fn broken_mounts(&self) -> Result<Vec<Notice>> {
         let prefix = self.member().prefix();
@@ -228,7 +205,7 @@ impl Engine {
                     {
                         let (detail, repair) = advice(tx, &here, slot, fault.flaw)?;
                         notices.push(Notice {
-                            kind: BROKEN_MOUNT,
+                            kind: Notice::BROKEN_MOUNT,
                             plugin: disk.site.plugin,
                             disk: Some(disk.at.name),
                             volume_id: disk.backend_id,
@@ -244,8 +221,6 @@ impl Engine {
         .await
     }
 }
-
-pub(in crate::engine) const BROKEN_MOUNT: &str = "broken_mount";
 
 fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {
     let what = format!("the path {} {flaw}", here.target_path(slot).display());
@@ -265,14 +240,9 @@ fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<
     };
     let holder = here.active().find(|(_, hold)| hold.slot == slot);
     let holder = holder.map_or("HOLDER", |(name, _)| name.as_str());
-    let flag = if here.is_read_only(slot) {
-        " --read-only"
-    } else {
-        ""
-    };
-    let repair = format!(
-        "diskward disk publish {} --holder {holder}{flag}",
-        rules::name(tx, here.disk).name
-    );
+    let is_read_only = here.is_read_only(slot);
+    let flag = if is_read_only { " --read-only" } else { "" };
+    let name = rules::name(tx, here.disk).name;
+    let repair = format!("diskward disk publish {name} --holder {holder}{flag}");
     Ok((detail, repair))
 }

@@ -23,7 +23,7 @@ impl Engine {
 
     /// Whether the inventory has any record that the ledger has lost.
     pub fn has_lost_records(&self) -> bool {
-        self.keeper.has_lost()
+        self.inventory.has_lost()
     }
 
     /// The operation that is destroying a disk, if one is.
@@ -66,7 +66,7 @@ impl Engine {
         let record = disk.clone();
         self.transact(move |tx, env| rules::remove_annotations(tx, env, &disk, keys))
             .await?;
-        self.keeper.changed(record);
+        self.inventory.changed(record);
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
-//! Telling the other members of our stray mounts, and heeding theirs.
+//! Reporting our stray mounts to the other members, and checking requests against theirs.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::strays::Subject;
+use super::owners::Subject;
 use crate::{
     engine::Engine,
     model::{AccessMode, Asset, MemberName, Mounted, Publication, Read, Result},
@@ -12,20 +12,20 @@ use crate::{
 };
 
 /// How often, at most, a member looks for stray mounts to tell the others of.
-const TELLING: Duration = Duration::from_secs(2);
+const REPORT_EVERY: Duration = Duration::from_secs(2);
 
 impl Engine {
     /// Keeps this member's stray mounts in the ledger, where the others see them.
-    pub(in crate::engine) async fn tell_of_strays(self: Arc<Self>) {
+    pub(in crate::engine) async fn report_strays_regularly(self: Arc<Self>) {
         loop {
             let began = Instant::now();
             // Whoever keeps the lease reports a ledger that is away.
-            let _ = self.tell_once().await;
-            sleep((began.elapsed().min(TELLING / 4) * 50).max(TELLING)).await;
+            let _ = self.report_strays().await;
+            sleep((began.elapsed().min(REPORT_EVERY / 4) * 50).max(REPORT_EVERY)).await;
         }
     }
 
-    async fn tell_once(&self) -> Result<()> {
+    async fn report_strays(&self) -> Result<()> {
         // Read first, so that only a look at the restored ledger answers for it.
         let me = self.member();
         let read = self.read(move |tx| {
@@ -83,7 +83,7 @@ impl Engine {
     }
 
     /// Why a disk that does not allow it must not be published on this node as well.
-    pub(super) async fn rival_elsewhere(
+    pub(super) async fn conflict_elsewhere(
         &self,
         subject: &Subject,
         disk: &Asset,
@@ -95,11 +95,8 @@ impl Engine {
         if config.cluster.is_none() || !is_exclusive {
             return Ok(None);
         }
-        let (key, subject, site) = (
-            Publication::key_of(disk.at.id, &me),
-            subject.clone(),
-            disk.site.clone(),
-        );
+        let key = Publication::key_of(disk.at.id, &me);
+        let (subject, site) = (subject.clone(), disk.site.clone());
         self.read(move |tx| {
             for remains in recovery::remains(tx)?.iter().filter(|it| it.member != me) {
                 let found = remains.strays.iter().find(|at| {

@@ -5,9 +5,9 @@
 
 use std::path::PathBuf;
 
-use super::strays::{Counting, Subject, on_disk};
+use super::{on_disk, owners::Subject, strays::Counting};
 use crate::{
-    engine::{Engine, recovery::is_lost},
+    engine::{Engine, is_lost},
     host::{
         Use, Users,
         mount_dirs::{self, Note, Table},
@@ -39,8 +39,7 @@ impl Engine {
                     naming: self.naming(untracked.plugin.as_ref()),
                     is_deleted: true,
                 };
-                let dirs = self.mount_dirs().await?;
-                return self.refuse_if_mounted(submission, dirs, &subject).await;
+                return self.refuse_if_mounted(submission, &subject).await;
             }
             _ => return Ok(None),
         };
@@ -64,8 +63,7 @@ impl Engine {
             is_deleted: deletes,
         };
         if deletes {
-            let dirs = self.mount_dirs().await?;
-            return self.refuse_if_mounted(submission, dirs, &subject).await;
+            return self.refuse_if_mounted(submission, &subject).await;
         }
         // A publish that cannot look fails in its own time, and an unpublish must stay possible.
         let dirs = self.dirs_of(&subject).await.unwrap_or_default();
@@ -76,7 +74,7 @@ impl Engine {
         strays.retain(|stray| subject.has(stray, &config.catalog));
         if let (Request::PublishDisk(request), true) = (&submission.request, strays.is_empty()) {
             let why = self
-                .rival_elsewhere(&subject, &disk, request.read_only)
+                .conflict_elsewhere(&subject, &disk, request.read_only)
                 .await?;
             return self.refuse_unless_repeated(submission, why).await;
         }
@@ -93,9 +91,9 @@ impl Engine {
     async fn refuse_if_mounted(
         &self,
         submission: &Submission,
-        dirs: Vec<PathBuf>,
         subject: &Subject,
     ) -> Result<Option<Stray>> {
+        let dirs = self.mount_dirs().await?;
         let here = self
             .mount_in_the_way(dirs, subject, Counting::Unexplained)
             .await?;
@@ -124,10 +122,8 @@ impl Engine {
         subject: &Subject,
         counting: Counting,
     ) -> Result<Option<String>> {
-        let (strays, config) = (
-            self.strays(dirs, Some(subject), counting).await?,
-            self.config(),
-        );
+        let strays = self.strays(dirs, Some(subject), counting).await?;
+        let config = self.config();
         if let Some(Stray { at, .. }) = strays.iter().find(|it| subject.has(it, &config.catalog)) {
             let remedy = match &subject.disk {
                 Some(AssetRef { name, .. }) => format!(
@@ -140,10 +136,7 @@ impl Engine {
                 "volume {id} is mounted under {dir}, and no record explains that; {remedy}"
             )));
         }
-        let unknown = strays
-            .iter()
-            .map(|it| &it.at)
-            .find(|it| it.volume.is_none());
+        let unknown = (strays.iter().map(|it| &it.at)).find(|it| it.volume.is_none());
         Ok(self.may_be(unknown, subject).await?.map(|at| {
             format!("{at}, and it may be this one; `diskward reconcile` says what to do")
         }))
@@ -229,9 +222,8 @@ impl Engine {
         match call {
             Call::Create(order) => self.why_not_replay(intent, order).await,
             Call::Unpublish { target, .. } if intent.work.is_unpublish() => {
-                let later = self
-                    .later_holders(target.parent().unwrap_or(target))
-                    .await?;
+                let dir = target.parent().unwrap_or(target);
+                let later = self.later_holders(dir).await?;
                 Ok(later.first().map(|holder| {
                     format!("it was published for {holder} after the ledger's copy was taken; `diskward recover` puts that on record")
                 }))
@@ -239,13 +231,12 @@ impl Engine {
             Call::Unstage { id, staging, .. } => {
                 let dir = staging.parent().unwrap_or(staging).to_owned();
                 // Drivers let go of the device by the volume's id, wherever it is staged.
-                let mut others = self.dirs_of(&subject(id)).await?;
+                let subject = subject(id);
+                let mut others = self.dirs_of(&subject).await?;
                 others.retain(|other| *other != dir);
-                if let why @ Some(_) = self
-                    .mount_in_the_way(others, &subject(id), Counting::Unexplained)
-                    .await?
-                {
-                    return Ok(why);
+                let in_the_way = self.mount_in_the_way(others, &subject, Counting::Unexplained);
+                if let Some(why) = in_the_way.await? {
+                    return Ok(Some(why));
                 }
                 on_disk(move || {
                     let mounts = Table::default().mounts_in(&dir, Note::read(&dir).as_ref())?;
@@ -257,7 +248,8 @@ impl Engine {
             }
             // The node's mounts rest on the attachment under its present id.
             Call::Detach { node_id, .. }
-                if intent.loose_attachment().is_some() && self.is_former(plugin, node_id) =>
+                if intent.loose_attachment().is_some()
+                    && self.is_former_node_id(plugin, node_id) =>
             {
                 Ok(None)
             }
@@ -268,11 +260,8 @@ impl Engine {
             }
             Call::Delete { kind, id } => {
                 let naming = self.naming(Some(plugin));
-                if let Some(lost) = self
-                    .keeper
-                    .lost_under(Some(plugin), *kind, id, naming)
-                    .await?
-                {
+                let lost = self.inventory.lost_under(Some(plugin), *kind, id, naming);
+                if let Some(lost) = lost.await? {
                     return Ok(Some(is_lost(&lost)));
                 }
                 if *kind == AssetKind::Snapshot {
@@ -287,8 +276,8 @@ impl Engine {
         }
     }
 
-    fn is_former(&self, plugin: &PluginName, node_id: &str) -> bool {
-        let facts = (self.setup().plugins.get(plugin)).and_then(|it| it.plugin.facts());
+    fn is_former_node_id(&self, plugin: &PluginName, node_id: &str) -> bool {
+        let facts = self.setup().plugin(plugin).and_then(|it| it.facts());
         facts.is_some_and(|facts| facts.node.as_ref().is_some_and(|node| node.id != node_id))
     }
 

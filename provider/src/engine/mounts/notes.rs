@@ -6,13 +6,13 @@ use std::{
     sync::Arc,
 };
 
-use super::strays::{Counting, on_disk};
+use super::{on_disk, strays::Counting};
 use crate::{
     engine::Engine,
     host::mount_dirs::Note,
     model::{
-        AssetId, AssetKind, AssetName, Claim, ClaimState, HolderName, InventoryEntry, Publication,
-        Read, Reason, Result, Stray, refuse,
+        AssetId, AssetKey, AssetKind, AssetName, Claim, ClaimState, HolderName, InventoryEntry,
+        Publication, Read, Reason, Result, Stray, refuse,
     },
     rules::{self, recovery},
 };
@@ -35,6 +35,26 @@ impl Engine {
         self.set_owner(dir, &entry.asset);
         let dir = dir.to_owned();
         on_disk(move || Note::new(entry, publication, Note::read(&dir)).write(&dir, may_make)).await
+    }
+
+    /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
+    pub(in crate::engine) async fn refresh_note(&self, disk: AssetId) {
+        let refresh = async {
+            let Some((_, here)) = self.here(disk).await? else {
+                return Ok(());
+            };
+            let dir = here.dir.clone();
+            let noted = on_disk(move || Ok(Note::read(&dir))).await?;
+            if noted.is_some_and(|note| !note.holds.iter().eq(here.active())) {
+                self.renew_note(&here.dir, disk, false).await?;
+            }
+            Ok(())
+        };
+        let refreshed: Result<()> = refresh.await;
+        if let Err(error) = refreshed {
+            let disk = self.name_of(AssetKey::disk(disk)).await;
+            tracing::warn!(%disk, "cannot write the note beside its mount: {error}");
+        }
     }
 
     async fn to_note(
@@ -93,9 +113,8 @@ impl Engine {
         }
         let noted = on_disk(move || {
             let noted = |Stray { at, .. }| Some((Note::read(&at.dir)?.entry, at.volume?));
-            Ok(Vec::from_iter(
-                strays.into_iter().filter_map(|it| noted(it.0)),
-            ))
+            let strays = strays.into_iter();
+            Ok(Vec::from_iter(strays.filter_map(|it| noted(it.0))))
         });
         let noted = noted.await?;
         self.read(move |tx| {
@@ -125,10 +144,8 @@ impl Engine {
         };
         let id = rules::ready(&disk)?;
         let naming = self.naming(Some(&disk.site.plugin));
-        if at
-            .volume
-            .as_ref()
-            .is_some_and(|volume| !naming.is_same(&volume.id, id))
+        if let Some(volume) = &at.volume
+            && !naming.is_same(&volume.id, id)
         {
             refuse!(
                 Reason::VolumeMismatch,

@@ -1,12 +1,10 @@
 //! Asking plugins how much is used, and how much is left.
 
-use std::sync::Arc;
-
 use tokio::task::JoinSet;
 
 use crate::{
     engine::{DiskView, Engine},
-    model::{Access, Capability, Map, PluginName, ProfileName, Result, StepState, Text},
+    model::{Access, Capability, Map, PluginName, Profile, ProfileName, Result, StepState, Text},
     plugin::{Capacity, Plugin, Usage},
 };
 
@@ -21,25 +19,15 @@ impl Engine {
     /// Asks the plugin, if the disk is published here and the plugin can tell.
     pub async fn usage(&self, view: &DiskView) -> Option<Usage> {
         let setup = self.setup();
-        let plugin = &setup.plugins.get(&view.disk.site.plugin)?.plugin;
-        plugin
-            .facts()
-            .filter(|facts| facts.has(Capability::GetVolumeStats))?;
-        let here = view
-            .publications
-            .iter()
-            .find(|publication| publication.member == setup.joined.me.member)?;
-        let (slot, _) = here
-            .targets
-            .iter()
-            .find(|(_, target)| target.mark == StepState::Up)?;
-        let usage = plugin
-            .usage(
-                view.disk.backend_id.as_ref()?,
-                &here.target_path(*slot),
-                here.staged_at().as_deref(),
-            )
-            .await;
+        let plugin = setup.plugin(&view.disk.site.plugin)?;
+        if !plugin.facts()?.has(Capability::GetVolumeStats) {
+            return None;
+        }
+        let me = &setup.joined.me.member;
+        let here = view.publications.iter().find(|it| it.member == *me)?;
+        let (slot, _) = (here.targets.iter()).find(|(_, it)| it.mark == StepState::Up)?;
+        let (id, target) = (view.disk.backend_id.as_ref()?, here.target_path(*slot));
+        let usage = plugin.usage(id, &target, here.staged_at().as_deref()).await;
         Some(usage.unwrap_or_else(|failure| Usage {
             condition: Some(Text::new(format!("usage is unknown: {failure}"))),
             ..Usage::default()
@@ -54,32 +42,20 @@ impl Engine {
             if only.is_some_and(|only| only != name) {
                 continue;
             }
-            let profiles = setup
-                .config
-                .catalog
-                .profiles
-                .iter()
-                .filter(|(_, profile)| profile.plugin == *name);
-            let mut shapes: Vec<_> = profiles
-                .map(|(name, p)| {
-                    (
-                        Some(name.clone()),
-                        p.access.clone(),
-                        p.parameters.clone(),
-                        p.topology.clone(),
-                    )
-                })
+            let profiles = setup.config.catalog.profiles.iter();
+            let mut profiles: Vec<_> = (profiles.filter(|(_, it)| it.plugin == *name))
+                .map(|(name, profile)| Some((name.clone(), profile.clone())))
                 .collect();
-            if shapes.is_empty() {
-                shapes.push(Default::default());
+            if profiles.is_empty() {
+                profiles.push(None);
             }
-            for (profile, access, parameters, topology) in shapes {
+            for profile in profiles {
                 let (name, plugin) = (name.clone(), hosted.plugin.clone());
                 asking.spawn(async move {
                     Pool {
                         plugin: name,
-                        profile,
-                        capacity: capacity(plugin, access, parameters, topology).await,
+                        capacity: capacity(&plugin, profile.as_ref().map(|it| &it.1)).await,
+                        profile: profile.map(|it| it.0),
                     }
                 });
             }
@@ -90,27 +66,16 @@ impl Engine {
     }
 }
 
-async fn capacity(
-    plugin: Arc<Plugin>,
-    access: Access,
-    parameters: Map,
-    topology: Option<Map>,
-) -> Result<Capacity, Text> {
-    let facts = plugin
-        .health()
-        .borrow()
-        .facts
-        .clone()
-        .map_err(|it| it.why)?;
-    if !facts.has(Capability::GetCapacity) {
-        return Err(Text::new(format!(
-            "the plugin does not advertise {}",
-            Capability::GetCapacity
-        )));
+async fn capacity(plugin: &Plugin, profile: Option<&Profile>) -> Result<Capacity, Text> {
+    let facts = plugin.health().borrow().facts.clone();
+    let (facts, needed) = (facts.map_err(|it| it.why)?, Capability::GetCapacity);
+    if !facts.has(needed) {
+        return Err(Text::new(format!("the plugin does not advertise {needed}")));
     }
-    let topology = topology.as_ref().or(facts.home());
-    plugin
-        .capacity(&access, &parameters, topology)
-        .await
-        .map_err(|failure| Text::new(format!("GetCapacity: {failure}")))
+    let (access, parameters, topology) = match profile {
+        Some(it) => (&it.access, &it.parameters, it.topology.as_ref()),
+        None => (&Access::default(), &Map::new(), None),
+    };
+    let capacity = plugin.capacity(access, parameters, topology.or(facts.home()));
+    (capacity.await).map_err(|failure| Text::new(format!("GetCapacity: {failure}")))
 }

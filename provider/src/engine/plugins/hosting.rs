@@ -10,11 +10,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::Config,
-    engine::{Engine, Report, reconcile::survey::Cursors},
-    model::{Site, Text},
+    engine::{Engine, Report},
+    model::{AssetKind, Site, Text},
     plugin::{self, DriverCheck, Plugin, Supervision},
     rules,
 };
+
+/// The claim that each kind's look-ups last reached.
+pub type Cursors = BTreeMap<AssetKind, String>;
 
 /// A configured plugin.
 pub struct Hosted {
@@ -56,11 +59,8 @@ impl Engine {
         for (name, settings) in &config.plugins {
             plugins.entry(name.clone()).or_insert_with(|| {
                 let site = settings.offer.site.clone();
-                let check = driver_check(
-                    Arc::downgrade(self),
-                    site.clone(),
-                    settings.driver.is_some(),
-                );
+                let is_confirmed = settings.driver.is_some();
+                let check = driver_check(Arc::downgrade(self), site.clone(), is_confirmed);
                 let (supervision, metrics) =
                     (Supervision::new(&config, name), self.metrics.clone());
                 let hosted = Arc::new(Hosted {
@@ -79,14 +79,14 @@ impl Engine {
         for hosted in started {
             let (engine, removed) = (self.clone(), hosted.removed.clone());
             self.spawn(async move {
-                let tend = async {
+                let tasks = async {
                     tokio::join!(
                         engine.resume_on_connect(&hosted),
                         engine.reconcile_regularly(&hosted),
                         engine.check_mounts_regularly(&hosted)
                     )
                 };
-                removed.run_until_cancelled(tend).await;
+                removed.run_until_cancelled(tasks).await;
             });
         }
     }
@@ -96,9 +96,8 @@ impl Engine {
         loop {
             self.members_changed.notify_one();
             if health.borrow_and_update().facts.is_ok() {
-                self.clone()
-                    .wake_all(Some(hosted.site.plugin.clone()))
-                    .await;
+                let plugin = hosted.site.plugin.clone();
+                self.clone().wake_all(Some(plugin)).await;
             }
             if health.changed().await.is_err() {
                 return;

@@ -1,6 +1,13 @@
 //! The plugins that this sidecar hosts.
 
-pub mod capacity;
-pub mod hosting;
-pub mod secrets;
-pub mod status;
+mod capacity;
+mod hosting;
+mod presence;
+mod secrets;
+mod status;
+
+pub use self::{
+    capacity::Pool,
+    hosting::{Cursors, Hosted, stop_all},
+    status::PluginStatus,
+};

@@ -1,4 +1,4 @@
-//! Bringing the records of earlier releases up to date, behind all other work.
+//! Recording which secrets a disk uses, where its stored record does not say.
 
 use std::sync::Arc;
 

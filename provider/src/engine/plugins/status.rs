@@ -6,7 +6,7 @@ use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
     config::PluginConfig,
-    engine::{Engine, Report, mounts::checks::BROKEN_MOUNT},
+    engine::{Engine, Notice, Report},
     metrics::Backlog,
     model::{
         Error, Finding, Intent, KEY, NextAttempt, Pause, PluginName, Read, Result, Site, Text, Time,
@@ -55,21 +55,17 @@ impl Engine {
             probes.spawn(async move {
                 let plugin = &hosted.plugin;
                 let probe = plugin.probe().await;
-                let (health, last_round) = (
-                    plugin.health().borrow().clone(),
-                    lock(&hosted.last_round).clone(),
-                );
-                (
-                    hosted.site.plugin.clone(),
-                    Hosting {
-                        config: plugin.config(),
-                        health,
-                        probe,
-                        restarts: plugin.restarts(),
-                        outdated: plugin.outdated(),
-                        last_round,
-                    },
-                )
+                let health = plugin.health().borrow().clone();
+                let last_round = lock(&hosted.last_round).clone();
+                let hosting = Hosting {
+                    config: plugin.config(),
+                    health,
+                    probe,
+                    restarts: plugin.restarts(),
+                    outdated: plugin.outdated(),
+                    last_round,
+                };
+                (hosted.site.plugin.clone(), hosting)
             });
         }
         let (loads, sound, probed) =
@@ -130,7 +126,7 @@ impl Engine {
             for notice in notices {
                 let load = loads.entry(notice.plugin).or_default();
                 *load.backlog.findings.entry(notice.kind).or_default() += 1;
-                if let (BROKEN_MOUNT, Some(disk)) = (notice.kind, notice.disk)
+                if let (Notice::BROKEN_MOUNT, Some(disk)) = (notice.kind, notice.disk)
                     && load.stuck.len() < STUCK_SHOWN
                 {
                     load.stuck.push(format!("disk {disk}: {}", notice.detail));
@@ -140,37 +136,23 @@ impl Engine {
             let here = |site: &Site| site.member.as_ref().is_none_or(|member| *member == me);
             tx.each(KEY, "", |intent: Intent| {
                 if here(&intent.site) {
-                    loads
-                        .entry(intent.site.plugin.clone())
-                        .or_default()
-                        .count(tx, &intent, now);
+                    let load = loads.entry(intent.site.plugin.clone()).or_default();
+                    load.count(tx, &intent, now);
                 }
                 Ok(())
             })?;
-            tx.each(
-                KEY,
-                "",
-                |Finding {
-                     object, difference, ..
-                 }| {
-                    if here(&object.site) {
-                        *loads
-                            .entry(object.site.plugin)
-                            .or_default()
-                            .backlog
-                            .findings
-                            .entry((&difference).into())
-                            .or_default() += 1;
-                    }
-                    Ok(())
-                },
-            )?;
-            for pause in tx
-                .all::<Pause>(KEY, "")?
-                .into_iter()
-                .filter(|pause| here(&pause.site))
-            {
-                loads.entry(pause.site.plugin).or_default().paused = Some(pause.why);
+            tx.each(KEY, "", |finding: Finding| {
+                if here(&finding.object.site) {
+                    let load = loads.entry(finding.object.site.plugin).or_default();
+                    let kind = (&finding.difference).into();
+                    *load.backlog.findings.entry(kind).or_default() += 1;
+                }
+                Ok(())
+            })?;
+            for pause in tx.all::<Pause>(KEY, "")? {
+                if here(&pause.site) {
+                    loads.entry(pause.site.plugin).or_default().paused = Some(pause.why);
+                }
             }
             Ok(loads)
         })
@@ -189,9 +171,7 @@ impl Load {
             return;
         }
         self.backlog.pending += 1;
-        let oldest = self
-            .oldest_pending_at
-            .map_or(intent.created_at, |oldest| oldest.min(intent.created_at));
+        let oldest = (intent.created_at).min(self.oldest_pending_at.unwrap_or(intent.created_at));
         self.oldest_pending_at = Some(oldest);
         self.backlog.oldest_pending = now.since(oldest);
         let progress = &intent.progress;
@@ -200,12 +180,11 @@ impl Load {
         if let (None, Some(trouble)) = (&intent.operation, trouble)
             && let Some(asset) = rules::subject(tx, intent)
             && self.stuck.len() < STUCK_SHOWN
-            && !self
-                .stuck
-                .iter()
-                .any(|it| it.starts_with(&format!("{asset}: ")))
         {
-            self.stuck.push(format!("{asset}: {trouble}"));
+            let prefix = format!("{asset}: ");
+            if !self.stuck.iter().any(|it| it.starts_with(&prefix)) {
+                self.stuck.push(format!("{prefix}{trouble}"));
+            }
         }
     }
 }

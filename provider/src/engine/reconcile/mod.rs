@@ -1,7 +1,10 @@
-//! Comparing the records with what each plugin has.
+//! Comparing the records with what each plugin has, and with the configuration.
 
-pub mod notices;
-pub mod offline;
-pub mod rounds;
-pub mod shared_directories;
-pub mod survey;
+mod comparison;
+mod configuration;
+mod move_records;
+mod offline;
+mod rounds;
+mod shared_directories;
+
+pub use self::offline::reconcile_offline;

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::{comparison::Comparison, configuration};
 use crate::{
     config::Config,
-    engine::{Clock, Problem, Report, Survey, cluster::scope},
+    engine::{Clock, Problem, Report},
     ledger::{Ledger, Store},
     metrics::Metrics,
     model::{MemberName, PluginName, Result, Site, Text},
@@ -12,7 +13,7 @@ use crate::{
     rules,
 };
 
-/// Surveys one plugin or all of them, starting and stopping each as a sidecar would. The caller
+/// Reconciles one plugin or all of them, starting and stopping each as a sidecar would. The caller
 /// holds the state directory's lock.
 pub async fn reconcile_offline(
     config: &Config,
@@ -32,24 +33,20 @@ pub async fn reconcile_offline(
         }
         let site = &settings.offer.site;
         let check = driver_check(ledger.clone(), site.clone(), settings.driver.is_some());
-        let plugin = Plugin::start(
-            settings.clone(),
-            Supervision {
-                has_log: false,
-                ..Supervision::new(config, name)
-            },
-            metrics.clone(),
-            check,
-        );
+        let supervision = Supervision {
+            has_log: false,
+            ..Supervision::new(config, name)
+        };
+        let plugin = Plugin::start(settings.clone(), supervision, metrics.clone(), check);
         plugin.wait_for_start().await;
-        let survey = Survey {
+        let comparison = Comparison {
             ledger: &ledger,
             clock: &clock,
             catalog: Arc::new(config.catalog.clone()),
             site,
             plugin: &plugin,
         };
-        let preview = survey.preview().await;
+        let preview = comparison.preview().await;
         plugin.stop().await;
         let (report, found) = preview?;
         reports.push(report);
@@ -57,7 +54,7 @@ pub async fn reconcile_offline(
     }
     let (catalog, now) = (config.catalog.clone(), clock.now());
     let me = (config.cluster.as_ref()).map_or_else(MemberName::standalone, |it| it.member.clone());
-    let stranded = ledger.read(move |tx| scope::stranded(tx, &catalog, &me, now));
+    let stranded = ledger.read(move |tx| configuration::stranded(tx, &catalog, &me, now));
     problems.extend(stranded.await?.into_iter().map(Problem::Notice));
     ledger.close().await;
     Ok((reports, problems))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::task::JoinSet;
 
 use crate::{
-    engine::{Engine, Report, Survey, plugins::hosting::Hosted},
+    engine::{Engine, Hosted, Report},
     model::{PluginName, Reason, Result, Site, refuse},
     support::sync::lock,
 };
@@ -47,20 +47,12 @@ impl Engine {
 
     async fn round(&self, hosted: &Hosted) -> Report {
         let mut cursors = hosted.round.lock().await;
-        let config = self.config();
-        let survey = Survey {
-            ledger: &self.ledger,
-            clock: &self.clock,
-            catalog: Arc::new(config.catalog.clone()),
-            site: &hosted.site,
-            plugin: &hosted.plugin,
-        };
+        let (comparison, me) = (self.comparison(&hosted.site, &hosted.plugin), self.me());
         let report = self
             .guard
-            .within(&self.me(), survey.record(self, &mut cursors))
-            .await;
-        let report =
-            report.unwrap_or_else(|| survey.cut_short("this member could not renew its lease"));
+            .within(&me, comparison.record(self, &mut cursors));
+        let report = (report.await)
+            .unwrap_or_else(|| comparison.abandoned("this member could not renew its lease"));
         self.metrics
             .reconciled(&hosted.site.plugin, report.volumes.word());
         *lock(&hosted.last_round) = Some(report.clone());
@@ -77,11 +69,8 @@ impl Engine {
             );
         }
         let mut rounds = JoinSet::new();
-        for hosted in setup
-            .plugins
-            .values()
-            .filter(|hosted| only.is_none_or(|name| *name == hosted.site.plugin))
-        {
+        let is_wanted = |it: &&Arc<Hosted>| only.is_none_or(|name| *name == it.site.plugin);
+        for hosted in setup.plugins.values().filter(is_wanted) {
             let (engine, hosted) = (self.clone(), hosted.clone());
             rounds.spawn(async move {
                 hosted.plugin.wait_for_start().await;

@@ -27,8 +27,6 @@ pub fn find(tx: &impl Read, site: &Site) -> Result<Vec<Notice>> {
             disk: Some(disk.name),
         })
     };
-    (directories::shared(tx, layout, site)?
-        .into_iter()
-        .map(notice))
-    .collect()
+    let shared = directories::shared(tx, layout, site)?;
+    shared.into_iter().map(notice).collect()
 }

@@ -2,19 +2,18 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::is_lost;
 use crate::{
-    engine::Engine,
+    engine::{Engine, is_lost},
     model::{
         Asset, AssetKind, AssetState, Intent, Operation, OperationKey, Order, Read, Reason,
         Request, Result, Submission, refuse,
     },
-    rules::{self},
+    rules,
 };
 
 impl Engine {
     fn may_be_behind(&self) -> bool {
-        self.keeper.has_lost.load(Relaxed) || !self.keeper.is_sorted.load(Relaxed)
+        self.inventory.has_lost() || !self.inventory.is_compared.load(Relaxed)
     }
 
     /// Refuses to destroy what has been finished or protected since the ledger's copy was taken.
@@ -57,11 +56,11 @@ impl Engine {
             return Ok(());
         }
         let id = record.at.id;
-        match self.keeper.with(move |it| it.get(id)).await {
+        match self.inventory.with(move |it| it.get(id)).await {
             Ok(Some(entry)) if entry.is_ahead_of(&record, restored_at) => {
                 refuse!(Reason::WrongState, "{}", is_lost(&record.at))
             }
-            Err(error) if self.keeper.has_lost.load(Relaxed) => Err(error),
+            Err(error) if self.inventory.has_lost() => Err(error),
             Ok(_) | Err(_) => Ok(()),
         }
     }
@@ -72,7 +71,7 @@ impl Engine {
         intent: &Intent,
         order: &Order,
     ) -> Result<Option<String>> {
-        let has_lost = self.keeper.has_lost.load(Relaxed);
+        let has_lost = self.inventory.has_lost();
         let is_replay = intent.progress.doubt;
         let own = match intent.asset {
             Some(at) if intent.work.is_create() && (has_lost || is_replay) => Some(at.id),
@@ -80,7 +79,7 @@ impl Engine {
             _ => return Ok(None),
         };
         let name = order.csi_name.clone();
-        let look = self.keeper.with(move |inventory| {
+        let look = self.inventory.with(move |inventory| {
             let entry = own.map(|id| inventory.get(id)).transpose()?.flatten();
             match entry.filter(|it| it.asset.state != AssetState::Creating) {
                 // Its volume may have been adopted since, under another name.

@@ -5,10 +5,11 @@
 
 mod backup;
 mod behind;
-mod follow;
+mod copying;
+mod members;
 mod mounts;
-mod recall;
-mod restore;
+mod recover;
+mod signs;
 mod waiting;
 
 use std::{
@@ -27,13 +28,13 @@ use tokio::{
 };
 
 pub use self::{
-    restore::{Recovered, Recovery},
-    waiting::{Advice, is_lost},
+    recover::{Recovered, Recovery},
+    waiting::Advice,
 };
 use crate::{
     config::Config,
     ledger::inventory::{self, Inventory},
-    model::{MemberName, Reason, Result, Unexplained, refuse},
+    model::{InventoryEntry, MemberName, Page, Reason, Result, Unexplained, refuse},
 };
 
 /// A hung file system costs one thread, and holds nobody up for longer than this.
@@ -41,29 +42,29 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The inventory, and what is known of how it differs from the ledger.
 #[derive(Default)]
-pub struct Keeper {
+pub struct LiveInventory {
     dirs: Arc<[PathBuf]>,
     state_dir: PathBuf,
     /// Absent for a standalone sidecar.
     member: Option<MemberName>,
-    inventory: Arc<tokio::sync::Mutex<Option<Inventory>>>,
+    file: Arc<tokio::sync::Mutex<Option<Inventory>>>,
     /// Held from reading the ledger to writing the inventory, so that no older copy wins.
     turn: tokio::sync::Mutex<()>,
-    heard: Mutex<Vec<follow::Heard>>,
-    has_heard: Notify,
+    hints: Mutex<Vec<copying::Hint>>,
+    has_hints: Notify,
     sweep_due: Notify,
-    remains_changed: Notify,
+    unexplained_changed: Notify,
     reviewing: tokio::sync::Mutex<()>,
-    remains: Mutex<Arc<[Unexplained]>>,
+    unexplained: Mutex<Arc<[Unexplained]>>,
     has_lost: AtomicBool,
     /// Every entry has been compared with the ledger since the start.
-    is_sorted: AtomicBool,
+    is_compared: AtomicBool,
     /// The ledger is unused, and the plugins' listings may yet show that it is not the first.
-    is_young: AtomicBool,
+    is_ledger_unused: AtomicBool,
     listings_due: OnceLock<Instant>,
 }
 
-impl Keeper {
+impl LiveInventory {
     pub fn new(config: &Config) -> Self {
         Self {
             dirs: config.inventory_dirs.as_slice().into(),
@@ -77,6 +78,16 @@ impl Keeper {
         self.has_lost.load(Relaxed)
     }
 
+    async fn page(
+        &self,
+        only_lost: bool,
+        before: Option<String>,
+        size: u32,
+    ) -> Result<Page<InventoryEntry>> {
+        self.with(move |it| it.page(only_lost, before.as_deref(), size))
+            .await
+    }
+
     /// Works on the inventory, which is opened again after any failure.
     pub(super) async fn with<T: Send + 'static>(
         &self,
@@ -84,7 +95,7 @@ impl Keeper {
     ) -> Result<T> {
         let dirs = self.dirs.clone();
         let run = async {
-            let mut slot = self.inventory.clone().lock_owned().await;
+            let mut slot = self.file.clone().lock_owned().await;
             spawn_blocking(move || {
                 let mut inventory = slot.take().map_or_else(|| Inventory::open(&dirs), Ok)?;
                 let result = work(&mut inventory);

@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Recovered, Recovery, restore::WAIT_FOR_WORK};
+use super::{Recovered, Recovery, recover::WAIT_FOR_WORK};
 use crate::{
-    engine::{Engine, Mode},
+    engine::{Engine, Mode, mounts::stray_advice},
     model::{
         Caller, Error, Hold, HoldKind, HolderName, KeyPart, OperationId, OperationState, Pause,
         PublishDisk, Read, Request, Result, Stray, Submission,
@@ -20,11 +20,7 @@ impl Engine {
         let (mut items, deadline) = (Vec::new(), Instant::now() + WAIT_FOR_WORK);
         for (stray, disk) in self.strays_and_disks().await? {
             let lost = match &stray.at.volume {
-                Some(it) => {
-                    self.keeper
-                        .lost_with(Some(&it.site.plugin), it.kind, &it.id)
-                        .await?
-                }
+                Some(volume) => self.inventory.lost_object(volume).await?,
                 None => None,
             };
             // An earlier record of its volume must stay free to be forgotten.
@@ -39,7 +35,7 @@ impl Engine {
             };
             let holds = holds_to_publish(&stray);
             let Some(at) = known.as_ref().filter(|_| !how.afresh && !holds.is_empty()) else {
-                let (detail, repair) = self.stray_advice(&stray, known.as_ref());
+                let (detail, repair) = stray_advice(&stray, known.as_ref());
                 let detail = match repair.as_str() {
                     "diskward recover" => detail,
                     _ => format!("{detail}: `{repair}`"),
@@ -72,12 +68,8 @@ impl Engine {
         deadline: Instant,
     ) -> Result<(&'static str, String)> {
         let holder = request.holder.clone();
-        let site = stray
-            .at
-            .volume
-            .as_ref()
-            .map(|it| it.site.key())
-            .unwrap_or_default();
+        let site = stray.at.volume.as_ref().map(|it| it.site.key());
+        let site = site.unwrap_or_default();
         let patience = match self.read(move |tx| tx.get::<Pause>(&site)).await? {
             Some(_) => Duration::ZERO,
             None => deadline.saturating_duration_since(Instant::now()),
@@ -102,14 +94,11 @@ impl Engine {
                 ),
             ),
             (state, None) => {
-                let why = operation
-                    .message
-                    .as_ref()
-                    .map_or(state.to_string(), ToString::to_string);
-                (
-                    "unplaced",
-                    format!("it stays mounted, but could not be published for {holder}: {why}"),
-                )
+                let message = operation.message.as_ref();
+                let why = message.map_or(state.to_string(), ToString::to_string);
+                let detail =
+                    format!("it stays mounted, but could not be published for {holder}: {why}");
+                ("unplaced", detail)
             }
         })
     }
@@ -120,10 +109,7 @@ fn holds_to_publish(stray: &Stray) -> Vec<(&HolderName, &Hold)> {
     let (mut holds, containers): (Vec<_>, Vec<_>) =
         (stray.holds.iter()).partition(|(_, hold)| hold.hold_kind == HoldKind::Lasting);
     let mut slots: BTreeSet<_> = holds.iter().map(|(_, hold)| hold.slot).collect();
-    holds.extend(
-        containers
-            .into_iter()
-            .filter(|(_, hold)| slots.insert(hold.slot)),
-    );
+    let containers = containers.into_iter();
+    holds.extend(containers.filter(|(_, hold)| slots.insert(hold.slot)));
     holds
 }

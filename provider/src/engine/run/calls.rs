@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Engine {
-    pub(in crate::engine) async fn call(
+    pub(super) async fn call(
         self: &Arc<Self>,
         planned: &PlannedCall,
         permit: Option<CallPermit>,

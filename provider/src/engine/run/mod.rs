@@ -1,10 +1,16 @@
 //! Taking requests in, and running their work.
 
-pub mod calls;
-pub mod operations;
-pub mod prune;
-pub mod resume;
-pub mod sequences;
-pub mod signals;
-pub mod updates;
-pub mod worker;
+mod calls;
+mod operations;
+mod prune;
+mod resume;
+mod sequences;
+mod signals;
+mod updates;
+mod worker;
+
+pub use self::{
+    operations::{Change, Follower, Intake, Mode},
+    updates::{Delivery, HEARTBEAT, Subscription},
+    worker::Workers,
+};

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -87,9 +87,9 @@ impl Engine {
         mode: Mode,
     ) -> Result<OperationView> {
         self.guard.check()?;
-        let stray = Box::pin(self.check_surroundings(&submission)).await?;
+        let stray = Box::pin(self.check_outside_ledger(&submission)).await?;
         let Mode::Wait(patience) = mode else {
-            return Box::pin(self.rehearse(submission, stray)).await;
+            return Box::pin(self.dry_run(submission, stray)).await;
         };
         let key = submission.key();
         self.check_intake(&submission).await?;
@@ -107,19 +107,17 @@ impl Engine {
             if joined_another {
                 *follower = self.follow(operation.key.clone());
             }
-            // Whatever cuts the wait short, the caller must still hear that it was accepted.
+            // Whatever cuts the wait short, the caller must still learn that it was accepted.
             if let Ok(Ok(ended)) = timeout(patience, follower.end(joined_another)).await {
                 operation = ended;
             }
         }
-        Ok(self
-            .view(operation.clone())
-            .await
-            .unwrap_or_else(|_| OperationView::bare(operation)))
+        let view = self.view(operation.clone()).await;
+        Ok(view.unwrap_or_else(|_| OperationView::bare(operation)))
     }
 
     /// Checks a request against what the rules cannot see, and finds any mount for it to take over.
-    async fn check_surroundings(&self, submission: &Submission) -> Result<Option<Box<Stray>>> {
+    async fn check_outside_ledger(&self, submission: &Submission) -> Result<Option<Box<Stray>>> {
         self.check_recovered(submission).await?;
         self.check_not_behind(submission).await?;
         self.check_snapshot_exists(submission).await?;
@@ -143,16 +141,14 @@ impl Engine {
         let engine = self.clone();
         self.spawn(async move {
             let context = engine.context(nonce, None);
-            let accepted = engine
-                .ledger
-                .write(context.bind(move |tx, env| {
-                    rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
-                    match &sequence {
-                        Some(sequence) => rules::sequence::accept(tx, env, sequence, &submission),
-                        None => rules::accept(tx, env, &submission),
-                    }
-                }))
-                .await;
+            let rule = context.bind(move |tx, env| {
+                rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
+                match &sequence {
+                    Some(sequence) => rules::sequence::accept(tx, env, sequence, &submission),
+                    None => rules::accept(tx, env, &submission),
+                }
+            });
+            let accepted = engine.ledger.write(rule).await;
             let permit = context.take_permit();
             drop((context, entering));
             match engine.count_fenced(accepted) {
@@ -177,7 +173,7 @@ impl Engine {
         }
     }
 
-    async fn rehearse(
+    async fn dry_run(
         &self,
         submission: Submission,
         stray: Option<Box<Stray>>,
@@ -194,23 +190,14 @@ impl Engine {
             operation.message = Some(Text::new(what));
             Ok(operation)
         };
-        let operation = self
-            .ledger
-            .rehearse(self.context(Uuid::now_v7(), None).bind(rule))
-            .await?;
-        Ok(OperationView::bare(operation.into()))
+        Ok(OperationView::bare(self.rehearse(rule).await?.into()))
     }
 
     /// Repairs, and repeats of what was accepted, get through even past the limit.
     async fn check_intake(&self, submission: &Submission) -> Result<()> {
         let allowance = &self.intake.allowance;
-        if submission.request.is_repair()
-            || allowance
-                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| {
-                    left.checked_sub(1)
-                })
-                .is_ok()
-        {
+        let take = || allowance.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        if submission.request.is_repair() || take().is_ok() {
             return Ok(());
         }
         let key = submission.key();
@@ -225,7 +212,7 @@ impl Engine {
             );
         }
         // Half, because requests that are already past this check have not been counted.
-        allowance.store(limit.saturating_sub(pending + 1) / 2, Ordering::Relaxed);
+        allowance.store(limit.saturating_sub(pending + 1) / 2, Relaxed);
         Ok(())
     }
 
@@ -266,7 +253,7 @@ impl Engine {
         if let (Some(Request::UnpublishDisk { holder, .. }), Some(disk)) =
             (&operation.request, &operation.asset)
         {
-            Box::pin(self.guard_again(disk.id, holder)).await;
+            Box::pin(self.seal_again(disk.id, holder)).await;
         }
         self.view(operation.into()).await
     }
@@ -282,27 +269,20 @@ impl Engine {
 impl Follower {
     /// The operation after its next change, or after a heartbeat's time without one.
     pub async fn next(&mut self) -> Result<OperationView> {
-        match self
-            .engine
-            .unless_stopping(timeout(HEARTBEAT, self.changes.changed()))
-            .await?
-        {
+        let change = timeout(HEARTBEAT, self.changes.changed());
+        match self.engine.unless_stopping(change).await? {
             Ok(Change::Ended(ended)) => self.engine.view(ended).await,
-            Ok(Change::Unknown | Change::StillPending) | Err(_) => {
-                self.engine.operation(self.key.clone()).await
-            }
+            _ => self.engine.operation(self.key.clone()).await,
         }
     }
 
     /// Waits for the terminal state. `look_first` if it may have come before we followed.
     pub async fn end(&mut self, mut look_first: bool) -> Result<Arc<Operation>> {
+        let engine = &self.engine;
         loop {
             if look_first {
                 let key = self.key.clone();
-                let operation = self
-                    .engine
-                    .read(move |tx| rules::operation(tx, &key))
-                    .await?;
+                let operation = engine.read(move |tx| rules::operation(tx, &key)).await?;
                 if !operation.is_pending() {
                     return Ok(operation.into());
                 }
@@ -316,11 +296,7 @@ impl Follower {
                     }
                 }
             };
-            let told = self
-                .engine
-                .unless_stopping(timeout(HEARTBEAT, told))
-                .await?;
-            if let Ok(Some(ended)) = told {
+            if let Ok(Some(ended)) = engine.unless_stopping(timeout(HEARTBEAT, told)).await? {
                 return Ok(ended);
             }
             look_first = true;

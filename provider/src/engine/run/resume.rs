@@ -72,7 +72,7 @@ impl Engine {
                     "cannot read the unfinished work, and will keep trying: {error}"
                 ),
             }
-            self.wait_out_ledger(pause).await;
+            self.wait_for_ledger(pause).await;
         }
     }
 

@@ -30,9 +30,8 @@ impl Engine {
         self.spawn(async move {
             let run = async {
                 let subject = format!("sequence {key}");
-                engine
-                    .persist(&subject, || engine.transact(rule.clone()))
-                    .await?;
+                let commit = || engine.transact(rule.clone());
+                engine.persist(&subject, commit).await?;
                 engine.drive_sequence(&key).await
             };
             let _ = answer.send(run.await);
@@ -61,10 +60,8 @@ impl Engine {
     async fn drive_sequence(self: &Arc<Self>, key: &OperationKey) -> Result<Sequence, Refusal> {
         let subject = format!("sequence {key}");
         loop {
-            if let Some(ended) = self
-                .persist(&subject, || self.advance_sequence(key))
-                .await?
-            {
+            let advance = || self.advance_sequence(key);
+            if let Some(ended) = self.persist(&subject, advance).await? {
                 return Ok(ended);
             }
         }
@@ -73,10 +70,8 @@ impl Engine {
     /// Returns the sequence if it has ended.
     async fn advance_sequence(self: &Arc<Self>, key: &OperationKey) -> Result<Option<Sequence>> {
         let (key, same) = (key.clone(), key.clone());
-        match self
-            .transact(move |tx, _| sequence::advance(tx, &same))
-            .await?
-        {
+        let progress = self.transact(move |tx, _| sequence::advance(tx, &same));
+        match progress.await? {
             Progress::Ended(ended) => return Ok(Some(ended)),
             Progress::Wait(operation) => drop(self.follow(operation).end(true).await?),
             Progress::Submit(step) => {

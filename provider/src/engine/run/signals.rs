@@ -10,12 +10,12 @@ use tracing::field::display;
 use super::operations::Change;
 use crate::{
     engine::Engine,
-    ledger::{News, Signals},
+    ledger::{SignalBatch, Signals},
     model::{AssetKind, Operation, OperationState, Request, Signal},
     support::sync::lock,
 };
 
-/// The operations whose end has yet to be logged, or even heard of.
+/// The operations whose end has yet to be logged, and the signals that may name more.
 struct Unlogged {
     commits: Signals,
     ended: Vec<Arc<Operation>>,
@@ -27,8 +27,10 @@ impl Unlogged {
     }
 
     fn log_the_rest(&mut self) {
-        while let Ok(news) = self.commits.try_recv() {
-            let News::Ours(signals) = news else { continue };
+        while let Ok(batch) = self.commits.try_recv() {
+            let SignalBatch::Ours(signals) = batch else {
+                continue;
+            };
             for signal in signals {
                 if let Signal::Ended(operation) = signal {
                     self.ended.push(operation);
@@ -46,12 +48,12 @@ impl Engine {
         // A stop ends this task at once, and then commits whatever is queued.
         let rest = unlogged.clone();
         self.ledger.after_close(move || lock(&rest).log_the_rest());
-        while let Some(news) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
-            self.keeper.listen(&news);
-            let (signals, change) = match news {
-                News::Ours(signals) => (signals, Change::StillPending),
-                News::Theirs(signals) => (signals, Change::Unknown),
-                News::Missed => {
+        while let Some(batch) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
+            self.inventory.listen(&batch);
+            let (signals, change) = match batch {
+                SignalBatch::Ours(signals) => (signals, Change::StillPending),
+                SignalBatch::Theirs(signals) => (signals, Change::Unknown),
+                SignalBatch::Missed => {
                     self.operations.tell_all();
                     self.frameworks.tell_all();
                     (vec![Signal::Members], Change::Unknown)
@@ -75,11 +77,10 @@ impl Engine {
                         self.metrics
                             .operation(operation.kind(), operation.state.into());
                         // A publish that ends like this takes its hold back.
-                        if let (Some(Request::PublishDisk(_)), Some(disk), false) = (
-                            &operation.request,
-                            operation.asset.clone(),
-                            operation.state == OperationState::Finished,
-                        ) {
+                        if matches!(operation.request, Some(Request::PublishDisk(_)))
+                            && operation.state != OperationState::Finished
+                            && let Some(disk) = operation.asset.clone()
+                        {
                             let engine = self.clone();
                             self.spawn(async move { engine.refresh_note(disk.id).await });
                         }

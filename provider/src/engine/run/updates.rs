@@ -28,7 +28,7 @@ pub struct Subscription {
     engine: Arc<Engine>,
     leader: Leader,
     changes: Watch<FrameworkName, ()>,
-    ready: VecDeque<Delivery>,
+    ready: VecDeque<(Update, OperationView)>,
     /// The queue position of the newest update sent on this stream.
     sent: Option<String>,
     resend: Option<Resend>,
@@ -102,8 +102,8 @@ impl Subscription {
     pub async fn next(&mut self) -> Result<Delivery> {
         let heartbeat = Instant::now() + HEARTBEAT;
         loop {
-            if let Some(delivery) = self.ready.pop_front() {
-                return Ok(delivery);
+            if let Some((update, view)) = self.ready.pop_front() {
+                return Ok(Delivery::Update(update, view));
             }
             self.fill().await?;
             if !self.ready.is_empty() {
@@ -112,10 +112,7 @@ impl Subscription {
             if Instant::now() >= heartbeat {
                 return Ok(Delivery::Heartbeat);
             }
-            let wake = self
-                .resend
-                .as_ref()
-                .map_or(heartbeat, |resend| resend.due.min(heartbeat));
+            let wake = (self.resend.as_ref()).map_or(heartbeat, |it| it.due.min(heartbeat));
             let wait = async {
                 tokio::select! {
                     () = self.changes.changed() => {}
@@ -134,10 +131,7 @@ impl Subscription {
                 Some((last, _)) => {
                     resend.reached = Some(last.queue_position());
                     self.resend = Some(resend);
-                    self.ready.extend(
-                        due.into_iter()
-                            .map(|(update, view)| Delivery::Update(update, view)),
-                    );
+                    self.ready.extend(due);
                     return Ok(());
                 }
                 None if resend.reached.is_some() => self.schedule_resend(),
@@ -153,11 +147,7 @@ impl Subscription {
         let fresh = self.queued_after(self.sent.clone()).await?;
         if let Some((last, _)) = fresh.last() {
             self.sent = Some(last.queue_position());
-            self.ready.extend(
-                fresh
-                    .into_iter()
-                    .map(|(update, view)| Delivery::Update(update, view)),
-            );
+            self.ready.extend(fresh);
             if self.resend.is_none() {
                 self.schedule_resend();
             }
@@ -166,7 +156,7 @@ impl Subscription {
     }
 
     fn schedule_resend(&mut self) {
-        let due = Instant::now() + self.pauses.next().unwrap_or(HEARTBEAT);
+        let due = Instant::now() + self.pauses.pause();
         self.resend = self.sent.clone().map(|through| Resend {
             due,
             through,
@@ -176,27 +166,21 @@ impl Subscription {
 
     async fn queued_after(&self, after: Option<String>) -> Result<Vec<(Update, OperationView)>> {
         let (leader, viewer) = (self.leader.clone(), self.engine.viewer());
-        self.engine
-            .read(move |tx| {
-                frameworks::check_leader(tx, &leader)?;
-                let prefix = leader.framework.prefix();
-                let page = tx.page::<Update>(
-                    Range::of(Update::BY_QUEUE, &prefix)
-                        .after(after.as_deref())
-                        .limit(PAGE),
-                )?;
-                let with_view = |update: Update| {
-                    let key = OperationKey {
-                        framework: Some(update.framework.clone()),
-                        id: update.operation.clone(),
-                    };
-                    Ok((
-                        update,
-                        viewer.operation(tx, rules::operation(tx, &key)?.into())?,
-                    ))
+        let read = self.engine.read(move |tx| {
+            frameworks::check_leader(tx, &leader)?;
+            let prefix = leader.framework.prefix();
+            let range = Range::of(Update::BY_QUEUE, &prefix).after(after.as_deref());
+            let with_view = |update: Update| {
+                let key = OperationKey {
+                    framework: Some(update.framework.clone()),
+                    id: update.operation.clone(),
                 };
-                page.items.into_iter().map(with_view).collect()
-            })
-            .await
+                let operation = rules::operation(tx, &key)?;
+                Ok((update, viewer.operation(tx, operation.into())?))
+            };
+            let page = tx.page(range.limit(PAGE))?;
+            page.items.into_iter().map(with_view).collect()
+        });
+        read.await
     }
 }

@@ -24,7 +24,7 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 /// The intents that have a task, and how to wake each.
 #[derive(Default)]
-pub struct Registry(Mutex<HashMap<IntentId, Arc<Notify>>>);
+pub struct Workers(Mutex<HashMap<IntentId, Arc<Notify>>>);
 
 /// The right to work on one intent.
 pub struct Task {
@@ -42,7 +42,7 @@ impl Engine {
     }
 
     /// One task probes a failing ledger, so that any number can wait for it at no cost.
-    pub(in crate::engine) async fn wait_out_ledger(&self, pause: Duration) {
+    pub(in crate::engine) async fn wait_for_ledger(&self, pause: Duration) {
         tokio::time::sleep(pause).await;
         let _ = self.ledger.fault().wait_for(Option::is_none).await;
     }
@@ -80,7 +80,7 @@ impl Task {
                     Event::Answered(engine.call(&planned, permit.take()).await)
                 }
                 Action::Inspect(intent, query) => {
-                    Event::Inspected(Box::pin(engine.query(&intent, query)).await)
+                    Event::Inspected(Box::pin(engine.inspect(&intent, query)).await)
                 }
                 Action::Sleep(until) => {
                     self.unless_woken(engine.clock.sleep_until(until)).await;
@@ -94,9 +94,8 @@ impl Task {
                     if failures == 1 && engine.ledger_fault().is_none() {
                         tracing::error!(intent = %self.id, "cannot record progress, and will keep trying: {error}");
                     }
-                    engine
-                        .wait_out_ledger(ledger_pause(failures, LONGEST_PAUSE))
-                        .await;
+                    let pause = ledger_pause(failures, LONGEST_PAUSE);
+                    engine.wait_for_ledger(pause).await;
                     Event::Ready
                 }
                 Action::Stop if self.unregister() => return,
@@ -117,7 +116,7 @@ impl Task {
     }
 
     async fn permit(&self, plugin: &PluginName) -> Option<CallPermit> {
-        let plugin = self.engine.setup().plugins.get(plugin)?.plugin.clone();
+        let plugin = self.engine.setup().plugin(plugin)?.clone();
         let _permit = plugin.permit().await;
         Some(CallPermit { plugin, _permit })
     }

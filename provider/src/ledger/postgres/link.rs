@@ -23,7 +23,7 @@ use super::{OpenError, dial::Dialler, signals};
 use crate::{
     ledger::{
         connection::{Access, Connection, Fault},
-        witness::ORIGIN,
+        restore_check::ORIGIN,
     },
     model::{FORMAT, Format, Signal, Text, Time},
 };

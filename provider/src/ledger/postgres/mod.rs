@@ -15,7 +15,7 @@ use self::{
     link::{Link, SCHEMA_LOCK},
 };
 use super::{
-    News, SCHEMA, Tx,
+    SCHEMA, SignalBatch, Tx,
     connection::{Access, Connection, Fault},
     migrate::{self, Progress, mixed},
     store::Store,
@@ -142,8 +142,8 @@ impl Store for Postgres {
         Ok(Box::new(Link::open(self.0.clone(), access)?))
     }
 
-    fn listen(&self, news: mpsc::UnboundedSender<News>) {
-        tokio::spawn(signals::listen(self.0.clone(), news));
+    fn listen(&self, sender: mpsc::UnboundedSender<SignalBatch>) {
+        tokio::spawn(signals::listen(self.0.clone(), sender));
     }
 
     /// Only rows change until the very end, so reads and leases go on. Other writers wait.

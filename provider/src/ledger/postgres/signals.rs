@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::dial::Dialler;
 use crate::{
-    ledger::News,
+    ledger::SignalBatch,
     model::{OperationKey, Signal},
 };
 
@@ -60,26 +60,26 @@ fn decode(line: &str) -> Option<Signal> {
     })
 }
 
-/// Runs for as long as anybody takes the news. The writers report an outage, so this does not.
-pub async fn listen(dialler: Arc<Dialler>, news: mpsc::UnboundedSender<News>) {
+/// Runs for as long as anybody takes the signals. The writers report an outage, so this does not.
+pub async fn listen(dialler: Arc<Dialler>, sender: mpsc::UnboundedSender<SignalBatch>) {
     let relay_always = async {
         loop {
-            relay(&dialler, &news).await;
+            relay(&dialler, &sender).await;
             sleep((dialler.lease / 10).min(Duration::from_secs(1))).await;
         }
     };
-    tokio::select! { () = relay_always => {}, () = news.closed() => {} }
+    tokio::select! { () = relay_always => {}, () = sender.closed() => {} }
 }
 
 /// Returns when the connection fails.
-async fn relay(dialler: &Dialler, news: &mpsc::UnboundedSender<News>) -> Option<()> {
+async fn relay(dialler: &Dialler, sender: &mpsc::UnboundedSender<SignalBatch>) -> Option<()> {
     let (client, mut notifications) = dialler.dial(dialler.patience()).await.ok()?;
     let ask = async |sql: &str| {
         let answer = timeout(dialler.patience(), client.batch_execute(sql)).await;
         answer.ok()?.ok()
     };
     ask(&format!("LISTEN {CHANNEL}")).await?;
-    news.send(News::Missed).ok()?;
+    sender.send(SignalBatch::Missed).ok()?;
     let me = dialler.sender.to_string();
     loop {
         // A link that is cut is as quiet as a cluster that is idle.
@@ -90,7 +90,8 @@ async fn relay(dialler: &Dialler, news: &mpsc::UnboundedSender<News>) -> Option<
         let notification = notification?;
         let mut lines = notification.payload().lines();
         if lines.next() != Some(&me) {
-            news.send(News::Theirs(lines.filter_map(decode).collect()))
+            sender
+                .send(SignalBatch::Theirs(lines.filter_map(decode).collect()))
                 .ok()?;
         }
     }

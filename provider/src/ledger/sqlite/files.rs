@@ -39,7 +39,7 @@ pub enum FileChange {
 
 impl FileChange {
     /// Whether all that was committed can still be read through our own descriptors.
-    pub fn spares_contents(self) -> bool {
+    pub fn leaves_contents(self) -> bool {
         matches!(self, Self::Displaced | Self::LogDisplaced)
     }
 }
@@ -70,7 +70,7 @@ pub struct Main {
     /// Its length and time of change when it was last found in order.
     seen: Mutex<(u64, Option<SystemTime>)>,
     /// What is wrong with its contents, which does not pass.
-    spoiled: OnceLock<FileChange>,
+    damage: OnceLock<FileChange>,
     /// Where its copy is, once it has been removed.
     copy: Mutex<Option<PathBuf>>,
 }
@@ -84,7 +84,7 @@ impl Main {
             file,
             id: (found.dev(), found.ino()),
             seen: Mutex::new((found.len(), found.modified().ok())),
-            spoiled: OnceLock::new(),
+            damage: OnceLock::new(),
             copy: Mutex::default(),
         })
     }
@@ -100,8 +100,8 @@ impl Main {
     /// Checkpoints change the file too, but never shorten it or take it out of WAL mode.
     pub fn check(&self, is_logged: bool) -> Result<(), FileChange> {
         let mut seen = lock(&self.seen);
-        if let Some(upset) = self.spoiled.get() {
-            return Err(*upset);
+        if let Some(change) = self.damage.get() {
+            return Err(*change);
         }
         let found = fs::metadata(&self.path).ok();
         let found = found.filter(|it| (it.dev(), it.ino()) == self.id);
@@ -110,7 +110,7 @@ impl Main {
         if now == *seen {
             return Ok(());
         }
-        let upset = match self.header() {
+        let change = match self.header() {
             None => FileChange::Truncated,
             Some(header) if now.0 < seen.0 && now.0 < header.length() => FileChange::Truncated,
             Some(header) if now.0 < seen.0 || (is_logged && !header.has_been_logged()) => {
@@ -121,7 +121,7 @@ impl Main {
                 return Ok(());
             }
         };
-        Err(*self.spoiled.get_or_init(|| upset))
+        Err(*self.damage.get_or_init(|| change))
     }
 
     /// If the file has no name left, ours is the last hold on it. This gives its contents a
@@ -153,9 +153,9 @@ impl Main {
         Ok(())
     }
 
-    pub fn explain(&self, upset: FileChange) -> Text {
+    pub fn explain(&self, change: FileChange) -> Text {
         let path = self.path.display();
-        Text::new(match (upset, &*lock(&self.copy)) {
+        Text::new(match (change, &*lock(&self.copy)) {
             (FileChange::Displaced, None) => format!(
                 "{path} was moved, removed or replaced while in use; if you have it, put it back, and otherwise restart the sidecar"
             ),
@@ -188,7 +188,7 @@ pub struct Log {
     names: [(PathBuf, Id); 2],
     /// After our last commit.
     length: AtomicU64,
-    upset: OnceLock<FileChange>,
+    change: OnceLock<FileChange>,
 }
 
 impl Log {
@@ -202,24 +202,24 @@ impl Log {
             file,
             names: [(log, ids.0), (index, ids.1)],
             length: AtomicU64::new(0),
-            upset: OnceLock::new(),
+            change: OnceLock::new(),
         })
     }
 
     /// What an earlier check found. A log is never used again after that.
-    pub fn upset(&self) -> Option<FileChange> {
-        self.upset.get().copied()
+    pub fn change(&self) -> Option<FileChange> {
+        self.change.get().copied()
     }
 
-    pub fn condemn(&self, upset: FileChange) -> FileChange {
-        *self.upset.get_or_init(|| upset)
+    pub fn set_changed(&self, change: FileChange) -> FileChange {
+        *self.change.get_or_init(|| change)
     }
 
     pub fn check_names(&self) -> Result<(), FileChange> {
         let is_ours = |(path, id): &(PathBuf, Id)| look(CWD, path).is_some_and(|it| it.0 == *id);
-        match self.upset() {
+        match self.change() {
             None if self.names.iter().all(is_ours) => Ok(()),
-            _ => Err(self.condemn(FileChange::LogDisplaced)),
+            _ => Err(self.set_changed(FileChange::LogDisplaced)),
         }
     }
 
@@ -228,9 +228,9 @@ impl Log {
     pub fn check_contents(&self) -> Result<(), FileChange> {
         let length = look(&self.file, Path::new("")).map_or(0, |it| it.1);
         let mut first = [0];
-        let is_hollow = self.file.read_exact_at(&mut first, 0).is_ok() && first == [0];
-        if is_hollow || length < self.length.fetch_max(length, Ordering::Relaxed) {
-            self.condemn(FileChange::LogTruncated);
+        let is_zeroed = self.file.read_exact_at(&mut first, 0).is_ok() && first == [0];
+        if is_zeroed || length < self.length.fetch_max(length, Ordering::Relaxed) {
+            self.set_changed(FileChange::LogTruncated);
             return Err(FileChange::LogTruncated);
         }
         Ok(())

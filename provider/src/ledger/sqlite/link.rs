@@ -21,12 +21,12 @@ use crate::{
 };
 
 /// Whoever is removing or replacing files gets this long to finish, before we make any.
-const HANDS_OFF: Duration = Duration::from_millis(200);
+const FILE_CHANGE_PAUSE: Duration = Duration::from_millis(200);
 
 /// What the connections to one ledger share.
 pub struct Shared {
-    /// A writer whose files were upset, until what it committed is safe.
-    stranded: Mutex<Option<(Db, Arc<Log>)>>,
+    /// A writer whose files were moved or changed, kept open until what it committed is safe.
+    unsaved: Mutex<Option<(Db, Arc<Log>)>>,
     log: Mutex<Weak<Log>>,
     damage: Mutex<Option<Text>>,
     /// After the connections, so that it is closed after them.
@@ -38,7 +38,7 @@ pub struct Shared {
 impl Shared {
     pub fn new(main: Main) -> Self {
         Self {
-            stranded: Mutex::default(),
+            unsaved: Mutex::default(),
             log: Mutex::default(),
             damage: Mutex::default(),
             main,
@@ -53,13 +53,13 @@ impl Shared {
     pub fn connect(self: &Arc<Self>, access: Access) -> Result<Link, Fault> {
         let writes = access != Access::Read;
         if writes {
-            self.rescue()?;
+            self.save_commits()?;
         }
         let mut current = lock(&self.log);
         let mut log = current.upgrade();
-        // A log that was upset refuses new connections until the last old one has closed.
+        // A log whose files were changed refuses new connections until the last old one has closed.
         let checked = self.check(log.as_deref(), writes);
-        checked.map_err(|upset| self.refusal(upset))?;
+        checked.map_err(|change| self.refusal(change))?;
         let open = || {
             if !writes {
                 let db = Db::open(&self.main.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
@@ -92,8 +92,8 @@ impl Shared {
         let main = self.main.check(log.is_some());
         let Some(log) = log else { return main };
         let contents = if writes { log.check_contents() } else { Ok(()) };
-        if let Err(upset) = main {
-            log.condemn(upset);
+        if let Err(change) = main {
+            log.set_changed(change);
         }
         main.and(contents).and_then(|()| log.check_names())
     }
@@ -114,14 +114,14 @@ impl Shared {
         }
     }
 
-    /// Moves what a stranded writer committed into the main file, and sees that this has a name.
-    fn rescue(&self) -> Result<(), Fault> {
-        let mut stranded = lock(&self.stranded);
-        if let Some((db, log)) = &*stranded {
+    /// Moves what the unsaved writer committed into the main file, and sees that this has a name.
+    fn save_commits(&self) -> Result<(), Fault> {
+        let mut unsaved = lock(&self.unsaved);
+        if let Some((db, log)) = &*unsaved {
             let is_sound = |checked: Result<(), FileChange>| {
-                checked.err().is_none_or(FileChange::spares_contents)
+                checked.err().is_none_or(FileChange::leaves_contents)
             };
-            // A checkpoint would copy a hollow log's zeros, or write over somebody's file.
+            // A checkpoint would copy a truncated log's zeros, or write over somebody's file.
             let can_empty = is_sound(self.main.check(true)) && is_sound(log.check_contents());
             if can_empty {
                 self.empty_log(db, log).map_err(|fault| {
@@ -131,12 +131,12 @@ impl Shared {
                     ))
                 })?;
             }
-            thread::sleep(HANDS_OFF);
+            thread::sleep(FILE_CHANGE_PAUSE);
             if can_empty && self.main.check(true).is_ok() {
                 log.clear_names();
             }
-            *stranded = None;
-            // Reads that met the upset may have taken it for damage.
+            *unsaved = None;
+            // Reads that met the changed files may have taken it for damage.
             *lock(&self.damage) = None;
         }
         self.main.keep().map_err(|error| {
@@ -147,8 +147,8 @@ impl Shared {
         })
     }
 
-    fn refusal(&self, upset: FileChange) -> Fault {
-        Fault::new(self.main.explain(upset).as_str())
+    fn refusal(&self, change: FileChange) -> Fault {
+        Fault::new(self.main.explain(change).as_str())
     }
 
     fn fault(&self, error: rusqlite::Error) -> Fault {
@@ -201,26 +201,22 @@ impl Connection for Link {
     fn check(&self) -> Result<(), Fault> {
         let checked = match self.writes {
             true => self.shared.check(self.log.as_deref(), true),
-            false => (self.log.as_ref().and_then(|log| log.upset())).map_or(Ok(()), Err),
+            false => (self.log.as_ref().and_then(|log| log.change())).map_or(Ok(()), Err),
         };
-        checked.map_err(|upset| self.shared.refusal(upset))
+        checked.map_err(|change| self.shared.refusal(change))
     }
 
-    /// One that was opened before there was a log would never hear that the log is lost.
+    /// One that was opened before there was a log would never learn that the log is lost.
     fn is_reusable(&self) -> bool {
         self.log.is_some() && self.check().is_ok()
     }
 
     fn begin(&self) -> Result<(), Fault> {
         self.check()?;
-        self.execute(
-            if self.writes {
-                "BEGIN IMMEDIATE"
-            } else {
-                "BEGIN"
-            },
-            &[],
-        )
+        match self.writes {
+            true => self.execute("BEGIN IMMEDIATE", &[]),
+            false => self.execute("BEGIN", &[]),
+        }
     }
 
     fn version(&self) -> Result<Option<i64>, Fault> {
@@ -265,8 +261,8 @@ impl Drop for Link {
         {
             let _ = (db.0).set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
             let _ = db.batch("ROLLBACK");
-            *lock(&self.shared.stranded) = Some((db, log));
-            if let Err(fault) = self.shared.rescue() {
+            *lock(&self.shared.unsaved) = Some((db, log));
+            if let Err(fault) = self.shared.save_commits() {
                 tracing::error!("{}", fault.message);
             }
         }

@@ -14,12 +14,13 @@ use std::{
 
 use rusqlite::OpenFlags;
 
+pub(super) use self::link::is_corruption;
 use self::{
     files::{Main, log_path},
-    link::{Db, Shared, is_corruption},
+    link::{Db, Shared},
 };
 use super::{
-    SCHEMA, Tx, Witness,
+    RestoreCheck, SCHEMA, Tx,
     connection::{Access, Connection, Fault},
     mark::Mark,
     store::Store,
@@ -62,14 +63,18 @@ pub enum OpenError {
     Unusable { path: PathBuf, why: String },
 }
 
+impl OpenError {
+    fn unusable(path: &Path, why: impl ToString) -> Self {
+        let (path, why) = (path.to_owned(), why.to_string());
+        Self::Unusable { path, why }
+    }
+}
+
 impl Sqlite {
-    /// Makes the ledger if there is none, and leaves it to [`Self::upgrade`] if it is old. The caller holds the directory's lock.
+    /// Makes the ledger if there is none, and leaves it to [`Self::upgrade`] if it is old.
+    /// The caller holds the directory's lock.
     pub fn open_or_create(state_dir: &Path) -> Result<Self, OpenError> {
         let path = state_dir.join(FILE_NAME);
-        let unusable = |why: String| OpenError::Unusable {
-            path: path.clone(),
-            why,
-        };
         if !path.exists() {
             let fill = |draft: &Path| {
                 let sql = format!(
@@ -79,8 +84,8 @@ impl Sqlite {
                 Ok(write(draft, &sql)?)
             };
             let removed = Mark::read(state_dir, None).remove();
-            removed.map_err(|error| unusable(error.to_string()))?;
-            publish(&path, fill).map_err(|error| unusable(error.to_string()))?;
+            removed.map_err(|error| OpenError::unusable(&path, error))?;
+            publish(&path, fill).map_err(|error| OpenError::unusable(&path, error))?;
         }
         Self::open(state_dir)
     }
@@ -104,17 +109,12 @@ impl Sqlite {
         if is_retired || is_backup {
             return Ok((store, is_retired));
         }
-        let (path, witness) = (
-            store.path().to_owned(),
-            Witness::new(state_dir, None, |_, _| Ok(())),
-        );
-        match store.view(|tx| witness.doubt(tx)) {
+        let path = store.path().to_owned();
+        let restore_check = RestoreCheck::new(state_dir, None, |_, _| Ok(()));
+        match store.view(|tx| restore_check.why_restored(tx)) {
             Ok(None) => Ok((store, false)),
             Ok(Some(why)) => Err(OpenError::Stale { path, why }),
-            Err(error) => Err(OpenError::Unusable {
-                path,
-                why: error.to_string(),
-            }),
+            Err(error) => Err(OpenError::unusable(&path, error)),
         }
     }
 
@@ -127,22 +127,18 @@ impl Sqlite {
             path: path.clone(),
             why: why.to_owned(),
         };
-        let unusable = |why: String| OpenError::Unusable {
-            path: path.clone(),
-            why,
-        };
         let failed = |error: rusqlite::Error| match is_corruption(&error) {
             true => corrupt(&error.to_string()),
-            false => unusable(error.to_string()),
+            false => OpenError::unusable(&path, error),
         };
-        let main = Main::open(&path).map_err(|error| unusable(error.to_string()))?;
+        let main = Main::open(&path).map_err(|error| OpenError::unusable(&path, error))?;
         // SQLite would take an empty file for a new database, and delete its log.
         let header = (main.header()).ok_or_else(|| match main.length() {
             0 => corrupt("it is empty"),
             _ => corrupt("its header is not ours"),
         })?;
         if !header.has_been_logged() {
-            set_aside_foreign_log(&path).map_err(|error| unusable(error.to_string()))?;
+            set_aside_foreign_log(&path).map_err(|error| OpenError::unusable(&path, error))?;
         }
         let db = rusqlite::Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY);
         let db = db.map_err(failed)?;

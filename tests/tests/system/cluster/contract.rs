@@ -8,7 +8,7 @@ use std::{
 
 use diskward::{
     config,
-    ledger::{Ledger, News, Signals, Store, Tx, postgres::Postgres, sqlite::Sqlite},
+    ledger::{Ledger, SignalBatch, Signals, Store, Tx, postgres::Postgres, sqlite::Sqlite},
     metrics::Metrics,
     model::{
         BY_AGE, Boot, Claim, Error, Framework, Incarnation, KEY, Lease, Member, Operation,
@@ -219,8 +219,8 @@ fn a_failed_write_leaves_nothing_and_spares_its_neighbours(bed: &Bed) {
     );
     assert_eq!(bed.wait(ledger.read(|tx| epochs(tx))).unwrap(), [1, 5]);
     let mut told = Vec::new();
-    while let Ok(news) = signals.try_recv() {
-        if let News::Ours(signals) = news {
+    while let Ok(batch) = signals.try_recv() {
+        if let SignalBatch::Ours(signals) = batch {
             told.extend(signals);
         }
     }
@@ -328,7 +328,7 @@ fn a_read_sees_one_moment(bed: &Bed) {
 fn signals_reach_the_other_members_however_many_one_commit_has() {
     let Some(bed) = Bed::postgres() else { return };
     let ((ledger, _), (_peer, mut heard)) = (bed.ledger(), bed.ledger());
-    assert!(matches!(bed.wait(heard.recv()), Some(News::Missed)));
+    assert!(matches!(bed.wait(heard.recv()), Some(SignalBatch::Missed)));
     let key = |n| OperationKey {
         framework: (n % 2 == 0).then(|| name("f")),
         id: name(format!("a/{n:0100}")),
@@ -341,7 +341,7 @@ fn signals_reach_the_other_members_however_many_one_commit_has() {
     bed.wait(ledger.write(write)).unwrap();
     let mut awaited: Vec<_> = (0..300).map(key).collect();
     while !awaited.is_empty() {
-        if let Some(News::Theirs(signals)) = bed.wait(heard.recv()) {
+        if let Some(SignalBatch::Theirs(signals)) = bed.wait(heard.recv()) {
             awaited.retain(|key| {
                 !signals
                     .iter()
@@ -403,10 +403,10 @@ fn a_return_and_a_mark_that_are_both_in_flight_end_in_one_state_in_either_order(
             true => leases::mark_unreachable(tx, &watcher, &seen, now),
             false => leases::renew(tx, &me, now).map(|()| true),
         };
-        let (run_second, express) = (run.clone(), ledger.express().unwrap());
+        let (run_second, lease_writer) = (run.clone(), ledger.lease_writer().unwrap());
         let (commit, first) = bed.hold(move |tx| run(tx, mark_is_first));
         let second = bed.runtime.spawn(async move {
-            express
+            lease_writer
                 .write(move |tx| run_second(tx, !mark_is_first))
                 .await
         });

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Tx,
+    Fault, Tx,
     mark::{Mark, Position},
 };
 use crate::model::{
@@ -59,7 +59,8 @@ impl Record for Commits {
 /// Makes a restored ledger safe. It is told how we know.
 type Pause = Box<dyn Fn(&mut Tx<'_>, &str) -> Result<()> + Send>;
 
-pub struct Witness {
+/// Counts one member's commits, and pauses a ledger that has fewer than its mark.
+pub struct RestoreCheck {
     member: MemberName,
     is_shared: bool,
     key: String,
@@ -74,7 +75,7 @@ pub(super) struct Found {
     restored: Option<&'static str>,
 }
 
-impl Witness {
+impl RestoreCheck {
     /// `member` is absent for a standalone sidecar.
     pub fn new(
         state_dir: &Path,
@@ -98,7 +99,7 @@ impl Witness {
     }
 
     /// Goes by the later of the mark and its copy in `dir`. Must come before [`Self::new`].
-    pub fn recall_mark(state_dir: &Path, member: Option<&MemberName>, dir: &Path) {
+    pub fn restore_mark(state_dir: &Path, member: Option<&MemberName>, dir: &Path) {
         Mark::read(state_dir, member).catch_up_with(&Mark::read(dir, member));
     }
 
@@ -111,7 +112,7 @@ impl Witness {
             let restored = None;
             return Ok(Found { position, restored });
         }
-        let restored = self.doubt(tx)?;
+        let restored = self.why_restored(tx)?;
         if restored.is_some() && self.has_committed && !self.is_shared {
             // It may have lost our own joining, and a standalone sidecar joins only once.
             return Err(Error::Store(Text::new(
@@ -132,17 +133,15 @@ impl Witness {
             }
         };
         if restored.is_none() {
-            self.mark.create().map_err(|error| {
-                Error::Store(Text::new(format!(
-                    "cannot write to the state directory: {error}"
-                )))
-            })?;
+            let failed =
+                |error| Fault::new(format!("cannot write to the state directory: {error}"));
+            self.mark.create().map_err(failed)?;
         }
         Ok(Found { position, restored })
     }
 
     /// How we know that the ledger is an older copy, if it is.
-    pub(super) fn doubt(&self, tx: &Tx<'_>) -> Result<Option<&'static str>> {
+    pub(super) fn why_restored(&self, tx: &Tx<'_>) -> Result<Option<&'static str>> {
         let origin = readable::<Origin>(tx, ORIGIN);
         if let Some(origin) = &origin {
             if origin.place != tx.place()? {

@@ -2,12 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use super::{Engine, Setup};
 use crate::{
+    engine::{Engine, Setup},
     model::{
-        Asset, AssetRef, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt,
-        Operation, OperationState, Pause, PluginName, Publication, Read, Request, Result, Text,
-        Time,
+        AssetRef, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt, Operation,
+        OperationState, Pause, PluginName, Publication, Read, Request, Result, Text, Time,
     },
     rules,
 };
@@ -21,7 +20,7 @@ pub struct OperationView {
 }
 
 impl OperationView {
-    pub(super) fn bare(operation: Arc<Operation>) -> Self {
+    pub(in crate::engine) fn bare(operation: Arc<Operation>) -> Self {
         Self {
             operation,
             wait: None,
@@ -52,12 +51,6 @@ pub struct LeftoverView {
     pub wait: Wait,
 }
 
-pub struct DiskView {
-    pub disk: Asset,
-    pub source: Option<AssetRef>,
-    pub publications: Vec<Publication>,
-}
-
 /// What explaining a wait needs to know beyond the ledger.
 pub struct Viewer {
     /// Absent when no sidecar runs.
@@ -66,14 +59,14 @@ pub struct Viewer {
 }
 
 impl Engine {
-    pub(super) fn viewer(&self) -> Viewer {
+    pub(in crate::engine) fn viewer(&self) -> Viewer {
         Viewer {
             setup: Some(self.setup()),
             now: self.clock.now(),
         }
     }
 
-    pub(super) async fn view(&self, operation: Arc<Operation>) -> Result<OperationView> {
+    pub(in crate::engine) async fn view(&self, operation: Arc<Operation>) -> Result<OperationView> {
         if !operation.is_pending() && !matches!(operation.request, Some(Request::PublishDisk(_))) {
             return Ok(OperationView::bare(operation));
         }
@@ -84,21 +77,29 @@ impl Engine {
     }
 }
 
+impl Wait {
+    fn new(on: impl Into<String>, since: Time) -> Self {
+        Self {
+            on: on.into(),
+            since,
+            next_attempt_at: None,
+            calling: None,
+            obstacle: None,
+        }
+    }
+}
+
 impl Viewer {
     pub fn offline(now: Time) -> Self {
         Self { setup: None, now }
     }
 
     pub fn operation(&self, tx: &impl Read, operation: Arc<Operation>) -> Result<OperationView> {
-        let intent = operation
-            .intent
-            .map(|id| tx.get::<Intent>(&id.key()))
-            .transpose()?
-            .flatten();
-        let mut wait = intent
-            .as_ref()
-            .map(|intent| self.wait(tx, intent))
-            .transpose()?;
+        let intent = match operation.intent {
+            Some(id) => tx.get::<Intent>(&id.key())?,
+            None => None,
+        };
+        let mut wait = intent.as_ref().map(|it| self.wait(tx, it)).transpose()?;
         if let (Some(wait), Some(Intent { work, progress, .. })) = (&mut wait, &intent)
             && work.is_create()
             && operation.backend_id.is_some()
@@ -108,17 +109,10 @@ impl Viewer {
             wait.on = "the snapshot to become ready to use".into();
         }
         let mut path = None;
-        if let (
-            Some(Request::PublishDisk(request)),
-            Some(disk),
-            Some(member),
-            OperationState::Finished,
-        ) = (
-            &operation.request,
-            &operation.asset,
-            &operation.member,
-            operation.state,
-        ) {
+        if operation.state == OperationState::Finished
+            && let Some(Request::PublishDisk(request)) = &operation.request
+            && let (Some(disk), Some(member)) = (&operation.asset, &operation.member)
+        {
             let publication = tx.get::<Publication>(&Publication::key_of(disk.id, member))?;
             path = publication.and_then(|publication| publication.path_for(&request.holder));
         }
@@ -149,27 +143,18 @@ impl Viewer {
     fn wait(&self, tx: &impl Read, intent: &Intent) -> Result<Wait> {
         let (site, progress) = (&intent.site, &intent.progress);
         let since = progress.failing_since.unwrap_or(intent.created_at);
-        let on = |on: String, since| Wait {
-            on,
-            since,
-            next_attempt_at: None,
-            calling: None,
-            obstacle: None,
-        };
         if let Some(name) = &intent.pinned_to
             && let Some(member) = tx.get::<Member>(name.as_str())?
             && member.state != MemberState::Active
         {
             let text = format!("member {name} to return; its state is {}", member.state);
-            return Ok(on(text, member.seen_at));
+            return Ok(Wait::new(text, member.seen_at));
         }
         if let Some(flight) = progress.flight {
+            let text = format!("plugin {site} to answer {}", flight.step.method());
             return Ok(Wait {
                 calling: Some(progress.failures > 0),
-                ..on(
-                    format!("plugin {site} to answer {}", flight.step.method()),
-                    flight.since,
-                )
+                ..Wait::new(text, flight.since)
             });
         }
         if let Some(head) = rules::queue::ahead(tx, intent)? {
@@ -182,7 +167,7 @@ impl Viewer {
             return Ok(Wait {
                 next_attempt_at: ahead.next_attempt_at,
                 obstacle: head.progress.last_error.or(ahead.obstacle),
-                ..on(text, intent.created_at)
+                ..Wait::new(text, intent.created_at)
             });
         }
         if let Some(what) = &progress.waits_for {
@@ -191,90 +176,82 @@ impl Viewer {
                     NextAttempt::At(due) => Some(due),
                     NextAttempt::Now | NextAttempt::Parked => None,
                 },
-                ..on(what.to_string(), since)
+                ..Wait::new(what.to_string(), since)
             });
         }
         if let Some(Intent { progress, .. }) = rules::call_ahead(tx, intent)?
             && let Some(flight) = progress.flight
         {
             let text = format!("a {} of the same disk to end", flight.step.method());
-            return Ok(on(text, flight.since));
+            return Ok(Wait::new(text, flight.since));
         }
         if let Some(until) = progress.not_before {
             let text = "an unanswered attempt at its create, which could land after the delete";
             return Ok(Wait {
                 next_attempt_at: Some(until),
-                ..on(text.into(), since)
+                ..Wait::new(text, since)
             });
         }
         if progress.next_attempt == NextAttempt::Parked {
-            return Ok(on(
-                "an operator to put the cause right and ask for a retry".into(),
-                since,
-            ));
+            let text = "an operator to put the cause right and ask for a retry";
+            return Ok(Wait::new(text, since));
         }
-        if let Some(pause) = tx.get::<Pause>(&site.key())? {
-            return Ok(on(
-                format!(
-                    "`diskward plugin resume {}`, because {}",
-                    site.plugin, pause.why
-                ),
-                pause.since,
-            ));
+        if let Some(Pause { why, since, .. }) = tx.get(&site.key())? {
+            let text = format!("`diskward plugin resume {}`, because {why}", site.plugin);
+            return Ok(Wait::new(text, since));
         }
-        let Some(setup) = &self.setup else {
-            return Ok(on("the sidecar to start".into(), since));
+        match &self.setup {
+            Some(setup) => wait_for_runner(tx, setup, intent, since),
+            None => Ok(Wait::new("the sidecar to start", since)),
+        }
+    }
+}
+
+/// For an intent that is free to run, and so waits for a member or its plugin.
+fn wait_for_runner(tx: &impl Read, setup: &Setup, intent: &Intent, since: Time) -> Result<Wait> {
+    let site = &intent.site;
+    let runner = (intent.pinned_to.as_ref())
+        .or(intent.owner.as_ref().map(|owner| &owner.member))
+        .or(setup.ring.proposes(&site.plugin, intent.id));
+    if let Some(member) = runner
+        && let Some(eviction) = rules::queue::eviction_ahead(tx, member, intent)?
+    {
+        let text = format!("member {member} to take down its stale mounts");
+        return Ok(Wait {
+            obstacle: eviction.progress.waits_for.or(eviction.progress.last_error),
+            ..Wait::new(text, eviction.created_at)
+        });
+    }
+    if runner.is_none() && setup.config.cluster.is_some() {
+        let text = format!("plugin {site} to be up on a member that is not drained");
+        return Ok(Wait::new(text, since));
+    }
+    let elsewhere = runner.filter(|member| **member != setup.joined.me.member);
+    if elsewhere.is_none() {
+        let Some(plugin) = setup.plugin(&site.plugin) else {
+            let text = format!("plugin {site} to be put back into the configuration");
+            return Ok(Wait::new(text, since));
         };
-        let runner = (intent.pinned_to.as_ref())
-            .or(intent.owner.as_ref().map(|owner| &owner.member))
-            .or(setup.ring.proposes(&site.plugin, intent.id));
-        if let Some(member) = runner
-            && let Some(eviction) = rules::queue::eviction_ahead(tx, member, intent)?
-        {
+        let health = plugin.health().borrow().clone();
+        if let Err(down) = health.facts {
             return Ok(Wait {
-                obstacle: eviction.progress.waits_for.or(eviction.progress.last_error),
-                ..on(
-                    format!("member {member} to take down its stale mounts"),
-                    eviction.created_at,
-                )
+                obstacle: Some(down.why),
+                ..Wait::new(format!("plugin {site} to come up"), health.since.into())
             });
         }
-        if runner.is_none() && setup.config.cluster.is_some() {
-            return Ok(on(
-                format!("plugin {site} to be up on a member that is not drained"),
-                since,
-            ));
-        }
-        let elsewhere = runner.filter(|member| **member != setup.joined.me.member);
-        let health = setup
-            .plugins
-            .get(&site.plugin)
-            .map(|hosted| hosted.plugin.health().borrow().clone());
-        Ok(
-            match (
-                elsewhere,
-                health.map(|health| (health.facts.map_err(|it| it.why), health.since)),
-                progress.next_attempt,
-            ) {
-                (None, None, _) => on(
-                    format!("plugin {site} to be put back into the configuration"),
-                    since,
-                ),
-                (None, Some((Err(why), down_since)), _) => Wait {
-                    obstacle: Some(why),
-                    ..on(format!("plugin {site} to come up"), down_since.into())
-                },
-                (.., NextAttempt::At(due)) => Wait {
-                    next_attempt_at: Some(due),
-                    ..on("its next attempt".into(), since)
-                },
-                (Some(member), ..) => on(format!("member {member}"), since),
-                (None, ..) if intent.work.is_publish() || intent.work.is_unpublish() => on(
-                    format!("a check of its mounts, or its turn among the calls to plugin {site}"),
-                    since,
-                ),
-                (None, ..) => on(format!("its turn among the calls to plugin {site}"), since),
-            },
-        )
     }
+    if let NextAttempt::At(due) = intent.progress.next_attempt {
+        return Ok(Wait {
+            next_attempt_at: Some(due),
+            ..Wait::new("its next attempt", since)
+        });
+    }
+    let text = match elsewhere {
+        Some(member) => format!("member {member}"),
+        None if intent.work.is_publish() || intent.work.is_unpublish() => {
+            format!("a check of its mounts, or its turn among the calls to plugin {site}")
+        }
+        None => format!("its turn among the calls to plugin {site}"),
+    };
+    Ok(Wait::new(text, since))
 }

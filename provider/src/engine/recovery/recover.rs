@@ -1,23 +1,17 @@
 //! `diskward recover`, a page at a time: the lost records, what else the plugins have, the mounts.
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
-use uuid::Uuid;
 
 use crate::{
     engine::Engine,
-    ledger::{Tx, inventory::Change},
+    ledger::Tx,
     model::{
         Asset, AssetKind, AssetName, BackendId, Difference, Error, Finding, InventoryEntry, KEY,
-        Object, Page, PluginName, ProfileName, Range, Read, Reason, Request, Result, Signs, Size,
-        Submission, refuse,
+        Object, Page, PluginName, ProfileName, Range, Read, Reason, Result, Signs, Size, refuse,
     },
-    plugin::{Coverage, Presence, Unlisted},
+    plugin::{Coverage, Presence},
     rules::{self, Env, recovery, spellings::Holders},
     support::sync::lock,
 };
@@ -93,13 +87,11 @@ impl Engine {
         let page = if token.is_empty() {
             self.reconcile(None).await?;
             self.look_at_listings().await?;
-            if let Err(error) = self.import_notes().await {
-                tracing::warn!("cannot read the notes beside stray mounts: {error}");
-            }
+            self.import_notes().await;
             // Starting afresh must work even if the inventory does not.
-            match self.sort_all(true).await {
+            match self.compare_all(true).await {
                 Err(Error::Refused(_)) if how.afresh => page_of(Vec::new(), MOUNTS.into()),
-                sorted => sorted.map(|()| page_of(Vec::new(), LOST.into()))?,
+                compared => compared.map(|()| page_of(Vec::new(), LOST.into()))?,
             }
         } else if let Some(before) = token.strip_prefix(LOST) {
             self.recover_lost(how, Some(before.to_owned()).filter(|it| !it.is_empty()))
@@ -122,13 +114,8 @@ impl Engine {
     }
 
     async fn recover_lost(&self, how: Recovery, before: Option<String>) -> Result<Page<Recovered>> {
-        let page = self
-            .keeper
-            .with(move |it| it.page(true, before.as_deref(), PAGE));
-        let page = page.await?;
-        let next = page
-            .next
-            .map_or(LISTED.to_owned(), |id| format!("{LOST}{id}"));
+        let page = self.inventory.page(true, before, PAGE).await?;
+        let next = (page.next).map_or(LISTED.to_owned(), |id| format!("{LOST}{id}"));
         let (mut items, entries) = match how.afresh {
             true => self.give_up(how, page.items).await?,
             false => (Vec::new(), page.items),
@@ -158,12 +145,11 @@ impl Engine {
             checked.iter().map(restore).collect::<Result<Vec<_>>>()
         };
         if how.dry_run {
-            let rehearsal = self.context(Uuid::now_v7(), None).bind(restore);
-            items.extend(self.ledger.rehearse(rehearsal).await?);
+            items.extend(self.rehearse(restore).await?);
         } else {
             items.extend(self.transact(restore).await?);
-            let _turn = self.keeper.turn.lock().await;
-            self.sort(entries).await?;
+            let _turn = self.inventory.turn.lock().await;
+            self.compare(entries).await?;
         }
         Ok(page_of(items, next))
     }
@@ -183,11 +169,8 @@ impl Engine {
         let row = |it: &InventoryEntry| Recovered::record(&it.asset, "given_up", None);
         let items = lost.iter().map(row).collect();
         if !how.dry_run {
-            let _turn = self.keeper.turn.lock().await;
-            (self
-                .keeper
-                .apply(lost.into_iter().map(Change::GivenUp).collect()))
-            .await?;
+            let _turn = self.inventory.turn.lock().await;
+            self.inventory.give_up(lost).await?;
         }
         Ok((items, behind))
     }
@@ -210,112 +193,47 @@ impl Engine {
         })
     }
 
-    /// For something that the latest listing did not show.
-    async fn presence(&self, asset: &Asset) -> Presence {
-        let setup = self.setup();
-        let Some(hosted) = setup.plugins.values().find(|it| it.site == asset.site) else {
-            return Presence::Unsupported;
-        };
-        let (catalog, spec) = (&setup.config.catalog, &asset.spec);
-        let secrets = catalog.secrets_for(&spec.secrets, &asset.site.plugin, spec.profile.as_ref());
-        let is_complete = lock(&hosted.last_round).as_ref().is_some_and(|round| {
-            let extent = match asset.at.kind {
-                AssetKind::Disk => &round.volumes,
-                AssetKind::Snapshot => &round.snapshots,
-            };
-            extent.coverage == Coverage::Complete
-        });
-        let unlisted = is_complete.then_some(Unlisted { listed: None });
-        hosted
-            .plugin
-            .look_up(asset, secrets.as_deref(), unlisted)
-            .await
-    }
-
-    /// Refuses to adopt a snapshot that its plugin denies having, or cannot be asked about now.
-    pub(in crate::engine) async fn check_snapshot_exists(
-        &self,
-        submission: &Submission,
-    ) -> Result<()> {
-        if !matches!(&submission.request, Request::AdoptSnapshot(_)) {
-            return Ok(());
-        }
-        let submission = submission.clone();
-        let rehearsal = self.context(Uuid::now_v7(), None).bind(move |tx, env| {
-            let operation = rules::accept(tx, env, &submission)?.operation;
-            let new = operation.asset.as_ref().filter(|at| at.id.0 == env.nonce);
-            Ok(new.map(|at| rules::asset(tx, at.id)).transpose()?.flatten())
-        });
-        let Some(snapshot) = self.ledger.rehearse(rehearsal).await? else {
-            return Ok(());
-        };
-        let site = &snapshot.site;
-        match self.presence(&snapshot).await {
-            Presence::Present(_) | Presence::Unsupported | Presence::Unreliable => Ok(()),
-            Presence::Absent | Presence::ProbablyAbsent => refuse!(
-                Reason::NotFound,
-                "plugin {site} has no snapshot with that id; `diskward reconcile` shows those that it has"
-            ),
-            Presence::Unknown(why) => refuse!(
-                Reason::WrongState,
-                "plugin {site} could not be asked about the snapshot ({why}); try again when it answers"
-            ),
-        }
-    }
-
     /// What a plugin lists, and neither the ledger nor the inventory has.
     async fn unknown_objects(&self, after: String) -> Result<Page<Recovered>> {
         let read = self.read(move |tx| tx.page::<Finding>(Range::of(KEY, "").after(Some(&after))));
         let (page, mut items) = (read.await?, Vec::new());
-        for Finding {
-            object, difference, ..
-        } in page.items
-        {
-            let (Object { site, kind, id }, Difference::Untracked { size }) = (&object, difference)
-            else {
-                continue;
-            };
-            if self
-                .keeper
-                .lost_with(Some(&site.plugin), *kind, id)
-                .await?
-                .is_none()
+        for finding in page.items {
+            let (object, kind) = (&finding.object, finding.object.kind);
+            if let Difference::Untracked { size } = finding.difference
+                && self.inventory.lost_object(object).await?.is_none()
             {
                 let detail = format!(
                     "nothing says what it was; `diskward {kind} adopt` gives it a name, and `diskward untracked ignore` leaves it to its owner"
                 );
                 items.push(Recovered {
                     size,
-                    ..Recovered::other(Some(&object), "unknown", detail)
+                    ..Recovered::other(Some(object), "unknown", detail)
                 });
             }
         }
-        Ok(page_of(
-            items,
-            page.next
-                .map_or(MOUNTS.to_owned(), |key| format!("{LISTED}{key}")),
-        ))
+        let next = page.next.map(|key| format!("{LISTED}{key}"));
+        Ok(page_of(items, next.unwrap_or(MOUNTS.to_owned())))
     }
 
     /// Ends the wait if nothing is unaccounted for, or if the operator says so.
     async fn conclude_recovery(&self, how: Recovery) -> Result<()> {
-        let is_all_back = !self.keeper.has_lost.load(Relaxed);
+        let is_all_back = !self.inventory.has_lost();
         if how.afresh {
             let give_up = self.transact(|tx, env| {
                 recovery::stop_waiting(tx, |_, _| true)?;
                 recovery::change_remains(tx, &env.me.member, |it| it.afresh_at = Some(env.now))
             });
             give_up.await?;
-        } else if is_all_back && self.keeper.waiting().is_some() && self.is_all_listed().await? {
+        } else if is_all_back && self.inventory.waiting().is_some() && self.is_all_listed().await? {
             (self.transact(|tx, _| recovery::stop_waiting(tx, |_, signs| !signs.is_itemised)))
                 .await?;
         }
         let deadline = Instant::now() + WAIT_FOR_WORK;
         loop {
-            self.review_remains().await?;
+            self.review_unexplained().await?;
             let is_anothers =
                 |(member, signs): (_, Signs)| member != self.member() && signs.is_itemised;
-            if !(is_all_back && self.keeper.waiting().is_some_and(is_anothers))
+            if !(is_all_back && self.inventory.waiting().is_some_and(is_anothers))
                 || Instant::now() > deadline
             {
                 return Ok(());

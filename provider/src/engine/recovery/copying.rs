@@ -1,7 +1,7 @@
 //! Keeping the inventory in step with the ledger, without ever holding up a caller.
 //!
 //! What an operation has changed is copied as soon as it ends. A slow sweep of everything, at the
-//! start and whenever news may have been missed, finds the rest.
+//! start and whenever signals may have been missed, finds the rest.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,10 +11,10 @@ use std::{
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Keeper;
+use super::LiveInventory;
 use crate::{
     engine::Engine,
-    ledger::{News, Witness, inventory::Change},
+    ledger::{RestoreCheck, SignalBatch, inventory::Change},
     model::{
         Asset, AssetRef, InventoryEntry, KEY, Operation, OperationKey, OperationState, Range, Read,
         Request, Result, Signal,
@@ -28,8 +28,8 @@ use crate::{
 };
 
 pub const PAGE: u32 = 250;
-/// Past this, news is dropped and a sweep makes up for it.
-const MAX_HEARD: usize = 20_000;
+/// Past this, hints are dropped and a sweep makes up for them.
+const MAX_HINTS: usize = 20_000;
 /// While there is more to do, it rests this many times as long as it works.
 const REST: u32 = 8;
 const LONGEST_REST: Duration = Duration::from_secs(1);
@@ -39,132 +39,130 @@ const LAST_COPY: Duration = Duration::from_secs(1);
 
 /// A hint that a record may have changed.
 #[derive(Clone)]
-pub enum Heard {
+pub enum Hint {
     Ended(Arc<Operation>),
     /// Another member's.
     Operation(OperationKey),
     Record(AssetRef),
 }
 
-impl Keeper {
-    fn hear(&self, heard: Heard) {
-        let mut queue = lock(&self.heard);
-        match queue.len() < MAX_HEARD {
-            true => queue.push(heard),
+impl LiveInventory {
+    fn queue(&self, hint: Hint) {
+        let mut queue = lock(&self.hints);
+        match queue.len() < MAX_HINTS {
+            true => queue.push(hint),
             false => self.sweep_due.notify_one(),
         }
-        self.has_heard.notify_one();
+        self.has_hints.notify_one();
     }
 
     /// For a change that no operation made.
     pub fn changed(&self, record: AssetRef) {
-        self.hear(Heard::Record(record));
+        self.queue(Hint::Record(record));
     }
 
-    pub(in crate::engine) fn listen(&self, news: &News) {
-        let (News::Ours(signals) | News::Theirs(signals)) = news else {
+    /// Queues the records that a commit may have changed.
+    pub fn listen(&self, batch: &SignalBatch) {
+        let (SignalBatch::Ours(signals) | SignalBatch::Theirs(signals)) = batch else {
             self.sweep_due.notify_one();
-            return self.remains_changed.notify_one();
+            return self.unexplained_changed.notify_one();
         };
         for signal in signals {
             match signal {
-                Signal::Ended(operation) => self.hear(Heard::Ended(operation.clone())),
-                Signal::Operation(key) if matches!(news, News::Theirs(_)) => {
-                    self.hear(Heard::Operation(key.clone()))
+                Signal::Ended(operation) => self.queue(Hint::Ended(operation.clone())),
+                Signal::Operation(key) if matches!(batch, SignalBatch::Theirs(_)) => {
+                    self.queue(Hint::Operation(key.clone()))
                 }
                 Signal::Plugin(_) => self.sweep_due.notify_one(),
-                Signal::Members => self.remains_changed.notify_one(),
+                Signal::Members => self.unexplained_changed.notify_one(),
                 _ => {}
             }
         }
     }
 
-    pub(super) async fn apply(&self, changes: Vec<Change>) -> Result<()> {
+    pub(super) async fn give_up(&self, lost: Vec<InventoryEntry>) -> Result<()> {
+        self.apply(lost.into_iter().map(Change::GivenUp).collect())
+            .await
+    }
+
+    async fn apply(&self, changes: Vec<Change>) -> Result<()> {
         let (state_dir, member) = (self.state_dir.clone(), self.member.clone());
         let has_lost = self.with(move |inventory| {
-            Witness::copy_mark(&state_dir, member.as_ref(), inventory.dir());
+            RestoreCheck::copy_mark(&state_dir, member.as_ref(), inventory.dir());
             inventory.apply(&changes)?;
             inventory.has_lost()
         });
         let has_lost = has_lost.await?;
         if self.has_lost.swap(has_lost, Relaxed) != has_lost {
-            self.remains_changed.notify_one();
+            self.unexplained_changed.notify_one();
         }
         Ok(())
     }
 }
 
 impl Engine {
-    /// Starts copying whatever [`Keeper::listen`] hears of.
+    /// Starts copying the records that [`LiveInventory::listen`] queues.
     pub(in crate::engine) async fn keep_inventory(self: &Arc<Self>) {
-        if let Err(error) = self.import_notes().await {
-            tracing::warn!("cannot read the notes beside stray mounts: {error}");
-        }
+        self.import_notes().await;
         // What an old ledger lacks is the newest, so a create meets it even before the sweep.
-        match self.sort_page(None).await {
-            Ok(next) => self.keeper.is_sorted.store(next.is_none(), Relaxed),
+        match self.compare_page(None).await {
+            Ok(next) => self.inventory.is_compared.store(next.is_none(), Relaxed),
             Err(error) => tracing::warn!("{error}"),
         }
         self.spawn(self.clone().sweep_regularly());
-        self.spawn(self.clone().follow_remains());
+        self.spawn(self.clone().follow_unexplained());
         let engine = self.clone();
         self.tasks.spawn(async move {
-            engine
-                .stopping
-                .run_until_cancelled(engine.copy_as_heard())
-                .await;
-            let _ = timeout(LAST_COPY, engine.copy_heard()).await;
+            let copying = engine.copy_continually();
+            engine.stopping.run_until_cancelled(copying).await;
+            let _ = timeout(LAST_COPY, engine.copy_queued()).await;
         });
     }
 
-    async fn copy_as_heard(&self) {
+    async fn copy_continually(&self) {
         loop {
-            self.keeper.has_heard.notified().await;
+            self.inventory.has_hints.notified().await;
             let began = Instant::now();
-            if self.copy_heard().await.is_err() {
-                let turn = self.keeper.turn.lock().await;
-                lock(&self.keeper.heard).clear();
+            if self.copy_queued().await.is_err() {
+                let turn = self.inventory.turn.lock().await;
+                lock(&self.inventory.hints).clear();
                 drop(turn);
-                self.keeper.sweep_due.notify_one();
+                self.inventory.sweep_due.notify_one();
                 sleep(LONGEST_REST).await;
-            } else if !lock(&self.keeper.heard).is_empty() {
+            } else if !lock(&self.inventory.hints).is_empty() {
                 rest(began).await;
             }
         }
     }
 
-    /// The news stays queued until it is copied, so that a stop in the middle loses none.
-    pub(super) async fn copy_heard(&self) -> Result<()> {
-        let _turn = self.keeper.turn.lock().await;
-        let mut left = lock(&self.keeper.heard).len();
+    /// A hint stays queued until its record is copied, so that a stop in the middle loses none.
+    pub(super) async fn copy_queued(&self) -> Result<()> {
+        let _turn = self.inventory.turn.lock().await;
+        let mut left = lock(&self.inventory.hints).len();
         while left > 0 {
             let count = left.min(PAGE as usize);
-            let heard = lock(&self.keeper.heard)
-                .iter()
-                .take(count)
-                .cloned()
-                .collect();
-            self.copy(heard).await?;
-            lock(&self.keeper.heard).drain(..count);
+            let hints = Vec::from_iter(lock(&self.inventory.hints).iter().take(count).cloned());
+            self.copy(hints).await?;
+            lock(&self.inventory.hints).drain(..count);
             left -= count;
         }
         Ok(())
     }
 
-    async fn copy(&self, heard: Vec<Heard>) -> Result<()> {
+    async fn copy(&self, hints: Vec<Hint>) -> Result<()> {
         let read = self.read(move |tx| {
             let (mut ended, mut records) = (BTreeMap::new(), BTreeMap::new());
-            for heard in heard {
-                match heard {
-                    Heard::Ended(operation) => drop(ended.insert(operation.key.key(), operation)),
-                    Heard::Operation(key) if ended.contains_key(&key.key()) => {}
-                    Heard::Operation(key) => {
+            for hint in hints {
+                match hint {
+                    Hint::Ended(operation) => drop(ended.insert(operation.key.key(), operation)),
+                    Hint::Operation(key) if ended.contains_key(&key.key()) => {}
+                    Hint::Operation(key) => {
                         let found = tx
                             .get::<Operation>(&key.key())?
                             .filter(|it| !it.is_pending());
                         ended.extend(found.map(|it| (key.key(), Arc::new(it))));
                     }
-                    Heard::Record(at) => drop(records.insert(at.id, at)),
+                    Hint::Record(at) => drop(records.insert(at.id, at)),
                 }
             }
             let subjects = ended.values().filter_map(|it| it.asset.clone());
@@ -191,7 +189,7 @@ impl Engine {
             .filter_map(|it| Some(it.asset.as_ref()?.id))
             .collect();
         // Only an operator's word overrides an entry that is ahead of its record.
-        let kept = self.keeper.with(move |inventory| {
+        let kept = self.inventory.with(move |inventory| {
             for change in &mut changes {
                 if let Change::Recorded(now) = change
                     && now.restored_at.is_some()
@@ -204,45 +202,40 @@ impl Engine {
             }
             Ok(changes)
         });
-        self.keeper.apply(kept.await?).await?;
-        if self.keeper.has_lost.load(Relaxed) {
+        self.inventory.apply(kept.await?).await?;
+        if self.inventory.has_lost() {
             for operation in ended.values() {
-                self.settle_by_hand(operation).await?;
+                self.resolve_lost(operation).await?;
             }
         }
         Ok(())
     }
 
     /// A lost volume that an operator has adopted or ignored is lost no more.
-    async fn settle_by_hand(&self, operation: &Operation) -> Result<()> {
-        let (Some(request), Some(site), Some(id), OperationState::Finished) = (
-            &operation.request,
-            operation.site.clone(),
-            operation.backend_id.clone(),
-            operation.state,
-        ) else {
+    async fn resolve_lost(&self, operation: &Operation) -> Result<()> {
+        let (site, id) = (operation.site.clone(), operation.backend_id.clone());
+        let (Some(request), Some(site), Some(id)) = (&operation.request, site, id) else {
             return Ok(());
         };
-        if !matches!(
+        let resolves = matches!(
             request,
             Request::AdoptDisk(_) | Request::AdoptSnapshot(_) | Request::IgnoreUntracked(_)
-        ) {
+        );
+        if !resolves || operation.state != OperationState::Finished {
             return Ok(());
         }
         let naming = self.read(move |tx| spellings::naming(tx, &site)).await?;
-        let lost = self.keeper.with(move |it| match naming.0 {
+        let lost = self.inventory.with(move |it| match naming.0 {
             Some(_) => it.lost_where(|other| naming.is_same(&id, other)),
             None => it.lost_with(&id),
         });
         let mut lost = lost.await?;
         let Request::IgnoreUntracked(ignored) = request else {
-            return self.sort(lost).await;
+            return self.compare(lost).await;
         };
         let plugin = operation.site.as_ref().map(|site| &site.plugin);
         lost.retain(|it| it.asset.at.kind == ignored.kind && Some(&it.asset.site.plugin) == plugin);
-        self.keeper
-            .apply(lost.into_iter().map(Change::GivenUp).collect())
-            .await
+        self.inventory.give_up(lost).await
     }
 
     async fn sweep_regularly(self: Arc<Self>) {
@@ -255,22 +248,22 @@ impl Engine {
                 }
                 sleep(pause).await;
             }
-            let _ = timeout(SWEEP_INTERVAL, self.keeper.sweep_due.notified()).await;
+            let _ = timeout(SWEEP_INTERVAL, self.inventory.sweep_due.notified()).await;
         }
     }
 
     async fn sweep(&self) -> Result<()> {
-        let has_gone = self.keeper.with(|it| Ok(!it.path().exists()));
+        let has_gone = self.inventory.with(|it| Ok(!it.path().exists()));
         if has_gone.await? {
-            self.keeper.inventory.lock().await.take();
+            self.inventory.file.lock().await.take();
         }
-        self.sort_all(false).await?;
+        self.compare_all(false).await?;
         let mut after = None;
         loop {
             let began = Instant::now();
             after = self.copy_page(after).await?;
             if after.is_none() {
-                return self.keeper.with(|it| it.set_whole()).await;
+                return self.inventory.with(|it| it.set_whole()).await;
             }
             rest(began).await;
         }
@@ -278,23 +271,18 @@ impl Engine {
 
     /// Copies the records that the inventory lacks. A damaged one does not hide the others.
     async fn copy_page(&self, after: Option<String>) -> Result<Option<String>> {
-        let _turn = self.keeper.turn.lock().await;
+        let _turn = self.inventory.turn.lock().await;
+        let limit = PAGE as usize;
         let read = self.read(move |tx| {
-            let range = Range::of(KEY, "")
-                .after(after.as_deref())
-                .limit(PAGE as usize);
-            tx.scan_each::<Asset>(range)
+            tx.scan_each::<Asset>(Range::of(KEY, "").after(after.as_deref()).limit(limit))
         });
         let rows = read.await?;
-        let next = rows
-            .last()
-            .filter(|_| rows.len() == PAGE as usize)
-            .map(|row| row.0.clone());
-        let lacking = self.keeper.with(move |inventory| {
+        let next = rows.get(limit - 1).map(|(key, _)| key.clone());
+        let lacking = self.inventory.with(move |inventory| {
             let mut lacking = Vec::new();
             for asset in rows.into_iter().filter_map(|row| row.1.ok()) {
                 if !inventory.has(asset.at.id)? {
-                    lacking.push(Heard::Record(asset.at));
+                    lacking.push(Hint::Record(asset.at));
                 }
             }
             Ok(lacking)
@@ -304,48 +292,51 @@ impl Engine {
     }
 
     /// Compares every entry with the ledger.
-    pub(super) async fn sort_all(&self, is_awaited: bool) -> Result<()> {
+    pub(super) async fn compare_all(&self, is_awaited: bool) -> Result<()> {
         let mut before = None;
         loop {
             let began = Instant::now();
-            before = self.sort_page(before).await?;
+            before = self.compare_page(before).await?;
             if before.is_none() {
-                self.keeper.is_sorted.store(true, Relaxed);
-                self.keeper.remains_changed.notify_one();
+                self.inventory.is_compared.store(true, Relaxed);
+                self.inventory.unexplained_changed.notify_one();
                 return Ok(());
             }
-            if !is_awaited && !self.keeper.has_lost.load(Relaxed) {
+            if !is_awaited && !self.inventory.has_lost() {
                 rest(began).await;
             }
         }
     }
 
-    async fn sort_page(&self, before: Option<String>) -> Result<Option<String>> {
-        let _turn = self.keeper.turn.lock().await;
-        let page = self
-            .keeper
-            .with(move |it| it.page(false, before.as_deref(), PAGE));
-        let page = page.await?;
-        self.sort(page.items).await?;
+    async fn compare_page(&self, before: Option<String>) -> Result<Option<String>> {
+        let _turn = self.inventory.turn.lock().await;
+        let page = self.inventory.page(false, before, PAGE).await?;
+        self.compare(page.items).await?;
         Ok(page.next)
     }
 
     /// Takes in what only the note beside a stray mount still knows.
-    pub(super) async fn import_notes(&self) -> Result<()> {
+    pub(super) async fn import_notes(&self) {
+        if let Err(error) = self.try_import_notes().await {
+            tracing::warn!("cannot read the notes beside stray mounts: {error}");
+        }
+    }
+
+    async fn try_import_notes(&self) -> Result<()> {
         let mut entries = self.entries_of_strays().await?;
         if entries.is_empty() {
             return Ok(());
         }
-        let _turn = self.keeper.turn.lock().await;
-        let lacking = self.keeper.with(move |inventory| {
+        let _turn = self.inventory.turn.lock().await;
+        let lacking = self.inventory.with(move |inventory| {
             entries.retain(|it| inventory.has(it.asset.at.id).is_ok_and(|has| !has));
             Ok(entries)
         });
-        self.sort(lacking.await?).await
+        self.compare(lacking.await?).await
     }
 
     /// The caller has the turn.
-    pub(super) async fn sort(&self, entries: Vec<InventoryEntry>) -> Result<()> {
+    pub(super) async fn compare(&self, entries: Vec<InventoryEntry>) -> Result<()> {
         let (config, me) = (self.config(), self.member());
         let changes = self.read(move |tx| {
             let (afresh_at, mut holders) = (recovery::afresh_at(tx)?, Holders::default());
@@ -364,7 +355,7 @@ impl Engine {
             // A failure of the whole ledger must not pass for damage to single records.
             recovery::remains(tx).map(|_| changes)
         });
-        self.keeper.apply(changes.await?).await
+        self.inventory.apply(changes.await?).await
     }
 }
 

@@ -10,12 +10,15 @@ use tokio::time::{Instant, sleep};
 
 use super::shared_directories;
 use crate::{
-    engine::{Clock, Engine, Notice, Problem, views::Viewer},
+    engine::{
+        Clock, Engine, Problem, Report,
+        plugins::Cursors,
+        views::{Summary, Viewer},
+    },
     ledger::Ledger,
     model::{
         Asset, AssetKey, AssetKind, AssetState, BackendId, Catalog, Claim, ClaimState, Difference,
-        Finding, Intent, KEY, KeyPart, Object, PluginName, Range, Read, Record, Result, Site, Size,
-        Text, Time,
+        Finding, Intent, KEY, KeyPart, Object, Range, Read, Record, Result, Site, Size, Text, Time,
     },
     plugin::{Coverage, Plugin, Presence, Unlisted},
     rules::{
@@ -31,13 +34,11 @@ const CHUNK: usize = 500;
 const LOOK_UPS_PER_ROUND: usize = 500;
 const LOOK_UP_PAUSE: Duration = Duration::from_millis(10);
 const LOOK_UP_FAILURES: usize = 3;
-/// A create that merely raced the listing settles within this, and is not reported.
+/// A create that merely raced the listing ends within this, and is not reported.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// The claim that each kind's look-ups last reached.
-pub type Cursors = BTreeMap<AssetKind, String>;
-
-pub struct Survey<'a> {
+/// Compares one site's records with one plugin.
+pub struct Comparison<'a> {
     pub ledger: &'a Ledger,
     pub clock: &'a Clock,
     pub catalog: Arc<Catalog>,
@@ -45,67 +46,31 @@ pub struct Survey<'a> {
     pub plugin: &'a Plugin,
 }
 
-/// How much of a plugin one round saw.
-#[derive(Clone, Debug)]
-pub struct Report {
-    pub plugin: PluginName,
-    pub at: Time,
-    pub volumes: Extent,
-    pub snapshots: Extent,
-    /// Disks that share a directory.
-    pub notices: Vec<Notice>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Extent {
-    pub coverage: Coverage,
-    pub listed: u64,
-    pub checked_by_id: u64,
-    pub unchecked: u64,
-    /// The plugin's answers by id say nothing.
-    pub is_blind: bool,
-}
-
-impl Extent {
-    fn of(coverage: Coverage, listed: usize) -> Self {
-        Self {
-            coverage,
-            listed: listed as u64,
-            checked_by_id: 0,
-            unchecked: 0,
-            is_blind: false,
-        }
-    }
-
-    pub fn word(&self) -> &'static str {
-        match self.coverage {
-            Coverage::Complete => "complete",
-            Coverage::Incomplete(_) => "incomplete",
-            Coverage::Unsupported => "unsupported",
-        }
-    }
-
-    fn fall_short(&mut self, why: String) {
-        if !matches!(self.coverage, Coverage::Incomplete(_)) {
-            self.coverage = Coverage::Incomplete(Text::new(why));
-        }
-    }
-}
-
 type Listed = Arc<BTreeMap<BackendId, Option<Size>>>;
 
-impl Survey<'_> {
-    /// Reconciles, and records what it finds.
-    pub(in crate::engine) async fn record(&self, engine: &Engine, cursors: &mut Cursors) -> Report {
-        let mut news = Vec::new();
-        let mut report = self.observe(cursors, &mut news).await;
-        if let Err(error) = self.apply(engine, news).await {
-            report
-                .volumes
-                .fall_short(format!("its findings could not be recorded: {error}"));
+impl Engine {
+    pub(super) fn comparison<'a>(&'a self, site: &'a Site, plugin: &'a Plugin) -> Comparison<'a> {
+        Comparison {
+            ledger: &self.ledger,
+            clock: &self.clock,
+            catalog: Arc::new(self.config().catalog.clone()),
+            site,
+            plugin,
         }
-        for extent in [&report.volumes, &report.snapshots] {
-            if let (Coverage::Incomplete(why), Some(_)) = (&extent.coverage, self.plugin.facts()) {
+    }
+}
+
+impl Comparison<'_> {
+    /// Reconciles, and records what it finds.
+    pub async fn record(&self, engine: &Engine, cursors: &mut Cursors) -> Report {
+        let mut changes = Vec::new();
+        let mut report = self.observe(cursors, &mut changes).await;
+        if let Err(error) = self.apply(engine, changes).await {
+            let why = format!("its findings could not be recorded: {error}");
+            report.volumes.set_incomplete(why);
+        }
+        for summary in [&report.volumes, &report.snapshots] {
+            if let (Coverage::Incomplete(why), Some(_)) = (&summary.coverage, self.plugin.facts()) {
                 tracing::warn!(plugin = %self.site.plugin, "reconciliation was incomplete: {why}");
             }
         }
@@ -113,51 +78,40 @@ impl Survey<'_> {
     }
 
     /// The report of a round that was given up.
-    pub(super) fn cut_short(&self, why: &str) -> Report {
-        let extent = Extent::of(Coverage::Incomplete(Text::new(why)), 0);
+    pub fn abandoned(&self, why: &str) -> Report {
+        let summary = Summary::of(Coverage::Incomplete(Text::new(why)), 0);
         Report {
             plugin: self.site.plugin.clone(),
             at: self.clock.now(),
-            volumes: extent.clone(),
-            snapshots: extent,
+            volumes: summary.clone(),
+            snapshots: summary,
             notices: Vec::new(),
         }
     }
 
     /// Reconciles, and returns the findings and leftovers without writing anything.
     pub async fn preview(&self) -> Result<(Report, Vec<Problem>)> {
-        let mut news = Vec::new();
-        let report = self.observe(&mut Cursors::new(), &mut news).await;
+        let mut changes = Vec::new();
+        let report = self.observe(&mut Cursors::new(), &mut changes).await;
         let (site, now) = (self.site.clone(), self.clock.now());
         let (catalog, notices) = (self.catalog.clone(), report.notices.clone());
         let read = self.ledger.read(move |tx| {
-            let stored = tx.all::<Finding>(KEY, &site.prefix())?;
-            let mut found: BTreeMap<_, _> = stored
-                .into_iter()
-                .map(|finding| (finding.key(), Some(finding)))
-                .collect();
-            for seen in &news {
-                found.insert(
-                    seen.object.key(),
-                    findings::judge(tx, &catalog, seen, now)?.finding,
-                );
+            let mut found = BTreeMap::new();
+            for finding in tx.all::<Finding>(KEY, &site.prefix())? {
+                found.insert(finding.key(), Some(finding));
             }
-            let mut problems: Vec<_> = found
-                .into_values()
-                .flatten()
-                .map(|it| Problem::found(tx, it))
-                .chain(notices.into_iter().map(Problem::Notice))
-                .collect();
-            for intent in tx
-                .all::<Intent>(KEY, "")?
-                .into_iter()
-                .filter(|intent| intent.site == site)
-            {
-                problems.extend(
-                    Viewer::offline(now)
-                        .leftover(tx, intent)?
-                        .map(Problem::Leftover),
-                );
+            for seen in &changes {
+                let judged = findings::judge(tx, &catalog, seen, now)?;
+                found.insert(seen.object.key(), judged.finding);
+            }
+            let found = found.into_values().flatten();
+            let mut problems: Vec<_> = found.map(|it| Problem::found(tx, it)).collect();
+            problems.extend(notices.into_iter().map(Problem::Notice));
+            for intent in tx.all::<Intent>(KEY, "")? {
+                if intent.site == site {
+                    let leftover = Viewer::offline(now).leftover(tx, intent)?;
+                    problems.extend(leftover.map(Problem::Leftover));
+                }
             }
             Ok(problems)
         });
@@ -165,24 +119,23 @@ impl Survey<'_> {
     }
 
     /// Collects the observations that differ from what is on record.
-    async fn observe(&self, cursors: &mut Cursors, news: &mut Vec<Observation>) -> Report {
+    async fn observe(&self, cursors: &mut Cursors, changes: &mut Vec<Observation>) -> Report {
         let at = self.clock.now();
-        let mut extent = async |kind| {
-            let observed = self
-                .observe_kind(kind, cursors.entry(kind).or_default(), news)
-                .await;
+        let mut summary = async |kind| {
+            let cursor = cursors.entry(kind).or_default();
+            let observed = self.observe_kind(kind, cursor, changes).await;
             observed.unwrap_or_else(|error| {
-                Extent::of(Coverage::Incomplete(Text::new(error.to_string())), 0)
+                Summary::of(Coverage::Incomplete(Text::new(error.to_string())), 0)
             })
         };
-        let mut volumes = extent(AssetKind::Disk).await;
-        let snapshots = extent(AssetKind::Snapshot).await;
+        let mut volumes = summary(AssetKind::Disk).await;
+        let snapshots = summary(AssetKind::Snapshot).await;
         let site = self.site.clone();
         let shared = self
             .ledger
             .read(move |tx| shared_directories::find(tx, &site));
         let notices = shared.await.unwrap_or_else(|error| {
-            volumes.fall_short(error.to_string());
+            volumes.set_incomplete(error.to_string());
             Vec::new()
         });
         Report {
@@ -198,25 +151,22 @@ impl Survey<'_> {
         &self,
         kind: AssetKind,
         cursor: &mut String,
-        news: &mut Vec<Observation>,
-    ) -> Result<Extent> {
+        changes: &mut Vec<Observation>,
+    ) -> Result<Summary> {
         let from = self.clock.now();
         let listing = self.plugin.list(kind).await;
         let until = self.clock.now();
         let listed: Listed = Arc::new(listing.entries);
-        let mut extent = Extent::of(listing.coverage, listed.len());
-        let observation = |id: &BackendId, evidence| {
-            let object = Object {
+        let mut summary = Summary::of(listing.coverage, listed.len());
+        let observation = |id: &BackendId, evidence| Observation {
+            object: Object {
                 site: self.site.clone(),
                 kind,
                 id: id.clone(),
-            };
-            Observation {
-                object,
-                evidence,
-                from,
-                until,
-            }
+            },
+            evidence,
+            from,
+            until,
         };
 
         let mut entries = listed.iter();
@@ -225,39 +175,29 @@ impl Survey<'_> {
             for (id, size) in entries.by_ref().take(CHUNK) {
                 chunk.push(observation(id, Evidence::Present(*size)));
             }
-            news.extend(self.sift(chunk, |judged| judged.is_news).await?);
+            changes.extend(self.filter(chunk, |judged| judged.is_news).await?);
         }
         let mut unlisted = self
-            .look_up_unlisted(kind, &listed, from, cursor, &mut extent)
+            .look_up_unlisted(kind, &listed, from, cursor, &mut summary)
             .await?;
-        if matches!(extent.coverage, Coverage::Complete) {
+        if matches!(summary.coverage, Coverage::Complete) {
             let prefix = Object::prefix(self.site, kind);
             let stored = self.ledger.read(move |tx| {
                 let mut gone = BTreeSet::new();
-                tx.each(
-                    KEY,
-                    &prefix,
-                    |Finding {
-                         object, difference, ..
-                     }| {
-                        let unheld = difference.asset().is_none();
-                        gone.extend(
-                            (unheld && !listed.contains_key(&object.id)).then_some(object.id),
-                        );
-                        Ok(())
-                    },
-                )?;
+                tx.each(KEY, &prefix, |finding: Finding| {
+                    let id = finding.object.id;
+                    if finding.difference.asset().is_none() && !listed.contains_key(&id) {
+                        gone.insert(id);
+                    }
+                    Ok(())
+                })?;
                 Ok(gone)
             });
-            unlisted.extend(
-                stored
-                    .await?
-                    .iter()
-                    .map(|id| observation(id, Evidence::Absent)),
-            );
+            let gone = stored.await?;
+            unlisted.extend(gone.iter().map(|id| observation(id, Evidence::Absent)));
         }
-        news.extend(self.sift(unlisted, |judged| judged.is_news).await?);
-        Ok(extent)
+        changes.extend(self.filter(unlisted, |judged| judged.is_news).await?);
+        Ok(summary)
     }
 
     /// Absence from a listing proves little, so each record that it lacks is asked for by id.
@@ -267,13 +207,13 @@ impl Survey<'_> {
         listed: &Listed,
         listed_from: Time,
         cursor: &mut String,
-        extent: &mut Extent,
+        summary: &mut Summary,
     ) -> Result<Vec<Observation>> {
-        let (suspects, total) = self.suspects(kind, listed, cursor).await?;
-        extent.unchecked = total;
-        let was_complete = matches!(extent.coverage, Coverage::Complete);
+        let (unlisted_ids, total) = self.unlisted_ids(kind, listed, cursor).await?;
+        summary.unchecked = total;
+        let was_complete = matches!(summary.coverage, Coverage::Complete);
         let (mut observations, mut failures) = (Vec::new(), 0);
-        for (object, at) in suspects {
+        for (object, at) in unlisted_ids {
             *cursor = object.key();
             let asset = self.ledger.read(move |tx| rules::asset(tx, at.id)).await?;
             let is_stable = |asset: &Asset| {
@@ -281,17 +221,14 @@ impl Survey<'_> {
                     && !(listed_from..=self.clock.now()).contains(&asset.changed_at)
             };
             let Some(mut asset) = asset.filter(is_stable) else {
-                extent.unchecked -= 1;
+                summary.unchecked -= 1;
                 continue;
             };
-            let flags = self
-                .catalog
-                .flags_now(&self.site.plugin, &asset.spec)
-                .cloned();
+            let (catalog, plugin) = (&self.catalog, &self.site.plugin);
+            let flags = catalog.flags_now(plugin, &asset.spec).cloned();
             asset.spec.access.set_flags(flags.as_ref());
             let spec = &asset.spec;
-            let secrets =
-                (self.catalog).secrets_for(&spec.secrets, &self.site.plugin, spec.profile.as_ref());
+            let secrets = catalog.secrets_for(&spec.secrets, plugin, spec.profile.as_ref());
             let unlisted = was_complete.then(|| Unlisted {
                 listed: listed.keys().next(),
             });
@@ -305,24 +242,24 @@ impl Survey<'_> {
                 Presence::Absent => Evidence::Absent,
                 Presence::ProbablyAbsent => Evidence::Doubted,
                 Presence::Unreliable if was_complete => Evidence::Doubted,
-                Presence::Unreliable if extent.coverage == Coverage::Unsupported => {
+                Presence::Unreliable if summary.coverage == Coverage::Unsupported => {
                     Evidence::Unknowable
                 }
                 Presence::Unreliable => break,
                 Presence::Unsupported if was_complete => Evidence::Absent,
                 Presence::Unsupported => break,
                 Presence::Unknown(why) => {
-                    extent.fall_short(format!("{} could not be checked by id: {why}", asset.at));
+                    summary
+                        .set_incomplete(format!("{} could not be checked by id: {why}", asset.at));
                     failures += 1;
                     if failures < LOOK_UP_FAILURES {
                         continue;
-                    } else {
-                        break;
                     }
+                    break;
                 }
             };
             if was_complete && matches!(evidence, Evidence::Present(_)) {
-                extent.fall_short(format!("the listing leaves out {object}, which exists"));
+                summary.set_incomplete(format!("the listing leaves out {object}, which exists"));
             }
             observations.push(Observation {
                 object,
@@ -331,18 +268,18 @@ impl Survey<'_> {
                 until: self.clock.now(),
             });
             if is_blind {
-                extent.is_blind = true;
+                summary.is_blind = true;
                 continue;
             }
-            extent.unchecked -= 1;
-            extent.checked_by_id += 1;
+            summary.unchecked -= 1;
+            summary.checked_by_id += 1;
             sleep(LOOK_UP_PAUSE).await;
         }
         Ok(observations)
     }
 
     /// This round's share of the held ids that the listing lacks, and how many there are in all.
-    async fn suspects(
+    async fn unlisted_ids(
         &self,
         kind: AssetKind,
         listed: &Listed,
@@ -359,11 +296,8 @@ impl Survey<'_> {
             for Claim { object, state, .. } in page.items {
                 if let (ClaimState::Held(at), false) = (state, listed.contains_key(&object.id)) {
                     total += 1;
-                    let share = if object.key().as_str() > cursor {
-                        &mut ahead
-                    } else {
-                        &mut behind
-                    };
+                    let is_ahead = object.key().as_str() > cursor;
+                    let share = if is_ahead { &mut ahead } else { &mut behind };
                     if share.len() < LOOK_UPS_PER_ROUND {
                         share.push((object, at));
                     }
@@ -378,13 +312,14 @@ impl Survey<'_> {
         }
     }
 
-    async fn sift(
+    /// The observations whose judgement passes a test.
+    async fn filter(
         &self,
         observations: Vec<Observation>,
         keep: fn(&findings::Judgement) -> bool,
     ) -> Result<Vec<Observation>> {
         let (clock, catalog) = (self.clock.clone(), self.catalog.clone());
-        let sift = self.ledger.read(move |tx| {
+        let read = self.ledger.read(move |tx| {
             let mut kept = Vec::new();
             for seen in observations {
                 if keep(&findings::judge(tx, &catalog, &seen, clock.now())?) {
@@ -393,23 +328,18 @@ impl Survey<'_> {
             }
             Ok(kept)
         });
-        sift.await
+        read.await
     }
 
-    async fn apply(&self, engine: &Engine, news: Vec<Observation>) -> Result<()> {
+    async fn apply(&self, engine: &Engine, changes: Vec<Observation>) -> Result<()> {
         let grace_ends = Instant::now() + GRACE;
         let unsettled = |judged: &findings::Judgement| {
-            matches!(
-                judged.finding,
-                Some(Finding {
-                    difference: Difference::Unsettled { .. },
-                    ..
-                })
-            )
+            let difference = judged.finding.as_ref().map(|it| &it.difference);
+            matches!(difference, Some(Difference::Unsettled { .. }))
         };
-        for chunk in news.chunks(CHUNK) {
+        for chunk in changes.chunks(CHUNK) {
             while Instant::now() < grace_ends
-                && !self.sift(chunk.to_vec(), unsettled).await?.is_empty()
+                && !self.filter(chunk.to_vec(), unsettled).await?.is_empty()
             {
                 sleep(GRACE / 100).await;
             }

@@ -1,110 +1,14 @@
 //! Records and members that disagree with this member's configuration.
 
-use std::{collections::BTreeSet, sync::Arc};
-
-use uuid::Uuid;
+use std::collections::BTreeSet;
 
 use crate::{
-    engine::{Engine, Hosted, Notice, Problem, Survey},
-    ledger::Tx,
-    model::{
-        Catalog, Difference, Member, MemberName, MemberState, Origin, PluginName, Read, Reason,
-        Result, Site, Time, refuse,
-    },
-    rules::{
-        Env,
-        scope::{self, Stranded, settings},
-    },
+    engine::{Engine, Notice},
+    model::{Catalog, Member, MemberName, MemberState, Read, Result, Site, Time},
+    rules::scope::{self, Stranded, settings},
 };
 
-pub struct Moved {
-    pub disks: u64,
-    pub snapshots: u64,
-    pub unfinished: u64,
-    pub scope: &'static str,
-}
-
 impl Engine {
-    pub async fn move_records(
-        &self,
-        plugin: PluginName,
-        from: Option<Origin>,
-        dry_run: bool,
-    ) -> Result<Moved> {
-        let setup = self.setup();
-        let Some(hosted) = setup.plugins.get(&plugin) else {
-            refuse!(
-                Reason::InvalidArgument,
-                "there is no plugin {plugin}; name it as it is configured now, and give its earlier name with --from"
-            );
-        };
-        self.unless_stopping(hosted.plugin.wait_for_start()).await?;
-        let (config, me) = (setup.config.clone(), self.member());
-        let (to, origin) = (hosted.site.clone(), from.clone());
-        let origins = self
-            .read(move |tx| scope::origins(tx, &config.catalog, &me, &to, origin.as_ref()))
-            .await?;
-        for site in &origins {
-            self.unless_stopping(self.check_same_storage(hosted, site))
-                .await??;
-        }
-
-        let has_mesos = setup.config.mesos.is_some();
-        let rule = move |tx: &mut Tx<'_>, env: &Env<'_>| {
-            scope::move_records(tx, env, &plugin, from.as_ref(), has_mesos)
-        };
-        let tally = if dry_run {
-            let context = self.context(Uuid::now_v7(), None);
-            self.ledger.rehearse(context.bind(rule)).await?
-        } else {
-            self.transact(rule).await?
-        };
-        if !dry_run {
-            for from in origins {
-                tracing::info!(%from, to = %hosted.site, "moved a plugin's records");
-            }
-        }
-        Ok(Moved {
-            disks: tally.disks,
-            snapshots: tally.snapshots,
-            unfinished: tally.unfinished,
-            scope: match setup.config.cluster {
-                Some(_) => settings::scope(&hosted.site),
-                None => "node",
-            },
-        })
-    }
-
-    /// One driver can serve two stores, and the wrong one would answer OK to our deletes.
-    async fn check_same_storage(&self, hosted: &Hosted, from: &Site) -> Result<()> {
-        let (config, began) = (self.config(), self.clock.now());
-        let survey = Survey {
-            ledger: &self.ledger,
-            clock: &self.clock,
-            catalog: Arc::new(config.catalog.clone()),
-            site: from,
-            plugin: &hosted.plugin,
-        };
-        let (_, problems) = survey.preview().await?;
-        for problem in problems {
-            // What was missing already is no sign of other storage.
-            if let Problem::Finding(Some(asset), finding) = problem
-                && let Difference::Missing { .. } = &finding.difference
-                && finding.since >= began
-            {
-                refuse!(
-                    Reason::WrongState,
-                    "plugin {} does not have {} of {asset}, so it may be other storage than {from}; nothing was moved, and if only that one is gone or elsewhere, use `diskward {} forget {}` first",
-                    hosted.site,
-                    finding.object,
-                    asset.kind,
-                    asset.name
-                );
-            }
-        }
-        Ok(())
-    }
-
     pub(in crate::engine) async fn configuration_differences(&self) -> Result<Vec<Notice>> {
         let (config, me, now) = (self.config(), self.member(), self.clock.now());
         self.read(move |tx| {
@@ -123,7 +27,7 @@ impl Engine {
 }
 
 /// Records under a name or scope that the configuration no longer has.
-pub(in crate::engine) fn stranded(
+pub fn stranded(
     tx: &impl Read,
     catalog: &Catalog,
     me: &MemberName,
@@ -175,7 +79,7 @@ fn advise(Stranded { site, successors }: &Stranded, me: &MemberName, now: Time) 
         [to] => &to.plugin,
         _ => old,
     };
-    notice("stranded", plugin, now, detail, repair)
+    Notice::new("stranded", plugin, now, detail, &repair)
 }
 
 fn scopes<'a>(
@@ -194,7 +98,7 @@ fn scopes<'a>(
             "its scope is {ours} here, but {theirs} on {}; give it one scope on every member, or other names where it is other storage, and reload",
             named(differing.iter().map(|(peer, _)| peer.name.as_str()))
         );
-        Some(notice("scope_differs", name, now, detail, RELOAD.into()))
+        Some(Notice::new("scope_differs", name, now, detail, RELOAD))
     })
 }
 
@@ -218,7 +122,7 @@ fn profiles<'a>(
             named(keys.into_iter())
         );
         let plugin = &profile.plugin;
-        Some(notice("profile_differs", plugin, now, detail, RELOAD.into()))
+        Some(Notice::new("profile_differs", plugin, now, detail, RELOAD))
     })
 }
 
@@ -232,23 +136,5 @@ fn named<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     match more {
         0 => shown,
         more => format!("{shown} and {more} more"),
-    }
-}
-
-fn notice(
-    kind: &'static str,
-    plugin: &PluginName,
-    since: Time,
-    detail: String,
-    repair: String,
-) -> Notice {
-    Notice {
-        kind,
-        plugin: plugin.clone(),
-        disk: None,
-        volume_id: None,
-        since,
-        detail,
-        repair,
     }
 }

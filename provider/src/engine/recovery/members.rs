@@ -1,20 +1,20 @@
 //! What is kept with the inventory besides the records: the mark, and a cluster's members.
 
-use super::Keeper;
+use super::LiveInventory;
 use crate::{
     engine::Engine,
-    ledger::{Ledger, Witness},
+    ledger::{Ledger, RestoreCheck},
     model::{Member, Read, Result},
     rules::unreported,
 };
 
-impl Keeper {
+impl LiveInventory {
     /// Comes before this member joins. A member's row is never deleted, so a ledger that
     /// lacks one has lost it, and with it that member's publications.
-    pub async fn recall(&self, ledger: &Ledger) -> Result<()> {
+    pub async fn restore_mark_and_members(&self, ledger: &Ledger) -> Result<()> {
         let (state_dir, member) = (self.state_dir.clone(), self.member.clone());
         let members = self.with(move |inventory| {
-            Witness::recall_mark(&state_dir, member.as_ref(), inventory.dir());
+            RestoreCheck::restore_mark(&state_dir, member.as_ref(), inventory.dir());
             inventory.members()
         });
         // Whoever follows the ledger reports an inventory that cannot be used.
@@ -30,8 +30,7 @@ impl Keeper {
             if lacking.is_empty() {
                 return Ok(());
             }
-            let now = tx.clock()?;
-            unreported::expect(tx, lacking, now)
+            unreported::expect(tx, lacking, tx.clock()?)
         });
         expect.await
     }
@@ -39,7 +38,7 @@ impl Keeper {
 
 impl Engine {
     pub(super) async fn copy_members(&self) -> Result<()> {
-        if self.keeper.member.is_none() {
+        if self.inventory.member.is_none() {
             return Ok(());
         }
         let read = self.read(|tx| {
@@ -48,6 +47,8 @@ impl Engine {
             Ok(members)
         });
         let members = read.await?;
-        self.keeper.with(move |it| it.set_members(&members)).await
+        self.inventory
+            .with(move |it| it.set_members(&members))
+            .await
     }
 }

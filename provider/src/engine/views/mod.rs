@@ -1,0 +1,13 @@
+//! What callers are shown. Nothing here changes a record.
+
+mod listing;
+mod problems;
+mod report;
+mod waits;
+
+pub use self::{
+    listing::{DiskView, SnapshotView},
+    problems::{Notice, Problem, is_lost},
+    report::{Report, Summary},
+    waits::{LeftoverView, OperationView, Viewer},
+};
