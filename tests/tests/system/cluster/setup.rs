@@ -57,7 +57,7 @@ fn an_imported_ledger_goes_on_in_the_cluster_and_the_old_copy_refuses_to_serve()
             "SELECT string_agg(tablename, ' ' ORDER BY tablename) \
              FROM pg_tables WHERE schemaname = 'public'"
         ),
-        "aliases assets claims drivers events findings formats frameworks intents leases members mesos operations pauses publications schedules turns updates",
+        "aliases assets claims drivers events findings formats frameworks intents leases members mesos operations pauses publications schedules sequences turns updates",
         "the import must copy a new table"
     );
     assert_refuses_to_start(sidecar.unset("cluster"), "moved into a cluster");

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use diskward_tests::harness::*;
-use fake_plugin::{Access, Fault, Rpc, Step};
+use fake_plugin::{Access, Fault, Quirk, Rpc, Step};
 
 use super::GIB;
 
@@ -156,6 +156,8 @@ fn two_releases_run_side_by_side_until_the_last_member_is_upgraded() {
     absent.create("stranded");
     absent.run("disk publish stranded --holder app").ok();
     absent.stop();
+    let dead_node = Fault::on(Rpc::ControllerUnpublishVolume).quirk(Quirk::NoOrderChecks);
+    plugin.inject(dead_node.times(1));
     old.run("disk detach stranded --member node-2 --yes").ok();
     upgrade(new);
 
@@ -259,7 +261,7 @@ fn a_long_migration_costs_no_lease_and_outlives_the_member_that_began_it() {
          END $$;
          CREATE TRIGGER stall BEFORE UPDATE ON claims FOR EACH ROW EXECUTE FUNCTION stall()",
     );
-    members[0].run("cluster remove node-2 --yes").ok();
+    members[0].run("cluster remove node-2").ok();
     let began = |member: &Sidecar| member.log().contains("migrating the ledger");
     let first = eventually_some("a migration", || members.iter().position(began));
     let (second, ask) = (1 - first, |sql: &str| database.sql(sql));
