@@ -11,7 +11,8 @@ const MAX_FILE_MIB: u64 = 1;
 const MAX_LINES: usize = 5000;
 
 /// `Debug` shows no value.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq, derive_more::Debug)]
+#[debug("<{} hidden>", _0.len())]
 pub struct Secrets(Map);
 
 impl Secrets {
@@ -51,12 +52,6 @@ impl Secrets {
             rest = rest.trim_start();
         }
         Ok(Self(secrets))
-    }
-}
-
-impl fmt::Debug for Secrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "<{} hidden>", self.0.len())
     }
 }
 

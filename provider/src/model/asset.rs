@@ -17,6 +17,7 @@ pub enum AssetState {
     Missing,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Asset {
     pub at: AssetRef,
@@ -26,23 +27,17 @@ pub struct Asset {
     pub created_at: Time,
     /// When the state or size last changed. What was seen earlier says nothing about it.
     pub changed_at: Time,
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backend_id: Option<BackendId>,
     /// An adopted disk has none.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub csi_name: Option<CsiName>,
-    #[serde(default, skip_serializing_if = "is_default")]
     pub size: Option<Size>,
     /// A larger size that the plugin lists or, until it has said, that of an expansion which was
     /// given up in doubt. A plugin refuses a copy that is smaller than its source.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub may_hold: Option<Size>,
     /// For a snapshot, its disk's size when it was taken. Its own may be only the bytes used.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub disk_size: Option<Size>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub spec: Spec,
-    #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<AssetKey>,
     /// The plugin's volume context, passed back unchanged.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -68,9 +63,7 @@ pub struct Asset {
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_expansion_guessed: bool,
     /// The work outside its queue, such as a snapshot, that last had the turn to call about it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub read_by: Option<IntentId>,
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stall: Option<Box<Stall>>,
 }
 

@@ -41,7 +41,8 @@ impl AssetKey {
 }
 
 /// A disk or a snapshot with the name that it had when this was made, for messages and history.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{kind} {name}")]
 pub struct AssetRef {
     pub kind: AssetKind,
     pub name: AssetName,
@@ -58,12 +59,6 @@ impl AssetRef {
 
     pub fn name_if(&self, kind: AssetKind) -> Option<&AssetName> {
         (self.kind == kind).then_some(&self.name)
-    }
-}
-
-impl fmt::Display for AssetRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.name)
     }
 }
 

@@ -135,29 +135,23 @@ impl Description {
 }
 
 /// Who says that a call failed matters as much as the code.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Failure {
     /// The call provably never left.
+    #[display("not sent: {_0}")]
     NotSent(Text),
     /// The transport or the gRPC library made this status; the plugin may have succeeded.
+    #[display("{_0} (no answer from the plugin): {_1}")]
     Transport(Code, Text),
     /// The plugin answered this.
+    #[display("{_0}: {_1}")]
     Plugin(Code, Text),
     /// The plugin answered OK, but not what OK promises: no id, or no mount.
+    #[display("OK, but {_0}")]
     Unusable(Text),
     /// The plugin answered OK, but did what we cannot accept, and would do so again.
+    #[display("OK, but {_0}")]
     Unfit(Text),
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotSent(why) => write!(f, "not sent: {why}"),
-            Self::Transport(code, why) => write!(f, "{code} (no answer from the plugin): {why}"),
-            Self::Plugin(code, why) => write!(f, "{code}: {why}"),
-            Self::Unusable(why) | Self::Unfit(why) => write!(f, "OK, but {why}"),
-        }
-    }
 }
 
 /// The sixteen gRPC codes other than OK.

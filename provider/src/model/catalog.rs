@@ -189,15 +189,10 @@ impl Default for Form {
 }
 
 /// Mount flags can hold credentials, so they are never shown.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::Debug)]
 #[serde(transparent)]
+#[debug("<{} hidden>", _0.len())]
 pub struct MountFlags(pub Vec<String>);
-
-impl fmt::Debug for MountFlags {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "<{} hidden>", self.0.len())
-    }
-}
 
 #[derive(
     Clone,

@@ -9,7 +9,8 @@ use super::{
 };
 
 /// One volume or snapshot of one plugin.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{} {id}", kind.backend_noun())]
 pub struct Object {
     pub site: Site,
     pub kind: AssetKind,
@@ -28,12 +29,6 @@ impl Object {
 
     pub fn key(&self) -> String {
         Self::prefix(&self.site, self.kind) + &*self.id.key()
-    }
-}
-
-impl std::fmt::Display for Object {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", self.kind.backend_noun(), self.id)
     }
 }
 

@@ -62,23 +62,7 @@ impl Reason {
             Self::ShuttingDown | Self::Overloaded | Self::LedgerUnavailable => {
                 Some(Duration::from_secs(1))
             }
-            Self::InvalidArgument
-            | Self::NotFound
-            | Self::NameTaken
-            | Self::IdTaken
-            | Self::VolumeTaken
-            | Self::VolumeMismatch
-            | Self::WrongState
-            | Self::Protected
-            | Self::Held
-            | Self::InUse
-            | Self::Unsupported
-            | Self::TooLate
-            | Self::Dropped
-            | Self::StaleEpoch { .. }
-            | Self::Retired
-            | Self::Backlog
-            | Self::Forbidden => None,
+            _ => None,
         }
     }
 }

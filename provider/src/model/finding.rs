@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AssetKey, Choice, Object, Record, Size, Time, is_default};
+use super::{Asset, AssetKey, Choice, Object, Record, Size, Time, is_default};
 
 /// Leftovers are reported as findings too, but are stored as intents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,13 +12,25 @@ pub struct Finding {
     pub since: Time,
 }
 
+impl Finding {
+    /// The plugin is known not to have the asset's object.
+    pub fn missing(object: &Object, asset: &Asset, since: Time) -> Self {
+        let (asset, proven) = (asset.at.key(), true);
+        Self {
+            object: object.clone(),
+            difference: Difference::Missing { asset, proven },
+            since,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Difference {
     /// The plugin has it and we do not.
     Untracked { size: Option<Size> },
-    /// Unknown, but a create that has not settled may have made it.
+    /// Unknown, but a create that is still open may have made it.
     Unsettled { size: Option<Size> },
     Missing {
         asset: AssetKey,

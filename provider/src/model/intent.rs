@@ -39,40 +39,31 @@ pub struct Intent {
 }
 
 /// How the attempts have gone.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
     /// A call that may be under way. It is written before the call is made.
-    #[serde(skip_serializing_if = "is_default")]
     pub flight: Option<Flight>,
-    #[serde(rename = "schedule", skip_serializing_if = "is_default")]
+    #[serde(rename = "schedule")]
     pub next_attempt: NextAttempt,
     /// An attempt at the present step may have taken effect. Only a success clears it.
-    #[serde(skip_serializing_if = "is_default")]
     pub doubt: bool,
     /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
-    #[serde(skip_serializing_if = "is_default")]
     pub stalled_at: Option<Time>,
     /// A late create may have made the volume again since an attempt at its delete.
-    #[serde(skip_serializing_if = "is_default")]
     pub may_be_remade: bool,
     /// A delete waits until then: for a stalled create, if no final leftover may follow it,
     /// or for the plugin to forget an earlier delete of the same id.
     /// Unlike `next_attempt`, a retry does not bring this forward.
-    #[serde(skip_serializing_if = "is_default")]
     pub not_before: Option<Time>,
     /// Attempts since the last success, which set the back-off.
-    #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
-    #[serde(skip_serializing_if = "is_default")]
     pub failing_since: Option<Time>,
     /// The first answer that counts towards `give_up_after`.
-    #[serde(skip_serializing_if = "is_default")]
     pub patience_from: Option<Time>,
-    #[serde(skip_serializing_if = "is_default")]
     pub last_error: Option<Text>,
     /// What on the node keeps the next call from being made.
-    #[serde(skip_serializing_if = "is_default")]
     pub waits_for: Option<Text>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, fmt, str::FromStr, sync::Arc};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,8 +12,8 @@ const MAX_NAME_BYTES: usize = 128;
 
 macro_rules! string_id {
     ($(#[$doc:meta])* $name:ident) => {
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name(Arc<str>);
 
@@ -39,12 +40,6 @@ macro_rules! name {
         impl KeyPart for $name {
             fn spell(&self, key: &mut String) {
                 key.push_str(&self.0);
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
             }
         }
     };
@@ -111,6 +106,7 @@ impl MemberName {
 
 string_id!(
     /// A plugin's id for a volume or a snapshot. It is opaque, and displayed escaped.
+    #[display("{}", Text::new(_0))]
     BackendId
 );
 
@@ -127,12 +123,6 @@ impl BackendId {
         } else {
             self.as_str().into()
         }
-    }
-}
-
-impl fmt::Display for BackendId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Text::new(self.as_str()).fmt(f)
     }
 }
 
@@ -173,16 +163,10 @@ impl CsiName {
     }
 }
 
-impl fmt::Display for CsiName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
-
 macro_rules! uuid_id {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
         #[serde(transparent)]
         pub struct $name(pub Uuid);
 
@@ -200,12 +184,6 @@ macro_rules! uuid_id {
         impl KeyPart for $name {
             fn spell(&self, key: &mut String) {
                 key.push_str(self.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
             }
         }
     };

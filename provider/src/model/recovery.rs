@@ -118,16 +118,15 @@ impl Record for Unreported {
 
 /// What one member has found on its machine that the ledger does not explain.
 /// Most members never have one.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unexplained {
     /// These rows share the table of [`super::Format`], and must read as one.
     version: u32,
     pub member: MemberName,
     /// While any member has these, nothing is created.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub signs: Option<Signs>,
     /// An operator gave up on whatever had been lost by then.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub afresh_at: Option<Time>,
     /// Its stray mounts, so that no other member deletes a volume under them.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -161,7 +161,7 @@ impl Request {
         }
     }
 
-    /// Whether it is a repair or an override, which takes an operator.
+    /// Whether it is a repair or an override, which takes an operator. A new kind does by default.
     pub fn is_repair(&self) -> bool {
         match self {
             Self::UnpublishDisk { release, .. } => *release == Release::Force,
@@ -174,23 +174,7 @@ impl Request {
             | Self::CreateSnapshot { .. }
             | Self::DestroySnapshot { .. }
             | Self::ProtectDisk { .. } => false,
-            Self::UnprotectDisk { .. }
-            | Self::AdoptDisk(_)
-            | Self::AdoptSnapshot(_)
-            | Self::ForgetDisk { .. }
-            | Self::ForgetSnapshot { .. }
-            | Self::DeleteUntracked(_)
-            | Self::IgnoreUntracked(_)
-            | Self::RetryLeftover { .. }
-            | Self::SettleLeftover { .. }
-            | Self::DismissLeftover { .. }
-            | Self::PausePlugin { .. }
-            | Self::ResumePlugin { .. }
-            | Self::RetireFramework { .. }
-            | Self::DetachDisk { .. }
-            | Self::DrainMember { .. }
-            | Self::UndrainMember { .. }
-            | Self::RemoveMember { .. } => true,
+            _ => true,
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 const MAX_BYTES: usize = 2048;
 
 /// One bounded line, in which nothing can control a terminal or forge a log entry.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(transparent)]
 pub struct Text(Arc<str>);
 
@@ -34,12 +34,6 @@ impl Text {
     /// Control characters, line separators and the marks that reorder text.
     pub fn needs_escape(c: char) -> bool {
         c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    }
-}
-
-impl fmt::Display for Text {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

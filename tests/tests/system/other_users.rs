@@ -223,7 +223,10 @@ fn a_sidecar_that_is_not_root_opens_nothing_while_it_cannot_close_a_file() {
     sidecar.wait_healthy();
     let path = hand_over(&sidecar, "data");
     assert!(!can_write(&sidecar, &path));
-    assert_contains(sidecar.log(), &["cannot set the mode or owner of", "roots.db"]);
+    assert_contains(
+        sidecar.log(),
+        &["cannot set the mode or owner of", "roots.db"],
+    );
     assert_private(&world, &state);
 
     chmod(state.join("roots.db"), 0o600);

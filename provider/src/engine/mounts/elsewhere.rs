@@ -30,7 +30,7 @@ impl Engine {
         let me = self.member();
         let read = self.read(move |tx| {
             let (awaited, on_record) = (unreported::awaited(tx)?, unreported::on_record(tx)?);
-            let told = recovery::remains(tx)?
+            let told = recovery::unexplained(tx)?
                 .into_iter()
                 .find(|it| it.member == me);
             let is_asked = awaited.contains(&me) || awaited != on_record;
@@ -44,9 +44,9 @@ impl Engine {
         }
         self.transact(move |tx, env| {
             if is_asked {
-                unreported::strike(tx, &env.me.member)?;
+                unreported::stop_awaiting(tx, &env.me.member)?;
             }
-            recovery::change_remains(tx, &env.me.member, |it| it.strays = now.clone())
+            recovery::change_unexplained(tx, &env.me.member, |it| it.strays = now.clone())
         })
         .await
     }
@@ -57,16 +57,16 @@ impl Engine {
         if config.cluster.is_none() {
             return Ok(None);
         }
-        let read = self.read(|tx| Ok((recovery::remains(tx)?, unreported::awaited(tx)?)));
+        let read = self.read(|tx| Ok((recovery::unexplained(tx)?, unreported::awaited(tx)?)));
         let (all, mut awaited) = read.await?;
-        for remains in all.iter().filter(|it| it.member != me) {
+        for report in all.iter().filter(|it| it.member != me) {
             let is_it = |at: &&Mounted| {
                 (at.volume.as_ref()).is_some_and(|it| subject.is(it, &config.catalog))
             };
-            let unknown = remains.strays.iter().find(|at| at.volume.is_none());
-            let found = remains.strays.iter().find(is_it);
+            let unknown = report.strays.iter().find(|at| at.volume.is_none());
+            let found = report.strays.iter().find(is_it);
             if let Some(at) = found.or(self.may_be(unknown, subject).await?) {
-                return Ok(Some(is_stray(at, &remains.member)));
+                return Ok(Some(is_stray(at, &report.member)));
             }
         }
         awaited.remove(&me);
@@ -98,8 +98,8 @@ impl Engine {
         let key = Publication::key_of(disk.at.id, &me);
         let (subject, site) = (subject.clone(), disk.site.clone());
         self.read(move |tx| {
-            for remains in recovery::remains(tx)?.iter().filter(|it| it.member != me) {
-                let found = remains.strays.iter().find(|at| {
+            for report in recovery::unexplained(tx)?.iter().filter(|it| it.member != me) {
+                let found = report.strays.iter().find(|at| {
                     at.volume.as_ref().is_some_and(|it| {
                         it.site.member == site.member && subject.is(it, &config.catalog)
                     })
@@ -108,7 +108,7 @@ impl Engine {
                 if let Some(at) = found
                     && tx.get::<Publication>(&key)?.is_none()
                 {
-                    let member = &remains.member;
+                    let member = &report.member;
                     return Ok(Some(format!(
                         "the disk is {mode}, and {}, or `diskward cluster remove {member}` if that member is gone for good",
                         is_stray(at, member)

@@ -21,7 +21,7 @@ use crate::{
     },
     rules::{
         self,
-        recovery::{self, Fate},
+        recovery::{self, RecordState},
         spellings::{self, Holders},
     },
     support::{backoff::doubling, sync::lock},
@@ -342,18 +342,20 @@ impl Engine {
             let (afresh_at, mut holders) = (recovery::afresh_at(tx)?, Holders::default());
             let change = |entry: InventoryEntry| {
                 // An entry whose record is damaged stays as it is.
-                match recovery::fate(tx, &config.catalog, &me, &mut holders, &entry).ok()? {
-                    Fate::Recorded(now) => Some(Change::Recorded(now.map_or(entry, |now| *now))),
-                    Fate::Ended => Some(Change::Ended(entry.asset.at.id)),
-                    Fate::Lost if Some(entry.asset.created_at) <= afresh_at => {
+                match recovery::record_state(tx, &config.catalog, &me, &mut holders, &entry).ok()? {
+                    RecordState::Recorded(now) => {
+                        Some(Change::Recorded(now.map_or(entry, |now| *now)))
+                    }
+                    RecordState::Ended => Some(Change::Ended(entry.asset.at.id)),
+                    RecordState::Lost if Some(entry.asset.created_at) <= afresh_at => {
                         Some(Change::GivenUp(entry))
                     }
-                    Fate::Lost | Fate::Behind => Some(Change::Lost(entry)),
+                    RecordState::Lost | RecordState::Behind => Some(Change::Lost(entry)),
                 }
             };
             let changes = entries.into_iter().filter_map(change).collect();
             // A failure of the whole ledger must not pass for damage to single records.
-            recovery::remains(tx).map(|_| changes)
+            recovery::unexplained(tx).map(|_| changes)
         });
         self.inventory.apply(changes.await?).await
     }

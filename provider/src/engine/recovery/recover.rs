@@ -221,7 +221,7 @@ impl Engine {
         if how.afresh {
             let give_up = self.transact(|tx, env| {
                 recovery::stop_waiting(tx, |_, _| true)?;
-                recovery::change_remains(tx, &env.me.member, |it| it.afresh_at = Some(env.now))
+                recovery::change_unexplained(tx, &env.me.member, |it| it.afresh_at = Some(env.now))
             });
             give_up.await?;
         } else if is_all_back && self.inventory.waiting().is_some() && self.is_all_listed().await? {

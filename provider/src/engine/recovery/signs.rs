@@ -25,7 +25,7 @@ use crate::{
         Asset, AssetRef, KEY, Member, MemberName, Read, Result, Signs, Text, Time, Unexplained,
     },
     rules::{
-        recovery::{self, Fate},
+        recovery::{self, RecordState},
         spellings::Holders,
     },
     support::sync::lock,
@@ -57,11 +57,11 @@ impl LiveInventory {
                 is_itemised,
             };
             let wait = move |it: &mut Unexplained| it.signs = Some(signs.clone());
-            (ledger.write(move |tx| recovery::change_remains(tx, &me, wait.clone()))).await?;
+            (ledger.write(move |tx| recovery::change_unexplained(tx, &me, wait.clone()))).await?;
         }
-        let read = ledger.read(|tx| Ok((recovery::remains(tx)?, recovery::is_unused(tx)?)));
-        let (remains, is_unused) = read.await?;
-        *lock(&self.unexplained) = remains.into();
+        let read = ledger.read(|tx| Ok((recovery::unexplained(tx)?, recovery::is_unused(tx)?)));
+        let (reports, is_unused) = read.await?;
+        *lock(&self.unexplained) = reports.into();
         self.is_ledger_unused.store(is_unused, Relaxed);
         if let Some((_, signs)) = self.waiting() {
             tracing::error!(
@@ -135,8 +135,9 @@ impl LiveInventory {
             let lost = ledger.read(move |tx| {
                 let mut holders = Holders::default();
                 for entry in page.items {
-                    let fate = recovery::fate(tx, &config.catalog, &me, &mut holders, &entry)?;
-                    if matches!(fate, Fate::Lost) {
+                    let state =
+                        recovery::record_state(tx, &config.catalog, &me, &mut holders, &entry)?;
+                    if matches!(state, RecordState::Lost) {
                         return Ok(Some(entry.asset.at));
                     }
                 }
@@ -206,7 +207,7 @@ impl Engine {
         if let Some(signs) = signs {
             let wait = move |it: &mut Unexplained| it.signs = Some(signs.clone());
             (self.transact(move |tx, env| {
-                recovery::change_remains(tx, &env.me.member, wait.clone())
+                recovery::change_unexplained(tx, &env.me.member, wait.clone())
             }))
             .await?;
             self.review_unexplained().await?;

@@ -14,7 +14,7 @@ use crate::{
     },
     rules::{
         self,
-        recovery::{self, Fate},
+        recovery::{self, RecordState},
         spellings::Holders,
     },
     support::sync::lock,
@@ -30,8 +30,8 @@ pub enum Advice {
 
 impl LiveInventory {
     pub(super) fn waiting(&self) -> Option<(MemberName, Signs)> {
-        let remains = lock(&self.unexplained);
-        (remains.iter()).find_map(|it| Some((it.member.clone(), it.signs.clone()?)))
+        let reports = lock(&self.unexplained);
+        (reports.iter()).find_map(|it| Some((it.member.clone(), it.signs.clone()?)))
     }
 
     /// A lost entry whose data a delete of this id would take.
@@ -156,24 +156,24 @@ impl Engine {
     pub(super) async fn review_unexplained(&self) -> Result<()> {
         let (inventory, me) = (&self.inventory, self.member());
         let _turn = inventory.reviewing.lock().await;
-        let mut remains = self.read(|tx| recovery::remains(tx)).await?;
-        let mine = remains.iter().find(|it| it.member == me);
+        let mut reports = self.read(|tx| recovery::unexplained(tx)).await?;
+        let mine = reports.iter().find(|it| it.member == me);
         if mine.is_some_and(|it| it.signs.as_ref().is_some_and(|signs| signs.is_itemised))
             && inventory.is_compared.load(Relaxed)
             && !inventory.has_lost()
         {
             let stop = self.transact(|tx, env| {
                 recovery::stop_waiting(tx, |of, signs| *of == env.me.member || !signs.is_itemised)?;
-                recovery::remains(tx)
+                recovery::unexplained(tx)
             });
-            remains = stop.await?;
+            reports = stop.await?;
         }
         let afresh = |all: &[Unexplained]| all.iter().filter_map(|it| it.afresh_at).max();
         let mut known = lock(&inventory.unexplained);
-        if afresh(&known) != afresh(&remains) {
+        if afresh(&known) != afresh(&reports) {
             inventory.sweep_due.notify_one();
         }
-        *known = remains.into();
+        *known = reports.into();
         Ok(())
     }
 
@@ -218,8 +218,8 @@ impl Engine {
                 let listed = object.map(|it| tx.get::<Finding>(&it.key())).transpose()?;
                 if listed.flatten().is_none()
                     && matches!(
-                        recovery::fate(tx, &config.catalog, &me, &mut holders, &entry)?,
-                        Fate::Lost | Fate::Behind
+                        recovery::record_state(tx, &config.catalog, &me, &mut holders, &entry)?,
+                        RecordState::Lost | RecordState::Behind
                     )
                 {
                     let asset = entry.asset;

@@ -11,7 +11,9 @@ pub struct Id {
 }
 
 /// A UUID that Mesos can parse. Any other aborts the agent, so no other can be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
+)]
 #[serde(try_from = "Id", into = "Id")]
 pub struct MesosUuid(Uuid);
 
@@ -22,12 +24,6 @@ impl MesosUuid {
 
     pub fn derive(self, purpose: &str) -> Self {
         Self(Uuid::new_v5(&self.0, purpose.as_bytes()))
-    }
-}
-
-impl std::fmt::Display for MesosUuid {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
     }
 }
 

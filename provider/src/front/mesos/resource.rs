@@ -79,44 +79,37 @@ impl Sum for Amount {
     }
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resource {
     name: String,
     r#type: String,
     pub scalar: Amount,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<Id>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation_info: Option<Value>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reservations: Vec<Reservation>,
     pub disk: DiskInfo,
-    #[serde(skip_serializing_if = "Option::is_none")]
     shared: Option<Value>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DiskInfo {
     pub source: Source,
-    #[serde(skip_serializing_if = "Option::is_none")]
     persistence: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     volume: Option<Value>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Source {
     pub r#type: Kind,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub vendor: Option<String>,
     /// The plugin's volume id. A pool has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Labels>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub mount: Option<Mount>,
 }
 
@@ -134,13 +127,12 @@ pub struct Mount {
     pub root: PathBuf,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reservation {
     r#type: String,
     role: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     principal: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     labels: Option<Labels>,
 }
 

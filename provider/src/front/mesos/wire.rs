@@ -143,17 +143,15 @@ pub enum OperationState {
     Dropped,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
     pub state: OperationState,
     /// A status that has one is sent until it is acknowledged.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<MesosUuid>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub operation_id: Option<Id>,
     pub agent_id: Id,
     pub resource_provider_id: Id,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub converted_resources: Vec<Resource>,

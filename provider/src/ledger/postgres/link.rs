@@ -122,26 +122,23 @@ impl Link {
     }
 
     fn rows(&self, sql: &str, values: &[Option<&str>]) -> Result<Vec<Row>, Failed> {
-        self.wait(
-            async |Session {
-                       client, statements, ..
-                   }| {
-                let statement = match statements.get(sql) {
-                    Some(statement) => statement.clone(),
-                    None => {
-                        if statements.len() >= MAX_STATEMENTS {
-                            statements.clear();
-                        }
-                        let types = vec![Type::TEXT; values.len()];
-                        let statement = client.prepare_typed(sql, &types).await?;
-                        statements.insert(sql.to_owned(), statement.clone());
-                        statement
+        self.wait(async |session| {
+            let (client, statements) = (&session.client, &mut session.statements);
+            let statement = match statements.get(sql) {
+                Some(statement) => statement.clone(),
+                None => {
+                    if statements.len() >= MAX_STATEMENTS {
+                        statements.clear();
                     }
-                };
-                let values: Vec<_> = values.iter().map(|it| it as &(dyn ToSql + Sync)).collect();
-                client.query(&statement, &values).await
-            },
-        )
+                    let types = vec![Type::TEXT; values.len()];
+                    let statement = client.prepare_typed(sql, &types).await?;
+                    statements.insert(sql.to_owned(), statement.clone());
+                    statement
+                }
+            };
+            let values: Vec<_> = values.iter().map(|it| it as &(dyn ToSql + Sync)).collect();
+            client.query(&statement, &values).await
+        })
     }
 
     /// Begins a transaction. It reads the format in its own snapshot, so it cannot use the

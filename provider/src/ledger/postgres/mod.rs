@@ -5,6 +5,7 @@ mod hosts;
 mod link;
 mod signals;
 mod tls;
+mod upgrade;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -58,11 +59,11 @@ impl Postgres {
     pub fn open(database: &Database, lease: Duration) -> Result<Self, OpenError> {
         let store = Self(Arc::new(Dialler::new(database, lease)));
         let link = Link::open(store.0.clone(), Access::Write)?;
-        if format(&link)?.is_none() {
+        if upgrade::format(&link)?.is_none() {
             let location = store.location();
             return Err(OpenError::Absent { location });
         }
-        prepare(link).map(|()| store)
+        upgrade::prepare(link).map(|()| store)
     }
 
     /// Opens the ledger, making one if there is none. Any number of members may do so at once. Blocks.
@@ -70,7 +71,7 @@ impl Postgres {
         let store = Self(Arc::new(Dialler::new(database, lease)));
         let link = Link::open(store.0.clone(), Access::Write)?;
         store.check_server(&link)?;
-        prepare(link).map(|()| store)
+        upgrade::prepare(link).map(|()| store)
     }
 
     fn check_server(&self, link: &Link) -> Result<(), OpenError> {
@@ -91,44 +92,6 @@ impl Postgres {
     }
 }
 
-/// `None` for a database with no ledger.
-fn format(link: &Link) -> Result<Option<u32>, OpenError> {
-    match exists(link, "formats")? {
-        true => link.format_after(""),
-        false => Ok(None),
-    }
-}
-
-fn exists(link: &Link, relation: &str) -> Result<bool, OpenError> {
-    let sql = format!("SELECT (to_regclass('{relation}') IS NOT NULL)::text");
-    Ok(link.value(&sql)? == "true")
-}
-
-/// Gives the database the schema that this release needs, whatever format its rows are in.
-fn prepare(mut link: Link) -> Result<(), OpenError> {
-    let lacking = |link: &Link| {
-        Ok::<_, OpenError>(match format(link)? {
-            None => Some(SCHEMA.to_owned()),
-            Some(1) if !exists(link, mixed::ID_INDEX)? => Some(mixed::prepare()),
-            Some(_) => None,
-        })
-    };
-    if lacking(&link)?.is_none() {
-        return Ok(());
-    }
-    link.begin_long()?;
-    link.set_up(&format!("SELECT pg_advisory_xact_lock({SCHEMA_LOCK})"))?;
-    link.set_up("CREATE TABLE IF NOT EXISTS turns (); LOCK TABLE turns IN EXCLUSIVE MODE")?;
-    if let Some(sql) = lacking(&link)? {
-        let bytewise = sql.replace(" TEXT", " TEXT COLLATE \"C\"");
-        link.set_up(&bytewise.replace(" WITHOUT ROWID", ""))?;
-    }
-    if format(&link)?.is_none() {
-        Tx::new(&link).put(&Format { version: FORMAT })?;
-    }
-    Ok(link.commit(&[])?)
-}
-
 impl Store for Postgres {
     fn location(&self) -> String {
         self.0.location.clone()
@@ -146,32 +109,9 @@ impl Store for Postgres {
         tokio::spawn(signals::listen(self.0.clone(), sender));
     }
 
-    /// Only rows change until the very end, so reads and leases go on. Other writers wait.
     fn migrate(&self, progress: Progress<'_>) -> Result<()> {
-        let mut link = Link::open(self.0.clone(), Access::Write).map_err(Fault::from)?;
-        let may_begin = |link: &mut Link| {
-            link.begin_long()?;
-            let lock = format!("SELECT pg_try_advisory_xact_lock({SCHEMA_LOCK})::text");
-            Ok::<_, OpenError>(
-                link.value(&lock)? == "true"
-                    && link.format_after("LOCK TABLE turns IN EXCLUSIVE MODE;")? == Some(1),
-            )
-        };
-        if !may_begin(&mut link).map_err(Fault::from)? {
-            return Ok(());
-        }
-        // A join takes a turn too, so no older member can come in after this.
-        let mut tx = Tx::new(&link);
-        let members = tx.all::<Member>(KEY, "")?;
-        if members.iter().any(|it| it.holds_back(FORMAT)) {
-            return Ok(());
-        }
-        migrate::rewrite(&link, true, progress)?;
-        tx.put(&Format { version: FORMAT })?;
-        link.execute(&format!("DROP INDEX {}", mixed::ID_INDEX), &[])?;
-        link.commit(&[])?;
-        tracing::info!("the ledger is now in format {FORMAT}");
-        Ok(())
+        let link = Link::open(self.0.clone(), Access::Write).map_err(Fault::from)?;
+        upgrade::migrate(link, progress)
     }
 
     fn back_up(&self, _: &Path, _: &dyn Fn(&mut Tx<'_>) -> Result<()>) -> Result<u64> {
@@ -185,9 +125,6 @@ impl Store for Postgres {
 
 impl From<OpenError> for Fault {
     fn from(error: OpenError) -> Self {
-        Self {
-            message: Text::new(error.to_string()),
-            is_conflict: false,
-        }
+        Self::new(error.to_string())
     }
 }

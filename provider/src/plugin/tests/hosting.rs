@@ -21,15 +21,8 @@ async fn a_missing_socket_is_waited_for() {
     let host = Host::new();
     let plugin = host.start();
     plugin.wait_for_start().await;
-    assert!(
-        plugin
-            .probe()
-            .await
-            .unwrap_err()
-            .why
-            .as_str()
-            .contains("csi.sock")
-    );
+    let why_down = async || plugin.probe().await.unwrap_err().why.to_string();
+    assert!(why_down().await.contains("csi.sock"));
     assert!(matches!(
         failure_of_create(&plugin).await,
         Failure::NotSent(_)
@@ -45,15 +38,7 @@ async fn a_missing_socket_is_waited_for() {
     stub.reply::<csi::ProbeRequest>(csi::ProbeResponse { ready: None });
     assert_eq!(plugin.probe().await, Ok(()));
     stub.answer::<csi::ProbeRequest>(Answer::Status(Status::failed_precondition("ill")));
-    assert!(
-        plugin
-            .probe()
-            .await
-            .unwrap_err()
-            .why
-            .as_str()
-            .contains("ill")
-    );
+    assert!(why_down().await.contains("ill"));
 }
 
 #[tokio::test]
@@ -65,15 +50,8 @@ async fn another_driver_on_the_same_socket_gets_no_call() {
     let impostor = host.stub("other");
     impostor.reply::<csi::DeleteVolumeRequest>(Default::default());
     until_down(&plugin, "vetoed").await;
-    let outcome = plugin
-        .call(
-            &Call::Delete {
-                kind: AssetKind::Disk,
-                id: id(),
-            },
-            None,
-        )
-        .await;
+    let (kind, id) = (AssetKind::Disk, id());
+    let outcome = plugin.call(&Call::Delete { kind, id }, None).await;
     assert!(matches!(outcome, Err(Failure::NotSent(_))));
     assert!(impostor.received::<csi::DeleteVolumeRequest>().is_empty());
 
@@ -101,7 +79,7 @@ async fn both_endpoints_must_be_the_configured_driver() {
 }
 
 #[tokio::test]
-async fn a_crashing_plugin_is_restarted_and_its_last_line_are_redacted() {
+async fn a_crashing_plugin_is_restarted_and_its_last_line_is_redacted() {
     let mut host =
         supervising(r#"echo "$CSI_ENDPOINT" >> runs; printf 'bad \033 hunter2\n' >&2; exit 3"#);
     std::fs::write(host.path("s.env"), "K=hunter2").unwrap();

@@ -67,22 +67,13 @@ impl Stub {
         let service = tower::service_fn(move |request: Request<Body>| {
             assert_eq!(request.uri().host(), Some("localhost"));
             let path = request.uri().path().to_owned();
-            let (answer, log) = (
-                answers.lock().unwrap().get(path.as_str()).cloned(),
-                log.clone(),
-            );
+            let answer = answers.lock().unwrap().get(path.as_str()).cloned();
+            let answer = answer.unwrap_or(Answer::Status(Status::unimplemented("")));
+            let log = log.clone();
             async move {
-                let message = request
-                    .into_body()
-                    .collect()
-                    .await
-                    .unwrap()
-                    .to_bytes()
-                    .slice(5..);
-                log.send_modify(|log| log.push((path, message)));
-                Ok::<_, Infallible>(
-                    respond(answer.unwrap_or(Answer::Status(Status::unimplemented("")))).await,
-                )
+                let frame = request.into_body().collect().await.unwrap().to_bytes();
+                log.send_modify(|log| log.push((path, frame.slice(5..))));
+                Ok::<_, Infallible>(respond(answer).await)
             }
         });
         let _ = std::fs::remove_file(socket);
@@ -150,15 +141,10 @@ async fn respond(answer: Answer) -> Response<Body> {
             return response.status(status).body(Body::empty()).unwrap();
         }
         Answer::Trailer(code) => (Vec::new(), code),
-        Answer::Bytes(message) => (
-            [
-                &[0][..],
-                &u32::try_from(message.len()).unwrap().to_be_bytes(),
-                &message,
-            ]
-            .concat(),
-            "0",
-        ),
+        Answer::Bytes(message) => {
+            let length = u32::try_from(message.len()).unwrap().to_be_bytes();
+            ([&[0][..], &length, &message].concat(), "0")
+        }
     };
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.parse().unwrap())]);
     let body = Full::new(Bytes::from(body)).with_trailers(std::future::ready(Some(Ok(trailers))));

@@ -31,11 +31,7 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
         .as_ref()
         .is_some_and(|member| member.boot.id != boot.id);
     let clock_steady_since = earlier.as_ref().map_or(Time::default(), |member| {
-        let moved = member
-            .boot
-            .at
-            .since(boot.at)
-            .max(boot.at.since(member.boot.at));
+        let moved = (member.boot.at.since(boot.at)).max(boot.at.since(member.boot.at));
         // Across a reboot, a clock that was set cannot be told from time that passed.
         if rebooted || moved > CLOCK_TOLERANCE {
             now
@@ -70,13 +66,9 @@ pub fn join(tx: &mut impl Write, name: &MemberName, boot: &Boot, now: Time) -> R
 /// A write with no other purpose, to learn whether the ledger takes writes.
 pub fn touch(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     lookup::check_live(tx, env)?;
-    let me = tx
-        .get::<Member>(env.me.member.as_str())?
-        .ok_or(Error::Fenced)?;
-    tx.put(&Member {
-        seen_at: env.now,
-        ..me
-    })
+    let mut me = lookup::me(tx, env)?;
+    me.seen_at = env.now;
+    tx.put(&me)
 }
 
 /// The format that the ledger is in. Only a cluster's can be older than this program's.
@@ -115,7 +107,7 @@ pub fn check_format(tx: &impl Read, request: &Request) -> Result<()> {
 
 /// Records which shared plugins are up on this member.
 pub fn offer(tx: &mut impl Write, env: &Env<'_>, plugins: &BTreeSet<PluginName>) -> Result<()> {
-    let mut me = (tx.get::<Member>(env.me.member.as_str())?).ok_or(Error::Fenced)?;
+    let mut me = lookup::me(tx, env)?;
     if me.plugins == *plugins {
         return Ok(());
     }
@@ -141,7 +133,7 @@ pub fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> Result<S
 /// Refuses while anything on record could be reached only through the member.
 pub fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
     // It may be known only from the inventories, and its row keeps them from naming it again.
-    if unreported::strike(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
+    if unreported::stop_awaiting(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
         tx.put(&Member::new(name.clone(), Boot::default()))?;
     }
     let member = lookup::member(tx, name)?;

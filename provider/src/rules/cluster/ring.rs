@@ -127,8 +127,8 @@ mod tests {
                 let of_fair = (won.count() * count) as f64 / KEYS as f64;
                 assert!((0.92..1.08).contains(&of_fair), "{of_fair} with {count}");
             }
-            let newcomer = format!("node-{}", count - 1);
-            let stayed = |(old, new): (&String, &String)| old == new || *new == newcomer;
+            let joining = format!("node-{}", count - 1);
+            let stayed = |(old, new): (&String, &String)| old == new || *new == joining;
             assert!(before.iter().zip(&after).all(stayed));
         }
     }

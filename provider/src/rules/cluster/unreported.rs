@@ -39,7 +39,7 @@ pub fn awaited(tx: &impl Read) -> Result<BTreeSet<MemberName>> {
 }
 
 /// Stops waiting for this member, and for those that are excused. Says whether it was awaited.
-pub fn strike(tx: &mut impl Write, member: &MemberName) -> Result<bool> {
+pub fn stop_awaiting(tx: &mut impl Write, member: &MemberName) -> Result<bool> {
     let Some(mut unreported) = tx.get::<Unreported>(Unreported::KEY)? else {
         return Ok(false);
     };

@@ -89,18 +89,14 @@ pub enum Cleanup {
 }
 
 pub fn for_cleanup(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Cleanup> {
-    Ok(match get(tx, object)? {
-        Some(Claim {
-            state: ClaimState::Held(asset),
-            ..
-        }) => Cleanup::Never(format!("{object} belongs to {}", lookup::name(tx, asset))),
-        Some(Claim { spared: true, .. }) => Cleanup::Never(format!(
+    Ok(match get(tx, object)?.map(|it| (it.state, it.spared)) {
+        Some((ClaimState::Held(asset), _)) => {
+            Cleanup::Never(format!("{object} belongs to {}", lookup::name(tx, asset)))
+        }
+        Some((_, true)) => Cleanup::Never(format!(
             "an operator once adopted, forgot or ignored {object}"
         )),
-        Some(Claim {
-            state: ClaimState::Deleting(_),
-            ..
-        }) => Cleanup::Later,
+        Some((ClaimState::Deleting(_), _)) => Cleanup::Later,
         Some(_) | None => {
             put(tx, object, ClaimState::Deleting(intent), false)?;
             Cleanup::Granted
@@ -126,10 +122,7 @@ pub fn stranded(
         if *name != ours.name || is_configured || is_another_node {
             continue;
         }
-        let twin = Object {
-            site: site.clone(),
-            ..object.clone()
-        };
+        let twin = Object::new(site, object.kind, object.id.clone());
         if let Some(ClaimState::Held(asset)) = get(tx, &twin)?.map(|claim| claim.state) {
             return Ok(Some((twin.site, lookup::name(tx, asset))));
         }

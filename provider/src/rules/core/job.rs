@@ -145,12 +145,7 @@ impl Job {
     }
 
     pub fn refuse_cancel<T>(&self, why: &str) -> Result<T> {
-        let key = self
-            .intent
-            .operation
-            .as_ref()
-            .map(ToString::to_string)
-            .unwrap_or_default();
+        let key = lookup::listed(&self.intent.operation);
         refuse!(
             Reason::TooLate,
             "operation {key} cannot be cancelled: {why}"

@@ -218,13 +218,14 @@ pub fn is_live(tx: &impl Read, incarnation: &Incarnation) -> Result<bool> {
     }))
 }
 
+/// This member's own record.
+pub fn me(tx: &impl Read, env: &Env<'_>) -> Result<Member> {
+    tx.get(env.me.member.as_str())?.ok_or(Error::Fenced)
+}
+
 /// Keeps a process that has been superseded from writing.
 pub fn check_live(tx: &impl Read, env: &Env<'_>) -> Result<()> {
-    if is_live(tx, env.me)? {
-        Ok(())
-    } else {
-        Err(Error::Fenced)
-    }
+    is_live(tx, env.me)?.then_some(()).ok_or(Error::Fenced)
 }
 
 /// When the ledger was last found to be a restored copy.

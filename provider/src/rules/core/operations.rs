@@ -81,16 +81,9 @@ pub fn annotate(
 
 /// Queues an update with the operation's present state. The caller writes the operation.
 pub fn report(tx: &mut impl Write, env: &Env<'_>, operation: &mut Operation) -> Result<()> {
-    let found = operation
-        .key
-        .framework
-        .as_ref()
-        .map(|name| tx.get::<Framework>(name.as_str()));
-    let Some(mut framework) = found
-        .transpose()?
-        .flatten()
-        .filter(|framework| !framework.retired)
-    else {
+    let name = operation.key.framework.as_ref();
+    let found = name.map_or(Ok(None), |it| tx.get::<Framework>(it.as_str()))?;
+    let Some(mut framework) = found.filter(|it| !it.retired) else {
         return Ok(());
     };
     tx.put(&Update {

@@ -2,7 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{env::Env, lookup, operations::Ending, start::Start};
+use super::{
+    env::Env,
+    lookup,
+    operations::Ending,
+    start::{Admission, Start},
+};
 use crate::model::{
     Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Result,
     Signal, Site, Text, Time, Write, refuse,
@@ -10,28 +15,18 @@ use crate::model::{
 
 const REVIEW: &str = "review its pending work first";
 
-pub fn pause(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    name: &PluginName,
-) -> Result<Start> {
-    let site = &lookup::offer(env, Some(name))?.site;
-    operation.site = Some(site.clone());
-    put_pause(tx, site, "an operator paused it", env.now)?;
+pub fn pause(cx: &mut Admission<'_, impl Write>, name: &PluginName) -> Result<Start> {
+    let site = &lookup::offer(cx.env, Some(name))?.site;
+    cx.operation.site = Some(site.clone());
+    put_pause(cx.tx, site, "an operator paused it", cx.env.now)?;
     Ok(Start::Done(Ending::FINISHED))
 }
 
-pub fn resume(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    name: &PluginName,
-) -> Result<Start> {
-    let site = &lookup::offer(env, Some(name))?.site;
-    operation.site = Some(site.clone());
-    tx.delete::<Pause>(&site.key())?;
-    tx.signal(Signal::Plugin(name.clone()));
+pub fn resume(cx: &mut Admission<'_, impl Write>, name: &PluginName) -> Result<Start> {
+    let site = &lookup::offer(cx.env, Some(name))?.site;
+    cx.operation.site = Some(site.clone());
+    cx.tx.delete::<Pause>(&site.key())?;
+    cx.tx.signal(Signal::Plugin(name.clone()));
     Ok(Start::Done(Ending::FINISHED))
 }
 

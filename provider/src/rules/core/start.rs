@@ -1,7 +1,28 @@
 //! What each kind of request tells `accept`.
 
-use super::{job::Job, operations::Ending};
-use crate::model::{Asset, Operation, OperationKey};
+use super::{env::Env, job::Job, lookup, operations::Ending};
+use crate::model::{Asset, AssetKind, AssetName, Caller, Operation, OperationKey, Read, Result};
+
+/// What a rule works with while it accepts a request.
+pub struct Admission<'a, T> {
+    pub tx: &'a mut T,
+    pub env: &'a Env<'a>,
+    pub caller: &'a Caller,
+    pub operation: &'a mut Operation,
+}
+
+impl<T: Read> Admission<'_, T> {
+    /// The disk or snapshot that the request is about, if the caller may touch it.
+    pub fn subject(&mut self, kind: AssetKind, name: &AssetName) -> Result<Asset> {
+        let asset = lookup::owned(self.tx, self.caller, kind, name)?;
+        bind(self.operation, &asset);
+        Ok(asset)
+    }
+
+    pub fn disk(&mut self, name: &AssetName) -> Result<Asset> {
+        self.subject(AssetKind::Disk, name)
+    }
+}
 
 /// What a request comes to.
 pub enum Start {

@@ -54,9 +54,7 @@ impl<T: Write> Kind<T> for Publishing {
             change(cx.job, |it| (it.published, it.inspected) = (false, false));
             return Ok(Some(Then::Continue));
         }
-        let can_grow = cx
-            .facts()
-            .is_none_or(|facts| facts.has(Capability::NodeExpandVolume));
+        let can_grow = (cx.facts()).is_none_or(|it| it.has(Capability::NodeExpandVolume));
         let disk = cx.asset()?;
         if can_grow && disk.size.is_some() && node_expand::is_due(&disk, &publication, slot) {
             return Ok(None);
@@ -83,11 +81,7 @@ impl<T: Write> Kind<T> for Publishing {
     }
 
     fn check_users(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
-        let next = seen
-            .facts
-            .map(|facts| next(cx.tx, &cx.job.intent, facts))
-            .transpose()?
-            .flatten();
+        let next = (seen.facts).map_or(Ok(None), |it| next(cx.tx, &cx.job.intent, it))?;
         let next = next.map(|(publication, _, step)| (publication, step));
         users::check(cx, seen, next, |cx, publication, step, report| {
             if !can_skip(cx.job, &publication, step, report) {
@@ -248,12 +242,8 @@ fn wait_for_answer(
     let path = publication.dir.join(part.file_name());
     let is_up = (publication.targets.get(&slot)).is_some_and(|it| it.mark == StepState::Up);
     let patience = cx.policy().give_up_after;
-    let since = *cx
-        .job
-        .intent
-        .progress
-        .patience_from
-        .get_or_insert(cx.env.now);
+    let progress = &mut cx.job.intent.progress;
+    let since = *progress.patience_from.get_or_insert(cx.env.now);
     match cx.job.intent.operation {
         // The finding stays, and the next check looks again.
         None if is_up => Ok(Then::Close),

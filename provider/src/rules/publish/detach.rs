@@ -6,19 +6,22 @@
 use super::{attachment, teardown};
 use crate::{
     model::{
-        Asset, Call, Detachment, Eviction, Facts, MemberName, MemberState, OperationKey,
+        Asset, AssetName, Call, Detachment, Eviction, Facts, MemberName, MemberState, OperationKey,
         Publication, Reason, Record, Result, Side, Step, StepState, Text, Work, Write, refuse,
     },
-    rules::core::{Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue},
+    rules::core::{
+        Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup, queue,
+    },
 };
 
 pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    disk: &Asset,
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
     member: &MemberName,
     force: bool,
 ) -> Result<Start> {
+    let disk = &cx.disk(name)?;
+    let (tx, env) = (&mut *cx.tx, cx.env);
     let at = &disk.at;
     let found = tx.get::<Publication>(&Publication::key_of(at.id, member))?;
     let state = lookup::member(tx, member)?.state;
@@ -121,10 +124,8 @@ impl<T: Write> Kind<T> for Detachment {
 /// The publication stays if the member is back, and a publish there waits behind this.
 fn finish(cx: &mut Cx<'_, impl Write>, member: &MemberName) -> Result<Then> {
     if let Some(key) = (cx.job.intent.asset).map(|disk| Publication::key_of(disk.id, member))
-        && cx
-            .tx
-            .get::<Publication>(&key)?
-            .is_some_and(|it| it.holds.is_empty())
+        && let Some(publication) = cx.tx.get::<Publication>(&key)?
+        && publication.holds.is_empty()
     {
         cx.tx.delete::<Publication>(&key)?;
     }

@@ -6,7 +6,7 @@ use crate::{
         AccessMode, Asset, Hold, HoldKind, Intent, NextAttempt, Publication, PublishDisk,
         Publishing, Read, Reason, Result, Slot, Target, Unpublishing, Work, Write, refuse,
     },
-    rules::core::{Cx, Ending, Env, Job, Start, Then, lookup, queue},
+    rules::core::{Admission, Cx, Ending, Env, Job, Start, Then, lookup, queue},
 };
 
 /// Unpublishing this holder takes down all of a disk's stray mounts.
@@ -15,12 +15,10 @@ pub const UNRECORDED: &str = "unrecorded";
 /// Bounds a publication's record.
 const MAX_HOLDERS: usize = 1024;
 
-pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    disk: &Asset,
-    request: &PublishDisk,
-) -> Result<Start> {
+pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Result<Start> {
+    let disk = &cx.disk(&request.name)?;
+    let (tx, env) = (&mut *cx.tx, cx.env);
+    cx.operation.member = Some(env.me.member.clone());
     lookup::ready(disk)?;
     let (at, holder, me) = (&disk.at, &request.holder, &env.me.member);
     let read_only = request.read_only || disk.spec.access.mode.is_read_only();
@@ -71,16 +69,9 @@ pub fn start(
     };
     let target = (publication.targets.entry(slot)).or_insert(Target::new(read_only));
     if target.read_only != read_only {
-        let how = if target.read_only {
-            "read-only"
-        } else {
-            "read-write"
-        };
-        let sharers = publication
-            .holds
-            .iter()
-            .filter(|(_, hold)| hold.slot == slot)
-            .map(|(name, _)| name);
+        let how = access_word(target.read_only);
+        let holds = publication.holds.iter();
+        let sharers = holds.filter_map(|(name, hold)| (hold.slot == slot).then_some(name));
         refuse!(
             Reason::Held,
             "{at} is published {how} for {}, at the path that {holder} would get; ask for the same, or unpublish it first",
@@ -149,6 +140,10 @@ fn check_other_nodes(disk: &Asset, read_only: bool, elsewhere: &[Publication]) -
     }
 }
 
+pub fn access_word(read_only: bool) -> &'static str {
+    if read_only { "read-only" } else { "read-write" }
+}
+
 pub fn on_this_node(tx: &impl Read, env: &Env<'_>, disk: &Asset, work: Work) -> Result<Job> {
     let mut job = Job::queued(tx, env, disk, work)?;
     job.intent.pinned_to = Some(env.me.member.clone());
@@ -163,12 +158,8 @@ pub fn of(intent: &Intent) -> Result<&Publishing> {
 pub fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
     let holder = &of(intent)?.holder;
     Ok(lookup::publication(tx, intent)?.and_then(|publication| {
-        let slot = publication
-            .holds
-            .get(holder)
-            .filter(|hold| hold.count > 0)?
-            .slot;
-        Some((publication, slot))
+        let Hold { slot, count, .. } = *publication.holds.get(holder)?;
+        (count > 0).then_some((publication, slot))
     }))
 }
 

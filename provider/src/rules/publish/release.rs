@@ -3,20 +3,21 @@
 use super::{hold, loose, teardown};
 use crate::{
     model::{
-        Asset, HolderName, MemberName, MemberState, OperationState, Publication, Read, Reason,
-        Release, Result, Unpublishing, Work, Write, refuse,
+        Asset, AssetName, HolderName, MemberName, MemberState, OperationState, Publication, Read,
+        Reason, Release, Result, Unpublishing, Work, Write, refuse,
     },
-    rules::core::{Cx, Ending, Env, Job, Start, lookup, queue},
+    rules::core::{Admission, Cx, Ending, Env, Job, Start, lookup, queue},
 };
 
 pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    disk: &Asset,
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
     holder: &HolderName,
     release: Release,
     member: Option<&MemberName>,
 ) -> Result<Start> {
+    let disk = &cx.disk(name)?;
+    let (tx, env) = (&mut *cx.tx, cx.env);
     let (at, force) = (&disk.at, release == Release::Force);
     let Some(mut publication) = holding(tx, env, disk, holder, member)? else {
         // An earlier unpublish can still be stuck once its hold has gone.

@@ -4,7 +4,10 @@
 //! No teardown touches those, or the staging and attachment under them, until a publish has
 //! handed one to a holder or an unpublish has named it.
 
-use super::{hold::UNRECORDED, teardown};
+use super::{
+    hold::{self, UNRECORDED},
+    teardown,
+};
 use crate::{
     model::{
         AccessMode, Asset, AssetKind, Capability, Hold, HoldKind, HolderName, Publication,
@@ -98,13 +101,7 @@ fn add_later_holders(
         let is_counted_next = hold.hold_kind == HoldKind::Counted
             && matches!(request, Request::PublishDisk(it) if it.holder == *name);
         let count = if is_counted_next { 0 } else { hold.count };
-        publication.holds.insert(
-            name.clone(),
-            Hold {
-                count,
-                ..hold.clone()
-            },
-        );
+        (publication.holds).insert(name.clone(), Hold { count, ..*hold });
         if let Some(target) = publication.targets.get_mut(&hold.slot) {
             target.inherited |= is_counted_next;
             target.read_only = *stray.targets.get(&hold.slot).unwrap_or(&target.read_only);
@@ -175,11 +172,7 @@ fn offer(
         refuse!(
             Reason::Held,
             "{at} is mounted {} at {}, which this publish would take over; ask for the same",
-            if is_read_only {
-                "read-only"
-            } else {
-                "read-write"
-            },
+            hold::access_word(is_read_only),
             publication.target_path(slot).display()
         );
     }

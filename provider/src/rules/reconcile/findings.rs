@@ -126,7 +126,7 @@ pub fn apply(
     Ok(judgement)
 }
 
-/// Whether a create that began before the observation ended has yet to settle.
+/// Whether a create that began before the observation ended is still open.
 fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
     let prefix = Object::prefix(&seen.object.site, seen.object.kind);
     let oldest = tx.first::<Intent>(Intent::BY_OPEN_CREATE, &prefix)?;

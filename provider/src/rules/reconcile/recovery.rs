@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// What the ledger says of something that the inventory has.
-pub enum Fate {
+pub enum RecordState {
     /// With its entry as it should now be, unless the ledger has yet to learn its id.
     Recorded(Option<Box<InventoryEntry>>),
     /// The ledger has it as it was earlier. See [`InventoryEntry::is_ahead_of`].
@@ -25,43 +25,40 @@ pub enum Fate {
 /// The inventory's entry for a record.
 pub fn entry(tx: &impl Read, asset: Asset) -> Result<Option<InventoryEntry>> {
     let origin = tx.get::<Operation>(&asset.created_by.key())?;
-    Ok(InventoryEntry::new(
-        asset,
-        origin.and_then(|it| it.request),
-        lookup::restored_at(tx)?,
-    ))
+    let (request, restored_at) = (origin.and_then(|it| it.request), lookup::restored_at(tx)?);
+    Ok(InventoryEntry::new(asset, request, restored_at))
 }
 
 /// A record that is absent has ended only if the ledger shows that it once knew of it.
-pub fn fate(
+pub fn record_state(
     tx: &impl Read,
     catalog: &Catalog,
     me: &MemberName,
     holders: &mut Holders,
     kept: &InventoryEntry,
-) -> Result<Fate> {
+) -> Result<RecordState> {
     let was = &kept.asset;
     if let Some(asset) = lookup::asset(tx, was.at.id)? {
         return Ok(match kept.is_ahead_of(&asset, lookup::restored_at(tx)?) {
-            true => Fate::Behind,
-            false => Fate::Recorded(entry(tx, asset)?.map(Box::new)),
+            true => RecordState::Behind,
+            false => RecordState::Recorded(entry(tx, asset)?.map(Box::new)),
         });
     }
     let origin = tx.get::<Operation>(&was.created_by.key())?;
     if origin.is_some_and(|it| it.asset.is_some_and(|it| it.id == was.at.id)) {
-        return Ok(Fate::Ended);
+        return Ok(RecordState::Ended);
     }
     let Some(object) = object_now(catalog, me, was) else {
-        return Ok(Fate::Lost);
+        return Ok(RecordState::Lost);
     };
     if let Some(holder) = holders.of(tx, &object)?
         && lookup::asset(tx, holder.id)?.is_some_and(|it| it.created_at >= was.created_at)
     {
-        return Ok(Fate::Ended);
+        return Ok(RecordState::Ended);
     }
     Ok(match claims::get(tx, &object)?.map(|claim| claim.state) {
-        Some(ClaimState::Deleted(at)) if at >= was.created_at => Fate::Ended,
-        _ => Fate::Lost,
+        Some(ClaimState::Deleted(at)) if at >= was.created_at => RecordState::Ended,
+        _ => RecordState::Lost,
     })
 }
 
@@ -71,10 +68,7 @@ pub fn object_now(catalog: &Catalog, me: &MemberName, was: &Asset) -> Option<Obj
         Some(home) if home != me && *me != MemberName::standalone() => &was.site,
         _ => &catalog.plugins.get(&was.site.plugin)?.site,
     };
-    Some(Object {
-        site: site.clone(),
-        ..was.object()?
-    })
+    Some(Object::new(site, was.at.kind, was.backend_id.clone()?))
 }
 
 /// Puts a lost record back, as `missing` if its plugin denies having it. It calls no plugin, and
@@ -97,10 +91,9 @@ pub fn restore(
     if lookup::by_id(tx, &asset.created_by)?.is_some() {
         asset.created_by.id = OperationId::generated(env.derive_id(&asset.key()));
     }
-    let state = if is_missing {
-        AssetState::Missing
-    } else {
-        AssetState::Ready
+    let state = match is_missing {
+        true => AssetState::Missing,
+        false => AssetState::Ready,
     };
     asset.set_state(state, env.now);
     let mut origin = Operation {
@@ -121,14 +114,7 @@ pub fn restore(
     // No clean-up that an old ledger still has on record may delete it.
     claims::put(tx, &object, ClaimState::Held(asset.at.key()), true)?;
     if is_missing {
-        tx.put(&Finding {
-            object,
-            difference: Difference::Missing {
-                asset: asset.at.key(),
-                proven: true,
-            },
-            since: env.now,
-        })?;
+        tx.put(&Finding::missing(&object, &asset, env.now))?;
     }
     tx.signal(Signal::Operation(origin.key));
     Ok(None)
@@ -192,11 +178,11 @@ pub fn as_restored(catalog: &Catalog, entry: &InventoryEntry, object: Object) ->
 }
 
 /// Every member's, but for those that have been removed.
-pub fn remains(tx: &impl Read) -> Result<Vec<Unexplained>> {
+pub fn unexplained(tx: &impl Read) -> Result<Vec<Unexplained>> {
     let mut all = tx.all::<Unexplained>(KEY, Unexplained::PREFIX)?;
-    for remains in all.iter_mut().filter(|it| !it.strays.is_empty()) {
-        if (tx.get::<Member>(remains.member.as_str())?).is_some_and(|member| member.removed) {
-            remains.strays.clear();
+    for report in all.iter_mut().filter(|it| !it.strays.is_empty()) {
+        if (tx.get::<Member>(report.member.as_str())?).is_some_and(|member| member.removed) {
+            report.strays.clear();
         }
     }
     Ok(all)
@@ -204,11 +190,11 @@ pub fn remains(tx: &impl Read) -> Result<Vec<Unexplained>> {
 
 /// When an operator last gave up on whatever had been lost.
 pub fn afresh_at(tx: &impl Read) -> Result<Option<Time>> {
-    Ok(remains(tx)?.iter().filter_map(|it| it.afresh_at).max())
+    Ok(unexplained(tx)?.iter().filter_map(|it| it.afresh_at).max())
 }
 
 /// Changes one member's, and tells the others.
-pub fn change_remains(
+pub fn change_unexplained(
     tx: &mut impl Write,
     member: &MemberName,
     change: impl FnOnce(&mut Unexplained),
@@ -232,9 +218,9 @@ pub fn stop_waiting(
     tx: &mut impl Write,
     answered: impl Fn(&MemberName, &Signs) -> bool,
 ) -> Result<()> {
-    for Unexplained { member, signs, .. } in remains(tx)? {
+    for Unexplained { member, signs, .. } in unexplained(tx)? {
         if signs.is_some_and(|signs| answered(&member, &signs)) {
-            change_remains(tx, &member, |it| it.signs = None)?;
+            change_unexplained(tx, &member, |it| it.signs = None)?;
         }
     }
     Ok(())

@@ -13,7 +13,7 @@ use crate::{
     },
     rules::{
         cluster::members,
-        core::{Abilities, Env, Start, Then, lookup, operations},
+        core::{Abilities, Admission, Env, Start, Then, lookup, operations},
     },
 };
 
@@ -25,19 +25,14 @@ pub struct Accepted {
 
 impl Accepted {
     fn without_work(operation: impl Into<Arc<Operation>>) -> Self {
-        let operation = operation.into();
-        Self {
-            operation,
-            next: None,
-        }
+        let (operation, next) = (operation.into(), None);
+        Self { operation, next }
     }
 }
 
 pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
     lookup::check_live(tx, env)?;
-    let Submission {
-        caller, request, ..
-    } = submission;
+    let (caller, request) = (&submission.caller, &submission.request);
     let framework = frameworks::admit(tx, caller)?;
     let key = submission.key();
     if let Some(earlier) = tx.get::<Operation>(&key.key())? {
@@ -53,13 +48,17 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     members::check_format(tx, request)?;
 
     let mut operation = Operation::new(key, Some(request.clone()), env.now);
-    let (mut job, is_new) = match kinds::start(tx, env, submission, &mut operation)? {
+    let mut cx = Admission {
+        tx,
+        env,
+        caller,
+        operation: &mut operation,
+    };
+    let (mut job, is_new) = match kinds::start(&mut cx, request)? {
         Start::Work(job) => (*job, true),
         Start::Follow(job) => (*job, false),
         Start::Done(ending) => {
-            return Ok(Accepted::without_work(operations::end(
-                tx, env, operation, ending,
-            )?));
+            return operations::end(tx, env, operation, ending).map(Accepted::without_work);
         }
         Start::Join(joined) => {
             let alias = Alias {

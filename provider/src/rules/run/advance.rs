@@ -139,11 +139,8 @@ fn attempt<T: Write>(
     }
     // A request accepted before the plugin was ever seen has not been checked against it.
     if cx.job.operation().is_some_and(|it| it.attempts == 0) && !cx.job.intent.progress.doubt {
-        kind.check_plugin(
-            cx.tx,
-            &cx.job.intent,
-            &Abilities::of(&cx.job.intent.site, facts),
-        )?;
+        let intent = &cx.job.intent;
+        kind.check_plugin(cx.tx, intent, &Abilities::of(&intent.site, facts))?;
     }
     kind.check_safety(cx.tx, cx.env, &cx.job.intent, facts.quirks())?;
     let Some((step, call)) = kind.call(cx, facts)? else {

@@ -53,12 +53,7 @@ fn find(tx: &impl Read, env: &Env<'_>, caller: &Caller, id: &OperationId) -> Res
 }
 
 fn pending(tx: &impl Read, operation: &Operation) -> Result<Intent> {
-    match operation
-        .intent
-        .map(|id| tx.get(&id.key()))
-        .transpose()?
-        .flatten()
-    {
+    match operation.intent.map_or(Ok(None), |id| tx.get(&id.key()))? {
         Some(intent) => Ok(intent),
         None => refuse!(
             Reason::TooLate,

@@ -5,7 +5,7 @@ use crate::{
     model::{Asset, AssetKind, Operation, Request, Result, Submission, Work, Write},
     rules::{
         cluster::members,
-        core::{Env, Kind, Start, lookup, plugins, start},
+        core::{Admission, Env, Kind, Start, lookup, plugins, start},
         publish::{detach, hold, loose::LooseAttachment, release},
         volume::{
             adopt, adopt_snapshot, destroy, expand, leftover_repair, modify, provision, record,
@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-pub fn of<'a, T: Write>(work: &'a Work) -> &'a dyn Kind<T> {
+pub fn of<T: Write>(work: &Work) -> &dyn Kind<T> {
     match work {
         Work::Create(it) => it,
         Work::Leftover(it) => it,
@@ -30,96 +30,48 @@ pub fn of<'a, T: Write>(work: &'a Work) -> &'a dyn Kind<T> {
     }
 }
 
-pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    submission: &Submission,
-    operation: &mut Operation,
-) -> Result<Start> {
+pub fn start(cx: &mut Admission<'_, impl Write>, request: &Request) -> Result<Start> {
     use AssetKind::{Disk, Snapshot};
-    let caller = &submission.caller;
-    let mut bind = |tx: &_, kind, name| -> Result<Asset> {
-        let asset = lookup::owned(tx, caller, kind, name)?;
-        start::bind(operation, &asset);
-        Ok(asset)
-    };
-    match &submission.request {
-        Request::CreateDisk(request) | Request::CreateScratchDisk(request) => {
-            provision::disk(tx, env, caller, operation, request)
-        }
-        Request::CreateSnapshot {
+    use Request::*;
+    match request {
+        CreateDisk(it) | CreateScratchDisk(it) => provision::disk(cx, it),
+        CreateSnapshot {
             name,
             disk,
             parameters,
-        } => provision::snapshot(tx, env, caller, operation, name, disk, parameters),
-        Request::AdoptDisk(request) => adopt::start(tx, env, operation, request),
-        Request::AdoptSnapshot(request) => {
-            adopt_snapshot::start(tx, env, caller, operation, request)
-        }
-        Request::DestroyDisk { name, if_volume_id } => {
-            let disk = bind(&*tx, Disk, name)?;
-            destroy::start(tx, env, operation, disk, if_volume_id.as_ref())
-        }
-        Request::DestroySnapshot { name } => {
-            let snapshot = bind(&*tx, Snapshot, name)?;
-            destroy::start(tx, env, operation, snapshot, None)
-        }
-        Request::PublishDisk(request) => {
-            let disk = bind(&*tx, Disk, &request.name)?;
-            operation.member = Some(env.me.member.clone());
-            hold::start(tx, env, &disk, request)
-        }
-        Request::UnpublishDisk {
+        } => provision::snapshot(cx, name, disk, parameters),
+        AdoptDisk(it) => adopt::start(cx, it),
+        AdoptSnapshot(it) => adopt_snapshot::start(cx, it),
+        DestroyDisk { name, if_volume_id } => destroy::start(cx, Disk, name, if_volume_id.as_ref()),
+        DestroySnapshot { name } => destroy::start(cx, Snapshot, name, None),
+        PublishDisk(it) => hold::start(cx, it),
+        UnpublishDisk {
             name,
             holder,
             release,
             member,
-        } => {
-            let disk = bind(&*tx, Disk, name)?;
-            release::start(tx, env, &disk, holder, *release, member.as_ref())
-        }
-        Request::ExpandDisk { name, size } => {
-            expand::start(tx, env, &bind(&*tx, Disk, name)?, *size)
-        }
-        Request::ModifyDisk { name, parameters } => {
-            modify::start(tx, env, &bind(&*tx, Disk, name)?, parameters)
-        }
-        Request::ProtectDisk { name } | Request::UnprotectDisk { name } => {
-            let disk = bind(&*tx, Disk, name)?;
-            record::protect(
-                tx,
-                disk,
-                matches!(submission.request, Request::ProtectDisk { .. }),
-            )
-        }
-        Request::ForgetDisk { name } => {
-            let disk = bind(&*tx, Disk, name)?;
-            record::forget(tx, env, &disk)
-        }
-        Request::ForgetSnapshot { name } => {
-            let snapshot = bind(&*tx, Snapshot, name)?;
-            record::forget(tx, env, &snapshot)
-        }
-        Request::DeleteUntracked(it) => untracked::delete(tx, env, operation, it),
-        Request::IgnoreUntracked(it) => untracked::ignore(tx, env, operation, it),
-        Request::RetryLeftover { id } => leftover_repair::retry(tx, env, operation, *id),
-        Request::SettleLeftover { id, found } => {
-            leftover_repair::settle(tx, env, operation, *id, found)
-        }
-        Request::DismissLeftover { id } => leftover_repair::dismiss(tx, env, operation, *id),
-        Request::PausePlugin { name } => plugins::pause(tx, env, operation, name),
-        Request::ResumePlugin { name } => plugins::resume(tx, env, operation, name),
-        Request::RetireFramework { name } => frameworks::retire(tx, env, name),
-        Request::DetachDisk {
+        } => release::start(cx, name, holder, *release, member.as_ref()),
+        ExpandDisk { name, size } => expand::start(cx, name, *size),
+        ModifyDisk { name, parameters } => modify::start(cx, name, parameters),
+        ProtectDisk { name } => record::protect(cx, name, true),
+        UnprotectDisk { name } => record::protect(cx, name, false),
+        ForgetDisk { name } => record::forget(cx, Disk, name),
+        ForgetSnapshot { name } => record::forget(cx, Snapshot, name),
+        DeleteUntracked(it) => untracked::delete(cx, it),
+        IgnoreUntracked(it) => untracked::ignore(cx, it),
+        RetryLeftover { id } => leftover_repair::retry(cx, *id),
+        SettleLeftover { id, found } => leftover_repair::settle(cx, *id, found),
+        DismissLeftover { id } => leftover_repair::dismiss(cx, *id),
+        PausePlugin { name } => plugins::pause(cx, name),
+        ResumePlugin { name } => plugins::resume(cx, name),
+        RetireFramework { name } => frameworks::retire(cx.tx, cx.env, name),
+        DetachDisk {
             name,
             member,
             force,
-        } => {
-            let disk = bind(&*tx, Disk, name)?;
-            detach::start(tx, env, &disk, member, *force)
-        }
-        Request::DrainMember { name } => members::drain(tx, name, true),
-        Request::UndrainMember { name } => members::drain(tx, name, false),
-        Request::RemoveMember { name } => members::remove(tx, name),
+        } => detach::start(cx, name, member, *force),
+        DrainMember { name } => members::drain(cx.tx, name, true),
+        UndrainMember { name } => members::drain(cx.tx, name, false),
+        RemoveMember { name } => members::remove(cx.tx, name),
     }
 }

@@ -7,33 +7,30 @@ use crate::{
         Difference, Facts, Finding, Intent, Map, Object, Operation, Quirks, Result, Step, Text,
         Work, Write,
     },
-    rules::core::{Abilities, Cx, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup},
+    rules::core::{
+        Abilities, Admission, Cx, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup,
+    },
 };
 
-pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    request: &AdoptDisk,
-) -> Result<Start> {
-    if let Some(earlier) = record::same_name(tx, operation, AssetKind::Disk, &request.name)? {
+pub fn start(cx: &mut Admission<'_, impl Write>, request: &AdoptDisk) -> Result<Start> {
+    if let Some(earlier) = record::same_name(cx, AssetKind::Disk, &request.name)? {
         return Ok(earlier);
     }
     parameters::check_map("context", &request.context)?;
-    let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), None)?;
+    let (site, spec, _) = spec::resolve(cx.env, &request.choice, &Map::new(), None)?;
     let object = Object::new(&site, AssetKind::Disk, request.volume_id.clone());
-    claims::check_free(tx, &object)?;
-    claims::check_not_stranded(tx, env, &object)?;
+    claims::check_free(cx.tx, &object)?;
+    claims::check_not_stranded(cx.tx, cx.env, &object)?;
 
     let disk = Asset {
         context: request.context.clone(),
         protected: true,
-        ..record::new(env, operation, AssetKind::Disk, &request.name, site, spec)
+        ..record::new(cx, AssetKind::Disk, &request.name, site, spec)
     };
-    operation.backend_id = Some(object.id.clone());
-    tx.put(&disk)?;
+    cx.operation.backend_id = Some(object.id.clone());
+    cx.tx.put(&disk)?;
     let volume_id = object.id;
-    Ok(Job::first(env, &disk, Work::Adopt(Adoption { volume_id })).into())
+    Ok(Job::first(cx.env, &disk, Work::Adopt(Adoption { volume_id })).into())
 }
 
 impl<T: Write> Kind<T> for Adoption {
@@ -86,11 +83,8 @@ impl<T: Write> Kind<T> for Adoption {
             return record::discard(cx, &disk, Ending::failed(obstacle));
         }
 
-        let listed_size = match cx
-            .tx
-            .get::<Finding>(&object.key())?
-            .map(|finding| finding.difference)
-        {
+        let finding = cx.tx.get::<Finding>(&object.key())?;
+        let listed_size = match finding.map(|it| it.difference) {
             Some(Difference::Untracked { size } | Difference::Unsettled { size }) => size,
             _ => None,
         };

@@ -7,26 +7,20 @@ use crate::{
         AdoptSnapshot, Asset, AssetKind, AssetState, Caller, Capability, ClaimState, Finding, Map,
         Object, Operation, Read, Reason, Result, Write, refuse,
     },
-    rules::core::{Ending, Env, Start, claims, lookup},
+    rules::core::{Admission, Ending, Env, Start, claims, lookup},
 };
 
-pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    caller: &Caller,
-    operation: &mut Operation,
-    request: &AdoptSnapshot,
-) -> Result<Start> {
+pub fn start(cx: &mut Admission<'_, impl Write>, request: &AdoptSnapshot) -> Result<Start> {
     let kind = AssetKind::Snapshot;
-    if let Some(earlier) = record::same_name(tx, operation, kind, &request.name)? {
+    if let Some(earlier) = record::same_name(cx, kind, &request.name)? {
         return Ok(earlier);
     }
     let disk = (request.disk.as_ref())
-        .map(|name| lookup::owned(tx, caller, AssetKind::Disk, name))
+        .map(|name| lookup::owned(cx.tx, cx.caller, AssetKind::Disk, name))
         .transpose()?;
-    let (site, spec, _) = spec::resolve(env, &request.choice, &Map::new(), disk.as_ref())?;
+    let (site, spec, _) = spec::resolve(cx.env, &request.choice, &Map::new(), disk.as_ref())?;
     let object = Object::new(&site, kind, request.snapshot_id.clone());
-    check_adoptable(tx, env, &object)?;
+    check_adoptable(cx.tx, cx.env, &object)?;
     // What a plugin says is often only the bytes in use, which is too little for a restore.
     let size = request.size.or(disk.as_ref().and_then(|disk| disk.size));
     let snapshot = Asset {
@@ -35,14 +29,14 @@ pub fn start(
         size,
         disk_size: size,
         source: disk.map(|disk| disk.at.key()),
-        ..record::new(env, operation, kind, &request.name, site, spec)
+        ..record::new(cx, kind, &request.name, site, spec)
     };
-    operation.backend_id = snapshot.backend_id.clone();
-    claims::put(tx, &object, ClaimState::Held(snapshot.at.key()), true)?;
-    tx.put(&snapshot)?;
-    let can_tell = env.host.facts(&snapshot.site.plugin).is_some_and(|facts| {
-        facts.has(Capability::GetSnapshot) || facts.has(Capability::ListSnapshots)
-    });
+    cx.operation.backend_id = snapshot.backend_id.clone();
+    claims::put(cx.tx, &object, ClaimState::Held(snapshot.at.key()), true)?;
+    cx.tx.put(&snapshot)?;
+    let facts = cx.env.host.facts(&snapshot.site.plugin);
+    let can_tell = facts
+        .is_some_and(|it| it.has(Capability::GetSnapshot) || it.has(Capability::ListSnapshots));
     Ok(Start::Done(match can_tell {
         true => Ending::FINISHED,
         false => {

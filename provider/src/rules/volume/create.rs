@@ -97,12 +97,8 @@ impl<T: Write> Kind<T> for Order {
             if let Some(earlier) = asset.backend_id.clone().filter(|_| asset.scratch) {
                 leftover::delete_duplicate(cx.tx, cx.env, &cx.job.intent, earlier)?;
             }
-            claims::put(
-                cx.tx,
-                &object,
-                ClaimState::Held(asset.at.key()),
-                claim.is_some_and(|claim| claim.spared),
-            )?;
+            let spared = claim.is_some_and(|claim| claim.spared);
+            claims::put(cx.tx, &object, ClaimState::Held(asset.at.key()), spared)?;
         }
         asset.backend_id = Some(made.id.clone());
         if let Some(operation) = cx.job.operation() {
@@ -110,11 +106,8 @@ impl<T: Write> Kind<T> for Order {
         }
         cx.job.intent.progress.doubt = false;
         if let Some(defect) = defect(cx.tx, self, &made) {
-            return abandon(
-                cx,
-                &asset,
-                Ending::failed(format!("the plugin made {object}, but {defect}")),
-            );
+            let ending = Ending::failed(format!("the plugin made {object}, but {defect}"));
+            return abandon(cx, &asset, ending);
         }
         if !made.ready {
             cx.tx.put(&asset)?;
@@ -128,12 +121,8 @@ impl<T: Write> Kind<T> for Order {
         asset.size = made.size.or(asset.size);
         asset.context = made.context;
         asset.topology = made.topology;
-        asset.stall = cx.job.intent.progress.stalled_at.map(|at| {
-            Box::new(Stall {
-                order: self.clone(),
-                at,
-            })
-        });
+        let (order, stalled_at) = (self.clone(), cx.job.intent.progress.stalled_at);
+        asset.stall = stalled_at.map(|at| Box::new(Stall { order, at }));
         cx.tx.put(&asset)?;
         cx.finish()
     }
@@ -185,12 +174,7 @@ fn release_id(tx: &mut impl Write, asset: &Asset) -> Result<()> {
 
 /// Ends a create that nobody wants any more. If it may have made something, it becomes a leftover.
 pub fn abandon(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Result<Then> {
-    let is_unsent = cx
-        .job
-        .intent
-        .work
-        .order()
-        .is_some_and(|order| order.provisional);
+    let is_unsent = cx.job.intent.work.order().is_some_and(|it| it.provisional);
     if asset.backend_id.is_none() && (is_unsent || !cx.job.may_have_taken_effect(cx.tx)?) {
         return record::discard(cx, asset, ending);
     }

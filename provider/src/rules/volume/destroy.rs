@@ -6,23 +6,23 @@ use super::{
 };
 use crate::{
     model::{
-        Asset, AssetKind, AssetState, BackendId, Call, ClaimState, Deletion, Difference, Facts,
-        Finding, Intent, NextAttempt, Operation, OperationState, Quirks, Read, Reason, Record,
-        Result, Step, Text, Unpublishing, Work, Write, refuse,
+        Asset, AssetKind, AssetName, AssetState, BackendId, Call, ClaimState, Deletion, Difference,
+        Facts, Finding, Intent, NextAttempt, Operation, OperationState, Quirks, Read, Reason,
+        Record, Result, Step, Text, Unpublishing, Work, Write, refuse,
     },
     rules::core::{
-        Abilities, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, Verdict, claims,
-        lookup, queue,
+        Abilities, Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then,
+        Verdict, claims, lookup, queue,
     },
 };
 
 pub fn start(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &Operation,
-    mut asset: Asset,
+    cx: &mut Admission<'_, impl Write>,
+    kind: AssetKind,
+    name: &AssetName,
     expected: Option<&BackendId>,
 ) -> Result<Start> {
+    let mut asset = cx.subject(kind, name)?;
     let at = asset.at.clone();
     if let Some(expected) = expected.filter(|id| asset.backend_id.as_ref() != Some(id)) {
         let actual = asset
@@ -35,15 +35,12 @@ pub fn start(
         );
     }
     if asset.state == AssetState::Creating {
-        return interrupt(tx, env, operation, asset);
+        return interrupt(cx, asset);
     }
     if asset.state == AssetState::Destroying {
-        return match queue::of(tx, at.id)?
-            .into_iter()
-            .rfind(is_destroy)
-            .and_then(|intent| intent.operation)
-        {
-            Some(key) if key.framework == operation.key.framework => Ok(Start::Join(key)),
+        let destroy = queue::of(cx.tx, at.id)?.into_iter().rfind(is_destroy);
+        return match destroy.and_then(|intent| intent.operation) {
+            Some(key) if key.framework == cx.operation.key.framework => Ok(Start::Join(key)),
             Some(key) => refuse!(
                 Reason::WrongState,
                 "{at} is being destroyed by operation {key}"
@@ -58,8 +55,8 @@ pub fn start(
             at.name
         );
     }
-    check_unheld(tx, &asset)?;
-    sources::check_unread(tx, &asset)?;
+    check_unheld(cx.tx, &asset)?;
+    sources::check_unread(cx.tx, &asset)?;
 
     let Some(object) = asset.object() else {
         refuse!(
@@ -69,12 +66,12 @@ pub fn start(
     };
     let (stall, not_before) = match asset.stall.clone() {
         None => (None, None),
-        Some(stall) => match sources::late_create(tx, &asset.site, &stall.order)? {
+        Some(stall) => match sources::late_create(cx.tx, &asset.site, &stall.order)? {
             LateCreate::Replayable if !deletion::id_returns(&stall.order.csi_name, &object.id) => {
                 (Some(stall), None)
             }
             LateCreate::Replayable | LateCreate::MayLand => {
-                (None, Some(env.window_end(&asset.site, stall.at)))
+                (None, Some(cx.env.window_end(&asset.site, stall.at)))
             }
             LateCreate::CannotLand => (None, None),
         },
@@ -85,15 +82,15 @@ pub fn start(
         was_missing: asset.state == AssetState::Missing,
         was: None,
     };
-    let mut job = Job::queued(tx, env, &asset, Work::Delete(deletion))?;
+    let mut job = Job::queued(cx.tx, cx.env, &asset, Work::Delete(deletion))?;
     job.intent.progress.not_before = not_before;
     // Drivers refuse to delete what is attached, so loose attachments are checked first.
-    for loose in queue::loose_attachments(tx, at.id)? {
-        Job::load(tx, loose)?.retry_now(tx)?;
+    for loose in queue::loose_attachments(cx.tx, at.id)? {
+        Job::load(cx.tx, loose)?.retry_now(cx.tx)?;
     }
-    claims::set(tx, &object, ClaimState::Deleting(job.intent.id))?;
-    asset.set_state(AssetState::Destroying, env.now);
-    tx.put(&asset)?;
+    claims::set(cx.tx, &object, ClaimState::Deleting(job.intent.id))?;
+    asset.set_state(AssetState::Destroying, cx.env.now);
+    cx.tx.put(&asset)?;
     Ok(job.into())
 }
 
@@ -102,13 +99,8 @@ fn is_destroy(intent: &Intent) -> bool {
 }
 
 /// Destroys an asset still being created: replay, learn the id, delete.
-fn interrupt(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &Operation,
-    mut asset: Asset,
-) -> Result<Start> {
-    let Some(intent) = queue::head(tx, asset.at.id)? else {
+fn interrupt(cx: &mut Admission<'_, impl Write>, mut asset: Asset) -> Result<Start> {
+    let Some(intent) = queue::head(cx.tx, asset.at.id)? else {
         refuse!(
             Reason::WrongState,
             "{} has no create under way; forget it instead",
@@ -123,18 +115,16 @@ fn interrupt(
             asset.created_by.arguments(true)
         );
     }
-    let mut job = Job::load(tx, intent)?;
-    let ending = Ending::new(
-        OperationState::Cancelled,
-        format!("destroyed by operation {}", operation.key),
-    );
-    if create::abandon(&mut Cx::new(tx, env, &mut job), &asset, ending)? == Then::Close {
-        job.hand_back(tx, Then::Close)?;
+    let mut job = Job::load(cx.tx, intent)?;
+    let why = format!("destroyed by operation {}", cx.operation.key);
+    let ending = Ending::new(OperationState::Cancelled, why);
+    if create::abandon(&mut Cx::new(cx.tx, cx.env, &mut job), &asset, ending)? == Then::Close {
+        job.hand_back(cx.tx, Then::Close)?;
         return Ok(Start::finished("nothing had been made"));
     }
     job.intent.progress.next_attempt = NextAttempt::Now;
-    asset.set_state(AssetState::Destroying, env.now);
-    tx.put(&asset)?;
+    asset.set_state(AssetState::Destroying, cx.env.now);
+    cx.tx.put(&asset)?;
     Ok(Start::Follow(Box::new(job)))
 }
 
@@ -142,11 +132,8 @@ fn interrupt(
 fn check_unheld(tx: &impl Read, asset: &Asset) -> Result<()> {
     let at = &asset.at;
     let publications = lookup::publications(tx, at.id)?;
-    let holders: Vec<_> = publications
-        .iter()
-        .flat_map(|p| p.active())
-        .map(|(holder, _)| holder)
-        .collect();
+    let holds = publications.iter().flat_map(|it| it.active());
+    let holders: Vec<_> = holds.map(|(holder, _)| holder).collect();
     if !holders.is_empty() {
         refuse!(
             Reason::Held,
@@ -237,14 +224,7 @@ impl<T: Write> Kind<T> for Deletion {
             cx.tx.put(&asset)?;
             claims::set(cx.tx, &object, ClaimState::Held(asset.at.key()))?;
             if self.was_missing {
-                cx.tx.put(&Finding {
-                    object: object.clone(),
-                    difference: Difference::Missing {
-                        asset: asset.at.key(),
-                        proven: true,
-                    },
-                    since: cx.env.now,
-                })?;
+                cx.tx.put(&Finding::missing(&object, &asset, cx.env.now))?;
             }
         } else {
             claims::drop_delete(cx.tx, cx.job, &object, was.unwrap_or(ClaimState::Released))?;

@@ -3,17 +3,18 @@
 use super::{node_expand, sources};
 use crate::{
     model::{
-        Asset, Call, Capability, Expansion, Facts, Finding, HolderName, Intent, MemberState,
-        Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
+        Asset, AssetName, Call, Capability, Expansion, Facts, Finding, HolderName, Intent,
+        MemberState, Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
     },
     rules::core::{
-        Abilities, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup,
+        Abilities, Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup,
     },
 };
 
-pub fn start(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, size: Size) -> Result<Start> {
+pub fn start(cx: &mut Admission<'_, impl Write>, name: &AssetName, size: Size) -> Result<Start> {
+    let disk = &cx.disk(name)?;
     lookup::ready(disk)?;
-    let publications = lookup::publications(tx, disk.at.id)?;
+    let publications = lookup::publications(cx.tx, disk.at.id)?;
     let is_behind = disk.node_expansion_due || publications.iter().any(|it| it.must_grow);
     match disk.size {
         Some(now) if size < now => refuse!(
@@ -26,20 +27,20 @@ pub fn start(tx: &mut impl Write, env: &Env<'_>, disk: &Asset, size: Size) -> Re
         }
         Some(_) | None => {}
     }
-    sources::check_may_grow(tx, disk, size)?;
+    sources::check_may_grow(cx.tx, disk, size)?;
     let on = if disk.size == Some(size) {
         Side::Node
     } else {
         Side::Controller
     };
     if on == Side::Node && disk.node_expansion_due {
-        node_expand::tell_nodes(tx, disk)?;
+        node_expand::tell_nodes(cx.tx, disk)?;
     }
-    let mut job = Job::queued(tx, env, disk, Work::Expand(Expansion { size, on }))?;
+    let mut job = Job::queued(cx.tx, cx.env, disk, Work::Expand(Expansion { size, on }))?;
     // The node's part must run where the disk is mounted; this node is preferred.
     if let Some(publication) = publications
         .into_iter()
-        .max_by_key(|p| p.member == env.me.member)
+        .max_by_key(|p| p.member == cx.env.me.member)
     {
         job.intent.pinned_to = Some(publication.member);
     }

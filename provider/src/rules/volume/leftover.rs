@@ -63,10 +63,8 @@ impl<T: Write> Kind<T> for Leftover {
             return learned(cx, made.id);
         }
         let (order, origin) = (self.order.clone(), self.origin.clone());
-        let found = self
-            .found
-            .clone()
-            .ok_or_else(|| lookup::lacks(&cx.job.intent, "id to delete"))?;
+        let found = self.found.clone();
+        let found = found.ok_or_else(|| lookup::lacks(&cx.job.intent, "id to delete"))?;
         // A final leftover is the last, so the cycle ends even if every call misses its deadline.
         let stalled_at = cx.job.intent.progress.stalled_at.filter(|_| !self.is_final);
         let stall = stalled_at.map(|at| Stall { order, at });
@@ -76,12 +74,8 @@ impl<T: Write> Kind<T> for Leftover {
     }
 
     fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
-        note_origin(
-            cx,
-            &self.origin,
-            true,
-            format!("clean-up: {}", failure.error),
-        )?;
+        let note = format!("clean-up: {}", failure.error);
+        note_origin(cx, &self.origin, true, note)?;
         if failure.class == Class::Invalid && drop_size(cx.job) {
             return Ok(cx.back_off());
         }
@@ -121,13 +115,8 @@ impl<T: Write> Kind<T> for Leftover {
 /// Turns a create into a leftover and ends its operation, in one transaction.
 pub fn open(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Result<Then> {
     let id = cx.job.intent.id;
-    let order = cx
-        .job
-        .intent
-        .work
-        .order()
-        .cloned()
-        .ok_or_else(|| lookup::lacks(&cx.job.intent, "order"))?;
+    let order = cx.job.intent.work.order().cloned();
+    let order = order.ok_or_else(|| lookup::lacks(&cx.job.intent, "order"))?;
     let name = order.csi_name.clone();
     let origin = asset.created_by.clone();
     cx.job.intent.work = Work::Leftover(Leftover::new(order, origin, cx.env.now));

@@ -3,13 +3,18 @@
 use super::parameters;
 use crate::{
     model::{
-        Asset, Call, Capability, Facts, Intent, Map, Modification, Read, Reason, Result, Step,
-        Work, Write, refuse,
+        Asset, AssetName, Call, Capability, Facts, Intent, Map, Modification, Read, Reason, Result,
+        Step, Work, Write, refuse,
     },
-    rules::core::{Abilities, Cx, Env, Job, Kind, Start, Success, Then, lookup},
+    rules::core::{Abilities, Admission, Cx, Env, Job, Kind, Start, Success, Then, lookup},
 };
 
-pub fn start(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> Result<Start> {
+pub fn start(
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
+    parameters: &Map,
+) -> Result<Start> {
+    let disk = &cx.disk(name)?;
     lookup::ready(disk)?;
     if parameters.is_empty() {
         refuse!(
@@ -19,7 +24,13 @@ pub fn start(tx: &impl Read, env: &Env<'_>, disk: &Asset, parameters: &Map) -> R
     }
     parameters::check_map("parameters", parameters)?;
     let parameters = parameters.clone();
-    Ok(Job::queued(tx, env, disk, Work::Modify(Modification { parameters }))?.into())
+    Ok(Job::queued(
+        cx.tx,
+        cx.env,
+        disk,
+        Work::Modify(Modification { parameters }),
+    )?
+    .into())
 }
 
 impl<T: Write> Kind<T> for Modification {

@@ -6,33 +6,25 @@ use crate::{
         Asset, AssetKind, AssetName, Caller, CreateDisk, CsiName, Item, Map, Operation, Order,
         Placement, Reason, Result, Source, Work, Write, refuse,
     },
-    rules::core::{Env, Job, Start, lookup},
+    rules::core::{Admission, Env, Job, Start, lookup},
 };
 
-pub fn disk(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    caller: &Caller,
-    operation: &mut Operation,
-    request: &CreateDisk,
-) -> Result<Start> {
-    if let Some(earlier) = record::same_name(tx, operation, AssetKind::Disk, &request.name)? {
+pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<Start> {
+    if let Some(earlier) = record::same_name(cx, AssetKind::Disk, &request.name)? {
         return Ok(earlier);
     }
-    let from = request
-        .source
-        .as_ref()
-        .map(|(kind, name)| lookup::owned(tx, caller, *kind, name))
+    let from = (request.source.as_ref())
+        .map(|(kind, name)| lookup::owned(cx.tx, cx.caller, *kind, name))
         .transpose()?;
     let source = from.as_ref().map(source).transpose()?;
     let (site, spec, profile) =
-        spec::resolve(env, &request.choice, &request.parameters, from.as_ref())?;
+        spec::resolve(cx.env, &request.choice, &request.parameters, from.as_ref())?;
     parameters::check_map("parameters", &spec.parameters)?;
 
     let size = match (&from, request.size) {
         (Some(from), asked) => {
-            let size = spec::size_of_copy(tx, from, asked)?;
-            sources::check_not_growing(tx, from, size)?;
+            let size = spec::size_of_copy(cx.tx, from, asked)?;
+            sources::check_not_growing(cx.tx, from, size)?;
             size
         }
         (None, Some(size)) => size,
@@ -57,32 +49,25 @@ pub fn disk(
         annotations: request.annotations.clone(),
         node_expansion_due: from.as_ref().is_some_and(|it| it.node_expansion_due),
         node_expansion_guessed: from.is_some_and(|it| it.node_expansion_guessed),
-        ..record::new(env, operation, AssetKind::Disk, &request.name, site, spec)
+        ..record::new(cx, AssetKind::Disk, &request.name, site, spec)
     };
-    begin(tx, env, operation, asset, parameters, item)
+    begin(cx, asset, parameters, item)
 }
 
 pub fn snapshot(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    caller: &Caller,
-    operation: &mut Operation,
+    cx: &mut Admission<'_, impl Write>,
     name: &AssetName,
     disk: &AssetName,
     extra: &Map,
 ) -> Result<Start> {
-    if let Some(earlier) = record::same_name(tx, operation, AssetKind::Snapshot, name)? {
+    if let Some(earlier) = record::same_name(cx, AssetKind::Snapshot, name)? {
         return Ok(earlier);
     }
-    let disk = lookup::owned(tx, caller, AssetKind::Disk, disk)?;
+    let disk = lookup::owned(cx.tx, cx.caller, AssetKind::Disk, disk)?;
     let item = Item::Snapshot {
         source: source(&disk)?,
     };
-    let profile = disk
-        .spec
-        .profile
-        .as_ref()
-        .and_then(|name| env.catalog.profiles.get(name));
+    let profile = (disk.spec.profile.as_ref()).and_then(|it| cx.env.catalog.profiles.get(it));
     let mut parameters = profile
         .map(|profile| profile.snapshot_parameters.clone())
         .unwrap_or_default();
@@ -95,16 +80,9 @@ pub fn snapshot(
         scratch: disk.scratch,
         node_expansion_due: disk.node_expansion_due,
         node_expansion_guessed: disk.node_expansion_guessed,
-        ..record::new(
-            env,
-            operation,
-            AssetKind::Snapshot,
-            name,
-            disk.site,
-            disk.spec,
-        )
+        ..record::new(cx, AssetKind::Snapshot, name, disk.site, disk.spec)
     };
-    begin(tx, env, operation, asset, parameters, item)
+    begin(cx, asset, parameters, item)
 }
 
 fn source(asset: &Asset) -> Result<Source> {
@@ -115,26 +93,21 @@ fn source(asset: &Asset) -> Result<Source> {
 }
 
 fn begin(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
+    cx: &mut Admission<'_, impl Write>,
     mut asset: Asset,
     parameters: Map,
     item: Item,
 ) -> Result<Start> {
-    let mut order = Order::new(CsiName::generated(env.nonce), parameters, item);
-    let quirks = lookup::quirks(tx, env, &asset.site)?;
-    order::fit(env, quirks, &mut order, &mut asset)?;
+    let mut order = Order::new(CsiName::generated(cx.env.nonce), parameters, item);
+    let quirks = lookup::quirks(cx.tx, cx.env, &asset.site)?;
+    order::fit(cx.env, quirks, &mut order, &mut asset)?;
     // "This node" is the one that was asked, even if another member makes the call.
-    if let Some(facts) = env
-        .host
-        .facts(&asset.site.plugin)
-        .filter(|_| asset.site.member.is_none())
-    {
+    let facts = cx.env.host.facts(&asset.site.plugin);
+    if let Some(facts) = facts.filter(|_| asset.site.member.is_none()) {
         order::place(&mut order, &facts);
     }
     asset.source = order.source().map(|source| source.asset);
-    operation.csi_name = asset.csi_name.clone();
-    tx.put(&asset)?;
-    Ok(Job::first(env, &asset, Work::Create(order)).into())
+    cx.operation.csi_name = asset.csi_name.clone();
+    cx.tx.put(&asset)?;
+    Ok(Job::first(cx.env, &asset, Work::Create(order)).into())
 }

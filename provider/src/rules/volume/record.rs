@@ -5,17 +5,19 @@ use crate::{
         Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, Deletion, Map,
         Operation, Read, Reason, Record, Request, Result, Site, Spec, Write, refuse,
     },
-    rules::core::{Cx, Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start},
+    rules::core::{
+        Admission, Cx, Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start,
+    },
 };
 
 /// The same request for a name that exists joins the operation that made it. It is
 /// not sent again: if the volume were lost, a replay would hide that with an empty one.
 pub fn same_name(
-    tx: &impl Read,
-    operation: &Operation,
+    cx: &Admission<'_, impl Read>,
     kind: AssetKind,
     name: &AssetName,
 ) -> Result<Option<Start>> {
+    let (tx, operation) = (&*cx.tx, &*cx.operation);
     let Some(asset) = lookup::by_name(tx, kind, name)? else {
         return Ok(None);
     };
@@ -57,8 +59,7 @@ fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Re
 
 /// A new record, which keeps its operation from being pruned.
 pub fn new(
-    env: &Env<'_>,
-    operation: &mut Operation,
+    cx: &mut Admission<'_, impl Write>,
     kind: AssetKind,
     name: &AssetName,
     site: Site,
@@ -68,13 +69,13 @@ pub fn new(
         at: AssetRef {
             kind,
             name: name.clone(),
-            id: AssetId(env.nonce),
+            id: AssetId(cx.env.nonce),
         },
         site,
         state: AssetState::Creating,
-        created_by: operation.key.clone(),
-        created_at: env.now,
-        changed_at: env.now,
+        created_by: cx.operation.key.clone(),
+        created_at: cx.env.now,
+        changed_at: cx.env.now,
         backend_id: None,
         csi_name: None,
         size: None,
@@ -87,14 +88,14 @@ pub fn new(
         mutable_parameters: Map::new(),
         annotations: Map::new(),
         protected: false,
-        scratch: matches!(operation.request, Some(Request::CreateScratchDisk(_))),
+        scratch: matches!(cx.operation.request, Some(Request::CreateScratchDisk(_))),
         node_expansion_due: false,
         node_expansion_guessed: false,
         read_by: None,
         stall: None,
     };
-    start::bind(operation, &asset);
-    operation.kept = true;
+    start::bind(cx.operation, &asset);
+    cx.operation.kept = true;
     asset
 }
 
@@ -107,18 +108,29 @@ pub fn discard(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Re
     cx.close(ending)
 }
 
-pub fn protect(tx: &mut impl Write, mut disk: Asset, protected: bool) -> Result<Start> {
+pub fn protect(
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
+    protected: bool,
+) -> Result<Start> {
+    let mut disk = cx.disk(name)?;
     if disk.state != AssetState::Missing {
         lookup::ready(&disk)?;
     }
     disk.protected = protected;
-    tx.put(&disk)?;
+    cx.tx.put(&disk)?;
     Ok(Start::Done(Ending::FINISHED))
 }
 
 /// Drops the record and leaves the volume. It is also the way out of a destroy
 /// that cannot finish, or that a restored backup has brought back.
-pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start> {
+pub fn forget(
+    cx: &mut Admission<'_, impl Write>,
+    kind: AssetKind,
+    name: &AssetName,
+) -> Result<Start> {
+    let asset = cx.subject(kind, name)?;
+    let (tx, env) = (&mut *cx.tx, cx.env);
     let at = &asset.at;
     if asset.state == AssetState::Creating {
         refuse!(
@@ -129,11 +141,7 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
     }
     let publications = lookup::publications(tx, at.id)?;
     if !publications.is_empty() {
-        let holders = lookup::listed(
-            publications
-                .iter()
-                .flat_map(|publication| publication.holds.keys()),
-        );
+        let holders = lookup::listed(publications.iter().flat_map(|it| it.holds.keys()));
         refuse!(
             Reason::Held,
             "{at} is held by {holders}; unpublish it first, with --force if need be"
@@ -161,13 +169,8 @@ pub fn forget(tx: &mut impl Write, env: &Env<'_>, asset: &Asset) -> Result<Start
         })?;
     }
     tx.delete::<Asset>(&asset.key())?;
-    operations::annotate(
-        tx,
-        env,
-        &asset.created_by,
-        false,
-        format!("{at} was forgotten"),
-    )?;
+    let note = format!("{at} was forgotten");
+    operations::annotate(tx, env, &asset.created_by, false, note)?;
     Ok(Start::finished(format!(
         "the record was dropped, and no {} was deleted",
         at.kind.backend_noun()

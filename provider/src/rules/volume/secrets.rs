@@ -8,7 +8,7 @@ use crate::{
 /// Does the page of records after `after`, and says where the next starts. Each member does it once.
 pub fn record(tx: &mut impl Write, env: &Env<'_>, after: Option<&str>) -> Result<Option<String>> {
     let catalog = env.catalog;
-    let me = (tx.get::<Member>(env.me.member.as_str())?).ok_or(Error::Fenced)?;
+    let me = crate::rules::core::lookup::me(tx, env)?;
     if me.has_recorded_secrets {
         return Ok(None);
     }

@@ -35,11 +35,7 @@ pub fn resolve<'a>(
                     lookup::listed(profiles.keys())
                 );
             };
-            if let Some(other) = choice
-                .plugin
-                .as_ref()
-                .filter(|plugin| **plugin != profile.plugin)
-            {
+            if let Some(other) = choice.plugin.as_ref().filter(|it| **it != profile.plugin) {
                 refuse!(
                     Reason::InvalidArgument,
                     "profile {name} is for plugin {}, not {other}; leave the plugin out",

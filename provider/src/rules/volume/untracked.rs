@@ -6,61 +6,44 @@ use crate::{
         ClaimState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason, Result,
         Untracked, Work, Write, refuse,
     },
-    rules::core::{Env, Job, Start, claims, lookup},
+    rules::core::{Admission, Env, Job, Start, claims, lookup},
 };
 
-fn unclaimed(
-    tx: &impl Read,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    untracked: &Untracked,
-) -> Result<Object> {
-    let site = lookup::offer(env, untracked.plugin.as_ref())?.site.clone();
-    operation.site = Some(site.clone());
-    operation.backend_id = Some(untracked.id.clone());
-    let object = Object {
-        site,
-        kind: untracked.kind,
-        id: untracked.id.clone(),
-    };
-    claims::check_free(tx, &object)?;
-    claims::check_not_stranded(tx, env, &object)?;
+fn unclaimed(cx: &mut Admission<'_, impl Write>, untracked: &Untracked) -> Result<Object> {
+    let site = lookup::offer(cx.env, untracked.plugin.as_ref())?
+        .site
+        .clone();
+    cx.operation.site = Some(site.clone());
+    cx.operation.backend_id = Some(untracked.id.clone());
+    let object = Object::new(&site, untracked.kind, untracked.id.clone());
+    claims::check_free(cx.tx, &object)?;
+    claims::check_not_stranded(cx.tx, cx.env, &object)?;
     Ok(object)
 }
 
-pub fn delete(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    untracked: &Untracked,
-) -> Result<Start> {
-    let object = unclaimed(tx, env, operation, untracked)?;
-    let difference = tx
-        .get::<Finding>(&object.key())?
-        .map(|finding| finding.difference);
+pub fn delete(cx: &mut Admission<'_, impl Write>, untracked: &Untracked) -> Result<Start> {
+    let object = unclaimed(cx, untracked)?;
+    let finding = cx.tx.get::<Finding>(&object.key())?;
     if !matches!(
-        difference,
+        finding.map(|it| it.difference),
         Some(Difference::Untracked { .. } | Difference::Undeleted)
     ) {
-        check_no_create_is_pending(tx, &object)?;
+        check_no_create_is_pending(cx.tx, &object)?;
     }
-    let (was, secrets) = claims::get(tx, &object)?
+    let (was, secrets) = claims::get(cx.tx, &object)?
         .map(|it| (it.state, it.secrets))
         .unzip();
-    let mut job = Job::new(
-        env,
-        object.site.clone(),
-        Work::Delete(Deletion {
-            object: object.clone(),
-            stall: None,
-            was_missing: false,
-            was,
-        }),
-    );
+    let work = Work::Delete(Deletion {
+        object: object.clone(),
+        stall: None,
+        was_missing: false,
+        was,
+    });
+    let mut job = Job::new(cx.env, object.site.clone(), work);
     job.intent.secrets = secrets.unwrap_or_default();
     // An operator who repeats a delete is not kept waiting, but must not replace an archive.
-    deletion::again_from(tx, env, &object, None)?;
-    claims::set(tx, &object, ClaimState::Deleting(job.intent.id))?;
+    deletion::again_from(cx.tx, cx.env, &object, None)?;
+    claims::set(cx.tx, &object, ClaimState::Deleting(job.intent.id))?;
     Ok(job.into())
 }
 
@@ -77,14 +60,9 @@ fn check_no_create_is_pending(tx: &impl Read, object: &Object) -> Result<()> {
     })
 }
 
-pub fn ignore(
-    tx: &mut impl Write,
-    env: &Env<'_>,
-    operation: &mut Operation,
-    untracked: &Untracked,
-) -> Result<Start> {
-    let object = unclaimed(tx, env, operation, untracked)?;
-    claims::change(tx, &object, ClaimState::Ignored, |claim| {
+pub fn ignore(cx: &mut Admission<'_, impl Write>, untracked: &Untracked) -> Result<Start> {
+    let object = unclaimed(cx, untracked)?;
+    claims::change(cx.tx, &object, ClaimState::Ignored, |claim| {
         claim.spared = true
     })?;
     Ok(Start::finished(format!(

@@ -46,7 +46,8 @@ impl JoiningMember {
     }
 
     fn place(&self, record: &mut impl Sited) {
-        record.set_site(self.site(&record.site().plugin));
+        let site = self.site(&record.site().plugin);
+        record.set_site(site);
     }
 
     fn merge<R: Sited>(&self, from: &impl Read, to: &mut impl Write) -> Result<u64> {
@@ -64,9 +65,9 @@ impl JoiningMember {
 pub fn import(
     from: &impl Read,
     to: &mut impl Write,
-    newcomer: &JoiningMember,
+    joining: &JoiningMember,
 ) -> Result<Option<u64>> {
-    let name = &newcomer.name;
+    let name = &joining.name;
     let Some(local) = from.get::<Member>(MemberName::standalone().as_str())? else {
         return Ok(Some(0));
     };
@@ -82,15 +83,15 @@ pub fn import(
     let rename = |member: &mut MemberName| *member = name.clone();
 
     let named = |it: &Asset| Asset::name_key(it.at.kind, &it.at.name);
-    let mut count = copy_by(from, to, Asset::BY_NAME, named, |it| newcomer.place(it))?;
+    let mut count = copy_by(from, to, Asset::BY_NAME, named, |it| joining.place(it))?;
     count += copy(from, to, |operation: &mut Operation| {
-        operation.site = (operation.site.as_ref()).map(|site| newcomer.site(&site.plugin));
+        operation.site = (operation.site.as_ref()).map(|site| joining.site(&site.plugin));
         operation.member.iter_mut().for_each(rename);
     })?;
     count += copy(from, to, |intent: &mut Intent| {
         let owner = intent.owner.iter_mut().map(|owner| &mut owner.member);
         owner.chain(&mut intent.pinned_to).for_each(rename);
-        newcomer.place(intent);
+        joining.place(intent);
     })?;
     count += copy(from, to, |it: &mut Publication| rename(&mut it.member))?;
     count += copy(from, to, |it: &mut MesosRecord| rename(&mut it.member))?;
@@ -99,17 +100,17 @@ pub fn import(
     count += copy(from, to, |_: &mut Framework| ())?;
     count += copy(from, to, |_: &mut Update| ())?;
     // What is known of a shared plugin, the cluster may know too.
-    newcomer.merge::<Driver>(from, to)?;
-    count += newcomer.merge::<Claim>(from, to)?;
-    newcomer.merge::<Finding>(from, to)?;
-    newcomer.merge::<Pause>(from, to)?;
+    joining.merge::<Driver>(from, to)?;
+    count += joining.merge::<Claim>(from, to)?;
+    joining.merge::<Finding>(from, to)?;
+    joining.merge::<Pause>(from, to)?;
 
     to.put(&Member {
         name: name.clone(),
         incarnation: (local.incarnation).max(earlier.map_or(0, |member| member.incarnation)),
         state: MemberState::Left,
         imported: Some(local.seen_at),
-        settings: newcomer.settings.clone(),
+        settings: joining.settings.clone(),
         ..local
     })?;
     to.signal(Signal::Members);

@@ -104,7 +104,7 @@ pub fn move_records(
         carry::<Finding, _>(tx, from, to)?;
         carry::<Pause, _>(tx, from, to)?;
         if from.plugin != to.plugin {
-            move_books(tx, env, from, to, has_mesos)?;
+            move_mesos_records(tx, env, from, to, has_mesos)?;
         }
     }
     Ok(tally)
@@ -169,11 +169,8 @@ fn move_intent(
         (None, Some(new_home)) => check_runs_nowhere_else(tx, &intent, new_home)?,
         (Some(home), None) => {
             // A create that has yet to be sent is for the node that was asked, whoever sends it.
-            if let Some(order) = intent
-                .work
-                .as_create_mut()
-                .filter(|_| *home == env.me.member)
-            {
+            let is_asked = *home == env.me.member;
+            if let Some(order) = intent.work.as_create_mut().filter(|_| is_asked) {
                 order::place(order, facts);
             }
             detach_evicted(tx, env, &intent)?;
@@ -243,7 +240,7 @@ fn detach_evicted(tx: &mut impl Write, env: &Env<'_>, intent: &Intent) -> Result
 
 /// What a Mesos provider has told its agent is kept under the plugin's name too. A provider
 /// that runs has its own copy, so the records cannot be changed under it.
-fn move_books(
+fn move_mesos_records(
     tx: &mut impl Write,
     env: &Env<'_>,
     from: &Site,

@@ -9,9 +9,11 @@ use crate::model::{
 
 /// A record that belongs to a site.
 pub trait Sited: Record {
-    fn site(&self) -> &Site;
+    fn site(&mut self) -> &mut Site;
 
-    fn set_site(&mut self, site: Site);
+    fn set_site(&mut self, site: Site) {
+        *self.site() = site;
+    }
 
     /// Writes it at its new site, which may have a record about the same thing.
     fn merge(self, tx: &mut impl Write) -> Result<()> {
@@ -20,20 +22,16 @@ pub trait Sited: Record {
 }
 
 impl Sited for Asset {
-    fn site(&self) -> &Site {
-        &self.site
-    }
-
-    fn set_site(&mut self, site: Site) {
-        self.site = site;
+    fn site(&mut self) -> &mut Site {
+        &mut self.site
     }
 }
 
 /// Its owner and any call under way stay. The answer is recorded against the intent as it
 /// then is, and only after that does the work pass to another member.
 impl Sited for Intent {
-    fn site(&self) -> &Site {
-        &self.site
+    fn site(&mut self) -> &mut Site {
+        &mut self.site
     }
 
     fn set_site(&mut self, site: Site) {
@@ -48,23 +46,16 @@ impl Sited for Intent {
 }
 
 impl Sited for Claim {
-    fn site(&self) -> &Site {
-        &self.object.site
-    }
-
-    fn set_site(&mut self, site: Site) {
-        self.object.site = site;
+    fn site(&mut self) -> &mut Site {
+        &mut self.object.site
     }
 
     /// A volume that one site holds was untracked to the other, and may have been ignored there.
     fn merge(self, tx: &mut impl Write) -> Result<()> {
         let key = self.key();
         let there = tx.get::<Claim>(&key)?;
-        if let Some((theirs, ours)) = there
-            .as_ref()
-            .and_then(|it| user(tx, it))
-            .zip(user(tx, &self))
-        {
+        let theirs = there.as_ref().and_then(|it| user(tx, it));
+        if let Some((theirs, ours)) = theirs.zip(user(tx, &self)) {
             refuse!(
                 Reason::VolumeTaken,
                 "{} of plugin {} would belong to both {theirs} and {ours}; nothing was moved, so forget one of the two first, or let the delete end",
@@ -98,12 +89,8 @@ fn user(tx: &impl Read, claim: &Claim) -> Option<String> {
 
 /// These go after the claims.
 impl Sited for Finding {
-    fn site(&self) -> &Site {
-        &self.object.site
-    }
-
-    fn set_site(&mut self, site: Site) {
-        self.object.site = site;
+    fn site(&mut self) -> &mut Site {
+        &mut self.object.site
     }
 
     fn merge(self, tx: &mut impl Write) -> Result<()> {
@@ -119,12 +106,8 @@ impl Sited for Finding {
 }
 
 impl Sited for Driver {
-    fn site(&self) -> &Site {
-        &self.site
-    }
-
-    fn set_site(&mut self, site: Site) {
-        self.site = site;
+    fn site(&mut self) -> &mut Site {
+        &mut self.site
     }
 
     fn merge(self, tx: &mut impl Write) -> Result<()> {
@@ -149,12 +132,8 @@ pub fn check_driver(tx: &impl Read, ours: &Driver, to: &Site) -> Result<()> {
 }
 
 impl Sited for Pause {
-    fn site(&self) -> &Site {
-        &self.site
-    }
-
-    fn set_site(&mut self, site: Site) {
-        self.site = site;
+    fn site(&mut self) -> &mut Site {
+        &mut self.site
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
         Access, AccessMode, Catalog, Error, Form, KEY, Map, Member, MemberName, PluginName,
         Profile, ProfileName, Read, Result, SecretsRef, Site, Write,
     },
-    rules::Env,
+    rules::core::{Env, lookup},
 };
 
 const MESOS: &str = "mesos";
@@ -100,7 +100,7 @@ fn profile_prefix(name: &ProfileName) -> String {
 }
 
 pub fn record(tx: &mut impl Write, env: &Env<'_>, settings: &Map) -> Result<()> {
-    let mut me = (tx.get::<Member>(env.me.member.as_str())?).ok_or(Error::Fenced)?;
+    let mut me = lookup::me(tx, env)?;
     if me.settings == *settings {
         return Ok(());
     }
