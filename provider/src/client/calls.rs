@@ -231,6 +231,8 @@ type Page<T> = Pin<Box<dyn Future<Output = Result<(Vec<T>, String), Error>> + Se
 
 /// A list that fetches its pages as they are needed.
 #[must_use = "nothing is fetched until the list is read"]
+#[derive(derive_more::Debug)]
+#[debug("Pages {{ token: {token:?}, .. }}")]
 pub struct Pages<T> {
     fetch: Box<dyn Fn(PageRequest) -> Page<T> + Send + Sync>,
     items: vec::IntoIter<T>,
@@ -273,13 +275,5 @@ impl<T> Pages<T> {
             all.push(item);
         }
         Ok(all)
-    }
-}
-
-impl<T> fmt::Debug for Pages<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pages")
-            .field("token", &self.token)
-            .finish_non_exhaustive()
     }
 }

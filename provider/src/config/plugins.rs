@@ -124,7 +124,9 @@ pub enum Scope {
     Shared,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, derive_more::Debug)]
+// Arguments and the environment can hold credentials.
+#[debug("Command({program:?}, ..)")]
 pub struct Command {
     /// Absolute, or a bare name to look for on `PATH`.
     pub program: PathBuf,
@@ -132,15 +134,6 @@ pub struct Command {
     pub env: Map,
     /// Where it runs, so that relative paths among its arguments start at the file too.
     pub dir: PathBuf,
-}
-
-/// Arguments and the environment can hold credentials.
-impl fmt::Debug for Command {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Command")
-            .field("program", &self.program)
-            .finish_non_exhaustive()
-    }
 }
 
 /// Reads one table. `config` has the plugins that precede it.

@@ -2,6 +2,8 @@
 
 use std::{fmt, path::PathBuf};
 
+use strum::{Display, FromRepr, IntoStaticStr, VariantArray};
+
 use super::{Access, AssetKind, BackendId, Map, Order, Result, Size, Text};
 
 /// A volume, with what most calls must repeat about it.
@@ -155,17 +157,7 @@ pub enum Failure {
 }
 
 /// The sixteen gRPC codes other than OK.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    strum::Display,
-    strum::IntoStaticStr,
-    strum::FromRepr,
-    strum::VariantArray,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, FromRepr, VariantArray)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[repr(i32)]
 pub enum Code {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
 use super::{KeyPart, Map, Quirks, Record, Site, Text, Time};
 
@@ -17,8 +18,8 @@ use super::{KeyPart, Map, Quirks, Record, Site, Text, Time};
     Ord,
     Serialize,
     Deserialize,
-    strum::Display,
-    strum::VariantArray,
+    Display,
+    VariantArray,
 )]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]

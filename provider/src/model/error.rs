@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use strum::{Display, EnumIter, IntoStaticStr};
+
 use super::Text;
 
 /// Why a request was refused. The snake-case word is stable.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr, strum::EnumIter,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, EnumIter)]
 #[strum(serialize_all = "snake_case")]
 pub enum Reason {
     InvalidArgument,

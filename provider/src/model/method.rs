@@ -1,16 +1,8 @@
 //! The CSI methods that we call.
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    strum::Display,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::VariantNames,
-)]
+use strum::{Display, EnumString, IntoStaticStr, VariantNames};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr, VariantNames)]
 #[strum(ascii_case_insensitive)]
 pub enum Method {
     GetPluginInfo,

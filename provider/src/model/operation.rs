@@ -1,6 +1,7 @@
 //! An operation: one request, and what became of it.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
 use super::{
     AssetKind, AssetName, AssetRef, BY_AGE, BackendId, CsiName, IntentId, MemberName, OperationKey,
@@ -11,9 +12,7 @@ use super::{
 const HISTORY_HEAD: usize = 8;
 const HISTORY_LIMIT: usize = 32;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum OperationState {

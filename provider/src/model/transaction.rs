@@ -61,15 +61,10 @@ pub struct Page<T> {
 
 impl<T> Page<T> {
     pub fn filter_map<U>(self, convert: impl FnMut(T) -> Result<Option<U>>) -> Result<Page<U>> {
-        let items = self
-            .items
-            .into_iter()
-            .map(convert)
-            .filter_map(Result::transpose);
-        Ok(Page {
-            items: items.collect::<Result<_>>()?,
-            next: self.next,
-        })
+        let Self { items, next } = self;
+        let items = items.into_iter().map(convert).filter_map(Result::transpose);
+        let items = items.collect::<Result<_>>()?;
+        Ok(Page { items, next })
     }
 }
 
@@ -134,10 +129,8 @@ pub trait Read {
         let rows = self.scan::<R>(range)?;
         let last = rows.last().filter(|_| rows.len() == range.limit);
         let next = last.map(|(at, _)| at.clone());
-        Ok(Page {
-            items: rows.into_iter().map(|(_, record)| record).collect(),
-            next,
-        })
+        let items = rows.into_iter().map(|(_, record)| record).collect();
+        Ok(Page { items, next })
     }
 
     fn first<R: Record>(&self, index: &'static str, prefix: &str) -> Result<Option<R>> {

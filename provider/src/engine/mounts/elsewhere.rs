@@ -30,9 +30,7 @@ impl Engine {
         let me = self.member();
         let read = self.read(move |tx| {
             let (awaited, on_record) = (unreported::awaited(tx)?, unreported::on_record(tx)?);
-            let told = recovery::unexplained(tx)?
-                .into_iter()
-                .find(|it| it.member == me);
+            let told = (recovery::unexplained(tx)?.into_iter()).find(|it| it.member == me);
             let is_asked = awaited.contains(&me) || awaited != on_record;
             Ok((is_asked, told.map(|it| it.strays).unwrap_or_default()))
         });

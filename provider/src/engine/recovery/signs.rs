@@ -212,9 +212,7 @@ impl Engine {
             .await?;
             self.review_unexplained().await?;
         }
-        self.inventory
-            .is_ledger_unused
-            .fetch_and(is_ledger_unused, Relaxed);
+        (self.inventory.is_ledger_unused).fetch_and(is_ledger_unused, Relaxed);
         Ok(())
     }
 }

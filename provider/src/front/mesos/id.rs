@@ -1,6 +1,7 @@
 //! Mesos's ids and UUIDs.
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,9 +12,7 @@ pub struct Id {
 }
 
 /// A UUID that Mesos can parse. Any other aborts the agent, so no other can be made.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(try_from = "Id", into = "Id")]
 pub struct MesosUuid(Uuid);
 

@@ -9,7 +9,7 @@ use super::{
     operations::Ending,
 };
 use crate::{
-    model::{Asset, Class, Facts, NextAttempt, Policy, Publication, Result, Text, Write},
+    model::{Asset, Class, Facts, NextAttempt, Policy, Publication, Result, Signal, Text, Write},
     support::backoff,
 };
 
@@ -49,6 +49,12 @@ impl<'a, T: Write> Cx<'a, T> {
         self.job.note(self.env, text);
     }
 
+    /// Has every member look at the plugin's work and health again.
+    pub fn signal_plugin(&mut self) {
+        let plugin = self.job.intent.site.plugin.clone();
+        self.tx.signal(Signal::Plugin(plugin));
+    }
+
     /// See [`Job::end`].
     pub fn end(&mut self, ending: Ending) -> Result<()> {
         self.job.end(self.tx, self.env, ending)
@@ -76,22 +82,12 @@ impl<'a, T: Write> Cx<'a, T> {
         let policy = self.policy();
         let cap = self.job.longest_wait(self.env);
         let progress = &mut self.job.intent.progress;
-        let due = self.env.now
-            + backoff::delay(
-                policy.retry_initial,
-                cap,
-                progress.failures,
-                self.env.jitter,
-            );
+        let (first, jitter) = (policy.retry_initial, self.env.jitter);
+        let due = self.env.now + backoff::delay(first, cap, progress.failures, jitter);
         // One attempt falls on the end of `give_up_after`, so that it is not overshot.
-        let last_chance = progress
-            .patience_from
-            .map(|from| from + policy.give_up_after);
-        progress.next_attempt = NextAttempt::At(
-            last_chance
-                .filter(|at| *at > self.env.now)
-                .map_or(due, |at| at.min(due)),
-        );
+        let last_chance = progress.patience_from.map(|it| it + policy.give_up_after);
+        let last_chance = last_chance.filter(|at| *at > self.env.now);
+        progress.next_attempt = NextAttempt::At(last_chance.map_or(due, |at| at.min(due)));
         Then::Continue
     }
 

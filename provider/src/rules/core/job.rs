@@ -166,14 +166,9 @@ impl Job {
             self.intent.progress.doubt = false;
             return;
         }
-        let Progress {
-            flight, stalled_at, ..
-        } = self.intent.progress;
-        self.intent.progress = Progress {
-            flight,
-            stalled_at,
-            ..Progress::default()
-        };
+        let progress = &mut self.intent.progress;
+        let before = std::mem::take(progress);
+        (progress.flight, progress.stalled_at) = (before.flight, before.stalled_at);
     }
 
     pub fn longest_wait(&self, env: &Env<'_>) -> std::time::Duration {

@@ -53,13 +53,10 @@ mod tests {
     fn row(failure: &Failure) -> (bool, [Verdict; 3]) {
         let class = Class::of(Step::Create(AssetKind::Disk), failure);
         let own = class.raises_doubt();
+        let cases = [(own, false), (true, false), (true, true)];
         (
             own,
-            [
-                class.verdict(own, false),
-                class.verdict(true, false),
-                class.verdict(true, true),
-            ],
+            cases.map(|(doubt, is_late)| class.verdict(doubt, is_late)),
         )
     }
 

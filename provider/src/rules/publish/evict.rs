@@ -16,8 +16,7 @@ impl<T: Write> Kind<T> for Eviction {
                 attachment::detached(cx.tx, cx.env, &cx.job.intent, &mut publication)?;
             }
             // The member's other work has waited for it.
-            cx.tx
-                .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
+            cx.signal_plugin();
             Ok(Then::Close)
         })
     }
@@ -42,8 +41,7 @@ impl<T: Write> Kind<T> for Eviction {
             return teardown::undone(cx, failure.step);
         }
         if cx.job.intent.progress.failures == 1 {
-            cx.tx
-                .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
+            cx.signal_plugin();
         }
         Ok(cx.back_off())
     }

@@ -70,12 +70,10 @@ fn undone(cx: &mut Cx<'_, impl Write>, sent_at: Time) -> Then {
     let is_early = |it: &&Publication| {
         (it.attach_stalled_at).is_some_and(|at| sent_at < cx.env.window_end(site, at))
     };
-    let Some(next) = loose
-        .filter(is_early)
-        .map(|it| attachment::next_check(cx.env, site, it))
-    else {
+    let Some(loose) = loose.filter(is_early) else {
         return Then::Close;
     };
+    let next = attachment::next_check(cx.env, site, loose);
     cx.job.next_step();
     cx.job.intent.progress.next_attempt = NextAttempt::At(next);
     Then::Continue

@@ -149,10 +149,7 @@ fn repair_of(
 ) -> Result<Option<Intent>> {
     Ok(queue::of(tx, disk.at.id)?.into_iter().rfind(|intent| {
         intent.pinned_to.as_ref() == Some(&env.me.member)
-            && intent
-                .work
-                .as_publish()
-                .is_some_and(|it| it.holder == *holder)
+            && (intent.work.as_publish()).is_some_and(|it| it.holder == *holder)
     }))
 }
 
@@ -188,10 +185,8 @@ fn after_reboot(tx: &mut impl Write, env: &Env<'_>, mut publication: Publication
             HoldKind::Lasting => Work::Publish(Publishing::new(holder.clone(), false)),
             HoldKind::Counted => {
                 hold.count = 0;
-                Work::Unpublish(Unpublishing {
-                    holder: holder.clone(),
-                    force: false,
-                })
+                let (holder, force) = (holder.clone(), false);
+                Work::Unpublish(Unpublishing { holder, force })
             }
         };
         enqueue(tx, env, &disk, holder, work)?;
@@ -202,7 +197,5 @@ fn after_reboot(tx: &mut impl Write, env: &Env<'_>, mut publication: Publication
 /// Withdraws every path that this node published before it rebooted, and queues its return.
 pub fn remount(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let publications = tx.all::<Publication>(Publication::BY_MEMBER, &env.me.member.prefix())?;
-    publications
-        .into_iter()
-        .try_for_each(|publication| after_reboot(tx, env, publication))
+    (publications.into_iter()).try_for_each(|it| after_reboot(tx, env, it))
 }

@@ -22,10 +22,7 @@ pub fn start(
     let Some(mut publication) = holding(tx, env, disk, holder, member)? else {
         // An earlier unpublish can still be stuck once its hold has gone.
         for intent in queue::of(tx, at.id)? {
-            if intent
-                .work
-                .as_unpublish()
-                .is_some_and(|it| it.holder == *holder)
+            if (intent.work.as_unpublish()).is_some_and(|it| it.holder == *holder)
                 && let Some(publication) = lookup::publication(tx, &intent)?
             {
                 clear_the_way(tx, env, &publication, holder, force)?;
@@ -38,10 +35,9 @@ pub fn start(
     };
     let mut left = 0;
     if let Some(hold) = publication.holds.get_mut(holder) {
-        hold.count = if release == Release::Once {
-            hold.count.saturating_sub(1)
-        } else {
-            0
+        hold.count = match release {
+            Release::Once => hold.count.saturating_sub(1),
+            Release::All | Release::Force => 0,
         };
         left = hold.count;
     }

@@ -120,10 +120,7 @@ fn finish(
         if publication.active().any(|(name, _)| name == holder) {
             let why = format!("{holder} has published the disk again, so it stays mounted");
             ending = Ending::new(OperationState::Cancelled, why);
-        } else if publication
-            .active()
-            .any(|(_, hold)| Some(hold.slot) == slot)
-        {
+        } else if publication.active().any(|(_, it)| Some(it.slot) == slot) {
             ending = release::stays_mounted(&publication);
         }
         attachment::leave_former_nodes(cx.tx, cx.env, &mut publication)?;
@@ -150,10 +147,8 @@ fn skip(cx: &mut Cx<'_, impl Write>, step: Step) -> Result<Then> {
         if job.intent.work.as_unpublish().is_some_and(|it| it.force)
             && let Some(operation) = job.operation()
         {
-            operation.note(
-                cx.env.now,
-                format!("{} was skipped by force", step.method()),
-            );
+            let note = format!("{} was skipped by force", step.method());
+            operation.note(cx.env.now, note);
             operation.message = Some(Text::new(
                 "a step was skipped by force, so the volume may still be mounted or attached",
             ));

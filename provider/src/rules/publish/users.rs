@@ -38,15 +38,12 @@ pub fn wait(cx: &mut Cx<'_, impl Write>, what: String) -> Result<Then> {
     if cx.job.intent.progress.waits_for.as_ref() != Some(&what) {
         cx.note(format!("waits for {what}"));
         if cx.job.intent.work.is_evict() {
-            cx.tx
-                .signal(Signal::Plugin(cx.job.intent.site.plugin.clone()));
+            cx.signal_plugin();
         }
     }
     let ([soon, seldom], progress) = (POLL_EVERY, &mut cx.job.intent.progress);
-    let waited = cx
-        .env
-        .now
-        .since(*progress.failing_since.get_or_insert(cx.env.now));
+    let since = *progress.failing_since.get_or_insert(cx.env.now);
+    let waited = cx.env.now.since(since);
     progress.next_attempt = NextAttempt::At(cx.env.now + (waited / 4).clamp(soon, seldom));
     progress.waits_for = Some(what);
     let_others_pass(cx)?;
@@ -71,11 +68,7 @@ fn let_others_pass(cx: &mut Cx<'_, impl Write>) -> Result<()> {
             || work.is_modify()
             || (work.is_expand() && expands_online);
         let member = other.pinned_to.as_ref().map(|it| lookup::member(cx.tx, it));
-        if !may_pass
-            || member
-                .transpose()?
-                .is_some_and(|it| it.state != MemberState::Active)
-        {
+        if !may_pass || (member.transpose()?).is_some_and(|it| it.state != MemberState::Active) {
             break;
         }
         if position == cx.job.intent.position {

@@ -82,9 +82,7 @@ fn inherit(cx: &mut Cx<'_, impl Write>) {
 
     // The clock may have been set since these were stored.
     progress.failing_since = progress.failing_since.map(|time| cx.env.now.min(time));
-    progress.patience_from = progress
-        .patience_from
-        .map(|time| cx.env.at_the_latest(time));
+    progress.patience_from = progress.patience_from.map(|it| cx.env.at_the_latest(it));
     cx.job.intent.created_at = cx.env.now.min(cx.job.intent.created_at);
     kinds::of(&cx.job.intent.work.clone()).inherit(cx);
 }

@@ -22,9 +22,7 @@ pub fn check(
     object: &Object,
     made_as: Option<&CsiName>,
 ) -> Result<()> {
-    if let Some(format) = quirks
-        .name_format
-        .filter(|_| object.kind == AssetKind::Disk)
+    if let (Some(format), AssetKind::Disk) = (quirks.name_format, object.kind)
         && !format.parse::<NameFormat>()?.occurs_in(object.id.as_str())
     {
         refuse!(
@@ -111,10 +109,8 @@ pub fn again_from(
     object: &Object,
     deleted: Option<&Found>,
 ) -> Result<Option<Time>> {
-    let (claim, quirks) = (
-        claims::get(tx, object)?,
-        lookup::quirks(tx, env, &object.site)?,
-    );
+    let claim = claims::get(tx, object)?;
+    let quirks = lookup::quirks(tx, env, &object.site)?;
     if let Some(quirks) = quirks
         && claim.as_ref().is_some_and(|it| it.may_be_deleted)
     {

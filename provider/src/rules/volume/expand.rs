@@ -38,11 +38,9 @@ pub fn start(cx: &mut Admission<'_, impl Write>, name: &AssetName, size: Size) -
     }
     let mut job = Job::queued(cx.tx, cx.env, disk, Work::Expand(Expansion { size, on }))?;
     // The node's part must run where the disk is mounted; this node is preferred.
-    if let Some(publication) = publications
-        .into_iter()
-        .max_by_key(|p| p.member == cx.env.me.member)
-    {
-        job.intent.pinned_to = Some(publication.member);
+    let members = publications.into_iter().map(|it| it.member);
+    if let Some(member) = members.max_by_key(|it| *it == cx.env.me.member) {
+        job.intent.pinned_to = Some(member);
     }
     Ok(job.into())
 }
@@ -103,8 +101,7 @@ impl<T: Write> Kind<T> for Expansion {
         } else {
             Ending::FINISHED
         };
-        cx.end(ending)?;
-        Ok(Some(Then::Close))
+        cx.close(ending).map(Some)
     }
 
     fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {

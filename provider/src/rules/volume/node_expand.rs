@@ -12,11 +12,9 @@ use crate::{
 pub fn tell_nodes(tx: &mut impl Write, disk: &Asset) -> Result<()> {
     let mut publications = lookup::publications(tx, disk.at.id)?;
     publications.retain(|it| !it.is_unmounted());
-    publications.into_iter().try_for_each(|publication| {
-        tx.put(&Publication {
-            must_grow: true,
-            ..publication
-        })
+    publications.iter_mut().try_for_each(|publication| {
+        publication.must_grow = true;
+        tx.put(publication)
     })
 }
 
@@ -48,15 +46,13 @@ pub fn mounted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, S
 
 pub fn call(publication: &Publication, slot: Slot, volume: Volume, size: Size) -> (Step, Call) {
     let (staging, target) = (publication.staged_at(), publication.target_path(slot));
-    (
-        Step::NodeExpand,
-        Call::NodeExpand {
-            volume,
-            size,
-            staging,
-            target,
-        },
-    )
+    let call = Call::NodeExpand {
+        volume,
+        size,
+        staging,
+        target,
+    };
+    (Step::NodeExpand, call)
 }
 
 /// The node has followed. Only a writer's doing so grows the file system.

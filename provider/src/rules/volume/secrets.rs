@@ -2,13 +2,13 @@
 
 use crate::{
     model::{Asset, Error, KEY, Member, Range, Result, SecretsRef, Write},
-    rules::core::Env,
+    rules::core::{Env, lookup},
 };
 
 /// Does the page of records after `after`, and says where the next starts. Each member does it once.
 pub fn record(tx: &mut impl Write, env: &Env<'_>, after: Option<&str>) -> Result<Option<String>> {
     let catalog = env.catalog;
-    let me = crate::rules::core::lookup::me(tx, env)?;
+    let me = lookup::me(tx, env)?;
     if me.has_recorded_secrets {
         return Ok(None);
     }

@@ -58,7 +58,7 @@ pub fn late_create(tx: &impl Read, site: &Site, order: &Order) -> Result<LateCre
             false => LateCreate::MayLand,
         });
     }
-    let object = Object::new(&site, source.asset.kind, source.id.clone());
+    let object = Object::new(site, source.asset.kind, source.id.clone());
     // Only the claim of something deleted is ever pruned.
     let state = claims::get(tx, &object)?.map(|claim| claim.state);
     // A source with a final leftover of its own could yet come back.
@@ -77,18 +77,15 @@ fn check(
     matters: impl Fn(&Order) -> bool,
 ) -> Result<()> {
     let (mut names, mut unnamed) = (Vec::new(), 0);
-    tx.each(
-        Intent::BY_SOURCE,
-        &Intent::prefix(source.at.id),
-        |reader: Intent| {
-            match reader.work.order().is_some_and(&matters) {
-                true if names.len() < READERS_NAMED => names.push(name(&reader)),
-                true => unnamed += 1,
-                false => {}
-            }
-            Ok(())
-        },
-    )?;
+    let prefix = Intent::prefix(source.at.id);
+    tx.each(Intent::BY_SOURCE, &prefix, |reader: Intent| {
+        match reader.work.order().is_some_and(&matters) {
+            true if names.len() < READERS_NAMED => names.push(name(&reader)),
+            true => unnamed += 1,
+            false => {}
+        }
+        Ok(())
+    })?;
     if names.is_empty() {
         return Ok(());
     }
