@@ -1,6 +1,6 @@
 //! The calls that have one answer, and the lists that come in pages.
 
-use std::{fmt, pin::Pin, vec};
+use std::{pin::Pin, vec};
 
 use uuid::Uuid;
 

@@ -1,6 +1,6 @@
 //! Secrets files: `KEY=VALUE` lines, quoted as in a shell, with nothing expanded.
 
-use std::{fmt, path::Path};
+use std::path::Path;
 
 use super::file::{Document, Error};
 use crate::model::Map;

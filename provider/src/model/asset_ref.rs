@@ -1,7 +1,5 @@
 //! How records refer to a disk or a snapshot.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 use strum::Display;
 

@@ -1,6 +1,6 @@
 //! Calls to a plugin and their outcomes, free of generated CSI types.
 
-use std::{fmt, path::PathBuf};
+use std::path::PathBuf;
 
 use strum::{Display, FromRepr, IntoStaticStr, VariantArray};
 

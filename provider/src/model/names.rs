@@ -12,8 +12,8 @@ const MAX_NAME_BYTES: usize = 128;
 
 macro_rules! string_id {
     ($(#[$doc:meta])* $name:ident) => {
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
         $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name(Arc<str>);
 
@@ -27,7 +27,7 @@ macro_rules! string_id {
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $what:literal, $punctuation:literal) => {
-        string_id!($(#[$doc])* $name);
+        string_id!($(#[$doc])* #[derive(Display)] $name);
 
         impl FromStr for $name {
             type Err = Refusal;
@@ -106,7 +106,6 @@ impl MemberName {
 
 string_id!(
     /// A plugin's id for a volume or a snapshot. It is opaque, and displayed escaped.
-    #[display("{}", Text::new(_0))]
     BackendId
 );
 
@@ -126,8 +125,15 @@ impl BackendId {
     }
 }
 
+impl fmt::Display for BackendId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Text::new(self.as_str()).fmt(f)
+    }
+}
+
 string_id!(
     /// The name that CreateVolume or CreateSnapshot is called with. Never reused.
+    #[derive(Display)]
     CsiName
 );
 

@@ -1,6 +1,6 @@
 //! Text from outside, made safe to store, log and print.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 

@@ -11,19 +11,16 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use tokio::sync::mpsc;
 
-use self::{
-    dial::Dialler,
-    link::{Link, SCHEMA_LOCK},
-};
+use self::{dial::Dialler, link::Link};
 use super::{
-    SCHEMA, SignalBatch, Tx,
+    SignalBatch, Tx,
     connection::{Access, Connection, Fault},
-    migrate::{self, Progress, mixed},
+    migrate::Progress,
     store::Store,
 };
 use crate::{
     config::Database,
-    model::{Error, FORMAT, Format, KEY, Member, Read, Reason, Result, Text, Write, refuse},
+    model::{Error, Reason, Result, Text, refuse},
 };
 
 /// A long transaction is the likelier to lose a race, and the dearer to run again.

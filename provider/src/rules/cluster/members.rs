@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, time::Duration};
 use super::unreported;
 use crate::{
     model::{
-        Asset, Boot, Error, FORMAT, Finding, Format, Incarnation, Intent, KEY, KeyPart, Lease,
-        Member, MemberName, MemberState, PluginName, Publication, Read, Reason, Record, Request,
-        Result, Signal, Time, Write, refuse,
+        Asset, Boot, FORMAT, Finding, Format, Incarnation, Intent, KEY, KeyPart, Lease, Member,
+        MemberName, MemberState, PluginName, Publication, Read, Reason, Record, Request, Result,
+        Signal, Time, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, Then, lookup},
 };

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::{
-    env::Env,
     lookup,
     operations::Ending,
     start::{Admission, Start},
 };
 use crate::model::{
-    Asset, Driver, Facts, Intent, KEY, KeyPart, Operation, Pause, PluginName, Read, Reason, Result,
-    Signal, Site, Text, Time, Write, refuse,
+    Asset, Driver, Facts, Intent, KEY, KeyPart, Pause, PluginName, Read, Reason, Result, Signal,
+    Site, Text, Time, Write, refuse,
 };
 
 const REVIEW: &str = "review its pending work first";

@@ -5,7 +5,7 @@
 
 use super::{attachment, teardown, users};
 use crate::{
-    model::{AssetKey, AssetState, Call, Code, Eviction, Facts, Read, Result, Signal, Step, Write},
+    model::{AssetKey, AssetState, Call, Code, Eviction, Facts, Read, Result, Step, Write},
     rules::core::{Cx, Decision, Ending, FailedCall, Kind, Seen, Success, Then, lookup},
 };
 

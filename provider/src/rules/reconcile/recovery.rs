@@ -3,10 +3,9 @@
 use super::{restoration, spellings::Holders};
 use crate::{
     model::{
-        Asset, AssetRef, AssetState, Catalog, ClaimState, CsiName, Difference, Finding, Form,
-        InventoryEntry, KEY, KeyPart, Member, MemberName, Object, Operation, OperationId,
-        OperationState, Range, Read, Reason, Record, Result, Signal, Signs, Site, Text, Time,
-        Unexplained, Write, refuse,
+        Asset, AssetRef, AssetState, Catalog, ClaimState, CsiName, Finding, Form, InventoryEntry,
+        KEY, KeyPart, Member, MemberName, Object, Operation, OperationId, OperationState, Range,
+        Read, Reason, Record, Result, Signal, Signs, Site, Text, Time, Unexplained, Write, refuse,
     },
     rules::core::{Env, claims, lookup, start},
 };

@@ -2,10 +2,10 @@
 
 use super::frameworks;
 use crate::{
-    model::{Asset, AssetKind, Operation, Request, Result, Submission, Work, Write},
+    model::{AssetKind, Request, Result, Work, Write},
     rules::{
         cluster::members,
-        core::{Admission, Env, Kind, Start, lookup, plugins, start},
+        core::{Admission, Kind, Start, plugins},
         publish::{detach, hold, loose::LooseAttachment, release},
         volume::{
             adopt, adopt_snapshot, destroy, expand, leftover_repair, modify, provision, record,

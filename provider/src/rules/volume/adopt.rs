@@ -4,8 +4,7 @@ use super::{directories, parameters, record, spec};
 use crate::{
     model::{
         AdoptDisk, Adoption, Asset, AssetKind, AssetState, Call, Capability, ClaimState,
-        Difference, Facts, Finding, Intent, Map, Object, Operation, Quirks, Result, Step, Text,
-        Work, Write,
+        Difference, Facts, Finding, Intent, Map, Object, Quirks, Result, Step, Text, Work, Write,
     },
     rules::core::{
         Abilities, Admission, Cx, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup,

@@ -4,8 +4,8 @@
 use super::{record, spec};
 use crate::{
     model::{
-        AdoptSnapshot, Asset, AssetKind, AssetState, Caller, Capability, ClaimState, Finding, Map,
-        Object, Operation, Read, Reason, Result, Write, refuse,
+        AdoptSnapshot, Asset, AssetKind, AssetState, Capability, ClaimState, Finding, Map, Object,
+        Read, Reason, Result, Write, refuse,
     },
     rules::core::{Admission, Ending, Env, Start, claims, lookup},
 };

@@ -6,9 +6,9 @@ use super::{
 };
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, AssetState, BackendId, Call, ClaimState, Deletion, Difference,
-        Facts, Finding, Intent, NextAttempt, Operation, OperationState, Quirks, Read, Reason,
-        Record, Result, Step, Text, Unpublishing, Work, Write, refuse,
+        Asset, AssetKind, AssetName, AssetState, BackendId, Call, ClaimState, Deletion, Facts,
+        Finding, Intent, NextAttempt, OperationState, Quirks, Read, Reason, Record, Result, Step,
+        Text, Unpublishing, Work, Write, refuse,
     },
     rules::core::{
         Abilities, Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then,

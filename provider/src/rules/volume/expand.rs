@@ -7,7 +7,7 @@ use crate::{
         MemberState, Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
     },
     rules::core::{
-        Abilities, Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then, lookup,
+        Abilities, Admission, Cx, Ending, FailedCall, Job, Kind, Start, Success, Then, lookup,
     },
 };
 

@@ -3,10 +3,10 @@
 use super::{deletion, leftover};
 use crate::{
     model::{
-        BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Operation, Read, Reason,
-        Result, Write, refuse,
+        BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Read, Reason, Result, Write,
+        refuse,
     },
-    rules::core::{Admission, Cleanup, Cx, Ending, Env, Job, Start, Then, claims, lookup},
+    rules::core::{Admission, Cleanup, Cx, Ending, Job, Start, Then, claims, lookup},
 };
 
 /// The leftover that a repair names.

@@ -3,10 +3,10 @@
 use super::parameters;
 use crate::{
     model::{
-        Asset, AssetName, Call, Capability, Facts, Intent, Map, Modification, Read, Reason, Result,
-        Step, Work, Write, refuse,
+        AssetName, Call, Capability, Facts, Intent, Map, Modification, Reason, Result, Step, Work,
+        Write, refuse,
     },
-    rules::core::{Abilities, Admission, Cx, Env, Job, Kind, Start, Success, Then, lookup},
+    rules::core::{Abilities, Admission, Cx, Job, Kind, Start, Success, Then, lookup},
 };
 
 pub fn start(

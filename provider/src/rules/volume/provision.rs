@@ -3,10 +3,10 @@
 use super::{order, parameters, record, sources, spec};
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, Caller, CreateDisk, CsiName, Item, Map, Operation, Order,
-        Placement, Reason, Result, Source, Work, Write, refuse,
+        Asset, AssetKind, AssetName, CreateDisk, CsiName, Item, Map, Order, Placement, Reason,
+        Result, Source, Work, Write, refuse,
     },
-    rules::core::{Admission, Env, Job, Start, lookup},
+    rules::core::{Admission, Job, Start, lookup},
 };
 
 pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<Start> {

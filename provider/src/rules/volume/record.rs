@@ -6,7 +6,7 @@ use crate::{
         Operation, Read, Reason, Record, Request, Result, Site, Spec, Write, refuse,
     },
     rules::core::{
-        Admission, Cx, Ending, Env, Job, Start, Then, claims, lookup, operations, queue, start,
+        Admission, Cx, Ending, Job, Start, Then, claims, lookup, operations, queue, start,
     },
 };
 

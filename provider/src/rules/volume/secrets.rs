@@ -1,7 +1,7 @@
 //! Giving older records their own reference to their secrets, while their profile still says.
 
 use crate::{
-    model::{Asset, Error, KEY, Member, Range, Result, SecretsRef, Write},
+    model::{Asset, KEY, Member, Range, Result, SecretsRef, Write},
     rules::core::{Env, lookup},
 };
 

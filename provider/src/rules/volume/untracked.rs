@@ -3,10 +3,10 @@
 use super::deletion;
 use crate::{
     model::{
-        ClaimState, Deletion, Difference, Finding, Intent, Object, Operation, Read, Reason, Result,
-        Untracked, Work, Write, refuse,
+        ClaimState, Deletion, Difference, Finding, Intent, Object, Read, Reason, Result, Untracked,
+        Work, Write, refuse,
     },
-    rules::core::{Admission, Env, Job, Start, claims, lookup},
+    rules::core::{Admission, Job, Start, claims, lookup},
 };
 
 fn unclaimed(cx: &mut Admission<'_, impl Write>, untracked: &Untracked) -> Result<Object> {

@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use crate::{
     model::{
-        Access, AccessMode, Catalog, Error, Form, KEY, Map, Member, MemberName, PluginName,
-        Profile, ProfileName, Read, Result, SecretsRef, Site, Write,
+        Access, AccessMode, Catalog, Form, KEY, Map, Member, MemberName, PluginName, Profile,
+        ProfileName, Read, Result, SecretsRef, Site, Write,
     },
     rules::core::{Env, lookup},
 };
