@@ -103,6 +103,22 @@ fn a_replay_that_makes_a_second_volume_leaks_neither() {
 }
 
 #[test]
+fn a_replay_that_is_turned_away_does_not_lose_the_first_volume() {
+    for code in [Code::Aborted, Code::Unavailable] {
+        let (mut plugin, mut sidecar) = prepared();
+        plugin
+            .flags("--quirk duplicate --disable LIST_VOLUMES")
+            .restart();
+        sidecar.start();
+        let replay = Fault::on(Rpc::CreateVolume).skip(1).times(1);
+        plugin.inject(replay.before(Step::fail(code)));
+        let report = sidecar.run(CHECK).exits(1);
+        assert_eq!(rows(&report, "broken")[0], "create mount");
+        assert_clean(&sidecar, &plugin);
+    }
+}
+
+#[test]
 fn a_copy_without_the_data_is_broken() {
     let (plugin, sidecar) = started();
     plugin.inject(

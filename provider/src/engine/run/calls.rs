@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio_retry::{RetryIf, strategy::FibonacciBackoff};
 use tracing::field::display;
 
 use crate::{
@@ -28,7 +29,10 @@ impl Engine {
         if !replay::is_due(intent, &first) {
             return Ok(first);
         }
-        let (second, intent) = (Box::pin(send()).await, intent.clone());
+        // A driver may answer before it lets go of its lock on the volume.
+        let is_locked = |it: &Failure| matches!(it, Failure::Plugin(Code::Aborted, _));
+        let second = RetryIf::start(FibonacciBackoff::from_millis(100).take(6), send, is_locked);
+        let (second, intent) = (Box::pin(second).await, intent.clone());
         self.transact(move |tx, env| replay::judge(tx, env, &intent, step, &first, &second))
             .await
             .map_err(replay::unanswered)?

@@ -27,9 +27,11 @@ fn kept_in(table: &str) -> &'static [Kept] {
             ("", &["secrets"], &[]),
             ("progress", &["may_be_remade"], &[]),
             ("work/settle", &["deleted"], &["is_final"]),
+            ("work/settle/order", &["any_size"], &[]),
             ("work/delete", &["was"], &[]),
             ("work/evict", &["is_loose"], &[]),
         ],
+        "operations" => &[("request/unpublish_disk", &["member"], &[])],
         "publications" => &[
             ("", &["caught_up", "repairs", "must_grow"], &[]),
             ("", &["attach_stalled_at", "former_nodes"], &[]),

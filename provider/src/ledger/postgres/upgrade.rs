@@ -42,6 +42,8 @@ pub fn prepare(mut link: Link) -> Result<(), OpenError> {
     link.set_up(&format!("SELECT pg_advisory_xact_lock({SCHEMA_LOCK})"))?;
     link.set_up("CREATE TABLE IF NOT EXISTS turns (); LOCK TABLE turns IN EXCLUSIVE MODE")?;
     if let Some(sql) = lacking(&link)? {
+        // Waiting out a dump would hold up the other members, so the start tries again instead.
+        link.set_up("SET LOCAL lock_timeout = '2s'")?;
         let bytewise = sql.replace(" TEXT", " TEXT COLLATE \"C\"");
         link.set_up(&bytewise.replace(" WITHOUT ROWID", ""))?;
     }
@@ -51,7 +53,7 @@ pub fn prepare(mut link: Link) -> Result<(), OpenError> {
     Ok(link.commit(&[])?)
 }
 
-/// Only rows change until the very end, so reads and leases go on. Other writers wait.
+/// Only rows change, so reads and leases go on. Other writers wait.
 pub fn migrate(mut link: Link, progress: Progress<'_>) -> Result<()> {
     let may_begin = |link: &mut Link| {
         link.begin_long()?;
@@ -72,8 +74,9 @@ pub fn migrate(mut link: Link, progress: Progress<'_>) -> Result<()> {
     }
     migrate::rewrite(&link, true, progress)?;
     tx.put(&Format { version: FORMAT })?;
-    link.execute(&format!("DROP INDEX {}", mixed::ID_INDEX), &[])?;
     link.commit(&[])?;
     tracing::info!("the ledger is now in format {FORMAT}");
+    // A plain drop would wait for any dump, and hold up every read. The index does no harm if it stays.
+    let _ = link.set_up(&format!("DROP INDEX CONCURRENTLY {}", mixed::ID_INDEX));
     Ok(())
 }

@@ -27,9 +27,15 @@ pub struct Worker {
 
 enum State {
     Waiting,
-    Committing { rule: Rule, failures: u32 },
+    Committing {
+        rule: Rule,
+        failures: u32,
+    },
     Calling(Arc<Intent>, Flight),
-    Inspecting,
+    /// `failures` counts the answers in a row that could not be recorded.
+    Inspecting {
+        failures: u32,
+    },
 }
 
 pub enum Action {
@@ -107,7 +113,14 @@ impl Worker {
 
     pub fn next(&mut self, event: Event) -> Action {
         match (std::mem::replace(&mut self.state, State::Waiting), event) {
-            (_, Event::Committed(Ok(next))) => self.follow(next),
+            (
+                State::Committing {
+                    rule: Rule::Begin,
+                    failures,
+                },
+                Event::Committed(Ok(next)),
+            ) => self.follow(next, failures),
+            (_, Event::Committed(Ok(next))) => self.follow(next, 0),
             (State::Committing { rule, failures }, Event::Committed(Err(error))) => {
                 self.commit_failed(rule, failures.saturating_add(1), error)
             }
@@ -120,8 +133,8 @@ impl Worker {
                 };
                 self.commit(Rule::Conclude(attempt.into()), 0)
             }
-            (State::Inspecting, Event::Inspected(report)) => {
-                self.commit(Rule::Inspected(report.into()), 0)
+            (State::Inspecting { failures }, Event::Inspected(report)) => {
+                self.commit(Rule::Inspected(report.into()), failures)
             }
             // Reading the intent again is right in any state.
             _ => self.commit(Rule::Begin, 0),
@@ -138,7 +151,7 @@ impl Worker {
         Action::Commit(transaction)
     }
 
-    fn follow(&mut self, next: Option<Next>) -> Action {
+    fn follow(&mut self, next: Option<Next>, failures: u32) -> Action {
         match next.map(|next| (next.plan, next.intent, next.subject)) {
             Some((Plan::Call(flight, call), intent, subject)) => {
                 let intent = Arc::<Intent>::from(intent);
@@ -152,7 +165,7 @@ impl Worker {
             }
             Some((Plan::Inspect(query), intent, _)) => {
                 // The transaction that takes the answer reads the intent again.
-                (self.state, self.is_woken) = (State::Inspecting, false);
+                (self.state, self.is_woken) = (State::Inspecting { failures }, false);
                 Action::Inspect(intent, query)
             }
             _ if self.is_woken => self.commit(Rule::Begin, 0),
@@ -169,7 +182,7 @@ impl Worker {
                 return self.commit(Rule::RecordDoubt(attempt), 0);
             }
             // The member wakes all its work when it has joined again.
-            (_, Error::Fenced) => return self.follow(None),
+            (_, Error::Fenced) => return self.follow(None, 0),
             // By the time that the ledger is back, somebody may be using the mount.
             (Rule::Inspected(_), _) => Rule::Begin,
             (rule, _) => rule,

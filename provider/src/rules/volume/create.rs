@@ -93,14 +93,9 @@ impl<T: Write> Kind<T> for Order {
 
         // The id is saved before anything is said against the volume.
         if asset.backend_id.as_ref() != Some(&made.id) {
-            release_id(cx.tx, &asset)?;
-            if let Some(earlier) = asset.backend_id.clone().filter(|_| asset.scratch) {
-                leftover::delete_duplicate(cx.tx, cx.env, &cx.job.intent, earlier)?;
-            }
             let spared = claim.is_some_and(|claim| claim.spared);
-            claims::put(cx.tx, &object, ClaimState::Held(asset.at.key()), spared)?;
+            take_id(cx.tx, cx.env, &cx.job.intent, &mut asset, &object, spared)?;
         }
-        asset.backend_id = Some(made.id.clone());
         if let Some(operation) = cx.job.operation() {
             operation.backend_id = asset.backend_id.clone();
         }
@@ -161,6 +156,23 @@ fn defect(tx: &impl Read, order: &Order, made: &Description) -> Option<String> {
             lookup::name(tx, source.asset)
         )
     })
+}
+
+/// Gives the asset an id in place of any that it had. The caller writes the asset.
+pub fn take_id(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    intent: &Intent,
+    asset: &mut Asset,
+    object: &Object,
+    spared: bool,
+) -> Result<()> {
+    release_id(tx, asset)?;
+    let earlier = asset.backend_id.replace(object.id.clone());
+    if let Some(earlier) = earlier.filter(|_| asset.scratch) {
+        leftover::delete_duplicate(tx, env, intent, earlier)?;
+    }
+    claims::put(tx, object, ClaimState::Held(asset.at.key()), spared)
 }
 
 /// A plugin that gives two ids for one name leaves the first to be reported as untracked.

@@ -1,12 +1,13 @@
 //! Judges a call that `plugin check` has sent twice. The work goes on with the first answer, and
 //! never learns of the second.
 
-use super::leftover;
+use super::{create, leftover};
 use crate::{
     model::{
-        Class, Code, Failure, Intent, Operation, Outcome, Replay, Reply, Result, Step, Text, Write,
+        AssetState, Class, Code, Failure, Intent, Object, Operation, Outcome, Replay, Reply,
+        Result, Step, Text, Work, Write,
     },
-    rules::core::Env,
+    rules::core::{Env, claims, lookup},
 };
 
 /// Whether a call that succeeded is to be sent again.
@@ -27,8 +28,9 @@ pub fn judge(
 ) -> Result<Outcome> {
     let problem = match (first, second) {
         (_, Err(failure)) => match Class::of(step, failure) {
-            Class::NotSent => return Ok(Err(unanswered(failure))),
-            Class::Transient => return Ok(second.clone()),
+            Class::NotSent | Class::Transient => {
+                return keep_id(tx, env, intent, first).map(|()| Err(unanswered(failure)));
+            }
             Class::Unclear | Class::Refused | Class::Invalid => Some(failure.to_string()),
         },
         (Reply::Exists(first), Ok(Reply::Exists(second))) if first.id != second.id => {
@@ -54,6 +56,21 @@ pub fn judge(
         tx.put(&operation)?;
     }
     Ok(Ok(first.clone()))
+}
+
+/// A driver that is not idempotent will never name this volume again.
+fn keep_id(tx: &mut impl Write, env: &Env<'_>, intent: &Intent, first: &Reply) -> Result<()> {
+    lookup::check_live(tx, env)?;
+    if let (Reply::Exists(made), Work::Create(_), Some(at)) = (first, &intent.work, intent.asset)
+        && let Some(mut asset) =
+            lookup::asset(tx, at.id)?.filter(|it| it.state == AssetState::Creating)
+        && let object = Object::new(&asset.site, at.kind, made.id.clone())
+        && claims::get(tx, &object)?.is_none()
+    {
+        create::take_id(tx, env, intent, &mut asset, &object, false)?;
+        tx.put(&asset)?;
+    }
+    Ok(())
 }
 
 /// The outcome of an attempt whose first call took effect, but whose replay was cut short.

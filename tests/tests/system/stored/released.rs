@@ -295,3 +295,32 @@ fn a_long_migration_costs_no_lease_and_outlives_the_member_that_began_it() {
     members[second].run("disk destroy data --yes").ok();
     assert!(!cluster.plugin.volumes().contains(&volume));
 }
+
+#[test]
+fn a_dump_does_not_hold_up_the_migration() {
+    let Some((released, mut cluster)) = released().zip(Cluster::prepared(2, "30s")) else {
+        return;
+    };
+    cluster.members[0].run_as(&released).start();
+    let volume = cluster.members[0].create("data");
+    cluster.members[1].start();
+    let Cluster {
+        members, database, ..
+    } = &mut cluster;
+    // It has the lock that a dump takes, and fails unless the format rises meanwhile.
+    let dump = "DO $$ BEGIN
+        LOCK assets IN ACCESS SHARE MODE;
+        FOR i IN 1..1200 LOOP
+            IF (SELECT body::json ->> 'version' FROM formats WHERE key = 'ledger') = '2' THEN RETURN; END IF;
+            PERFORM pg_sleep(0.05);
+        END LOOP;
+        RAISE 'the migration waited for the dump';
+    END $$";
+    let sleepers = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+    std::thread::scope(|scope| {
+        scope.spawn(|| database.sql(dump));
+        eventually("the dump to begin", || database.sql(sleepers) == "1");
+        upgrade(&mut members[0]);
+    });
+    assert_eq!(members[0].run("disk show data").ok()["volume_id"], volume);
+}
