@@ -87,12 +87,8 @@ fn client(socket: &Path) -> (Client, Log<Error>) {
 }
 
 fn codes(causes: &Log<Error>) -> Vec<String> {
-    causes
-        .lock()
-        .unwrap()
-        .iter()
-        .map(|cause| cause.code().to_owned())
-        .collect()
+    let causes = causes.lock().unwrap();
+    causes.iter().map(|it| it.code().to_owned()).collect()
 }
 
 fn operation(state: OperationState) -> Operation {
@@ -195,16 +191,10 @@ async fn a_subscription_outlives_silence_and_ends_for_good_when_deposed() {
     );
     for _ in 0..2 {
         let error = subscription.next().await.unwrap_err();
-        assert!(
-            matches!(
-                error,
-                Error::Refused {
-                    current_epoch: Some(8),
-                    ..
-                }
-            ),
-            "{error}"
-        );
+        let Error::Refused { current_epoch, .. } = error else {
+            panic!("{error}")
+        };
+        assert_eq!(current_epoch, Some(8));
     }
     assert_eq!(sent.lock().unwrap().len(), 3);
 }
@@ -225,12 +215,8 @@ async fn a_list_goes_on_past_an_empty_page() {
 
     assert_eq!(client(&socket).0.findings().all().await.unwrap().len(), 3);
 
-    let tokens: Vec<_> = sent
-        .lock()
-        .unwrap()
-        .iter()
-        .map(|page| page.page_token.clone())
-        .collect();
+    let sent = sent.lock().unwrap();
+    let tokens: Vec<_> = sent.iter().map(|page| &page.page_token).collect();
     assert_eq!(tokens, ["", "a", "b"]);
 }
 

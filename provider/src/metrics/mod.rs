@@ -15,7 +15,7 @@ use prometheus_client::{
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
-    registry::{Metric, Registry},
+    registry::Registry,
 };
 use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
@@ -83,110 +83,65 @@ fn by(plugin: &PluginName) -> ByPlugin {
     }
 }
 
-pub struct Metrics {
-    registry: Registry,
-    operations: Family<ByOutcome, Counter>,
-    not_now: Family<ByReason, Counter>,
-    commit_seconds: Histogram,
-    transactions: Counter,
-    retries: Family<ByPlugin, Counter>,
-    pending: Family<ByPlugin, Count>,
-    oldest_pending: Family<ByPlugin, Seconds>,
-    leftovers: Family<ByPlugin, Count>,
-    parked: Family<ByPlugin, Count>,
-    findings: Family<ByKind, Count>,
-    reconciliations: Family<ByListing, Counter>,
-    reconciled_at: Family<ByPlugin, Seconds>,
-    rpcs: Family<ByCode, Counter>,
-    rpc_seconds: Family<ByMethod, Histogram>,
-    up: Family<ByPlugin, Count>,
-    restarts: Family<ByPlugin, Counter>,
-    ring_changes: Counter,
-    takeovers: Counter,
-    fenced_writes: Counter,
+/// Each row has a metric's name, its help and its field, and how to make it if it needs settings.
+macro_rules! metrics {
+    (@make) => { Default::default() };
+    (@make $make:expr) => { $make };
+    ($($name:literal, $help:literal, $field:ident: $type:ty $(= $make:expr)?;)*) => {
+        pub struct Metrics { registry: Registry, $($field: $type),* }
+
+        fn register() -> Metrics {
+            let mut registry = Registry::with_prefix("diskward");
+            $(let $field: $type = metrics!(@make $($make)?);)*
+            $(registry.register($name, $help, $field.clone());)*
+            Metrics { registry, $($field),* }
+        }
+    };
+}
+
+metrics! {
+    "not_now", "Requests that were told to come back later", not_now: Family<ByReason, Counter>;
+    "operations", "Operations that ended", operations: Family<ByOutcome, Counter>;
+    "commit_duration_seconds", "Time to commit to the ledger",
+        commit_seconds: Histogram = Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
+    "transactions", "Changes committed; one commit holds many", transactions: Counter;
+    "retries", "Attempts that followed a failed one", retries: Family<ByPlugin, Counter>;
+    "pending_operations", "Operations that have not ended", pending: Family<ByPlugin, Count>;
+    "oldest_pending_seconds", "Age of the oldest pending operation",
+        oldest_pending: Family<ByPlugin, Seconds>;
+    "leftovers", "Unwanted creates that may have made something",
+        leftovers: Family<ByPlugin, Count>;
+    "parked_leftovers", "Leftovers that wait for an operator", parked: Family<ByPlugin, Count>;
+    "findings", "Differences between a plugin and the records", findings: Family<ByKind, Count>;
+    "reconciliations", "Rounds of reconciliation", reconciliations: Family<ByListing, Counter>;
+    "last_reconciliation_timestamp_seconds", "When the last round ended",
+        reconciled_at: Family<ByPlugin, Seconds>;
+    "rpcs", "Calls to a plugin", rpcs: Family<ByCode, Counter>;
+    "rpc_duration_seconds", "Time for a call to a plugin",
+        rpc_seconds: Family<ByMethod, Histogram> = Family::new_with_constructor(rpc_histogram as _);
+    "plugin_up", "Whether a plugin is connected and accepted", up: Family<ByPlugin, Count>;
+    "plugin_restarts", "Restarts of a supervised plugin", restarts: Family<ByPlugin, Counter>;
+    "ring_changes", "Changes to this member's ring", ring_changes: Counter;
+    "takeovers", "Work taken over from a member that had gone", takeovers: Counter;
+    "fenced_writes", "Writes refused because this member had lost its lease",
+        fenced_writes: Counter;
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        Self::new()
+        let metrics = register();
+        // A series must exist before its first increase, or no alert sees that.
+        for reason in Reason::iter().filter(|reason| reason.retry_after().is_some()) {
+            let labels = ByReason {
+                reason: reason.into(),
+            };
+            metrics.not_now.get_or_create(&labels).inc_by(0);
+        }
+        metrics
     }
 }
 
 impl Metrics {
-    pub fn new() -> Self {
-        let mut registry = Registry::with_prefix("diskward");
-        let r = &mut registry;
-        let commits = Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
-        let calls = Family::new_with_constructor(rpc_histogram as fn() -> Histogram);
-        let not_now: Family<_, Counter> =
-            add(r, "not_now", "Requests that were told to come back later");
-        // A series must exist before its first increase, or no alert sees that.
-        for reason in Reason::iter().filter(|reason| reason.retry_after().is_some()) {
-            let reason = reason.into();
-            not_now.get_or_create(&ByReason { reason }).inc_by(0);
-        }
-        Self {
-            operations: add(r, "operations", "Operations that ended"),
-            not_now,
-            commit_seconds: add_with(
-                r,
-                "commit_duration_seconds",
-                "Time to commit to the ledger",
-                commits,
-            ),
-            transactions: add(
-                r,
-                "transactions",
-                "Changes committed; one commit holds many",
-            ),
-            retries: add(r, "retries", "Attempts that followed a failed one"),
-            pending: add(r, "pending_operations", "Operations that have not ended"),
-            oldest_pending: add(
-                r,
-                "oldest_pending_seconds",
-                "Age of the oldest pending operation",
-            ),
-            leftovers: add(
-                r,
-                "leftovers",
-                "Unwanted creates that may have made something",
-            ),
-            parked: add(r, "parked_leftovers", "Leftovers that wait for an operator"),
-            findings: add(
-                r,
-                "findings",
-                "Differences between a plugin and the records",
-            ),
-            reconciliations: add(r, "reconciliations", "Rounds of reconciliation"),
-            reconciled_at: add(
-                r,
-                "last_reconciliation_timestamp_seconds",
-                "When the last round ended",
-            ),
-            rpcs: add(r, "rpcs", "Calls to a plugin"),
-            rpc_seconds: add_with(
-                r,
-                "rpc_duration_seconds",
-                "Time for a call to a plugin",
-                calls,
-            ),
-            up: add(r, "plugin_up", "Whether a plugin is connected and accepted"),
-            restarts: add(r, "plugin_restarts", "Restarts of a supervised plugin"),
-            ring_changes: add(r, "ring_changes", "Changes to this member's ring"),
-            takeovers: add(
-                r,
-                "takeovers",
-                "Work taken over from a member that had gone",
-            ),
-            fenced_writes: add(
-                r,
-                "fenced_writes",
-                "Writes refused because this member had lost its lease",
-            ),
-            registry,
-        }
-    }
-
     /// In the OpenMetrics text format.
     pub fn encode(&self) -> String {
         let mut page = String::new();
@@ -324,16 +279,6 @@ fn rpc_histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 11))
 }
 
-fn add_with<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
-}
-
-/// For a metric that needs no settings.
-fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-    add_with(registry, name, help, M::default())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -356,7 +301,7 @@ mod tests {
 
     #[test]
     fn a_finding_that_is_gone_reads_zero() {
-        let (metrics, plugin) = (Metrics::new(), "lvm".parse().unwrap());
+        let (metrics, plugin) = (Metrics::default(), "lvm".parse().unwrap());
         let series = r#"diskward_findings{plugin="lvm",kind="missing"}"#;
         record_everything(&metrics, &plugin);
         assert!(metrics.encode().contains(&format!("{series} 2\n")));
@@ -367,7 +312,7 @@ mod tests {
 
     #[test]
     fn a_forgotten_plugin_leaves_no_series_and_takes_no_other() {
-        let (metrics, gone) = (Metrics::new(), "zfs".parse().unwrap());
+        let (metrics, gone) = (Metrics::default(), "zfs".parse().unwrap());
         record_everything(&metrics, &"lvm".parse().unwrap());
         record_everything(&metrics, &gone);
         metrics.forget_plugin(&gone);

@@ -73,7 +73,7 @@ pub async fn import(
     }
 
     let store = Arc::new(prepare(&cluster).await?);
-    let (ledger, _) = Ledger::start(store, Arc::new(Metrics::new()))?;
+    let (ledger, _) = Ledger::start(store, Arc::new(Metrics::default()))?;
     old.set_retired(true)?;
     let moved = ledger
         .write(move |to| source.view(|from| rules::scope::import(from, to, &joining)))
@@ -104,7 +104,7 @@ async fn plan(
     };
     let (ledger, (records, tallies)) = match open(config).await {
         Ok(store) => {
-            let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::new()))?;
+            let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::default()))?;
             let simulated = ledger.read(move |to| simulate(Some(to))).await;
             ledger.close().await;
             (store.location(), simulated?)

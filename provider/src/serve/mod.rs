@@ -88,7 +88,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let _state_dir = StateDir::create(&config.state_dir)?;
     source.prepare(&config);
     privacy::enforce(&config).await;
-    let metrics = Arc::new(Metrics::new());
+    let metrics = Arc::new(Metrics::default());
     let gate = Arc::new(Gate::new(metrics.clone()));
     gate.set_mount_root(config.catalog.mount_root.clone());
 

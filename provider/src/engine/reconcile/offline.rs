@@ -20,7 +20,7 @@ pub async fn reconcile_offline(
     store: Arc<dyn Store>,
     only: Option<&PluginName>,
 ) -> Result<(Vec<Report>, Vec<Problem>)> {
-    let metrics = Arc::new(Metrics::new());
+    let metrics = Arc::new(Metrics::default());
     let (ledger, _) = Ledger::start(store, metrics.clone())?;
     let (ledger, clock) = (Arc::new(ledger), Clock::start());
     let setting = clock.clone();

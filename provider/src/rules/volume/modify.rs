@@ -24,13 +24,8 @@ pub fn start(
     }
     parameters::check_map("parameters", parameters)?;
     let parameters = parameters.clone();
-    Ok(Job::queued(
-        cx.tx,
-        cx.env,
-        disk,
-        Work::Modify(Modification { parameters }),
-    )?
-    .into())
+    let work = Work::Modify(Modification { parameters });
+    Ok(Job::queued(cx.tx, cx.env, disk, work)?.into())
 }
 
 impl<T: Write> Kind<T> for Modification {

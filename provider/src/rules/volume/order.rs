@@ -21,13 +21,8 @@ pub fn fit(
     if let (Some(quirks), Item::Volume { access, source, .. }) = (quirks, &mut order.item) {
         order.csi_name = name(env, quirks, asset)?;
         // A copy has its file system already.
-        if let (
-            Form::Mount {
-                fs_type: fs_type @ None,
-                ..
-            },
-            None,
-        ) = (&mut access.form, source)
+        if let (Form::Mount { fs_type, .. }, None) = (&mut access.form, source)
+            && fs_type.is_none()
         {
             *fs_type = quirks.fs_type.map(str::to_owned);
         }

@@ -105,7 +105,7 @@ fn no_mix_of_dates_and_restarts_prunes_early_or_for_ever_puts_it_off() {
     };
     let world = World::new();
     let store = Arc::new(Sqlite::open_or_create(&world.path("")).unwrap());
-    let (ledger, _) = Ledger::start(store, Arc::new(Metrics::new())).unwrap();
+    let (ledger, _) = Ledger::start(store, Arc::new(Metrics::default())).unwrap();
     let runtime = tokio::runtime::Runtime::new().unwrap();
     for seed in 0..12 {
         (runtime.block_on(ledger.rehearse(move |tx| schedule(tx, seed)))).unwrap();

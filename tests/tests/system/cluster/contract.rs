@@ -68,7 +68,7 @@ impl Bed {
             None => self.store.clone(),
         };
         let _runtime = self.runtime.enter();
-        let (ledger, signals) = Ledger::start(store, Arc::new(Metrics::new())).unwrap();
+        let (ledger, signals) = Ledger::start(store, Arc::new(Metrics::default())).unwrap();
         (Arc::new(ledger), signals)
     }
 
