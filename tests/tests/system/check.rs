@@ -111,7 +111,7 @@ fn a_replay_that_is_turned_away_does_not_lose_the_first_volume() {
             .restart();
         sidecar.start();
         let replay = Fault::on(Rpc::CreateVolume).skip(1).times(1);
-        plugin.inject(replay.before(Step::fail(code)));
+        plugin.inject(replay.before(Step::Fail(code)));
         let report = sidecar.run(CHECK).exits(1);
         assert_eq!(rows(&report, "broken")[0], "create mount");
         assert_clean(&sidecar, &plugin);

@@ -75,7 +75,10 @@ fn the_socket_is_private_and_answers_every_endpoint() {
         "local"
     );
     assert_contains(raw("VolumeDriver.Get", "{").unwrap_err(), &["not the JSON"]);
-    assert_contains(raw("VolumeDriver.Grow", "{}").unwrap_err(), &["no part of"]);
+    assert_contains(
+        raw("VolumeDriver.Grow", "{}").unwrap_err(),
+        &["not part of"],
+    );
     assert_contains(driver.get("../x").unwrap_err(), &["contains '/'"]);
 
     let path = || {

@@ -1,6 +1,6 @@
 //! Upgrading from the earlier release, which these tests run.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use diskward_tests::harness::*;
 use fake_plugin::{Access, Fault, Quirk, Rpc, Step};
@@ -233,7 +233,13 @@ fn two_releases_run_side_by_side_until_the_last_member_is_upgraded() {
     new.run("disk unpublish a --holder app").ok();
     old.run("disk unpublish b --holder app").ok();
     assert!(plugin.state().attachments.is_empty() && plugin.state().publications.is_empty());
-    new.assert_settled(plugin);
+    let recorded = new.run("disk list").ok().column("volume_id");
+    assert_eq!(
+        BTreeSet::from_iter(plugin.volumes()),
+        BTreeSet::from_iter(recorded)
+    );
+    // Only the operator's detach, from under the mounts of the member that was down.
+    assert_eq!(plugin.control().calls().unwrap().out_of_order().len(), 1);
 
     absent.stop();
     absent.run_as(&released).launch();
