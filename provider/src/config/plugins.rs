@@ -51,7 +51,7 @@ pub struct PluginConfig {
     pub lifetime: Lifetime,
     /// The driver name to expect, in place of the one that the records came from.
     pub driver: Option<String>,
-    /// As written in the file. The default is [`Scope::Node`].
+    /// As written in the file. The default is `node`.
     pub scope: Option<Scope>,
     pub rpc_timeout: Duration,
     /// By CSI method name.

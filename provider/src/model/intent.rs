@@ -49,7 +49,7 @@ pub struct Progress {
     pub next_attempt: NextAttempt,
     /// An attempt at the present step may have taken effect. Only a success clears it.
     pub doubt: bool,
-    /// When a create last ended in doubt. A success does not clear this: see [`Stall`].
+    /// When a create last ended in doubt. A success does not clear this: see [`super::Stall`].
     pub stalled_at: Option<Time>,
     /// A late create may have made the volume again since an attempt at its delete.
     pub may_be_remade: bool,

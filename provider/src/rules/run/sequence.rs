@@ -22,7 +22,7 @@ use crate::{
 
 /// What a driver does next.
 pub enum Progress {
-    /// Pass it to [`accept`], and a refusal to [`refused`].
+    /// Pass it to [`accept()`], and a refusal to [`refused`].
     Submit(Submission),
     /// Advance again when this operation has ended.
     Wait(OperationKey),

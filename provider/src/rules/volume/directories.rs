@@ -60,7 +60,7 @@ pub fn check_not_nested(tx: &impl Read, quirks: &Quirks, site: &Site, order: &Or
     let Some(id) = layout.id(value_of).filter(|_| value_of(key).contains('/')) else {
         return Ok(());
     };
-    let object = Object::new(&site, order.kind(), id);
+    let object = Object::new(site, order.kind(), id);
     match overlapping(tx, layout, &object, Hosts::AsWritten, |ours, theirs| {
         // The very same one has this volume's name, so an earlier attempt made it.
         theirs != ours && theirs.contains(ours)

@@ -3,7 +3,7 @@
 use super::{deletion, leftover};
 use crate::{
     model::{
-        BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Read, Reason, Result, Write,
+        BackendId, ClaimState, Intent, IntentId, KeyPart, NextAttempt, Reason, Result, Write,
         refuse,
     },
     rules::core::{Admission, Cleanup, Cx, Ending, Job, Start, Then, claims, lookup},
