@@ -23,7 +23,7 @@ pub struct Made {
     unready: u8,
     /// The node whose plugin has it, if each has its own.
     home: Option<usize>,
-    attached: BTreeSet<String>,
+    pub(super) attached: BTreeSet<String>,
     /// Attachments that no mount rests on: from a late attach, or under a node's former id.
     pub loose: BTreeSet<String>,
     /// Its staging and target paths. The plugin goes on believing in one that is lost.
@@ -289,6 +289,12 @@ impl Backend {
             {
                 Some("the volume is on another node")
             }
+            // An expansion does not look first, so it may meet a mount that has broken.
+            Call::NodeExpand { target, .. }
+                if made.mounts.contains_key(&(node, target.clone())) =>
+            {
+                None
+            }
             _ if is_current && let Some(why) = self.lack(node, made, call) => Some(why),
             Call::Publish { volume, target, .. }
                 if !volume.access.mode.allows_several_targets()
@@ -362,8 +368,10 @@ impl Backend {
             ) => {
                 let at = (node, path.clone());
                 // It takes any mount for a good one, and it is the host that finds out.
+                // No host could get past that refusal while it keeps another holder's healthy path.
+                let must_stay = is_staging(path) && made.targets_on(node).next().is_some();
                 match made.mounts.get(&at) {
-                    Some(Mount::Lost) if refuses_repeats => {
+                    Some(Mount::Lost) if refuses_repeats && !must_stay => {
                         return failure(Code::FailedPrecondition);
                     }
                     Some(Mount::Dead | Mount::Hung) => {

@@ -90,7 +90,14 @@ impl World {
                 made.users.insert(node);
             }
             Interference::Use => return,
-            Interference::LoseOne => drop(made.mounts.insert((node, path.clone()), Mount::Lost)),
+            Interference::LoseOne => {
+                // The user was on this path. Otherwise it would move to another between a look and its call.
+                if made.targets_on(node).any(|it| *it == path) && made.targets_on(node).count() > 1
+                {
+                    made.users.remove(&node);
+                }
+                made.mounts.insert((node, path.clone()), Mount::Lost);
+            }
             Interference::LoseAll => made.set_mounts(node, Mount::Lost),
             Interference::Detach if attaches => made.cut_off(node),
             Interference::Kill | Interference::Detach => made.set_mounts(node, Mount::Dead),
@@ -125,8 +132,15 @@ impl World {
     }
 
     pub(super) fn stop_interfering(&mut self) {
-        for made in self.backend.objects.values_mut() {
+        for (id, made) in &mut self.backend.objects {
             made.users.clear();
+            // An operator who gave up on a detach does it by hand.
+            if self.oracle.is_forced(id) {
+                let loose = std::mem::take(&mut made.loose);
+                let is_needed = made.mounts.values().any(|it| it.stands());
+                made.attached.retain(|it| is_needed || !loose.contains(it));
+                made.loose.extend(loose.into_iter().filter(|_| is_needed));
+            }
             (0..self.machines.len()).for_each(|node| made.set_mounts(node, Mount::Sound));
         }
     }

@@ -549,3 +549,53 @@ fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage()
     world.interfere_with(Interference::Rename, volume, 0, "/".into());
     assert_ends_with(world, 1);
 }
+
+#[test]
+fn a_late_attach_is_undone_although_its_member_was_removed() {
+    let mut scenario = Scenario::still();
+    scenario.members = 2;
+    let mut world = world(scenario);
+    play(&mut world, create("a"), &[]);
+    play(
+        &mut world,
+        Request::PublishDisk(publish("a", "x")),
+        &[STALLED],
+    );
+    play(&mut world, unpublish("a", "x", Release::All), &[]);
+    world.cut_off(0, 4 * POLICY.settle_window);
+    world.run_for(POLICY.settle_window / 2);
+    world
+        .ask(
+            1,
+            Request::RemoveMember {
+                name: name("node-0"),
+            },
+        )
+        .unwrap();
+    world.run_for(2 * POLICY.settle_window);
+    let volume = world.backend.objects.values().next().unwrap();
+    assert!(volume.loose.is_empty(), "{}", world.report.trace);
+    assert_ends_with(world, 1);
+}
+
+#[test]
+fn a_late_create_is_still_looked_for_after_the_clock_was_set_back_during_a_slow_delete() {
+    let mut world = world(Scenario::still());
+    let (busy, lost) = (
+        Fate::Refused(Code::Unavailable),
+        Fate::ReplyLost(Code::Unknown),
+    );
+    world.script.push_back(STALLED);
+    let operation = world.ask(0, create("a")).unwrap();
+    world.run_for(Duration::from_millis(500));
+    world
+        .cancel(0, &Caller::Operator, &operation.key.id)
+        .unwrap();
+    // The replay learns the id, and the delete takes effect but goes unconfirmed for a whole window.
+    world.script.extend([Fate::Answered, lost]);
+    world.script.extend([busy; 5]);
+    world.run_for(A_WHILE);
+    world.crash(0);
+    world.set_clock(0, -86_400);
+    assert_ends_with(world, 0);
+}

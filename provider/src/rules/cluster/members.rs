@@ -131,7 +131,7 @@ pub fn drain(tx: &mut impl Write, name: &MemberName, draining: bool) -> Result<S
 }
 
 /// Refuses while anything on record could be reached only through the member.
-pub fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
+pub fn remove(tx: &mut impl Write, env: &Env<'_>, name: &MemberName) -> Result<Start> {
     // It may be known only from the inventories, and its row keeps them from naming it again.
     if unreported::stop_awaiting(tx, name)? && tx.get::<Member>(name.as_str())?.is_none() {
         tx.put(&Member::new(name.clone(), Boot::default()))?;
@@ -165,7 +165,8 @@ pub fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
     })?;
     let mut pinned = tx.all::<Intent>(KEY, "")?;
     pinned.retain(|intent| intent.pinned_to.as_ref() == Some(name));
-    for intent in pinned {
+    for mut intent in pinned {
+        let is_hosted = (env.catalog.plugins.values()).any(|it| it.site == intent.site);
         match &intent.operation {
             Some(key) => refuse!(
                 Reason::InUse,
@@ -176,6 +177,11 @@ pub fn remove(tx: &mut impl Write, name: &MemberName) -> Result<Start> {
                 "only member {name} can clean up leftover {0}; start the member, or `diskward leftover dismiss {0}`",
                 intent.id
             ),
+            // Only the controller is needed for that, and the attachment could block the disk.
+            None if intent.loose_attachment().is_some() && is_hosted => {
+                intent.pinned_to = Some(env.me.member.clone());
+                Job::load(tx, intent)?.hand_back(tx, Then::Continue)?;
+            }
             None => Job::load(tx, intent)?.hand_back(tx, Then::Close)?,
         }
     }

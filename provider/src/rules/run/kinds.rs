@@ -72,6 +72,6 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &Request) -> Result<St
         } => detach::start(cx, name, member, *force),
         DrainMember { name } => members::drain(cx.tx, name, true),
         UndrainMember { name } => members::drain(cx.tx, name, false),
-        RemoveMember { name } => members::remove(cx.tx, name),
+        RemoveMember { name } => members::remove(cx.tx, cx.env, name),
     }
 }

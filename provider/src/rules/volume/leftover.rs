@@ -299,6 +299,9 @@ pub fn correct_for_clock(cx: &mut Cx<'_, impl Write>) {
     let Some(leftover) = cx.job.intent.work.as_leftover_mut() else {
         return;
     };
+    if let Some(found) = &mut leftover.found {
+        found.at = found.at.min(cx.env.now);
+    }
     let next_attempt = &mut cx.job.intent.progress.next_attempt;
     if leftover.is_final && *next_attempt == NextAttempt::At(leftover.since) {
         leftover.since = clamp(leftover.since);

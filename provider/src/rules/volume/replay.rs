@@ -4,7 +4,7 @@
 use super::{create, leftover};
 use crate::{
     model::{
-        AssetState, Class, Code, Failure, Intent, Object, Operation, Outcome, Replay, Reply,
+        AssetState, Class, Code, Error, Failure, Intent, Object, Operation, Outcome, Replay, Reply,
         Result, Step, Text, Work, Write,
     },
     rules::core::{Env, claims, lookup},
@@ -26,6 +26,9 @@ pub fn judge(
     first: &Reply,
     second: &Outcome,
 ) -> Result<Outcome> {
+    if intent.owner.as_ref() != Some(env.me) || !lookup::is_live(tx, env.me)? {
+        return Err(Error::Fenced);
+    }
     let problem = match (first, second) {
         (_, Err(failure)) => match Class::of(step, failure) {
             Class::NotSent | Class::Transient => {
@@ -60,7 +63,6 @@ pub fn judge(
 
 /// A driver that is not idempotent will never name this volume again.
 fn keep_id(tx: &mut impl Write, env: &Env<'_>, intent: &Intent, first: &Reply) -> Result<()> {
-    lookup::check_live(tx, env)?;
     if let (Reply::Exists(made), Work::Create(_), Some(at)) = (first, &intent.work, intent.asset)
         && let Some(mut asset) =
             lookup::asset(tx, at.id)?.filter(|it| it.state == AssetState::Creating)
