@@ -30,6 +30,8 @@ pub struct Made {
     pub(super) mounts: BTreeMap<(usize, PathBuf), Mount>,
     /// The nodes on which something has it open.
     pub(super) users: BTreeSet<usize>,
+    /// When a host last looked for them.
+    pub(super) looked_at: Time,
     /// How often it has been written to.
     pub(super) writes: u64,
 }
@@ -452,6 +454,7 @@ impl Backend {
             loose: BTreeSet::new(),
             mounts: BTreeMap::new(),
             users: BTreeSet::new(),
+            looked_at: Time::default(),
             writes: 0,
         });
         let ready = made.unready == 0;

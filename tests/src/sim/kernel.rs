@@ -85,6 +85,8 @@ impl World {
         let Some(made) = self.backend.objects.get_mut(&id) else {
             return;
         };
+        // A cancel can give the path back while a look is still on its way to the ledger.
+        let may_use = may_use && self.now.since(made.looked_at).as_millis() > 20;
         match what {
             Interference::Use if may_use && made.mount_at(node, &path) == Mount::Sound => {
                 made.users.insert(node);
@@ -219,6 +221,7 @@ impl World {
         if let Some(dead @ Mount::Dead) = mount {
             *dead = Mount::Lost;
         }
+        made.looked_at = self.now;
         let is_last = !made
             .targets_on(node)
             .any(|other| Some(other) != path.as_ref());
