@@ -599,3 +599,27 @@ fn a_late_create_is_still_looked_for_after_the_clock_was_set_back_during_a_slow_
     world.set_clock(0, -86_400);
     assert_ends_with(world, 0);
 }
+
+#[test]
+fn a_late_attach_is_undone_although_its_detach_was_recorded_after_the_window() {
+    let mut scenario = Scenario::still();
+    scenario.members = 2;
+    let mut world = world(scenario);
+    play(&mut world, create("a"), &[]);
+    play(
+        &mut world,
+        Request::PublishDisk(publish("a", "x")),
+        &[STALLED],
+    );
+    world.ask(0, unpublish("a", "x", Release::All)).unwrap();
+    assert!((0..10_000).any(|_| {
+        world.run_for(Duration::from_micros(100));
+        world
+            .report
+            .trace
+            .contains("sends ControllerUnpublishVolume")
+    }));
+    world.cut_off(0, 2 * POLICY.settle_window);
+    world.run_for(2 * POLICY.settle_window);
+    assert_ends_with(world, 1);
+}

@@ -114,9 +114,8 @@ pub fn detached(
     publication: &mut Publication,
 ) -> Result<()> {
     leave_former_nodes(tx, env, publication)?;
-    if let Some(node_id) = &publication.node_id
-        && may_land(env, &intent.site, publication)
-    {
+    // Even if the window has closed by now, since the detach may have been sent long before.
+    if let (Some(node_id), Some(_)) = (&publication.node_id, publication.attach_stalled_at) {
         let first = next_check(env, &intent.site, publication);
         queue_detach(tx, env, publication, node_id, NextAttempt::At(first))?;
     }

@@ -22,8 +22,10 @@ impl<T: Write> Kind<T> for LooseAttachment {
             return Ok(None);
         };
         let mut publications = lookup::publications(cx.tx, loose.disk.id)?.into_iter();
-        let heir =
-            publications.find(|it| it.attach != StepState::Down && it.node_id == loose.node_id);
+        let heir = publications.find(|it| {
+            (it.attach != StepState::Down && it.node_id == loose.node_id)
+                || loose.node_id.iter().any(|id| it.former_nodes.contains(id))
+        });
         if let Some(mut heir) = heir {
             heir.attach_stalled_at = heir.attach_stalled_at.max(loose.attach_stalled_at);
             cx.tx.put(&heir)?;
