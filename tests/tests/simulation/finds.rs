@@ -60,6 +60,15 @@ fn assert_state(world: &World, operation: &Operation, state: OperationState) {
     assert_eq!(stored.map(|stored| stored.state), Some(state), "{trace}");
 }
 
+#[track_caller]
+fn run_until(world: &mut World, traced: &str) {
+    let is_reached = (0..20_000).any(|_| {
+        world.run_for(Duration::from_micros(100));
+        world.report.trace.contains(traced)
+    });
+    assert!(is_reached, "{}", world.report.trace);
+}
+
 /// Ends the story with every check passed, no operator needed, and so many volumes in the plugin.
 #[track_caller]
 fn assert_ends_with(mut world: World, volumes: usize) {
@@ -585,19 +594,25 @@ fn a_late_create_is_still_looked_for_after_the_clock_was_set_back_during_a_slow_
         Fate::Refused(Code::Unavailable),
         Fate::ReplyLost(Code::Unknown),
     );
-    world.script.push_back(STALLED);
-    let operation = world.ask(0, create("a")).unwrap();
-    world.run_for(Duration::from_millis(500));
+    play(&mut world, create("a"), &[]);
+    // The snapshot is not ready at once, so its id is known when the next attempt stalls.
+    world.script.extend([Fate::Answered, STALLED]);
+    let snapshot = Request::CreateSnapshot {
+        name: name("s"),
+        disk: name("a"),
+        parameters: Map::new(),
+    };
+    let operation = world.ask(0, snapshot).unwrap();
+    run_until(&mut world, "Stalled");
     world
         .cancel(0, &Caller::Operator, &operation.key.id)
         .unwrap();
-    // The replay learns the id, and the delete takes effect but goes unconfirmed for a whole window.
-    world.script.extend([Fate::Answered, lost]);
-    world.script.extend([busy; 5]);
-    world.run_for(A_WHILE);
     world.crash(0);
     world.set_clock(0, -86_400);
-    assert_ends_with(world, 0);
+    // The delete takes effect, but goes unconfirmed for a whole window.
+    world.script.push_back(lost);
+    world.script.extend([busy; 6]);
+    assert_ends_with(world, 1);
 }
 
 #[test]
@@ -612,14 +627,8 @@ fn a_late_attach_is_undone_although_its_detach_was_recorded_after_the_window() {
         &[STALLED],
     );
     world.ask(0, unpublish("a", "x", Release::All)).unwrap();
-    assert!((0..10_000).any(|_| {
-        world.run_for(Duration::from_micros(100));
-        world
-            .report
-            .trace
-            .contains("sends ControllerUnpublishVolume")
-    }));
-    world.cut_off(0, 2 * POLICY.settle_window);
+    run_until(&mut world, "sends ControllerUnpublishVolume");
+    (0..2).for_each(|node| world.cut_off(node, 2 * POLICY.settle_window));
     world.run_for(2 * POLICY.settle_window);
     assert_ends_with(world, 1);
 }
