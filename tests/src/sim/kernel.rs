@@ -137,11 +137,9 @@ impl World {
         for (id, made) in &mut self.backend.objects {
             made.users.clear();
             // An operator who gave up on a detach does it by hand.
-            if self.oracle.is_forced(id) {
+            if self.oracle.is_forced(id) && !made.mounts.values().any(|it| it.stands()) {
                 let loose = std::mem::take(&mut made.loose);
-                let is_needed = made.mounts.values().any(|it| it.stands());
-                made.attached.retain(|it| is_needed || !loose.contains(it));
-                made.loose.extend(loose.into_iter().filter(|_| is_needed));
+                made.attached.retain(|it| !loose.contains(it));
             }
             (0..self.machines.len()).for_each(|node| made.set_mounts(node, Mount::Sound));
         }

@@ -559,8 +559,8 @@ fn two_holders_come_back_under_a_new_node_id_with_a_plugin_that_does_not_stage()
     assert_ends_with(world, 1);
 }
 
-#[test]
-fn a_late_attach_is_undone_although_its_member_was_removed() {
+/// Two members, of which the first has disk `a` for holder `x`.
+fn published_with_a_stalled_attach() -> World {
     let mut scenario = Scenario::still();
     scenario.members = 2;
     let mut world = world(scenario);
@@ -570,6 +570,12 @@ fn a_late_attach_is_undone_although_its_member_was_removed() {
         Request::PublishDisk(publish("a", "x")),
         &[STALLED],
     );
+    world
+}
+
+#[test]
+fn a_late_attach_is_undone_although_its_member_was_removed() {
+    let mut world = published_with_a_stalled_attach();
     play(&mut world, unpublish("a", "x", Release::All), &[]);
     world.cut_off(0, 4 * POLICY.settle_window);
     world.run_for(POLICY.settle_window / 2);
@@ -617,15 +623,7 @@ fn a_late_create_is_still_looked_for_after_the_clock_was_set_back_during_a_slow_
 
 #[test]
 fn a_late_attach_is_undone_although_its_detach_was_recorded_after_the_window() {
-    let mut scenario = Scenario::still();
-    scenario.members = 2;
-    let mut world = world(scenario);
-    play(&mut world, create("a"), &[]);
-    play(
-        &mut world,
-        Request::PublishDisk(publish("a", "x")),
-        &[STALLED],
-    );
+    let mut world = published_with_a_stalled_attach();
     world.ask(0, unpublish("a", "x", Release::All)).unwrap();
     run_until(&mut world, "sends ControllerUnpublishVolume");
     (0..2).for_each(|node| world.cut_off(node, 2 * POLICY.settle_window));

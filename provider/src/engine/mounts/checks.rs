@@ -224,7 +224,7 @@ impl Engine {
 
 fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {
     let what = format!("the path {} {flaw}", here.target_path(slot).display());
-    let head = tx.first::<Intent>(Intent::BY_QUEUE, &Intent::prefix(here.disk.id))?;
+    let head = rules::queue::head(tx, here.disk.id)?;
     let is_under_way = head.is_some();
     let progress = head.map(|it| it.progress).unwrap_or_default();
     let detail = match (flaw, progress.waits_for, progress.last_error) {

@@ -48,8 +48,7 @@ impl Engine {
     }
 
     async fn queue_of(&self, disk: AssetId) -> Result<Vec<Intent>> {
-        self.read(move |tx| tx.all(Intent::BY_QUEUE, &Intent::prefix(disk)))
-            .await
+        self.read(move |tx| rules::queue::of(tx, disk)).await
     }
 
     pub async fn publications_here(&self) -> Result<Vec<Publication>> {

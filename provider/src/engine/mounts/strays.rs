@@ -235,7 +235,7 @@ fn unexplained(
 
 /// An adoption may mount its volume for a moment, to see that it exists.
 fn is_being_adopted(tx: &impl Read, dir: &Path) -> Result<bool> {
-    let first = |id| tx.first::<Intent>(Intent::BY_QUEUE, &Intent::prefix(id));
+    let first = |id| rules::queue::head(tx, id);
     let work = mount_dirs::disk_id(dir).map(first).transpose()?.flatten();
     Ok(work.is_some_and(|intent| intent.work.is_adopt()))
 }

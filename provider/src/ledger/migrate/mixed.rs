@@ -16,7 +16,7 @@ use crate::{
 
 /// An asset's id, in a table that is keyed by name. A cast to `json` would fail on `\u0000`.
 const ID: &str = r#"substring(body from '"at":\{[^}]*"id":"([^"]*)"')"#;
-/// The index on [`ID`]. It exists only between [`prepare`] and the migration.
+/// The index on [`ID`]. It is needed only between [`prepare`] and the migration.
 pub const ID_INDEX: &str = "assets_format_1_id";
 /// A row's body, a line break, and what was kept if that differs. JSON has no raw line break.
 pub(super) const BODIES: &str = "body || chr(10) || COALESCE(NULLIF(kept, body), '')";

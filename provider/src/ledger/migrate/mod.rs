@@ -16,6 +16,7 @@ use std::{
 use super::{
     SCHEMA,
     connection::{Connection, Fault},
+    sql::{self, Verb},
 };
 use crate::model::FORMAT;
 
@@ -60,7 +61,7 @@ pub(super) fn rewrite(
     report("counting its records")?;
     let mut total = 0;
     for table in TABLES {
-        let count = format!("SELECT '', CAST(count(*) AS TEXT) FROM {table}");
+        let count = sql::spell(table, &[], Verb::Count);
         db.query(&count, &[], &mut |_, it| total += it.parse().unwrap_or(0))?;
     }
     let (mut done, mut reported) = (0, Instant::now());
