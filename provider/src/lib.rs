@@ -11,6 +11,7 @@ pub mod cli;
 mod engine;
 mod front;
 mod host;
+mod local;
 mod plugin;
 mod serve;
 mod support;

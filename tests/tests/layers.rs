@@ -12,10 +12,10 @@ use syn::{Item, UseTree, Visibility, visit::Visit};
 
 /// Each top-level module, with all that it may import.
 const LAYERS: &[(&str, &str)] = &[
-    ("cli", "serve client proto host config model support"),
+    ("cli", "serve client local proto host config model support"),
     (
         "serve",
-        "front engine ledger plugin rules host config metrics model proto support",
+        "front engine ledger local plugin rules host config metrics model proto support",
     ),
     (
         "front",
@@ -27,6 +27,7 @@ const LAYERS: &[(&str, &str)] = &[
     ),
     ("ledger", "config metrics model support"),
     ("plugin", "host config metrics model support"),
+    ("local", "host model support"),
     ("rules", "model support"),
     ("host", "model support"),
     ("config", "model support"),
@@ -42,7 +43,7 @@ const RULES: [&str; 6] = ["reconcile", "run", "cluster", "publish", "volume", "c
 
 /// Libraries that only these top-level modules may name.
 const CONFINED: &[(&str, &str)] = &[
-    ("csi_proto", "plugin"),
+    ("csi_proto", "local plugin"),
     ("rusqlite", "ledger"),
     ("procfs", "host"),
 ];
@@ -219,8 +220,8 @@ fn some_libraries_stay_in_one_place_and_the_rules_do_no_io() {
     let mut wrong = BTreeSet::new();
     for (at, module) in Source::product().0 {
         for path in module.uses.iter().filter(|path| path.len() > 1) {
-            let is_astray =
-                (CONFINED.iter()).any(|(name, home)| path[0] == *name && at[0] != *home);
+            let is_astray = (CONFINED.iter())
+                .any(|(name, home)| path[0] == *name && !home.split(' ').any(|it| it == at[0]));
             let is_io = ["tokio", "tracing", "rustix"].contains(&&*path[0])
                 || (path[0] == "std" && ["fs", "net", "process", "thread"].contains(&&*path[1]));
             if is_astray || (is_io && at[0] == "rules") {

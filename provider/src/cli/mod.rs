@@ -10,6 +10,7 @@ mod context;
 mod disk;
 mod exit;
 mod framework;
+mod local_driver;
 mod manual;
 mod op;
 mod output;
@@ -44,7 +45,7 @@ use example;
 /// Hosts CSI storage plugins without Kubernetes, and never loses track of a volume.
 #[derive(Parser)]
 #[command(name = "diskward", version, max_term_width = 100, after_help = concat!(
-    example!("serve --dev", "disk create data --size 10GiB"),
+    example!("serve", "disk create data --size 10GiB"),
     "\n\nExit codes: 0 done, 1 failed or refused, 2 bad arguments, 3 unfinished, 4 unreachable",
 ))]
 struct Cli {
@@ -57,8 +58,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the sidecar
-    #[command(after_help = example!("serve --dev", "serve --config /etc/diskward/diskward.toml"))]
+    #[command(after_help = example!("serve", "serve --config diskward.toml", "serve --dev"))]
     Serve(serve::Args),
+    /// Serve the built-in CSI driver alone, for another host or a test suite
+    #[command(after_help = example!("local-driver --directory /mnt/big --endpoint /run/csi/local.sock"))]
+    LocalDriver(local_driver::Args),
     /// Show the health of the sidecar and its plugins
     #[command(after_help = example!("status"))]
     Status,
@@ -122,6 +126,7 @@ impl Command {
     async fn run(self, context: &Context) -> Outcome {
         match self {
             Self::Serve(command) => command.run(context).await,
+            Self::LocalDriver(command) => command.run().await,
             Self::Status => status::run(context).await,
             Self::Disk(command) => command.run(context).await,
             Self::Snapshot(command) => command.run(context).await,

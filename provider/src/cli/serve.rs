@@ -13,12 +13,19 @@ use crate::serve::{self, Source};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The configuration file; --socket overrides the socket that it names
-    #[arg(long, value_name = "FILE", required_unless_present = "dev")]
+    /// The configuration file, if not /etc/diskward/diskward.toml; none is needed. --socket
+    /// overrides the socket that it names
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Try diskward with no configuration: a local ledger and the fake plugin
+    /// Try diskward without root: a ledger in this directory, and the fake plugin
     #[arg(long, conflicts_with = "config")]
     dev: bool,
+    #[command(flatten)]
+    log: Log,
+}
+
+#[derive(clap::Args)]
+pub struct Log {
     /// How log lines are written to standard error
     #[arg(long, env = "DISKWARD_LOG_FORMAT", value_name = "FORMAT")]
     #[arg(default_value = "text", ignore_case = true)]
@@ -41,9 +48,10 @@ enum Format {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        self.start_log()?;
+        self.log.start()?;
         let source = match (self.config, context.socket.clone()) {
             (Some(path), socket) => Source::File { path, socket },
+            (None, socket) if !self.dev => Source::usual(socket),
             (None, Some(socket)) => Source::Dev { socket },
             (None, None) => Source::Dev {
                 socket: socket::prepare_personal()?,
@@ -52,8 +60,10 @@ impl Args {
         serve::run(source).await?;
         Ok(Exit::Done)
     }
+}
 
-    fn start_log(&self) -> Result<(), Failure> {
+impl Log {
+    pub fn start(&self) -> Result<(), Failure> {
         let log = tracing_subscriber::fmt()
             .with_env_filter(filter(&self.log_level)?)
             .with_writer(io::stderr)

@@ -54,7 +54,7 @@ fn either(system: &Path, personal: &Path) -> Result<PathBuf, Failure> {
             "unreachable",
             format!(
                 "cannot reach a sidecar; tried\n  {}: {system_error}\n  {}: {error}\n\
-                 Start one with `diskward serve --dev`, or name its socket with --socket or \
+                 Start one with `sudo diskward serve` or `diskward serve --dev`, or name its socket with --socket or \
                  DISKWARD_SOCKET",
                 system.display(),
                 personal.display()

@@ -1,5 +1,6 @@
 //! The configuration file, and the other files that people write for us.
 
+mod builtin;
 mod cluster;
 mod docker;
 pub mod file;
@@ -36,6 +37,9 @@ use crate::{
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/diskward/api.sock";
+pub const DEFAULT_FILE: &str = "/etc/diskward/diskward.toml";
+/// What the package puts there.
+const PACKAGED: &str = include_str!("../../dist/diskward.example.toml");
 const DEFAULT_STATE_DIR: &str = "/var/lib/diskward";
 
 /// Where in the state directory the plugin of `serve --dev` keeps its volumes.
@@ -83,6 +87,12 @@ pub struct Config {
 pub fn load(path: &Path, socket: Option<&Path>) -> Result<Config, Error> {
     let socket = socket.map(given_socket).transpose()?;
     Config::parse(&Document::read(path)?, socket)
+}
+
+/// As [`load`], for a machine that has no file.
+pub fn packaged(socket: Option<&Path>) -> Result<Config, Error> {
+    let document = Document::decode(Path::new(DEFAULT_FILE), PACKAGED.as_bytes())?;
+    Config::parse(&document, socket.map(given_socket).transpose()?)
 }
 
 /// A socket from the command line, which starts at the working directory.
@@ -210,8 +220,7 @@ impl Config {
             config.add(plugins::read(name, &value, &config)?);
         }
         if config.plugins.is_empty() {
-            let problem = "no plugin is configured; add a [plugins.NAME] table with an endpoint";
-            return Err(root.error("plugins", problem));
+            config.add(plugins::by_default(&config).map_err(|why| root.error("socket", why))?);
         }
         for (name, value) in root.get_or_default("profiles", Value::entries)? {
             let profile = profiles::read(&value, &config)?;

@@ -9,7 +9,7 @@ use std::{
 
 use strum::VariantNames;
 
-use super::{Config, Error, Table, Value};
+use super::{Config, Error, Table, Value, builtin};
 use crate::{
     model::{Map, Method, Offer, PluginName, Policy, Site},
     support::parse::check_socket_length,
@@ -23,6 +23,10 @@ pub(super) const KEYS: &[&str] = &[
     "endpoint",
     "node_endpoint",
     "command",
+    "builtin",
+    "directory",
+    "overcommit",
+    "keep_free",
     "env",
     "outlives_sidecar",
     "driver",
@@ -135,6 +139,34 @@ pub struct Command {
     pub dir: PathBuf,
 }
 
+impl Command {
+    /// It names the running program even when an upgrade has replaced its file.
+    pub(super) const THIS_PROGRAM: &str = "/proc/self/exe";
+
+    pub(super) fn is_builtin(&self) -> bool {
+        self.program == Path::new(Self::THIS_PROGRAM)
+    }
+
+    /// What `ps` shows.
+    pub fn name(&self) -> &Path {
+        match self.is_builtin() {
+            true => Path::new("diskward"),
+            false => &self.program,
+        }
+    }
+}
+
+/// The plugin of a configuration that names none.
+pub(super) fn by_default(config: &Config) -> Result<PluginConfig, String> {
+    let name: PluginName = (builtin::DEFAULT_NAME.parse()).map_err(|why| format!("{why}"))?;
+    let mut plugin = PluginConfig {
+        command: Some(builtin::command(&name, None, config)),
+        ..PluginConfig::new(name.clone(), endpoint_beside(&config.socket, &name)?)
+    };
+    plugin.offer.site.member = config.cluster.as_ref().map(|it| it.member.clone());
+    Ok(plugin)
+}
+
 /// Reads one table. `config` has the plugins that precede it.
 pub(super) fn read(
     name: PluginName,
@@ -147,7 +179,7 @@ pub(super) fn read(
         )));
     }
     let table = value.table(KEYS)?;
-    let command = command(&table)?;
+    let command = command(&table, &name, config)?;
     let endpoint = match (table.get("endpoint", Value::socket)?, &command) {
         (Some(endpoint), _) => endpoint,
         (None, Some(_)) => {
@@ -155,7 +187,7 @@ pub(super) fn read(
         }
         (None, None) => {
             return Err(
-                value.error("there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\"")
+                value.error("there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\", or builtin = \"local\"")
             );
         }
     };
@@ -170,6 +202,9 @@ pub(super) fn read(
     };
     if plugin.scope != Some(Scope::Shared) {
         plugin.offer.site.member = config.cluster.as_ref().map(|it| it.member.clone());
+    } else if plugin.command.as_ref().is_some_and(Command::is_builtin) {
+        let problem = "the built-in driver's disks are on one machine; remove scope";
+        return Err(table.error("scope", problem));
     }
     plugin.offer.secrets_file = table.get("secrets_file", Value::path)?;
     plugin.offer.name_format = table.get("name_format", Value::parse)?;
@@ -222,8 +257,12 @@ fn check_unshared(
     }
 }
 
-fn command(table: &Table<'_>) -> Result<Option<Command>, Error> {
-    let mut command = table.get("command", program)?;
+fn command(
+    table: &Table<'_>,
+    name: &PluginName,
+    config: &Config,
+) -> Result<Option<Command>, Error> {
+    let mut command = builtin::read(table, name, config)?.or(table.get("command", program)?);
     if let Some(env) = table.get("env", environment)? {
         let problem = "it has no effect without a command; add one, or remove env";
         let command = command

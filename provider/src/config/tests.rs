@@ -234,7 +234,42 @@ fn a_mistake_names_its_line_and_cause_but_no_credential() {
             "{message}"
         );
     }
-    assert!(parse("").unwrap_err().to_string().contains("no plugin"));
+}
+
+#[test]
+fn the_built_in_driver_is_the_plugin_when_none_is_named() {
+    let bare = parse("").unwrap();
+    assert_eq!(
+        Vec::from_iter(bare.plugins.keys().map(|it| it.as_str())),
+        ["local"]
+    );
+    // So that naming it later moves no disk.
+    assert_eq!(
+        bare.plugins,
+        parse("[plugins.local]\nbuiltin = 'local'").unwrap().plugins
+    );
+    assert_eq!(bare.plugins, packaged(None).unwrap().plugins);
+}
+
+#[test]
+fn a_pool_that_cannot_work_is_refused_with_its_cause() {
+    for (keys, cause) in [
+        ("builtin = 'zfs'", "use one of local"),
+        ("directory = '/mnt/big'", "add builtin"),
+        ("builtin = 'local'\ncommand = ['x']", "no use for it"),
+        ("builtin = 'local'\nscope = 'shared'", "on one machine"),
+        ("builtin = 'local'\novercommit = 0.5", "from 1 to 100"),
+        ("builtin = 'local'\novercommit = nan", "from 1 to 100"),
+        (
+            "builtin = 'local'\ndirectory = '/a'\n[plugins.b]\nbuiltin = 'local'\ndirectory = '/a/'",
+            "same directory",
+        ),
+    ] {
+        let message = parse(&format!("[plugins.a]\n{keys}"))
+            .unwrap_err()
+            .to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }
 
 #[test]

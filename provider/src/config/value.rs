@@ -98,6 +98,10 @@ impl<'a> Table<'a> {
         self.entries.get(key).map(read).transpose()
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
     pub fn get_or_default<T: Default>(
         &self,
         key: &str,

@@ -10,18 +10,21 @@ use std::{
 };
 
 use procfs::{FromRead, process::Status};
-use rustix::fs::{major, makedev, minor};
+use rustix::{
+    fs::{Mode, OFlags, major, makedev, minor, open},
+    io::Errno,
+};
 
 use super::{children, process, unescape};
 
-const BY_NAME: &str = "/sys/block";
+pub const BY_NAME: &str = "/sys/block";
 const BY_NUMBER: &str = "/sys/dev/block";
 
 fn sysfs(device: u64) -> PathBuf {
     format!("{BY_NUMBER}/{}:{}", major(device), minor(device)).into()
 }
 
-fn attribute<T: FromStr>(dir: &Path, name: &str) -> Option<T> {
+pub fn attribute<T: FromStr>(dir: &Path, name: &str) -> Option<T> {
     fs::read_to_string(dir.join(name)).ok()?.trim().parse().ok()
 }
 
@@ -83,13 +86,21 @@ pub fn nbd_servers() -> HashSet<u32> {
     children(BY_NAME).filter_map(server).collect()
 }
 
+/// Whether a file system, a swap area or another device has it for itself.
+pub fn is_claimed(node: &Path) -> bool {
+    let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    open(node, flags, Mode::empty()).err() == Some(Errno::BUSY)
+}
+
+/// The file of the loop device that has this directory in sysfs.
+pub fn backing_file(dir: &Path) -> Option<PathBuf> {
+    let file = fs::read(dir.join("loop/backing_file")).ok()?;
+    Some(OsStr::from_bytes(file.trim_ascii_end()).into())
+}
+
 /// The files behind loop devices and swap areas, each with its user in words.
 pub fn backing_files() -> Vec<(PathBuf, String)> {
-    let loops = children(BY_NAME).filter_map(|device| {
-        let file = fs::read(device.join("loop/backing_file")).ok()?;
-        let file = OsStr::from_bytes(file.trim_ascii_end());
-        Some((file.into(), describe(&device)?))
-    });
+    let loops = children(BY_NAME).filter_map(|it| Some((backing_file(&it)?, describe(&it)?)));
     let swaps = swap_files(&fs::read("/proc/swaps").unwrap_or_default());
     let swaps =
         (swaps.into_iter()).map(|it| (it.clone(), format!("the swap area {}", it.display())));

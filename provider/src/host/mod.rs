@@ -3,9 +3,13 @@
 pub mod boot;
 mod devices;
 pub mod erase;
+pub mod extents;
+pub mod freeze;
+pub mod loops;
 pub mod mounts;
 pub mod permissions;
 pub mod process;
+pub mod tools;
 
 use std::{
     ffi::OsString,

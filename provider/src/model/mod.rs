@@ -21,6 +21,7 @@ mod name_format;
 mod names;
 mod operation;
 mod order;
+mod overcommit;
 mod publication;
 mod quirks;
 mod record;
@@ -36,9 +37,9 @@ mod work;
 pub use self::{
     asset::*, asset_ref::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*,
     finding::*, framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*,
-    mount_report::*, name_format::*, names::*, operation::*, order::*, publication::*, quirks::*,
-    record::*, recovery::*, request::*, sequence::*, size::*, step::*, time::*, transaction::*,
-    work::*,
+    mount_report::*, name_format::*, names::*, operation::*, order::*, overcommit::*,
+    publication::*, quirks::*, record::*, recovery::*, request::*, sequence::*, size::*, step::*,
+    time::*, transaction::*, work::*,
 };
 pub use crate::support::text::Text;
 

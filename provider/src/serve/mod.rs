@@ -2,6 +2,7 @@
 
 mod import;
 mod listen;
+mod local_driver;
 mod metrics;
 mod privacy;
 mod reload;
@@ -15,7 +16,7 @@ use std::{io, path::PathBuf, pin::pin, process::ExitCode, sync::Arc, time::Durat
 
 use tokio::task::{JoinError, JoinSet};
 
-pub use self::{import::import, source::Source};
+pub use self::{import::import, local_driver::local_driver, source::Source};
 use self::{listen::Socket, reload::reload, signals::Signals, state_dir::StateDir};
 use crate::{
     config::{self, Config},
@@ -40,6 +41,12 @@ pub enum Error {
         "`serve --dev` needs the program fake-csi-plugin, beside diskward or on the PATH; `cargo install` the package fake-plugin as you did diskward, or run `make build` in a checkout"
     )]
     NoFakePlugin,
+    #[error(
+        "real disks need root; run `sudo diskward serve`, or try diskward with fake ones: `diskward serve --dev`"
+    )]
+    NotRoot,
+    #[error(transparent)]
+    LocalDriver(io::Error),
     #[error("another diskward{by} is using {dir}; stop it first, or use another state_dir")]
     Locked { dir: PathBuf, by: String },
     #[error("the sidecar{by} is running; leave out --offline and --config to ask it instead")]

@@ -1,6 +1,8 @@
 //! Where the configuration comes from, at the start and at a reload.
 
-use std::{env, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf};
+use std::{env, fs::DirBuilder, io::ErrorKind, os::unix::fs::DirBuilderExt, path::PathBuf};
+
+use rustix::process::geteuid;
 
 use super::Error;
 use crate::config::{self, Config};
@@ -14,15 +16,33 @@ pub enum Source {
         path: PathBuf,
         socket: Option<PathBuf>,
     },
+    /// There was no file at the start. A reload looks again.
+    Packaged {
+        socket: Option<PathBuf>,
+    },
     Dev {
         socket: PathBuf,
     },
 }
 
 impl Source {
+    /// The usual file, or else what the package would have put in it.
+    pub fn usual(socket: Option<PathBuf>) -> Self {
+        let path = PathBuf::from(config::DEFAULT_FILE);
+        match path.symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Self::Packaged { socket },
+            _ => Self::File { path, socket },
+        }
+    }
+
     pub(super) fn load(&self) -> Result<Config, Error> {
         match self {
             Self::File { path, socket } => Ok(config::load(path, socket.as_deref())?),
+            Self::Packaged { socket } => match Self::usual(socket.clone()) {
+                file @ Self::File { .. } => file.load(),
+                _ if !geteuid().is_root() => Err(Error::NotRoot),
+                _ => Ok(config::packaged(socket.as_deref())?),
+            },
             Self::Dev { socket } => Ok(Config::dev(
                 DEV_STATE_DIR.into(),
                 socket.clone(),

@@ -1,12 +1,13 @@
 //! The mounts under `mount_root`: what they show, who uses them, and the host's part in making them.
 //!
-//! Any mount may hang, so only [`probe`] touches one. Everything else asks the kernel in ways that
+//! Any mount may hang, so the sidecar touches one only in [`probe`]. Everything else asks the kernel in ways that
 //! do not reach the file system.
 
 pub mod dirs;
 pub mod held_path;
 mod index;
 pub(super) mod inspect;
+pub mod mount;
 pub(super) mod path;
 pub(super) mod probe;
 mod records;

@@ -9,10 +9,7 @@ use std::{
     time::Instant,
 };
 
-use rustix::{
-    fs::{AtFlags, Mode, OFlags, major, open},
-    io::Errno,
-};
+use rustix::fs::{AtFlags, major};
 use tokio::time::sleep;
 
 use super::{
@@ -238,8 +235,7 @@ impl Users {
         let holder = || devices.iter().copied().find_map(devices::holder);
         // Swap, btrfs and a namespace without a process show only in this way.
         let claimant = || {
-            let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let is_claimed = open(&record.path, flags, Mode::empty()).err() == Some(Errno::BUSY);
+            let is_claimed = devices::is_claimed(&record.path);
             is_claimed.then(|| "a file system or swap area that has claimed the device".to_owned())
         };
         (mounted.and_then(|it| self.mounter(it)))

@@ -139,6 +139,7 @@ impl Supervised {
     ) -> io::Result<Self> {
         let endpoint = format!("unix://{}", launch.endpoint.display());
         let child = tokio::process::Command::new(&command.program)
+            .arg0(command.name())
             .args(&command.args)
             .current_dir(&command.dir)
             // Or the plugin could tell systemd that we are ready.

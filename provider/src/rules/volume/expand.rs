@@ -188,6 +188,13 @@ impl<T: Write> Kind<T> for Expansion {
         if cx.job.intent.operation.is_none() {
             return Ok(Then::Close);
         }
+        if let Some(seen) = reported.filter(|it| step == Step::NodeExpand && *it < asked)
+            && !(lookup::publications(cx.tx, disk.at.id)?.iter()).any(|it| it.must_grow)
+        {
+            return cx.close(Ending::finished(format!(
+                "the volume has grown to {asked}, and the node reports {seen}; if that is the old size, the rest comes when the disk is next mounted"
+            )));
+        }
         Ok(Then::Continue)
     }
 

@@ -1,0 +1,170 @@
+//! Copying an image as it is at one instant, with every write that came before. Every call blocks.
+//!
+//! A reflink is atomic, so it needs only a flush. But a write to a shared block needs new space, so
+//! a reserved disk shares blocks only until a real copy has been made from the reflink. Without
+//! reflinks the source is frozen, and its device's counters must show that it did hold still.
+
+use std::{fs::File, io};
+
+use rustix::fs::{ioctl_ficlone, sync, syncfs};
+
+use super::{
+    Driver,
+    error::{Result, fail},
+    id::Id,
+    pool::{Image, Part},
+};
+use crate::host::{
+    extents::{self, Extent},
+    freeze::{freeze, thaw},
+    loops::Loop,
+    mounts::mount,
+};
+
+/// For a source that cannot be frozen, and may be between writes.
+const ATTEMPTS: usize = 3;
+
+impl Driver {
+    pub(super) fn copy_to_snapshot(&self, source: &Image, to: &Image) -> Result<()> {
+        let source = Source::flushed(source)?;
+        if source.link(&to.file) {
+            if !self.space.is_reserved() || self.make_twin(to)? {
+                return Ok(());
+            }
+            self.pool.remove_part(&to.id, Part::Twin)?;
+        }
+        source.copy(&to.file, |data| {
+            to.file.set_len(0)?;
+            to.file.set_len(source.image.bytes)?;
+            self.space.take(&self.pool, &to.file, data, 0)
+        })
+    }
+
+    /// Sets aside the space for [`Self::unshare`]. Until that is done, the disk may need as much again.
+    fn make_twin(&self, snapshot: &Image) -> Result<bool> {
+        let (twin, data) = (
+            self.pool.create(&snapshot.id, Part::Twin)?,
+            extents::of(&snapshot.file)?,
+        );
+        twin.set_len(snapshot.file.metadata()?.len())?;
+        let spare = extents::total(&data);
+        Ok(self.space.take(&self.pool, &twin, &data, spare).is_ok())
+    }
+
+    /// Puts a real copy in the place of a snapshot that has a twin. It needs no turn: a delete
+    /// removes the twin first, and then the rename fails.
+    pub(super) fn unshare(&self, id: &Id) -> io::Result<()> {
+        let file = |part| self.pool.file(id, part);
+        if let (Some(linked), Some(twin)) = (file(Part::Image)?, file(Part::Twin)?) {
+            twin.set_len(linked.metadata()?.len())?;
+            extents::copy(&linked, &twin, &extents::of(&linked)?)?;
+            extents::settle(&twin)?;
+            self.pool.rename(id, Part::Twin, Part::Image)?;
+        }
+        Ok(())
+    }
+
+    /// `to` has its size, and its reservation if it is to have one.
+    pub(super) fn copy_to_volume(&self, source: &Image, to: &Image) -> Result<()> {
+        let source = Source::flushed(source)?;
+        if !self.space.is_reserved() {
+            if source.link(&to.file) {
+                return Ok(());
+            }
+            return source.copy(&to.file, |data| {
+                to.file.set_len(0)?;
+                to.file.set_len(to.bytes)?;
+                self.space.take(&self.pool, &to.file, data, 0)
+            });
+        }
+        if !source.devices.is_empty() {
+            // Its users need not wait for the copy.
+            let twin = self.pool.create(&to.id, Part::Twin)?;
+            let is_linked = source.link(&twin) && self.space.is_sound(&self.pool)?;
+            if is_linked {
+                extents::copy(&twin, &to.file, &extents::of(&twin)?)?;
+            }
+            self.pool.remove_part(&to.id, Part::Twin)?;
+            if is_linked {
+                return Ok(());
+            }
+        }
+        source.copy(&to.file, |_| Ok(()))
+    }
+}
+
+/// For a source whose copy was interrupted, in case the process that would thaw it was killed too.
+pub fn thaw_source(image: &Image) -> io::Result<()> {
+    // A freeze that is still under way has the lock.
+    image.file.lock()?;
+    for device in Loop::of(&image.path)? {
+        for dir in mount::file_systems_on(device.device) {
+            thaw(&dir, &image.file);
+        }
+    }
+    Ok(())
+}
+
+struct Source<'a> {
+    image: &'a Image,
+    /// Those that can write to it.
+    devices: Vec<Loop>,
+    /// Ours, or those that the user of a block volume has mounted.
+    file_systems: Vec<File>,
+}
+
+impl<'a> Source<'a> {
+    fn flushed(image: &'a Image) -> io::Result<Self> {
+        let mut devices = Loop::of(&image.path)?;
+        devices.retain(|it| !it.is_read_only());
+        let mut file_systems = Vec::new();
+        for device in &devices {
+            let found = mount::file_systems_on(device.device);
+            found.iter().try_for_each(syncfs)?;
+            // It was unmounted lazily, or is under another device.
+            if found.is_empty() && device.is_claimed() {
+                sync();
+            }
+            device.sync()?;
+            file_systems.extend(found);
+        }
+        Ok(Self {
+            image,
+            devices,
+            file_systems,
+        })
+    }
+
+    /// Says whether the host could make a reflink.
+    fn link(&self, to: &File) -> bool {
+        ioctl_ficlone(to, &self.image.file).is_ok()
+    }
+
+    /// `prepare` is given the extents before each attempt.
+    fn copy(&self, to: &File, prepare: impl Fn(&[Extent]) -> Result<()>) -> Result<()> {
+        let (file, mut frozen) = (&self.image.file, Vec::new());
+        for dir in &self.file_systems {
+            match freeze(dir, file) {
+                Ok(guard) => frozen.push(guard),
+                // Somebody else may have frozen it, which serves as well.
+                Err(why) => tracing::warn!("cannot freeze {}: {why}", self.image.id),
+            }
+        }
+        let writes = || Option::<Vec<_>>::from_iter(self.devices.iter().map(Loop::writes));
+        for _ in 0..ATTEMPTS {
+            self.devices.iter().try_for_each(Loop::sync)?;
+            let Some(before) = writes() else { continue };
+            let data = extents::of(file)?;
+            prepare(&data)?;
+            extents::copy(file, to, &data)?;
+            if writes() == Some(before) {
+                return Ok(());
+            }
+        }
+        fail!(
+            FailedPrecondition,
+            "{} is being written to and cannot be frozen, so a copy would mix old and new data; pause its writer, or keep the pool on a file system with reflinks, such as xfs or btrfs",
+            self.image.id
+        )
+    }
+}
