@@ -21,7 +21,7 @@ stage:
 	test -n "$(DESTDIR)"
 	install -D -t $(USR)/bin $(FROM)/diskward $(FROM)/fake-csi-plugin
 	install -D -m 644 -t $(USR)/lib/systemd/system provider/dist/diskward.service
-	install -D -m 644 -t $(USR)/share/diskward provider/dist/diskward.example.toml provider/proto/diskward.proto
+	install -D -m 644 -t $(USR)/share/diskward provider/dist/diskward.example.toml provider/dist/podman.conf provider/proto/diskward.proto
 	install -D -m 644 -t $(USR)/share/doc/diskward README.md
 	install -D -m 644 -t $(USR)/share/doc/diskward/docs docs/*.md
 	install -m 644 LICENSE $(USR)/share/doc/diskward/copyright
@@ -39,10 +39,11 @@ deb:
 	strip $(OUT)/root/usr/bin/*
 	printf '%s\n' 'Package: diskward' 'Version: $(VERSION)' 'Architecture: $(ARCH)' \
 		"Maintainer: $(MAINTAINER)" 'Section: admin' 'Priority: optional' \
-		'Depends: libc6 (>= $(GLIBC)), libgcc-s1, procps' \
+		'Depends: libc6 (>= $(GLIBC)), libgcc-s1, procps, mount, e2fsprogs' 'Recommends: xfsprogs' \
 		'Description: host for CSI storage plugins, without Kubernetes' \
 		' Creates, mounts and destroys the volumes of any CSI driver for schedulers,' \
-		' container engines and people, and never loses track of one.' > $(OUT)/root/DEBIAN/control
+		' container engines and people, and never loses track of one. Its own driver' \
+		' makes local disks with nothing to set up.' > $(OUT)/root/DEBIAN/control
 	install -t $(OUT)/root/DEBIAN provider/dist/postinst provider/dist/prerm
 	dpkg-deb --root-owner-group -Zgzip --build $(OUT)/root $(OUT)/diskward_$(VERSION)_$(ARCH).deb
 	rm -rf $(OUT)/root

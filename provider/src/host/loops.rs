@@ -9,12 +9,11 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
     sync::Mutex,
-    thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::{
-    fs::{Mode, OFlags, open},
+    fs::{Mode, OFlags, open, sync, syncfs},
     io::Errno,
 };
 
@@ -22,8 +21,8 @@ use super::{
     children,
     devices::{self, BY_NAME, attribute},
     mounts::mount,
-    process::POLL,
     tools::Tool,
+    within,
 };
 use crate::support::sync::lock;
 
@@ -197,6 +196,17 @@ impl Loop {
         devices::is_claimed(&self.path)
     }
 
+    /// Writes out all that the kernel has for it. Returns a directory in each of its file systems.
+    pub fn flush(&self) -> io::Result<Vec<File>> {
+        let file_systems = mount::file_systems_on(self.device);
+        file_systems.iter().try_for_each(syncfs)?;
+        // It was unmounted lazily, or is under another device.
+        if file_systems.is_empty() && self.is_claimed() {
+            sync();
+        }
+        self.sync().map(|()| file_systems)
+    }
+
     /// Writes out what is cached for the device itself.
     pub fn sync(&self) -> io::Result<()> {
         self.node.sync_all()
@@ -214,21 +224,27 @@ impl Loop {
         Some([*counts.get(6)?, *counts.get(13)?])
     }
 
-    /// Says whether it is gone. If not, it goes when its last user lets go.
-    pub fn detach(self) -> io::Result<bool> {
-        let (sysfs, file) = (self.sysfs.clone(), devices::backing_file(&self.sysfs));
+    /// It goes when its last user lets go.
+    pub fn detach(self) -> io::Result<Leaving> {
         self.close_to_others()?;
         // It takes effect when we close it, so it cannot hit a successor.
         LOSETUP.succeed(&[&"--detach", &self.path], &self.node)?;
-        drop(self);
-        let deadline = Instant::now() + RELEASE;
-        while devices::backing_file(&sysfs) == file {
-            if Instant::now() > deadline {
-                return Ok(false);
-            }
-            sleep(POLL / 5);
-        }
-        Ok(true)
+        Ok(Leaving {
+            file: devices::backing_file(&self.sysfs),
+            sysfs: self.sysfs,
+        })
+    }
+}
+
+pub struct Leaving {
+    sysfs: PathBuf,
+    file: Option<PathBuf>,
+}
+
+impl Leaving {
+    /// Waits a moment, and says whether it has gone.
+    pub fn wait(self) -> bool {
+        within(RELEASE, || devices::backing_file(&self.sysfs) != self.file)
     }
 }
 

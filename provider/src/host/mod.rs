@@ -16,7 +16,7 @@ use std::{
     fs, io,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{task::spawn_blocking, time::timeout};
@@ -58,6 +58,18 @@ async fn with_path<T: Send + 'static>(
 ) -> io::Result<T> {
     let path = path.to_owned();
     blocking_for(TIMEOUT, move || work(&path)).await
+}
+
+/// Whether something that the kernel does not announce comes about in time. Blocks.
+pub fn within(limit: Duration, mut has_happened: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while !has_happened() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    true
 }
 
 /// The entries of a directory in `/proc` or `/sys`, which may vanish or be closed to us.

@@ -6,7 +6,7 @@
 
 use std::{fs::File, io};
 
-use rustix::fs::{ioctl_ficlone, sync, syncfs};
+use rustix::fs::ioctl_ficlone;
 
 use super::{
     Driver,
@@ -119,14 +119,7 @@ impl<'a> Source<'a> {
         devices.retain(|it| !it.is_read_only());
         let mut file_systems = Vec::new();
         for device in &devices {
-            let found = mount::file_systems_on(device.device);
-            found.iter().try_for_each(syncfs)?;
-            // It was unmounted lazily, or is under another device.
-            if found.is_empty() && device.is_claimed() {
-                sync();
-            }
-            device.sync()?;
-            file_systems.extend(found);
+            file_systems.extend(device.flush()?);
         }
         Ok(Self {
             image,

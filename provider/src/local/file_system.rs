@@ -96,7 +96,7 @@ impl FileSystem {
         match status.code() {
             Some(0) => Ok(None),
             Some(1..=3) => {
-                tracing::warn!("e2fsck made repairs: {output}");
+                tracing::info!("e2fsck made changes: {output}");
                 Ok(None)
             }
             Some(4..=15) => Ok(Some(output)),

@@ -12,8 +12,7 @@ use std::{
         fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::fs::{IFlags, StatVfs, fstatvfs, ioctl_getflags, ioctl_setflags};
@@ -26,7 +25,7 @@ use super::{
     id::{Id, Stem},
 };
 use crate::{
-    host::{extents, process::POLL},
+    host::{extents, within},
     model::AssetKind,
 };
 
@@ -289,12 +288,10 @@ impl Drop for Draft<'_> {
 /// The programs that we start inherit the lock, and may outlive us.
 pub fn lock(id: &Id, image: &File) -> Result<()> {
     // Any process that we are just starting has the last call's lock too, for an instant.
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    while let Err(TryLockError::WouldBlock) = image.try_lock() {
-        if Instant::now() > deadline {
-            fail!(Aborted, "a program such as e2fsck is still at work on {id}");
-        }
-        sleep(POLL);
+    if !within(LOCK_PATIENCE, || {
+        !matches!(image.try_lock(), Err(TryLockError::WouldBlock))
+    }) {
+        fail!(Aborted, "a program such as e2fsck is still at work on {id}");
     }
     Ok(())
 }

@@ -72,7 +72,7 @@ impl Driver {
         let device = self.attach(&image, false)?;
         if let Err(error) = self.mount(&mut image, kind, &device, path, &how.flags) {
             // So that an operator can work on the image.
-            device.detach()?;
+            device.detach()?.wait();
             return Err(error);
         }
         kind.tune(&device, path);
@@ -198,9 +198,14 @@ impl Driver {
             devices.extend(Loop::of(&image)?);
         }
         for device in devices {
-            let name = device.path.clone();
-            if !device.detach()? {
-                tracing::info!("{} goes when its last user lets go", name.display());
+            // Another namespace's copy of the mount has it until the host removes the directory.
+            let is_in_use = device.is_claimed();
+            if is_in_use && let Err(why) = device.flush() {
+                tracing::warn!("cannot write out what {id} has in the cache: {why}");
+            }
+            let leaving = device.detach()?;
+            if is_in_use || !leaving.wait() {
+                tracing::info!("the device of {id} goes when its last user lets go");
             }
         }
         Ok(())

@@ -82,12 +82,14 @@ impl Driver {
     pub(super) fn delete_volume(&self, id: &Id) -> Result<()> {
         if let Some(file) = self.pool.file(id, Part::Image)? {
             pool::lock(id, &file)?;
-            if let Some(device) = Loop::of(&self.pool.path(id, Part::Image))?.first() {
-                fail!(
-                    FailedPrecondition,
-                    "{id} is still attached to {0}; unmount whatever has that, and run `losetup --detach {0}`",
-                    device.path.display()
-                );
+            for device in Loop::of(&self.pool.path(id, Part::Image))? {
+                let path = device.path.display().to_string();
+                if !(device.is_leaving() && device.detach()?.wait()) {
+                    fail!(
+                        FailedPrecondition,
+                        "{id} is still attached to {path}; stop or unmount whatever has that, and run `losetup --detach {path}`"
+                    );
+                }
             }
         }
         Ok(self.pool.remove(id)?)

@@ -4,12 +4,13 @@ use std::{env, process::ExitCode, time::Instant};
 
 use diskward_tests::chaos::{Plan, Rig};
 
-const USAGE: &str = "usage: chaos [ledger=sqlite|cluster] [operations=N] [kills=N] [seed=N]";
+const USAGE: &str = "usage: chaos [ledger=sqlite|local|cluster] [operations=N] [kills=N] [seed=N]";
 
 type Ledger = (&'static str, fn() -> Option<Rig>);
 
-const LEDGERS: [Ledger; 2] = [
+const LEDGERS: [Ledger; 3] = [
     ("sqlite", || Some(Rig::standalone())),
+    ("local", Rig::local),
     ("cluster", Rig::cluster),
 ];
 

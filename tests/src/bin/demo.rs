@@ -9,7 +9,9 @@ use std::{
     time::Instant,
 };
 
-use diskward_tests::harness::{Cluster, Fields, Output, Plugin, Sidecar, eventually, started_with};
+use diskward_tests::harness::{
+    Cluster, Fields, Output, Plugin, Pool, Sidecar, World, eventually, started_with,
+};
 use fake_plugin::{Fault, Rpc, Step};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -42,7 +44,53 @@ fn main() -> Outcome {
     demo.kill()?;
     demo.cancel()?;
     demo.restore()?;
-    demo.compare()
+    demo.compare()?;
+    real_disk()
+}
+
+fn real_disk() -> Outcome {
+    if !Pool::is_at_hand() {
+        say("As root, with loop devices and mkfs.ext4, this demo goes on to a real disk.");
+        return Ok(());
+    }
+    heading("6. A real disk, from the built-in driver");
+    let mut sidecar = World::new().sidecar("sidecar");
+    let pool = Pool::configure(&mut sidecar, "local");
+    sidecar.start();
+    let run = |line: &str| {
+        prompt(&format!("diskward {line}"));
+        show(sidecar.run_plain(line))
+    };
+    let shell = |script: &str, dir: &str| {
+        prompt(script);
+        show(
+            sidecar
+                .world()
+                .try_shell(&format!("dir=$1; {script}"), &[dir.trim_end()]),
+        )
+    };
+    run("disk create real --size 64MiB")?;
+    let dir = run("disk publish real --holder demo")?;
+    shell("echo 'never synced' > $dir/hello; df -hT $dir", &dir)?;
+    run("snapshot create first --disk real")?;
+    say("Its size is a real bound.");
+    shell("! head -c 100M /dev/zero > $dir/big", &dir)?;
+    run("disk create restored --from-snapshot first")?;
+    let dir = run("disk publish restored --holder demo")?;
+    if shell("cat $dir/*", &dir)? != "never synced\n" {
+        return Err("the copy does not hold what was written".into());
+    }
+    for disk in ["real", "restored"] {
+        run(&format!("disk unpublish {disk} --holder demo"))?;
+        run(&format!("disk destroy {disk}"))?;
+    }
+    run("snapshot destroy first")?;
+    let (files, loops) = (pool.files().len(), pool.loops().len());
+    heading(&format!("{files} files and {loops} loop devices are left."));
+    match files + loops {
+        0 => Ok(()),
+        _ => Err("something was left behind".into()),
+    }
 }
 
 fn takeover() -> Outcome {

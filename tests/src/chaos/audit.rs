@@ -9,7 +9,7 @@ use diskward::proto::ListRequest;
 use fake_plugin::{Code, Rpc, State};
 use strum::IntoEnumIterator;
 
-use super::Run;
+use super::{Run, notes::Data};
 use crate::harness::arrival;
 
 /// How many breaches of each kind are described.
@@ -72,6 +72,7 @@ impl Run {
     pub fn audit(&self) -> Breaches {
         let (state, mut breaches) = (self.rig.state(), self.audit_node());
         self.audit_contents(&state, &mut breaches);
+        self.audit_pools(&mut breaches);
         self.audit_deletes(&mut breaches);
         self.audit_mounts(&state, &mut breaches);
         self.runtime.block_on(self.audit_results(&mut breaches));
@@ -85,7 +86,8 @@ impl Run {
         let snapshots = state.snapshots.iter();
         let snapshots = snapshots.map(|it| (&it.id, (&it.name, it.size_bytes, &it.data_path)));
         let mut real: BTreeMap<_, _> = volumes.chain(snapshots).collect();
-        for asset in self.notes.disks.iter().chain(&self.notes.snapshots) {
+        let assets = self.notes.disks.iter().chain(&self.notes.snapshots);
+        for asset in assets.filter(|it| matches!(it.data, Data::Directory(_))) {
             let (name, id) = (&asset.name, &asset.id);
             let Some((_, size, data)) = real.remove(id) else {
                 breaches.add(Breach::WrongDeletion, format!("{id}, of {name}, is gone"));
@@ -138,7 +140,8 @@ impl Run {
             .filter(|it| held.remove(&it.volume_id));
         paths.extend(staged.map(|it| &it.path));
 
-        let mut mounts = BTreeSet::from_iter(self.rig.sidecars[0].world().mounts());
+        let mounts = BTreeSet::from_iter(self.rig.sidecars[0].world().mounts());
+        let mut mounts = &mounts - &self.pool_mounts();
         mounts.extend(state.stagings.iter().map(|it| it.path.clone()));
         mounts.extend(state.publications.iter().map(|it| it.path.clone()));
         for stray in mounts.iter().filter(|path| !paths.contains(path)) {

@@ -26,12 +26,11 @@ impl Run {
         for disk in &self.notes.disks {
             let Some(mount) = &disk.mount else { continue };
             let (name, path) = (&disk.name, mount.path.display());
-            let probe = mount.path.join("probe");
-            let written = fs::write(&probe, name);
-            if written.is_ok() && fs::remove_file(disk.data.join("probe")).is_err() {
+            let (written, stored) = disk.data.write(&mount.path, "probe", name.as_bytes());
+            let _ = fs::remove_file(mount.path.join("probe"));
+            if written.is_ok() && stored.is_none() {
                 let what = format!("a write to {path} is not in the volume of {name}");
                 breaches.add(Breach::StrayWrite, what);
-                let _ = fs::remove_file(probe);
             }
             if let Err(error) = written.and(disk.read_back(&mount.path, breaches)) {
                 let what = format!("{path}, of {name}, at the end: {error}");
@@ -50,7 +49,9 @@ impl Run {
             // A fault takes the disk from its occupant before the sidecar can.
             let struck = self.shared.strikes.first(&stay.reaches, stay.asked);
             let span = stay.from..struck.map_or(stay.until, |at| at.min(stay.until));
-            let calls = &by_volume[&stay.volume];
+            let Some(calls) = by_volume.get(&stay.volume) else {
+                continue;
+            };
             let attach = calls
                 .iter()
                 .rfind(|it| it.rpc == Rpc::ControllerPublishVolume && arrival(it) < stay.from);

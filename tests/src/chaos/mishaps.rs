@@ -36,6 +36,10 @@ impl Rig {
     }
 
     fn kill_plugin(&mut self, rng: &mut Rng, strikes: &Strikes) -> &'static str {
+        if let Some(store) = rng.choice(&self.pools) {
+            store.pool.kill_driver();
+            return "built-in driver";
+        }
         let nth = rng.usize(..self.stores.len());
         let store = &mut self.stores[nth];
         let is_renamed = rng.u8(..4) == 0;
@@ -62,6 +66,10 @@ impl Rig {
     /// ignores the variable, so there they all do.
     fn reboot(&mut self, sidecar: usize, rng: &mut Rng, strikes: &Strikes) {
         strikes.strike(Reach::Sidecar(sidecar), || {
+            for store in &self.pools {
+                store.pool.kill_driver();
+                store.pool.take_away(|_| true);
+            }
             for store in &self.stores {
                 for (_, node) in store.nodes.iter().filter(|(it, _)| *it == sidecar) {
                     let control = store.plugin.control();
@@ -78,6 +86,9 @@ impl Rig {
     pub(super) fn meddle(&self, rng: &mut Rng, strikes: &Strikes) -> Vec<&'static str> {
         if !self.powers.mounts {
             return Vec::new();
+        }
+        if let Some(store) = rng.choice(&self.pools) {
+            return vec!["detached"; store.meddle(VOLUMES_AT_ONCE, rng, strikes)];
         }
         let plugin = &self.stores[rng.usize(..self.stores.len())].plugin;
         let victims = rng.choose_multiple(plugin.state().stagings, VOLUMES_AT_ONCE);

@@ -12,6 +12,7 @@ mod holder;
 mod mishaps;
 mod notes;
 mod occupant;
+mod pools;
 mod powers;
 mod rig;
 mod strikes;
@@ -20,7 +21,6 @@ mod writes;
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -40,7 +40,13 @@ pub use self::{
     audit::{Breach, Breaches},
     rig::{Rig, Store},
 };
-use self::{notes::Notes, powers::Powers, strikes::Strikes, user::User};
+use self::{
+    notes::{Data, Notes},
+    pools::LocalStore,
+    powers::Powers,
+    strikes::Strikes,
+    user::User,
+};
 use crate::harness::{Sidecar, World, eventually, eventually_some};
 
 const USERS: usize = 32;
@@ -82,7 +88,10 @@ struct Shared {
 struct StoreView {
     name: &'static str,
     sidecars: Vec<usize>,
-    data_dir: PathBuf,
+    /// That of any one volume.
+    data: Data,
+    least_bytes: u64,
+    parameters: BTreeMap<String, String>,
 }
 
 impl Plan {
@@ -91,10 +100,20 @@ impl Plan {
         let view = |store: &Store| StoreView {
             name: store.name,
             sidecars: store.nodes.iter().map(|(sidecar, _)| *sidecar).collect(),
-            data_dir: store.plugin.data_dir(),
+            data: Data::Directory(store.plugin.data_dir().join("any")),
+            least_bytes: 1 << 20,
+            parameters: BTreeMap::new(),
         };
+        let pool_view = |store: &LocalStore| StoreView {
+            name: store.name,
+            sidecars: vec![0],
+            data: Data::Image(store.pool.image("any")),
+            least_bytes: store.least_bytes,
+            parameters: [("fsType".into(), store.fs_type.into())].into(),
+        };
+        let pools = rig.pools.iter().map(pool_view);
         let shared = Arc::new(Shared {
-            stores: rig.stores.iter().map(view).collect(),
+            stores: rig.stores.iter().map(view).chain(pools).collect(),
             world: rig.sidecars[0].world().clone(),
             powers: rig.powers,
             strikes: Strikes::default(),
@@ -239,12 +258,14 @@ impl Run {
                 self.notes.stays.len()
             ),
             format!("{} files read back", self.notes.files_read),
-            format!(
-                "{} calls to the plugins, {faulted} with a fault",
-                calls.len()
-            ),
             format!("kill -9: {}", counts(&self.kills)),
         ]);
+        if !calls.is_empty() {
+            lines.push(format!(
+                "{} calls to the plugins, {faulted} with a fault",
+                calls.len()
+            ));
+        }
         if !self.meddled.is_empty() {
             lines.push(format!(
                 "behind the sidecar's back: {}",

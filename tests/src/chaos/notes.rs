@@ -39,11 +39,27 @@ pub struct Asset {
     pub id: String,
     /// Which of the rig's stores has it.
     pub store: usize,
-    /// Where that keeps its files.
-    pub data: PathBuf,
+    pub data: Data,
     pub size_bytes: u64,
     pub files: Files,
     pub mount: Option<Mount>,
+}
+
+/// Where a store keeps a volume's files.
+#[derive(Clone)]
+pub enum Data {
+    Directory(PathBuf),
+    Image(PathBuf),
+}
+
+impl Data {
+    /// The same for another id in its store.
+    pub fn of(&self, id: &str) -> Self {
+        match self {
+            Self::Directory(dir) => Self::Directory(dir.with_file_name(id)),
+            Self::Image(image) => Self::Image(image.with_file_name(format!("{id}.img"))),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -92,6 +108,10 @@ impl Asset {
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             found.insert(name, fs::read(entry.path()).unwrap_or_default());
+        }
+        // An ext4 has it until it is first mounted.
+        if fs::read_dir(dir.join("lost+found")).is_ok_and(|it| it.count() == 0) {
+            found.remove("lost+found");
         }
         let wrong = self
             .files

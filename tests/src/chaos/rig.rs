@@ -8,8 +8,10 @@ use std::{
 use diskward::client::Client;
 use fake_plugin::{Call, Quirk, State};
 
-use super::{occupant::INSIDE, powers::Powers};
-use crate::harness::{Cable, Cluster, Database, Fields, Plugin, Sidecar, eventually, prepared};
+use super::{occupant::INSIDE, pools::LocalStore, powers::Powers};
+use crate::harness::{
+    Cable, Cluster, Database, Fields, Plugin, Pool, Sidecar, World, eventually, prepared,
+};
 
 pub(super) const RPC_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than any stall that the faults cause, as an operator would set it.
@@ -18,6 +20,7 @@ pub(super) const LEASE: Duration = Duration::from_secs(2);
 
 pub struct Rig {
     pub stores: Vec<Store>,
+    pub pools: Vec<LocalStore>,
     pub sidecars: Vec<Sidecar>,
     pub(super) powers: Powers,
     database: Option<(Vec<Cable>, Database)>,
@@ -56,6 +59,25 @@ impl Rig {
         Self::start(plugin, vec!["fake-node".into()], vec![sidecar], None)
     }
 
+    /// One sidecar, with two pools of the built-in driver. On `None` it has said what it lacks.
+    pub fn local() -> Option<Self> {
+        if !Pool::is_possible() {
+            return None;
+        }
+        let mut sidecar = World::new().sidecar("sidecar");
+        let pools = LocalStore::both(&mut sidecar);
+        for store in &pools {
+            sidecar.configure(timings(store.name));
+        }
+        Some(Self::launch(
+            Vec::new(),
+            pools,
+            Powers::of(sidecar.world()),
+            vec![sidecar],
+            None,
+        ))
+    }
+
     /// Three members, on PostgreSQL. On `None` it has said what it lacks.
     pub fn cluster() -> Option<Self> {
         let cluster = Cluster::prepared(3, &format!("{LEASE:?}"))?;
@@ -77,7 +99,7 @@ impl Rig {
         database: Option<(Vec<Cable>, Database)>,
     ) -> Self {
         let powers = Powers::of(sidecars[0].world());
-        fs::create_dir(sidecars[0].world().path(INSIDE)).unwrap();
+
         let mut stores = vec![Store {
             plugin,
             name: "fake",
@@ -99,19 +121,24 @@ impl Rig {
             let control = store.plugin.control();
             (control.configure(|it| it.quirks.extend(quirks.into_iter().flatten()))).unwrap();
             for (nth, _) in &store.nodes {
-                sidecars[*nth].configure(format!(
-                    "reconcile_interval = '2s'
-                     [plugins.{}]
-                     rpc_timeout = '{RPC_TIMEOUT:?}'
-                     settle_window = '{SETTLE_WINDOW:?}'
-                     give_up_after = '30ms'",
-                    store.name
-                ));
+                sidecars[*nth].configure(timings(store.name));
             }
         }
+        Self::launch(stores, Vec::new(), powers, sidecars, database)
+    }
+
+    fn launch(
+        stores: Vec<Store>,
+        pools: Vec<LocalStore>,
+        powers: Powers,
+        mut sidecars: Vec<Sidecar>,
+        database: Option<(Vec<Cable>, Database)>,
+    ) -> Self {
+        fs::create_dir(sidecars[0].world().path(INSIDE)).unwrap();
         sidecars.iter_mut().for_each(Sidecar::start);
         Self {
             stores,
+            pools,
             sidecars,
             powers,
             database,
@@ -192,4 +219,14 @@ impl Rig {
             || self.sidecars.iter().any(has_work)
             || frameworks[0].number("unacknowledged") > 0
     }
+}
+
+fn timings(plugin: &str) -> String {
+    format!(
+        "reconcile_interval = '2s'
+         [plugins.{plugin}]
+         rpc_timeout = '{RPC_TIMEOUT:?}'
+         settle_window = '{SETTLE_WINDOW:?}'
+         give_up_after = '30ms'"
+    )
 }

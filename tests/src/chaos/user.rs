@@ -100,7 +100,15 @@ impl User {
         let name = self.fresh_name();
         let (source, store, size_bytes, files) = match source {
             Some((source, asset)) => (Some(source), asset.store, asset.size_bytes, asset.files),
-            None => (None, self.any_store(), SIZE_STEP, Files::new()),
+            None => {
+                let store = self.any_store();
+                (
+                    None,
+                    store,
+                    self.shared.stores[store].least_bytes,
+                    Files::new(),
+                )
+            }
         };
         let request = Request::CreateDisk(CreateDisk {
             name: name.clone(),
@@ -108,6 +116,7 @@ impl User {
             size_bytes: if source.is_some() { 0 } else { size_bytes },
             source,
             plugin: self.shared.stores[store].name.into(),
+            parameters: self.shared.stores[store].parameters.clone(),
             ..Default::default()
         });
         let sidecar = self.near(store);
@@ -115,7 +124,7 @@ impl User {
             let id = created.volume_id.unwrap();
             self.notes.disks.push(Asset {
                 name,
-                data: self.shared.stores[store].data_dir.join(&id),
+                data: self.shared.stores[store].data.of(&id),
                 id,
                 store,
                 size_bytes,
@@ -142,7 +151,7 @@ impl User {
         }
         self.notes.snapshots.push(Asset {
             name,
-            data: disk.data.with_file_name(&id),
+            data: disk.data.of(&id),
             id,
             mount: None,
             ..disk

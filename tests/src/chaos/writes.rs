@@ -1,8 +1,16 @@
 //! Using a disk through the path that its holder got.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
 
-use super::{Breach, Breaches, notes::Asset};
+use super::{
+    Breach, Breaches,
+    notes::{Asset, Data},
+};
+use crate::harness::Pool;
 
 const FILES: u64 = 3;
 
@@ -13,19 +21,20 @@ impl Asset {
         let file = format!("f{}", counter % FILES);
         let line = format!("{} {counter}\n", self.name);
         let data = line.repeat(1 + (counter % 500) as usize).into_bytes();
-        let written = fs::write(path.join(&file), &data);
-        let stored = fs::read(self.data.join(&file)).ok();
-        match (&written, stored) {
+        match self.data.write(path, &file, &data) {
             (Ok(()), stored) if stored.as_ref() != Some(&data) => {
                 let (name, path) = (&self.name, path.display());
                 let what = format!("write {counter} to {path} is not in the volume of {name}");
                 breaches.add(Breach::StrayWrite, what);
+                Ok(())
             }
             // One that failed may have got part of the way.
-            (_, Some(stored)) if data.starts_with(&stored) => drop(self.files.insert(file, stored)),
-            _ => {}
+            (written, Some(stored)) if data.starts_with(&stored) => {
+                self.files.insert(file, stored);
+                written
+            }
+            (written, _) => written,
         }
-        written
     }
 
     /// Whatever can be read must be the disk's own. Says how many files that was.
@@ -37,5 +46,27 @@ impl Asset {
             }
         }
         Ok(self.files.len() as u64)
+    }
+}
+
+impl Data {
+    /// Writes a file through a path. Also returns what the volume itself then has in that file.
+    pub fn write(&self, path: &Path, file: &str, data: &[u8]) -> (io::Result<()>, Option<Vec<u8>>) {
+        match self {
+            Self::Directory(dir) => (
+                fs::write(path.join(file), data),
+                fs::read(dir.join(file)).ok(),
+            ),
+            // The audit reads the image itself. Until then, the kernel says where a write went.
+            Self::Image(image) => match File::create(path.join(file)) {
+                Ok(mut open) => {
+                    let written = open.write_all(data);
+                    let is_there =
+                        written.is_ok() && Pool::image_under(&open).as_ref() == Some(image);
+                    (written, is_there.then(|| data.to_owned()))
+                }
+                Err(error) => (Err(error), None),
+            },
+        }
     }
 }

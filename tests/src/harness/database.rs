@@ -15,6 +15,7 @@ const NOBODY: u32 = 65534;
 pub struct Database {
     process: Option<Process>,
     bin: PathBuf,
+    dir: PathBuf,
     port: u16,
     world: World,
 }
@@ -23,14 +24,22 @@ impl Database {
     /// A running server. On `None` the test has been reported as not run, and should return.
     #[track_caller]
     pub fn new(world: &World) -> Option<Self> {
+        fs::create_dir(world.path("postgres")).unwrap();
+        Self::in_dir(world, &world.path("postgres"))
+    }
+
+    /// The same, in an empty directory.
+    #[track_caller]
+    pub fn in_dir(world: &World, dir: &Path) -> Option<Self> {
         let initdb = Need::POSTGRESQL.meet()?.canonicalize().unwrap();
         let mut database = Self {
             process: None,
             bin: initdb.parent().unwrap().to_owned(),
+            dir: dir.to_owned(),
             port: 0,
             world: world.clone(),
         };
-        fs::create_dir(database.dir()).unwrap();
+
         database.give(&database.dir());
         database.give(&world.write("password", format!("{}\n", uuid::Uuid::new_v4())));
         // Where it can be had, a collation that does not sort bytewise, as is usual.
@@ -54,7 +63,23 @@ impl Database {
     }
 
     pub fn dir(&self) -> PathBuf {
-        self.world.path("postgres")
+        self.dir.clone()
+    }
+
+    /// A second server, on a copy of its directory.
+    #[track_caller]
+    pub fn start_copy(&self, dir: &Path) -> Self {
+        // It names the first server, which is running.
+        fs::remove_file(dir.join("postmaster.pid")).unwrap();
+        let mut copy = Self {
+            process: None,
+            bin: self.bin.clone(),
+            dir: dir.to_owned(),
+            port: free_port(),
+            world: self.world.clone(),
+        };
+        copy.start();
+        copy
     }
 
     pub fn password_file(&self) -> PathBuf {
@@ -127,6 +152,13 @@ impl Database {
 
     #[track_caller]
     fn client(&self, program: &str, args: &[&str]) -> String {
+        let output: Output = self.spawn_client(program, args).wait();
+        assert!(output.status.success(), "{output}");
+        output.stdout.trim().to_owned()
+    }
+
+    /// Starts one of PostgreSQL's client programs.
+    pub fn spawn_client(&self, program: &str, args: &[&str]) -> Process {
         let password = fs::read_to_string(self.password_file()).unwrap();
         let mut client = self.command(program);
         client
@@ -134,9 +166,7 @@ impl Database {
             .args(["-p", &self.port.to_string()])
             .args(args)
             .env("PGPASSWORD", password.trim());
-        let output: Output = self.world.spawn(&mut client).wait();
-        assert!(output.status.success(), "{output}");
-        output.stdout.trim().to_owned()
+        self.world.spawn(&mut client)
     }
 
     fn command(&self, program: &str) -> Command {

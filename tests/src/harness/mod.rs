@@ -25,6 +25,7 @@ mod database;
 mod needs;
 mod output;
 mod plugin;
+mod pool;
 mod process;
 mod sidecar;
 mod strace;
@@ -43,6 +44,7 @@ pub use self::{
     needs::{Need, need_root, not_run, not_run_even_under_ci, released},
     output::{Fields, Output, assert_contains},
     plugin::{Plugin, arrival},
+    pool::Pool,
     process::Process,
     sidecar::Sidecar,
     strace::Strace,

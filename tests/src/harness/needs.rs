@@ -33,6 +33,8 @@ impl Need {
         versions: Some("/usr/lib/postgresql"),
         ..Self::new("initdb", "postgresql")
     };
+    pub const EXT4: Self = Self::new("mkfs.ext4", "e2fsprogs");
+    pub const XFS: Self = Self::new("mkfs.xfs", "xfsprogs");
     pub const PODMAN: Self = Self::new("podman", "podman");
     pub const RUNC: Self = Self::new("runc", "runc");
     pub const BUSYBOX: Self = Self::new("busybox", "busybox-static");

@@ -91,6 +91,11 @@ impl Sidecar {
             .configure(format!("plugins.{name}.command = {words:?}"))
     }
 
+    /// Configures a pool of the built-in driver.
+    pub(super) fn builtin(&mut self, name: &str) -> &mut Self {
+        self.configure(format!("[plugins.{name}]\nbuiltin = 'local'{TIMINGS}"))
+    }
+
     /// Merges TOML into the configuration file, table by table.
     #[track_caller]
     pub fn configure(&mut self, toml: impl AsRef<str>) -> &mut Self {

@@ -1,11 +1,12 @@
 //! One test's directory, and everything that runs in it.
 
 use std::{
+    cmp::Reverse,
     env,
     ffi::OsStr,
     fs,
     net::TcpListener,
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::{
@@ -18,17 +19,26 @@ use std::{
 
 use fake_plugin::Control;
 use rustix::{
-    fs::{IFlags, ioctl_getflags, ioctl_setflags},
+    fs::{IFlags, ioctl_getflags, ioctl_setflags, major, minor},
     mount::{UnmountFlags, unmount},
     process::{Pid, Signal, kill_process},
 };
 
-use super::{PATIENCE, Plugin, Process, Sidecar, process::read};
+use super::{Output, PATIENCE, Plugin, Process, Sidecar, process::read};
 
 /// Inherited by every process of a world, so that those whose parent was killed are found.
 const MARK: &str = "TEST_WORLD";
 /// Set this variable to keep each world's directory.
 const KEEP: &str = "KEEP_WORLDS";
+const NEW_MACHINE: &str = r#"
+    for dir in /etc /usr /var; do
+        mkdir -p upper$dir work$dir
+        mount -t overlay new -o lowerdir=$dir,upperdir=upper$dir,workdir=work$dir $dir
+    done
+    mount -t tmpfs new /run; mount -t tmpfs new /dev/shm
+    mkdir -p lib/dpkg; mount --bind lib /var/lib; rm -rf /etc/diskward /etc/containers/containers.conf*
+    sudo() { "$@"; }; PATH=$(dirname "$1"):$PATH
+    . ./script"#;
 const LOG_LINES: usize = 60;
 /// Leaves room for a socket's path, which holds 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 24;
@@ -103,6 +113,40 @@ impl World {
         let nth = self.0.commands.fetch_add(1, Ordering::Relaxed);
         let files = ["out", "err"].map(|end| self.path(format!("output/{nth}.{end}")));
         Process::spawn(self, command, files)
+    }
+
+    /// Runs a script, which ends at its first failing command.
+    #[track_caller]
+    pub fn try_shell(&self, script: &str, args: &[impl AsRef<OsStr>]) -> Output {
+        let mut shell = self.command("sh");
+        self.spawn(shell.args(["-ec", script, "sh"]).args(args))
+            .wait()
+    }
+
+    /// Asserts that a script succeeds, and returns what it prints.
+    #[track_caller]
+    pub fn shell(&self, script: &str, args: &[impl AsRef<OsStr>]) -> String {
+        let output = self.try_shell(script, args);
+        assert!(output.status.success(), "{output}");
+        output.stdout.trim().to_owned()
+    }
+
+    /// Runs a script as root on what looks like a machine that has never had diskward. Its changes
+    /// to the system's directories stay in this world. `diskward` is on the `PATH`, and is `$1`.
+    #[track_caller]
+    pub fn on_a_new_machine(&self, script: &str) -> Output {
+        self.write("script", script);
+        self.write("setup", NEW_MACHINE);
+        self.try_shell("unshare --mount sh -e setup $1", &[binary("diskward")])
+    }
+
+    /// Mounts a new file system in a sparse file, and returns where. It needs root.
+    #[track_caller]
+    pub fn file_system(&self, name: &str, fs_type: &str, size: &str) -> PathBuf {
+        let script = r#"truncate -s "$3" "$1.fs"; "mkfs.$2" -q "$1.fs"
+            mkdir "$1"; mount -o loop "$1.fs" "$1""#;
+        self.shell(script, &[name, fs_type, size]);
+        self.path(name)
     }
 
     /// Starts a server. Its output is added to the log `name`, which is printed if the test fails.
@@ -188,6 +232,12 @@ impl Drop for Place {
         for state_dir in entries(&self.root.join("plugins")).filter(|path| path.is_dir()) {
             let _ = Control::new(state_dir).reboot();
         }
+        // A file that is in another's file system loses its path when that is unmounted.
+        let mut loops = loops_under(&self.root);
+        loops.sort_by_key(|(_, file)| Reverse(file.components().count()));
+        for (device, file) in loops {
+            take_away(&device, &file);
+        }
         for point in self.mounts().iter().rev() {
             let _ = unmount(point, UnmountFlags::DETACH);
         }
@@ -201,6 +251,44 @@ impl Drop for Place {
             let _ = fs::remove_dir_all(&self.root);
         }
     }
+}
+
+/// Each loop device whose file is under a directory, with that file.
+pub(super) fn loops_under(dir: &Path) -> Vec<(PathBuf, PathBuf)> {
+    let devices = entries(Path::new("/sys/block"));
+    let devices = devices.filter_map(|it| Some(Path::new("/dev").join(it.file_name()?)));
+    let loops = devices.map(|device| (device.clone(), loop_file(&device)));
+    loops.filter(|(_, file)| file.starts_with(dir)).collect()
+}
+
+fn loop_file(device: &Path) -> PathBuf {
+    let sysfs = Path::new("/sys/block").join(device.file_name().unwrap_or_default());
+    read(&sysfs.join("loop/backing_file")).trim_end().into()
+}
+
+/// Thaws and unmounts what is on a loop device, and detaches it, if it still has this file.
+pub(super) fn take_away(device: &Path, file: &Path) {
+    // While it is open, its number cannot go to another test.
+    let held = fs::File::open(device).and_then(|it| Ok((it.metadata()?.rdev(), it)));
+    let Some((number, _held)) = held.ok().filter(|_| loop_file(device) == file) else {
+        return;
+    };
+    let quietly = |program: &str, flag: &str, path: &Path| {
+        let _ = Command::new(program).arg(flag).arg(path).output();
+    };
+    let number = format!("{}:{}", major(number), minor(number));
+    let table = read(Path::new("/proc/self/mountinfo"));
+    for line in table.lines().rev() {
+        if let [_, _, on, _, point, ..] = line.split(' ').collect::<Vec<_>>()[..]
+            && on == number
+        {
+            if thread::panicking() {
+                quietly("fsfreeze", "--unfreeze", point.as_ref());
+            }
+            let _ = unmount(point, UnmountFlags::DETACH);
+        }
+    }
+    quietly("losetup", "--detach", device);
 }
 
 /// The sidecar makes what is under a mount immutable.

@@ -87,6 +87,39 @@ fn a_short_run_of_chaos_breaks_no_promise_and_each_counter_fires_on_its_breach()
     }
 }
 
+#[test]
+fn a_short_run_on_the_built_in_driver_breaks_no_promise_and_its_audit_reads_the_images() {
+    let Some(rig) = Rig::local() else { return };
+    let plan = Plan {
+        seed: 1,
+        operations: 250,
+        kills: 8,
+    };
+    let run = plan.run(rig);
+    let breaches = run.audit();
+    assert!(breaches.is_empty(), "{}\n{breaches}", run.summary());
+
+    let (pool, sidecar) = (&run.rig.pools[0].pool, &run.rig.sidecars[0]);
+    let disks = sidecar.run("disk list --plugin copying").ok();
+    let idle = disks
+        .items()
+        .iter()
+        .filter(|it| it["holders"].items().is_empty());
+    let images = Vec::from_iter(idle.map(|it| pool.image(&it.text("volume_id"))));
+    let sabotage = "mv $1 ${1%-*}-00000000.img; losetup --find $2
+        debugfs -w -R 'write /etc/passwd unasked' $3";
+    sidecar.world().shell(sabotage, &images);
+    let breaches = run.audit();
+    for kind in [
+        Breach::WrongDeletion,
+        Breach::Orphan,
+        Breach::StrayMount,
+        Breach::DamagedFile,
+    ] {
+        assert_eq!(breaches.of(kind).len(), 1, "{breaches}");
+    }
+}
+
 /// Detaches under the mount, as a careless host would.
 fn detach(plugin: &Plugin, volume: &str, _: &Path) {
     let mut attachments = plugin.state().attachments.into_iter();

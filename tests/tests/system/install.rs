@@ -8,7 +8,8 @@ use std::{
 };
 
 use diskward_tests::harness::{
-    Fields, Need, PATIENCE, Sidecar, Signal, World, assert_contains, binary, eventually, prepared,
+    Fields, Need, PATIENCE, Pool, Sidecar, Signal, World, assert_contains, binary, eventually,
+    prepared,
 };
 
 #[track_caller]
@@ -106,6 +107,33 @@ fn the_debian_package_holds_all_that_an_operator_needs() {
         .arg(usr.join("share/diskward/diskward.example.toml"));
     succeeds(&world, &mut check);
     creates_a_disk(&world, &usr.join("bin"));
+}
+
+#[test]
+fn the_debian_package_serves_podman_as_it_is_installed() {
+    let needs = [Need::new("dpkg", "dpkg"), Need::PODMAN];
+    if !Pool::is_possible() || needs.iter().any(|it| it.meet().is_none()) {
+        return;
+    }
+    let world = World::new();
+    make(&world, "deb", "OUT", &world.path("dist"));
+    let output = world.on_a_new_machine(
+        r#"dpkg --install --force-depends dist/*.deb
+        $(sed -n 's/^ExecStart=//p' /usr/lib/systemd/system/diskward.service) > log 2>&1 &
+        until diskward status > /dev/null 2>&1; do kill -0 $!; done
+        podman="podman --storage-driver vfs --events-backend none"
+        $podman volume create --driver diskward -o size=32m data
+        $podman volume mount data; findmnt -no SOURCE,FSTYPE /var/lib/diskward/mounts/*/target
+        $podman volume unmount data; $podman volume rm data
+        kill $!; wait
+
+        echo '# mine' >> /etc/diskward/diskward.toml
+        dpkg --install --force-depends dist/*.deb; grep mine /etc/diskward/diskward.toml
+        dpkg --purge diskward; test -f /var/lib/diskward/ledger.db
+        ! grep -R diskward /etc/containers"#,
+    );
+    assert!(output.status.success(), "{output}");
+    assert_contains(output.stdout, &["/dev/loop", "ext4"]);
 }
 
 #[test]

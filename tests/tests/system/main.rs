@@ -17,6 +17,7 @@ mod findings;
 mod hosting;
 mod install;
 mod limits;
+mod local;
 mod mesos;
 mod observing;
 mod other_users;

@@ -7,8 +7,7 @@ use std::{
     io,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::Path,
-    thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::{
@@ -26,7 +25,7 @@ use super::{
     path::{self, PathKind},
     scan, table,
 };
-use crate::host::{devices, process::POLL};
+use crate::host::{devices, within};
 
 /// How long a passing look at a mount may keep it busy.
 const BUSY: Duration = Duration::from_secs(1);
@@ -130,12 +129,13 @@ fn place(mount: OwnedFd, target: &Path) -> io::Result<()> {
 
 /// Removes every mount at the path. It fails rather than take one from its user.
 pub fn unmount(path: &Path) -> io::Result<()> {
-    let deadline = Instant::now() + BUSY;
     while path::kind(path)? == PathKind::Mount {
-        match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-            Err(Errno::BUSY) if Instant::now() < deadline => sleep(POLL),
-            unmounted => unmounted?,
-        }
+        let mut outcome = Ok(());
+        within(BUSY, || {
+            outcome = rustix::mount::unmount(path, UnmountFlags::NOFOLLOW);
+            outcome != Err(Errno::BUSY)
+        });
+        outcome?;
     }
     Ok(())
 }

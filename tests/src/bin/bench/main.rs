@@ -9,6 +9,7 @@ mod cluster;
 mod figures;
 mod keys;
 mod load;
+mod local;
 mod migration;
 mod reboot;
 mod rig;
@@ -31,6 +32,7 @@ const PARTS: &[Part] = &[
     ("hung", stress::hung_neighbour),
     ("recovery", stress::recovery),
     ("reboot", reboot::come_back),
+    ("local", local::run),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),
     ("migration", migration::million),
