@@ -20,7 +20,7 @@ use super::{children, process, unescape};
 pub const BY_NAME: &str = "/sys/block";
 const BY_NUMBER: &str = "/sys/dev/block";
 
-fn sysfs(device: u64) -> PathBuf {
+pub fn sysfs(device: u64) -> PathBuf {
     format!("{BY_NUMBER}/{}:{}", major(device), minor(device)).into()
 }
 
@@ -48,6 +48,15 @@ pub fn generation(device: u64) -> Option<u64> {
 
 pub fn is_read_only(device: u64) -> Option<bool> {
     attribute::<u8>(&sysfs(device), "ro").map(|flag| flag != 0)
+}
+
+/// Since Linux 6.15, an ext4 that refuses writes after an error still calls itself writable.
+pub fn has_stopped_ext4(device: u64) -> bool {
+    let options = || {
+        let dir = Path::new("/proc/fs/ext4").join(path(device)?.file_name()?);
+        fs::read_to_string(dir.join("options")).ok()
+    };
+    options().is_some_and(|it| it.lines().any(|it| it == "emergency_ro"))
 }
 
 /// The device and its partitions.

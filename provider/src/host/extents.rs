@@ -27,6 +27,19 @@ pub fn total(extents: &[Extent]) -> u64 {
     extents.iter().map(|it| it.end - it.start).sum()
 }
 
+pub fn union(mut all: Vec<Extent>, more: Vec<Extent>) -> Vec<Extent> {
+    all.extend(more);
+    all.sort_by_key(|it| it.start);
+    all.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    all
+}
+
 /// What has been written. Space that is only reserved is left out.
 pub fn of(file: &File) -> io::Result<Vec<Extent>> {
     // Reserved space counts as data while a read has it in the cache.
@@ -89,4 +102,19 @@ fn forget(file: &File, extent: &Extent) {
 fn pieces(whole: &Extent, bytes: u64) -> impl Iterator<Item = Extent> + use<> {
     let end = whole.end;
     (whole.clone().step_by(bytes as usize)).map(move |start| start..end.min(start + bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn a_union_has_each_byte_of_either_once(a: Vec<(u8, u8)>, b: Vec<(u8, u8)>) {
+            let extent = |(start, length): (u8, u8)| u64::from(start)..u64::from(start) + u64::from(length % 8);
+            let [a, b] = [a, b].map(|it| Vec::from_iter(it.into_iter().map(extent)));
+            let bytes = std::collections::BTreeSet::from_iter(a.iter().chain(&b).cloned().flatten());
+            assert!(union(a, b).into_iter().flatten().eq(bytes));
+        }
+    }
 }

@@ -65,6 +65,11 @@ pub fn check() -> io::Result<()> {
     LOSETUP.succeed(&[&"--version"], &control).map(drop)
 }
 
+/// The file of a device, if that is a loop device.
+pub fn file_of(device: u64) -> Option<PathBuf> {
+    devices::backing_file(&devices::sysfs(device))
+}
+
 impl Loop {
     /// Those that a file is attached to.
     pub fn of(path: &Path) -> io::Result<Vec<Self>> {
@@ -161,8 +166,16 @@ impl Loop {
         self.node.set_permissions(Permissions::from_mode(0o600))
     }
 
+    /// Gives it the settings that attaching cannot, and the size that its file has now.
+    pub fn prepare(&self, file: &File, options: Options) -> io::Result<()> {
+        if !options.discards {
+            self.refuse_discards()?;
+        }
+        self.resize(file)
+    }
+
     /// Keeps `fstrim` from punching holes in the file.
-    pub fn refuse_discards(&self) -> io::Result<()> {
+    fn refuse_discards(&self) -> io::Result<()> {
         const LIMIT: &str = "queue/discard_max_bytes";
         match attribute::<u64>(&self.sysfs, LIMIT) {
             Some(0) => Ok(()),
@@ -180,6 +193,15 @@ impl Loop {
             LOSETUP.succeed(&[&"--set-capacity", &self.path], file)?;
         }
         Ok(())
+    }
+
+    /// Whether it has one of the numbers that we attach.
+    pub fn is_ours(&self) -> bool {
+        let number = self
+            .path
+            .to_str()
+            .and_then(|it| it.strip_prefix("/dev/loop")?.parse().ok());
+        number >= Some(FIRST_NUMBER)
     }
 
     pub fn is_read_only(&self) -> bool {

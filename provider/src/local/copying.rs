@@ -4,7 +4,7 @@
 //! a reserved disk shares blocks only until a real copy has been made from the reflink. Without
 //! reflinks the source is frozen, and its device's counters must show that it did hold still.
 
-use std::{fs::File, io};
+use std::{fs::File, io, slice};
 
 use rustix::fs::ioctl_ficlone;
 
@@ -27,28 +27,33 @@ const ATTEMPTS: usize = 3;
 impl Driver {
     pub(super) fn copy_to_snapshot(&self, source: &Image, to: &Image) -> Result<()> {
         let source = Source::flushed(source)?;
-        if source.link(&to.file) {
-            if !self.space.is_reserved() || self.make_twin(to)? {
-                return Ok(());
-            }
-            self.pool.remove_part(&to.id, Part::Twin)?;
+        if self.pool.has_reflinks()
+            && self.may_share(source.image, &to.id)?
+            && source.link(&to.file)
+        {
+            return Ok(());
         }
+        self.pool.remove_part(&to.id, Part::Twin)?;
+        to.file.set_len(0)?;
+        to.file.set_len(source.image.bytes)?;
         source.copy(&to.file, |data| {
-            to.file.set_len(0)?;
-            to.file.set_len(source.image.bytes)?;
             self.space.take(&self.pool, &to.file, data, 0)
         })
     }
 
-    /// Sets aside the space for [`Self::unshare`]. Until that is done, the disk may need as much again.
-    fn make_twin(&self, snapshot: &Image) -> Result<bool> {
-        let (twin, data) = (
-            self.pool.create(&snapshot.id, Part::Twin)?,
-            extents::of(&snapshot.file)?,
-        );
-        twin.set_len(snapshot.file.metadata()?.len())?;
-        let spare = extents::total(&data);
-        Ok(self.space.take(&self.pool, &twin, &data, spare).is_ok())
+    /// For a reserved disk, the twin holds the space that [`Self::unshare`] will need. Until then
+    /// the disk may need as much again.
+    fn may_share(&self, disk: &Image, snapshot: &Id) -> Result<bool> {
+        if !self.space.is_reserved() {
+            return Ok(true);
+        }
+        let twin = self.pool.create(snapshot, Part::Twin)?;
+        let all = 0..extents::total(&extents::of(&disk.file)?).max(1);
+        let taken = self
+            .space
+            .take(&self.pool, &twin, slice::from_ref(&all), all.end);
+
+        Ok(taken.is_ok())
     }
 
     /// Puts a real copy in the place of a snapshot that has a twin. It needs no turn: a delete
@@ -56,8 +61,10 @@ impl Driver {
     pub(super) fn unshare(&self, id: &Id) -> io::Result<()> {
         let file = |part| self.pool.file(id, part);
         if let (Some(linked), Some(twin)) = (file(Part::Image)?, file(Part::Twin)?) {
+            let data = extents::of(&linked)?;
+            self.space.exchange(&twin, &data)?;
             twin.set_len(linked.metadata()?.len())?;
-            extents::copy(&linked, &twin, &extents::of(&linked)?)?;
+            extents::copy(&linked, &twin, &data)?;
             extents::settle(&twin)?;
             self.pool.rename(id, Part::Twin, Part::Image)?;
         }
@@ -68,28 +75,28 @@ impl Driver {
     pub(super) fn copy_to_volume(&self, source: &Image, to: &Image) -> Result<()> {
         let source = Source::flushed(source)?;
         if !self.space.is_reserved() {
-            if source.link(&to.file) {
-                return Ok(());
-            }
-            return source.copy(&to.file, |data| {
-                to.file.set_len(0)?;
-                to.file.set_len(to.bytes)?;
-                self.space.take(&self.pool, &to.file, data, 0)
-            });
+            return match source.link(&to.file) {
+                true => Ok(()),
+                false => source.copy(&to.file, |data| {
+                    self.space.take(&self.pool, &to.file, data, 0)
+                }),
+            };
         }
-        if !source.devices.is_empty() {
-            // Its users need not wait for the copy.
-            let twin = self.pool.create(&to.id, Part::Twin)?;
-            let is_linked = source.link(&twin) && self.space.is_sound(&self.pool)?;
-            if is_linked {
-                extents::copy(&twin, &to.file, &extents::of(&twin)?)?;
-            }
-            self.pool.remove_part(&to.id, Part::Twin)?;
-            if is_linked {
-                return Ok(());
-            }
+        // By way of a reflink, so that its users need not wait for the copy.
+        let twin = self.pool.create(&to.id, Part::Twin)?;
+        let is_linked = self.pool.has_reflinks()
+            && !source.devices.is_empty()
+            && self.space.for_data(&self.pool)? > extents::total(&extents::of(&source.image.file)?)
+            && source.link(&twin);
+        if is_linked {
+            extents::copy(&twin, &to.file, &extents::of(&twin)?)?;
         }
-        source.copy(&to.file, |_| Ok(()))
+        drop(twin);
+        self.pool.remove_part(&to.id, Part::Twin)?;
+        match is_linked {
+            true => Ok(()),
+            false => source.copy(&to.file, |_| Ok(())),
+        }
     }
 }
 
@@ -133,8 +140,8 @@ impl<'a> Source<'a> {
         ioctl_ficlone(to, &self.image.file).is_ok()
     }
 
-    /// `prepare` is given the extents before each attempt.
-    fn copy(&self, to: &File, prepare: impl Fn(&[Extent]) -> Result<()>) -> Result<()> {
+    /// `make_room` is given the extents that have data.
+    fn copy(&self, to: &File, make_room: impl FnOnce(&[Extent]) -> Result<()>) -> Result<()> {
         let (file, mut frozen) = (&self.image.file, Vec::new());
         for dir in &self.file_systems {
             match freeze(dir, file) {
@@ -144,11 +151,13 @@ impl<'a> Source<'a> {
             }
         }
         let writes = || Option::<Vec<_>>::from_iter(self.devices.iter().map(Loop::writes));
+        let mut data = extents::of(file)?;
+        make_room(&data)?;
         for _ in 0..ATTEMPTS {
             self.devices.iter().try_for_each(Loop::sync)?;
             let Some(before) = writes() else { continue };
-            let data = extents::of(file)?;
-            prepare(&data)?;
+            // What an earlier attempt copied may have become a hole since.
+            data = extents::union(data, extents::of(file)?);
             extents::copy(file, to, &data)?;
             if writes() == Some(before) {
                 return Ok(());

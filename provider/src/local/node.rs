@@ -110,7 +110,7 @@ impl csi::node_server::Node for Service {
         let path = request::path("target_path", &request.target_path)?;
         let id = request::id(Disk, &request.volume_id)?;
         self.run([id.stem()], move |_| {
-            publishing::unpublish(&path)?;
+            publishing::unpublish(&id, &path)?;
             Ok(csi::NodeUnpublishVolumeResponse {})
         })
         .await

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::fs::{IFlags, StatVfs, fstatvfs, ioctl_getflags, ioctl_setflags};
+use rustix::fs::{IFlags, StatVfs, fstatvfs, ioctl_ficlone, ioctl_getflags, ioctl_setflags};
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
@@ -37,15 +37,16 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Part {
-    /// The other half of a reflink that is being turned into a copy.
+    /// What takes part in turning a reflink into a copy.
     Twin,
-    Draft,
     #[strum(serialize = "img")]
     Image,
     /// The next record.
     New,
     #[strum(serialize = "json")]
     Record,
+    /// Last, since it tells the next start to remove the others.
+    Draft,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +70,7 @@ pub struct Pool {
     dir: PathBuf,
     /// Locked, since two drivers would each take the other's drafts for rubbish.
     handle: File,
+    has_reflinks: bool,
 }
 
 /// A volume or a snapshot.
@@ -122,7 +124,15 @@ impl Pool {
             };
             mark().map_err(cannot("write", marker))?;
         }
-        Ok(Self { dir, handle })
+        let empty = || tempfile::tempfile_in(&dir).ok();
+        let has_reflinks = empty()
+            .zip(empty())
+            .is_some_and(|(a, b)| ioctl_ficlone(a, b).is_ok());
+        Ok(Self {
+            dir,
+            handle,
+            has_reflinks,
+        })
     }
 
     /// Without this, a pool that was unmounted or moved would seem to have lost its volumes.
@@ -133,6 +143,10 @@ impl Pool {
             fail!(Unavailable, "the pool {dir} is gone; put it back");
         }
         Ok(())
+    }
+
+    pub fn has_reflinks(&self) -> bool {
+        self.has_reflinks
     }
 
     pub fn file_system(&self) -> io::Result<StatVfs> {

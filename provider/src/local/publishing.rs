@@ -16,7 +16,7 @@ use super::{
     id::Id,
     pool::Image,
     request::Capability,
-    staging::{device_mounted_at, lags},
+    staging::{device_mounted_at, lags, unmount},
 };
 use crate::host::{loops::Loop, mounts::mount};
 
@@ -147,8 +147,8 @@ fn has_access(
     Ok(is_read_only(target.path)? == (read_only || is_read_only(target.staging) == Ok(true)))
 }
 
-pub fn unpublish(path: &Path) -> Result<()> {
-    mount::unmount(path).map_err(cannot("unmount", path))?;
+pub fn unpublish(id: &Id, path: &Path) -> Result<()> {
+    unmount(id, path)?;
     // What has contents, or what the host has made immutable, is the host's to deal with.
     let _ = match path.symlink_metadata() {
         Ok(found) if found.is_file() && found.len() == 0 => fs::remove_file(path),

@@ -36,9 +36,9 @@ pub struct Space {
 
 /// In bytes.
 struct Room {
-    /// What the file system has beyond what is kept free.
-    unused: u64,
-    /// The same, less what reserved disks may yet need.
+    /// What the file system has.
+    free: u64,
+    /// The same, less what is kept free and what reserved disks may yet need.
     for_data: u64,
     for_disks: u64,
     kept: u64,
@@ -108,7 +108,7 @@ impl Space {
             }
         };
         Ok(Room {
-            unused,
+            free,
             for_data,
             for_disks,
             kept,
@@ -120,13 +120,15 @@ impl Space {
         let (_giving, file) = (lock(&self.giving), &image.file);
         let (room, new) = (self.room(pool)?, image.bytes..bytes);
         room.check(bytes - image.bytes, room.for_disks)?;
-        file.set_len(bytes)?;
+        // Reserved first, so that a kill never leaves it longer than that.
         if self.is_reserved()
             && let Err(error) = reserve_really(file, &new)
         {
+            // This gives back whatever was got.
             file.set_len(image.bytes)?;
             return Err(error);
         }
+        file.set_len(bytes)?;
         image.bytes = bytes;
         Ok(())
     }
@@ -142,9 +144,16 @@ impl Space {
         }
     }
 
-    /// Whether there is room for all that reserved disks may need.
-    pub fn is_sound(&self, pool: &Pool) -> io::Result<bool> {
-        Ok(self.room(pool)?.for_data > 0)
+    /// Empties a file, and spends the space that it had on these extents.
+    pub fn exchange(&self, file: &File, data: &[Extent]) -> io::Result<()> {
+        let _giving = lock(&self.giving);
+        file.set_len(0)?;
+        data.iter().try_for_each(|it| extents::reserve(file, it))
+    }
+
+    /// What can be written without breaking a promise.
+    pub fn for_data(&self, pool: &Pool) -> io::Result<u64> {
+        Ok(self.room(pool)?.for_data)
     }
 
     /// Reserves again what a write of zeros, or a sparse copy of the pool, has given back.
@@ -153,7 +162,8 @@ impl Space {
         if self.is_reserved() && lacking > 0 {
             let _giving = lock(&self.giving);
             let room = self.room(pool)?;
-            room.check(lacking, room.unused)?;
+            // It was the disk's already, so it may come out of what is kept free, up to half.
+            room.check(lacking, room.free.saturating_sub(room.kept / 2))?;
             extents::refill(file)?;
         }
         Ok(())
@@ -164,7 +174,7 @@ impl Space {
         Ok(match self.overcommit {
             None => (self.refill(pool, &disk.file).err())
                 .map(|why| format!("part of its space is not reserved: {why}")),
-            Some(_) => (self.room(pool)?.unused == 0).then(|| {
+            Some(_) => (self.for_data(pool)? == 0).then(|| {
                 "its thin pool is nearly full, and writes will soon fail; free some space there"
                     .to_owned()
             }),

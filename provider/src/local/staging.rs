@@ -10,15 +10,16 @@ use super::{
     pool::{self, Formatted, Image, Part},
     request::Capability,
 };
-use crate::host::{
-    loops::{Loop, Options},
-    mounts::mount,
-    tools::Tool,
+use crate::{
+    host::{
+        loops::{self, Loop, Options},
+        mounts::mount,
+        tools::Tool,
+    },
+    model::AssetKind,
 };
 
 const MOUNT: Tool = Tool("mount", "mount (util-linux)");
-/// What the users of a raw device expect.
-const RAW_SECTOR_BYTES: u64 = 512;
 
 impl Driver {
     /// The volume, if it can be used in this way.
@@ -32,20 +33,34 @@ impl Driver {
 
     /// The device that it has, or else a new one. Two writable ones would corrupt it.
     pub(super) fn attach(&self, image: &Image, read_only: bool) -> Result<Loop> {
-        let mut devices = Loop::of(&image.path)?.into_iter();
+        let mut devices = Loop::of(&image.path)?;
+        if let Some(foreign) = devices
+            .iter()
+            .find(|it| !it.is_ours() && !it.is_read_only())
+        {
+            let (id, path) = (&image.id, foreign.path.display());
+            fail!(
+                FailedPrecondition,
+                "somebody has attached {id} to {path}; when they have finished, run `losetup --detach {path}`"
+            );
+        }
+        devices.retain(|it| it.is_ours() && it.is_read_only() == read_only);
         let options = Options {
             read_only,
-            sector_bytes: (image.record.file_system).map_or(RAW_SECTOR_BYTES, |_| BLOCK_BYTES),
+            sector_bytes: BLOCK_BYTES,
             discards: !self.space.is_reserved(),
         };
-        let device = match devices.find(|it| it.is_read_only() == read_only) {
-            Some(device) => device,
-            None => Loop::attach(&image.path, &image.file, options)?,
+        let (is_new, device) = match devices.pop() {
+            Some(device) => (false, device),
+            None => (true, Loop::attach(&image.path, &image.file, options)?),
         };
-        if !options.discards {
-            device.refuse_discards()?;
+        // An earlier run may have ended between attaching it and this.
+        if let Err(error) = device.prepare(&image.file, options) {
+            if is_new {
+                device.detach()?.wait();
+            }
+            return Err(error.into());
         }
-        device.resize(&image.file)?;
         Ok(device)
     }
 
@@ -192,12 +207,12 @@ impl Driver {
         );
         // A program that an earlier run started may be about to attach or mount it.
         file.iter().try_for_each(|it| pool::lock(id, it))?;
-        mount::unmount(path).map_err(cannot("unmount", path))?;
+        unmount(id, path)?;
         let mut devices = Loop::of_deleted(&image)?;
         if file.is_some() {
             devices.extend(Loop::of(&image)?);
         }
-        for device in devices {
+        for device in devices.into_iter().filter(Loop::is_ours) {
             // Another namespace's copy of the mount has it until the host removes the directory.
             let is_in_use = device.is_claimed();
             if is_in_use && let Err(why) = device.flush() {
@@ -210,6 +225,20 @@ impl Driver {
         }
         Ok(())
     }
+}
+
+/// Unless the path has another volume.
+pub fn unmount(id: &Id, path: &Path) -> Result<()> {
+    let image = mount::device_at(path)?.and_then(loops::file_of);
+    let other = image.and_then(|it| Id::parse(AssetKind::Disk, it.file_stem()?.to_str()?));
+    if let Some(other) = other.filter(|it| it != id) {
+        fail!(
+            FailedPrecondition,
+            "{} has {other}, and not {id}",
+            path.display()
+        );
+    }
+    Ok(mount::unmount(path).map_err(cannot("unmount", path))?)
 }
 
 /// Whether its file system has yet to grow to its size.
@@ -226,12 +255,13 @@ pub fn device_mounted_at(image: &Image, path: &Path) -> io::Result<Option<Loop>>
     Ok(devices.find(|it| it.device == there))
 }
 
+/// The lock keeps our own attempts to mount it out of the operator's repair.
 fn damaged(image: &Image, kind: FileSystem, finding: &str) -> Error {
     let path = image.path.display().to_string().replace('\'', r"'\''");
     Error(
         tonic::Code::FailedPrecondition,
         format!(
-            "the file system is damaged, and a repair could lose data; take a snapshot, run `{} '{path}'`, and publish again ({finding})",
+            "the file system is damaged, and a repair could lose data; take a snapshot, run `flock '{path}' {} '{path}'`, and publish again ({finding})",
             kind.repair_command()
         ),
     )

@@ -70,10 +70,8 @@ impl Driver {
     pub(super) fn expand_volume(&self, id: &Id, range: Range) -> Result<u64> {
         let mut image = self.pool.locked(id)?;
         let bytes = range.choose(image.bytes, image.bytes)?;
-        match bytes > image.bytes {
-            true => self.space.grow(&self.pool, &mut image, bytes)?,
-            // An earlier attempt may have got half way.
-            false => self.space.refill(&self.pool, &image.file)?,
+        if bytes > image.bytes {
+            self.space.grow(&self.pool, &mut image, bytes)?;
         }
         image.file.sync_all()?;
         Ok(bytes)

@@ -71,8 +71,7 @@ impl Run {
                     }
                 }
             }
-            // A kill can leave a record of a few bytes, which the driver takes to be an operator's.
-            for file in files.iter().filter(|it| !it.ends_with(".json")) {
+            for file in files {
                 breaches.add(Breach::Orphan, file);
             }
             audit_devices(pool, &disks, breaches);

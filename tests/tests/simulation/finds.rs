@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use diskward::model::{
-    AdoptDisk, AssetKind, Caller, Capability, Choice, Code, CreateDisk, Intent, Leader, Map,
-    Operation, OperationState, Record, Release, Request, Submission,
+    AdoptDisk, AssetKind, BackendId, Caller, Capability, Choice, Code, CreateDisk, Intent, Leader,
+    Map, Operation, OperationState, Record, Release, Request, Submission, Untracked,
 };
 use diskward_tests::sim::{
     Fate, Ids, Interference, Options, POLICY, Scenario, World, create_disk, gibibytes, name,
@@ -571,6 +571,35 @@ fn published_with_a_stalled_attach() -> World {
         &[STALLED],
     );
     world
+}
+
+#[test]
+fn no_call_overlaps_that_of_a_cancelled_snapshot_which_an_operator_has_ignored() {
+    let mut world = world(Scenario::still());
+    play(&mut world, create("a"), &[]);
+    let lost = Fate::ReplyLost(Code::Unavailable);
+    world.script.extend([lost, Fate::Answered, STALLED]);
+    let snapshot = Request::CreateSnapshot {
+        name: name("s"),
+        disk: name("a"),
+        parameters: Map::new(),
+    };
+    let operation = world.ask(0, snapshot).unwrap();
+    run_until(&mut world, "UNAVAILABLE");
+    let ignore = Request::IgnoreUntracked(Untracked {
+        plugin: None,
+        kind: AssetKind::Snapshot,
+        id: BackendId::new("v1").unwrap(),
+    });
+    world.ask(0, ignore).unwrap();
+    run_until(&mut world, "Stalled");
+    world
+        .cancel(0, &Caller::Operator, &operation.key.id)
+        .unwrap();
+    world
+        .ask(0, Request::PublishDisk(publish("a", "x")))
+        .unwrap();
+    assert_ends_with(world, 2);
 }
 
 #[test]

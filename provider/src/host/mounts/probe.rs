@@ -160,6 +160,7 @@ fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<Fingerprint> {
             (entry.fs_type.starts_with("fuse"), entry.read_only)
         }
     };
+    let is_read_only = is_read_only || (is_local && devices::has_stopped_ext4(device));
     Ok(Fingerprint {
         mount: found.stx_mnt_id,
         device,

@@ -186,6 +186,8 @@ fn learned(cx: &mut Cx<'_, impl Write>, id: BackendId) -> Result<Then> {
     match claims::for_cleanup(cx.tx, &object, cx.job.intent.id)? {
         Cleanup::Granted => Ok(found(cx, object.id, again_from)),
         Cleanup::Later => Ok(ask_again(cx, &object)),
+        // Other work waits for a call only while its intent is there. The answer leads back here.
+        Cleanup::Never(_) if cx.job.intent.progress.flight.is_some() => Ok(Then::Continue),
         Cleanup::Never(why) => close(cx, &format!("nothing was deleted, because {why}")),
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use diskward_tests::harness::{Fields, Pool, Sidecar, World, eventually};
-use rustix::fs::{Advice, OFlags, fadvise};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate};
 
 use crate::{
     RUNS,
@@ -22,6 +22,7 @@ const MIB: usize = 1 << 20;
 const FILE_MIB: usize = 1024;
 const BLOCK: usize = 4096;
 const SPAN: Duration = Duration::from_secs(2);
+const PIECES: usize = 10_000;
 const READERS: usize = 16;
 const BY_HAND: &str = r#"fallocate -l 10G hand.img; mkfs.ext4 -q hand.img
     mkdir -p hand; mount "$(losetup --find --show hand.img)" hand"#;
@@ -215,12 +216,7 @@ fn synced_writes(path: &Path) -> f64 {
 
 fn snapshots(figures: &mut Figures, sidecar: &Sidecar, pool: &Pool) {
     let file = publish(sidecar, "db", "--size 4GiB --plugin linking").join("file");
-    let sizes = [
-        (16, "local_snapshot_16_mib_ms"),
-        (2048, "local_snapshot_2_gib_ms"),
-    ];
-    let [small, large] = sizes.map(|(mebibytes, key)| {
-        write_mib(&file, mebibytes);
+    let mut measure = |key| {
         let runs = [(); RUNS].map(|()| {
             let mut snapshot = sidecar.command("snapshot create s --disk db");
             let took = timed(|| assert!(snapshot.output().unwrap().status.success()));
@@ -232,7 +228,26 @@ fn snapshots(figures: &mut Figures, sidecar: &Sidecar, pool: &Pool) {
         });
         figures.report(key, runs);
         runs
-    });
+    };
+    write_mib(&file, 16);
+    let small = measure("local_snapshot_16_mib_ms");
+    write_mib(&file, 2048);
+    let large = measure("local_snapshot_2_gib_ms");
+    // Every other block, in space that the disk has not used yet.
+    let scattered = File::create(file.with_file_name("scattered")).unwrap();
+    fallocate(
+        &scattered,
+        FallocateFlags::empty(),
+        0,
+        (2 * PIECES * BLOCK) as u64,
+    )
+    .unwrap();
+    for nth in 0..PIECES {
+        scattered
+            .write_all_at(&[1; BLOCK], (2 * nth * BLOCK) as u64)
+            .unwrap();
+    }
+    measure("local_snapshot_scattered_ms");
     let ratios = large.iter().zip(small).map(|(large, small)| large / small);
     figures.judge("local_snapshot_ratio", ratios, Target::AtMost(2.0));
 }

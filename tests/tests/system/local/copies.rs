@@ -93,6 +93,13 @@ fn a_busy_block_disk_is_copied_at_one_instant_or_not_at_all() {
             }
             _ => taken.ok().text("snapshot_id"),
         };
+        drop(device);
+        local.unpublish("a");
+        local.publish("a");
+        let is_direct = local
+            .world
+            .shell("losetup -nO DIO $1", &[&local.pool.loops()[0].0]);
+        assert_eq!(is_direct, "1");
         let image = fs::read(local.pool.image(&id)).unwrap();
         let number = |at: u64| u64::from_le_bytes(*image[at as usize..].first_chunk().unwrap());
         assert!(number(LAST) + 1 >= before && [0, 1].contains(&(number(0) - number(LAST))));

@@ -37,6 +37,7 @@ fn a_disk_without_a_superblock_is_left_alone_and_the_command_given_repairs_it() 
         assert_eq!(digest(), before);
         local.assert_nothing_is_attached();
         let command = refusal.split('`').nth(1).unwrap();
+        assert!(command.starts_with("flock "), "{refusal}");
         let _ = local.world.try_shell(&format!("{command} {yes}"), &[""]);
         assert_data_is_there(&local);
     }
@@ -94,6 +95,53 @@ fn a_file_system_that_was_cut_off_replays_its_journal() {
         assert_data_is_there(&local);
         assert_eq!(fs::read(dir.join("new")).unwrap(), b"synced\n");
     }
+}
+
+#[test]
+fn an_ext4_that_an_error_has_made_read_only_is_checked_and_mounted_again() {
+    let Some(local) = Local::started(None) else {
+        return;
+    };
+    with_data(&local, "ext4");
+    let dir = local.publish("a");
+    let script = "echo test > /sys/fs/ext4/$(basename $1)/trigger_fs_error";
+    local.world.shell(script, &[&local.pool.loops()[0].0]);
+    eventually("writes to fail", || fs::write(dir.join("new"), "").is_err());
+    // Another test's new mount namespace may keep the old file system for a moment.
+    local
+        .sidecar
+        .wait_for("disk publish a --holder h", |it| it["state"] == "finished");
+    fs::write(dir.join("new"), "").unwrap();
+    assert_data_is_there(&local);
+}
+
+#[test]
+fn nothing_is_mounted_while_an_operator_works_on_the_image() {
+    let Some(local) = Local::started(None) else {
+        return;
+    };
+    let image = with_data(&local, "ext4");
+    let device = local
+        .world
+        .shell("losetup /dev/loop999 $1; echo /dev/loop999", &[&image]);
+    assert_contains(
+        local.failure("disk publish a --holder h"),
+        &["somebody has attached"],
+    );
+    local.world.shell("losetup --detach $1", &[device]);
+    local.assert_nothing_is_attached();
+
+    let repair = File::open(&image).unwrap();
+    repair.lock().unwrap();
+    let operation = local.sidecar.begin("disk publish a --holder h");
+    local
+        .sidecar
+        .wait_for(format!("op show {operation}"), |it| {
+            it.to_string().contains("still at work")
+        });
+    assert_eq!(local.pool.loops(), []);
+    repair.unlock().unwrap();
+    assert_data_is_there(&local);
 }
 
 #[test]

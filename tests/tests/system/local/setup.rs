@@ -118,3 +118,25 @@ fn each_pool_keeps_its_own_disks_and_has_one_driver() {
         .try_shell(script, &[binary("diskward"), big.directory]);
     assert_contains(second.stderr, &["another driver is using"]);
 }
+
+#[test]
+fn csi_sanity_passes_on_the_driver_alone() {
+    let Some(sanity) = Need::new("csi-sanity", "").find() else {
+        return not_run_even_under_ci(
+            "it needs csi-sanity, from kubernetes-csi/csi-test, on the PATH",
+        );
+    };
+    if !Pool::is_possible() {
+        return;
+    }
+    let world = World::new();
+    let mut command = world.command(binary("diskward"));
+    command.args("local-driver --directory pool --endpoint ./csi.sock".split(' '));
+    let _driver = world.serve("driver", &mut command);
+    eventually("the driver to listen", || world.path("csi.sock").exists());
+    let script = "for access in mount block; do
+        $1 --csi.endpoint unix://$PWD/csi.sock --csi.mountdir $PWD/mount --csi.stagingdir $PWD/staging \\
+            --csi.testvolumeaccesstype $access --csi.testvolumesize 67108864
+    done; rmdir pool/*";
+    assert_contains(world.shell(script, &[sanity]), &["SUCCESS"]);
+}

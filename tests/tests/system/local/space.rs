@@ -70,6 +70,36 @@ fn a_full_host_takes_nothing_from_a_disk_that_has_a_snapshot() {
 }
 
 #[test]
+fn a_copy_that_a_full_host_has_no_room_for_takes_nothing_from_a_busy_disk() {
+    let Some(local) = Local::started(Some(("xfs", "600M"))) else {
+        return;
+    };
+    local.create("a", "ext4", 128);
+    let file = local.publish("a").join("file");
+    fs::write(&file, noise(1, 80 * MIB)).unwrap();
+    fill_host(&local);
+    // Enough for the driver's own small files.
+    local.world.shell(
+        "truncate -s -4M $(ls -Sd $1/tmp.* | head -1)",
+        &[&local.pool.directory],
+    );
+    let script =
+        "while [ ! -e stop ]; do dd if=/dev/zero of=$0 bs=1M count=80 conv=notrunc,fsync; done";
+    let writer = local
+        .world
+        .spawn(local.world.command("sh").args(["-ec", script]).arg(file));
+    for _ in 0..5 {
+        assert_contains(
+            local.failure("snapshot create s --disk a"),
+            &["RESOURCE_EXHAUSTED"],
+        );
+    }
+    local.world.write("stop", "");
+    let written = writer.wait();
+    assert!(written.status.success(), "{written}");
+}
+
+#[test]
 fn a_block_disk_refuses_discards_and_a_hole_is_reserved_again() {
     let Some(local) = Local::started(None) else {
         return;
