@@ -117,7 +117,7 @@ pub fn table<const N: usize>(
     }
     let mut widths = column_widths(&table);
     let needed = widths.pop().unwrap_or(0).min(MIN_PROSE_WIDTH) + widths.iter().sum::<usize>();
-    if !rows.is_empty() && table.width().is_some_and(|room| needed > usize::from(room)) {
+    if !rows.is_empty() && room(&table).is_some_and(|room| needed > room) {
         let blocks = rows
             .into_iter()
             .map(|row| fields(header.into_iter().zip(row)));
@@ -141,14 +141,21 @@ fn column_widths(table: &Table) -> Vec<usize> {
     widths.map(|it| it.saturating_add(GAP).into()).collect()
 }
 
+/// The terminal's width. A serial console says 0.
+fn room(table: &Table) -> Option<usize> {
+    table.width().filter(|it| *it > 0).map(usize::from)
+}
+
 fn render(mut table: Table) -> String {
-    table
-        .load_style(presets::NOTHING)
-        .set_content_arrangement(ContentArrangement::Dynamic);
+    table.load_style(presets::NOTHING);
+    if room(&table).is_some() {
+        table.set_content_arrangement(ContentArrangement::Dynamic);
+    }
     let mut widths = column_widths(&table);
     widths.pop();
-    let room = table.width().map_or(usize::MAX, usize::from);
-    let mut room = room.saturating_sub(MIN_PROSE_WIDTH);
+    let mut room = room(&table)
+        .unwrap_or(usize::MAX)
+        .saturating_sub(MIN_PROSE_WIDTH);
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, GAP));
         // Names and ids come first, and are kept whole so that they can be copied.
@@ -296,5 +303,12 @@ mod tests {
         let text = render(table);
         assert!(text.contains(id), "{text}");
         assert!(text.lines().all(|line| line.len() <= 70), "{text}");
+    }
+
+    #[test]
+    fn a_terminal_of_no_width_wraps_nothing() {
+        let mut table = Table::new();
+        table.set_width(0).add_row(["Sidecar", "healthy and up"]);
+        assert_eq!(render(table), "Sidecar  healthy and up");
     }
 }

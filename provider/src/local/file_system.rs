@@ -67,7 +67,7 @@ impl FileSystem {
     /// The one that every mount needs.
     pub fn mount_flag(self) -> &'static str {
         match self {
-            // A loop device punches a hole for the zeros that it would write.
+            // The tables are zeros already, and a loop device may write zeros by punching a hole.
             Self::Ext4 => "noinit_itable",
             // A copy has its source's UUID.
             Self::Xfs => "nouuid",

@@ -10,7 +10,7 @@ use tokio::{
 use super::{Driver, copying, error::Result, pool::Part, space::holes};
 use crate::model::AssetKind;
 
-const REFILL_EVERY: Duration = Duration::from_secs(2);
+const REFILL_EVERY: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_mins(1);
 
 impl Driver {
@@ -61,8 +61,8 @@ impl Driver {
     }
 }
 
-/// A loop device punches a hole where its user writes zeros in one of the kernel's special ways,
-/// and that cannot be turned off.
+/// For a pool that was copied sparsely or was thin, and for any way to punch a hole that turning off
+/// a device's discards does not close.
 pub async fn refill(driver: Arc<Driver>) {
     let mut was_failing = false;
     while driver.space.is_reserved() {

@@ -113,7 +113,7 @@ fn a_block_disk_refuses_discards_and_a_hole_is_reserved_again() {
             .status
             .success()
     );
-    // As some kernels' loop devices do for a write of zeros.
+    // As a sparse copy of the pool would have it.
     local
         .world
         .shell("fallocate --punch-hole -l 16M $1", &[local.pool.image(&id)]);
