@@ -137,7 +137,12 @@ impl<'a> Source<'a> {
 
     /// Says whether the host could make a reflink.
     fn link(&self, to: &File) -> bool {
-        ioctl_ficlone(to, &self.image.file).is_ok()
+        let is_linked = ioctl_ficlone(to, &self.image.file).is_ok();
+        if is_linked {
+            // btrfs takes reserved space for data, except in a file that has reserved some itself.
+            let _ = extents::reserve(to, &(self.image.bytes..self.image.bytes + 1));
+        }
+        is_linked
     }
 
     /// `make_room` is given the extents that have data.

@@ -14,7 +14,7 @@ use super::{
     notes::{Asset, Data},
     strikes::{Reach, Strikes},
 };
-use crate::harness::{Pool, Sidecar, eventually};
+use crate::harness::{Pool, Sidecar};
 
 /// A pool, and the disks that users make in it.
 pub struct LocalStore {
@@ -53,9 +53,7 @@ impl Run {
     pub(super) fn audit_pools(&self, breaches: &mut Breaches) {
         for store in &self.rig.pools {
             let (pool, folder) = (&store.pool, store.pool.folder());
-            eventually("the snapshots to have their own blocks", || {
-                !pool.files().iter().any(|it| it.ends_with(".twin"))
-            });
+            pool.wait_unshared();
             let is_here =
                 |it: &&Asset| matches!(&it.data, Data::Image(it) if it.starts_with(&folder));
             let disks = Vec::from_iter(self.notes.disks.iter().filter(is_here));

@@ -61,6 +61,14 @@ impl Pool {
         names
     }
 
+    /// Waits until no snapshot shares blocks with a reserved disk.
+    #[track_caller]
+    pub fn wait_unshared(&self) {
+        eventually("the snapshots to have their own blocks", || {
+            !self.files().iter().any(|it| it.ends_with(".twin"))
+        });
+    }
+
     /// The bytes that the host has given to an image.
     pub fn allocated(&self, id: &str) -> u64 {
         self.image(id).metadata().unwrap().blocks() * 512

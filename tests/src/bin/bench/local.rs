@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskward_tests::harness::{Fields, Pool, Sidecar, World, eventually};
+use diskward_tests::harness::{Fields, Pool, Sidecar, World};
 use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate};
 
 use crate::{
@@ -220,9 +220,7 @@ fn snapshots(figures: &mut Figures, sidecar: &Sidecar, pool: &Pool) {
         let runs = [(); RUNS].map(|()| {
             let mut snapshot = sidecar.command("snapshot create s --disk db");
             let took = timed(|| assert!(snapshot.output().unwrap().status.success()));
-            eventually("the snapshot to have its own blocks", || {
-                !pool.files().iter().any(|it| it.ends_with(".twin"))
-            });
+            pool.wait_unshared();
             sidecar.run("snapshot destroy s").ok();
             took
         });

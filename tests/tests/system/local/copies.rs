@@ -11,7 +11,14 @@ use super::*;
 
 #[test]
 fn a_copy_has_the_unsynced_writes_and_mounts_beside_its_source() {
-    for host in ["ext4", "xfs"] {
+    let kernel = fs::read_to_string("/proc/filesystems").unwrap();
+    let mut hosts = vec!["ext4", "xfs"];
+    if !kernel.contains("btrfs") {
+        not_run_even_under_ci("it left out btrfs, which this kernel has not loaded");
+    } else if Need::new("mkfs.btrfs", "btrfs-progs").meet().is_some() {
+        hosts.push("btrfs");
+    }
+    for host in hosts {
         let Some(local) = Local::started(Some((host, "4G"))) else {
             return;
         };
@@ -21,6 +28,7 @@ fn a_copy_has_the_unsynced_writes_and_mounts_beside_its_source() {
             fs::write(dir.join("file"), &data).unwrap();
             let (snapshot, clone) = (format!("{kind}-s"), format!("{kind}-c"));
             let id = local.snapshot(&snapshot, kind);
+            local.pool.wait_unshared();
             assert!(
                 local.pool.allocated(&id) < 12 * MIB,
                 "more than the data was copied"

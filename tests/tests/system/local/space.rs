@@ -55,9 +55,7 @@ fn a_full_host_takes_nothing_from_a_disk_that_has_a_snapshot() {
     let dir = local.publish("a");
     fs::write(dir.join("all"), noise(1, 40 * MIB)).unwrap();
     local.snapshot("s", "a");
-    eventually("the snapshot to have its own blocks", || {
-        !local.pool.files().iter().any(|it| it.ends_with(".twin"))
-    });
+    local.pool.wait_unshared();
     local.sidecar.run("disk create twin --from-disk a").ok();
     local.sidecar.run("disk create s --from-snapshot s").ok();
     fill_host(&local);
