@@ -76,6 +76,9 @@ pub fn refill(file: &File) -> io::Result<()> {
 pub fn copy(from: &File, to: &File, extents: &[Extent]) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES as usize];
     for piece in extents.iter().flat_map(|it| pieces(it, BUFFER_BYTES)) {
+        if to.metadata()?.nlink() == 0 {
+            return Err(io::Error::other("the copy was deleted"));
+        }
         let buffer = &mut buffer[..(piece.end - piece.start) as usize];
         from.read_exact_at(buffer, piece.start)?;
         to.write_all_at(buffer, piece.start)?;

@@ -15,10 +15,14 @@ use super::tools::Tool;
 
 const FSFREEZE: Tool = Tool("fsfreeze", "util-linux");
 const FROZEN: &str = "frozen";
-/// The lock arrives as standard error, and is kept as descriptor 3.
+/// The lock arrives as standard error, and is kept as descriptor 3. An `fsfreeze` that is killed
+/// may have frozen all the same.
 const GUARD: &str = "trap '' HUP INT TERM PIPE; exec 3>&2 2>&1
-fsfreeze --freeze . || exit 3
-echo frozen; read -r _
+fsfreeze --freeze .
+case $? in
+    0) echo frozen; read -r _ ;;
+    1 | 126 | 127) exit 3 ;;
+esac
 exec fsfreeze --unfreeze .";
 /// How the guard ends if it has frozen nothing.
 const REFUSED: i32 = 3;

@@ -27,6 +27,8 @@ use super::{
 use crate::support::sync::lock;
 
 const LOSETUP: Tool = Tool("losetup", "mount (util-linux)");
+/// So that direct I/O works on any drive, and on a file with reflinks.
+pub const SECTOR_BYTES: u64 = 4096;
 const CONTROL: &str = "/dev/loop-control";
 /// A device whose discards were turned off keeps that until the next boot, whatever its file. So
 /// ours are numbered above those that other programs get, and the even ones are for that.
@@ -42,7 +44,7 @@ static TAKING: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 #[derive(Clone, Copy)]
 pub struct Options {
     pub read_only: bool,
-    pub sector_bytes: u64,
+
     /// Whether a discard frees space in the file.
     pub discards: bool,
 }
@@ -131,7 +133,7 @@ impl Loop {
 
     /// `file` is the one at `path`, and is locked.
     pub fn attach(path: &Path, file: &File, options: Options) -> io::Result<Self> {
-        let mut flags = vec![format!("--sector-size={}", options.sector_bytes)];
+        let mut flags = vec![format!("--sector-size={SECTOR_BYTES}")];
         flags.extend(options.read_only.then(|| "--read-only".to_owned()));
         // Or every page would be cached twice.
         let can_bypass_cache = open(path, OFlags::DIRECT | OFlags::CLOEXEC, Mode::empty()).is_ok();
@@ -147,7 +149,7 @@ impl Loop {
             lock(&TAKING).retain(|it| *it != number);
             match attached {
                 Ok(_) => break name,
-                Err(_) if is_attached(number) && attempts.next().is_some() => {}
+                Err(_) if attempts.next().is_some() => {}
                 Err(error) => {
                     let advice = "in a container, give it the host's /dev";
                     let why = format!("no loop device could be had: {error}; {advice}");
@@ -195,13 +197,14 @@ impl Loop {
         Ok(())
     }
 
-    /// Whether it has one of the numbers that we attach.
+    /// Whether it is as we attach them. Other programs get our idle numbers once the low ones are taken.
     pub fn is_ours(&self) -> bool {
         let number = self
             .path
             .to_str()
             .and_then(|it| it.strip_prefix("/dev/loop")?.parse().ok());
         number >= Some(FIRST_NUMBER)
+            && attribute(&self.sysfs, "queue/logical_block_size") == Some(SECTOR_BYTES)
     }
 
     pub fn is_read_only(&self) -> bool {

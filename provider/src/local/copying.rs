@@ -14,11 +14,14 @@ use super::{
     id::Id,
     pool::{Image, Part},
 };
-use crate::host::{
-    extents::{self, Extent},
-    freeze::{freeze, thaw},
-    loops::Loop,
-    mounts::mount,
+use crate::{
+    host::{
+        extents::{self, Extent},
+        freeze::{freeze, thaw},
+        loops::Loop,
+        mounts::mount,
+    },
+    support::sync::lock,
 };
 
 /// For a source that cannot be frozen, and may be between writes.
@@ -58,7 +61,18 @@ impl Driver {
 
     /// Puts a real copy in the place of a snapshot that has a twin. It needs no turn: a delete
     /// removes the twin first, and then the rename fails.
-    pub(super) fn unshare(&self, id: &Id) -> io::Result<()> {
+    pub(super) fn unshare(&self, id: &Id) {
+        let has_twin = || self.pool.path(id, Part::Twin).exists();
+        if has_twin()
+            && let Err(why) = self.copy_to_twin(id)
+            && has_twin()
+        {
+            tracing::warn!("{id} still shares blocks with its disk: {why}");
+        }
+    }
+
+    fn copy_to_twin(&self, id: &Id) -> io::Result<()> {
+        let _one_at_a_time = lock(&self.unsharing);
         let file = |part| self.pool.file(id, part);
         if let (Some(linked), Some(twin)) = (file(Part::Image)?, file(Part::Twin)?) {
             let data = extents::of(&linked)?;

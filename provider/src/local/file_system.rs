@@ -15,9 +15,6 @@ use crate::host::{
     tools::{Finished, Tool},
 };
 
-/// Of a block and of a sector, so that direct I/O works on any drive, and on a file with reflinks.
-pub const BLOCK_BYTES: u64 = 4096;
-
 const E2FSCK: Tool = Tool("e2fsck", "e2fsprogs");
 const RESIZE2FS: Tool = Tool("resize2fs", "e2fsprogs");
 

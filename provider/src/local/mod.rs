@@ -20,7 +20,11 @@ mod turns;
 mod upkeep;
 mod volumes;
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use csi_proto::{
     controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer,
@@ -51,6 +55,7 @@ pub struct Driver {
     turns: Turns,
     /// A snapshot has begun to share blocks with a reserved disk.
     shared: Notify,
+    unsharing: Mutex<()>,
 }
 
 impl Driver {
@@ -67,6 +72,7 @@ impl Driver {
             pool: Pool::open(&settings.directory, settings.marker.as_deref())?,
             turns: Turns::default(),
             shared: Notify::new(),
+            unsharing: Mutex::default(),
         };
         driver.clear_up()?;
         Ok(driver)

@@ -124,10 +124,11 @@ impl Pool {
             };
             mark().map_err(cannot("write", marker))?;
         }
+        // On a host too full to try, each copy finds out for itself.
         let empty = || tempfile::tempfile_in(&dir).ok();
         let has_reflinks = empty()
             .zip(empty())
-            .is_some_and(|(a, b)| ioctl_ficlone(a, b).is_ok());
+            .is_none_or(|(a, b)| ioctl_ficlone(a, b).is_ok());
         Ok(Self {
             dir,
             handle,

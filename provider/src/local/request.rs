@@ -9,11 +9,14 @@ use csi_proto::{
 
 use super::{
     error::{Result, fail},
-    file_system::{BLOCK_BYTES, FileSystem},
+    file_system::FileSystem,
     id::Id,
     pool::Image,
 };
-use crate::model::{AssetKind, Map};
+use crate::{
+    host::loops::SECTOR_BYTES,
+    model::{AssetKind, Map},
+};
 
 /// The parameters that name a file system, for a caller that has no other way.
 const FS_TYPE_KEYS: [&str; 2] = ["fsType", "csi.storage.k8s.io/fstype"];
@@ -175,11 +178,11 @@ impl Range {
         (self.least.unwrap_or(0)..=self.most).contains(&bytes)
     }
 
-    /// The least size in whole blocks that is `floor` or more. With no lower bound it is `usual`,
+    /// The least size in whole sectors that is `floor` or more. With no lower bound it is `usual`,
     /// if that fits.
     pub fn choose(self, floor: u64, usual: u64) -> Result<u64> {
-        let unasked = usual.min(self.most / BLOCK_BYTES * BLOCK_BYTES);
-        let bytes = (self.least.unwrap_or(unasked).max(floor)).next_multiple_of(BLOCK_BYTES);
+        let unasked = usual.min(self.most / SECTOR_BYTES * SECTOR_BYTES);
+        let bytes = (self.least.unwrap_or(unasked).max(floor)).next_multiple_of(SECTOR_BYTES);
         if bytes > self.most {
             fail!(
                 OutOfRange,
@@ -207,7 +210,7 @@ mod tests {
             if let Ok(range) = Range::new(Some(asked))
                 && let Ok(bytes) = range.choose(floor, 1 << 30)
             {
-                assert!(range.has(bytes) && bytes >= floor && bytes.is_multiple_of(BLOCK_BYTES));
+                assert!(range.has(bytes) && bytes >= floor && bytes.is_multiple_of(SECTOR_BYTES));
             }
         }
     }

@@ -118,6 +118,8 @@ impl Space {
     /// Makes a disk's image this long, or leaves it as it was.
     pub fn grow(&self, pool: &Pool, image: &mut Image, bytes: u64) -> Result<()> {
         let (_giving, file) = (lock(&self.giving), &image.file);
+        // An attempt that was killed may have left space past the end.
+        file.set_len(image.bytes)?;
         let (room, new) = (self.room(pool)?, image.bytes..bytes);
         room.check(bytes - image.bytes, room.for_disks)?;
         // Reserved first, so that a kill never leaves it longer than that.

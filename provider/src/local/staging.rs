@@ -5,7 +5,7 @@ use std::{fs, io, path::Path};
 use super::{
     Driver,
     error::{Error, Result, cannot, fail},
-    file_system::{BLOCK_BYTES, FileSystem},
+    file_system::FileSystem,
     id::Id,
     pool::{self, Formatted, Image, Part},
     request::Capability,
@@ -47,7 +47,7 @@ impl Driver {
         devices.retain(|it| it.is_ours() && it.is_read_only() == read_only);
         let options = Options {
             read_only,
-            sector_bytes: BLOCK_BYTES,
+
             discards: !self.space.is_reserved(),
         };
         let (is_new, device) = match devices.pop() {

@@ -50,11 +50,8 @@ impl Driver {
 
     fn unshare_all(&self) -> io::Result<()> {
         for (id, part) in self.pool.files()? {
-            if (id.kind(), part) == (AssetKind::Snapshot, Part::Twin)
-                && let Err(why) = self.unshare(&id)
-                && self.pool.metadata(&id, Part::Twin)?.is_some()
-            {
-                tracing::warn!("{id} still shares blocks with its disk: {why}");
+            if (id.kind(), part) == (AssetKind::Snapshot, Part::Twin) {
+                self.unshare(&id);
             }
         }
         Ok(())

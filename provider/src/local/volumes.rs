@@ -3,13 +3,15 @@
 use super::{
     Driver,
     error::{Result, fail},
-    file_system::BLOCK_BYTES,
     id::Id,
     pool::{self, Formatted, Image, Part, Record},
     request::{Form, Range},
 };
 use crate::{
-    host::{extents, loops::Loop},
+    host::{
+        extents,
+        loops::{Loop, SECTOR_BYTES},
+    },
     model::{AssetKind, Size},
 };
 
@@ -39,7 +41,11 @@ impl Driver {
         }
         let source = match &order.source {
             // It never changes, so any number of restores may read it.
-            Some(id) if id.kind() == AssetKind::Snapshot => Some(self.pool.image(id)?),
+            Some(id) if id.kind() == AssetKind::Snapshot => {
+                // Or we would keep its reflink open after the room for that had been given up.
+                self.unshare(id);
+                Some(self.pool.image(id)?)
+            }
             Some(id) => Some(self.pool.locked(id)?),
             None => None,
         };
@@ -98,7 +104,7 @@ impl Driver {
 fn shape(order: &Order, source: Option<&Image>) -> Result<(u64, Option<Formatted>)> {
     let usual = Size::GIB.bytes();
     match (source, order.form) {
-        (None, Form::Block) => Ok((order.range.choose(BLOCK_BYTES, usual)?, None)),
+        (None, Form::Block) => Ok((order.range.choose(SECTOR_BYTES, usual)?, None)),
         (None, Form::Mount(kind)) => {
             let kind = kind.unwrap_or_default();
             let bytes = order.range.choose(kind.least_bytes(), usual)?;

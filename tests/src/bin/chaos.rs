@@ -2,7 +2,10 @@
 
 use std::{env, process::ExitCode, time::Instant};
 
-use diskward_tests::chaos::{Plan, Rig};
+use diskward_tests::{
+    chaos::{Plan, Rig},
+    harness::Pool,
+};
 
 const USAGE: &str = "usage: chaos [ledger=sqlite|local|cluster] [operations=N] [kills=N] [seed=N]";
 
@@ -24,7 +27,9 @@ fn main() -> ExitCode {
         println!("{name}, seed {}", plan.seed);
         let began = Instant::now();
         let Some(rig) = rig() else {
-            return ExitCode::FAILURE;
+            // It has said what it lacks, and the others may still run.
+            exit = ExitCode::FAILURE;
+            continue;
         };
         let run = plan.run(rig);
         let breaches = run.audit();
@@ -45,6 +50,10 @@ fn arguments() -> Option<(Plan, Vec<Ledger>)> {
         operations: 10_000,
         kills: 200,
     };
+    if !Pool::is_at_hand() && !env::args().any(|it| it == "ledger=local") {
+        println!("LEFT OUT: the built-in driver, which needs root and loop devices");
+        ledgers.retain(|(name, _)| *name != "local");
+    }
     for argument in env::args().skip(1) {
         match argument.split_once('=')? {
             (_, "") => {}

@@ -37,6 +37,7 @@ impl Rig {
 
     fn kill_plugin(&mut self, rng: &mut Rng, strikes: &Strikes) -> &'static str {
         if let Some(store) = rng.choice(&self.pools) {
+            store.pool.driver();
             store.pool.kill_driver();
             return "built-in driver";
         }

@@ -6,9 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{major, minor};
+use rustix::{
+    fs::{major, minor},
+    thread::{CapabilitySet, CapabilitySets, capabilities},
+};
 
-use super::{Need, Sidecar, World, eventually, eventually_some, need_root, world};
+use super::{Need, Sidecar, World, eventually, eventually_some, need_root, not_run, world};
 
 #[derive(Clone)]
 pub struct Pool {
@@ -21,12 +24,20 @@ impl Pool {
     /// Whether this machine can run the driver. If not, the test has been reported as not run.
     #[track_caller]
     pub fn is_possible() -> bool {
-        need_root() && [Need::EXT4, Need::XFS].iter().all(|it| it.meet().is_some())
+        if need_root() && !Self::has_loop_devices() {
+            not_run("it needs loop devices, and the right to mount");
+        }
+        Self::has_loop_devices() && [Need::EXT4, Need::XFS].iter().all(|it| it.meet().is_some())
     }
 
     /// What [`Self::is_possible`] says, without a report, and without xfs.
     pub fn is_at_hand() -> bool {
-        File::open("/dev/loop-control").is_ok() && Need::EXT4.find().is_some()
+        Self::has_loop_devices() && Need::EXT4.find().is_some()
+    }
+
+    fn has_loop_devices() -> bool {
+        let may_mount = |it: CapabilitySets| it.effective.contains(CapabilitySet::SYS_ADMIN);
+        capabilities(None).is_ok_and(may_mount) && File::open("/dev/loop-control").is_ok()
     }
 
     /// Gives the sidecar a pool on the file system that has the world.
@@ -96,22 +107,24 @@ impl Pool {
     /// The driver's process, once there is one.
     #[track_caller]
     pub fn driver(&self) -> u32 {
-        let drivers = || {
-            let mut pids = self.world.pids_with("local-driver");
-            pids.retain(|it| self.world.pids_with(&self.directory).contains(it));
-            // A child has its parent's arguments until it has started its own program.
-            (pids.len() == 1).then(|| pids[0])
-        };
-        eventually_some("the driver to run", drivers)
+        // A child has its parent's arguments until it has started its own program.
+        let only = |pids: Vec<u32>| (pids.len() == 1).then(|| pids[0]);
+        eventually_some("the driver to run", || only(self.drivers()))
     }
 
-    /// `kill -9` of the driver.
+    fn drivers(&self) -> Vec<u32> {
+        let mut pids = self.world.pids_with("local-driver");
+        pids.retain(|it| self.world.pids_with(&self.directory).contains(it));
+        pids
+    }
+
+    /// `kill -9` of the driver, unless it is between two runs.
     #[track_caller]
     pub fn kill_driver(&self) {
-        let pid = self.driver();
-        world::kill(pid);
+        let pids = self.drivers();
+        pids.iter().copied().for_each(world::kill);
         eventually("the driver to end", || {
-            !self.world.pids_with("local-driver").contains(&pid)
+            !self.drivers().iter().any(|it| pids.contains(it))
         });
     }
 
@@ -136,8 +149,9 @@ impl Pool {
             mount -o loop "$2" "$3" || mount -o loop,nouuid "$2" "$3""#,
         )?;
         let seen = look(&at);
+        // Removing the directory ends the copies of the mount in other tests' namespaces.
         let checked = shell(
-            r#"umount "$3"
+            r#"umount "$3"; rmdir "$3"
             case $(blkid -p -o value -s TYPE "$2") in
                 xfs) xfs_repair -n -f "$2" ;;
                 *) e2fsck -nf "$2" ;;

@@ -37,6 +37,9 @@ const NEW_MACHINE: &str = r#"
     done
     mount -t tmpfs new /run; mount -t tmpfs new /dev/shm
     mkdir -p lib/dpkg; mount --bind lib /var/lib; rm -rf /etc/diskward /etc/containers/containers.conf*
+    trap 'for image in /var/lib/diskward/pools/*/*/*.img; do
+        losetup -nO NAME -j $image | xargs -r losetup -d
+    done' EXIT
     sudo() { "$@"; }; PATH=$(dirname "$1"):$PATH
     . ./script"#;
 const LOG_LINES: usize = 60;

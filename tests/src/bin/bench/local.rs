@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskward_tests::harness::{Fields, Pool, Sidecar, World};
+use diskward_tests::harness::{Fields, Need, Pool, Sidecar, World};
 use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate};
 
 use crate::{
@@ -61,7 +61,7 @@ const LOADS: [Load; 5] = [
 ];
 
 pub fn run(figures: &mut Figures) {
-    if !Pool::is_possible() {
+    if !Pool::is_possible() || Need::FINCORE.meet().is_none() {
         return;
     }
     let mut sidecar = World::new().sidecar("sidecar");

@@ -59,6 +59,14 @@ fn a_copy_has_the_unsynced_writes_and_mounts_beside_its_source() {
     }
 }
 
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
 /// A writer counts in the first block, and then in the last. No instant has them further apart than 1.
 #[test]
 fn a_busy_block_disk_is_copied_at_one_instant_or_not_at_all() {
@@ -86,13 +94,12 @@ fn a_busy_block_disk_is_copied_at_one_instant_or_not_at_all() {
                     count.fetch_add(1, SeqCst);
                 }
             });
+            let _stop = SetOnDrop(&stop);
             eventually("the writer to start", || count.load(SeqCst) > 0);
-            let taken = (
+            (
                 count.load(SeqCst),
                 local.sidecar.run("snapshot create s --disk a"),
-            );
-            stop.store(true, SeqCst);
-            taken
+            )
         });
         let id = match (taken.code(), host) {
             (Some(1), "ext4") => {

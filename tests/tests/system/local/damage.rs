@@ -21,6 +21,14 @@ fn assert_data_is_there(local: &Local) {
     );
 }
 
+/// Another test's new mount namespace may keep the old file system for a moment.
+#[track_caller]
+fn wait_repaired(local: &Local) {
+    local
+        .sidecar
+        .wait_for("disk publish a --holder h", |it| it["state"] == "finished");
+}
+
 #[test]
 fn a_disk_without_a_superblock_is_left_alone_and_the_command_given_repairs_it() {
     for (kind, yes) in [("ext4", "-y"), ("xfs", "")] {
@@ -92,6 +100,7 @@ fn a_file_system_that_was_cut_off_replays_its_journal() {
         let dir = local.publish("a");
         let script = "echo synced > $1/new; sync $1/new; xfs_io -x -c shutdown $1";
         local.world.shell(script, &[&dir]);
+        wait_repaired(&local);
         assert_data_is_there(&local);
         assert_eq!(fs::read(dir.join("new")).unwrap(), b"synced\n");
     }
@@ -107,10 +116,7 @@ fn an_ext4_that_an_error_has_made_read_only_is_checked_and_mounted_again() {
     let script = "echo test > /sys/fs/ext4/$(basename $1)/trigger_fs_error";
     local.world.shell(script, &[&local.pool.loops()[0].0]);
     eventually("writes to fail", || fs::write(dir.join("new"), "").is_err());
-    // Another test's new mount namespace may keep the old file system for a moment.
-    local
-        .sidecar
-        .wait_for("disk publish a --holder h", |it| it["state"] == "finished");
+    wait_repaired(&local);
     fs::write(dir.join("new"), "").unwrap();
     assert_data_is_there(&local);
 }
@@ -121,9 +127,7 @@ fn nothing_is_mounted_while_an_operator_works_on_the_image() {
         return;
     };
     let image = with_data(&local, "ext4");
-    let device = local
-        .world
-        .shell("losetup /dev/loop999 $1; echo /dev/loop999", &[&image]);
+    let device = local.world.shell("losetup --find --show $1", &[&image]);
     assert_contains(
         local.failure("disk publish a --holder h"),
         &["somebody has attached"],

@@ -10,7 +10,7 @@ use super::*;
 
 #[test]
 fn a_disk_is_bounded_private_and_leaves_nothing_behind() {
-    let Some(local) = Local::started(None) else {
+    let Some(local) = Local::started(None).filter(|_| Need::FINCORE.meet().is_some()) else {
         return;
     };
     for (kind, size) in FILE_SYSTEMS {

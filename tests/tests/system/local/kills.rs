@@ -4,11 +4,11 @@ use super::*;
 
 /// The first time, it makes `stopped` and waits until the test removes that.
 const PAUSE: &str = r#"if mkdir "$world/once" 2>/dev/null; then
-    echo $$ $PPID > "$world/pids"; mv "$world/pids" "$world/stopped"
+    echo $PPID $$ > "$world/pids"; mv "$world/pids" "$world/stopped"
     while [ -e "$world/stopped" ]; do sleep 0.02; done
 fi"#;
 
-/// Returns the ids of the paused program and of its parent.
+/// Returns the ids of the paused program's parent, and of that program.
 fn wait_paused(local: &Local) -> String {
     eventually_some("the pause", || {
         fs::read_to_string(local.world.path("stopped")).ok()
@@ -63,12 +63,14 @@ fn a_killed_driver_leaves_nothing_frozen_even_if_nothing_starts_again() {
 }
 
 #[test]
-fn a_killed_guard_leaves_nothing_frozen() {
-    let Some((local, dir, operation, guard)) = frozen() else {
-        return;
-    };
-    local.world.shell("kill -9 $1", &[guard]);
-    assert_finishes(&local, &dir, &operation);
+fn a_killed_guard_or_fsfreeze_leaves_nothing_frozen() {
+    for kill in ["kill -9 $1", "kill -9 ${1#* }"] {
+        let Some((local, dir, operation, guard)) = frozen() else {
+            return;
+        };
+        local.world.shell(kill, &[guard]);
+        assert_finishes(&local, &dir, &operation);
+    }
 }
 
 #[test]

@@ -98,6 +98,19 @@ fn a_copy_that_a_full_host_has_no_room_for_takes_nothing_from_a_busy_disk() {
 }
 
 #[test]
+fn space_that_a_killed_expansion_took_serves_its_retry() {
+    let Some(local) = Local::started(Some(("ext4", "400M"))) else {
+        return;
+    };
+    let id = local.create("a", "block", 16);
+    local
+        .world
+        .shell("fallocate --keep-size -l 256M $1", &[local.pool.image(&id)]);
+    local.sidecar.run("disk expand a --size 256MiB").ok();
+    assert!(local.pool.allocated(&id) >= 256 * MIB);
+}
+
+#[test]
 fn a_block_disk_refuses_discards_and_a_hole_is_reserved_again() {
     let Some(local) = Local::started(None) else {
         return;
