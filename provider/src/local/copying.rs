@@ -52,11 +52,8 @@ impl Driver {
         }
         let twin = self.pool.create(snapshot, Part::Twin)?;
         let all = 0..extents::total(&extents::of(&disk.file)?).max(1);
-        let taken = self
-            .space
-            .take(&self.pool, &twin, slice::from_ref(&all), all.end);
-
-        Ok(taken.is_ok())
+        let (data, spare) = (slice::from_ref(&all), all.end);
+        Ok(self.space.take(&self.pool, &twin, data, spare).is_ok())
     }
 
     /// Puts a real copy in the place of a snapshot that has a twin. It needs no turn: a delete

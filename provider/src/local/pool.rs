@@ -9,7 +9,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::{
         ffi::OsStrExt,
-        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
     time::Duration,
@@ -110,7 +110,9 @@ impl Pool {
                 dir.display()
             )));
         }
-        if handle.metadata()?.mode() & 0o077 != 0 {
+        let found = handle.metadata()?;
+        if (found.uid(), found.mode() & 0o077) != (0, 0) {
+            fchown(&handle, Some(0), None)?;
             handle.set_permissions(Permissions::from_mode(0o700))?;
         }
         // btrfs would otherwise need new space for every write. Other file systems refuse it.

@@ -8,7 +8,7 @@ use std::{
 
 use bytesize::ByteSize;
 use csi_proto::{self as csi, volume_capability::access_mode::Mode, volume_usage::Unit};
-use rustix::fs::{StatVfsMountFlags, fstatvfs, statvfs};
+use rustix::fs::fstatvfs;
 
 use super::{
     Driver,
@@ -143,8 +143,8 @@ fn has_access(
     if image.record.file_system.is_none() {
         return Ok(device.is_read_only() == read_only);
     }
-    let is_read_only = |path| statvfs(path).map(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
-    Ok(is_read_only(target.path)? == (read_only || is_read_only(target.staging) == Ok(true)))
+    let is_staged_read_only = mount::is_read_only(target.staging).unwrap_or(false);
+    Ok(mount::is_read_only(target.path)? == (read_only || is_staged_read_only))
 }
 
 pub fn unpublish(id: &Id, path: &Path) -> Result<()> {

@@ -158,7 +158,7 @@ impl Space {
         Ok(self.room(pool)?.for_data)
     }
 
-    /// Reserves again what a write of zeros, or a sparse copy of the pool, has given back.
+    /// Reserves again whatever holes a disk's image has.
     pub fn refill(&self, pool: &Pool, file: &File) -> Result<()> {
         let lacking = holes(&file.metadata()?);
         if self.is_reserved() && lacking > 0 {

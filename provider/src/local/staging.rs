@@ -47,7 +47,6 @@ impl Driver {
         devices.retain(|it| it.is_ours() && it.is_read_only() == read_only);
         let options = Options {
             read_only,
-
             discards: !self.space.is_reserved(),
         };
         let (is_new, device) = match devices.pop() {
@@ -177,10 +176,12 @@ impl Driver {
         Ok((image.record.file_system).map_or(image.bytes, |it| it.bytes))
     }
 
-    /// If the kernel does not allow it, the next mount does it.
+    /// If the kernel does not allow it, or the mount is read-only, a later mount does it.
     fn grow_mounted(&self, image: &mut Image, device: &Loop, path: &Path) -> io::Result<()> {
         match image.record.file_system {
-            Some(Formatted { kind, .. }) if lags(image) && kind.can_grow_mounted() => {
+            Some(Formatted { kind, .. })
+                if lags(image) && kind.can_grow_mounted() && !mount::is_read_only(path)? =>
+            {
                 (kind.grow_mounted(device, path, &image.file)).map(|()| self.note_growth(image))
             }
             _ => Ok(()),
@@ -195,7 +196,7 @@ impl Driver {
         if let Err(why) = self.pool.save(image) {
             tracing::warn!("cannot record the growth of {}: {why}", image.id);
         }
-        // Growth writes zeros, which punch holes.
+        // Growth writes zeros, which may punch holes.
         let _ = self.space.refill(&self.pool, &image.file);
     }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fstatvfs, open},
+    fs::{AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fstatvfs, open, statvfs},
     io::Errno,
     mount::{
         FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -40,6 +40,10 @@ pub fn device_at(path: &Path) -> io::Result<Option<u64>> {
         // It has shut down.
         Err(_) => Ok(path::entry(path)?.map(|it| it.device)),
     }
+}
+
+pub fn is_read_only(path: &Path) -> io::Result<bool> {
+    Ok(statvfs(path)?.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 /// The directory, if it is on one of these devices. A path whose mount has just gone leads to the

@@ -91,6 +91,21 @@ fn a_disk_grows_now_or_at_its_next_mount_and_says_which() {
 }
 
 #[test]
+fn a_disk_that_its_flags_make_read_only_can_be_expanded_and_published() {
+    let Some(mut local) = Local::prepared(None) else {
+        return;
+    };
+    let profile = "[profiles.ro]\nfs_type = 'xfs'\nmount_flags = ['ro']";
+    local.sidecar.configure(profile).start();
+    local
+        .sidecar
+        .run("disk create a --size 300MiB --profile ro")
+        .ok();
+    local.sidecar.run("disk expand a --size 400MiB").ok();
+    assert!(fs::write(local.publish("a").join("file"), "").is_err());
+}
+
+#[test]
 fn a_block_disk_grows_and_its_reader_cannot_write() {
     let Some(mut local) = Local::prepared(None) else {
         return;

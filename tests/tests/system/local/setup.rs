@@ -104,7 +104,14 @@ fn each_pool_keeps_its_own_disks_and_has_one_driver() {
     };
     let big = Pool::on_host(&mut local.sidecar, "big", "xfs", "512M");
     fs::write(big.directory.join("theirs"), "untouched").unwrap();
+    local
+        .world
+        .shell("install -d -o 1234 -m 777 $1", &[big.folder()]);
     local.sidecar.start();
+    assert_eq!(
+        local.world.shell("stat -c %u:%a $1", &[big.folder()]),
+        "0:700"
+    );
     let create = local.sidecar.run("disk create a --size 16MiB --plugin big");
     assert!(big.image(&create.ok().text("volume_id")).exists() && local.pool.files().is_empty());
     assert_eq!(
