@@ -2,6 +2,7 @@
 
 mod builtin;
 mod cluster;
+mod command;
 mod docker;
 pub mod file;
 mod loose_json;
@@ -25,9 +26,10 @@ use std::{
 use self::file::Document;
 pub use self::{
     cluster::{Authority, Cluster, Database, Trust},
+    command::Command,
     docker::DockerConfig,
     file::Error,
-    plugins::{Command, Lifetime, PluginConfig},
+    plugins::{Lifetime, PluginConfig},
     remote::Remote,
     value::{Table, Toml, Value},
 };
