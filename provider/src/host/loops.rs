@@ -44,7 +44,6 @@ static TAKING: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 #[derive(Clone, Copy)]
 pub struct Options {
     pub read_only: bool,
-
     /// Whether a discard frees space in the file.
     pub discards: bool,
 }

@@ -191,7 +191,9 @@ impl Pool {
                     "the name collides with that of {id}; use another"
                 )
             }
-            found => Ok(found),
+            // The run that renamed it may have ended before that was durable.
+            Some(made) => Ok(self.sync().map(|()| Some(made))?),
+            None => Ok(None),
         }
     }
 
@@ -253,7 +255,7 @@ impl Pool {
         self.sync()
     }
 
-    pub fn sync(&self) -> io::Result<()> {
+    fn sync(&self) -> io::Result<()> {
         self.handle.sync_all()
     }
 

@@ -18,7 +18,10 @@ use super::{
     request::Capability,
     staging::{device_mounted_at, lags, unmount},
 };
-use crate::host::{loops::Loop, mounts::mount};
+use crate::host::{
+    loops::Loop,
+    mounts::{mount, steps::remove_if_empty},
+};
 
 pub struct Target<'a> {
     pub staging: &'a Path,
@@ -150,10 +153,7 @@ fn has_access(
 pub fn unpublish(id: &Id, path: &Path) -> Result<()> {
     unmount(id, path)?;
     // What has contents, or what the host has made immutable, is the host's to deal with.
-    let _ = match path.symlink_metadata() {
-        Ok(found) if found.is_file() && found.len() == 0 => fs::remove_file(path),
-        _ => fs::remove_dir(path),
-    };
+    let _ = remove_if_empty(path);
     Ok(())
 }
 

@@ -18,8 +18,6 @@ impl Driver {
                     made.id
                 );
             }
-            // The run that renamed it may have ended before that was durable.
-            self.pool.sync()?;
             return Ok(made);
         }
         let source = self.pool.locked(source)?;

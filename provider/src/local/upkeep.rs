@@ -14,16 +14,11 @@ const REFILL_EVERY: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_mins(1);
 
 impl Driver {
-    /// Removes what an earlier run was making or deleting when it ended. Blocks.
+    /// Removes what an earlier run was making when it ended. Blocks.
     pub(super) fn clear_up(&self) -> io::Result<()> {
-        let mut ids = Vec::from_iter(self.pool.files()?.into_iter().map(|(id, _)| id));
-        ids.dedup();
-        for id in ids {
-            if self.pool.metadata(&id, Part::Image)?.is_some() {
-                continue;
-            }
+        for (id, part) in self.pool.files()? {
             // A record alone may be that of an image which an operator has moved for a while.
-            if self.pool.metadata(&id, Part::Draft)?.is_none() {
+            if part != Part::Draft || self.pool.metadata(&id, Part::Image)?.is_some() {
                 continue;
             }
             let source = self.pool.record(&id).ok().and_then(|it| it.source);

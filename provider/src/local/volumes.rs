@@ -35,8 +35,6 @@ impl Driver {
                     "{id} has that name, and another size, form or source"
                 );
             }
-            // The run that renamed it may have ended before that was durable.
-            self.pool.sync()?;
             return Ok(made);
         }
         let source = match &order.source {

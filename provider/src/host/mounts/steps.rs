@@ -243,7 +243,7 @@ pub async fn verify_unmount(path: &Path, is_held: bool) -> Outcome {
         .map_err(|it| unchecked(path, &it))?
 }
 
-fn remove_if_empty(path: &Path) -> io::Result<()> {
+pub fn remove_if_empty(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Ok(found) if found.is_dir() => fs::remove_dir(path),
         Ok(found) if found.is_file() && found.len() == 0 => fs::remove_file(path),
