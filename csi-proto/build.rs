@@ -22,6 +22,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     tonic_prost_build::configure()
         .btree_map(".")
+        // A server need not spell out the calls that it lacks.
+        .generate_default_stubs(true)
         .skip_debug(redaction.messages)
         .compile_fds(descriptors)?;
     Ok(())

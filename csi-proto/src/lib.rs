@@ -1,5 +1,4 @@
-//! Messages, clients and servers for the Identity, Controller and Node services
-//! of the Container Storage Interface, version 1.12.
+//! Messages, clients and servers for the Container Storage Interface, version 1.13.
 //!
 //! Maps are ordered, so equal requests encode to equal bytes. `Debug` output
 //! never shows `secrets` or `mount_flags`.

@@ -36,6 +36,7 @@ pub enum Rpc {
     NodePublishVolume,
     NodeUnpublishVolume,
     NodeGetVolumeStats,
+    NodeGetVolumeHealth,
     NodeExpandVolume,
     NodeGetCapabilities,
     NodeGetInfo,
@@ -80,6 +81,7 @@ impl Rpc {
             Self::ControllerModifyVolume => (Controller, Some(C::ModifyVolume)),
             Self::NodeStageVolume | Self::NodeUnstageVolume => (Node, Some(C::StageUnstageVolume)),
             Self::NodeGetVolumeStats => (Node, Some(C::GetVolumeStats)),
+            Self::NodeGetVolumeHealth => (Node, Some(C::GetVolumeHealth)),
             Self::NodeExpandVolume => (Node, Some(C::NodeExpandVolume)),
             Self::NodePublishVolume
             | Self::NodeUnpublishVolume
@@ -162,6 +164,8 @@ pub enum Capability {
     GetSnapshot,
     StageUnstageVolume,
     GetVolumeStats,
+    /// The node's. Advertised only with the quirk `health-calls`.
+    GetVolumeHealth,
     /// The node's `EXPAND_VOLUME`.
     NodeExpandVolume,
 }

@@ -60,6 +60,9 @@ pub struct Volume {
     pub parameters: BTreeMap<String, String>,
     pub mutable_parameters: BTreeMap<String, String>,
     pub topology: BTreeMap<String, String>,
+    /// With the quirk `regional`, its second topology.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replica: BTreeMap<String, String>,
     pub source: Option<Source>,
     /// With the quirk `default-fs-type`, what it was formatted as.
     #[serde(default, skip_serializing_if = "Option::is_none")]

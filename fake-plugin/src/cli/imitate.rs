@@ -10,6 +10,9 @@ pub(super) enum Driver {
     Juicefs,
     Hetzner,
     CephRbd,
+    Seaweedfs,
+    Ebs,
+    Iscsi,
 }
 
 impl Driver {
@@ -23,6 +26,7 @@ impl Driver {
                     Q::ConfirmAnyId,
                     Q::SnapshotSizeUsed,
                     Q::NoOrderChecks,
+                    Q::NoExpansionMode,
                 ],
                 &[],
             ),
@@ -38,8 +42,27 @@ impl Driver {
             ),
             Self::CephRbd => (
                 "rbd.csi.ceph.com",
-                &[Q::DefaultFsType("ext2".into()), Q::ConfirmAnyId],
+                &[
+                    Q::DefaultFsType("ext2".into()),
+                    Q::ConfirmAnyId,
+                    Q::ConfirmOnlySingleWriter,
+                ],
                 &[C::ListVolumes, C::GetVolume],
+            ),
+            Self::Seaweedfs => (
+                "seaweedfs-csi-driver",
+                &[Q::ConfirmOnlySingleWriter, Q::SizeFromContext],
+                &[C::ListVolumes, C::GetVolume],
+            ),
+            Self::Ebs => (
+                "ebs.csi.aws.com",
+                &[Q::NoExpansionMode, Q::AbortParameter("iopsPerGB".into())],
+                &[C::ListVolumes, C::GetVolume],
+            ),
+            Self::Iscsi => (
+                "iscsi.csi.k8s.io",
+                &[Q::HollowController],
+                &[C::StageUnstageVolume, C::NodeExpandVolume],
             ),
         };
         settings.driver_name = name.into();

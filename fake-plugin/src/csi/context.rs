@@ -36,8 +36,19 @@ pub(crate) struct Context<'a> {
 impl Context<'_> {
     pub fn admit(&self, rpc: Rpc) -> Reply<()> {
         let (service, capability) = rpc.needs();
-        if !self.node.services.include(service) || !capability.is_none_or(|it| self.has(it)) {
+        let is_hollow =
+            rpc == Rpc::ValidateVolumeCapabilities && self.quirks.has(&Quirk::HollowController);
+        if is_hollow
+            || !self.node.services.include(service)
+            || !capability.is_none_or(|it| self.has(it))
+        {
             return Err(Status::unimplemented(format!("{rpc:?} is not served here")));
+        }
+        if let Some(own) = self.settings.method_secrets.get(&rpc) {
+            let message = format!("{rpc:?} needs other secrets");
+            return (self.secrets == Some(own))
+                .then_some(())
+                .ok_or(Status::unauthenticated(message));
         }
         for (key, value) in &self.settings.secrets {
             if self
@@ -60,8 +71,9 @@ impl Context<'_> {
             && match capability {
                 C::ControllerService => nodes.any(|it| it.services.include(Service::Controller)),
                 C::VolumeAccessibilityConstraints => nodes.any(|it| !it.topology.is_empty()),
+                C::GetVolumeHealth => self.quirks.has(&Quirk::HealthCalls),
+                C::VolumeCondition => !self.quirks.has(&Quirk::HealthCalls),
                 C::OnlineExpansion
-                | C::VolumeCondition
                 | C::SingleNodeMultiWriter
                 | C::StageUnstageVolume
                 | C::GetVolumeStats
@@ -78,7 +90,9 @@ impl Context<'_> {
                 | C::ListVolumesPublishedNodes
                 | C::GetVolume
                 | C::ModifyVolume
-                | C::GetSnapshot => self.has(C::ControllerService),
+                | C::GetSnapshot => {
+                    self.has(C::ControllerService) && !self.quirks.has(&Quirk::HollowController)
+                }
             }
     }
 

@@ -1,4 +1,4 @@
-//! Growing volumes, and reporting their size on a node.
+//! Growing volumes, and reporting their size and health on a node.
 
 use std::path::Path;
 
@@ -108,6 +108,8 @@ pub(super) fn stats(
         used,
         unit: unit.into(),
     };
+    let problem =
+        quirk_value!(cx.quirks, Unhealthy).filter(|_| cx.has(Capability::VolumeCondition));
     let total = volume.node_capacity_bytes;
     let usage = match volume.access {
         Access::Block => vec![csi::VolumeUsage {
@@ -125,6 +127,23 @@ pub(super) fn stats(
     };
     Ok(csi::NodeGetVolumeStatsResponse {
         usage,
-        volume_condition: listing::condition(cx, None),
+        volume_condition: listing::condition(cx, problem.as_deref()),
+    })
+}
+
+pub(super) fn health(
+    cx: &mut Context<'_>,
+    request: &csi::NodeGetVolumeHealthRequest,
+) -> Reply<csi::NodeGetVolumeHealthResponse> {
+    let entry = |message| csi::volume_health::VolumeHealthEntry {
+        status: csi::VolumeHealthErrorType::Degraded.into(),
+        reason: "Scripted".into(),
+        message,
+    };
+    Ok(csi::NodeGetVolumeHealthResponse {
+        volume_health: Some(csi::VolumeHealth {
+            volume_id: cx.volume(&request.volume_id)?.id,
+            health_statuses: Vec::from_iter(quirk_value!(cx.quirks, Unhealthy).map(entry)),
+        }),
     })
 }

@@ -49,7 +49,8 @@ pub(super) fn plugin_capabilities(
     ];
     let services = advertised(cx, &all).into_iter();
     let services = services.map(|r#type| plugin::Type::Service(plugin::Service { r#type }));
-    let expansion = (cx.has(C::ExpandVolume) || cx.has(C::NodeExpandVolume)).then(|| {
+    let expands = cx.has(C::ExpandVolume) || cx.has(C::NodeExpandVolume);
+    let expansion = (expands && !cx.quirks.has(&Quirk::NoExpansionMode)).then(|| {
         let when = if cx.has(C::OnlineExpansion) {
             volume_expansion::Type::Online
         } else {
@@ -103,6 +104,7 @@ pub(super) fn node_capabilities(
     let all = [
         (C::StageUnstageVolume, T::StageUnstageVolume),
         (C::GetVolumeStats, T::GetVolumeStats),
+        (C::GetVolumeHealth, T::GetVolumeHealth),
         (C::NodeExpandVolume, T::ExpandVolume),
         (C::VolumeCondition, T::VolumeCondition),
         (C::SingleNodeMultiWriter, T::SingleNodeMultiWriter),

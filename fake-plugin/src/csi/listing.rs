@@ -36,7 +36,10 @@ pub(super) fn describe(cx: &Context<'_>, volume: &Volume) -> csi::Volume {
         volume_id: volume.id.clone(),
         volume_context: cx.settings.volume_context.clone(),
         content_source: source.map(|it| csi::VolumeContentSource { r#type: Some(it) }),
-        accessible_topology: Vec::from_iter(topology(cx, &volume.topology)),
+        accessible_topology: [&volume.topology, &volume.replica]
+            .into_iter()
+            .filter_map(|it| topology(cx, it))
+            .collect(),
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     checks::{self, Use, passed_back, required},
     context::not_found,
     directories,
+    volumes::SIZE_KEY,
 };
 use crate::{
     Access, Capability, Publication, Quirk, Staging, Volume,
@@ -135,6 +136,15 @@ pub(super) fn stage(
     check_directory(cx, path)?;
     check_unshared(cx, id, path)?;
     format(cx, id, &request.volume_capability)?;
+    if cx.quirks.has(&Quirk::SizeFromContext)
+        && let Some(Ok(node_capacity_bytes)) =
+            request.volume_context.get(SIZE_KEY).map(|it| it.parse())
+    {
+        cx.commit(Change::Volume(Volume {
+            node_capacity_bytes,
+            ..cx.volume(id)?
+        }))?;
+    }
 
     let staging = Staging {
         volume_id: id.clone(),

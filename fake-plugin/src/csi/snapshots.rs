@@ -13,6 +13,7 @@ use crate::{Deleter, Quirk, Snapshot, backend::Change};
 
 pub(super) fn describe(snapshot: &Snapshot) -> csi::Snapshot {
     csi::Snapshot {
+        accessible_topology: Vec::new(),
         size_bytes: snapshot.size_bytes,
         snapshot_id: snapshot.id.clone(),
         source_volume_id: snapshot.source_volume_id.clone(),

@@ -16,12 +16,22 @@ use crate::{
     state::Map,
 };
 
+/// For the quirk `size-from-context`.
+pub(super) const SIZE_KEY: &str = "volumeCapacity";
+
 pub(super) fn create(
     cx: &mut Context<'_>,
     request: &csi::CreateVolumeRequest,
 ) -> Reply<csi::CreateVolumeResponse> {
     checks::name(&request.name)?;
     checks::mutable_parameters(cx, &request.mutable_parameters)?;
+    if let Some(key) =
+        quirk_value!(cx.quirks, AbortParameter).filter(|it| request.parameters.contains_key(it))
+    {
+        return Err(Status::aborted(format!(
+            "could not create the volume: {key} is not allowed"
+        )));
+    }
     let sizes = Sizes::of(request.capacity_range)?;
     let mut wanted = Volume {
         name: request.name.clone(),
@@ -47,6 +57,9 @@ pub(super) fn create(
             Some(existing) => check_replay(cx, existing, &wanted, sizes, requirement)?,
             None => {
                 wanted.topology = place(cx, requirement)?;
+                if cx.quirks.has(&Quirk::Regional) {
+                    wanted.replica = second_place(&wanted.topology, requirement)?;
+                }
                 make(cx, wanted, sizes)?
             }
         };
@@ -56,6 +69,9 @@ pub(super) fn create(
     };
     if cx.quirks.has(&Quirk::ForgetOnRestart) {
         cx.backend.memory.created.insert(volume.volume_id.clone());
+    }
+    if cx.quirks.has(&Quirk::SizeFromContext) {
+        (volume.volume_context).insert(SIZE_KEY.into(), volume.capacity_bytes.to_string());
     }
     if cx.quirks.has(&Quirk::IgnoreSource) {
         volume.content_source = None;
@@ -153,6 +169,15 @@ fn place(cx: &Context<'_>, requirement: Option<&csi::TopologyRequirement>) -> Re
         .or(requisite.is_empty().then_some(&cx.node.topology))
         .cloned()
         .ok_or_else(|| Status::resource_exhausted("there is no storage in the requisite topology"))
+}
+
+fn second_place(first: &Map, requirement: Option<&csi::TopologyRequirement>) -> Reply<Map> {
+    let offered = requirement
+        .into_iter()
+        .flat_map(|it| it.preferred.iter().chain(&it.requisite));
+    let second = offered.map(|it| &it.segments).find(|it| *it != first);
+    (second.cloned())
+        .ok_or_else(|| Status::invalid_argument("a regional volume needs two topologies"))
 }
 
 /// What a copy takes from its source.
@@ -287,6 +312,12 @@ pub(super) fn validate(
         .iter()
         .try_for_each(|capability| {
             let wanted = Use::of(cx, Some(capability))?;
+            let mode = capability.access_mode.unwrap_or_default().mode();
+            if cx.quirks.has(&Quirk::ConfirmOnlySingleWriter)
+                && mode != csi::volume_capability::access_mode::Mode::SingleNodeWriter
+            {
+                return Err(Status::invalid_argument(""));
+            }
             volume.iter().try_for_each(|it| wanted.suits(it))
         });
     let confirmed = || csi::validate_volume_capabilities_response::Confirmed {

@@ -51,6 +51,12 @@ pub enum Quirk {
     SnapshotSizeUsed,
     /// Note each volume's file system at its first use: this one, if the host names none.
     DefaultFsType(String),
+    /// Answer `ABORTED`, as if it were in progress, to a create that has this parameter.
+    AbortParameter(String),
+    /// Put each volume in two topologies, and refuse a create that offers fewer.
+    Regional,
+    /// Note a volume's size in its context, and go back to that size at each stage.
+    SizeFromContext,
 
     /// A volume is the directory of a share that its id or its context names.
     Directories,
@@ -65,6 +71,8 @@ pub enum Quirk {
 
     /// Look-ups succeed for a volume that does not exist.
     ConfirmAnyId,
+    /// ValidateVolumeCapabilities confirms no access mode but `SINGLE_NODE_WRITER`.
+    ConfirmOnlySingleWriter,
     /// Look-ups answer `INTERNAL` for a missing volume.
     MissingIsInternal,
     /// Look-ups miss every volume that this process has not answered a create for.
@@ -85,6 +93,14 @@ pub enum Quirk {
     LazyUnmount,
     /// Stage and publish answer `INVALID_ARGUMENT` to this mount flag.
     RefuseFlag(String),
+    /// Advertise expansion, but neither `ONLINE` nor `OFFLINE`.
+    NoExpansionMode,
+    /// Advertise a Controller service that has no capability, and serves nothing else.
+    HollowController,
+    /// Report health as CSI 1.13 does: by NodeGetVolumeHealth, and with no condition in other replies.
+    HealthCalls,
+    /// Report every mounted volume as unwell, with this message.
+    Unhealthy(String),
     /// NodeGetInfo answers `UNIMPLEMENTED`.
     NoNodeInfo,
     /// ControllerExpandVolume says that nodes have nothing to do, as for a block volume.

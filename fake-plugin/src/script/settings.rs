@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capability, Error, Quirk};
+use crate::{Capability, Error, Quirk, Rpc};
 
 /// Some settings, by their names.
 pub(crate) type Patch = serde_json::Map<String, serde_json::Value>;
@@ -19,6 +19,8 @@ pub struct Settings {
     pub quirks: Vec<Quirk>,
     /// What every call that has a `secrets` field must carry.
     pub secrets: BTreeMap<String, String>,
+    /// What one method's calls must carry instead, and nothing more.
+    pub method_secrets: BTreeMap<Rpc, BTreeMap<String, String>>,
     /// Returned with every volume, and demanded back.
     pub volume_context: BTreeMap<String, String>,
     /// How many answers call a new snapshot not ready to use.
@@ -35,6 +37,7 @@ impl Default for Settings {
             disabled: BTreeSet::new(),
             quirks: Vec::new(),
             secrets: BTreeMap::new(),
+            method_secrets: BTreeMap::new(),
             volume_context: BTreeMap::new(),
             snapshot_polls: 0,
             max_volumes_per_node: 0,

@@ -12,6 +12,7 @@ use super::{Context, Exit, Failure, Outcome, context::PATIENCE, example, output}
 use crate::{
     client::Client,
     config::{self, Config, secrets::Secrets},
+    model::{PluginName, Text},
 };
 
 #[derive(Subcommand)]
@@ -21,6 +22,18 @@ pub enum Command {
     Check {
         /// The configuration file
         file: PathBuf,
+    },
+    /// Print profiles for the StorageClasses in a YAML file, or for a Nomad volume
+    #[command(after_help = example!(
+        "config import storageclass.yaml",
+        "config import volume.hcl --plugin ceph"
+    ))]
+    Import {
+        /// Kubernetes manifests or a Nomad volume specification; - reads standard input
+        file: PathBuf,
+        /// The plugin that the profiles are for [default: a name taken from the driver's]
+        #[arg(long, value_name = "NAME")]
+        plugin: Option<PluginName>,
     },
     /// Have the sidecar apply its configuration file again; fails if it keeps the old one
     #[command(after_help = example!("config reload --config /etc/diskward/diskward.toml"))]
@@ -35,6 +48,7 @@ impl Command {
     pub async fn run(self, context: &Context) -> Outcome {
         match self {
             Self::Check { file } => check(context, &file),
+            Self::Import { file, plugin } => import(context, &file, plugin.as_ref()),
             Self::Reload { config } => reload(context, config.as_deref()).await,
         }
     }
@@ -42,6 +56,15 @@ impl Command {
 
 fn check(context: &Context, file: &Path) -> Outcome {
     let config = with_secrets(config::load(file, None)?)?;
+    let commands = config
+        .plugins
+        .iter()
+        .filter_map(|(name, it)| Some((name, it.command.as_ref()?)));
+    for (name, command) in commands {
+        if let Err(why) = config::find_program(command) {
+            output::note(Text::new(format!("warning: plugin {name}: {why}")));
+        }
+    }
     let plugins: Vec<_> = config.plugins.keys().map(|name| name.as_str()).collect();
     let profiles = Vec::from_iter(config.catalog.profiles.keys().map(|name| name.as_str()));
     context.show(&json!({"plugins": plugins, "profiles": profiles}), |_| {
@@ -51,6 +74,28 @@ fn check(context: &Context, file: &Path) -> Outcome {
             ("Profiles", profiles.join(", ")),
         ])
     })
+}
+
+fn import(context: &Context, file: &Path, plugin: Option<&PluginName>) -> Outcome {
+    let is_piped = file == Path::new("-");
+    let import = config::import::read(
+        if is_piped {
+            "/dev/stdin".as_ref()
+        } else {
+            file
+        },
+        plugin,
+    )?;
+    let toml =
+        (import.to_toml()).map_err(|why| Failure::io(format!("cannot write TOML: {why}")))?;
+    let omissions = import.omissions();
+    for what in &omissions {
+        output::note(Text::new(format!("not carried over: {what}")));
+    }
+    let profiles = Vec::from_iter(import.profiles.iter().map(|it| &it.name));
+    let shown = json!({"toml": toml, "profiles": profiles, "not_carried_over": omissions});
+    // TOML has JSON's escapes, so this changes no value.
+    context.show(&shown, |_| output::safe_json(&toml))
 }
 
 async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
@@ -76,9 +121,16 @@ async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
 
 /// The configuration, if the secrets files that it names are sound too.
 fn with_secrets(config: Config) -> Result<Config, config::Error> {
-    let of_plugins = config.plugins.values().map(|it| &it.offer.secrets_file);
-    let of_profiles = config.catalog.profiles.values().map(|it| &it.secrets_file);
-    for path in BTreeSet::from_iter(of_plugins.chain(of_profiles).flatten()) {
+    let of_plugins = config
+        .plugins
+        .values()
+        .flat_map(|it| &it.offer.secrets_file);
+    let of_profiles = config
+        .catalog
+        .profiles
+        .values()
+        .flat_map(|it| it.secrets.all());
+    for path in BTreeSet::from_iter(of_plugins.chain(of_profiles)) {
         check_secrets(path)?;
     }
     Ok(config)

@@ -15,6 +15,7 @@ mod manual;
 mod op;
 mod output;
 mod plugin;
+mod process;
 mod reconcile;
 mod recover;
 mod repair;
@@ -90,13 +91,13 @@ enum Command {
     /// Deal with volumes that a plugin has and the records do not
     #[command(subcommand, after_help = example!("untracked ignore vol-0a1b"))]
     Untracked(repair::Untracked),
-    /// List, pause and resume plugins
+    /// List, check, pause and restart plugins
     #[command(subcommand, after_help = example!("plugin list"))]
     Plugin(plugin::Command),
     /// Show remaining capacity
     #[command(subcommand, after_help = example!("pool list"))]
     Pool(plugin::Pool),
-    /// Check a configuration file, or have the sidecar reload its own
+    /// Check or reload the configuration, or make profiles from a StorageClass
     #[command(subcommand, after_help = example!("config check diskward.toml"))]
     Config(config::Command),
     /// Write a consistent copy of a live SQLite ledger

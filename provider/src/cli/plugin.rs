@@ -7,12 +7,12 @@ use super::{
     args::named,
     check, example,
     output::{self, optional},
-    status,
+    process, status,
     submit::Start,
 };
 use crate::{
     model::{Origin, PluginName, Refusal},
-    proto::{MoveRecordsRequest, submit_request::Request},
+    proto::{MoveRecordsRequest, PluginAction, submit_request::Request},
 };
 
 #[derive(Subcommand)]
@@ -32,6 +32,18 @@ pub enum Command {
     /// Call a paused plugin again
     #[command(after_help = example!("plugin resume lvm"))]
     Resume(Change),
+    /// End a supervised plugin's process and start another, and repair the mounts that this breaks
+    #[command(after_help = example!("plugin restart nfs"))]
+    Restart(process::Args),
+    /// End a supervised plugin's process, and keep it stopped; any mounts that it serves break
+    #[command(after_help = example!("plugin stop nfs"))]
+    Stop(process::Args),
+    /// Start a plugin that was stopped, and repair its mounts
+    #[command(after_help = example!("plugin start nfs"))]
+    Start(process::Args),
+    /// Print a supervised plugin's latest output
+    #[command(after_help = example!("plugin logs nfs", "plugin logs nfs --lines 20 --follow"))]
+    Logs(process::Logs),
     /// Move a plugin's records to its present name and scope; no volume is touched
     #[command(after_help = example!(
         "plugin move-records san --dry-run",
@@ -86,6 +98,10 @@ impl Command {
                 let request = Request::ResumePlugin(named(plugin));
                 start.run(context, request).await
             }
+            Self::Restart(args) => args.run(context, PluginAction::Restart).await,
+            Self::Stop(args) => args.run(context, PluginAction::Stop).await,
+            Self::Start(args) => args.run(context, PluginAction::Start).await,
+            Self::Logs(args) => args.run(context).await,
             Self::MoveRecords {
                 plugin,
                 from,

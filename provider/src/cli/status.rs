@@ -48,7 +48,11 @@ fn is_starting(status: &Status) -> bool {
 }
 
 pub fn plugin_state(plugin: &PluginStatus) -> String {
-    let state = if plugin.up { "up" } else { "down" };
+    let state = match (plugin.up, plugin.stopped) {
+        (true, _) => "up",
+        (false, true) => "stopped",
+        (false, false) => "down",
+    };
     let paused = flag(plugin.paused.is_some(), "paused");
     let outdated = flag(plugin.outdated.is_some(), "outdated");
     phrase([state.to_owned(), paused, outdated], ", ")

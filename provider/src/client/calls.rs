@@ -6,12 +6,13 @@ use uuid::Uuid;
 
 use super::{Client, Error, link::Retries};
 use crate::proto::{
-    AcknowledgeRequest, BackupRequest, BackupResponse, Disk, Finding, Framework, GetDiskRequest,
-    GetStatusRequest, IdentifyMountRequest, Leader, Leftover, ListMembersRequest,
-    ListOperationsRequest, ListPoolsRequest, ListRequest, Listing, MAX_RECONCILED_IDS, Member,
-    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PageRequest, Pool,
-    ReconcileOperationsRequest, ReconcileRequest, RecoverRequest, RecoverResponse, ReloadRequest,
-    Snapshot, Status, SubmitRequest,
+    AcknowledgeRequest, BackupRequest, BackupResponse, ControlPluginRequest, ControlPluginResponse,
+    Disk, Finding, Framework, GetDiskRequest, GetPluginLogRequest, GetStatusRequest,
+    IdentifyMountRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
+    ListPoolsRequest, ListRequest, Listing, LogLine, MAX_RECONCILED_IDS, Member,
+    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PageRequest, PluginAction,
+    Pool, ReconcileOperationsRequest, ReconcileRequest, RecoverRequest, RecoverResponse,
+    ReloadRequest, Snapshot, Status, SubmitRequest,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -176,6 +177,32 @@ impl Client {
         request: MoveRecordsRequest,
     ) -> Result<MoveRecordsResponse, Error> {
         call!(self, move_records, request).await
+    }
+
+    /// Stops, starts or restarts a supervised plugin. It does not wait for a new process to be up.
+    pub async fn control_plugin(
+        &self,
+        plugin: &str,
+        action: PluginAction,
+    ) -> Result<ControlPluginResponse, Error> {
+        let (plugin, action) = (plugin.to_owned(), action.into());
+        call!(
+            self,
+            control_plugin,
+            ControlPluginRequest { plugin, action }
+        )
+        .await
+    }
+
+    /// A supervised plugin's latest output, or as much of it as came `after` a line.
+    pub async fn plugin_log(
+        &self,
+        plugin: &str,
+        after: Option<&LogLine>,
+    ) -> Result<Vec<LogLine>, Error> {
+        let (plugin, after) = (plugin.to_owned(), after.and_then(|line| line.at));
+        let reply = call!(self, get_plugin_log, GetPluginLogRequest { plugin, after });
+        Ok(reply.await?.lines)
     }
 
     /// Stops the delivery of a status update. Do it only once the update has been acted on.

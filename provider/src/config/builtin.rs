@@ -2,8 +2,8 @@
 
 use std::{ffi::OsString, path::Path};
 
-use super::{Command, Config, Error, Table, Value};
-use crate::model::{Map, Overcommit, PluginName};
+use super::{Command, Config, Error, Executable, Table, Value};
+use crate::model::{Overcommit, PluginName};
 
 /// The plugin's name when none is configured.
 pub const DEFAULT_NAME: &str = "local";
@@ -11,7 +11,14 @@ pub const DEFAULT_NAME: &str = "local";
 const POOLS: &str = "pools";
 const OWN_KEYS: [&str; 3] = ["directory", "overcommit", "keep_free"];
 /// What only another driver can have.
-const OTHER_KEYS: [&str; 4] = ["command", "node_endpoint", "secrets_file", "name_format"];
+const OTHER_KEYS: [&str; 6] = [
+    "command",
+    "image",
+    "args",
+    "node_endpoint",
+    "secrets_file",
+    "name_format",
+];
 
 #[derive(strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
@@ -59,18 +66,13 @@ pub fn read(
 
 pub fn command(name: &PluginName, directory: Option<&Path>, config: &Config) -> Command {
     let pools = config.state_dir.join(POOLS);
-    Command {
-        program: Command::THIS_PROGRAM.into(),
-        args: vec![
-            "local-driver".into(),
-            "--directory".into(),
-            directory
-                .map_or_else(|| pools.join(name.as_str()), Path::to_owned)
-                .into(),
-            "--marker".into(),
-            pools.join(format!("{name}.made")).into(),
-        ],
-        env: Map::new(),
-        dir: "/".into(),
-    }
+    let directory = directory.map_or_else(|| pools.join(name.as_str()), Path::to_owned);
+    let args = vec![
+        "local-driver".into(),
+        "--directory".into(),
+        directory.into(),
+        "--marker".into(),
+        pools.join(format!("{name}.made")).into(),
+    ];
+    Command::of_file(Executable::THIS_PROGRAM, args, "/")
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use percent_encoding::percent_decode_str;
-use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::config::{Config, Host, SslMode};
 
 use super::{Error, Value};
 use crate::model::MemberName;
@@ -22,8 +22,10 @@ pub struct Cluster {
 /// How to reach PostgreSQL. Neither `Debug` nor `Display` shows the password.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Database {
-    pub connection: tokio_postgres::Config,
+    pub connection: Config,
     pub password_file: Option<PathBuf>,
+    /// In libpq's format, with a password for each server.
+    pub passfile: Option<PathBuf>,
     pub trust: Trust,
 }
 
@@ -85,16 +87,40 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
         ));
     }
     let (mut ours, mut theirs) = (BTreeMap::new(), Vec::new());
+    // What looks like a key could be part of a password in which `?` or `&` is not escaped.
+    let mut may_quote = !query.contains('@');
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        match pair.split_once('=') {
-            Some((key @ ("sslmode" | "sslrootcert" | "sslcert" | "sslkey"), text)) => {
+        let (key, text) = pair.split_once('=').unwrap_or((pair, ""));
+        match (key, text) {
+            ("sslmode" | "sslrootcert" | "sslcert" | "sslkey" | "passfile", _) => {
                 ours.insert(key, percent_decode_str(text).decode_utf8_lossy());
             }
-            _ => theirs.push(pair),
+            // We always need the primary, which each of these allows.
+            ("target_session_attrs", "primary" | "read-write" | "any" | "prefer-standby")
+            // These ask for what happens anyway.
+            | ("gssencmode", "disable" | "prefer")
+            | ("client_encoding", "UTF8" | "utf8" | "UTF-8" | "utf-8" | "auto")
+            | ("sslcompression", "0")
+            | ("sslsni", "1")
+            | ("keepalives_count", "0") => {}
+            ("target_session_attrs", _) => {
+                return Err(value.error(
+                    "diskward writes to its database, so target_session_attrs must be primary or read-write",
+                ));
+            }
+            ("keepalives_count", _) => theirs.push(format!("keepalives_retries={text}")),
+            ("fallback_application_name", _) => theirs.insert(0, format!("application_name={text}")),
+            _ if may_quote && format!("postgresql://?{pair}").parse::<Config>().is_err() => {
+                return Err(value.error(format!(
+                    "diskward does not know the parameter {key:?}, or cannot use its value; correct it, or remove it"
+                )));
+            }
+            _ => theirs.push(pair.to_owned()),
         }
+        may_quote &= key != "password";
     }
     // The driver's own message could quote part of a password.
-    let parsed = format!("{base}?{}", theirs.join("&")).parse::<tokio_postgres::Config>();
+    let parsed = format!("{base}?{}", theirs.join("&")).parse::<Config>();
     let mut connection =
         parsed.map_err(|_| refuse(&"the URL is malformed, or has an unknown parameter"))?;
     if connection.get_hosts().is_empty() {
@@ -115,6 +141,10 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
             ));
         }
     });
+    // As with libpq, TLS is never used on a Unix socket.
+    let is_local = connection.get_hostaddrs().is_empty()
+        && (connection.get_hosts().iter()).all(|it| matches!(it, Host::Unix(_)));
+    let mode = if is_local { "disable" } else { mode };
     let authority = match (mode, file("sslrootcert")?.filter(|_| !is_system)) {
         ("disable", _) => None,
         (_, Some(file)) => Some(Authority::File(file)),
@@ -136,6 +166,7 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
     Ok(Database {
         connection,
         password_file: None,
+        passfile: file("passfile")?,
         trust: Trust {
             authority,
             checks_name,
@@ -180,6 +211,29 @@ mod tests {
         Ok(toml.table(KEYS)?.get("postgres", database)?.unwrap())
     }
 
+    #[test]
+    fn the_usual_keys_of_libpq_are_taken_and_any_other_is_named() {
+        let keys = "passfile=pass&target_session_attrs=primary&keepalives=1&keepalives_idle=7\
+            &keepalives_count=3&application_name=a&fallback_application_name=b&gssencmode=disable";
+        let database = parse(&format!("postgresql://me@db/name?{keys}")).unwrap();
+        assert_eq!(database.passfile, Some("/etc/pass".into()));
+        let connection = database.connection;
+        assert_eq!(connection.get_keepalives_retries(), Some(3));
+        assert_eq!(connection.get_keepalives_idle(), Duration::from_secs(7));
+        assert_eq!(connection.get_application_name(), Some("a"));
+
+        for key in [
+            "sslcrl=x",
+            "gssencmode=require",
+            "keepalives_idle=soon",
+            "target_session_attrs=standby",
+        ] {
+            let refused = parse(&format!("postgresql://me@db/name?{key}")).unwrap_err();
+            let name = key.split('=').next().unwrap();
+            assert!(refused.to_string().contains(name), "{refused}");
+        }
+    }
+
     proptest! {
         #[test]
         fn a_url_gives_its_parts(
@@ -199,7 +253,7 @@ mod tests {
         #[test]
         fn no_part_of_a_password_is_shown_even_if_it_is_not_escaped(
             password in "(SECRET|@|\\?|[:/&=%#, \\[]){1,6}",
-            query in "(\\?(sslmode=require|sslmode=no|unknown=1|password=SECRET))?",
+            query in "(\\?(sslmode=require|sslmode=no|unknown=1|password=SECRET(&SECRET)?))?",
         ) {
             let shown = match parse(&format!("postgresql://me:{password}@db/name{query}")) {
                 Ok(database) => format!("{database} {database:?}"),

@@ -3,13 +3,16 @@
 mod builtin;
 mod cluster;
 mod command;
+mod container;
 mod docker;
 pub mod file;
+pub mod import;
 mod loose_json;
 pub mod mesos;
 mod plugins;
 mod profile_matrix;
 mod profiles;
+mod program;
 mod remote;
 pub mod secrets;
 #[cfg(test)]
@@ -26,10 +29,12 @@ use std::{
 use self::file::Document;
 pub use self::{
     cluster::{Authority, Cluster, Database, Trust},
-    command::Command,
+    command::{Command, Executable, Program},
+    container::{Bind, BindMode, Container, Image},
     docker::DockerConfig,
     file::Error,
     plugins::{Lifetime, PluginConfig},
+    program::find_program,
     remote::Remote,
     value::{Table, Toml, Value},
 };
@@ -119,19 +124,12 @@ impl Config {
         let name: PluginName = "fake".parse().map_err(|why| refuse(format!("{why}")))?;
         let endpoint = plugins::endpoint_beside(&config.socket, &name).map_err(refuse)?;
         let is_path = fake_plugin.components().count() > 1;
-        let command = Command {
-            program: if is_path {
-                absolute(&fake_plugin)?
-            } else {
-                fake_plugin
-            },
-            args: vec![
-                "--state-dir".into(),
-                config.state_dir.join(DEV_PLUGIN_DIR).into(),
-            ],
-            env: BTreeMap::new(),
-            dir: "/".into(),
+        let program = match is_path {
+            true => absolute(&fake_plugin)?,
+            false => fake_plugin,
         };
+        let volumes = config.state_dir.join(DEV_PLUGIN_DIR);
+        let command = Command::of_file(program, vec!["--state-dir".into(), volumes.into()], "/");
         let plugin = PluginConfig {
             command: Some(command),
             lifetime: Lifetime::Never,

@@ -2,16 +2,15 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use strum::VariantNames;
 
-use super::{Command, Config, Error, Table, Value, builtin};
+use super::{Command, Config, Error, Table, Value, builtin, command};
 use crate::{
-    model::{Map, Method, Offer, PluginName, Policy, Site},
+    model::{Method, Offer, PluginName, Policy, Site},
     support::parse::check_socket_length,
 };
 
@@ -23,6 +22,10 @@ pub(super) const KEYS: &[&str] = &[
     "endpoint",
     "node_endpoint",
     "command",
+    "image",
+    "args",
+    "host_paths",
+    "runtime",
     "builtin",
     "directory",
     "overcommit",
@@ -150,18 +153,9 @@ pub(super) fn read(
         )));
     }
     let table = value.table(KEYS)?;
-    let command = command(&table, &name, config)?;
-    let endpoint = match (table.get("endpoint", Value::socket)?, &command) {
-        (Some(endpoint), _) => endpoint,
-        (None, Some(_)) => {
-            endpoint_beside(&config.socket, &name).map_err(|why| value.error(why))?
-        }
-        (None, None) => {
-            return Err(
-                value.error("there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\", or builtin = \"local\"")
-            );
-        }
-    };
+    let builtin = builtin::read(&table, &name, config)?;
+    let endpoint = endpoint(&table, &name, config)?;
+    let command = command::read(&table, builtin, &endpoint, config)?;
     let mut plugin = PluginConfig {
         node_endpoint: table
             .get("node_endpoint", Value::socket)?
@@ -185,7 +179,7 @@ pub(super) fn read(
     let count = |value: &Value<'_>| value.count(MAX_IN_FLIGHT);
     table.set("max_in_flight", count, &mut plugin.max_in_flight)?;
     table.set("verify_mounts", Value::boolean, &mut plugin.verify_mounts)?;
-    if table.get("outlives_sidecar", Value::boolean)? == Some(true) {
+    if (table.get("outlives_sidecar", Value::boolean)?).unwrap_or(table.has("image")) {
         if plugin.command.is_none() {
             let problem = "it has no effect without a command; add one, or remove outlives_sidecar";
             return Err(table.error("outlives_sidecar", problem));
@@ -198,6 +192,32 @@ pub(super) fn read(
         check_unshared(&table, "node_endpoint", socket, config)?;
     }
     Ok(plugin)
+}
+
+fn endpoint(table: &Table<'_>, name: &PluginName, config: &Config) -> Result<PathBuf, Error> {
+    let is_socket_name = |it: &Path| it.extension().is_some_and(|it| it == "sock");
+    let endpoint = match (table.get("endpoint", Value::socket)?, table.has("image")) {
+        (Some(given), true) if !is_socket_name(&given) => {
+            Err("CSI requires that a socket's name ends in .sock; rename it".into())
+        }
+        (Some(given), true) if given.parent().and_then(Path::parent).is_none() => {
+            Err("the container gets the socket's directory; give one other than /".into())
+        }
+        (Some(given), _) => Ok(given),
+        // In a directory of its own, since the container gets all of that.
+        (None, true) => {
+            let dir = config.socket.with_extension(format!("{name}.d"));
+            let endpoint = dir.join("csi.sock");
+            check_socket_length(&endpoint).map(|()| endpoint)
+        }
+        (None, false) if table.has("command") || table.has("builtin") => {
+            endpoint_beside(&config.socket, name)
+        }
+        (None, false) => Err(
+            "there is no endpoint; add endpoint = \"unix:///path/to/csi.sock\", an image, or builtin = \"local\"".into(),
+        ),
+    };
+    endpoint.map_err(|why: String| table.error("endpoint", why))
 }
 
 /// A supervised plugin's default socket. The state directory may be too deep for one.
@@ -226,52 +246,6 @@ fn check_unshared(
         )),
         None => Ok(()),
     }
-}
-
-fn command(
-    table: &Table<'_>,
-    name: &PluginName,
-    config: &Config,
-) -> Result<Option<Command>, Error> {
-    let mut command = builtin::read(table, name, config)?.or(table.get("command", program)?);
-    if let Some(env) = table.get("env", environment)? {
-        let problem = "it has no effect without a command; add one, or remove env";
-        let command = command
-            .as_mut()
-            .ok_or_else(|| table.error("env", problem))?;
-        command.env = env;
-    }
-    Ok(command)
-}
-
-fn program(value: &Value<'_>) -> Result<Command, Error> {
-    let words = value.strings()?;
-    let is_shell_line = value.word().is_ok_and(|line| line.contains(' '));
-    match words.split_first() {
-        Some((program, args)) if !program.is_empty() && !is_shell_line => Ok(Command {
-            program: if program.contains('/') {
-                value.resolve(program)?
-            } else {
-                program.into()
-            },
-            args: args.iter().map(OsString::from).collect(),
-            env: Map::new(),
-            dir: value.resolve(".")?,
-        }),
-        _ => Err(value
-            .error("give the program and its arguments as a list, such as [\"/opt/csi\", \"-v\"]")),
-    }
-}
-
-fn environment(value: &Value<'_>) -> Result<Map, Error> {
-    let env = value.map()?;
-    if env.contains_key("CSI_ENDPOINT") {
-        return Err(value.error("CSI_ENDPOINT is set from endpoint; remove it here"));
-    }
-    if env.keys().any(|key| key.contains('=')) {
-        return Err(value.error("a variable's name cannot contain `=`; write NAME = \"value\""));
-    }
-    Ok(env)
 }
 
 fn timeouts(value: &Value<'_>) -> Result<BTreeMap<String, Duration>, Error> {

@@ -64,7 +64,8 @@ impl Entry {
             parameters: self.parameters.clone(),
             snapshot_parameters: Map::new(),
             topology: None,
-            secrets_file: None,
+            secrets: Default::default(),
+            protect: false,
         }
     }
 }

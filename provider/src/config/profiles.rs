@@ -1,7 +1,11 @@
 //! The `[profiles.NAME]` tables.
 
+use std::{collections::BTreeMap, path::PathBuf};
+
+use strum::VariantNames;
+
 use super::{Config, Error, Table, Value, value::MAX_MAP_BYTES};
-use crate::model::{Access, Form, Map, MountFlags, PluginName, Profile};
+use crate::model::{Access, Form, Map, MountFlags, PluginName, Profile, SecretFiles, Stage, Zones};
 
 /// CSI's limit on a string.
 const MAX_STRING_BYTES: usize = 128;
@@ -13,9 +17,12 @@ pub(super) const KEYS: &[&str] = &[
     "fs_type",
     "mount_flags",
     "topology",
+    "preferred_topology",
     "parameters",
     "snapshot_parameters",
+    "protect",
     "secrets_file",
+    "secrets_files",
 ];
 
 pub(super) fn read(value: &Value<'_>, config: &Config) -> Result<Profile, Error> {
@@ -28,8 +35,12 @@ pub(super) fn read(value: &Value<'_>, config: &Config) -> Result<Profile, Error>
         },
         parameters: table.get_or_default("parameters", Value::parameters)?,
         snapshot_parameters: table.get_or_default("snapshot_parameters", Value::parameters)?,
-        topology: table.get("topology", topology)?,
-        secrets_file: table.get("secrets_file", Value::path)?,
+        topology: zones(&table)?,
+        protect: table.get_or_default("protect", Value::boolean)?,
+        secrets: SecretFiles {
+            general: table.get("secrets_file", Value::path)?,
+            stages: table.get_or_default("secrets_files", stages)?,
+        },
     })
 }
 
@@ -71,6 +82,46 @@ fn mount_flags(value: &Value<'_>) -> Result<MountFlags, Error> {
     }
     value.within(flags.iter().map(String::len).sum(), MAX_MAP_BYTES)?;
     Ok(MountFlags(flags))
+}
+
+fn stages(value: &Value<'_>) -> Result<BTreeMap<Stage, PathBuf>, Error> {
+    let mut files = BTreeMap::new();
+    for (key, file) in value.entries::<String>()? {
+        let stage = key.to_ascii_lowercase().replace('_', "-").parse();
+        let known = Stage::VARIANTS.join(", ");
+        let stage = stage.map_err(|_| file.error(format!("unknown stage; use one of {known}")))?;
+        if files.insert(stage, file.path()?).is_some() {
+            return Err(file.error("this stage already has a file; keep one of the two"));
+        }
+    }
+    Ok(files)
+}
+
+fn zones(table: &Table<'_>) -> Result<Option<Zones>, Error> {
+    let list = |value: &Value<'_>| {
+        let mut places: Vec<Map> = Vec::new();
+        for item in value.items() {
+            match topology(&item)? {
+                place if places.contains(&place) => {}
+                place => places.push(place),
+            }
+        }
+        match places.len() > 1 && places.iter().any(Map::is_empty) {
+            true => Err(value.error("one of its topologies is empty; remove that one")),
+            false => Ok(places),
+        }
+    };
+    let required = table.get_or_default("topology", list)?;
+    let preferred = table.get_or_default("preferred_topology", list)?;
+    if !required.is_empty() && !preferred.iter().all(|it| required.contains(it)) {
+        let problem = "CSI allows only topologies that are in topology too; add them there";
+        return Err(table.error("preferred_topology", problem));
+    }
+    Ok(Some(Zones {
+        required,
+        preferred,
+    })
+    .filter(|it| *it != Zones::default()))
 }
 
 fn topology(value: &Value<'_>) -> Result<Map, Error> {

@@ -89,10 +89,12 @@ fn every_key_is_read() {
         endpoint: "/run/lvm.sock".into(),
         node_endpoint: Some("/run/node.sock".into()),
         command: Some(Command {
-            program: "/etc/dw/bin/lvm-csi".into(),
-            args: vec!["-v".into(), "5".into()],
             env: [pair("VG", "data"), pair("DEBUG", "true")].into(),
-            dir: "/etc/dw".into(),
+            ..Command::of_file(
+                "/etc/dw/bin/lvm-csi",
+                vec!["-v".into(), "5".into()],
+                "/etc/dw",
+            )
         }),
         driver: Some("lvm.csi.example".into()),
         scope: Some(plugins::Scope::Shared),
@@ -134,10 +136,13 @@ fn every_key_is_read() {
         flags: MountFlags(vec!["noatime".into()]),
     };
     assert_eq!(fast.access.form, form);
-    assert_eq!(fast.topology, Some([pair("zone", "a")].into()));
+    assert_eq!(
+        fast.topology.as_ref().unwrap().required,
+        [[pair("zone", "a")].into()]
+    );
     assert_eq!(fast.parameters, [pair("version", "1.10")].into());
     assert_eq!(fast.snapshot_parameters, [pair("thin", "true")].into());
-    assert_eq!(fast.secrets_file, Some("/fast.env".into()));
+    assert_eq!(fast.secrets.general, Some("/fast.env".into()));
     assert_eq!(
         config.catalog.profiles[&"raw".parse().unwrap()].access.form,
         Form::Block

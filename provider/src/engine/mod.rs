@@ -28,7 +28,7 @@ use self::{
 };
 pub use self::{
     cluster::MemberView,
-    plugins::{PluginStatus, Pool},
+    plugins::{PluginAction, PluginStatus, Pool},
     reconcile::reconcile_offline,
     recovery::{Advice, Recovered, Recovery},
     run::{Delivery, Follower, HEARTBEAT, Mode, Subscription},

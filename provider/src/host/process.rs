@@ -62,19 +62,28 @@ impl Process {
 
     /// Whether `file` is its descriptor `fd`.
     pub fn has(&self, fd: u8, file: &File) -> bool {
-        let (flags, mask) = (AtFlags::STATX_DONT_SYNC, StatxFlags::INO);
-        let [its, ours] = [
-            statx(CWD, self.descriptor(fd), flags, mask),
-            statx(file, "", flags | AtFlags::EMPTY_PATH, mask),
-        ]
-        .map(|it| it.map(|it| (it.stx_dev_major, it.stx_dev_minor, it.stx_ino)));
-        its.is_ok() && its == ours
+        leads_to(&self.descriptor(fd), file)
+    }
+
+    /// Whether `root` is its root directory, as in a container.
+    pub fn has_root(&self, root: &File) -> bool {
+        leads_to(&dir(self.pid).join("root"), root)
     }
 
     pub fn env_var(&self, name: &str) -> Option<OsString> {
         let process = procfs::process::Process::new(self.pid.cast_signed()).ok()?;
         process.environ().ok()?.remove(OsStr::new(name))
     }
+}
+
+fn leads_to(link: &Path, file: &File) -> bool {
+    let (flags, mask) = (AtFlags::STATX_DONT_SYNC, StatxFlags::INO);
+    let [its, ours] = [
+        statx(CWD, link, flags, mask),
+        statx(file, "", flags | AtFlags::EMPTY_PATH, mask),
+    ]
+    .map(|it| it.map(|it| (it.stx_dev_major, it.stx_dev_minor, it.stx_ino)));
+    its.is_ok() && its == ours
 }
 
 pub(super) fn dir(pid: u32) -> PathBuf {

@@ -5,7 +5,7 @@ use csi_proto::{
     list_volumes_response, validate_volume_capabilities_response::Confirmed,
     volume_content_source as content,
 };
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{
     Driver, Reply, Service,
@@ -227,38 +227,6 @@ impl csi::controller_server::Controller for Service {
         })
         .await
     }
-
-    async fn get_snapshot(
-        &self,
-        _: Request<csi::GetSnapshotRequest>,
-    ) -> Reply<csi::GetSnapshotResponse> {
-        Err(not_offered())
-    }
-
-    async fn controller_publish_volume(
-        &self,
-        _: Request<csi::ControllerPublishVolumeRequest>,
-    ) -> Reply<csi::ControllerPublishVolumeResponse> {
-        Err(not_offered())
-    }
-
-    async fn controller_unpublish_volume(
-        &self,
-        _: Request<csi::ControllerUnpublishVolumeRequest>,
-    ) -> Reply<csi::ControllerUnpublishVolumeResponse> {
-        Err(not_offered())
-    }
-
-    async fn controller_modify_volume(
-        &self,
-        _: Request<csi::ControllerModifyVolumeRequest>,
-    ) -> Reply<csi::ControllerModifyVolumeResponse> {
-        Err(not_offered())
-    }
-}
-
-fn not_offered() -> Status {
-    Status::unimplemented("the local driver does not advertise this")
 }
 
 impl Driver {

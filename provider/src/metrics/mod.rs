@@ -22,7 +22,7 @@ use strum::{IntoEnumIterator, VariantArray, VariantNames};
 use crate::model::{Code, Failure, Method, PluginName, Reason};
 
 /// Leftovers have a metric of their own.
-const FINDING_KINDS: [&str; 12] = [
+const FINDING_KINDS: [&str; 13] = [
     "untracked",
     "unsettled",
     "missing",
@@ -34,6 +34,7 @@ const FINDING_KINDS: [&str; 12] = [
     "profile_differs",
     "stray_mount",
     "broken_mount",
+    "stuck",
     "unrecovered",
 ];
 const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];

@@ -1,15 +1,13 @@
 //! What the configuration tells the rules: plugins' policies and profiles.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
-use super::{Map, NameFormat, PluginName, ProfileName, Site, is_default};
+use super::{
+    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones, is_default,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
@@ -21,34 +19,7 @@ pub struct Catalog {
     pub limits: Limits,
 }
 
-/// Whose secrets a volume is reached with. Another account answers OK to a delete that it
-/// cannot carry out, so a record keeps this whatever becomes of its profile.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SecretsRef {
-    /// It is not on record.
-    #[default]
-    Unknown,
-    /// It was made with none.
-    Absent,
-    /// From the configuration's directory if it is in there, since that may be moved.
-    File(PathBuf),
-}
-
 impl Catalog {
-    fn secrets_file(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> Option<&Path> {
-        let of_profile = profile.and_then(|name| self.profiles.get(name)?.secrets_file.as_deref());
-        of_profile.or_else(|| self.plugins.get(plugin)?.secrets_file.as_deref())
-    }
-
-    /// What a volume that is made now is reached with.
-    pub fn secrets_now(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> SecretsRef {
-        match self.secrets_file(plugin, profile) {
-            Some(file) => SecretsRef::File(file.strip_prefix(&self.dir).unwrap_or(file).into()),
-            None => SecretsRef::Absent,
-        }
-    }
-
     /// The mount flags for a disk's next mount: its profile's as they are now, if it has one.
     pub fn flags_now<'a>(&'a self, plugin: &PluginName, spec: &'a Spec) -> Option<&'a MountFlags> {
         let profile = spec
@@ -58,21 +29,6 @@ impl Catalog {
         let of_profile = profile.filter(|it| it.plugin == *plugin);
         let own = spec.access.flags()?;
         Some(of_profile.and_then(|it| it.access.flags()).unwrap_or(own))
-    }
-
-    /// The file to read for a call. A record that names none follows the configuration.
-    pub fn secrets_for(
-        &self,
-        kept: &SecretsRef,
-        plugin: &PluginName,
-        profile: Option<&ProfileName>,
-    ) -> Option<PathBuf> {
-        match kept {
-            SecretsRef::File(file) => Some(self.dir.join(file)),
-            SecretsRef::Unknown | SecretsRef::Absent => {
-                self.secrets_file(plugin, profile).map(Path::to_owned)
-            }
-        }
     }
 }
 
@@ -138,9 +94,11 @@ pub struct Profile {
     pub parameters: Map,
     pub snapshot_parameters: Map,
     /// `None` means this node's.
-    pub topology: Option<Map>,
-    /// Used instead of the plugin's.
-    pub secrets_file: Option<PathBuf>,
+    pub topology: Option<Zones>,
+    /// Used instead of the plugin's file.
+    pub secrets: SecretFiles,
+    /// Its disks are protected from the start.
+    pub protect: bool,
 }
 
 /// How a volume is used: CSI's volume capability.

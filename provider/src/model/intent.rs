@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetId, AssetKey, Eviction, Incarnation, IntentId, KeyPart, Leftover, MemberName,
-    OperationKey, Order, ProfileName, Record, SecretsRef, Site, Step, Text, Time, Work, is_default,
-    join_key,
+    AssetId, AssetKey, Code, Eviction, Incarnation, IntentId, Item, KeyPart, Leftover, MemberName,
+    OperationKey, Order, Placement, ProfileName, Record, SecretsRef, Site, Step, Text, Time, Work,
+    is_default, join_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,6 +67,18 @@ pub struct Progress {
     pub waits_for: Option<Text>,
 }
 
+impl Progress {
+    /// The last error, if the plugin itself gave it with one of these codes.
+    pub fn last_answer(&self, codes: &[Code]) -> Option<&Text> {
+        let error = self.last_error.as_ref()?;
+        let (code, _) = error.as_str().split_once(": ")?;
+        codes
+            .iter()
+            .any(|it| it.to_string() == code)
+            .then_some(error)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flight {
     pub step: Step,
@@ -85,6 +97,22 @@ pub enum NextAttempt {
 }
 
 impl Intent {
+    /// As [`super::Request::needs_format`], for what its profile has added.
+    pub fn needs_format(&self) -> u32 {
+        let item = self.work.order().map(|order| &order.item);
+        let has_zones = matches!(
+            item,
+            Some(Item::Volume {
+                placement: Placement::OneOf(_) | Placement::Among(_),
+                ..
+            })
+        );
+        match has_zones || matches!(self.secrets, SecretsRef::ByStage(_)) {
+            true => 2,
+            false => 1,
+        }
+    }
+
     pub const BY_QUEUE: &str = "lane";
     /// By the asset that it reads.
     pub const BY_SOURCE: &str = "source";

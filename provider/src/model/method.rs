@@ -28,6 +28,7 @@ pub enum Method {
     NodePublishVolume,
     NodeUnpublishVolume,
     NodeGetVolumeStats,
+    NodeGetVolumeHealth,
     NodeExpandVolume,
     NodeGetCapabilities,
     NodeGetInfo,

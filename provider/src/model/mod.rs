@@ -27,6 +27,7 @@ mod quirks;
 mod record;
 mod recovery;
 mod request;
+mod secrets;
 mod sequence;
 mod size;
 mod step;
@@ -38,8 +39,8 @@ pub use self::{
     asset::*, asset_ref::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*,
     finding::*, framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*,
     mount_report::*, name_format::*, names::*, operation::*, order::*, overcommit::*,
-    publication::*, quirks::*, record::*, recovery::*, request::*, sequence::*, size::*, step::*,
-    time::*, transaction::*, work::*,
+    publication::*, quirks::*, record::*, recovery::*, request::*, secrets::*, sequence::*,
+    size::*, step::*, time::*, transaction::*, work::*,
 };
 pub use crate::support::text::Text;
 

@@ -29,6 +29,12 @@ pub struct Quirks {
     pub replay_removes_archive: bool,
     /// How a mount flag starts that puts the data where a delete does not look.
     pub refused_flag: Option<&'static str>,
+    /// It confirms no access mode but SINGLE_NODE_WRITER, though it serves others.
+    pub confirms_only_single_writer: bool,
+    /// The key of the context from which each mount takes its size limit, in bytes.
+    pub size_in_context: Option<&'static str>,
+    /// A parameter that names one directory for every volume, and what to write instead.
+    pub refused_parameter: Option<(&'static str, &'static str)>,
     /// Errors that mean "there is no such volume": the code, and all that the message has in it.
     not_found: &'static [(Code, &'static [&'static str])],
 }
@@ -46,6 +52,9 @@ const NONE: Quirks = Quirks {
     deletes_need_secrets: false,
     replay_removes_archive: false,
     refused_flag: None,
+    confirms_only_single_writer: false,
+    size_in_context: None,
+    refused_parameter: None,
     not_found: &[],
 };
 
@@ -93,6 +102,19 @@ static DRIVERS: &[Quirks] = &[
         names: &["rbd.csi.ceph.com"],
         fs_type: Some("ext4"),
         context_is_parameters: true,
+        confirms_only_single_writer: true,
+        ..NONE
+    },
+    Quirks {
+        names: &["cephfs.csi.ceph.com"],
+        context_is_parameters: true,
+        ..NONE
+    },
+    Quirks {
+        names: &["seaweedfs-csi-driver"],
+        refused_parameter: Some(("path", "parentDir")),
+        confirms_only_single_writer: true,
+        size_in_context: Some("volumeCapacity"),
         ..NONE
     },
     Quirks {

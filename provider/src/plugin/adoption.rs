@@ -10,8 +10,8 @@ use super::{
     session::{Caller, if_implemented},
 };
 use crate::model::{
-    AssetKind, Call, Capability, Code, Description, Failure, Guard, Map, Outcome, Part, Reply,
-    Slot, Text, Volume,
+    AccessMode, AssetKind, Call, Capability, Code, Description, Failure, Guard, Map, Outcome, Part,
+    Reply, Slot, Stage, Text, Volume,
 };
 
 impl Caller<'_> {
@@ -22,10 +22,10 @@ impl Caller<'_> {
         trial: &Path,
     ) -> Outcome {
         let quirks = self.session.facts.quirks();
-        let mut is_proven = !quirks.look_ups_mean_nothing;
+        let can_look_up = self.has(Capability::ControllerService) && !quirks.look_ups_mean_nothing;
+        let mut is_proven = can_look_up && self.confirm(volume).await?;
         let mut found = None;
         if is_proven {
-            self.confirm(volume).await?;
             is_proven = self.tells_apart(AssetKind::Disk, volume).await?;
             let reply = self.get_volume(volume).await?.unwrap_or_default();
             found = (reply.volume.map(check_size).transpose()?)
@@ -33,7 +33,7 @@ impl Caller<'_> {
                 .filter(|found| found.id == volume.id);
         }
         if !is_proven && self.has(Capability::ListVolumes) {
-            let why = "the plugin confirms any id, and its listing does not have this one";
+            let why = "the plugin cannot confirm an id, and its listing does not have this one";
             let listed = self.find_listed(&volume.id).await?;
             found = Some(listed.ok_or_else(|| Failure::Plugin(Code::NotFound, Text::new(why)))?);
             is_proven = true;
@@ -70,16 +70,23 @@ impl Caller<'_> {
         Ok(Reply::Exists(found))
     }
 
-    async fn confirm(&self, volume: &Volume) -> Result<(), Failure> {
-        let reply = self.send_validation(volume).await;
-        let reply = reply.map_err(|failure| self.session.normalize(failure))?;
+    /// False if the driver has a Controller service in name only.
+    async fn confirm(&self, volume: &Volume) -> Result<bool, Failure> {
+        let mut volume = volume.clone();
+        if self.session.facts.quirks().confirms_only_single_writer {
+            volume.access.mode = AccessMode::SingleNodeWriter;
+        }
+        let reply = if_implemented(self.send_validation(&volume).await);
+        let Some(reply) = reply.map_err(|failure| self.session.normalize(failure))? else {
+            return Ok(false);
+        };
         let asked = convert::capability(&volume.access);
         let confirmed = reply.confirmed.unwrap_or_default().volume_capabilities;
         if confirmed
             .iter()
             .any(|given| convert::confirms(given, &asked))
         {
-            return Ok(());
+            return Ok(true);
         }
         let reason = match reply.message.as_str() {
             "" => "it gave no reason",
@@ -134,8 +141,8 @@ impl Caller<'_> {
                 },
             ),
         };
-        let mounted = Box::pin(self.plugin.call(&mount, self.secrets_file)).await;
-        Box::pin(self.plugin.call(&unmount, self.secrets_file)).await?;
+        let mounted = Box::pin(self.plugin.call(&mount, self.files)).await;
+        Box::pin(self.plugin.call(&unmount, self.files)).await?;
         match mounted {
             Err(Failure::Plugin(Code::Internal | Code::NotFound, why)) => Err(Failure::Plugin(
                 Code::NotFound,
@@ -154,7 +161,7 @@ impl Caller<'_> {
         let request = csi::ValidateVolumeCapabilitiesRequest {
             volume_id: volume.id.as_str().into(),
             volume_context: volume.context.clone(),
-            secrets: self.secrets().await?,
+            secrets: self.secrets(Stage::Provisioner).await?,
             volume_capabilities: vec![self.capability(&volume.access)],
             ..Default::default()
         };

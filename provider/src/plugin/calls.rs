@@ -1,13 +1,11 @@
 //! The calls that intents make.
 
-use std::path::Path;
-
 use csi_proto as csi;
 
 use super::{Plugin, convert, session::Caller};
 use crate::model::{
-    AssetKind, Call, Capability, Code, Failure, Item, Map, Order, Outcome, Placement, Reply, Size,
-    Text,
+    AssetKind, Call, Capability, Code, Failure, Item, Map, Order, Outcome, Placement, Reply,
+    SecretFiles, Size, Stage, Text,
 };
 
 const DONE: Reply = Reply::Done(None);
@@ -15,9 +13,9 @@ const DONE: Reply = Reply::Done(None);
 pub(super) const MAX_KEPT_BYTES: usize = 64 << 10;
 
 impl Plugin {
-    /// Makes one attempt, with the secrets in `secrets_file` or else the plugin's own.
-    pub async fn call(&self, call: &Call, secrets_file: Option<&Path>) -> Outcome {
-        self.caller(secrets_file)?.call(call).await
+    /// Makes one attempt, with the secrets in `files` or else the plugin's own.
+    pub async fn call(&self, call: &Call, files: &SecretFiles) -> Outcome {
+        self.caller(files)?.call(call).await
     }
 }
 
@@ -37,7 +35,7 @@ impl Caller<'_> {
             } => {
                 let request = csi::DeleteVolumeRequest {
                     volume_id: id.as_str().into(),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::Provisioner).await?,
                 };
                 let quirks = session.facts.quirks();
                 if quirks.deletes_need_secrets && request.secrets.is_empty() {
@@ -61,7 +59,7 @@ impl Caller<'_> {
             } => {
                 let request = csi::DeleteSnapshotRequest {
                     snapshot_id: id.as_str().into(),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::Snapshotter).await?,
                 };
                 self.send(request).await.map(|_| DONE)
             }
@@ -75,7 +73,7 @@ impl Caller<'_> {
                     node_id: node_id.clone(),
                     volume_capability: Some(self.capability(&volume.access)),
                     readonly: *read_only && self.has(Capability::PublishReadonly),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::ControllerPublish).await?,
                     volume_context: volume.context.clone(),
                 };
                 let publish_context = check_size(self.send(request).await?)?.publish_context;
@@ -88,7 +86,7 @@ impl Caller<'_> {
                 let request = csi::ControllerUnpublishVolumeRequest {
                     volume_id: id.as_str().into(),
                     node_id: node_id.clone(),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::ControllerPublish).await?,
                 };
                 self.send(request).await.map(|_| DONE)
             }
@@ -102,7 +100,7 @@ impl Caller<'_> {
                     publish_context: publish_context.clone(),
                     staging_target_path: convert::path(staging)?,
                     volume_capability: Some(self.capability(&volume.access)),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::NodeStage).await?,
                     volume_context: session.context(&volume.id, &volume.context),
                 };
                 Box::pin(self.stage(request, staging)).await
@@ -122,14 +120,14 @@ impl Caller<'_> {
                     target_path: convert::path(target)?,
                     volume_capability: Some(self.capability(access)),
                     readonly: *read_only,
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::NodePublish).await?,
                     volume_context: session.context(&volume.id, &volume.context),
                 };
                 Box::pin(self.publish(request, access, staging, target)).await
             }
             Call::Unpublish { id, target, guard } => {
                 // None is sent, but an error may repeat those of a publish before a restart.
-                let _ = self.secrets().await;
+                self.plugin.learn_secrets(self.files).await;
                 Box::pin(self.unpublish(id, target, *guard)).await
             }
             Call::Unstage {
@@ -138,14 +136,14 @@ impl Caller<'_> {
                 again,
                 by_hand,
             } => {
-                let _ = self.secrets().await;
+                self.plugin.learn_secrets(self.files).await;
                 Box::pin(self.unstage(id, staging, again, *by_hand)).await
             }
             Call::Expand { volume, size } => {
                 let request = csi::ControllerExpandVolumeRequest {
                     volume_id: volume.id.as_str().into(),
                     capacity_range: Some(convert::at_least(*size)),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::ControllerExpand).await?,
                     volume_capability: Some(self.capability(&volume.access)),
                 };
                 let reply = self.send(request).await?;
@@ -166,7 +164,7 @@ impl Caller<'_> {
                     capacity_range: Some(convert::at_least(*size)),
                     staging_target_path: convert::optional_path(staging.as_deref())?,
                     volume_capability: Some(self.capability(&volume.access)),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::NodeExpand).await?,
                 };
                 Ok(Reply::Expanded {
                     size: Size::from_wire(self.send(request).await?.capacity_bytes),
@@ -176,7 +174,7 @@ impl Caller<'_> {
             Call::Modify { id, parameters } => {
                 let request = csi::ControllerModifyVolumeRequest {
                     volume_id: id.as_str().into(),
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::ControllerModify).await?,
                     mutable_parameters: parameters.clone(),
                 };
                 self.send(request).await.map(|_| DONE)
@@ -185,7 +183,11 @@ impl Caller<'_> {
     }
 
     async fn create(&self, order: &Order) -> Outcome {
-        let secrets = self.secrets().await?;
+        let stage = match order.kind() {
+            AssetKind::Disk => Stage::Provisioner,
+            AssetKind::Snapshot => Stage::Snapshotter,
+        };
+        let secrets = self.secrets(stage).await?;
         let (name, parameters) = (order.csi_name.as_str().into(), order.parameters.clone());
         let made = match &order.item {
             Item::Volume {
@@ -214,6 +216,7 @@ impl Caller<'_> {
                     name,
                     secrets,
                     parameters,
+                    accessibility_requirements: None,
                 };
                 check_size(self.send(request).await?)?
                     .snapshot
@@ -248,8 +251,20 @@ fn requirement(placement: &Placement) -> Result<Option<csi::TopologyRequirement>
             };
             Ok(convert::topology(segments).map(only))
         }
+        Placement::Among(zones) => Ok(Some(csi::TopologyRequirement {
+            requisite: zones
+                .required
+                .iter()
+                .filter_map(convert::topology)
+                .collect(),
+            preferred: zones
+                .preferred
+                .iter()
+                .filter_map(convert::topology)
+                .collect(),
+        })),
         // Filling it in here would let a replay differ from the first attempt.
-        Placement::ThisNode => Err(Failure::NotSent(Text::new(
+        Placement::ThisNode | Placement::OneOf(_) => Err(Failure::NotSent(Text::new(
             "the volume's topology is not yet fixed",
         ))),
     }

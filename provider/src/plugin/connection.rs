@@ -93,6 +93,7 @@ rpcs! {
         NodePublishVolume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
         NodeUnpublishVolume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
         NodeGetVolumeStats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+        NodeGetVolumeHealth(NodeGetVolumeHealthRequest) -> NodeGetVolumeHealthResponse;
         NodeExpandVolume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
         NodeGetCapabilities(NodeGetCapabilitiesRequest) -> NodeGetCapabilitiesResponse;
         NodeGetInfo(NodeGetInfoRequest) -> NodeGetInfoResponse;

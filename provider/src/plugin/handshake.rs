@@ -37,7 +37,7 @@ impl Plugin {
             }
         }
         let mut capabilities = self.controller_capabilities(&controller).await?;
-        let node_facts = self
+        let (node_facts, reports_health) = self
             .node_facts(node.as_ref().unwrap_or(&controller), &mut capabilities)
             .await?;
         if node.is_some() && !capabilities.contains(&Capability::NodeService) {
@@ -55,6 +55,7 @@ impl Plugin {
             controller,
             node,
             facts,
+            reports_health,
             tells_apart: Default::default(),
         })
     }
@@ -119,14 +120,20 @@ impl Plugin {
             all.insert(Capability::ControllerService);
             all.extend(reply.capabilities.iter().filter_map(of_controller));
         }
+        // Kubernetes never reads the mode, so many drivers name none.
+        let is_mode = |it: &csi::PluginCapability| matches!(it.r#type, Some(plugin::Type::VolumeExpansion(it)) if it.r#type != 0);
+        if all.contains(&Capability::ExpandVolume) && !general.capabilities.iter().any(is_mode) {
+            all.insert(Capability::OnlineExpansion);
+        }
         Ok(all)
     }
 
+    /// Also says whether the node has NodeGetVolumeHealth.
     async fn node_facts(
         &self,
         to: &Connection,
         all: &mut Capabilities,
-    ) -> Result<Option<NodeFacts>, Text> {
+    ) -> Result<(Option<NodeFacts>, bool), Text> {
         let reply = self.inquire::<csi::NodeGetCapabilitiesRequest>(to).await?;
         // Only attaching and topology need its answer, so other drivers need not give one.
         let is_needed = all.contains(&Capability::PublishUnpublishVolume)
@@ -146,10 +153,13 @@ impl Plugin {
         let advertised = reply.unwrap_or_default().capabilities;
         all.extend(advertised.iter().filter_map(of_node));
         let info = info.unwrap_or_default();
-        Ok((!info.node_id.is_empty()).then(|| NodeFacts {
+        let facts = (!info.node_id.is_empty()).then(|| NodeFacts {
             id: info.node_id,
             topology: info.accessible_topology.unwrap_or_default().segments,
-        }))
+        });
+        let mut kinds = advertised.iter().filter_map(|it| it.r#type);
+        let is_health = |node::Type::Rpc(it)| it.r#type() == node::rpc::Type::GetVolumeHealth;
+        Ok((facts, kinds.any(is_health)))
     }
 }
 

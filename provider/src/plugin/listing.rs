@@ -8,8 +8,10 @@ use std::{
 
 use csi_proto as csi;
 
-use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Caller};
-use crate::model::{AssetKind, BackendId, Capability, Code, Description, Failure, Size, Text};
+use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Caller, session::OWN_SECRETS};
+use crate::model::{
+    AssetKind, BackendId, Capability, Code, Description, Failure, Size, Stage, Text,
+};
 
 const MAX_ENTRIES: usize = 1_000_000;
 /// For all the ids together.
@@ -45,7 +47,7 @@ impl Plugin {
             AssetKind::Snapshot => Capability::ListSnapshots,
         };
         let mut entries = BTreeMap::new();
-        let coverage = match self.caller(None) {
+        let coverage = match self.caller(&OWN_SECRETS) {
             Err(failure) => incomplete(failure),
             Ok(caller) if !caller.has(capability) => Coverage::Unsupported,
             Ok(caller) => gather(&mut entries, |token| caller.page(kind, token)).await,
@@ -101,7 +103,7 @@ impl Caller<'_> {
             AssetKind::Snapshot => {
                 let request = csi::ListSnapshotsRequest {
                     starting_token,
-                    secrets: self.secrets().await?,
+                    secrets: self.secrets(Stage::SnapshotterList).await?,
                     ..Default::default()
                 };
                 let reply = self.send(request).await?;

@@ -3,8 +3,6 @@
 //! Some drivers confirm any id, and some have their own way to deny one. So the plugin is also
 //! asked about a *decoy*, an id like the real one that does not exist.
 
-use std::path::Path;
-
 use csi_proto as csi;
 
 use super::{
@@ -12,7 +10,8 @@ use super::{
     session::{Caller, if_implemented},
 };
 use crate::model::{
-    Asset, AssetKind, BackendId, Capability, Code, Failure, Size, Text, Time, Volume,
+    Asset, AssetKind, BackendId, Capability, Code, Failure, SecretFiles, Size, Stage, Text, Time,
+    Volume,
 };
 
 /// How much of an id a decoy changes.
@@ -43,17 +42,13 @@ impl Plugin {
     pub async fn look_up(
         &self,
         asset: &Asset,
-        secrets_file: Option<&Path>,
+        files: &SecretFiles,
         unlisted: Option<Unlisted<'_>>,
     ) -> Presence {
         let Some(id) = &asset.backend_id else {
             return Presence::Unknown(Text::new("it has no id yet"));
         };
-        let found = async {
-            self.caller(secrets_file)?
-                .look_up(asset, id, unlisted)
-                .await
-        };
+        let found = async { self.caller(files)?.look_up(asset, id, unlisted).await };
         (found.await).unwrap_or_else(|failure| Presence::Unknown(Text::new(failure.to_string())))
     }
 }
@@ -160,7 +155,7 @@ impl Caller<'_> {
         if self.has(Capability::GetSnapshot) {
             let request = csi::GetSnapshotRequest {
                 snapshot_id: id.as_str().into(),
-                secrets: self.secrets().await?,
+                secrets: self.secrets(Stage::SnapshotterList).await?,
             };
             if let Some(reply) = if_implemented(self.send(request).await)? {
                 return Ok(among(reply.snapshot.into_iter().collect()));
@@ -171,7 +166,7 @@ impl Caller<'_> {
         }
         let request = csi::ListSnapshotsRequest {
             snapshot_id: id.as_str().into(),
-            secrets: self.secrets().await?,
+            secrets: self.secrets(Stage::SnapshotterList).await?,
             ..Default::default()
         };
         let Some(reply) = if_implemented(self.send(request).await)? else {

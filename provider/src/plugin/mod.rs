@@ -5,11 +5,14 @@
 mod adoption;
 mod calls;
 mod connection;
+mod control;
 mod convert;
 mod handshake;
+mod image;
 mod launch;
 mod limiter;
 mod listing;
+mod log;
 mod lookup;
 mod monitor;
 mod mounting;
@@ -24,27 +27,28 @@ use std::{
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, SystemTime},
 };
 
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Mutex, Notify, watch},
     time::{Instant, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use self::{control::Wish, limiter::Limiter, log::Log, redact::Redactor, session::Session};
 pub use self::{
     launch::{KEEPER, keep_output, reclaim_strays, sweep_strays},
     limiter::Permit,
     listing::Coverage,
+    log::LogLine,
     lookup::{Presence, Unlisted},
     queries::{Capacity, Usage},
     supervisor::Supervision,
 };
-use self::{limiter::Limiter, redact::Redactor, session::Session};
 use crate::{
     config::PluginConfig,
     metrics::Metrics,
@@ -89,7 +93,17 @@ pub struct Plugin {
     config: watch::Sender<Arc<PluginConfig>>,
     /// As it was when this was started.
     configured: PluginConfig,
+    supervision: Supervision,
     outdated: watch::Sender<Option<Text>>,
+    wish: watch::Sender<Wish>,
+    /// Held by the operator's request that may change `wish`.
+    control: Mutex<()>,
+    /// It has failed, and waits to be started again.
+    is_between_runs: AtomicBool,
+    /// Held while its image is fetched or put in place.
+    fetching: Mutex<()>,
+    has_newest_image: AtomicBool,
+    log: Arc<Log>,
     metrics: Arc<Metrics>,
     redactor: Arc<Redactor>,
     limiter: Limiter,
@@ -129,7 +143,14 @@ impl Plugin {
                 facts: Err(Text::new(unanswered).into()),
             }),
             configured: config.clone(),
+            supervision,
             outdated: watch::Sender::new(None),
+            wish: watch::Sender::new(Wish::Run),
+            control: Mutex::default(),
+            is_between_runs: AtomicBool::default(),
+            fetching: Mutex::default(),
+            has_newest_image: AtomicBool::default(),
+            log: Arc::default(),
             config: watch::Sender::new(Arc::new(config)),
             session: watch::Sender::new(None),
             restarts: AtomicU64::new(0),
@@ -140,7 +161,7 @@ impl Plugin {
             stopping: CancellationToken::new(),
             stopped: CancellationToken::new(),
         });
-        let monitor = Arc::clone(&plugin).monitor(supervision, check);
+        let monitor = Arc::clone(&plugin).monitor(check);
         tokio::spawn(monitor.instrument(span));
         plugin
     }
@@ -165,6 +186,11 @@ impl Plugin {
     /// Why its process is not the one that the configuration asks for.
     pub fn outdated(&self) -> Option<Text> {
         self.outdated.borrow().clone()
+    }
+
+    /// What it has written lately, after the line of that time.
+    pub fn log(&self, after: Option<SystemTime>) -> Vec<LogLine> {
+        self.log.after(after)
     }
 
     /// Waits until the plugin has had its first chance to come up.

@@ -8,17 +8,17 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{Down, DriverCheck, Plugin, Supervision, session::Session};
+use super::{Down, DriverCheck, Plugin, session::Session};
 use crate::{
     model::{Facts, Text},
     support::backoff::doubling,
 };
 
 impl Plugin {
-    pub(super) async fn monitor(self: Arc<Self>, supervision: Supervision, check: DriverCheck) {
+    pub(super) async fn monitor(self: Arc<Self>, check: DriverCheck) {
         let _on_exit = [&self.first_attempt, &self.stopped].map(|token| token.clone().drop_guard());
         match &self.config().command {
-            Some(command) => self.supervise(command, &supervision, &check).await,
+            Some(command) => self.supervise(command, &check).await,
             None => {
                 let failed = |why| {
                     self.report_down(why);

@@ -1,6 +1,7 @@
 //! A session: the connections to one accepted run of a plugin. It is never repaired, only replaced.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     path::Path,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -15,7 +16,10 @@ use super::{
 use crate::{
     config::secrets::Secrets,
     host::blocking_for,
-    model::{Access, AssetKind, BackendId, Capability, Code, Facts, Failure, Map, Text},
+    model::{
+        Access, AssetKind, BackendId, Capability, Code, Facts, Failure, Map, SecretFiles, Stage,
+        Text,
+    },
 };
 
 pub(super) struct Session {
@@ -23,6 +27,8 @@ pub(super) struct Session {
     /// Only if the Node service has a socket of its own.
     pub node: Option<Connection>,
     pub facts: Arc<Facts>,
+    /// It has CSI 1.13's call for a volume's health, which replaces the condition in other replies.
+    pub reports_health: bool,
     /// Whether it refuses to confirm a decoy, once we have asked: for volumes, and for snapshots.
     pub tells_apart: [OnceLock<bool>; 2],
 }
@@ -91,14 +97,11 @@ impl Plugin {
     }
 
     /// Fails while the plugin is down.
-    pub(super) fn caller<'a>(
-        &'a self,
-        secrets_file: Option<&'a Path>,
-    ) -> Result<Caller<'a>, Failure> {
+    pub(super) fn caller<'a>(&'a self, files: &'a SecretFiles) -> Result<Caller<'a>, Failure> {
         Ok(Caller {
             plugin: self,
             session: self.session()?,
-            secrets_file,
+            files,
         })
     }
 
@@ -120,8 +123,17 @@ impl Plugin {
         result
     }
 
+    /// Redacts from now on what any call with these files may carry. Says whether all could be read.
+    pub(super) async fn learn_secrets(&self, files: &SecretFiles) -> bool {
+        let mut are_read = self.secrets(files.general.as_deref()).await.is_ok();
+        for file in BTreeSet::from_iter(files.stages.values()) {
+            are_read &= self.secrets(Some(file)).await.is_ok();
+        }
+        are_read
+    }
+
     /// Reads `file`, or else the plugin's own, and from now on redacts what is in it.
-    pub(super) async fn secrets(&self, file: Option<&Path>) -> Result<Map, Failure> {
+    async fn secrets(&self, file: Option<&Path>) -> Result<Map, Failure> {
         let file = file
             .map(Path::to_owned)
             .or_else(|| self.config.borrow().offer.secrets_file.clone());
@@ -137,12 +149,18 @@ impl Plugin {
     }
 }
 
+/// For a call that is about no record.
+pub(super) static OWN_SECRETS: SecretFiles = SecretFiles {
+    general: None,
+    stages: BTreeMap::new(),
+};
+
 /// Makes the calls of one task, all in one session and with the same secrets.
 pub(super) struct Caller<'a> {
     pub plugin: &'a Plugin,
     pub session: Arc<Session>,
-    /// `None` for the plugin's own.
-    pub secrets_file: Option<&'a Path>,
+    /// Where it has none, the plugin's own is read.
+    pub files: &'a SecretFiles,
 }
 
 impl Caller<'_> {
@@ -169,8 +187,8 @@ impl Caller<'_> {
         self.plugin.send_within(limit, to, request).await
     }
 
-    pub async fn secrets(&self) -> Result<Map, Failure> {
-        self.plugin.secrets(self.secrets_file).await
+    pub async fn secrets(&self, stage: Stage) -> Result<Map, Failure> {
+        self.plugin.secrets(self.files.of(stage)).await
     }
 
     /// The capability to send, whose mount flags are redacted from now on.

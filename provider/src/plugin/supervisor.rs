@@ -12,13 +12,21 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Down, DriverCheck, Plugin, START_GRACE,
-    launch::{Files, Output, Supervised},
+    control::Wish,
+    image::Store,
+    launch::{Output, Supervised},
+    session::OWN_SECRETS,
 };
 use crate::{
-    config::{Command, Config, Lifetime},
+    config::{Command, Config, Lifetime, find_program},
+    host::blocking,
     model::{PluginName, Profile, Text},
     support::backoff::doubling,
 };
+
+/// How long the calls under way are given, when an operator stops the plugin.
+const LAST_CALLS: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
 
 /// What supervising a plugin takes beside its own settings.
 pub struct Supervision {
@@ -45,44 +53,65 @@ impl Supervision {
 
 /// Why we stopped watching one run.
 enum RunEnd {
-    Ended(Text),
+    Ended(String),
     /// It is outdated, and serves nothing any more.
     Replaceable,
+    Halted,
     Left,
 }
 
 impl Plugin {
     /// We connect only while our own process runs, so never to a copy that is about to be ended.
-    pub(super) async fn supervise(
-        &self,
-        command: &Command,
-        how: &Supervision,
-        check: &DriverCheck,
-    ) {
-        let mut backoff = doubling(Duration::from_millis(100), Duration::from_secs(10));
-        let (mut output, mut last_end, mut is_left) = (None, None, false);
+    pub(super) async fn supervise(&self, command: &Command, check: &DriverCheck) {
+        let new_backoff = || doubling(Duration::from_millis(100), Duration::from_secs(10));
+        let (mut backoff, mut output) = (new_backoff(), None);
+        let (mut last_end, mut is_left) = (None, false);
+        let files = self.files();
+        if blocking(move || Ok(files.is_stopped()))
+            .await
+            .is_ok_and(|it| it)
+        {
+            self.wish.send_replace(Wish::Halt);
+        }
         while !self.stopping.is_cancelled() {
-            let (run_end, run) = match self.launch(command, how, &mut output).await {
-                Err(why) => (RunEnd::Ended(Text::new(why.to_string())), Duration::ZERO),
-                Ok(process) => {
+            if self.is_halted() {
+                self.stay_halted(command).await;
+                (backoff, last_end, is_left) = (new_backoff(), None, false);
+                continue;
+            }
+            let place = self.log.end();
+            let (run_end, run) = match self.launch(command, &mut output).await {
+                Err(why) => (RunEnd::Ended(why.to_string()), Duration::ZERO),
+                Ok(None) => {
+                    // Whatever ran before is still there.
+                    is_left = true;
+                    continue;
+                }
+                Ok(Some(process)) => {
                     let began = Instant::now();
                     if last_end.is_some() {
                         self.restarts.fetch_add(1, Ordering::Relaxed);
                         self.metrics.add_restarts(&self.name, 1);
                     }
-                    let run_end = self.watch(process, output.as_ref(), check, last_end.as_ref());
+                    let run_end = self.watch(process, check, last_end.as_ref());
                     (run_end.await, began.elapsed())
                 }
             };
             is_left = matches!(run_end, RunEnd::Left);
             last_end = None;
+            if let Some(output) = output.as_ref().filter(|_| !is_left) {
+                output.flush().await;
+            }
             let RunEnd::Ended(end) = run_end else {
                 continue;
             };
             if self.stopping.is_cancelled() {
                 break;
             }
-            let delay = backoff.pause_after(run);
+            self.log.event(&end);
+            let (end, delay) = (self.log.explain(&end, place), backoff.pause_after(run));
+            let mut wish = self.wish.subscribe();
+            self.is_between_runs.store(true, Ordering::Relaxed);
             self.report_down(Text::new(format!(
                 "{end}; it will be restarted in {delay:?}"
             )));
@@ -90,31 +119,88 @@ impl Plugin {
             last_end = Some(end);
             tokio::select! {
                 () = sleep(delay) => {}
-                () = self.stopping.cancelled() => {}
+                _ = wish.changed() => {}
+                () = self.interrupted() => {}
                 never = self.answer_probes() => match never {},
             }
+            self.is_between_runs.store(false, Ordering::Relaxed);
         }
         if let Some(output) = output {
             output.close(is_left).await;
         }
     }
 
-    /// Takes back the run that is there, or starts one.
+    /// Completes when the sidecar stops, or an operator stops the plugin.
+    async fn interrupted(&self) {
+        let mut wish = self.wish.subscribe();
+        let halted = wish.wait_for(|it| *it != Wish::Run);
+        drop(self.stopping.run_until_cancelled(halted).await);
+    }
+
+    /// Until an operator starts it. A run may be left from before the sidecar's start.
+    async fn stay_halted(&self, command: &Command) {
+        let (name, files, store) = (&self.name, self.files(), self.store());
+        let why = match Supervised::halt_any(&self.configured, command, &files, &store).await {
+            Ok(()) => format!("an operator stopped it; `diskward plugin start {name}` starts it"),
+            Err(why) => format!("an operator asked to stop it, but {why}"),
+        };
+        self.log.event("stopped the plugin");
+        self.report_down(Text::new(why));
+        self.first_attempt.cancel();
+        self.wish.send_replace(Wish::Halted);
+        let mut wish = self.wish.subscribe();
+        tokio::select! {
+            _ = wish.wait_for(|it| *it != Wish::Halted) => {}
+            () = self.stopping.cancelled() => {}
+            never = self.answer_probes() => match never {},
+        }
+    }
+
+    fn store(&self) -> Store {
+        Store::of(&self.supervision.state_dir, &self.name)
+    }
+
+    /// Does what can fail or take long before a run. A crash alone never brings a new image.
+    pub(super) async fn prepare(
+        &self,
+        command: &Command,
+        show: impl Fn(&str) + Sync,
+    ) -> io::Result<()> {
+        let checked = command.clone();
+        blocking(move || find_program(&checked)).await?;
+        let Some(container) = command.container() else {
+            return Ok(());
+        };
+        if !rustix::process::geteuid().is_root() {
+            return Err(io::Error::other("only root can run an image"));
+        }
+        let _alone = self.fetching.lock().await;
+        let report = |progress: String| {
+            tracing::info!("{}", Text::new(&progress));
+            self.log.event(&progress);
+            show(&progress);
+        };
+        let store = self.store();
+        if !(self.has_newest_image.load(Ordering::Relaxed) && store.has(&container.image)) {
+            store.update(&container.image, &report).await?;
+            self.has_newest_image.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Takes back the run that is there, or starts one. `None` if it was interrupted first.
     async fn launch(
         &self,
         command: &Command,
-        how: &Supervision,
         output: &mut Option<Output>,
-    ) -> io::Result<Supervised> {
-        let files = Files::of(&how.state_dir, &self.name);
+    ) -> io::Result<Option<Supervised>> {
+        let (how, files, store) = (&self.supervision, self.files(), self.store());
         let mut config = self.configured.clone();
         config.lifetime = self.config().lifetime;
-        let running = Supervised::take_back(&config, command, &files).await?;
+        let running = Supervised::take_back(&config, command, &files, &store).await?;
         // The plugin may print its secrets before any call has taught us them.
-        let mut can_redact = self.secrets(None).await.is_ok();
-        if !how.has_log
-            && let Some(running) = running
-        {
+        let mut can_redact = self.learn_secrets(&OWN_SECRETS).await;
+        if !how.has_log && running.is_some() {
             return Ok(running);
         }
         let output = match output {
@@ -124,24 +210,35 @@ impl Plugin {
                     if let Some(flags) = profile.access.flags() {
                         self.redactor.learn_flags(flags);
                     }
-                    can_redact &= self.secrets(profile.secrets_file.as_deref()).await.is_ok();
+                    can_redact &= self.learn_secrets(&profile.secrets).await;
                 }
-                let redactor = Arc::clone(&self.redactor);
+                let (redactor, log) = (Arc::clone(&self.redactor), Arc::clone(&self.log));
                 let process = running.as_ref().and_then(Supervised::taken_back);
-                output.insert(Output::open(&files, process, redactor, can_redact).await?)
+                output.insert(Output::open(&files, process, redactor, log, can_redact).await?)
             }
         };
-        match running {
-            Some(running) => Ok(running),
-            None => Supervised::start(&config, command, &files, output).await,
+        if running.is_some() {
+            return Ok(running);
         }
+        let show = |progress: &str| {
+            let (why, is_starting) = (Text::new(progress), true);
+            self.go_down(Down { why, is_starting });
+        };
+        tokio::select! {
+            prepared = self.prepare(command, show) => prepared?,
+            () = self.interrupted() => return Ok(None),
+            never = self.answer_probes() => match never {},
+        }
+        let _alone = self.fetching.lock().await;
+        let run = Supervised::start(&config, command, &files, &store, output).await?;
+        self.log.event(format!("started the plugin as {run}"));
+        Ok(Some(run))
     }
 
     /// Stays connected to one run of the plugin.
     async fn watch(
         &self,
         mut process: Supervised,
-        output: Option<&Output>,
         check: &DriverCheck,
         last_end: Option<&Text>,
     ) -> RunEnd {
@@ -164,14 +261,28 @@ impl Plugin {
         let run_end = tokio::select! {
             biased;
             () = process.exited() => None,
-            () = self.stopping.cancelled() => Some(RunEnd::Left),
+            () = self.interrupted() => Some(match self.is_halted() {
+                true => RunEnd::Halted,
+                false => RunEnd::Left,
+            }),
             () = replaceable => Some(RunEnd::Replaceable),
             never = self.stay_connected(check, failed) => match never {},
         };
-        self.go_down(Text::new("the plugin's process is ending"));
+        let session = self.session.borrow().as_ref().map(Arc::downgrade);
+        let (why, is_starting) = (Text::new("the plugin's process is ending"), true);
+        self.go_down(Down { why, is_starting });
         self.outdated.send_replace(None);
         let lifetime = self.config().lifetime;
         match run_end {
+            Some(RunEnd::Halted) => {
+                let (calls, deadline) = (session.unwrap_or_default(), Instant::now() + LAST_CALLS);
+                while calls.strong_count() > 0 && Instant::now() < deadline {
+                    sleep(POLL).await;
+                }
+                // If that fails, `stay_halted` tries again and says why.
+                let _ = process.halt().await;
+                return RunEnd::Halted;
+            }
             // The next launch looks again, now that no call can begin.
             Some(RunEnd::Replaceable) if !self.stopping.is_cancelled() => {
                 return RunEnd::Replaceable;
@@ -183,15 +294,7 @@ impl Plugin {
             }
             Some(_) | None => {}
         }
-        let end = process.end(lifetime).await;
-        let last_line = match output {
-            Some(output) => output.last_line().await,
-            None => None,
-        };
-        RunEnd::Ended(match last_line {
-            Some(line) => Text::new(format!("{end}, and its last output was: {line}")),
-            None => end,
-        })
+        RunEnd::Ended((process.end(lifetime).await).unwrap_or_else(|why| why.to_string()))
     }
 
     /// Calls go where the process listens, which a change that waits has not moved yet.
@@ -202,7 +305,7 @@ impl Plugin {
             config.endpoint = endpoint.into();
             config.node_endpoint = node_endpoint.map(PathBuf::from);
         });
-        let outdated = process.outdated();
+        let outdated = process.outdated(&self.name);
         if let Some(why) = &outdated {
             tracing::warn!(%why, "the plugin is outdated");
         }

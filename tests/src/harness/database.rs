@@ -104,7 +104,7 @@ impl Database {
 
     #[track_caller]
     pub fn start(&mut self) {
-        let settings = "-h 127.0.0.1 -c unix_socket_directories= -c shared_buffers=32MB";
+        let settings = "-h 127.0.0.1 -c unix_socket_directories=. -c shared_buffers=32MB";
         let mut postgres = self.command("postgres");
         postgres
             .args(settings.split(' '))

@@ -22,6 +22,7 @@ mod cable;
 mod cluster;
 mod containers;
 mod database;
+mod image;
 mod needs;
 mod output;
 mod plugin;
@@ -41,6 +42,7 @@ pub use self::{
     cluster::Cluster,
     containers::ContainerEngine,
     database::Database,
+    image::{Layout, Registry},
     needs::{Need, need_root, not_run, not_run_even_under_ci, released},
     output::{Fields, Output, assert_contains},
     plugin::{Plugin, arrival},

@@ -43,7 +43,8 @@ fn catalog(site: Site, mutant: Option<Mutant>) -> Catalog {
         parameters: Map::new(),
         snapshot_parameters: Map::new(),
         topology: None,
-        secrets_file: None,
+        secrets: Default::default(),
+        protect: false,
     };
     Catalog {
         profiles: MODES.map(|mode| (name(mode), profile(mode))).into(),

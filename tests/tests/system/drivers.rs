@@ -3,6 +3,7 @@
 mod accounts;
 mod copies;
 mod directories;
+mod expectations;
 mod look_ups;
 
 use diskward_tests::harness::*;

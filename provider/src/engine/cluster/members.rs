@@ -140,11 +140,13 @@ impl Engine {
 /// What each profile's calls would carry. A file that cannot be read is reported by its calls.
 fn secrets(catalog: &Catalog) -> BTreeMap<ProfileName, Map> {
     let read = catalog.profiles.iter().filter_map(|(name, profile)| {
-        let file = catalog.secrets_for(&SecretsRef::Unknown, &profile.plugin, Some(name));
-        let secrets = match file {
-            Some(file) => Secrets::read(&file).ok()?.expose().clone(),
-            None => Map::new(),
-        };
+        let files = catalog.secrets_for(&SecretsRef::Unknown, &profile.plugin, Some(name));
+        let read = |file| Secrets::read(file).ok().map(|it| it.expose().clone());
+        let mut secrets = files.general.as_deref().map_or(Some(Map::new()), read)?;
+        for (stage, file) in &files.stages {
+            let pairs = read(file)?.into_iter();
+            secrets.extend(pairs.map(|(key, value)| (format!("{stage}/{key}"), value)));
+        }
         Some((name.clone(), secrets))
     });
     read.collect()

@@ -1,6 +1,6 @@
 //! Checking the mounts that this node holds: regularly, and whenever a path is to be shown.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 
@@ -76,8 +76,8 @@ impl Engine {
         }
     }
 
-    /// Says whether any was flawed.
-    pub(in crate::engine) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) -> bool {
+    /// What this node has of a plugin's disks. The ledger's faults are reported where they are met.
+    async fn publications_of(&self, plugin: &PluginName) -> Vec<Publication> {
         let (prefix, name) = (self.member().prefix(), plugin.clone());
         let held = self.read(move |tx| {
             let mut held = Vec::new();
@@ -89,9 +89,13 @@ impl Engine {
             }
             Ok(held)
         });
+        held.await.unwrap_or_default()
+    }
+
+    /// Says whether any was flawed.
+    pub(in crate::engine) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) -> bool {
         let (mut checks, mut is_flawed) = (JoinSet::new(), false);
-        // The ledger's faults are reported where they are met.
-        for publication in held.await.unwrap_or_default() {
+        for publication in self.publications_of(plugin).await {
             if checks.len() >= CHECKS_AT_ONCE {
                 is_flawed |= matches!(checks.join_next().await, Some(Ok(true)));
             }
@@ -175,21 +179,21 @@ impl Engine {
         let Some(here) = here.await? else {
             return Ok(());
         };
-        let writable = here.targets.iter().filter(|(_, it)| !it.read_only);
-        let targets = writable.map(|(slot, _)| here.target_path(*slot));
-        for path in targets.chain([here.staging_path()]) {
-            let Some(path) = on_disk(move || host::mount_in(&path)).await? else {
-                continue;
-            };
-            if let Err(error) = host::flush(&path).await {
-                refuse!(
-                    Reason::WrongState,
-                    "disk {name} cannot be flushed at {} ({error}), so a copy could lack what was written; try again, or unpublish it first",
-                    path.display()
-                );
-            }
+        if let Some((path, error)) = flush(&here).await? {
+            refuse!(
+                Reason::WrongState,
+                "disk {name} cannot be flushed at {} ({error}), so a copy could lack what was written; try again, or unpublish it first",
+                path.display()
+            );
         }
         Ok(())
+    }
+
+    /// Before their server is ended. One that fails may be the reason for that, so it is no obstacle.
+    pub(in crate::engine) async fn flush_mounts_of(&self, plugin: &PluginName) {
+        let each = self.publications_of(plugin).await.into_iter();
+        let flushes = JoinSet::from_iter(each.map(|it| async move { flush(&it).await }));
+        flushes.join_all().await;
     }
 
     /// A finding for each held path that is not sound.
@@ -220,6 +224,20 @@ impl Engine {
         })
         .await
     }
+}
+
+/// Returns the first path that could not be flushed, and why.
+async fn flush(here: &Publication) -> Result<Option<(PathBuf, String)>> {
+    let writable = here.targets.iter().filter(|(_, it)| !it.read_only);
+    let targets = writable.map(|(slot, _)| here.target_path(*slot));
+    for path in targets.chain([here.staging_path()]) {
+        if let Some(path) = on_disk(move || host::mount_in(&path)).await?
+            && let Err(error) = host::flush(&path).await
+        {
+            return Ok(Some((path, error.to_string())));
+        }
+    }
+    Ok(None)
 }
 
 fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {

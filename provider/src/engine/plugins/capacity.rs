@@ -20,7 +20,7 @@ impl Engine {
     pub async fn usage(&self, view: &DiskView) -> Option<Usage> {
         let setup = self.setup();
         let plugin = setup.plugin(&view.disk.site.plugin)?;
-        if !plugin.facts()?.has(Capability::GetVolumeStats) {
+        if !plugin.reports_usage() {
             return None;
         }
         let me = &setup.joined.me.member;
@@ -73,7 +73,13 @@ async fn capacity(plugin: &Plugin, profile: Option<&Profile>) -> Result<Capacity
         return Err(Text::new(format!("the plugin does not advertise {needed}")));
     }
     let (access, parameters, topology) = match profile {
-        Some(it) => (&it.access, &it.parameters, it.topology.as_ref()),
+        Some(it) => (
+            &it.access,
+            &it.parameters,
+            it.topology
+                .as_ref()
+                .and_then(|it| it.preferred.first().or(it.required.first())),
+        ),
         None => (&Access::default(), &Map::new(), None),
     };
     let capacity = plugin.capacity(access, parameters, topology.or(facts.home()));

@@ -1,6 +1,7 @@
 //! The plugins that this sidecar hosts.
 
 mod capacity;
+mod control;
 mod hosting;
 mod presence;
 mod secrets;
@@ -8,6 +9,7 @@ mod status;
 
 pub use self::{
     capacity::Pool,
+    control::PluginAction,
     hosting::{Cursors, Hosted, stop_all},
     status::PluginStatus,
 };

@@ -25,10 +25,7 @@ impl Engine {
             summary.coverage == Coverage::Complete
         });
         let unlisted = is_complete.then_some(Unlisted { listed: None });
-        hosted
-            .plugin
-            .look_up(asset, secrets.as_deref(), unlisted)
-            .await
+        hosted.plugin.look_up(asset, &secrets, unlisted).await
     }
 
     /// Refuses to adopt a snapshot that its plugin denies having, or cannot be asked about now.

@@ -33,6 +33,7 @@ pub struct Hosting {
     pub health: Health,
     pub probe: Result<(), Down>,
     pub restarts: u64,
+    pub is_stopped: bool,
     pub outdated: Option<Text>,
     pub last_round: Option<Report>,
 }
@@ -62,6 +63,7 @@ impl Engine {
                     health,
                     probe,
                     restarts: plugin.restarts(),
+                    is_stopped: plugin.is_halted(),
                     outdated: plugin.outdated(),
                     last_round,
                 };
@@ -126,7 +128,8 @@ impl Engine {
             for notice in notices {
                 let load = loads.entry(notice.plugin).or_default();
                 *load.backlog.findings.entry(notice.kind).or_default() += 1;
-                if let (Notice::BROKEN_MOUNT, Some(disk)) = (notice.kind, notice.disk)
+                if let (Notice::BROKEN_MOUNT | Notice::STUCK, Some(disk)) =
+                    (notice.kind, notice.disk)
                     && load.stuck.len() < STUCK_SHOWN
                 {
                     load.stuck.push(format!("disk {disk}: {}", notice.detail));

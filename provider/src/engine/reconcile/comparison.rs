@@ -232,10 +232,7 @@ impl Comparison<'_> {
             let unlisted = was_complete.then(|| Unlisted {
                 listed: listed.keys().next(),
             });
-            let presence = self
-                .plugin
-                .look_up(&asset, secrets.as_deref(), unlisted)
-                .await;
+            let presence = self.plugin.look_up(&asset, &secrets, unlisted).await;
             let is_blind = presence == Presence::Unreliable;
             let evidence = match presence {
                 Presence::Present(size) => Evidence::Present(size),

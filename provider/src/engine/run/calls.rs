@@ -48,7 +48,7 @@ impl Engine {
             let (name, profile) = (&intent.site.plugin, intent.profile.as_ref());
             let secrets = config.catalog.secrets_for(&intent.secrets, name, profile);
             // Boxed, so that a task which only waits does not carry the state of a call.
-            Box::pin(plugin.call(call, secrets.as_deref())).await
+            Box::pin(plugin.call(call, &secrets)).await
         };
         let calling = Box::pin(self.guarded(intent, subject, call, calling));
         let owner = intent.owner.clone().unwrap_or_else(|| self.me());

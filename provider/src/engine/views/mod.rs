@@ -3,6 +3,7 @@
 mod listing;
 mod problems;
 mod report;
+mod stuck;
 mod waits;
 
 pub use self::{

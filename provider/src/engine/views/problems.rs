@@ -45,6 +45,7 @@ pub struct Notice {
 
 impl Notice {
     pub(in crate::engine) const BROKEN_MOUNT: &str = "broken_mount";
+    pub(in crate::engine) const STUCK: &str = "stuck";
 
     /// One about a whole plugin, rather than a disk.
     pub(in crate::engine) fn new(
@@ -101,6 +102,7 @@ impl Engine {
         let mut notices = self.unrecovered().await?;
         notices.extend(self.stray_mounts().await?);
         notices.extend(self.broken_mounts().await?);
+        notices.extend(self.stuck_operations().await?);
         notices.extend(self.configuration_differences().await?);
         for hosted in self.setup().plugins.values() {
             let round = lock(&hosted.last_round);

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use crate::{
+    engine::PluginAction,
     model::{
         AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, HoldKind,
         Leader, Map, Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Untracked,
@@ -220,4 +221,16 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             name: r.name.parse()?,
         },
     })
+}
+
+pub fn plugin_action(action: proto::PluginAction) -> Result<PluginAction> {
+    match action {
+        proto::PluginAction::Start => Ok(PluginAction::Start),
+        proto::PluginAction::Stop => Ok(PluginAction::Stop),
+        proto::PluginAction::Restart => Ok(PluginAction::Restart),
+        proto::PluginAction::Unspecified => refuse!(
+            Reason::InvalidArgument,
+            "the action is missing; give start, stop or restart"
+        ),
+    }
 }

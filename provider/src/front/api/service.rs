@@ -410,6 +410,30 @@ impl Diskward for Service {
         }))
     }
 
+    async fn control_plugin(
+        &self,
+        request: Request<proto::ControlPluginRequest>,
+    ) -> Answer<proto::ControlPluginResponse> {
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
+        let action = requests::plugin_action(message.action())?;
+        let broken = engine
+            .control_plugin(message.plugin.parse()?, action)
+            .await?;
+        let broken_disks = broken.iter().map(ToString::to_string).collect();
+        Ok(proto::ControlPluginResponse { broken_disks }.into())
+    }
+
+    async fn get_plugin_log(
+        &self,
+        request: Request<proto::GetPluginLogRequest>,
+    ) -> Answer<proto::GetPluginLogResponse> {
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
+        let after = message.after.and_then(|it| it.try_into().ok());
+        let lines = engine.plugin_log(&message.plugin.parse()?, after)?;
+        let lines = lines.into_iter().map(replies::log_line).collect();
+        Ok(proto::GetPluginLogResponse { lines }.into())
+    }
+
     async fn subscribe(
         &self,
         request: Request<proto::SubscribeRequest>,

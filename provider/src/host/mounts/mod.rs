@@ -10,6 +10,7 @@ pub(super) mod inspect;
 pub mod mount;
 pub(super) mod path;
 pub(super) mod probe;
+pub mod propagation;
 mod records;
 mod scan;
 pub mod seal;

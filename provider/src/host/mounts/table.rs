@@ -23,6 +23,8 @@ pub struct Entry {
     pub source: String,
     /// Mounts reach it from another namespace, but none of ours go back.
     pub is_slave: bool,
+    /// Mounts under it pass between namespaces both ways.
+    pub is_shared: bool,
     /// For an overlay, the directories that it is made of.
     pub layers: Vec<PathBuf>,
 }
@@ -56,8 +58,11 @@ pub fn parse(table: &[u8]) -> impl Iterator<Item = Entry> {
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
         let is_read_only = |options: &[u8]| options.starts_with(b"ro");
         let options = fields.next()?;
-        let tags = fields.by_ref().take_while(|it| *it != b"-");
-        let is_slave = tags.filter(|it| it.starts_with(b"master:")).count() > 0;
+        let (mut is_slave, mut is_shared) = (false, false);
+        for tag in fields.by_ref().take_while(|it| *it != b"-") {
+            is_slave |= tag.starts_with(b"master:");
+            is_shared |= tag.starts_with(b"shared:");
+        }
         let mut text = || {
             unescape(fields.next().unwrap_or_default())
                 .display()
@@ -79,6 +84,7 @@ pub fn parse(table: &[u8]) -> impl Iterator<Item = Entry> {
             fs_type,
             source,
             is_slave,
+            is_shared,
             // The mount's options, and the file system's.
             read_only: is_read_only(options) || is_read_only(own_options),
         })
@@ -125,6 +131,7 @@ mod tests {
             fs_type: "ext3".into(),
             source: "/dev/root".into(),
             is_slave: false,
+            is_shared: false,
             layers: Vec::new(),
             root: "/v\t1".into(),
             point: "/mnt/a b\\".into(),

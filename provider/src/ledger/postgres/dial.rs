@@ -1,10 +1,12 @@
 //! Making connections, each with the settings that the promises rest on.
 
 use std::{
+    env,
     error::Error as _,
     fs,
     future::poll_fn,
     io,
+    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -16,8 +18,12 @@ use tokio_postgres::{
 };
 use uuid::Uuid;
 
-use super::{OpenError, hosts, tls::Tls};
-use crate::{config::Database, model::Text, support::sync::lock};
+use super::{OpenError, hosts, passfile, tls::Tls};
+use crate::{
+    config::{Database, file::Document},
+    model::Text,
+    support::sync::lock,
+};
 
 /// However short the lease, a statement may take this long.
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);
@@ -67,6 +73,14 @@ impl Dialler {
 
         let name = |host: &Config| (host.get_hosts().to_vec(), host.get_ports().to_vec());
         let (mut each, primary) = (hosts::split(&config), lock(&self.primary).clone());
+        if config.get_password().is_none() {
+            let passwords = self.passfile()?;
+            for host in &mut each {
+                if let Some(password) = passfile::find(&passwords, host) {
+                    host.password(password);
+                }
+            }
+        }
         each.sort_by_key(|host| Some(name(host)) != primary);
         let count = u32::try_from(each.len()).unwrap_or(u32::MAX);
         let head_start = HEAD_START.min(patience / count.saturating_add(1));
@@ -110,11 +124,23 @@ impl Dialler {
     fn password(&self) -> Result<Option<String>, OpenError> {
         let Some(file) = &self.database.password_file else {
             let in_url = self.database.connection.get_password().is_some();
-            return Ok(std::env::var("PGPASSWORD").ok().filter(|_| !in_url));
+            return Ok(env::var("PGPASSWORD").ok().filter(|_| !in_url));
         };
         match fs::read_to_string(file) {
             Ok(text) => Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
             Err(error) => Err(self.unusable(&format!("password_file {}: {error}", file.display()))),
+        }
+    }
+
+    /// Empty if none is named and the user has no `~/.pgpass`.
+    fn passfile(&self) -> Result<String, OpenError> {
+        let read = |file: &Path| Document::read(file).map(|it| it.text().to_owned());
+        let named = self.database.passfile.clone();
+        match named.or_else(|| Some(env::var_os("PGPASSFILE")?.into())) {
+            Some(file) => read(&file).map_err(|why| self.unusable(&format!("passfile {why}"))),
+            None => Ok(env::home_dir()
+                .and_then(|home| read(&home.join(".pgpass")).ok())
+                .unwrap_or_default()),
         }
     }
 

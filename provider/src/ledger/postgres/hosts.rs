@@ -7,7 +7,7 @@ use std::{net::IpAddr, time::Duration};
 use tokio::{task::JoinSet, time::timeout};
 use tokio_postgres::{
     Config,
-    config::{Host, LoadBalanceHosts},
+    config::{Host, LoadBalanceHosts, SslMode},
 };
 use uuid::Uuid;
 
@@ -58,9 +58,12 @@ fn at(all: &Config, host: &Host, port: Option<u16>, address: Option<IpAddr>) -> 
         Host::Tcp(name) => one.host(name),
         Host::Unix(dir) => one.host_path(dir),
     };
+    // PostgreSQL offers no TLS on a Unix socket.
+    match (host, address) {
+        (Host::Unix(_), None) => one.ssl_mode(SslMode::Disable),
+        _ => (one.ssl_mode(all.get_ssl_mode())).ssl_negotiation(all.get_ssl_negotiation()),
+    };
     one.port(port.unwrap_or(DEFAULT_PORT))
-        .ssl_mode(all.get_ssl_mode())
-        .ssl_negotiation(all.get_ssl_negotiation())
         .keepalives(all.get_keepalives())
         .keepalives_idle(all.get_keepalives_idle())
         .target_session_attrs(all.get_target_session_attrs())
@@ -121,9 +124,8 @@ mod tests {
             let url = format!("postgresql://me:secret@{hosts}/db?{settings}");
             url.parse::<Config>().unwrap()
         };
-        assert_eq!(
-            split(&config("a:1,b,%2Frun:3")),
-            ["a:1", "b", "%2Frun:3"].map(config)
-        );
+        let each = split(&config("a:1,b,%2Frun:3"));
+        assert_eq!(each[..2], ["a:1", "b"].map(config));
+        assert_eq!(each[2].get_ssl_mode(), SslMode::Disable);
     }
 }

@@ -3,6 +3,7 @@
 mod dial;
 mod hosts;
 mod link;
+mod passfile;
 mod signals;
 mod tls;
 mod upgrade;

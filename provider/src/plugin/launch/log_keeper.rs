@@ -24,7 +24,10 @@ use rustix::{
 };
 
 use super::pid_file::Files;
-use crate::host::process::{self, Process};
+use crate::{
+    config::Executable,
+    host::process::{self, Process},
+};
 
 /// The name under which this program is a keeper.
 pub const KEEPER: &str = "diskward-log-keeper";
@@ -98,7 +101,7 @@ pub(super) fn ensure(files: &Files, pipe: &File) {
         if cfg!(test) || find(&spool).is_some() {
             return Ok(());
         }
-        tokio::process::Command::new("/proc/self/exe")
+        tokio::process::Command::new(Executable::THIS_PROGRAM)
             .arg0(KEEPER)
             .current_dir("/")
             .stdin(reader_of(&path_of(pipe))?)

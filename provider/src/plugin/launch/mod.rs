@@ -1,9 +1,12 @@
 //! The processes of supervised plugins: starting them, leaving them running where they serve
 //! mounts, taking them back, and ending them.
 
+mod bundle;
+mod container;
 mod log_keeper;
 mod output;
 mod pid_file;
+
 mod strays;
 mod supervised;
 

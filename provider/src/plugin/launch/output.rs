@@ -23,8 +23,7 @@ use super::{
 };
 use crate::{
     host::process::{POLL, Process},
-    model::Text,
-    plugin::redact::Redactor,
+    plugin::{log::Log, redact::Redactor},
 };
 
 /// Far more than is shown, so that a secret which straddles the cut is still recognised.
@@ -37,7 +36,7 @@ pub(in crate::plugin) struct Output {
     pipe: File,
     /// Locked, which keeps the keeper asleep.
     spool: Option<File>,
-    flushes: mpsc::Sender<oneshot::Sender<Option<Text>>>,
+    flushes: mpsc::Sender<oneshot::Sender<()>>,
     /// Ends with the line that is unfinished.
     relay: JoinHandle<Vec<u8>>,
 }
@@ -48,6 +47,7 @@ impl Output {
         files: &Files,
         plugin: Option<Process>,
         redactor: Arc<Redactor>,
+        log: Arc<Log>,
         can_be_redacted: bool,
     ) -> io::Result<Self> {
         let files = files.clone();
@@ -71,8 +71,8 @@ impl Output {
             let (flushes, asked) = mpsc::channel(1);
             let lines = Lines {
                 redactor,
+                log,
                 line: Vec::new(),
-                last: None,
             };
             let relay = tokio::spawn(relay(backlog, reader, lines, asked).in_current_span());
             Ok(Self {
@@ -95,11 +95,12 @@ impl Output {
         both_ends(&path_of(&self.pipe))
     }
 
-    /// Logs all that a run which has ended wrote, and returns the last line.
-    pub async fn last_line(&self) -> Option<Text> {
+    /// Logs all that a run which has ended wrote.
+    pub async fn flush(&self) {
         let (tell, told) = oneshot::channel();
-        self.flushes.send(tell).await.ok()?;
-        told.await.ok()?
+        if self.flushes.send(tell).await.is_ok() {
+            let _ = told.await;
+        }
     }
 
     /// Hands the pipe to the keeper, which exits unless the plugin `is_left` running.
@@ -152,7 +153,7 @@ async fn relay(
     backlog: Vec<u8>,
     pipe: Receiver,
     mut lines: Lines,
-    mut flushes: mpsc::Receiver<oneshot::Sender<Option<Text>>>,
+    mut flushes: mpsc::Receiver<oneshot::Sender<()>>,
 ) -> Vec<u8> {
     if !backlog.is_empty() {
         tracing::info!("the plugin wrote the following while diskward was stopped");
@@ -162,7 +163,7 @@ async fn relay(
         yield_now().await;
     }
     drop(backlog);
-    lines.last = None;
+
     let mut chunk = vec![0; CHUNK_BYTES];
     loop {
         tokio::select! {
@@ -176,7 +177,7 @@ async fn relay(
                 let read = rustix::io::read(&pipe, chunk.as_mut_slice());
                 lines.add(read.map_or(&[], |length| &chunk[..length]));
                 lines.finish();
-                let _ = tell.send(lines.last.take());
+                let _ = tell.send(());
             }
         }
     }
@@ -184,8 +185,8 @@ async fn relay(
 
 struct Lines {
     redactor: Arc<Redactor>,
+    log: Arc<Log>,
     line: Vec<u8>,
-    last: Option<Text>,
 }
 
 impl Lines {
@@ -203,8 +204,7 @@ impl Lines {
         if !self.line.trim_ascii().is_empty() {
             let raw = String::from_utf8_lossy(&self.line);
             let line = self.redactor.clean(raw.trim_end_matches(['\r', '\n']));
-            tracing::info!(target: "diskward::plugin::output", "{line}");
-            self.last = Some(line);
+            self.log.output(line);
         }
         self.line.clear();
     }

@@ -22,10 +22,11 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use uuid::Uuid;
 
 use crate::{
-    config::{Command, PluginConfig},
+    config::{Command, PluginConfig, Program},
     host::{
         boot,
         mounts::servers::terminate_idle,
@@ -69,6 +70,25 @@ impl Files {
     /// What the plugin writes while no sidecar reads it.
     pub(super) fn spool(&self) -> PathBuf {
         self.pid.with_extension("spool")
+    }
+
+    /// Whether an operator has stopped the plugin.
+    pub fn is_stopped(&self) -> bool {
+        self.stop_mark().exists()
+    }
+
+    pub fn mark_stopped(&self, is_stopped: bool) -> io::Result<()> {
+        let mark = self.stop_mark();
+        let marked = match (is_stopped, self.is_stopped()) {
+            (true, false) => (self.make_directory()).and_then(|()| File::create(&mark)?.sync_all()),
+            (false, true) => fs::remove_file(&mark),
+            _ => Ok(()),
+        };
+        marked.map_err(unusable(&mark))
+    }
+
+    fn stop_mark(&self) -> PathBuf {
+        self.pid.with_extension("stopped")
     }
 
     fn stem(&self) -> String {
@@ -157,16 +177,30 @@ pub(super) struct Launch {
 
 impl Launch {
     pub fn new(config: &PluginConfig, command: &Command) -> Self {
-        let paths = [&command.dir, &command.program].map(|it| it.as_os_str());
-        let words = paths
-            .into_iter()
-            .chain(command.args.iter().map(|it| it.as_os_str()));
-        let words: Vec<_> = words.map(|it| it.to_string_lossy()).collect();
-        let whole = serde_json::json!([words, command.env]).to_string();
+        let args = command.args.iter().map(|it| it.as_os_str());
+        let whole = match &command.program {
+            Program::File(file) => {
+                let paths = [&file.dir, &file.path].map(|it| it.as_os_str());
+                let words = paths.into_iter().chain(args).map(OsStr::to_string_lossy);
+                json!([Vec::from_iter(words), command.env])
+            }
+            Program::Image(it) => {
+                let args = Vec::from_iter(args.map(OsStr::to_string_lossy));
+                let binds = Vec::from_iter(it.host_paths.iter().map(ToString::to_string));
+                let paths = (binds, it.mount_root.to_string_lossy());
+                json!([
+                    it.image.to_string(),
+                    it.entrypoint,
+                    args,
+                    command.env,
+                    paths
+                ])
+            }
+        };
         Self {
             endpoint: config.endpoint.clone(),
             node_endpoint: config.node_endpoint.clone(),
-            command: Uuid::new_v5(&Uuid::NAMESPACE_OID, whole.as_bytes()),
+            command: Uuid::new_v5(&Uuid::NAMESPACE_OID, whole.to_string().as_bytes()),
         }
     }
 }

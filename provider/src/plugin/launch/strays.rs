@@ -10,13 +10,20 @@ use std::{
     time::Duration,
 };
 
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::{JoinSet, spawn_blocking},
+    time::sleep,
+};
 
 use super::{
-    blocking, log_keeper,
+    blocking, container, log_keeper,
     pid_file::{Files, Launch, Run},
 };
-use crate::{config::Config, host::mounts::servers::serves};
+use crate::{
+    config::{Command, Config, PluginConfig},
+    host::mounts::servers::serves,
+    plugin::image::Store,
+};
 
 const SWEEP: Duration = Duration::from_secs(3);
 
@@ -32,6 +39,12 @@ pub async fn reclaim_strays(config: &Config) {
     let unclaimed = move || Ok(reassign(&state_dir, &supervised));
     let strays = blocking(unclaimed).await;
     end_all(strays.unwrap_or_default()).await;
+
+    let has_image = |it: &PluginConfig| it.command.as_ref().and_then(Command::container).is_some();
+    let used = config.plugins.iter().filter(|(_, it)| has_image(it));
+    let used = Vec::from_iter(used.map(|(name, _)| Store::of(&config.state_dir, name)));
+    let state_dir = config.state_dir.clone();
+    let _ = spawn_blocking(move || container::clear_unused(&state_dir, &used)).await;
 }
 
 /// Ends what was set aside, once it serves nothing.

@@ -11,27 +11,32 @@ use std::{
 use tokio::{
     net::{UnixStream, unix::pipe::Receiver},
     process::Child,
+    task::spawn_blocking,
     time::{sleep, timeout},
 };
 
 use super::{
-    blocking, log_keeper,
+    blocking, container, log_keeper,
     output::Output,
     pid_file::{Files, Launch, PidFile},
 };
 use crate::{
-    config::{Command, Lifetime, PluginConfig},
+    config::{Command, Executable, Lifetime, PluginConfig, Program},
     host::{
         mounts::servers,
         process::{self, Process},
     },
-    model::Text,
+    model::{PluginName, Text},
+    plugin::image::Store,
 };
 
 /// How often we look, where the kernel has no way to tell us.
 const WATCH: Duration = Duration::from_secs(1);
 const REAPING: Duration = Duration::from_millis(500);
+const ENDED: &str = "the plugin ended";
 
+#[derive(derive_more::Display)]
+#[display("process {group}")]
 pub(in crate::plugin) struct Supervised {
     main: Main,
     group: u32,
@@ -39,12 +44,15 @@ pub(in crate::plugin) struct Supervised {
     launch: Launch,
     /// How that differs from the configuration.
     outdated: Option<&'static str>,
+    /// Where its image is, if it runs from one.
+    store: Store,
     is_left: bool,
 }
 
 enum Main {
     Started(Child),
-    TakenBack(Process),
+    /// Not our child: an earlier sidecar started it, or a container runtime.
+    Found(Process),
 }
 
 impl Supervised {
@@ -53,6 +61,24 @@ impl Supervised {
         config: &PluginConfig,
         command: &Command,
         files: &Files,
+        store: &Store,
+    ) -> io::Result<Option<Self>> {
+        let Some(run) = Self::find(config, command, files, store).await? else {
+            return Ok(None);
+        };
+        let is_wanted = config.lifetime == Lifetime::Always && run.outdated.is_none();
+        if !is_wanted && !run.serves().await {
+            return Ok(None);
+        }
+        tracing::info!(pid = run.group, "took back the running plugin");
+        Ok(Some(run))
+    }
+
+    async fn find(
+        config: &PluginConfig,
+        command: &Command,
+        files: &Files,
+        store: &Store,
     ) -> io::Result<Option<Self>> {
         let files = files.clone();
         let find = move || {
@@ -68,7 +94,9 @@ impl Supervised {
         let wanted = Launch::new(config, command);
         let outdated = match &run.launch {
             None => Some("its command is not on record"),
-            Some(it) if it.command != wanted.command => Some("its command or env has changed"),
+            Some(it) if it.command != wanted.command => {
+                Some("its command, image or env has changed")
+            }
             Some(it) if it.endpoint != wanted.endpoint => Some("its endpoint has changed"),
             Some(_) => None,
         };
@@ -80,20 +108,22 @@ impl Supervised {
             // A wrapper script may have died and left the real plugin in its group.
             None => (listener(&launch.endpoint).await).filter(|it| it.group == run.group),
         };
-        let Some(main) = main else { return Ok(None) };
-        let run = Self {
-            main: Main::TakenBack(main),
-            group: run.group,
+        Ok(main.map(|main| {
+            let mut found = Self::new(Main::Found(main), run.group, launch, store.clone());
+            found.outdated = outdated;
+            found
+        }))
+    }
+
+    fn new(main: Main, group: u32, launch: Launch, store: Store) -> Self {
+        Self {
+            main,
+            group,
             launch,
-            outdated,
+            outdated: None,
+            store,
             is_left: false,
-        };
-        let is_wanted = config.lifetime == Lifetime::Always && outdated.is_none();
-        if !is_wanted && !run.serves().await {
-            return Ok(None);
         }
-        tracing::info!(pid = main.pid, "took back the running plugin");
-        Ok(Some(run))
     }
 
     /// Ends the earlier run first.
@@ -101,76 +131,65 @@ impl Supervised {
         config: &PluginConfig,
         command: &Command,
         files: &Files,
+        store: &Store,
         output: &Output,
     ) -> io::Result<Self> {
-        let files = files.clone();
-        let pid_file = blocking(move || PidFile::take_over(&files)).await?;
+        let (files, earlier) = (files.clone(), store.clone());
+        let take_over = move || {
+            let pid_file = PidFile::take_over(&files)?;
+            container::end(&earlier).map(|()| pid_file)
+        };
+        let pid_file = blocking(take_over).await?;
         // What is in the pipe is the earlier run's.
-        output.last_line().await;
+        output.flush().await;
         if UnixStream::connect(&config.endpoint).await.is_ok() {
             return Err(io::Error::other(format!(
-                "a process that diskward did not start listens on {}; stop it, or remove command to use it",
+                "a process that diskward did not start listens on {}; stop it, or remove command and image to use it",
                 config.endpoint.display()
             )));
         }
-        let (launch, output) = (Launch::new(config, command), output.writer());
-        let command = command.clone();
+        if command.container().is_some() {
+            let store = store.clone();
+            // A large image takes longer than anything else here may.
+            (spawn_blocking(move || store.install()).await?)
+                .map_err(|why| io::Error::other(format!("cannot install the image: {why}")))?;
+        }
+        let (launch, output) = (Launch::new(config, command), output.writer()?);
+        let (command, store) = (command.clone(), store.clone());
         blocking(move || {
-            let (socket, program) = (launch.endpoint.display(), command.program.display());
-            clear(&launch.endpoint).map_err(|error| {
+            let endpoint = &launch.endpoint;
+            clear(endpoint).map_err(|error| {
                 io::Error::other(format!(
-                    "cannot prepare the socket {socket}: {error}; choose another endpoint"
+                    "cannot prepare the socket {}: {error}; choose another endpoint",
+                    endpoint.display()
                 ))
             })?;
-            (output.and_then(|it| Self::spawn(&command, launch, pid_file, it))).map_err(|error| {
-                io::Error::other(format!(
-                    "cannot run {program}: {error}; check command in the configuration"
-                ))
-            })
+            let streams = [pid_file.as_stdin()?, output];
+            let (main, group) = match &command.program {
+                Program::File(file) => spawn(&command, file, endpoint, streams)?,
+                Program::Image(it) => {
+                    let failed = |why| io::Error::other(format!("cannot run {}: {why}", it.image));
+                    let started = container::start(&store, &command, it, endpoint, streams);
+                    let main = started
+                        .map_err(failed)?
+                        .ok_or_else(|| io::Error::other(ENDED))?;
+                    (Main::Found(main), main.pid)
+                }
+            };
+            if let Err(error) = pid_file.write(group, &launch) {
+                // A full disk must not keep the plugin down; the lock still marks it.
+                tracing::warn!(%error, "cannot record the plugin's process id");
+            }
+            tracing::info!(pid = group, "started the plugin");
+            Ok(Self::new(main, group, launch, store))
         })
         .await
-    }
-
-    fn spawn(
-        command: &Command,
-        launch: Launch,
-        pid_file: PidFile,
-        output: fs::File,
-    ) -> io::Result<Self> {
-        let endpoint = format!("unix://{}", launch.endpoint.display());
-        let child = tokio::process::Command::new(&command.program)
-            .arg0(command.name())
-            .args(&command.args)
-            .current_dir(&command.dir)
-            // Or the plugin could tell systemd that we are ready.
-            .env_remove("NOTIFY_SOCKET")
-            .envs(&command.env)
-            .env("CSI_ENDPOINT", endpoint)
-            .stdin(pid_file.as_stdin()?)
-            .stdout(output.try_clone()?)
-            .stderr(output)
-            // Ctrl-C reaches only us, and we stop the plugin when we have finished with it.
-            .process_group(0)
-            .spawn()?;
-        let group = child.id().ok_or(ErrorKind::NotFound)?;
-        if let Err(error) = pid_file.write(group, &launch) {
-            // A full disk must not keep the plugin down; the lock still marks it.
-            tracing::warn!(%error, "cannot record the plugin's process id");
-        }
-        tracing::info!(pid = group, "started the plugin");
-        Ok(Self {
-            main: Main::Started(child),
-            group,
-            launch,
-            outdated: None,
-            is_left: false,
-        })
     }
 
     pub fn taken_back(&self) -> Option<Process> {
         match self.main {
             Main::Started(_) => None,
-            Main::TakenBack(it) => Some(it),
+            Main::Found(it) => Some(it),
         }
     }
 
@@ -179,10 +198,10 @@ impl Supervised {
         (&self.launch.endpoint, self.launch.node_endpoint.as_deref())
     }
 
-    pub fn outdated(&self) -> Option<Text> {
+    pub fn outdated(&self, name: &PluginName) -> Option<Text> {
         let (why, pid) = (self.outdated?, self.group);
         Some(Text::new(format!(
-            "{why}, but its process {pid} serves mounts, and is replaced only once they are unpublished"
+            "{why}, but its process {pid} serves mounts, and is replaced only once they are unpublished, or by `diskward plugin restart {name}`"
         )))
     }
 
@@ -210,7 +229,7 @@ impl Supervised {
     pub async fn exited(&mut self) {
         match &mut self.main {
             Main::Started(child) => drop(child.wait().await),
-            Main::TakenBack(main) => {
+            Main::Found(main) => {
                 // No pipe, but it too is only waited on until it is readable.
                 let watch = |pidfd| Receiver::from_owned_fd_unchecked(pidfd).ok();
                 if let Some(pidfd) = main.pidfd().and_then(watch) {
@@ -228,30 +247,89 @@ impl Supervised {
         self.is_left = true;
     }
 
+    /// Ends whatever run there is, as [`Self::halt`] does.
+    pub async fn halt_any(
+        config: &PluginConfig,
+        command: &Command,
+        files: &Files,
+        store: &Store,
+    ) -> io::Result<()> {
+        match Self::find(config, command, files, store).await? {
+            Some(run) => run.halt().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Ends the plugin even if it serves mounts. Helpers that serve them are spared.
+    pub async fn halt(self) -> io::Result<()> {
+        let group = self.group;
+        let server = listener(&self.launch.endpoint).await;
+        let server = server.filter(|it| it.group == group || it.parent == group);
+        let mains = [Process::read(group), server];
+        let is_main = move |it: &Process| {
+            mains
+                .iter()
+                .flatten()
+                .any(|main| (main.pid, main.started) == (it.pid, it.started))
+        };
+        blocking(move || process::terminate(is_main)).await?;
+        self.end(Lifetime::WhileServing).await.map(drop)
+    }
+
     /// Ends what is left of its process group, and says how the plugin ended. What a mount
     /// depends on is spared, unless the `lifetime` rules that out.
-    pub async fn end(mut self, lifetime: Lifetime) -> Text {
-        let group = self.group;
+    pub async fn end(mut self, lifetime: Lifetime) -> io::Result<String> {
+        let (group, store) = (self.group, self.store.clone());
         let is_member = move |it: &Process| it.group == group;
-        let end = move || match lifetime {
-            Lifetime::Never => process::terminate(is_member).map(|()| false),
-            Lifetime::WhileServing | Lifetime::Always => servers::terminate_idle(is_member),
+        let end = move || {
+            let spared = match lifetime {
+                Lifetime::Never => process::terminate(is_member).map(|()| false),
+                Lifetime::WhileServing | Lifetime::Always => servers::terminate_idle(is_member),
+            };
+            container::end(&store).and(spared)
         };
-        match blocking(end).await {
-            Ok(false) => {}
-            Ok(true) => tracing::info!(group, "left the plugin's processes that serve mounts"),
-            Err(why) => {
-                tracing::warn!(%why, "cannot stop the plugin");
-                return Text::new(why.to_string());
-            }
+        let spared = blocking(end).await;
+        if spared.inspect_err(|why| tracing::warn!(%why, "cannot stop the plugin"))? {
+            tracing::info!(group, "left the plugin's processes that serve mounts");
         }
         if let Main::Started(child) = &mut self.main
             && let Ok(Ok(status)) = timeout(REAPING, child.wait()).await
         {
-            return Text::new(format!("the plugin ended with {status}"));
+            return Ok(format!("{ENDED} with {status}"));
         }
-        Text::new("the plugin ended")
+        Ok(ENDED.into())
     }
+}
+
+/// Returns it with its process group.
+fn spawn(
+    command: &Command,
+    file: &Executable,
+    endpoint: &Path,
+    [input, output]: [fs::File; 2],
+) -> io::Result<(Main, u32)> {
+    let child = tokio::process::Command::new(&file.path)
+        .arg0(file.name())
+        .args(&command.args)
+        .current_dir(&file.dir)
+        // Or the plugin could tell systemd that we are ready.
+        .env_remove("NOTIFY_SOCKET")
+        .envs(&command.env)
+        .env("CSI_ENDPOINT", format!("unix://{}", endpoint.display()))
+        .stdin(input)
+        .stdout(output.try_clone()?)
+        .stderr(output)
+        // Ctrl-C reaches only us, and we stop the plugin when we have finished with it.
+        .process_group(0)
+        .spawn()
+        .map_err(|error| {
+            let program = file.path.display();
+            io::Error::other(format!(
+                "cannot run {program}: {error}; check command in the configuration"
+            ))
+        })?;
+    let group = child.id().ok_or(ErrorKind::NotFound)?;
+    Ok((Main::Started(child), group))
 }
 
 /// For a sidecar that exits without stopping its plugins, as when its start is interrupted.

@@ -43,33 +43,33 @@ async fn a_volume_is_absent_only_if_the_plugin_says_not_found() {
     stub.advertise(&[Type::GetVolume.into()]);
     let plugin = host.connect().await;
     assert_eq!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Unsupported
     );
     stub.reply::<csi::ControllerGetVolumeRequest>(volume(false));
     assert_eq!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Present(Size::from_bytes(7))
     );
 
     stub.reply::<csi::ControllerGetVolumeRequest>(volume(true));
     assert_eq!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Unknown(Text::new("odd"))
     );
     stub.reply::<Validate>(Default::default());
     assert_eq!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Present(Size::from_bytes(7))
     );
     stub.answer::<Validate>(Answer::Status(Status::internal("not found")));
     assert!(matches!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Unknown(_)
     ));
     stub.answer::<Validate>(Answer::Status(Status::not_found("")));
     assert_eq!(
-        plugin.look_up(&disk, None, UNLISTED).await,
+        plugin.look_up(&disk, &OWN_SECRETS, UNLISTED).await,
         Presence::Absent
     );
 }
@@ -91,7 +91,7 @@ async fn a_plugin_that_ignores_the_snapshot_filter_proves_no_absence() {
             entries: listed.iter().map(entry).collect(),
             next_token: String::new(),
         });
-        plugin.look_up(&snapshot, None, UNLISTED).await
+        plugin.look_up(&snapshot, &OWN_SECRETS, UNLISTED).await
     };
     assert_eq!(look_up(&["v"]).await, Presence::Present(None));
     assert_eq!(look_up(&[]).await, Presence::Absent);
@@ -125,7 +125,7 @@ async fn validation_needs_a_confirmation_of_what_was_asked() {
             parameters: Map::new(),
             trial: host.path("trial"),
         };
-        plugin.call(&call, None).await
+        plugin.call(&call, &OWN_SECRETS).await
     };
     let block = Access {
         form: Form::Block,
@@ -163,14 +163,14 @@ async fn a_publish_that_mounts_nothing_is_unusable_unless_configured() {
         read_only: false,
     };
     assert!(matches!(
-        plugin.call(&publish, None).await,
+        plugin.call(&publish, &OWN_SECRETS).await,
         Err(Failure::Unusable(_))
     ));
     assert!(host.path("disk").is_dir() && !host.path("disk/target").exists());
     host.config.verify_mounts = false;
     assert!(plugin.reconfigure(&host.config));
     assert!(matches!(
-        plugin.call(&publish, None).await,
+        plugin.call(&publish, &OWN_SECRETS).await,
         Ok(Reply::Done(None))
     ));
     host.config.endpoint = host.path("elsewhere");

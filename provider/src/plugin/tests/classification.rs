@@ -139,7 +139,13 @@ async fn secrets_are_read_for_each_attempt_and_redacted_from_errors() {
         ..Access::default()
     };
     let failure = plugin
-        .call(&create(access), Some(&other))
+        .call(
+            &create(access),
+            &crate::model::SecretFiles {
+                general: Some(other),
+                ..Default::default()
+            },
+        )
         .await
         .unwrap_err();
     assert_eq!(

@@ -3,12 +3,8 @@ use crate::config::Command;
 
 fn supervising(script: &str) -> Host {
     let mut host = Host::new();
-    host.config.command = Some(Command {
-        program: "sh".into(),
-        args: vec!["-c".into(), script.into()],
-        env: Map::new(),
-        dir: host.dir.path().to_owned(),
-    });
+    let args = vec!["-c".into(), script.into()];
+    host.config.command = Some(Command::of_file("sh", args, host.dir.path()));
     host
 }
 
@@ -51,7 +47,7 @@ async fn another_driver_on_the_same_socket_gets_no_call() {
     impostor.reply::<csi::DeleteVolumeRequest>(Default::default());
     until_down(&plugin, "vetoed").await;
     let (kind, id) = (AssetKind::Disk, id());
-    let outcome = plugin.call(&Call::Delete { kind, id }, None).await;
+    let outcome = plugin.call(&Call::Delete { kind, id }, &OWN_SECRETS).await;
     assert!(matches!(outcome, Err(Failure::NotSent(_))));
     assert!(impostor.received::<csi::DeleteVolumeRequest>().is_empty());
 
@@ -88,7 +84,7 @@ async fn a_crashing_plugin_is_restarted_and_its_last_line_is_redacted() {
     let plugin = host.start();
     until_down(
         &plugin,
-        r"exit status: 3, and its last output was: bad \u{1b} <hidden>",
+        r"exit status: 3, after it wrote: bad \u{1b} <hidden>",
     )
     .await;
     until(&plugin, |_| plugin.restarts() >= 2).await;

@@ -21,7 +21,7 @@ use tokio::{net::UnixListener, runtime::Runtime, sync::watch};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Status, body::Body, transport::Server};
 
-use super::{connection::Rpc, *};
+use super::{connection::Rpc, session::OWN_SECRETS, *};
 use crate::model::*;
 
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -229,7 +229,7 @@ fn create(access: Access) -> Call {
 
 async fn failure_of_create(plugin: &Plugin) -> Failure {
     plugin
-        .call(&create(Access::default()), None)
+        .call(&create(Access::default()), &OWN_SECRETS)
         .await
         .unwrap_err()
 }

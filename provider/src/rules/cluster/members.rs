@@ -6,8 +6,8 @@ use super::unreported;
 use crate::{
     model::{
         Asset, Boot, FORMAT, Finding, Format, Incarnation, Intent, KEY, KeyPart, Lease, Member,
-        MemberName, MemberState, PluginName, Publication, Read, Reason, Record, Request, Result,
-        Signal, Time, Write, refuse,
+        MemberName, MemberState, PluginName, Publication, Read, Reason, Record, Result, Signal,
+        Time, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, Then, lookup},
 };
@@ -85,13 +85,12 @@ pub fn older_than(tx: &impl Read, format: u32) -> Result<Vec<MemberName>> {
     Ok(older.map(|it| it.name).collect())
 }
 
-/// Refuses a request that some member could not read.
-pub fn check_format(tx: &impl Read, request: &Request) -> Result<()> {
-    let needed = request.needs_format();
+/// Refuses what some member could not read.
+pub fn check_format(tx: &impl Read, kind: &str, needed: u32) -> Result<()> {
     if needed == 1 || format(tx)? >= needed {
         return Ok(());
     }
-    let (kind, older) = (request.kind(), older_than(tx, needed)?);
+    let older = older_than(tx, needed)?;
     if older.is_empty() {
         refuse!(
             Reason::Busy,

@@ -151,9 +151,15 @@ impl<'a> Abilities<'a> {
 
     pub fn need(&self, capability: Capability) -> Result<()> {
         if !self.has(capability) {
+            let advice = match capability {
+                Capability::CreateDeleteVolume => {
+                    "; make and delete its volumes elsewhere, and use `diskward disk adopt` and `disk forget`"
+                }
+                _ => "",
+            };
             refuse!(
                 Reason::Unsupported,
-                "plugin {} does not advertise {capability}, which this request needs",
+                "plugin {} does not advertise {capability}, which this request needs{advice}",
                 self.site
             );
         }

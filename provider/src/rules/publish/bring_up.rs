@@ -97,7 +97,10 @@ impl<T: Write> Kind<T> for Publishing {
             return Ok(None);
         };
         let disk = lookup::asset_of(cx.tx, intent)?;
-        let volume = lookup::mounted_volume(intent, &disk, &publication)?;
+        let mut volume = lookup::mounted_volume(intent, &disk, &publication)?;
+        if let (Some(key), Some(size)) = (facts.quirks().size_in_context, disk.size) {
+            volume.context.insert(key.into(), size.bytes().to_string());
+        }
         let publish_context = publication.publish_context.clone();
         let call = match step {
             Step::Unpublish(_) | Step::Unstage => {

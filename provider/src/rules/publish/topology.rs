@@ -1,14 +1,10 @@
 //! Where a volume can be reached from.
 
-use crate::model::Map;
+use crate::model::{Map, lies_in};
 
-/// Whether a node lies within one of a volume's topologies. Keys ignore case.
+/// Whether a node lies within one of a volume's topologies.
 pub fn reaches(node: &Map, volume: &[Map]) -> bool {
-    let has = |(key, value): (&String, &String)| {
-        node.iter()
-            .any(|(k, v)| k.eq_ignore_ascii_case(key) && v == value)
-    };
-    volume.is_empty() || node.is_empty() || volume.iter().any(|topology| topology.iter().all(has))
+    volume.is_empty() || node.is_empty() || volume.iter().any(|it| lies_in(node, it))
 }
 
 pub fn spelled(topology: &Map) -> String {

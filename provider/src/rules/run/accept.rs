@@ -45,7 +45,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     if let Some(framework) = &framework {
         frameworks::check_backlog(env, framework)?;
     }
-    members::check_format(tx, request)?;
+    members::check_format(tx, request.kind(), request.needs_format())?;
 
     let mut operation = Operation::new(key, Some(request.clone()), env.now);
     let mut cx = Admission {
@@ -55,7 +55,11 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
         operation: &mut operation,
     };
     let (mut job, is_new) = match kinds::start(&mut cx, request)? {
-        Start::Work(job) => (*job, true),
+        Start::Work(job) => {
+            let what = "a profile with several topologies, or with secrets_files,";
+            members::check_format(tx, what, job.intent.needs_format())?;
+            (*job, true)
+        }
         Start::Follow(job) => (*job, false),
         Start::Done(ending) => {
             return operations::end(tx, env, operation, ending).map(Accepted::without_work);

@@ -34,7 +34,10 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &AdoptDisk) -> Result<
 
 impl<T: Write> Kind<T> for Adoption {
     fn check_plugin(&self, _: &T, _: &Intent, plugin: &Abilities<'_>) -> Result<()> {
-        plugin.need(Capability::ControllerService)
+        match plugin.has(Capability::NodeService) {
+            true => Ok(()),
+            false => plugin.need(Capability::ControllerService),
+        }
     }
 
     fn check_safety(&self, tx: &T, _: &Env<'_>, intent: &Intent, quirks: &Quirks) -> Result<()> {

@@ -23,6 +23,15 @@ pub fn check_order(quirks: &Quirks, order: &Order) -> Result<()> {
             );
         }
     }
+    if let Some((key, instead)) = quirks.refused_parameter
+        && order.kind() == AssetKind::Disk
+        && parameters::values(parameters, key).any(|it| !it.is_empty())
+    {
+        refuse!(
+            Reason::InvalidArgument,
+            "with the parameter {key}, disks would share one directory, and deleting any of them would erase all that is there; write {instead} in its place, and use `diskward disk adopt` for data that exists"
+        );
+    }
     let Some(key) = quirks.location_parameter else {
         return Ok(());
     };
@@ -77,7 +86,8 @@ pub fn check_not_nested(tx: &impl Read, quirks: &Quirks, site: &Site, order: &Or
 /// Refuses to destroy an asset in a way that its own parameters rule out.
 pub fn check_parameters(quirks: &Quirks, asset: &Asset, object: &Object) -> Result<()> {
     let parameters = &asset.spec.parameters;
-    match (asset.at.kind, quirks.layout, quirks.location_parameter) {
+    let location = (quirks.location_parameter).or(quirks.refused_parameter.map(|it| it.0));
+    match (asset.at.kind, quirks.layout, location) {
         // The driver goes by the id, which an operator who adopts a disk writes by hand.
         (AssetKind::Disk, Some(layout), _) => {
             let mut asked =

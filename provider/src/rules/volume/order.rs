@@ -4,7 +4,7 @@ use super::{deletion, parameters};
 use crate::{
     model::{
         AccessMode, Asset, AssetKind, Call, Capability, CsiName, Facts, Form, Item, NameFormat,
-        Order, Placement, Quirks, Reason, Result, Step, refuse,
+        Order, Placement, Quirks, Reason, Result, Step, Zones, lies_in, refuse,
     },
     rules::core::{Env, lookup},
 };
@@ -65,16 +65,25 @@ fn name(env: &Env<'_>, quirks: &Quirks, disk: &Asset) -> Result<CsiName> {
 }
 
 pub fn place(order: &mut Order, facts: &Facts) {
-    if let Item::Volume {
-        placement: placement @ Placement::ThisNode,
-        ..
-    } = &mut order.item
-    {
-        *placement = facts
-            .home()
-            .cloned()
-            .map_or(Placement::Anywhere, Placement::Within);
-    }
+    let Item::Volume { placement, .. } = &mut order.item else {
+        return;
+    };
+    let home = facts.home();
+    *placement = match placement {
+        Placement::ThisNode => home.cloned().map_or(Placement::Anywhere, Placement::Within),
+        Placement::OneOf(required) => {
+            let (required, mut preferred) = (required.clone(), required.clone());
+            preferred.sort_by_key(|it| !home.is_some_and(|home| lies_in(home, it)));
+            Placement::Among(
+                Zones {
+                    required,
+                    preferred,
+                }
+                .into(),
+            )
+        }
+        Placement::Anywhere | Placement::Within(_) | Placement::Among(_) => return,
+    };
 }
 
 /// The order is complete, and stored with the attempt, before it is first sent.
@@ -96,7 +105,7 @@ pub fn capabilities(order: &Order) -> Vec<Capability> {
             AssetKind::Disk => Capability::CloneVolume,
             AssetKind::Snapshot => Capability::CreateDeleteSnapshot,
         }));
-        if matches!(placement, Placement::Within(_)) {
+        if !matches!(placement, Placement::ThisNode | Placement::Anywhere) {
             needs.push(Capability::VolumeAccessibilityConstraints);
         }
         if matches!(

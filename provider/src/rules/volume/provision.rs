@@ -4,7 +4,7 @@ use super::{order, parameters, record, sources, spec};
 use crate::{
     model::{
         Asset, AssetKind, AssetName, CreateDisk, CsiName, Item, Map, Order, Placement, Reason,
-        Result, Source, Work, Write, refuse,
+        Result, Source, Work, Write, Zones, refuse,
     },
     rules::core::{Admission, Job, Start, lookup},
 };
@@ -35,8 +35,8 @@ pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<
         ),
     };
     let placement = profile
-        .and_then(|profile| profile.topology.clone())
-        .map_or(Placement::ThisNode, Placement::Within);
+        .and_then(|profile| profile.topology.as_ref())
+        .map_or(Placement::ThisNode, Zones::placement);
     let item = Item::Volume {
         size,
         access: spec.access.clone(),
@@ -44,13 +44,14 @@ pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<
         source,
     };
     let parameters = spec.parameters.clone();
-    let asset = Asset {
+    let mut asset = Asset {
         size: Some(size),
         annotations: request.annotations.clone(),
         node_expansion_due: from.as_ref().is_some_and(|it| it.node_expansion_due),
         node_expansion_guessed: from.is_some_and(|it| it.node_expansion_guessed),
         ..record::new(cx, AssetKind::Disk, &request.name, site, spec)
     };
+    asset.protected = profile.is_some_and(|it| it.protect) && !asset.scratch;
     begin(cx, asset, parameters, item)
 }
 

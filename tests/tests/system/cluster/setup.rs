@@ -139,6 +139,25 @@ fn a_member_waits_for_an_absent_database_but_not_for_a_wrong_password() {
 }
 
 #[test]
+fn a_url_may_have_the_keys_of_libpq_and_needs_no_tls_on_a_socket() {
+    let Some(mut cluster) = Cluster::prepared(1, NEVER) else {
+        return;
+    };
+    let (member, database) = (&mut cluster.members[0], &cluster.database);
+    let password = fs::read_to_string(database.password_file()).unwrap();
+    let passwords = format!("db:*:*:*:mistaken\r\nlocalhost:*:*:diskward:{password}");
+    member.world().write("pgpass", passwords);
+    let (dir, port) = (database.dir().display().to_string(), database.port());
+    member.unset("cluster.password_file").configure(format!(
+        "cluster.postgres = 'postgresql://diskward@{}:{port},127.0.0.1:{}/postgres?sslmode=require\
+         &passfile=../pgpass&target_session_attrs=primary&keepalives_count=3'",
+        dir.replace('/', "%2F"),
+        free_port()
+    ));
+    member.start();
+}
+
+#[test]
 fn an_old_copy_of_a_ledger_is_not_imported_before_it_has_been_paused() {
     let (_plugin, mut sidecar) = started();
     let Some(database) = Database::new(sidecar.world()) else {

@@ -3,7 +3,7 @@
 use super::{text, timestamp};
 use crate::{
     engine::{MemberView, PluginStatus, Report},
-    plugin::Coverage,
+    plugin::{Coverage, LogLine},
     proto,
 };
 
@@ -42,10 +42,20 @@ pub fn plugin(status: PluginStatus) -> proto::PluginStatus {
             .map(ToString::to_string)
             .collect(),
         supervised: config.command.is_some(),
+        stopped: hosting.is_stopped,
+        image: (config.command.as_ref()).and_then(|it| Some(it.container()?.image.to_string())),
         restarts: hosting.restarts,
         outdated: text(hosting.outdated.as_ref()),
         reconciled: hosting.last_round.map(listing),
         ..unconfigured
+    }
+}
+
+pub fn log_line(line: LogLine) -> proto::LogLine {
+    proto::LogLine {
+        at: Some(line.at.into()),
+        text: line.text.to_string(),
+        from_sidecar: line.is_ours,
     }
 }
 

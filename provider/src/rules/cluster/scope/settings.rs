@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{
     model::{
         Access, AccessMode, Catalog, Form, KEY, Map, Member, MemberName, PluginName, Profile,
-        ProfileName, Read, Result, SecretsRef, Site, Write,
+        ProfileName, Read, Result, SecretsRef, Site, Write, Zones,
     },
     rules::core::{Env, lookup},
 };
@@ -38,6 +38,7 @@ pub fn of(catalog: &Catalog, secrets: &BTreeMap<ProfileName, Map>, has_mesos: bo
         // A disk keeps the path of its secrets, and every member reads them from there.
         let file = match catalog.secrets_now(&profile.plugin, Some(name)) {
             SecretsRef::File(path) => Some(("secrets_file".to_owned(), digest(&path))),
+            SecretsRef::ByStage(files) => Some(("secrets_files".to_owned(), digest(&files))),
             SecretsRef::Unknown | SecretsRef::Absent => None,
         };
         let keys = digests(profile).into_iter().chain(secrets).chain(file);
@@ -55,16 +56,32 @@ fn digests(profile: &Profile) -> Map {
         snapshot_parameters,
         topology,
         // The plugin's may stand in for it.
-        secrets_file: _,
+        secrets: _,
+        protect,
     } = profile;
     let mut keys = Map::new();
     let mut add = |key: &str, digest: Option<String>| {
         keys.extend(digest.map(|digest| (key.to_owned(), digest)));
     };
     add("plugin", Some(digest(plugin)));
+    add("protect", protect.then(|| digest(protect)));
     let is_default = *mode == AccessMode::default();
     add("access_mode", (!is_default).then(|| digest(mode)));
-    add("topology", topology.as_ref().map(digest));
+    if let Some(Zones {
+        required,
+        preferred,
+    }) = topology
+    {
+        let required = match &required[..] {
+            [only] => digest(only),
+            _ => digest(required),
+        };
+        add("topology", Some(required));
+        add(
+            "preferred_topology",
+            (!preferred.is_empty()).then(|| digest(preferred)),
+        );
+    }
     match form {
         Form::Block => add("block", Some(digest(&true))),
         Form::Mount { fs_type, flags } => {

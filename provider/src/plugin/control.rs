@@ -1,0 +1,97 @@
+//! An operator's stop, start and restart of a supervised plugin.
+
+use std::{io, sync::atomic::Ordering};
+
+use tokio::sync::MutexGuard;
+
+use super::{Down, Plugin, launch::Files};
+use crate::{
+    config::Command,
+    host::{blocking, mounts::servers, process::Process},
+    model::Text,
+};
+
+/// Whether the supervisor is to keep a process running.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wish {
+    Run,
+    /// It has yet to end the process.
+    Halt,
+    Halted,
+}
+
+/// The right to stop and start a plugin, which one caller has at a time.
+pub struct Control<'a> {
+    plugin: &'a Plugin,
+    command: &'a Command,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl Plugin {
+    /// `None` if something else runs it.
+    pub async fn control(&self) -> Option<Control<'_>> {
+        Some(Control {
+            plugin: self,
+            command: self.configured.command.as_ref()?,
+            _turn: self.control.lock().await,
+        })
+    }
+
+    /// Whether an operator has stopped it.
+    pub fn is_halted(&self) -> bool {
+        *self.wish.borrow() != Wish::Run
+    }
+
+    pub(super) fn files(&self) -> Files {
+        Files::of(&self.supervision.state_dir, &self.name)
+    }
+}
+
+impl Control<'_> {
+    /// Makes sure that a new run could start, and fetches its image while the old run still works.
+    pub async fn prepare(&self) -> io::Result<()> {
+        self.plugin.has_newest_image.store(false, Ordering::Relaxed);
+        self.plugin.prepare(self.command, |_| ()).await
+    }
+
+    pub async fn serves_mounts(&self) -> bool {
+        let pids = self.plugin.pids();
+        let mut processes = pids.into_iter().filter_map(Process::read);
+        let serves = move || Ok(processes.any(|it| servers::serves(it.group)));
+        blocking(serves).await.unwrap_or(true)
+    }
+
+    /// Whether it is to stay stopped when the sidecar next starts.
+    pub async fn keep_stopped(&self, is_stopped: bool) -> io::Result<()> {
+        if is_stopped {
+            self.plugin.has_newest_image.store(false, Ordering::Relaxed);
+        }
+        let files = self.plugin.files();
+        blocking(move || files.mark_stopped(is_stopped)).await
+    }
+
+    /// Returns once its process has ended.
+    pub async fn halt(&self) {
+        let plugin = self.plugin;
+        plugin.wish.send_if_modified(|wish| {
+            let was_running = *wish == Wish::Run;
+            if was_running {
+                *wish = Wish::Halt;
+            }
+            was_running
+        });
+        let mut wish = plugin.wish.subscribe();
+        let halted = wish.wait_for(|it| *it == Wish::Halted);
+        drop(plugin.stopped.run_until_cancelled(halted).await);
+    }
+
+    /// Returns at once. One that is between two attempts makes the next now.
+    pub fn start(&self) {
+        let plugin = self.plugin;
+        if plugin.is_halted() || plugin.is_between_runs.load(Ordering::Relaxed) {
+            let (why, is_starting) = (Text::new("starting"), true);
+            plugin.go_down(Down { why, is_starting });
+            plugin.wish.send_replace(Wish::Run);
+        }
+    }
+}
