@@ -39,7 +39,7 @@ deb:
 	strip $(OUT)/root/usr/bin/*
 	printf '%s\n' 'Package: diskward' 'Version: $(VERSION)' 'Architecture: $(ARCH)' \
 		"Maintainer: $(MAINTAINER)" 'Section: admin' 'Priority: optional' \
-		'Depends: libc6 (>= $(GLIBC)), libgcc-s1, procps, init-system-helpers, mount, e2fsprogs' 'Recommends: xfsprogs' \
+		'Depends: libc6 (>= $(GLIBC)), libgcc-s1, procps, init-system-helpers, mount, e2fsprogs' 'Recommends: xfsprogs, runc | crun, ca-certificates' \
 		'Description: host for CSI storage plugins, without Kubernetes' \
 		' Creates, mounts and destroys the volumes of any CSI driver for schedulers,' \
 		' container engines and people, and never loses track of one. Its own driver' \

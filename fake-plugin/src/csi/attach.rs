@@ -31,7 +31,10 @@ pub(super) fn attach(
     if request.readonly {
         cx.demand(Capability::PublishReadonly, "readonly")?;
     }
-    check_node(cx, node, &volume.topology)?;
+    match check_node(cx, node, &volume.topology) {
+        Err(_) if !volume.replica.is_empty() => check_node(cx, node, &volume.replica)?,
+        checked => checked?,
+    }
 
     let wanted = Attachment {
         volume_id: id.clone(),

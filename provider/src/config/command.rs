@@ -108,7 +108,7 @@ pub(super) fn read(
     // As Kubernetes does, so that a manifest's arguments can be pasted.
     blanks.push(("$(CSI_ENDPOINT)".to_owned(), url));
     blanks.extend((env.iter()).map(|(name, value)| (format!("$({name})"), value.clone())));
-    let more = table.get_or_default("args", words)?;
+    let more = table.get_or_default("args", Value::words)?;
     args.extend(more.iter().map(|it| fill(it, &blanks).into()));
     Ok(command)
 }
@@ -129,16 +129,8 @@ fn fill(mut rest: &str, blanks: &[(String, String)]) -> String {
     filled
 }
 
-/// A list of words, which no shell will split.
-pub(super) fn words(value: &Value<'_>) -> Result<Vec<String>, Error> {
-    if value.word().is_ok_and(|line| line.contains(' ')) {
-        return Err(value.error("give the words as a list, such as [\"/opt/csi\", \"-v\"]"));
-    }
-    value.strings()
-}
-
 fn file(value: &Value<'_>) -> Result<Command, Error> {
-    let words = words(value)?;
+    let words = value.words()?;
     let Some((program, args)) = words.split_first().filter(|it| !it.0.is_empty()) else {
         return Err(value.error(
             "give the program and its arguments as a list, such as [\"/opt/csi\", \"-v\"]",

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use oci_client::Reference;
 
-use super::{Config, Error, Table, Value, command};
+use super::{Config, Error, Table, Value};
 
 const OWN_KEYS: [&str; 2] = ["host_paths", "runtime"];
 /// Other tools' ways to name an image, which would otherwise be taken for a registry's.
@@ -87,7 +87,7 @@ pub(super) fn read(table: &Table<'_>, config: &Config) -> Result<Option<Containe
     let binds = |value: &Value<'_>| value.items().iter().map(bind).collect();
     Ok(Some(Container {
         image,
-        entrypoint: table.get_or_default("command", command::words)?,
+        entrypoint: table.get_or_default("command", Value::words)?,
         host_paths: table.get_or_default("host_paths", binds)?,
         mount_root: config.catalog.mount_root.clone(),
         runtime: table.get("runtime", runtime)?,

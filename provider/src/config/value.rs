@@ -307,6 +307,14 @@ impl<'a> Value<'a> {
         self.items().iter().map(Self::string).collect()
     }
 
+    /// The words of a command, which no shell will split.
+    pub(super) fn words(&self) -> Result<Vec<String>, Error> {
+        if self.word().is_ok_and(|line| line.contains(' ')) {
+            return Err(self.error("give the words as a list, such as [\"/opt/csi\", \"-v\"]"));
+        }
+        self.strings()
+    }
+
     pub fn map(&self) -> Result<Map, Error> {
         let pair = |(key, value): (String, Self)| match key.as_str() {
             "" => Err(value.error("the key is empty; name it or remove it")),

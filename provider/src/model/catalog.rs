@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones, is_default,
+    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Stage, Zones,
+    is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,6 +21,48 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    fn secret_files(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> SecretFiles {
+        let of_profile = profile.and_then(|name| self.profiles.get(name));
+        let mut files = of_profile.map(|it| it.secrets.clone()).unwrap_or_default();
+        files.general = (files.general).or_else(|| self.plugins.get(plugin)?.secrets_file.clone());
+        files
+    }
+
+    /// What a volume that is made now is reached with.
+    pub fn secrets_now(&self, plugin: &PluginName, profile: Option<&ProfileName>) -> SecretsRef {
+        let files = self.secret_files(plugin, profile);
+        let files = files.map(|it| it.strip_prefix(&self.dir).unwrap_or(it).into());
+        match files.stages.is_empty() {
+            true => files.general.map_or(SecretsRef::Absent, SecretsRef::File),
+            false => SecretsRef::ByStage(files.into()),
+        }
+    }
+
+    /// The files to read for a record's calls. Where it has none, it follows the configuration.
+    pub fn secrets_for(
+        &self,
+        kept: &SecretsRef,
+        plugin: &PluginName,
+        profile: Option<&ProfileName>,
+    ) -> SecretFiles {
+        let kept = match kept {
+            SecretsRef::Unknown | SecretsRef::Absent => SecretFiles::default(),
+            SecretsRef::File(file) => SecretFiles {
+                general: Some(self.dir.join(file)),
+                stages: BTreeMap::new(),
+            },
+            SecretsRef::ByStage(files) => files.map(|it| self.dir.join(it)),
+        };
+        let mut files = self.secret_files(plugin, profile);
+        if kept.general.is_some() {
+            // No call to a node can delete or detach, so one that was overlooked can be added.
+            (files.stages).retain(|stage, _| Stage::ON_NODE.contains(stage));
+            files.general = kept.general;
+        }
+        files.stages.extend(kept.stages);
+        files
+    }
+
     /// The mount flags for a disk's next mount: its profile's as they are now, if it has one.
     pub fn flags_now<'a>(&'a self, plugin: &PluginName, spec: &'a Spec) -> Option<&'a MountFlags> {
         let profile = spec

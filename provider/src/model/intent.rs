@@ -71,7 +71,8 @@ impl Progress {
     /// The last error, if the plugin itself gave it with one of these codes.
     pub fn last_answer(&self, codes: &[Code]) -> Option<&Text> {
         let error = self.last_error.as_ref()?;
-        let (code, _) = error.as_str().split_once(": ")?;
+        // It starts with the method.
+        let code = error.as_str().split(": ").nth(1)?;
         codes
             .iter()
             .any(|it| it.to_string() == code)

@@ -32,6 +32,7 @@ mod sequence;
 mod size;
 mod step;
 mod time;
+mod topology;
 mod transaction;
 mod work;
 
@@ -40,7 +41,7 @@ pub use self::{
     finding::*, framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*,
     mount_report::*, name_format::*, names::*, operation::*, order::*, overcommit::*,
     publication::*, quirks::*, record::*, recovery::*, request::*, secrets::*, sequence::*,
-    size::*, step::*, time::*, transaction::*, work::*,
+    size::*, step::*, time::*, topology::*, transaction::*, work::*,
 };
 pub use crate::support::text::Text;
 

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, AssetKey, AssetKind, BackendId, CsiName, Map, Size, Time, is_default};
+use super::{
+    Access, AssetKey, AssetKind, BackendId, CsiName, Map, Placement, Size, Time, is_default,
+};
 
 /// A CreateVolume or CreateSnapshot request, less its secrets. Every replay sends exactly this.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,47 +73,9 @@ pub struct Source {
     pub id: BackendId,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Placement {
-    /// To be fixed before the first send, when the plugin has said where this node is.
-    ThisNode,
-    Anywhere,
-    Within(Map),
-    /// As `ThisNode`, for several required topologies: this node's is to be preferred.
-    OneOf(Vec<Map>),
-    Among(Box<Zones>),
-}
-
-/// CSI's topology requirement. A driver may use several, as for a regional disk.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Zones {
-    pub required: Vec<Map>,
-    /// The best first.
-    pub preferred: Vec<Map>,
-}
-
-impl Zones {
-    pub fn placement(&self) -> Placement {
-        match (&self.required[..], &self.preferred[..]) {
-            ([only], _) => Placement::Within(only.clone()),
-            (_, []) => Placement::OneOf(self.required.clone()),
-            _ => Placement::Among(self.clone().into()),
-        }
-    }
-}
-
 /// An attempt to create whose end we never saw. It may yet land, even after a delete.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stall {
     pub order: Order,
     pub at: Time,
-}
-
-/// Whether a node has every segment of a topology. CSI ignores the case of keys.
-pub fn lies_in(node: &Map, topology: &Map) -> bool {
-    let has = |(key, value): (&String, &String)| {
-        (node.iter()).any(|(its, its_value)| its.eq_ignore_ascii_case(key) && its_value == value)
-    };
-    topology.iter().all(has)
 }

@@ -9,6 +9,10 @@ use diskward_tests::harness::*;
 use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
 
 const LOGIN: &str = "me:secret";
+/// crun refuses a machine that has both versions of cgroups, so it is shown none.
+const CRUN: &str = r#"#!/bin/sh
+exec unshare --mount --propagation unchanged sh -ec '
+    mount --make-rprivate /sys; mount -t tmpfs none /sys/fs/cgroup; exec crun "$@"' sh "$@""#;
 
 /// The sidecar is not running yet.
 struct Rig {
@@ -26,7 +30,11 @@ impl Rig {
     /// The sidecar's files are on a mount of their own, so that it changes none of the machine's.
     fn with(runtime: &Need, flags: &str, propagation: MountPropagationFlags) -> Option<Self> {
         need_root().then_some(())?;
-        let (runtime, world) = (runtime.meet()?, World::new());
+        let (mut runtime, world) = (runtime.meet()?, World::new());
+        if runtime.ends_with("crun") {
+            runtime = world.write("crun", CRUN);
+            world.shell(r#"chmod +x "$1""#, &[&runtime]);
+        }
         let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
         let dir = world.path("sidecar");
         mount_bind(&dir, &dir).unwrap();

@@ -166,7 +166,7 @@ fn a_nomad_volume_becomes_a_profile_and_a_command_in_either_syntax() {
         }
         parameters { dir = "${.PV.name}", copies = 3 }"#;
     let json = r#"{"id": "db[0]", "type": "csi", "plugin_id": "ceph", "namespace": "prod",
-        "capacity_min": 10000000000, "secrets": [{"userKey": "hunter2"}],
+        "capacity_min": "10 G", "secrets": [{"userKey": "hunter2"}],
         "capability": [{"access_mode": "single-node-reader-only"}, {"access_mode": "single-node-writer"}],
         "mount_options": [{"fs_type": "ext4", "mount_flags": ["noatime"]}],
         "parameters": [{"dir": "${.PV.name}", "copies": "3"}],
@@ -190,10 +190,7 @@ fn a_nomad_volume_becomes_a_profile_and_a_command_in_either_syntax() {
         assert_eq!(profiles(&imported), expected);
         assert_contains(
             &imported.stdout,
-            &[
-                "disk create db-0 --size 10000000000B --profile db-0",
-                "userKey",
-            ],
+            &["disk create db-0 --size 10G --profile db-0", "userKey"],
         );
         assert_contains(&imported.stderr, &["namespace", "single-node-reader-only"]);
         assert!(!imported.to_string().contains("hunter2"));

@@ -41,7 +41,7 @@ let attempts = progress.failures;
                         false => ("put it right, and the operation goes on", "retry"),
                     };
                     let detail = format!(
-                        "operation {key} is still pending after {attempts} attempts, and the plugin answers {error}; if that is a lasting fault, {remedy}"
+                        "operation {key} is still pending after {attempts} attempts, and its last answer was {error}; if that is a lasting fault, {remedy}"
                     );
                     let repair = format!("diskward op {command} {}", key.arguments(true));
                     let subject = rules::subject(tx, &intent);
