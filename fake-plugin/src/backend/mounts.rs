@@ -132,7 +132,11 @@ impl Mounter {
             }
         } else if self.mounts_at_staging(volume) {
             if !self.shows(source, target) {
-                fs::create_dir_all(target).map_err(Error::at(target))?;
+                match quirks.has(&Quirk::MustMakeTarget) {
+                    true => fs::create_dir(target),
+                    false => fs::create_dir_all(target),
+                }
+                .map_err(Error::at(target))?;
                 match instead {
                     Some(staging) => Self::Bind.mount(staging, target)?,
                     None => self.mount(data, target)?,

@@ -13,6 +13,7 @@ pub(super) enum Driver {
     Seaweedfs,
     Ebs,
     Iscsi,
+    Rclone,
 }
 
 impl Driver {
@@ -57,6 +58,11 @@ impl Driver {
             Self::Ebs => (
                 "ebs.csi.aws.com",
                 &[Q::NoExpansionMode, Q::AbortParameter("iopsPerGB".into())],
+                &[C::ListVolumes, C::GetVolume],
+            ),
+            Self::Rclone => (
+                "rclone.csi.veloxpack.io",
+                &[Q::DeleteNothing, Q::ConfirmAnyId],
                 &[C::ListVolumes, C::GetVolume],
             ),
             Self::Iscsi => (

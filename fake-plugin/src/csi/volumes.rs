@@ -265,6 +265,7 @@ pub(super) fn delete(
     let memory = quirk_value!(cx.quirks, RememberDeletes);
     let remembered = memory.zip(cx.backend.memory.deleted.get(id));
     let ignored = remembered.is_some_and(|(memory, since)| since.elapsed() < memory)
+        || cx.quirks.has(&Quirk::DeleteNothing)
         || (cx.quirks.has(&Quirk::DeleteOnlyPvcIds) && !contains_pvc_uuid(id));
     if !ignored {
         erase(cx, id)?;

@@ -66,6 +66,8 @@ pub enum Quirk {
     RememberDeletes(#[serde(with = "duration")] Duration),
     /// Answer OK and do nothing unless the id to delete contains `pvc-<UUID>`.
     DeleteOnlyPvcIds,
+    /// Answer OK to DeleteVolume, and keep the volume.
+    DeleteNothing,
     /// The secret with this key chooses an account, which sees only what it made.
     Accounts(String),
 
@@ -107,6 +109,8 @@ pub enum Quirk {
     NoNodeStep,
     /// NodeUnpublishVolume fails, and forgets nothing, if it cannot remove the target.
     MustRemoveTarget,
+    /// NodePublishVolume fails if its target is there already, unless the volume is mounted on it.
+    MustMakeTarget,
     /// Probe answers `ready = false`.
     NotReady,
     /// Probe leaves `ready` unset.

@@ -48,9 +48,10 @@ impl Client {
             request.id = Uuid::now_v7().to_string();
         }
         // Ask something harmless first, so that a wrong address is not reported as unconfirmed.
+        // This is refused at once, where a status would wait for every plugin.
         if !self.has_answered()
             && let Err(error @ Error::Unreachable { .. }) = self
-                .attempt(self.stub().get_status(GetStatusRequest {}))
+                .attempt(self.stub().get_operation(OperationRef::default()))
                 .await
         {
             return Err(error);

@@ -108,7 +108,10 @@ fn database(value: &Value<'_>) -> Result<Database, Error> {
                     "diskward writes to its database, so target_session_attrs must be primary or read-write",
                 ));
             }
-            ("keepalives_count", _) => theirs.push(format!("keepalives_retries={text}")),
+            ("channel_binding", "require") => {
+ return Err(value.error("diskward has no channel_binding; remove it, and use sslmode=verify-full"));
+}
+("keepalives_count", _) => theirs.push(format!("keepalives_retries={text}")),
             ("fallback_application_name", _) => theirs.insert(0, format!("application_name={text}")),
             _ if may_quote && format!("postgresql://?{pair}").parse::<Config>().is_err() => {
                 return Err(value.error(format!(

@@ -113,6 +113,12 @@ fn zones(table: &Table<'_>) -> Result<Option<Zones>, Error> {
     };
     let required = table.get_or_default("topology", list)?;
     let preferred = table.get_or_default("preferred_topology", list)?;
+    if preferred.iter().any(Map::is_empty) {
+        return Err(table.error(
+            "preferred_topology",
+            "it is empty; give a topology, or remove it",
+        ));
+    }
     if !required.is_empty() && !preferred.iter().all(|it| required.contains(it)) {
         let problem = "CSI allows only topologies that are in topology too; add them there";
         return Err(table.error("preferred_topology", problem));

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Stage, Zones,
-    is_default,
+    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones, is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,8 +54,8 @@ impl Catalog {
         };
         let mut files = self.secret_files(plugin, profile);
         if kept.general.is_some() {
-            // No call to a node can delete or detach, so one that was overlooked can be added.
-            (files.stages).retain(|stage, _| Stage::ON_NODE.contains(stage));
+            // A stage that was overlooked can be added, where the wrong account would do no harm.
+            (files.stages).retain(|stage, _| !stage.can_remove());
             files.general = kept.general;
         }
         files.stages.extend(kept.stages);

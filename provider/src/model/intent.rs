@@ -101,16 +101,12 @@ impl Intent {
     /// As [`super::Request::needs_format`], for what its profile has added.
     pub fn needs_format(&self) -> u32 {
         let item = self.work.order().map(|order| &order.item);
-        let has_zones = matches!(
-            item,
+        match item {
             Some(Item::Volume {
                 placement: Placement::OneOf(_) | Placement::Among(_),
                 ..
-            })
-        );
-        match has_zones || matches!(self.secrets, SecretsRef::ByStage(_)) {
-            true => 2,
-            false => 1,
+            }) => 2,
+            _ => 1,
         }
     }
 

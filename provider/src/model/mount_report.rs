@@ -100,7 +100,7 @@ impl Condition {
 pub enum Flaw {
     #[strum(to_string = "is not mounted")]
     Lost,
-    #[strum(to_string = "is dead: its device or its server process has gone")]
+    #[strum(to_string = "is dead: its device, its server process or its directory has gone")]
     Dead,
     #[strum(to_string = "showed something other than its disk")]
     Replaced,

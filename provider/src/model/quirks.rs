@@ -25,6 +25,8 @@ pub struct Quirks {
     pub context_is_parameters: bool,
     /// Without secrets, it answers OK to a delete and does nothing.
     pub deletes_need_secrets: bool,
+    /// It answers OK to every delete, and keeps the data.
+    pub deletes_nothing: bool,
     /// The replay of a delete that archived the volume removes the archive.
     pub replay_removes_archive: bool,
     /// How a mount flag starts that puts the data where a delete does not look.
@@ -50,6 +52,7 @@ const NONE: Quirks = Quirks {
     mount_proves_presence: false,
     context_is_parameters: false,
     deletes_need_secrets: false,
+    deletes_nothing: false,
     replay_removes_archive: false,
     refused_flag: None,
     confirms_only_single_writer: false,
@@ -115,6 +118,14 @@ static DRIVERS: &[Quirks] = &[
         refused_parameter: Some(("path", "parentDir")),
         confirms_only_single_writer: true,
         size_in_context: Some("volumeCapacity"),
+        ..NONE
+    },
+    Quirks {
+        names: &["rclone.csi.veloxpack.io"],
+        location_parameter: Some("remotePath"),
+        needs_location: true,
+        context_is_parameters: true,
+        deletes_nothing: true,
         ..NONE
     },
     Quirks {

@@ -39,7 +39,13 @@ pub enum Stage {
 }
 
 impl Stage {
-    pub const ON_NODE: [Self; 3] = [Self::NodeStage, Self::NodePublish, Self::NodeExpand];
+    /// Whether it has a delete or a detach, which another account would answer with OK.
+    pub fn can_remove(self) -> bool {
+        matches!(
+            self,
+            Self::Provisioner | Self::ControllerPublish | Self::Snapshotter
+        )
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

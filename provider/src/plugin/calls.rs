@@ -50,6 +50,9 @@ impl Caller<'_> {
                     {
                         Ok(DONE)
                     }
+                    Ok(_) if quirks.deletes_nothing => Ok(Reply::Done(Some(Text::new(
+                        "this driver deletes nothing, so the disk's files are still in its storage; remove them there",
+                    )))),
                     answer => answer.map(|_| DONE),
                 }
             }

@@ -40,7 +40,17 @@ impl Caller<'_> {
         }
         let mut answer = self.send(request.clone()).await.map(drop);
         if answer.as_ref().is_err_and(may_be_the_seal) && seal::lift(target).await {
-            answer = self.send(request).await.map(drop);
+            answer = self.send(request.clone()).await.map(drop);
+        }
+        if answer.as_ref().is_err_and(may_be_the_placeholder) {
+            let retry = async { self.send(request).await.map(drop) };
+            answer = steps::without_placeholder(target, retry)
+                .await
+                .unwrap_or(answer);
+        }
+        // With a plugin that we run, our mounts are the host's.
+        if answer.is_ok() && read_only == Some(true) && self.plugin.config().command.is_some() {
+            steps::make_read_only(target).await;
         }
         steps::verify_mount(target, before, read_only, must_mount, answer).await
     }
@@ -101,4 +111,9 @@ fn unpublish_request(
 fn may_be_the_seal(failure: &Failure) -> bool {
     let words = ["not permitted", "no write access"];
     matches!(failure, Failure::Plugin(_, why) if words.iter().any(|it| why.as_str().contains(it)))
+}
+
+/// The words of EEXIST, from a driver that makes its target with a plain `mkdir`.
+fn may_be_the_placeholder(failure: &Failure) -> bool {
+    matches!(failure, Failure::Plugin(_, why) if why.as_str().to_lowercase().contains("file exists"))
 }

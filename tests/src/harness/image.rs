@@ -18,9 +18,12 @@ const PROGRAM_LAYER: &str = r#"
     mkdir -p layer/bin; cp "$1" layer/bin/; echo old > layer/removed
     for library in $(ldd "$1" | grep -o '/[^ ]*'); do cp --parents -L $library layer; done
     tar -C layer -cf blob .; rm -r layer"#;
+/// In two gzip members, and cut off after its last byte of data, as some tools write a layer.
 const VERSION_LAYER: &str = r#"
     mkdir layer; echo "$1" > layer/version; touch layer/.wh.removed
-    tar -C layer -czf blob .; rm -r layer"#;
+    tar -C layer -cf layer/all .wh.removed version
+    { head -c 512 layer/all | gzip; tail -c +513 layer/all | head -c $((513 + ${#1})) | gzip; } > blob
+    rm -r layer"#;
 const TOKEN: &str = "granted";
 
 /// A directory in the OCI layout.

@@ -169,6 +169,11 @@ fn a_disk_lives_through_a_container_whose_mounts_reach_the_host() {
         assert_eq!(rig.containers().len(), 1);
 
         rig.sidecar.run("disk unpublish data --holder me").ok();
+        rig.sidecar
+            .run("disk publish data --holder me --read-only")
+            .ok();
+        assert!(is_sound(&dir) && fs::write(dir.join("file"), "lost").is_err());
+        rig.sidecar.run("disk unpublish data --holder me").ok();
         rig.sidecar.run("disk destroy data").ok();
         rig.sidecar.assert_settled(&rig.plugin);
         assert_eq!(rig.sidecar.world().mounts().len(), 1);

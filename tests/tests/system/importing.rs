@@ -141,12 +141,39 @@ fn a_manifest_gives_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn no_class_goes_to_another_drivers_plugin_or_another_backends_snapshots() {
+    let class = |name: &str, driver: &str, cluster: &str| {
+        format!(
+            "---\nmetadata: {{ name: {name} }}\n{driver}\nparameters: {{ cluster: {cluster} }}\n"
+        )
+    };
+    let classes = [
+        class("lvm", "provisioner: local.csi.openebs.io", "none"),
+        class("fs", "provisioner: rook.cephfs.csi.ceph.com", "two"),
+        class("rbd", "provisioner: rook.rbd.csi.ceph.com", "two"),
+        class("first", "driver: rook.rbd.csi.ceph.com", "one"),
+        class("second", "snapshotter: rook.rbd.csi.ceph.com", "two"),
+    ];
+    let sidecar = World::new().sidecar("sidecar");
+    let all = profiles(&import(&sidecar, "all.yaml", classes.concat()));
+    assert_eq!(all["lvm"]["plugin"].as_str(), Some("local.csi.openebs.io"));
+    assert_ne!(all["fs"]["plugin"], all["rbd"]["plugin"]);
+    assert_eq!(
+        all["rbd"]["snapshot_parameters"]["cluster"].as_str(),
+        Some("two")
+    );
+    let merged = sidecar.run("config import all.yaml --plugin one");
+    assert_contains(merged.error(2, "invalid_argument"), &["several drivers"]);
+}
+
+#[test]
 fn a_nomad_volume_becomes_a_profile_and_a_command_in_either_syntax() {
     let hcl = r#"
         id = "db[0]" # one for each allocation
         type = "csi"
         plugin_id = "ceph"
         namespace = "prod"
+        snapshot_id = "snap-1"
         capacity_min = "10G"
         /* what jobs may ask for */
         capability { access_mode = "single-node-reader-only", attachment_mode = "file-system" }
@@ -165,7 +192,7 @@ fn a_nomad_volume_becomes_a_profile_and_a_command_in_either_syntax() {
             END
         }
         parameters { dir = "${.PV.name}", copies = 3 }"#;
-    let json = r#"{"id": "db[0]", "type": "csi", "plugin_id": "ceph", "namespace": "prod",
+    let json = r#"{"id": "db[0]", "type": "csi", "plugin_id": "ceph", "namespace": "prod", "snapshot_id": "snap-1",
         "capacity_min": "10 G", "secrets": [{"userKey": "hunter2"}],
         "capability": [{"access_mode": "single-node-reader-only"}, {"access_mode": "single-node-writer"}],
         "mount_options": [{"fs_type": "ext4", "mount_flags": ["noatime"]}],
@@ -190,7 +217,11 @@ fn a_nomad_volume_becomes_a_profile_and_a_command_in_either_syntax() {
         assert_eq!(profiles(&imported), expected);
         assert_contains(
             &imported.stdout,
-            &["disk create db-0 --size 10G --profile db-0", "userKey"],
+            &[
+                "snapshot adopt db-0-source --snapshot-id snap-1",
+                "disk create db-0 --size 10G --from-snapshot db-0-source --profile db-0",
+                "userKey",
+            ],
         );
         assert_contains(&imported.stderr, &["namespace", "single-node-reader-only"]);
         assert!(!imported.to_string().contains("hunter2"));
@@ -223,6 +254,11 @@ fn a_file_that_cannot_be_imported_gives_its_cause_and_shows_no_secret() {
             "helm template",
         ),
         ("a.hcl", "id = \"a\"\nsecrets { key = hunter2 }", "line 2"),
+        (
+            "a.yaml",
+            "provisioner: a\nparameters: { reclaimPolicy: Retain }",
+            "misplaced",
+        ),
         ("a.hcl", "id = \"a\"\ntype = \"host\"", "no CSI driver"),
     ] {
         let refused = import(&sidecar, name, text);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 use strum::VariantArray;
 
-use super::{Import, Imported, Keys, plugin_for, secrets_file};
+use super::{Import, Imported, secrets_file};
 use crate::{
     config::file::{Document, Error},
     model::{Map, Stage},
@@ -31,6 +31,7 @@ struct Manifest {
     metadata: Option<Metadata>,
     items: Option<Vec<Self>>,
     provisioner: Option<String>,
+    #[serde(alias = "snapshotter")]
     driver: Option<String>,
     parameters: Option<BTreeMap<String, Option<String>>>,
     mount_options: Option<Vec<String>>,
@@ -63,7 +64,6 @@ struct Expression {
 }
 
 struct Class {
-    driver: String,
     is_default: bool,
     profile: Imported,
 }
@@ -79,7 +79,7 @@ pub fn read(document: &Document) -> Result<Import, Error> {
             let why = error.without_snippet();
             document.error(
                 None,
-                format!("this is not a Kubernetes manifest: {why}{hint}"),
+                format!("cannot be read as Kubernetes manifests: {why}{hint}"),
             )
         })?;
     let flat = manifests
@@ -115,7 +115,10 @@ pub fn read(document: &Document) -> Result<Import, Error> {
 /// A snapshot takes its settings from its disk's profile, so each profile gets one class of each kind.
 fn combine(storage: &[Class], snapshots: &[Class]) -> Vec<Imported> {
     let partner = |of: &Class, among: &[Class]| {
-        let same = among.iter().rev().filter(|it| it.driver == of.driver);
+        let same = among
+            .iter()
+            .rev()
+            .filter(|it| go_together(&it.profile, &of.profile));
         let best = same.max_by_key(|it| (it.profile.name == of.profile.name, it.is_default));
         best.map(|it| it.profile.clone())
     };
@@ -150,12 +153,29 @@ fn combine(storage: &[Class], snapshots: &[Class]) -> Vec<Imported> {
     profiles
 }
 
+/// For a class of each kind. A parameter that both have, such as Ceph's `clusterID`, must agree.
+fn go_together(one: &Imported, other: &Imported) -> bool {
+    let agree = |disks: &Imported, snapshots: &Imported| {
+        let mut parameters = snapshots.keys.snapshot_parameters.iter();
+        parameters.all(|(key, value)| disks.keys.parameters.get(key).is_none_or(|it| it == value))
+    };
+    one.driver == other.driver && agree(one, other) && agree(other, one)
+}
+
 impl Manifest {
     fn name(&self) -> &str {
         self.metadata.as_ref().map_or("", |it| &it.name)
     }
 
     fn storage_class(&self, driver: &str) -> Result<Class, String> {
+        let parameters = self.parameters.iter().flat_map(BTreeMap::keys);
+        if let Some(key) = (self.others.keys().chain(parameters))
+            .find(|it| it.eq_ignore_ascii_case("reclaimPolicy"))
+        {
+            return Err(format!(
+                "{key} is misspelt or misplaced, so it would have no effect; write reclaimPolicy beside provisioner"
+            ));
+        }
         let is_its = |stage: &Stage| !matches!(stage, Stage::Snapshotter | Stage::SnapshotterList);
         let (mut class, mut parameters) = self.class("StorageClass", driver, is_its);
         let profile = &mut class.profile;
@@ -233,10 +253,8 @@ impl Manifest {
                 self.name()
             )],
             left_out: unknown.map(|key| format!("the field {key}")).collect(),
-            keys: Keys {
-                plugin: plugin_for(driver),
-                ..Keys::default()
-            },
+            driver: driver.to_owned(),
+            ..Imported::default()
         };
         let pairs = self.parameters.iter().flatten();
         let mut parameters: Map = pairs
@@ -255,7 +273,6 @@ impl Manifest {
             .flat_map(|it| &it.annotations)
             .flatten();
         let class = Class {
-            driver: driver.to_owned(),
             is_default: annotations.any(|(key, value)| {
                 key.ends_with("/is-default-class") && value.as_deref() == Some("true")
             }),

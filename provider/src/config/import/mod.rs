@@ -4,11 +4,17 @@ mod hcl;
 mod kubernetes;
 mod nomad;
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use serde::Serialize;
 
-use super::file::{Document, Error};
+use super::{
+    builtin,
+    file::{Document, Error},
+};
 use crate::model::{AccessMode, Map, PluginName, ProfileName, Stage, Text};
 
 #[derive(Default)]
@@ -21,6 +27,8 @@ pub struct Import {
 #[derive(Clone, Default)]
 pub struct Imported {
     pub name: String,
+    /// Nomad's id for the plugin, or the name of the driver.
+    driver: String,
     /// What it was made from, and what the user has to do next.
     comments: Vec<String>,
     /// What it was meant to have and has not.
@@ -70,6 +78,13 @@ pub fn read(path: &Path, plugin: Option<&PluginName>) -> Result<Import, Error> {
         why.extend(import.skipped);
         return Err(document.error(None, why.join("; ")));
     }
+    let drivers = BTreeSet::from_iter(import.profiles.iter().map(|it| it.driver.clone()));
+    if plugin.is_some() && drivers.len() > 1 {
+        let drivers = Vec::from_iter(drivers).join(", ");
+        let problem =
+            format!("it is for several drivers ({drivers}); leave --plugin out, or split it");
+        return Err(document.error(None, problem));
+    }
     let mut names = Vec::new();
     for profile in &mut import.profiles {
         if let Err(why) = profile.name.parse::<ProfileName>() {
@@ -80,9 +95,11 @@ pub fn read(path: &Path, plugin: Option<&PluginName>) -> Result<Import, Error> {
             return Err(document.error(None, problem));
         }
         names.push(profile.name.clone());
-        if let Some(plugin) = plugin {
-            profile.keys.plugin = plugin.to_string();
-        }
+        profile.keys.plugin = match plugin {
+            Some(plugin) => plugin.to_string(),
+            None if is_nomad => profile.driver.clone(),
+            None => plugin_for(&profile.driver, &drivers),
+        };
     }
     Ok(import)
 }
@@ -117,10 +134,15 @@ impl Import {
     }
 }
 
-/// `nfs` for `nfs.csi.k8s.io`, and `hetzner` for `csi.hetzner.cloud`.
-fn plugin_for(driver: &str) -> String {
-    let is_telling = |word: &&str| !["", "csi", "org", "com", "io"].contains(word);
-    let word = driver.split(['.', '-']).find(is_telling);
+/// `nfs` for `nfs.csi.k8s.io`, and `hetzner` for `csi.hetzner.cloud`, unless that could mean another.
+fn plugin_for(driver: &str, all: &BTreeSet<String>) -> String {
+    fn short(driver: &str) -> Option<&str> {
+        (driver.split(['.', '-'])).find(|word| !["", "csi", "org", "com", "io"].contains(word))
+    }
+    let is_shared = all
+        .iter()
+        .any(|it| it != driver && short(it) == short(driver));
+    let word = short(driver).filter(|it| !is_shared && *it != builtin::DEFAULT_NAME);
     word.unwrap_or(driver).to_owned()
 }
 

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     config::file::{Document, Error},
-    model::{AccessMode, Map, Size},
+    model::{AccessMode, Map, Size, Text},
 };
 
-const CARRIED_OVER: [&str; 15] = [
+const CARRIED_OVER: [&str; 17] = [
     "type",
     "id",
     "name",
@@ -28,6 +28,8 @@ const CARRIED_OVER: [&str; 15] = [
     "parameters",
     "context",
     "capacity_max",
+    "snapshot_id",
+    "clone_id",
 ];
 
 pub fn read(document: &Document) -> Result<Import, Error> {
@@ -61,9 +63,9 @@ fn profile(volume: &Node) -> Result<Imported, String> {
         entries.filter(|(key, _)| !CARRIED_OVER.iter().any(|it| it.eq_ignore_ascii_case(key)));
     let mut profile = Imported {
         comments: vec![format!("From the Nomad volume {id}.")],
-        left_out: others.map(|(key, _)| left_out(key)).collect(),
+        driver: plugin.to_owned(),
+        left_out: others.map(|(key, _)| format!("the field {key}")).collect(),
         keys: Keys {
-            plugin: plugin.to_owned(),
             parameters: map(volume, "parameters")?,
             ..Keys::default()
         },
@@ -75,6 +77,7 @@ fn profile(volume: &Node) -> Result<Imported, String> {
         comments,
         left_out,
         keys,
+        ..
     } = &mut profile;
 
     if let Some(options) = volume.all("mount_options").first().filter(|_| !keys.block) {
@@ -85,10 +88,19 @@ fn profile(volume: &Node) -> Result<Imported, String> {
             .filter_map(Node::as_text);
         keys.mount_flags = flags.map(str::to_owned).collect();
     }
+    if volume.all("mount_options").len() > usize::from(!keys.block) {
+        left_out.push("a mount_options block, which Nomad ignores too".into());
+    }
     for request in volume.all("topology_request") {
         keys.topology.extend(topologies(request, "required")?);
         keys.preferred_topology
             .extend(topologies(request, "preferred")?);
+    }
+    let is_ruled_out = |it: &mut Map| !keys.topology.is_empty() && !keys.topology.contains(it);
+    for place in keys.preferred_topology.extract_if(.., is_ruled_out) {
+        left_out.push(format!(
+            "the preferred topology {place:?}, which is not a required one"
+        ));
     }
     let secrets = Vec::from_iter(map(volume, "secrets")?.into_keys());
     if !secrets.is_empty() {
@@ -99,7 +111,7 @@ fn profile(volume: &Node) -> Result<Imported, String> {
         ));
     }
 
-    let context = map(volume, "context")?;
+    let mut context = map(volume, "context")?;
     let command = match volume.text("external_id") {
         // Nomad registers a volume that has no other id under its own.
         None if context.is_empty() || volume.text("capacity_min").is_some() => {
@@ -116,9 +128,29 @@ fn profile(volume: &Node) -> Result<Imported, String> {
                 "If Nomad has made the volume already, adopt it instead, by its external id."
                     .into(),
             );
-            format!("create {name} --size {size}")
+            if !context.is_empty() {
+                left_out.push("context, which the driver gives to a new volume".into());
+            }
+            let sources = [
+                ("snapshot_id", "snapshot", "snapshot"),
+                ("clone_id", "disk", "volume"),
+            ];
+            let mut command = format!("create {name} --size {size}");
+            for (key, kind, noun) in sources {
+                if let Some(id) = volume.text(key).map(quoted) {
+                    let adopt = format!("{kind} adopt {name}-source --{noun}-id {id}");
+                    comments.push(format!("  diskward {adopt} --profile {name}"));
+                    command += &format!(" --from-{kind} {name}-source");
+                }
+            }
+            command
         }
         external => {
+            for (key, _) in context.extract_if(.., |_, it| it.contains(Text::needs_escape)) {
+                left_out.push(format!(
+                    "the context {key}, which is not one line; add it to the command"
+                ));
+            }
             let pairs = context
                 .iter()
                 .map(|(key, it)| format!(" --context {}", quoted(&format!("{key}={it}"))));
@@ -131,16 +163,6 @@ fn profile(volume: &Node) -> Result<Imported, String> {
     };
     comments.push(format!("  diskward disk {command} --profile {name}"));
     Ok(profile)
-}
-
-fn left_out(key: &str) -> String {
-    match key {
-        "snapshot_id" => {
-            "snapshot_id; adopt that snapshot, and create the disk with --from-snapshot".into()
-        }
-        "clone_id" => "clone_id; adopt that volume, and create the disk with --from-disk".into(),
-        _ => format!("the field {key}"),
-    }
 }
 
 /// Nomad lists all that jobs may ask for, and a disk has one. Older files have it at the top.

@@ -32,7 +32,7 @@ impl Engine {
                     && progress.failures >= LEAST_ATTEMPTS
                     && notices.len() < MOST_SHOWN
                 {
-let attempts = progress.failures;
+                    let attempts = progress.failures;
                     let (remedy, command) = match intent.work.is_create() {
                         true => (
                             "correct the request and make it anew, after you cancel this one; its leftover needs `diskward leftover dismiss` if the plugin made nothing",

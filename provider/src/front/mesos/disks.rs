@@ -108,6 +108,13 @@ impl DiskOperation {
         }
         let forget = Request::ForgetDisk { name: name.clone() };
         first.undo = Some(self.action(tx, "forget", Ok(forget))?);
+        let profile = match &first.action.request {
+            Request::AdoptDisk(it) => it.choice.profile.as_ref(),
+            _ => None,
+        };
+        if (profile.and_then(|it| env.catalog.profiles.get(it))).is_some_and(|it| it.protect) {
+            return Ok(vec![first]);
+        }
         // Adopted disks start protected, but this one is the framework's to destroy.
         let unprotect = self.action(tx, "unprotect", Ok(Request::UnprotectDisk { name }))?;
         Ok(vec![first, unprotect.into()])
@@ -195,7 +202,12 @@ impl DiskOperation {
             return Ok(vec![delete]);
         };
         // A ledger that fails must not pass for a disk that has gone.
-        rules::asset(tx, asset)?;
+        if let Some(disk) = rules::asset(tx, asset)?.filter(|it| it.protected) {
+            let (at, name) = (&disk.at, &disk.at.name);
+            let why =
+                format!("{at} is protected; `diskward disk unprotect {name}` allows destroying it");
+            return Err(invalid(why).into());
+        }
         let name = rules::name(tx, AssetKey::disk(asset)).name;
         let unpublish = Request::UnpublishDisk {
             name: name.clone(),

@@ -14,9 +14,9 @@ use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fstatvfs, open, statvfs},
     io::Errno,
     mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-        fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
-        open_tree,
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
+        UnmountFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
+        mount_remount, move_mount, open_tree,
     },
 };
 
@@ -101,6 +101,16 @@ pub fn bind_read_only(root: &File, fs_type: &str, device: &Path, target: &Path) 
     attributes.set(To::MOUNT_ATTR_NODEV, has.contains(From::NODEV));
     attributes.set(To::MOUNT_ATTR_NOEXEC, has.contains(From::NOEXEC));
     place(unplaced(fs_type, device, &[], attributes)?, target)
+}
+
+/// Changes this one mount, and not its file system or its copies in other namespaces.
+pub fn remount_read_only(path: &Path) -> io::Result<()> {
+    use {MountFlags as To, StatVfsMountFlags as From};
+    let (has, mut flags) = (statvfs(path)?.f_flag, To::BIND | To::RDONLY);
+    flags.set(To::NOSUID, has.contains(From::NOSUID));
+    flags.set(To::NODEV, has.contains(From::NODEV));
+    flags.set(To::NOEXEC, has.contains(From::NOEXEC));
+    Ok(mount_remount(path, flags, "")?)
 }
 
 pub fn is_supported(fs_type: &str) -> bool {

@@ -12,7 +12,7 @@ use std::{
 use rustix::{fs::AtFlags, mount::UnmountFlags};
 
 use super::{
-    dirs,
+    dirs, mount,
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
     records::{self, MountRecord, MountRecords},
@@ -63,6 +63,33 @@ pub async fn guard_staging(staging: &Path) {
         }
     };
     let _ = with_path(staging, guard).await;
+}
+
+/// After a read-only publish. Drivers bind a target and then remount it, and in a container only
+/// the bind reaches the host. [`verify_mount`] finds out if this has not helped.
+pub async fn make_read_only(target: &Path) {
+    if matches!(with_path(target, path::kind).await, Ok(Ok(PathKind::Mount)))
+        && let Answer::Alive(found) = probe(target).await
+        && found.is_dir
+        && !found.read_only
+    {
+        let _ = with_path(target, mount::remount_read_only).await;
+    }
+}
+
+/// Runs a `publish` for a driver that insists on making the target itself, if there is an empty one
+/// in its way. That is put back if the driver leaves none.
+pub async fn without_placeholder<T>(target: &Path, publish: impl Future<Output = T>) -> Option<T> {
+    let remove = |target: &Path| {
+        path::kind(target).ok().filter(|it| *it == PathKind::Bare)?;
+        let is_dir = target.is_dir();
+        seal::unseal(target);
+        remove_if_empty(target).ok().map(|()| is_dir)
+    };
+    let is_dir = with_path(target, remove).await.ok()??;
+    let answer = publish.await;
+    let _ = with_path(target, move |it| seal::put_placeholder(it, is_dir)).await;
+    Some(answer)
 }
 
 /// After a stage or a publish, whatever its `answer`: seals the path, and checks that an OK is

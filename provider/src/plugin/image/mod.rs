@@ -7,6 +7,7 @@
 //! - `pull`, the layers of one that is on its way.
 
 mod credentials;
+mod layers;
 pub(super) mod root;
 mod source;
 
@@ -18,7 +19,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use ocirender::{ImageSpec, LayerBlob};
+
 use serde::{Deserialize, Serialize};
 use tokio::{task::spawn_blocking, time::interval};
 
@@ -145,10 +146,7 @@ impl Store {
         report(format!("unpacking {image}"));
         // A name of its own, since the thread of an abandoned attempt may still be writing.
         let draft = tempfile::tempdir_in(&pull)?;
-        let (count, path) = (layers.len(), draft.path().join(ROOT));
-        let layers = tokio_stream::iter(layers.into_iter().map(Ok::<_, io::Error>));
-        let unpacked = ocirender::convert_streaming(layers, count, ImageSpec::Dir { path }).await;
-        unpacked.map_err(|error| io::Error::other(source::explain(&error)))?;
+        layers::unpack(layers, &pull, draft.path().join(ROOT)).await?;
         let next = self.next();
         spawn_blocking(move || {
             rustix::fs::syncfs(fs::File::open(draft.path())?)?;
@@ -197,10 +195,10 @@ async fn download(
     manifest: &Manifest,
     dir: &Path,
     report: impl Fn(String),
-) -> io::Result<Vec<LayerBlob>> {
+) -> io::Result<Vec<PathBuf>> {
     let total = ByteSize(manifest.layers.iter().map(|it| it.size).sum());
     let (mut layers, mut done, mut ticks) = (Vec::new(), 0u64, interval(REPORT_EVERY));
-    for (index, layer) in manifest.layers.iter().enumerate() {
+    for layer in &manifest.layers {
         let progress = async {
             loop {
                 ticks.tick().await;
@@ -213,13 +211,7 @@ async fn download(
             never = progress => never,
             path = source.blob(layer, dir) => path?,
         };
-        layers.push(LayerBlob {
-            media_type: ocirender::image::detect_media_type(&path)
-                .map_err(io::Error::other)?
-                .into(),
-            path,
-            index,
-        });
+        layers.push(path);
         done += layer.size;
     }
     Ok(layers)

@@ -56,7 +56,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     };
     let (mut job, is_new) = match kinds::start(&mut cx, request)? {
         Start::Work(job) => {
-            let what = "a profile with several topologies, or with secrets_files,";
+            let what = "a list of topologies";
             members::check_format(tx, what, job.intent.needs_format())?;
             (*job, true)
         }

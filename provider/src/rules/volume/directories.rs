@@ -45,9 +45,13 @@ pub fn check_order(quirks: &Quirks, order: &Order) -> Result<()> {
         Some(value) if order.kind() == AssetKind::Disk => {
             let stem = value.trim_matches(['/', '.']);
             let dash = if stem.is_empty() { "" } else { "-" };
+            let harm = match quirks.deletes_nothing {
+                true => "overwrite each other's files",
+                false => "deleting any of them would erase all that is there",
+            };
             refuse!(
                 Reason::InvalidArgument,
-                "with {key} = {value:?}, disks would share one place, and deleting any of them would erase all that is there; write {key} = \"{stem}{dash}{}\" or leave it out, and use `diskward disk adopt` for data that exists",
+                "with {key} = {value:?}, disks would share one place, and {harm}; write {key} = \"{stem}{dash}{}\" or leave it out, and use `diskward disk adopt` for data that exists",
                 parameters::PV_TEMPLATE
             )
         }
@@ -103,7 +107,9 @@ pub fn check_parameters(quirks: &Quirks, asset: &Asset, object: &Object) -> Resu
             }
         }
         // Its ids say too little, so the request that made it must do.
-        (AssetKind::Disk, None, Some(key)) if asset.csi_name.is_some() => {
+        (AssetKind::Disk, None, Some(key))
+            if asset.csi_name.is_some() && !quirks.deletes_nothing =>
+        {
             let mut values = parameters::values(parameters, key);
             if let Some(value) = values.find(|it| !it.is_empty() && !parameters::is_unique(it)) {
                 refuse!(

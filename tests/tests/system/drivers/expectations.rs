@@ -319,3 +319,45 @@ fn a_volumes_health_is_shown_in_the_newest_schema_and_in_the_older_ones() {
         );
     }
 }
+
+#[test]
+fn a_driver_that_deletes_nothing_gives_each_disk_its_own_place_and_a_destroy_says_what_stays() {
+    let (plugin, sidecar) = hosting("--imitate rclone", "");
+    let shared = sidecar.run("disk create a --size 1GiB --param remotePath=bucket");
+    assert_contains(shared.error(2, "invalid_argument"), &["each other's files"]);
+    let volume = sidecar.create("a");
+    assert_eq!(
+        plugin.state().volumes[0].parameters["remotePath"],
+        "${pv.metadata.name}"
+    );
+    assert_contains(
+        sidecar.run_plain("disk destroy a").to_string(),
+        &["deletes nothing"],
+    );
+    assert_eq!(plugin.volumes(), [volume]);
+}
+
+#[test]
+fn a_lost_mount_is_repaired_for_a_driver_that_must_make_its_target() {
+    if !need_root() {
+        return;
+    }
+    let (_plugin, sidecar) = hosting("--quirk must-make-target", "");
+    sidecar.create("a");
+    let dir = publish(&sidecar, "a");
+    fs::write(dir.join("file"), "kept").unwrap();
+    for _ in 0..2 {
+        sidecar.world().shell(r#"umount "$1""#, &[&dir]);
+        assert!(fs::write(dir.join("file"), "lost").is_err());
+        publish(&sidecar, "a");
+        assert_eq!(fs::read(dir.join("file")).unwrap(), b"kept");
+    }
+}
+
+#[test]
+fn a_command_does_not_wait_for_a_probe_of_the_plugins() {
+    let (plugin, sidecar) = hosting("", "");
+    let probes = plugin.calls(Rpc::Probe).len();
+    sidecar.create("a");
+    assert_eq!(plugin.calls(Rpc::Probe).len(), probes);
+}

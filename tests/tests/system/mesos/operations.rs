@@ -290,6 +290,29 @@ fn a_disk_that_the_plugin_cannot_delete_becomes_preprovisioned() {
 }
 
 #[test]
+fn a_profile_that_protects_its_disks_does_so_for_those_that_a_framework_makes_or_adopts() {
+    let mut site = Site::started_with("profiles.fast.protect = true");
+    let made = site.create_disk("MOUNT");
+    let control = site.plugin.control();
+    control
+        .create_volume("old", 1 << 30, fake_plugin::Access::Mount)
+        .unwrap();
+    site.sidecar
+        .configure("[mesos]\npreprovisioned = true\nrefresh_interval = '20ms'");
+    site.restart();
+    let raw = site
+        .agent
+        .wait_offer(|it| source(it)["id"].is_string() && source(it)["type"] == "RAW");
+    let adoption = json!({ "source": raw, "target_type": "MOUNT", "target_profile": "fast" });
+    for disk in [made, site.agent.run("CREATE_DISK", adoption)] {
+        let destroy = site.agent.apply("DESTROY_DISK", json!({ "source": disk }));
+        let failure = site.agent.wait_status(&destroy, "FAILED");
+        assert_contains(failure.text("message"), &["protected"]);
+    }
+    assert_eq!(site.plugin.volumes().len(), 2);
+}
+
+#[test]
 fn a_profile_mapping_supplies_the_pools_and_the_requests() {
     let mut site = Site::prepared();
     let mapping = |name: &str| {
