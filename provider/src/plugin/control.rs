@@ -51,7 +51,12 @@ impl Control<'_> {
     /// Makes sure that a new run could start, and fetches its image while the old run still works.
     pub async fn prepare(&self) -> io::Result<()> {
         self.plugin.has_newest_image.store(false, Ordering::Relaxed);
-        self.plugin.prepare(self.command, |_| ()).await
+        let prepared = self.plugin.prepare(self.command, |_| ());
+        (self.plugin.stopping.run_until_cancelled(prepared).await).unwrap_or_else(|| {
+            Err(io::Error::other(
+                "its configuration has changed, or the sidecar is stopping",
+            ))
+        })
     }
 
     pub async fn serves_mounts(&self) -> bool {

@@ -100,8 +100,7 @@ pub struct Plugin {
     control: Mutex<()>,
     /// It has failed, and waits to be started again.
     is_between_runs: AtomicBool,
-    /// Held while its image is fetched or put in place.
-    fetching: Mutex<()>,
+    /// Its image has been looked up since an operator last asked for that.
     has_newest_image: AtomicBool,
     log: Arc<Log>,
     metrics: Arc<Metrics>,
@@ -148,7 +147,7 @@ impl Plugin {
             wish: watch::Sender::new(Wish::Run),
             control: Mutex::default(),
             is_between_runs: AtomicBool::default(),
-            fetching: Mutex::default(),
+
             has_newest_image: AtomicBool::default(),
             log: Arc::default(),
             config: watch::Sender::new(Arc::new(config)),

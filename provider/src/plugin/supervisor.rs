@@ -2,13 +2,14 @@
 
 use std::{
     convert::Infallible,
+    fmt::Display,
     io,
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Down, DriverCheck, Plugin, START_GRACE,
@@ -80,7 +81,7 @@ impl Plugin {
                 continue;
             }
             let place = self.log.end();
-            let (run_end, run) = match self.launch(command, &mut output).await {
+            let (run_end, run) = match self.launch(command, &mut output, last_end.as_ref()).await {
                 Err(why) => (RunEnd::Ended(why.to_string()), Duration::ZERO),
                 Ok(None) => {
                     // Whatever ran before is still there.
@@ -93,7 +94,7 @@ impl Plugin {
                         self.restarts.fetch_add(1, Ordering::Relaxed);
                         self.metrics.add_restarts(&self.name, 1);
                     }
-                    let run_end = self.watch(process, check, last_end.as_ref());
+                    let run_end = self.watch(process, command, check, last_end.as_ref());
                     (run_end.await, began.elapsed())
                 }
             };
@@ -147,7 +148,13 @@ impl Plugin {
         self.log.event("stopped the plugin");
         self.report_down(Text::new(why));
         self.first_attempt.cancel();
-        self.wish.send_replace(Wish::Halted);
+        self.wish.send_if_modified(|wish| {
+            let is_awaited = *wish == Wish::Halt;
+            if is_awaited {
+                *wish = Wish::Halted;
+            }
+            is_awaited
+        });
         let mut wish = self.wish.subscribe();
         tokio::select! {
             _ = wish.wait_for(|it| *it != Wish::Halted) => {}
@@ -158,6 +165,13 @@ impl Plugin {
 
     fn store(&self) -> Store {
         Store::of(&self.supervision.state_dir, &self.name)
+    }
+
+    /// Whether a run could start without a look-up.
+    fn has_image(&self, command: &Command) -> bool {
+        command.container().is_none_or(|it| {
+            self.has_newest_image.load(Ordering::Relaxed) && self.store().has(&it.image)
+        })
     }
 
     /// Does what can fail or take long before a run. A crash alone never brings a new image.
@@ -174,15 +188,14 @@ impl Plugin {
         if !rustix::process::geteuid().is_root() {
             return Err(io::Error::other("only root can run an image"));
         }
-        let _alone = self.fetching.lock().await;
+
         let report = |progress: String| {
             tracing::info!("{}", Text::new(&progress));
             self.log.event(&progress);
             show(&progress);
         };
-        let store = self.store();
-        if !(self.has_newest_image.load(Ordering::Relaxed) && store.has(&container.image)) {
-            store.update(&container.image, &report).await?;
+        if !self.has_image(command) {
+            self.store().update(&container.image, &report).await?;
             self.has_newest_image.store(true, Ordering::Relaxed);
         }
         Ok(())
@@ -193,11 +206,14 @@ impl Plugin {
         &self,
         command: &Command,
         output: &mut Option<Output>,
+        last_end: Option<&Text>,
     ) -> io::Result<Option<Supervised>> {
         let (how, files, store) = (&self.supervision, self.files(), self.store());
         let mut config = self.configured.clone();
         config.lifetime = self.config().lifetime;
-        let running = Supervised::take_back(&config, command, &files, &store).await?;
+        let running =
+            Supervised::take_back(&config, command, &files, &store, self.has_image(command))
+                .await?;
         // The plugin may print its secrets before any call has taught us them.
         let mut can_redact = self.learn_secrets(&OWN_SECRETS).await;
         if !how.has_log && running.is_some() {
@@ -221,7 +237,7 @@ impl Plugin {
             return Ok(running);
         }
         let show = |progress: &str| {
-            let (why, is_starting) = (Text::new(progress), true);
+            let (why, is_starting) = (after(progress, last_end), true);
             self.go_down(Down { why, is_starting });
         };
         tokio::select! {
@@ -229,7 +245,7 @@ impl Plugin {
             () = self.interrupted() => return Ok(None),
             never = self.answer_probes() => match never {},
         }
-        let _alone = self.fetching.lock().await;
+
         let run = Supervised::start(&config, command, &files, &store, output).await?;
         self.log.event(format!("started the plugin as {run}"));
         Ok(Some(run))
@@ -239,16 +255,14 @@ impl Plugin {
     async fn watch(
         &self,
         mut process: Supervised,
+        command: &Command,
         check: &DriverCheck,
         last_end: Option<&Text>,
     ) -> RunEnd {
         self.use_endpoints_of(&process);
         let began = Instant::now();
-        let failed = |why| {
-            let why = match last_end {
-                Some(end) => Text::new(format!("{why} (before this, {end})")),
-                None => why,
-            };
+        let failed = |why: Text| {
+            let why = after(why, last_end);
             // Not answering is normal for a process that has just started.
             if began.elapsed() < START_GRACE {
                 let (why, is_starting) = (Text::new(format!("starting: {why}")), true);
@@ -257,7 +271,12 @@ impl Plugin {
                 self.report_down(why);
             }
         };
-        let replaceable = process.replaceable();
+        let replaceable = self.replaceable(
+            command,
+            process.to_string(),
+            process.outdated(),
+            process.idle(),
+        );
         let run_end = tokio::select! {
             biased;
             () = process.exited() => None,
@@ -305,11 +324,40 @@ impl Plugin {
             config.endpoint = endpoint.into();
             config.node_endpoint = node_endpoint.map(PathBuf::from);
         });
-        let outdated = process.outdated(&self.name);
-        if let Some(why) = &outdated {
-            tracing::warn!(%why, "the plugin is outdated");
+    }
+
+    /// Completes if a run is `outdated`, once its successor's image is here and it is `idle`.
+    async fn replaceable(
+        &self,
+        command: &Command,
+        run: String,
+        outdated: Option<&str>,
+        idle: impl Future<Output = ()>,
+    ) {
+        let Some(why) = outdated else {
+            return std::future::pending().await;
+        };
+        let say = |obstacle: &str| {
+            let text = Text::new(format!("{why}, but its {run} {obstacle}"));
+            self.outdated.send_replace(Some(text.clone()));
+            text
+        };
+        let mut backoff = doubling(Duration::from_secs(1), Duration::from_mins(1));
+        while !self.has_image(command) {
+            let show = |state: &str| say(&format!("runs until the new image is here: {state}"));
+            if let Err(error) = self.prepare(command, |it| drop(show(it))).await {
+                tracing::warn!(why = %show(&error.to_string()), "the plugin is outdated");
+                sleep(backoff.pause_after(Duration::ZERO)).await;
+            }
         }
-        self.outdated.send_replace(outdated);
+        let (name, mut idle) = (&self.name, std::pin::pin!(idle));
+        let why = say(&format!(
+            "serves mounts, and is replaced only once they are unpublished, or by `diskward plugin restart {name}`"
+        ));
+        if timeout(Duration::from_secs(1), &mut idle).await.is_err() {
+            tracing::warn!(%why, "the plugin is outdated");
+            idle.await;
+        }
     }
 
     /// Between two runs there is nothing to connect to, and `probe` should not wait for it.
@@ -327,4 +375,11 @@ async fn outlives_us(process: &Supervised, lifetime: Lifetime) -> bool {
         Lifetime::Always => true,
         Lifetime::Never => false,
     }
+}
+
+fn after(what: impl Display, last_end: Option<&Text>) -> Text {
+    Text::new(match last_end {
+        Some(end) => format!("{what} (before this, {end})"),
+        None => what.to_string(),
+    })
 }

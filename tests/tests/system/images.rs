@@ -80,6 +80,16 @@ impl Rig {
             .into()
     }
 
+    #[track_caller]
+    fn wait_version(&self, version: &str) {
+        let file = self.sidecar.state_dir().join("images/fake/rootfs/version");
+        eventually(version, || {
+            fs::read_to_string(&file).is_ok_and(|it| it.trim() == version)
+        });
+        self.sidecar.wait_healthy();
+        assert_eq!(self.version(), version);
+    }
+
     fn use_image(&mut self, image: &str) -> &mut Sidecar {
         self.sidecar
             .configure(format!("plugins.fake.image = {image:?}"))
@@ -265,8 +275,7 @@ fn a_registry_is_pulled_from_with_the_usual_login_and_not_needed_afterwards() {
     rig.use_image(&format!("{name}@{pinned}"))
         .run("config reload")
         .ok();
-    rig.sidecar.wait_healthy();
-    assert_eq!(rig.version(), "second");
+    rig.wait_version("second");
     let requests = registry.requests_for("/");
     rig.sidecar.run("plugin restart fake").ok();
     assert_eq!(registry.requests_for("/"), requests);
@@ -274,7 +283,7 @@ fn a_registry_is_pulled_from_with_the_usual_login_and_not_needed_afterwards() {
     rig.use_image(&format!("{name}:v1"))
         .run("config reload")
         .ok();
-    rig.sidecar.wait_healthy();
+    rig.wait_version("third");
     drop(registry);
     rig.sidecar.kill();
     rig.plugin.kill();
@@ -336,4 +345,63 @@ fn a_container_that_cannot_start_says_why() {
     rig.wait_down(&["/not/here does not exist"]);
     rig.sidecar.stop();
     assert_eq!(rig.sidecar.world().mounts().len(), 1);
+}
+
+#[test]
+fn a_mistyped_tag_leaves_the_plugin_working_and_a_new_name_keeps_its_files() {
+    let Some(mut rig) = Rig::new("") else { return };
+    rig.sidecar.start();
+    let first = rig.pid();
+    fs::write(rig.inside("file"), "kept").unwrap();
+    rig.use_image("oci:../image:typo").run("config reload").ok();
+    rig.sidecar.wait_for("plugin list", |it| {
+        it[0]["outdated"].to_string().contains("cannot fetch")
+    });
+    rig.sidecar.create("data");
+    assert_eq!(rig.pid(), first);
+
+    rig.use_image("oci:../image:v1").stop();
+    fs::remove_dir_all(&rig.layout.dir).unwrap();
+    let file = rig.sidecar.config_file();
+    let config = fs::read_to_string(&file).unwrap();
+    fs::write(&file, config.replace("plugins.fake", "plugins.renamed")).unwrap();
+    rig.sidecar.start();
+    assert!(is_sound(&rig.inside("")));
+    rig.sidecar.run("plugin stop renamed").ok();
+}
+
+#[test]
+fn a_plugin_that_has_left_its_entry_points_process_group_is_still_found_and_stopped() {
+    let (Some(mut rig), Some(busybox)) = (Rig::new("--quirk fuse"), Need::BUSYBOX.meet()) else {
+        return;
+    };
+    // As under tini.
+    let script = r#"(/busybox setsid /bin/fake-csi-plugin "$@"; exit) & /busybox setsid /busybox sleep 600 & wait"#;
+    let paths = [
+        format!("{}:/busybox:ro", busybox.display()),
+        rig.sidecar.world().path("plugins").display().to_string(),
+    ];
+    rig.sidecar.configure(format!(
+        "[plugins.fake]\ncommand = ['/busybox', 'sh', '-c', {script:?}, 'sh']\nhost_paths = {paths:?}"
+    ));
+    rig.sidecar.start();
+    rig.sidecar.create("data");
+    let dir = rig.publish("data");
+    fs::write(dir.join("file"), "kept").unwrap();
+    let before = rig.plugin.pids();
+    rig.sidecar.run("plugin restart fake").ok();
+    assert!(is_sound(&dir) && rig.plugin.pids().iter().all(|it| !before.contains(it)));
+
+    let open = fs::File::open(dir.join("file")).unwrap();
+    let shells = rig.sidecar.world().pids_with(script);
+    let shells = Vec::from_iter(shells.iter().map(u32::to_string));
+    rig.sidecar.world().shell(r#"kill -9 "$@""#, &shells);
+    rig.sidecar.wait_for("plugin list", |it| {
+        it[0]["restarts"] == 1 && it[0]["up"] == true
+    });
+    assert_eq!(std::io::read_to_string(open).unwrap(), "kept");
+
+    rig.sidecar.run("plugin stop fake").ok();
+    assert!(rig.plugin.pids().is_empty() && rig.sidecar.world().pids_with("sleep").is_empty());
+    assert!(rig.containers().is_empty());
 }

@@ -1,36 +1,38 @@
 //! Unpacking an image's layers into one directory.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, BufReader, Write},
     path::{Path, PathBuf},
 };
 
 use flate2::bufread::MultiGzDecoder;
 use ocirender::{ImageSpec, LayerBlob, image::detect_media_type};
-use tokio::task::spawn_blocking;
+use tokio::runtime;
 
 use super::source::explain;
 
 const TAR: &str = "application/vnd.oci.image.layer.v1.tar";
 
-/// The oldest layer comes first. `scratch` takes a copy of each meanwhile.
-pub async fn unpack(blobs: Vec<PathBuf>, scratch: &Path, path: PathBuf) -> io::Result<()> {
+/// The oldest layer comes first. `scratch` takes a copy of each meanwhile. Blocks.
+pub fn unpack(blobs: &[PathBuf], scratch: &Path, path: PathBuf) -> io::Result<()> {
+    fs::create_dir_all(scratch)?;
     let (scratch, mut layers) = (tempfile::tempdir_in(scratch)?, Vec::new());
-    for (index, blob) in blobs.into_iter().enumerate() {
-        let path = scratch.path().join(index.to_string());
-        let archive = File::create(&path)?;
-        spawn_blocking(move || expand(&blob, archive)).await??;
-        let media_type = TAR.to_owned();
+    for (index, blob) in blobs.iter().enumerate() {
+        let (path, media_type) = (scratch.path().join(index.to_string()), TAR.to_owned());
+        expand(blob, File::create(&path)?)?;
         layers.push(Ok::<_, io::Error>(LayerBlob {
             path,
             media_type,
             index,
         }));
     }
+    // A runtime of its own, so that the sidecar's stop cannot cut the list of layers short.
+    let runtime = runtime::Builder::new_current_thread().build()?;
     let (count, layers) = (layers.len(), tokio_stream::iter(layers));
-    let unpacked = ocirender::convert_streaming(layers, count, ImageSpec::Dir { path }).await;
-    unpacked.map_err(|error| io::Error::other(explain(&error)))
+    let unpacking = ocirender::convert_streaming(layers, count, ImageSpec::Dir { path });
+    (runtime.block_on(unpacking))
+        .map_err(|error| io::Error::other(format!("it cannot be unpacked: {}", explain(&error))))
 }
 
 /// Writes a plain archive. The unpacker could read the blob itself, but it stops after the first

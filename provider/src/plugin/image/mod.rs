@@ -5,26 +5,37 @@
 //! - `rootfs`, which every run of the plugin shares, with `files` and `image.json` about it;
 //! - `next`, an image that is unpacked and waits for the running plugin to end;
 //! - `pull`, the layers of one that is on its way.
+//!
+//! Whoever changes it has the directory locked, since a thread may outlive the task that wanted it.
 
 mod credentials;
+mod digest;
 mod layers;
 pub(super) mod root;
 mod source;
 
 use std::{
-    fs,
+    fs::{self, File, TryLockError},
     io::{self, ErrorKind},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use bytesize::ByteSize;
 
 use serde::{Deserialize, Serialize};
-use tokio::{task::spawn_blocking, time::interval};
+use tokio::{
+    task::spawn_blocking,
+    time::{interval, sleep},
+};
 
 use self::source::{Manifest, Source};
-use crate::{config::Image, host::mount_dirs::replace, model::PluginName};
+use crate::{
+    config::Image,
+    host::{blocking, mount_dirs::replace, process::POLL},
+    model::PluginName,
+};
 
 const DIRECTORY: &str = "images";
 const RECORD: &str = "image.json";
@@ -57,7 +68,7 @@ impl Record {
 
     fn write(&self, dir: &Path) -> io::Result<()> {
         replace(&dir.join(RECORD), &dir.join("image.json.partial"), self)?;
-        fs::File::open(dir.join(RECORD))?.sync_all()
+        File::open(dir.join(RECORD))?.sync_all()
     }
 }
 
@@ -86,30 +97,45 @@ impl Store {
         self.dir.join("next")
     }
 
-    /// The image that the next run would get, and where it is.
-    fn newest(&self) -> Option<(Record, PathBuf)> {
-        let mut dirs = [self.next(), self.dir.clone()].into_iter();
-        dirs.find_map(|dir| Some((Record::read(&dir)?, dir)))
+    /// The images that are here, the newest first, and where each is.
+    fn records(&self) -> impl Iterator<Item = (Record, PathBuf)> {
+        let dirs = [self.next(), self.dir.clone()].into_iter();
+        dirs.filter_map(|dir| Some((Record::read(&dir)?, dir)))
+    }
+
+    fn find(&self, image: &Image) -> Option<(Record, PathBuf)> {
+        self.records()
+            .find(|it| it.0.reference == image.to_string())
     }
 
     pub fn has(&self, image: &Image) -> bool {
-        (self.newest()).is_some_and(|it| it.0.reference == image.to_string())
+        self.find(image).is_some()
     }
 
     /// That of the image which is in place.
     pub fn record(&self) -> io::Result<Record> {
-        Record::read(&self.dir).ok_or_else(|| io::Error::other("its unpacked copy is gone"))
+        Record::read(&self.dir).ok_or_else(gone)
+    }
+
+    async fn lock(&self) -> io::Result<Locked> {
+        let dir = self.dir.clone();
+        let lock =
+            blocking(move || root::make_private(&dir).and_then(|()| File::open(dir))).await?;
+        while let Err(error) = lock.try_lock() {
+            match error {
+                TryLockError::WouldBlock => sleep(POLL).await,
+                TryLockError::Error(error) => return Err(error),
+            }
+        }
+        Ok(Locked(Arc::new((self.clone(), lock))))
     }
 
     /// Makes `image` ready to install. If it cannot be reached, an earlier copy of it will do.
     pub async fn update(&self, image: &Image, report: &(dyn Fn(String) + Sync)) -> io::Result<()> {
-        let cached = self
-            .newest()
-            .filter(|it| it.0.reference == image.to_string());
-        if cached.is_some() && source::pinned_digest(image).is_some() {
+        if source::is_pinned(image) && self.has(image) {
             return Ok(());
         }
-        match (self.fetch(image, report).await, cached) {
+        match (self.fetch(image, report).await, self.find(image)) {
             (Ok(()), _) => Ok(()),
             (Err(why), Some((Record { digest, .. }, _))) => {
                 report(format!(
@@ -126,13 +152,21 @@ impl Store {
         let source = Source::open(image).await?;
         let manifest = source.manifest().await?;
         let (reference, digest) = (image.to_string(), manifest.digest.clone());
-        if let Some((known, dir)) = self.newest().filter(|it| it.0.digest == digest) {
-            let record = Record { reference, ..known };
-            return spawn_blocking(move || record.write(&dir)).await?;
+        let locked = self.lock().await?;
+        if let Some((known, dir)) = self.records().find(|it| it.0.digest == digest) {
+            let rename = move |store: &Self| {
+                Record { reference, ..known }.write(&dir)?;
+                match dir == store.dir {
+                    true => discard(&store.next()),
+                    false => Ok(()),
+                }
+            };
+            return locked.run(rename).await;
         }
-        let pull = self.dir.join("pull");
-        let dir = pull.clone();
-        spawn_blocking(move || root::make_private(&dir)).await??;
+        let pull = self.pull();
+        locked
+            .run(|store| root::make_private(&store.pull()))
+            .await?;
         let record = Record {
             settings: source.settings(&manifest, &pull).await?,
             reference,
@@ -144,39 +178,43 @@ impl Store {
         let layers = layers.await?;
 
         report(format!("unpacking {image}"));
-        // A name of its own, since the thread of an abandoned attempt may still be writing.
-        let draft = tempfile::tempdir_in(&pull)?;
-        layers::unpack(layers, &pull, draft.path().join(ROOT)).await?;
-        let next = self.next();
-        spawn_blocking(move || {
-            rustix::fs::syncfs(fs::File::open(draft.path())?)?;
-            record.write(draft.path())?;
+        let unpack = move |store: &Self| {
+            let (next, draft) = (store.next(), pull.join("draft"));
+            discard(&draft)?;
+            layers::unpack(&layers, &draft, draft.join(ROOT))?;
+            rustix::fs::syncfs(File::open(&draft)?)?;
+            record.write(&draft)?;
             discard(&next)?;
-            fs::rename(draft.keep(), next)?;
+            fs::rename(draft, next)?;
             discard(&pull)
-        })
-        .await?
+        };
+        locked.run(unpack).await
     }
 
-    /// Puts the newest image in place. It blocks, and can be repeated.
-    pub fn install(&self) -> io::Result<()> {
-        let next = self.next();
-        if let Some(record) = Record::read(&next) {
-            self.remove_image()?;
-            root::add(&next.join(ROOT), &self.root(), &self.list())?;
-            record.write(&self.dir)?;
-        }
-        discard(&next)
+    /// Puts the newest copy of an image in place. It can be repeated after a crash.
+    pub async fn install(&self, image: &Image) -> io::Result<()> {
+        let image = image.clone();
+        let install = move |store: &Self| {
+            let (record, dir) = store.find(&image).ok_or_else(gone)?;
+            if dir != store.dir {
+                store.remove_image()?;
+                root::add(&dir.join(ROOT), &store.root(), &store.list())?;
+                record.write(&store.dir)?;
+            }
+            discard(&store.next())
+        };
+        self.lock().await?.run(install).await
     }
 
-    /// Removes all but what the plugin itself has written. Blocks.
-    pub fn clear(&self) -> io::Result<()> {
+    /// Removes all but what was made in its root, and says whether there is any of that. Blocks.
+    pub fn clear(&self) -> io::Result<bool> {
+        let lock = File::open(&self.dir)?;
+        lock.try_lock()?;
         discard(&self.next())?;
-        discard(&self.dir.join("pull"))?;
+        discard(&self.pull())?;
         self.remove_image()?;
         let _ = fs::remove_dir(self.root());
-        let _ = fs::remove_dir(&self.dir);
-        Ok(())
+        Ok(fs::remove_dir(&self.dir).is_err())
     }
 
     fn remove_image(&self) -> io::Result<()> {
@@ -184,9 +222,31 @@ impl Store {
         root::remove(&self.root(), &self.list())
     }
 
+    fn pull(&self) -> PathBuf {
+        self.dir.join("pull")
+    }
+
     fn list(&self) -> PathBuf {
         self.dir.join("files")
     }
+}
+
+/// A store, and its lock.
+struct Locked(Arc<(Store, File)>);
+
+impl Locked {
+    /// The lock lasts until `work` has ended, even if nobody waits for that any more.
+    async fn run(
+        &self,
+        work: impl FnOnce(&Store) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let (held, span) = (Arc::clone(&self.0), tracing::Span::current());
+        spawn_blocking(move || span.in_scope(|| work(&held.0))).await?
+    }
+}
+
+fn gone() -> io::Error {
+    io::Error::other("its unpacked copy is gone")
 }
 
 /// Layers that an earlier attempt finished are not fetched again.

@@ -1,8 +1,8 @@
 //! Changing the image under a plugin's root directory. Every call blocks.
 //!
 //! A driver that is given no host path keeps its volumes in there. So the image's own files are
-//! listed, and only those are ever removed. No symbolic link is followed, since its target would
-//! be taken for the host's.
+//! listed with their digests, and only those that are unchanged are ever removed. No symbolic link
+//! is followed, since its target would be taken for the host's.
 
 use std::{
     collections::HashSet,
@@ -14,6 +14,7 @@ use std::{
 
 use walkdir::{DirEntry, WalkDir};
 
+use super::digest::Sha;
 use crate::host::mounts::steps::remove_if_empty;
 
 /// With the directories above it. An image may hold programs that are set-user-id root.
@@ -21,14 +22,19 @@ pub fn make_private(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
-/// Removes what `list` names, but for directories in which the plugin has left something.
+/// Removes what `list` has, but for directories in which the plugin has left something.
 pub(super) fn remove(root: &Path, list: &Path) -> io::Result<()> {
     let listed = match fs::read(list) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         read => read?,
     };
     let listed: HashSet<_> = listed.split(|byte| *byte == 0).collect();
-    let is_listed = |it: &DirEntry| listed.contains(name(it, root).as_os_str().as_bytes());
+    let paths: HashSet<_> = listed.iter().copied().filter_map(path_in).collect();
+    let is_listed = |it: &DirEntry| {
+        // The path first, so that no volume is read.
+        paths.contains(name(it, root).as_os_str().as_bytes())
+            && line(it, root).is_ok_and(|line| listed.contains(&*line))
+    };
     if root.try_exists()? {
         let all = WalkDir::new(root).min_depth(1).same_file_system(true);
         let own: Result<Vec<_>, _> = all.into_iter().filter_entry(is_listed).collect();
@@ -49,16 +55,18 @@ pub(super) fn add(image: &Path, root: &Path, list: &Path) -> io::Result<()> {
     let is_free = |entry: &DirEntry| {
         let path = root.join(name(entry, image));
         let is_dir = fs::symlink_metadata(&path).is_ok_and(|it| it.is_dir());
-        // An empty one is a mount point that the runtime made.
-        (is_dir && entry.file_type().is_dir()) || remove_if_empty(&path).is_ok()
+        let is_free = (is_dir && entry.file_type().is_dir()) || remove_mount_points(&path);
+        if !is_free {
+            tracing::warn!(?path, "kept what the plugin wrote, in place of the image's");
+        }
+        is_free
     };
     let entries = WalkDir::new(image).into_iter().filter_entry(is_free);
     let entries: Vec<_> = entries.collect::<Result<_, _>>()?;
 
-    let names = Vec::from_iter(entries.iter().map(|it| name(it, image)));
-    let names = Vec::from_iter(names.iter().map(|it| it.as_os_str().as_bytes()));
+    let lines = entries.iter().map(|it| line(it, image));
     let mut draft = tempfile::NamedTempFile::new_in(image.parent().unwrap_or(image))?;
-    draft.write_all(&names.join(&0))?;
+    draft.write_all(&lines.collect::<Result<Vec<_>, _>>()?.join(&0))?;
     draft.as_file().sync_all()?;
     draft.persist(list)?;
 
@@ -74,8 +82,36 @@ pub(super) fn add(image: &Path, root: &Path, list: &Path) -> io::Result<()> {
     Ok(rustix::fs::syncfs(File::open(root)?)?)
 }
 
+/// Removes a tree of nothing but empty directories and files, as the runtime makes them. Says
+/// whether the path is free.
+fn remove_mount_points(path: &Path) -> bool {
+    let walk = || {
+        WalkDir::new(path)
+            .follow_root_links(false)
+            .contents_first(true)
+            .into_iter()
+            .flatten()
+    };
+    let is_empty = |it: DirEntry| it.metadata().is_ok_and(|it| it.is_dir() || it.len() == 0);
+    walk().all(is_empty) && walk().all(|it| remove_if_empty(it.path()).is_ok())
+}
+
 fn name<'a>(entry: &'a DirEntry, top: &Path) -> &'a Path {
     entry.path().strip_prefix(top).unwrap_or(entry.path())
+}
+
+/// An entry of the list: what the file holds, a space, and its path.
+fn line(entry: &DirEntry, top: &Path) -> io::Result<Vec<u8>> {
+    let content = match entry.file_type() {
+        kind if kind.is_file() => Sha::of(File::open(entry.path())?)?.to_string(),
+        kind if kind.is_dir() => "directory".into(),
+        _ => "link".into(),
+    };
+    Ok([content.as_bytes(), name(entry, top).as_os_str().as_bytes()].join(&b' '))
+}
+
+fn path_in(line: &[u8]) -> Option<&[u8]> {
+    line.splitn(2, |byte| *byte == b' ').nth(1)
 }
 
 #[cfg(test)]
@@ -92,14 +128,16 @@ mod tests {
             fs::create_dir_all(at(path).parent().unwrap()).unwrap();
             fs::write(at(path), path).unwrap();
         };
-        let files = "old/bin/driver old/gone/file old/etc/conf old/var/shipped host/conf \
-            new/bin/driver new/etc/conf new/etc/more new/var/state new/mnt";
+        let files = "old/bin/driver old/gone/file old/etc/conf old/var/shipped old/var/db \
+            old/lib/libc host/conf new/bin/driver new/etc/conf new/etc/more new/var/state \
+            new/var/db new/usr/lib/libc";
         files.split_whitespace().for_each(write);
+        symlink("usr/lib", at("new/lib")).unwrap();
         add(&at("old"), &at("root"), &at("list")).unwrap();
 
-        write("root/var/volumes/1/data");
-        write("root/var/state");
-        fs::create_dir(at("root/mnt")).unwrap();
+        let written = ["root/var/volumes/1/data", "root/var/state", "root/var/db"];
+        written.into_iter().for_each(write);
+        fs::create_dir(at("root/lib/modules")).unwrap();
         fs::remove_dir_all(at("root/etc")).unwrap();
         symlink(at("host"), at("root/etc")).unwrap();
 
@@ -110,14 +148,12 @@ mod tests {
         }
         let read = |path| fs::read_to_string(at(path)).unwrap_or_default();
         assert_eq!(read("root/bin/driver"), "new/bin/driver");
-        assert_eq!(read("root/mnt"), "new/mnt");
+        assert_eq!(read("root/lib/libc"), "new/usr/lib/libc");
         assert!(!at("root/gone").exists() && !at("root/var/shipped").exists());
         assert!(read("host/conf") == "host/conf" && !at("host/more").exists());
 
         remove(&at("root"), &at("list")).unwrap();
-        for kept in ["root/var/volumes/1/data", "root/var/state"] {
-            assert_eq!(read(kept), kept);
-        }
+        assert_eq!(written.map(read), written);
         assert!(!at("root/bin").exists());
     }
 }

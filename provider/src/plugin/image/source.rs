@@ -17,11 +17,11 @@ use oci_client::{
     secrets::RegistryAuth,
 };
 use serde::{Deserialize, de::DeserializeOwned};
-use sha2::{Digest, Sha256};
+
 use tokio::task::spawn_blocking;
 
-use super::{Settings, credentials};
-use crate::{config::Image, support::tls};
+use super::{Settings, credentials, digest::Sha};
+use crate::{config::Image, host::blocking_for, support::tls};
 
 /// Short, since a machine that is offline waits this long for its plugin.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -53,50 +53,6 @@ pub struct Blob {
     pub size: u64,
 }
 
-/// A SHA-256 digest, whose digits are safe to use as a file's name.
-#[derive(Clone, PartialEq, derive_more::Display)]
-#[display("sha256:{_0}")]
-struct Sha(String);
-
-impl Sha {
-    fn parse(digest: &str) -> io::Result<Self> {
-        let is_valid = |hex: &&str| hex.len() == 64 && hex.bytes().all(|it| it.is_ascii_hexdigit());
-        let hex = digest.strip_prefix("sha256:").filter(is_valid);
-        (hex.map(|it| Self(it.to_ascii_lowercase())))
-            .ok_or_else(|| io::Error::other(format!("{digest:?} is not a SHA-256 digest")))
-    }
-
-    fn of(mut content: impl Read) -> io::Result<Self> {
-        let (mut hash, mut chunk) = (Sha256::new(), vec![0; 1 << 16]);
-        while let length @ 1.. = content.read(&mut chunk)? {
-            hash.update(&chunk[..length]);
-        }
-        Ok(Self(
-            hash.finalize()
-                .iter()
-                .map(|it| format!("{it:02x}"))
-                .collect(),
-        ))
-    }
-
-    fn check(&self, content: impl Read) -> io::Result<()> {
-        match Self::of(content)? {
-            found if found == *self => Ok(()),
-            found => Err(io::Error::other(format!(
-                "{self} is damaged: its content has the digest {found}"
-            ))),
-        }
-    }
-
-    fn in_layout(&self, dir: &Path) -> PathBuf {
-        dir.join("blobs/sha256").join(&self.0)
-    }
-
-    fn partial(&self, dir: &Path) -> PathBuf {
-        dir.join(format!("{}.partial", self.0))
-    }
-}
-
 impl Blob {
     fn new(descriptor: &OciDescriptor) -> io::Result<Self> {
         Ok(Self {
@@ -108,10 +64,10 @@ impl Blob {
 }
 
 /// An image that is named by its digest cannot change.
-pub fn pinned_digest(image: &Image) -> Option<&str> {
+pub fn is_pinned(image: &Image) -> bool {
     match image {
-        Image::Layout { name, .. } => name.as_deref().filter(|it| it.starts_with("sha256:")),
-        Image::Registry(reference) => reference.digest(),
+        Image::Layout { name, .. } => name.as_ref().is_some_and(|it| it.starts_with("sha256:")),
+        Image::Registry(reference) => reference.digest().is_some(),
     }
 }
 
@@ -126,12 +82,14 @@ impl Source {
             Image::Layout { dir, name } => return Ok(Self::Layout(dir, name)),
             Image::Registry(reference) => reference,
         };
-        spawn_blocking(move || {
+        // Bounded, since a credential helper may hang.
+        blocking_for(READ_TIMEOUT, move || {
             let registry = reference.resolve_registry();
             let (client, login) = (client(registry)?, credentials::find(registry)?);
             Ok(Self::Registry(client, reference.into(), login))
         })
-        .await?
+        .await
+        .map_err(|_| io::Error::other("its login could not be read in time"))?
     }
 
     pub async fn manifest(&self) -> io::Result<Manifest> {
@@ -193,7 +151,7 @@ impl Source {
             Self::Layout(layout, _) => return check(digest.in_layout(layout)).await?,
             Self::Registry(client, reference, _) => (client, reference),
         };
-        let (path, partial) = (dir.join(&digest.0), digest.partial(dir));
+        let (path, partial) = (digest.pulled(dir), digest.partial(dir));
         if check(path.clone()).await?.is_err() {
             let (file, digest) = (tokio::fs::File::create(&partial).await?, digest.to_string());
             // It checks the digest as the bytes arrive.

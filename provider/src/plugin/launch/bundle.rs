@@ -25,7 +25,7 @@ const FROM_THE_HOST: [(&str, BindMode); 6] = [
 ];
 
 /// In the order in which to mount them.
-pub fn binds(container: &Container, endpoint: &Path) -> Vec<Bind> {
+pub fn binds(container: &Container, endpoint: &Path) -> io::Result<Vec<Bind>> {
     let usual = (FROM_THE_HOST.into_iter())
         .filter(|(path, _)| Path::new(path).exists())
         .map(|(path, mode)| Bind::same_path(path, mode));
@@ -44,15 +44,25 @@ pub fn binds(container: &Container, endpoint: &Path) -> Vec<Bind> {
     let mut binds: Vec<Bind> = Vec::new();
     for bind in all {
         // A mount on top of a shared one would be made on the host too.
-        let is_covered = |it: &Bind| match it.mode {
-            BindMode::Shared => bind.destination.starts_with(&it.destination),
-            BindMode::ReadOnly | BindMode::Writable => bind.destination == it.destination,
-        };
-        if !binds.iter().any(is_covered) {
-            binds.push(bind);
+        let mut shared = binds.iter().filter(|it| it.mode == BindMode::Shared);
+        let shown = shared.find_map(|it| {
+            Some(
+                it.source
+                    .join(bind.destination.strip_prefix(&it.destination).ok()?),
+            )
+        });
+        match shown {
+            Some(shown) if shown == bind.source && bind.mode != BindMode::ReadOnly => {}
+            Some(_) => {
+                return Err(io::Error::other(format!(
+                    "it would get {bind} beneath a shared path; change host_paths"
+                )));
+            }
+            None if binds.iter().any(|it| it.destination == bind.destination) => {}
+            None => binds.push(bind),
         }
     }
-    binds
+    Ok(binds)
 }
 
 pub fn config(

@@ -7,7 +7,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::{fs::symlink, process::CommandExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::{self, Stdio},
 };
 
@@ -16,11 +16,11 @@ use uuid::Uuid;
 
 use super::bundle;
 use crate::{
-    config::{BindMode, Command, Container, find_program},
+    config::{Command, Container, Image, find_program},
     host::{
         mount_dirs,
         mounts::{propagation, servers::terminate_idle},
-        process::{Process, others},
+        process::Process,
     },
     plugin::image::{Store, root::make_private},
 };
@@ -43,9 +43,11 @@ pub fn start(
     let runtime = find_program(command)?;
     let image = store.record()?;
     mount_dirs::make(&container.mount_root)?;
-    let binds = bundle::binds(container, endpoint);
-    for bind in binds.iter().filter(|it| it.mode == BindMode::Shared) {
-        propagation::share(&bind.source)?;
+    let binds = bundle::binds(container, endpoint)?;
+    // A host path too, or the container would keep whatever the host unmounts beneath it.
+    let host_paths = container.host_paths.iter().map(|it| &it.source);
+    for path in host_paths.chain([&container.mount_root]) {
+        propagation::share(path)?;
     }
     let config = bundle::config(command, container, &image.settings, endpoint, &binds)?;
 
@@ -90,47 +92,64 @@ fn runtime_command(runtime: &Path) -> process::Command {
     command
 }
 
-/// Ends what is left in the plugin's containers, in whatever process group, unless a mount needs it.
-pub fn end(store: &Store) -> io::Result<()> {
-    if let Ok(root) = File::open(store.root()) {
-        terminate_idle(|it| it.has_root(&root))?;
-    }
-    forget_runs(store);
-    Ok(())
+/// Tells the processes of a plugin's containers, in whatever process group. One that has gone to
+/// the host's root is known only to the runtime, which would kill it with its container.
+pub fn members(store: &Store) -> impl Fn(&Process) -> bool + use<> {
+    let list = |bundle: PathBuf| ask_runtime(&bundle, &["ps", "--format", "json"]);
+    let lists = bundles(store).filter_map(list);
+    let known = lists.filter_map(|it| serde_json::from_slice::<Vec<u32>>(&it).ok());
+    let (known, root) = (
+        Vec::from_iter(known.flatten()),
+        File::open(store.root()).ok(),
+    );
+    move |it| known.contains(&it.pid) || root.as_ref().is_some_and(|root| it.has_root(root))
 }
 
-/// Frees the space of the images that no plugin has or runs from.
-pub fn clear_unused(state_dir: &Path, used: &[Store]) {
-    for store in Store::all(state_dir).filter(|it| !used.contains(it)) {
-        if forget_runs(&store)
-            && let Err(error) = store.clear()
-        {
-            tracing::warn!(%error, "cannot remove the image in {}", store.dir.display());
-        }
+/// Ends what is left in a plugin's containers, unless a mount needs it. Says whether all has gone.
+pub fn end(store: &Store) -> io::Result<bool> {
+    if bundles(store).next().is_some() && terminate_idle(members(store))? {
+        return Ok(false);
     }
-}
-
-/// Says whether it could: a runtime kills whatever is left in a container that it deletes.
-fn forget_runs(store: &Store) -> bool {
-    if File::open(store.root()).is_ok_and(|root| others().any(|it| it.has_root(&root))) {
-        return false;
-    }
-    let runs = store.dir.join(RUNS);
-    for entry in fs::read_dir(&runs).into_iter().flatten().flatten() {
-        let bundle = entry.path();
-        if let Ok(runtime) = fs::read_link(bundle.join(RUNTIME)) {
-            // It fails for a container from before a reboot.
-            let _ = (runtime_command(&runtime).args(["delete", "--force"]))
-                .arg(entry.file_name())
-                .stdin(Stdio::null())
-                .output();
-        }
+    for bundle in bundles(store) {
+        // It fails for a container from before a reboot.
+        ask_runtime(&bundle, &["delete", "--force"]);
         let _ = unmount(bundle.join(ROOT), UnmountFlags::DETACH);
         for file in [CONFIG, PID, RUNTIME] {
             let _ = fs::remove_file(bundle.join(file));
         }
         let _ = fs::remove_dir(bundle.join(ROOT)).and_then(|()| fs::remove_dir(bundle));
     }
-    let _ = fs::remove_dir(runs);
-    true
+    let _ = fs::remove_dir(store.dir.join(RUNS));
+    Ok(true)
+}
+
+/// Gives a renamed plugin its directory, and frees the space of the images that no plugin has.
+pub fn reassign(state_dir: &Path, wanted: &[(Store, Image)]) {
+    let mut unused = Vec::from_iter(Store::all(state_dir));
+    unused.retain(|store| wanted.iter().all(|(it, _)| it != store));
+    for store in unused {
+        let dir = store.dir.display();
+        let is_heir = |(next, image): &&(Store, Image)| !next.dir.exists() && store.has(image);
+        let outcome = match wanted.iter().find(is_heir) {
+            Some((next, _)) => fs::rename(&store.dir, &next.dir).map(|()| false),
+            None => end(&store).and_then(|is_idle| Ok(is_idle && store.clear()?)),
+        };
+        match outcome {
+            Ok(false) => {}
+            Ok(true) => tracing::info!("kept what a removed plugin made in {dir}"),
+            Err(error) => tracing::warn!(%error, "cannot clear up {dir}"),
+        }
+    }
+}
+
+fn bundles(store: &Store) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(store.dir.join(RUNS));
+    entries.into_iter().flatten().flatten().map(|it| it.path())
+}
+
+/// What it prints about a bundle's container.
+fn ask_runtime(bundle: &Path, words: &[&str]) -> Option<Vec<u8>> {
+    let mut command = runtime_command(&fs::read_link(bundle.join(RUNTIME)).ok()?);
+    let command = command.args(words).arg(bundle.file_name()?);
+    Some(command.stdin(Stdio::null()).output().ok()?.stdout)
 }

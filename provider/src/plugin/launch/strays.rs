@@ -19,11 +19,7 @@ use super::{
     blocking, container, log_keeper,
     pid_file::{Files, Launch, Run},
 };
-use crate::{
-    config::{Command, Config, PluginConfig},
-    host::mounts::servers::serves,
-    plugin::image::Store,
-};
+use crate::{config::Config, host::mounts::servers::serves, plugin::image::Store};
 
 const SWEEP: Duration = Duration::from_secs(3);
 
@@ -40,11 +36,13 @@ pub async fn reclaim_strays(config: &Config) {
     let strays = blocking(unclaimed).await;
     end_all(strays.unwrap_or_default()).await;
 
-    let has_image = |it: &PluginConfig| it.command.as_ref().and_then(Command::container).is_some();
-    let used = config.plugins.iter().filter(|(_, it)| has_image(it));
-    let used = Vec::from_iter(used.map(|(name, _)| Store::of(&config.state_dir, name)));
+    let images = config.plugins.iter().filter_map(|(name, plugin)| {
+        let image = plugin.command.as_ref()?.container()?.image.clone();
+        Some((Store::of(&config.state_dir, name), image))
+    });
+    let images = Vec::from_iter(images);
     let state_dir = config.state_dir.clone();
-    let _ = spawn_blocking(move || container::clear_unused(&state_dir, &used)).await;
+    let _ = spawn_blocking(move || container::reassign(&state_dir, &images)).await;
 }
 
 /// Ends what was set aside, once it serves nothing.

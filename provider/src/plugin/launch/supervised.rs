@@ -11,28 +11,27 @@ use std::{
 use tokio::{
     net::{UnixStream, unix::pipe::Receiver},
     process::Child,
-    task::spawn_blocking,
     time::{sleep, timeout},
 };
 
 use super::{
     blocking, container, log_keeper,
     output::Output,
-    pid_file::{Files, Launch, PidFile},
+    pid_file::{Files, Launch, PidFile, Run},
 };
 use crate::{
-    config::{Command, Executable, Lifetime, PluginConfig, Program},
+    config::{Command, Container, Executable, Lifetime, PluginConfig, Program},
     host::{
         mounts::servers,
         process::{self, Process},
     },
-    model::{PluginName, Text},
     plugin::image::Store,
 };
 
 /// How often we look, where the kernel has no way to tell us.
 const WATCH: Duration = Duration::from_secs(1);
 const REAPING: Duration = Duration::from_millis(500);
+const NO_GROUP: u32 = u32::MAX;
 const ENDED: &str = "the plugin ended";
 
 #[derive(derive_more::Display)]
@@ -56,17 +55,20 @@ enum Main {
 }
 
 impl Supervised {
-    /// The run that an earlier supervisor left, if it is not to be ended.
+    /// The run that an earlier supervisor left, if it is not to be ended. An outdated one stays
+    /// until its successor `is_ready`.
     pub async fn take_back(
         config: &PluginConfig,
         command: &Command,
         files: &Files,
         store: &Store,
+        is_ready: bool,
     ) -> io::Result<Option<Self>> {
         let Some(run) = Self::find(config, command, files, store).await? else {
             return Ok(None);
         };
-        let is_wanted = config.lifetime == Lifetime::Always && run.outdated.is_none();
+        let is_wanted =
+            config.lifetime == Lifetime::Always && (run.outdated.is_none() || !is_ready);
         if !is_wanted && !run.serves().await {
             return Ok(None);
         }
@@ -88,8 +90,20 @@ impl Supervised {
             }
             Ok(run.map(|run| (run.endpoint(), run)))
         };
-        let Some((endpoint, run)) = blocking(find).await? else {
-            return Ok(None);
+        let (endpoint, run) = match blocking(find).await? {
+            Some(found) => found,
+            // A container's init may have died, and left the plugin in a group of its own.
+            None => match own_listener(&config.endpoint, NO_GROUP, store).await {
+                Some(it) => (
+                    None,
+                    Run {
+                        group: it.group,
+                        leader: Some(it),
+                        launch: None,
+                    },
+                ),
+                None => return Ok(None),
+            },
         };
         let wanted = Launch::new(config, command);
         let outdated = match &run.launch {
@@ -106,10 +120,10 @@ impl Supervised {
         let main = match run.leader {
             Some(leader) => Some(leader),
             // A wrapper script may have died and left the real plugin in its group.
-            None => (listener(&launch.endpoint).await).filter(|it| it.group == run.group),
+            None => own_listener(&launch.endpoint, run.group, store).await,
         };
         Ok(main.map(|main| {
-            let mut found = Self::new(Main::Found(main), run.group, launch, store.clone());
+            let mut found = Self::new(Main::Found(main), main.group, launch, store.clone());
             found.outdated = outdated;
             found
         }))
@@ -137,7 +151,7 @@ impl Supervised {
         let (files, earlier) = (files.clone(), store.clone());
         let take_over = move || {
             let pid_file = PidFile::take_over(&files)?;
-            container::end(&earlier).map(|()| pid_file)
+            container::end(&earlier).map(|_| pid_file)
         };
         let pid_file = blocking(take_over).await?;
         // What is in the pipe is the earlier run's.
@@ -148,11 +162,9 @@ impl Supervised {
                 config.endpoint.display()
             )));
         }
-        if command.container().is_some() {
-            let store = store.clone();
-            // A large image takes longer than anything else here may.
-            (spawn_blocking(move || store.install()).await?)
-                .map_err(|why| io::Error::other(format!("cannot install the image: {why}")))?;
+        if let Some(Container { image, .. }) = command.container() {
+            (store.install(image).await)
+                .map_err(|why| io::Error::other(format!("cannot install {image}: {why}")))?;
         }
         let (launch, output) = (Launch::new(config, command), output.writer()?);
         let (command, store) = (command.clone(), store.clone());
@@ -198,11 +210,9 @@ impl Supervised {
         (&self.launch.endpoint, self.launch.node_endpoint.as_deref())
     }
 
-    pub fn outdated(&self, name: &PluginName) -> Option<Text> {
-        let (why, pid) = (self.outdated?, self.group);
-        Some(Text::new(format!(
-            "{why}, but its process {pid} serves mounts, and is replaced only once they are unpublished, or by `diskward plugin restart {name}`"
-        )))
+    /// How it differs from the configuration.
+    pub fn outdated(&self) -> Option<&'static str> {
+        self.outdated
     }
 
     /// Whether ending it could kill a mount. If we cannot tell, it could.
@@ -210,18 +220,12 @@ impl Supervised {
         serves(self.group).await
     }
 
-    /// Completes if it is outdated, once it can be replaced.
-    pub fn replaceable(&self) -> impl Future<Output = ()> + use<> {
-        let (group, is_outdated) = (self.group, self.outdated.is_some());
+    /// Completes once it serves no mount.
+    pub fn idle(&self) -> impl Future<Output = ()> + use<> {
+        let group = self.group;
         async move {
-            if !is_outdated {
-                return std::future::pending().await;
-            }
-            loop {
+            while serves(group).await {
                 sleep(WATCH).await;
-                if !serves(group).await {
-                    return;
-                }
             }
         }
     }
@@ -263,8 +267,7 @@ impl Supervised {
     /// Ends the plugin even if it serves mounts. Helpers that serve them are spared.
     pub async fn halt(self) -> io::Result<()> {
         let group = self.group;
-        let server = listener(&self.launch.endpoint).await;
-        let server = server.filter(|it| it.group == group || it.parent == group);
+        let server = own_listener(&self.launch.endpoint, group, &self.store).await;
         let mains = [Process::read(group), server];
         let is_main = move |it: &Process| {
             mains
@@ -349,8 +352,14 @@ async fn serves(group: u32) -> bool {
     (blocking(move || Ok(servers::serves(group))).await).unwrap_or(true)
 }
 
-async fn listener(socket: &Path) -> Option<Process> {
-    Process::read(process::peer_pid(&UnixStream::connect(socket).await.ok()?)?)
+/// The process that listens on the socket, if it belongs to the run that leads this group.
+async fn own_listener(socket: &Path, group: u32, store: &Store) -> Option<Process> {
+    let found = Process::read(process::peer_pid(&UnixStream::connect(socket).await.ok()?)?)?;
+    let store = store.clone();
+    let is_own = move || {
+        Ok(found.group == group || found.parent == group || container::members(&store)(&found))
+    };
+    blocking(is_own).await.ok()?.then_some(found)
 }
 
 /// Makes the socket's directory, and removes a stale socket but nothing else.
