@@ -1,5 +1,5 @@
 //! The drivers that need special care to be safe, by the name that GetPluginInfo gives.
-//! `docs/known-drivers.md` says which were run, and which only read.
+//! `docs/known-drivers.md` describes each.
 
 use super::{Code, Layout};
 
