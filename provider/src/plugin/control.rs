@@ -4,7 +4,10 @@ use std::{io, sync::atomic::Ordering};
 
 use tokio::sync::MutexGuard;
 
-use super::{Down, Plugin, launch::Files};
+use super::{
+    Down, Plugin,
+    launch::{Files, Supervised},
+};
 use crate::{
     config::Command,
     host::{blocking, mounts::servers, process::Process},
@@ -12,12 +15,13 @@ use crate::{
 };
 
 /// Whether the supervisor is to keep a process running.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Wish {
     Run,
     /// It has yet to end the process.
     Halt,
-    Halted,
+    /// With the reason, if a process is still there.
+    Halted(Option<Text>),
 }
 
 /// The right to stop and start a plugin, which one caller has at a time.
@@ -40,6 +44,40 @@ impl Plugin {
     /// Whether an operator has stopped it.
     pub fn is_halted(&self) -> bool {
         *self.wish.borrow() != Wish::Run
+    }
+
+    /// Completes when the sidecar stops, or an operator stops the plugin.
+    pub(super) async fn interrupted(&self) {
+        let mut wish = self.wish.subscribe();
+        let halted = wish.wait_for(|it| *it != Wish::Run);
+        drop(self.stopping.run_until_cancelled(halted).await);
+    }
+
+    /// Until an operator starts it. A run may be left from before the sidecar's start.
+    pub(super) async fn stay_halted(&self, command: &Command) {
+        let (name, files, store) = (&self.name, self.files(), self.store());
+        let halted = Supervised::halt_any(&self.configured, command, &files, &store).await;
+        let failure = halted
+            .err()
+            .map(|why| Text::new(format!("it cannot be stopped: {why}")));
+        let why = format!("an operator stopped it; `diskward plugin start {name}` starts it");
+        self.log
+            .event(failure.as_ref().map_or("stopped the plugin", Text::as_str));
+        self.report_down(failure.clone().unwrap_or(Text::new(why)));
+        self.first_attempt.cancel();
+        self.wish.send_if_modified(|wish| {
+            let is_awaited = *wish == Wish::Halt;
+            if is_awaited {
+                *wish = Wish::Halted(failure);
+            }
+            is_awaited
+        });
+        let mut wish = self.wish.subscribe();
+        tokio::select! {
+            _ = wish.wait_for(|it| !matches!(it, Wish::Halted(_))) => {}
+            () = self.stopping.cancelled() => {}
+            never = self.answer_probes() => match never {},
+        }
     }
 
     pub(super) fn files(&self) -> Files {
@@ -76,18 +114,27 @@ impl Control<'_> {
     }
 
     /// Returns once its process has ended.
-    pub async fn halt(&self) {
+    pub async fn halt(&self) -> Result<(), Text> {
         let plugin = self.plugin;
         plugin.wish.send_if_modified(|wish| {
-            let was_running = *wish == Wish::Run;
-            if was_running {
+            let is_due = !matches!(wish, Wish::Halt | Wish::Halted(None));
+            if is_due {
                 *wish = Wish::Halt;
             }
-            was_running
+            is_due
         });
         let mut wish = plugin.wish.subscribe();
-        let halted = wish.wait_for(|it| *it == Wish::Halted);
-        drop(plugin.stopped.run_until_cancelled(halted).await);
+        let halted = wish.wait_for(|it| matches!(it, Wish::Halted(_)));
+        match plugin
+            .stopped
+            .run_until_cancelled(halted)
+            .await
+            .and_then(Result::ok)
+            .as_deref()
+        {
+            Some(Wish::Halted(Some(why))) => Err(why.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// Returns at once. One that is between two attempts makes the next now.

@@ -16,6 +16,7 @@ mod log;
 mod lookup;
 mod monitor;
 mod mounting;
+mod next_run;
 mod queries;
 mod redact;
 mod session;

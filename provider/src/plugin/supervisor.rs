@@ -9,17 +9,16 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{
     Down, DriverCheck, Plugin, START_GRACE,
     control::Wish,
-    image::Store,
     launch::{Output, Supervised},
     session::OWN_SECRETS,
 };
 use crate::{
-    config::{Command, Config, Lifetime, find_program},
+    config::{Command, Config, Lifetime},
     host::blocking,
     model::{PluginName, Profile, Text},
     support::backoff::doubling,
@@ -131,76 +130,6 @@ impl Plugin {
         }
     }
 
-    /// Completes when the sidecar stops, or an operator stops the plugin.
-    async fn interrupted(&self) {
-        let mut wish = self.wish.subscribe();
-        let halted = wish.wait_for(|it| *it != Wish::Run);
-        drop(self.stopping.run_until_cancelled(halted).await);
-    }
-
-    /// Until an operator starts it. A run may be left from before the sidecar's start.
-    async fn stay_halted(&self, command: &Command) {
-        let (name, files, store) = (&self.name, self.files(), self.store());
-        let why = match Supervised::halt_any(&self.configured, command, &files, &store).await {
-            Ok(()) => format!("an operator stopped it; `diskward plugin start {name}` starts it"),
-            Err(why) => format!("an operator asked to stop it, but {why}"),
-        };
-        self.log.event("stopped the plugin");
-        self.report_down(Text::new(why));
-        self.first_attempt.cancel();
-        self.wish.send_if_modified(|wish| {
-            let is_awaited = *wish == Wish::Halt;
-            if is_awaited {
-                *wish = Wish::Halted;
-            }
-            is_awaited
-        });
-        let mut wish = self.wish.subscribe();
-        tokio::select! {
-            _ = wish.wait_for(|it| *it != Wish::Halted) => {}
-            () = self.stopping.cancelled() => {}
-            never = self.answer_probes() => match never {},
-        }
-    }
-
-    fn store(&self) -> Store {
-        Store::of(&self.supervision.state_dir, &self.name)
-    }
-
-    /// Whether a run could start without a look-up.
-    fn has_image(&self, command: &Command) -> bool {
-        command.container().is_none_or(|it| {
-            self.has_newest_image.load(Ordering::Relaxed) && self.store().has(&it.image)
-        })
-    }
-
-    /// Does what can fail or take long before a run. A crash alone never brings a new image.
-    pub(super) async fn prepare(
-        &self,
-        command: &Command,
-        show: impl Fn(&str) + Sync,
-    ) -> io::Result<()> {
-        let checked = command.clone();
-        blocking(move || find_program(&checked)).await?;
-        let Some(container) = command.container() else {
-            return Ok(());
-        };
-        if !rustix::process::geteuid().is_root() {
-            return Err(io::Error::other("only root can run an image"));
-        }
-
-        let report = |progress: String| {
-            tracing::info!("{}", Text::new(&progress));
-            self.log.event(&progress);
-            show(&progress);
-        };
-        if !self.has_image(command) {
-            self.store().update(&container.image, &report).await?;
-            self.has_newest_image.store(true, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-
     /// Takes back the run that is there, or starts one. `None` if it was interrupted first.
     async fn launch(
         &self,
@@ -214,6 +143,9 @@ impl Plugin {
         let running =
             Supervised::take_back(&config, command, &files, &store, self.has_image(command))
                 .await?;
+        if running.as_ref().is_some_and(|it| it.outdated().is_none()) {
+            self.has_newest_image.store(true, Ordering::Relaxed);
+        }
         // The plugin may print its secrets before any call has taught us them.
         let mut can_redact = self.learn_secrets(&OWN_SECRETS).await;
         if !how.has_log && running.is_some() {
@@ -326,42 +258,8 @@ impl Plugin {
         });
     }
 
-    /// Completes if a run is `outdated`, once its successor's image is here and it is `idle`.
-    async fn replaceable(
-        &self,
-        command: &Command,
-        run: String,
-        outdated: Option<&str>,
-        idle: impl Future<Output = ()>,
-    ) {
-        let Some(why) = outdated else {
-            return std::future::pending().await;
-        };
-        let say = |obstacle: &str| {
-            let text = Text::new(format!("{why}, but its {run} {obstacle}"));
-            self.outdated.send_replace(Some(text.clone()));
-            text
-        };
-        let mut backoff = doubling(Duration::from_secs(1), Duration::from_mins(1));
-        while !self.has_image(command) {
-            let show = |state: &str| say(&format!("runs until the new image is here: {state}"));
-            if let Err(error) = self.prepare(command, |it| drop(show(it))).await {
-                tracing::warn!(why = %show(&error.to_string()), "the plugin is outdated");
-                sleep(backoff.pause_after(Duration::ZERO)).await;
-            }
-        }
-        let (name, mut idle) = (&self.name, std::pin::pin!(idle));
-        let why = say(&format!(
-            "serves mounts, and is replaced only once they are unpublished, or by `diskward plugin restart {name}`"
-        ));
-        if timeout(Duration::from_secs(1), &mut idle).await.is_err() {
-            tracing::warn!(%why, "the plugin is outdated");
-            idle.await;
-        }
-    }
-
     /// Between two runs there is nothing to connect to, and `probe` should not wait for it.
-    async fn answer_probes(&self) -> Infallible {
+    pub(super) async fn answer_probes(&self) -> Infallible {
         loop {
             self.connect_now.notified().await;
             self.attempted.notify_waiters();

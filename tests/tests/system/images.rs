@@ -235,6 +235,7 @@ fn a_restart_takes_a_new_image_and_keeps_what_the_plugin_wrote_in_the_old_one() 
 
     // A crash is no reason to upgrade.
     rig.layout.build("v2", "third");
+    rig.sidecar.restart();
     rig.plugin.kill();
     eventually("the repair", || {
         !rig.plugin.pids().is_empty() && is_sound(&dir)

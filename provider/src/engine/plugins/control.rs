@@ -54,7 +54,12 @@ impl Engine {
             if control.serves_mounts().await {
                 let _ = timeout(host::TIMEOUT, self.flush_mounts_of(name)).await;
             }
-            control.halt().await;
+            // A restart goes on, and its new process then shows what is in the way.
+            if let (Err(why), true) = (control.halt().await, is_stop) {
+                return Err(Reason::WrongState
+                    .because(format!("plugin {name}: {why}"))
+                    .into());
+            }
         }
         let broken = timeout(host::TIMEOUT, async {
             self.check_mounts_of(name).await;
