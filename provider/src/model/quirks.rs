@@ -35,6 +35,8 @@ pub struct Quirks {
     pub confirms_only_single_writer: bool,
     /// The key of the context from which each mount takes its size limit, in bytes.
     pub size_in_context: Option<&'static str>,
+    /// An unpublish disconnects every volume that has the same value for this key of its context.
+    pub connection_key: Option<&'static str>,
     /// A parameter that names one directory for every volume, and what to write instead.
     pub refused_parameter: Option<(&'static str, &'static str)>,
     /// Errors that mean "there is no such volume": the code, and all that the message has in it.
@@ -57,6 +59,7 @@ const NONE: Quirks = Quirks {
     refused_flag: None,
     confirms_only_single_writer: false,
     size_in_context: None,
+    connection_key: None,
     refused_parameter: None,
     not_found: &[],
 };
@@ -126,6 +129,11 @@ static DRIVERS: &[Quirks] = &[
         needs_location: true,
         context_is_parameters: true,
         deletes_nothing: true,
+        ..NONE
+    },
+    Quirks {
+        names: &["iscsi.csi.k8s.io"],
+        connection_key: Some("iqn"),
         ..NONE
     },
     Quirks {

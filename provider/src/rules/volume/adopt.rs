@@ -4,7 +4,8 @@ use super::{directories, parameters, record, spec};
 use crate::{
     model::{
         AdoptDisk, Adoption, Asset, AssetKind, AssetState, Call, Capability, ClaimState,
-        Difference, Facts, Finding, Intent, Map, Object, Quirks, Result, Step, Text, Work, Write,
+        Difference, Facts, Finding, Intent, KEY, Map, Object, Quirks, Read, Reason, Result, Step,
+        Text, Work, Write, refuse,
     },
     rules::core::{
         Abilities, Admission, Cx, Ending, Env, Job, Kind, Start, Success, Then, claims, lookup,
@@ -41,7 +42,11 @@ impl<T: Write> Kind<T> for Adoption {
     }
 
     fn check_safety(&self, tx: &T, _: &Env<'_>, intent: &Intent, quirks: &Quirks) -> Result<()> {
-        let (Some(layout), asset) = (quirks.layout, lookup::asset_of(tx, intent)?) else {
+        let asset = lookup::asset_of(tx, intent)?;
+        if let Some(key) = quirks.connection_key {
+            check_own_connection(tx, &asset, key)?;
+        }
+        let Some(layout) = quirks.layout else {
             return Ok(());
         };
         let object = Object::new(&asset.site, asset.at.kind, self.volume_id.clone());
@@ -113,4 +118,21 @@ impl<T: Write> Kind<T> for Adoption {
         }
         Ok(cx.job.close_when_idle())
     }
+}
+
+/// Across plugins too, since they share the node's connections.
+fn check_own_connection(tx: &impl Read, disk: &Asset, key: &str) -> Result<()> {
+    let Some(value) = disk.context.get(key) else {
+        return Ok(());
+    };
+    tx.each(KEY, "", |other: Asset| {
+        if other.at.id != disk.at.id && other.context.get(key) == Some(value) {
+            refuse!(
+                Reason::InUse,
+                "{} has the same {key}, and this driver would disconnect both when either is unpublished; give each volume its own {key}",
+                other.at
+            );
+        }
+        Ok(())
+    })
 }

@@ -361,3 +361,16 @@ fn a_command_does_not_wait_for_a_probe_of_the_plugins() {
     sidecar.create("a");
     assert_eq!(plugin.calls(Rpc::Probe).len(), probes);
 }
+
+#[test]
+fn two_disks_never_share_a_connection_that_an_unpublish_of_either_would_close() {
+    let (_plugin, sidecar) = hosting("--imitate iscsi", "");
+    let adopt = |name: &str, target: &str| {
+        sidecar.run(format!(
+            "disk adopt {name} --volume-id {name} --context iqn={target}"
+        ))
+    };
+    adopt("a", "one").ok();
+    assert_contains(adopt("b", "one").refused("in_use"), &["disk a", "same iqn"]);
+    adopt("b", "two").ok();
+}
