@@ -373,3 +373,44 @@ fn a_database_url_is_checked_and_its_password_is_never_shown() {
         );
     }
 }
+
+#[test]
+fn an_image_gets_its_own_socket_and_has_its_arguments_filled_in() {
+    let config = parse(
+        r#"cluster = { postgres = "postgresql://db/name", member = "m1" }
+        [plugins.p]
+        image = "docker://example.com:5000/csi/p:v1"
+        args = ["{node} {socket}", "$(CSI_ENDPOINT)", "$(ID) $(OTHER) ${node} {}"]
+        env = { ID = "id-{node}" }
+        host_paths = ["/a", "b:/c:ro", "/d:rshared"]"#,
+    );
+    let plugin = config.unwrap().plugins.into_values().next().unwrap();
+    let (command, socket) = (plugin.command.unwrap(), "/run/diskward/api.p.d/csi.sock");
+    let args = [
+        &format!("m1 {socket}"),
+        &format!("unix://{socket}"),
+        "id-m1 $(OTHER) ${node} {}",
+    ];
+    assert_eq!(command.args, args);
+    let container = command.container().unwrap();
+    assert_eq!(container.image.to_string(), "example.com:5000/csi/p:v1");
+    let binds = Vec::from_iter(container.host_paths.iter().map(ToString::to_string));
+    assert_eq!(binds, ["/a:/a:rw", "/etc/dw/b:/c:ro", "/d:/d:rshared"]);
+    assert_eq!(plugin.lifetime, Lifetime::Always);
+
+    for (keys, cause) in [
+        ("image = 'p'\nendpoint = '/run/p/socket'", ".sock"),
+        ("image = 'docker-archive:/p.tar'", "oci:DIRECTORY"),
+        ("image = 'Not A Name'", "REGISTRY/NAME"),
+        ("image = 'p'\nhost_paths = ['/a:b']", "/CONTAINER/PATH"),
+        ("image = 'p'\nhost_paths = ['/']", "/:/host"),
+        ("image = 'p'\nargs = '-v 5'", "as a list"),
+        ("command = ['p']\nhost_paths = ['/a']", "without an image"),
+        ("builtin = 'local'\nimage = 'p'", "no use for it"),
+    ] {
+        let refused = parse(&format!("[plugins.p]\n{keys}"))
+            .unwrap_err()
+            .to_string();
+        assert!(refused.contains(cause), "{refused}");
+    }
+}

@@ -26,6 +26,7 @@ use strum::{Display, EnumString, VariantArray, VariantNames};
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
+#[allow(clippy::enum_variant_names, reason = "the names are Kubernetes'")]
 pub enum Stage {
     Provisioner,
     ControllerPublish,

@@ -220,6 +220,11 @@ fn two_releases_run_side_by_side_until_the_last_member_is_upgraded() {
         new.run(&adopt).refused("unsupported"),
         &["format 2", "node-0, node-2"],
     );
+    new.configure("profiles.zones.topology = [{ zone = 'a' }, { zone = 'b' }]");
+    new.run("config reload").ok();
+    let regional = new.run("disk create regional --size 1GiB --profile zones");
+    assert_contains(regional.refused("unsupported"), &["topologies", "format 2"]);
+    new.unset("profiles.zones").run("config reload").ok();
     upgrade(old);
     let status = new.run("status").ok();
     assert_eq!(status["ledger_format"], 1);
