@@ -48,8 +48,10 @@ deb:
 	dpkg-deb --root-owner-group -Zgzip --build $(OUT)/root $(OUT)/diskward_$(VERSION)_$(ARCH).deb
 	rm -rf $(OUT)/root
 
+# Cargo would reuse the code that it generated for an earlier commit, so ours is cleaned first.
 test-install: build ## Check `cargo install` of the last commit, from outside the checkout
 	rm -rf $(TARGET)/installed
+	$(CARGO) clean --locked --target-dir $(TARGET)/install-build -p csi-proto -p diskward -p fake-plugin
 	cd / && $(CARGO) install --locked --debug --git file://$(CURDIR) \
 		--root $(abspath $(TARGET))/installed --target-dir $(abspath $(TARGET))/install-build diskward fake-plugin
 	INSTALLED_BIN=$(abspath $(TARGET))/installed/bin $(CARGO) test --locked --workspace --test system install::
