@@ -27,7 +27,7 @@ impl Rig {
         Self::with(&Need::RUNC, flags, MountPropagationFlags::PRIVATE)
     }
 
-    /// The sidecar's files are on a mount of their own, so that it changes none of the machine's.
+    /// The world is a mount of its own, so that the sidecar makes none of the machine's shared.
     fn with(runtime: &Need, flags: &str, propagation: MountPropagationFlags) -> Option<Self> {
         need_root().then_some(())?;
         let (mut runtime, world) = (runtime.meet()?, World::new());
@@ -36,7 +36,7 @@ impl Rig {
             world.shell(r#"chmod +x "$1""#, &[&runtime]);
         }
         let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
-        let dir = world.path("sidecar");
+        let dir = world.path("");
         mount_bind(&dir, &dir).unwrap();
         mount_change(&dir, MountPropagationFlags::PRIVATE).unwrap();
         mount_change(&dir, propagation).unwrap();

@@ -46,7 +46,10 @@ pub fn start(
     let binds = bundle::binds(container, endpoint)?;
     // A host path too, or the container would keep whatever the host unmounts beneath it.
     let host_paths = container.host_paths.iter().map(|it| &it.source);
-    for path in host_paths.chain([&container.mount_root]) {
+    for path in host_paths
+        .filter(|it| it.is_dir())
+        .chain([&container.mount_root])
+    {
         propagation::share(path)?;
     }
     let config = bundle::config(command, container, &image.settings, endpoint, &binds)?;
