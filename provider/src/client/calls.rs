@@ -10,9 +10,9 @@ use crate::proto::{
     Disk, Finding, Framework, GetDiskRequest, GetPluginLogRequest, GetStatusRequest,
     IdentifyMountRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
     ListPoolsRequest, ListRequest, Listing, LogLine, MAX_RECONCILED_IDS, Member,
-    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PageRequest, PluginAction,
-    Pool, ReconcileOperationsRequest, ReconcileRequest, RecoverRequest, RecoverResponse,
-    ReloadRequest, Snapshot, Status, SubmitRequest,
+    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PING, PageRequest,
+    PluginAction, Pool, ReconcileOperationsRequest, ReconcileRequest, RecoverRequest,
+    RecoverResponse, ReloadRequest, Snapshot, Status, SubmitRequest,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -48,11 +48,9 @@ impl Client {
             request.id = Uuid::now_v7().to_string();
         }
         // Ask something harmless first, so that a wrong address is not reported as unconfirmed.
-        // This is refused at once, where a status would wait for every plugin.
         if !self.has_answered()
-            && let Err(error @ Error::Unreachable { .. }) = self
-                .attempt(self.stub().get_operation(OperationRef::default()))
-                .await
+            && let Err(error @ Error::Unreachable { .. }) =
+                self.attempt(self.stub().get_status(ping())).await
         {
             return Err(error);
         }
@@ -304,4 +302,11 @@ impl<T> Pages<T> {
         }
         Ok(all)
     }
+}
+
+fn ping() -> tonic::Request<GetStatusRequest> {
+    let mut request = tonic::Request::new(GetStatusRequest {});
+    let yes = tonic::metadata::MetadataValue::from_static("1");
+    request.metadata_mut().insert(PING, yes);
+    request
 }

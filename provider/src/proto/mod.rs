@@ -23,3 +23,6 @@ pub(crate) const EPOCH_KEY: &str = "diskward-epoch";
 pub(crate) const MAX_RECONCILED_IDS: usize = 1000;
 
 pub(crate) const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("diskward");
+
+/// Metadata that has GetStatus answer at once with nothing, where it would wait for every plugin.
+pub(crate) const PING: &str = "diskward-ping";

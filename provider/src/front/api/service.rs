@@ -302,6 +302,9 @@ impl Diskward for Service {
 
     async fn get_status(&self, request: Request<proto::GetStatusRequest>) -> Answer<proto::Status> {
         let is_framework = Role::of(&request).confinement()?.is_some();
+        if request.metadata().contains_key(proto::PING) {
+            return Ok(proto::Status::default().into());
+        }
         let gate = self.gate.clone();
         let crashed = || Status::internal("finding the status crashed; this is a bug in diskward");
         let status = (self.status.get(|| status(gate)).await).ok_or_else(crashed)?;

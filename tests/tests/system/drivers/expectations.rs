@@ -360,6 +360,7 @@ fn a_command_does_not_wait_for_a_probe_of_the_plugins() {
     let probes = plugin.calls(Rpc::Probe).len();
     sidecar.create("a");
     assert_eq!(plugin.calls(Rpc::Probe).len(), probes);
+    assert!(!sidecar.log().contains("refused"));
 }
 
 #[test]

@@ -152,7 +152,9 @@ fn protection_that_is_newer_than_the_backup_holds_and_comes_back() {
     publish(&sidecar, "kept", "db");
     unpublish(&sidecar, "kept", "db");
     sidecar.run("disk unprotect released").ok();
-    sidecar.restart();
+    // Not a kill, which could come before the inventory has followed.
+    sidecar.stop();
+    sidecar.start();
     sidecar.run("disk destroy kept").refused("wrong_state");
     let report = sidecar.run("recover --yes").ok();
     assert_eq!(results(&report), ["doomed=recovered", "kept=recovered"]);
