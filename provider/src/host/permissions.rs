@@ -4,9 +4,9 @@
 //! blocks.
 
 use std::{
-    fs::{self, Metadata, Permissions},
+    fs::{self, DirBuilder, Metadata, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown},
     path::{Component, Path, PathBuf},
 };
 
@@ -19,6 +19,11 @@ const OTHERS: u32 = 0o077;
 pub const SEARCH: u32 = 0o011;
 /// The default `mount_root`, which may come back into use.
 const MOUNTS: &str = "mounts";
+
+/// With any directories above it that are missing.
+pub fn make_private_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
 
 /// A directory is not opened to others while something in it cannot be made private.
 pub fn restrict(state_dir: &Path, mount_root: &Path) -> Result<(), String> {

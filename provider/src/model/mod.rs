@@ -49,6 +49,6 @@ pub use crate::support::text::Text;
 pub type Map = std::collections::BTreeMap<String, String>;
 
 /// Lets stored records leave out what is unset.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

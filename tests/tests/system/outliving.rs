@@ -16,7 +16,7 @@ use rustix::process::{Pid, kill_process};
 const KEEPER: &str = "diskward-log-keeper";
 
 /// Neither is running yet.
-fn supervised(flags: &str) -> (Plugin, Sidecar) {
+pub fn supervised(flags: &str) -> (Plugin, Sidecar) {
     let world = World::new();
     let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
     sidecar.supervise(plugin.flags(flags));
@@ -97,7 +97,7 @@ fn reconcile_offline(sidecar: &Sidecar) {
     assert_eq!(report.ok()["plugins"].column("listing"), ["complete"]);
 }
 
-fn wrap(sidecar: &mut Sidecar, plugin: &Plugin, script: &str) {
+pub fn wrap(sidecar: &mut Sidecar, plugin: &Plugin, script: &str) {
     let script = ["sh", "-c", script, "sh"].map(String::from).to_vec();
     let command = [script, plugin.command_line()].concat();
     sidecar.configure(format!("plugins.{}.command = {command:?}", plugin.name()));

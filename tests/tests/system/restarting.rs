@@ -6,19 +6,7 @@ use diskward_tests::harness::*;
 use fake_plugin::{Fault, Rpc, Step};
 use serde_json::json;
 
-/// The sidecar is not running yet.
-fn supervised(flags: &str) -> (Plugin, Sidecar) {
-    let world = World::new();
-    let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
-    sidecar.supervise(plugin.flags(flags));
-    (plugin, sidecar)
-}
-
-fn wrap(sidecar: &mut Sidecar, plugin: &Plugin, script: &str) {
-    let script = ["sh", "-c", script, "sh"].map(String::from).to_vec();
-    let command = [script, plugin.command_line()].concat();
-    sidecar.configure(format!("plugins.fake.command = {command:?}"));
-}
+use crate::outliving::{supervised, wrap};
 
 #[test]
 fn a_stopped_plugin_stays_stopped_and_its_work_waits_for_its_start() {

@@ -15,7 +15,7 @@ use super::{
     builtin,
     file::{Document, Error},
 };
-use crate::model::{AccessMode, Map, PluginName, ProfileName, Stage, Text};
+use crate::model::{AccessMode, Map, PluginName, ProfileName, Stage, Text, is_default};
 
 #[derive(Default)]
 pub struct Import {
@@ -37,7 +37,7 @@ pub struct Imported {
 }
 
 /// A `[profiles.NAME]` table.
-#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_unset")])]
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Default, Serialize)]
 struct Keys {
     plugin: String,
@@ -52,10 +52,6 @@ struct Keys {
     snapshot_parameters: Map,
     topology: Vec<Map>,
     preferred_topology: Vec<Map>,
-}
-
-fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 /// Gives every profile to `plugin`, or else to one that is named after its driver.

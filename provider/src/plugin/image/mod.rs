@@ -11,7 +11,7 @@
 mod credentials;
 mod digest;
 mod layers;
-pub(super) mod root;
+mod root;
 mod source;
 
 use std::{
@@ -33,7 +33,7 @@ use tokio::{
 use self::source::{Manifest, Source};
 use crate::{
     config::Image,
-    host::{blocking, mount_dirs::replace, process::POLL},
+    host::{blocking, mount_dirs::replace, permissions::make_private_dir, process::POLL},
     model::PluginName,
 };
 
@@ -118,9 +118,9 @@ impl Store {
     }
 
     async fn lock(&self) -> io::Result<Locked> {
+        // Private, since an image may hold programs that are set-user-id root.
         let dir = self.dir.clone();
-        let lock =
-            blocking(move || root::make_private(&dir).and_then(|()| File::open(dir))).await?;
+        let lock = blocking(move || make_private_dir(&dir).and_then(|()| File::open(dir))).await?;
         while let Err(error) = lock.try_lock() {
             match error {
                 TryLockError::WouldBlock => sleep(POLL).await,
@@ -164,9 +164,7 @@ impl Store {
             return locked.run(rename).await;
         }
         let pull = self.pull();
-        locked
-            .run(|store| root::make_private(&store.pull()))
-            .await?;
+        locked.run(|store| make_private_dir(&store.pull())).await?;
         let record = Record {
             settings: source.settings(&manifest, &pull).await?,
             reference,

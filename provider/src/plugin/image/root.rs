@@ -6,9 +6,9 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io::{self, ErrorKind, Write},
-    os::unix::{ffi::OsStrExt, fs::DirBuilderExt},
+    os::unix::ffi::OsStrExt,
     path::Path,
 };
 
@@ -16,11 +16,6 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::digest::Sha;
 use crate::host::mounts::steps::remove_if_empty;
-
-/// With the directories above it. An image may hold programs that are set-user-id root.
-pub fn make_private(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)
-}
 
 /// Removes what `list` has, but for directories in which the plugin has left something.
 pub(super) fn remove(root: &Path, list: &Path) -> io::Result<()> {

@@ -20,9 +20,10 @@ use crate::{
     host::{
         mount_dirs,
         mounts::{propagation, servers::terminate_idle},
+        permissions::make_private_dir,
         process::Process,
     },
-    plugin::image::{Store, root::make_private},
+    plugin::image::Store,
 };
 
 const RUNS: &str = "runs";
@@ -57,7 +58,7 @@ pub fn start(
     let id = format!("diskward-{}", Uuid::new_v4().simple());
     let bundle = store.dir.join(RUNS).join(&id);
     let root = bundle.join(ROOT);
-    make_private(&root)?;
+    make_private_dir(&root)?;
     symlink(&runtime, bundle.join(RUNTIME))?;
     fs::write(bundle.join(CONFIG), config.to_string())?;
     // The runtime cuts the mount that holds the root off from the host, and `mount_root` with it

@@ -10,11 +10,11 @@
 
 use std::{
     ffi::OsStr,
-    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
+    fs::{self, File, OpenOptions, TryLockError},
     io::{self, ErrorKind, Read, Write},
     os::unix::{
         ffi::OsStrExt,
-        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+        fs::{MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
     thread::sleep,
@@ -30,6 +30,7 @@ use crate::{
     host::{
         boot,
         mounts::servers::terminate_idle,
+        permissions::make_private_dir,
         process::{self, GRACE, POLL, Process},
     },
     model::PluginName,
@@ -118,8 +119,7 @@ impl Files {
     }
 
     pub(super) fn make_directory(&self) -> io::Result<()> {
-        let make = |dir| DirBuilder::new().recursive(true).mode(0o700).create(dir);
-        self.pid.parent().map_or(Ok(()), make)
+        self.pid.parent().map_or(Ok(()), make_private_dir)
     }
 
     /// The run that they describe, if any of it is left.

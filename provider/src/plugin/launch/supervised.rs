@@ -1,9 +1,9 @@
 //! One run of a supervised plugin, which we started or took back.
 
 use std::{
-    fs::{self, DirBuilder},
+    fs,
     io::{self, ErrorKind},
-    os::unix::fs::{DirBuilderExt, FileTypeExt},
+    os::unix::fs::FileTypeExt,
     path::Path,
     time::Duration,
 };
@@ -23,6 +23,7 @@ use crate::{
     config::{Command, Container, Executable, Lifetime, PluginConfig, Program},
     host::{
         mounts::servers,
+        permissions::make_private_dir,
         process::{self, Process},
     },
     plugin::image::Store,
@@ -365,7 +366,7 @@ async fn own_listener(socket: &Path, group: u32, store: &Store) -> Option<Proces
 /// Makes the socket's directory, and removes a stale socket but nothing else.
 fn clear(socket: &Path) -> io::Result<()> {
     if let Some(dir) = socket.parent() {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        make_private_dir(dir)?;
     }
     match fs::symlink_metadata(socket) {
         Ok(found) if found.file_type().is_socket() => fs::remove_file(socket),
