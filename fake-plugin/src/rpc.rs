@@ -166,6 +166,8 @@ pub enum Capability {
     GetVolumeStats,
     /// The node's. Advertised only with the quirk `health-calls`.
     GetVolumeHealth,
+    /// Advertised only with the quirk `mount-group`.
+    VolumeMountGroup,
     /// The node's `EXPAND_VOLUME`.
     NodeExpandVolume,
 }

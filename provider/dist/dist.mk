@@ -20,8 +20,8 @@ dist: ## Build a Debian package, into target/dist
 stage:
 	test -n "$(DESTDIR)"
 	install -D -t $(USR)/bin $(FROM)/diskward $(FROM)/fake-csi-plugin
-	install -D -m 644 -t $(USR)/lib/systemd/system provider/dist/diskward.service
-	install -D -m 644 -t $(USR)/share/diskward provider/dist/diskward.example.toml provider/dist/podman.conf provider/proto/diskward.proto
+	install -D -m 644 -t $(USR)/lib/systemd/system provider/dist/diskward.service provider/dist/diskward-disk@.service
+	install -D -m 644 -t $(USR)/share/diskward provider/dist/diskward.example.toml provider/dist/podman.conf provider/dist/alerts.yml provider/dist/dashboard.json provider/proto/diskward.proto
 	install -D -m 644 -t $(USR)/share/doc/diskward README.md
 	install -D -m 644 -t $(USR)/share/doc/diskward/docs docs/*.md
 	install -m 644 LICENSE $(USR)/share/doc/diskward/copyright

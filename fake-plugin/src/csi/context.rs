@@ -72,6 +72,7 @@ impl Context<'_> {
                 C::ControllerService => nodes.any(|it| it.services.include(Service::Controller)),
                 C::VolumeAccessibilityConstraints => nodes.any(|it| !it.topology.is_empty()),
                 C::GetVolumeHealth => self.quirks.has(&Quirk::HealthCalls),
+                C::VolumeMountGroup => self.quirks.has(&Quirk::MountGroup),
                 C::VolumeCondition => !self.quirks.has(&Quirk::HealthCalls),
                 C::OnlineExpansion
                 | C::SingleNodeMultiWriter

@@ -52,7 +52,9 @@ pub(super) fn on_controller(
         cx.has(Capability::NodeExpandVolume) && !cx.quirks.has(&Quirk::NoNodeStep);
     if !node_expansion_required {
         cx.mounter.refresh_size(&volume)?;
-        volume.node_capacity_bytes = volume.capacity_bytes;
+        if !cx.quirks.has(&Quirk::GrowsLater) {
+            volume.node_capacity_bytes = volume.capacity_bytes;
+        }
     }
     let capacity_bytes = volume.capacity_bytes;
     cx.commit(Change::Volume(volume))?;

@@ -105,6 +105,7 @@ pub(super) fn node_capabilities(
         (C::StageUnstageVolume, T::StageUnstageVolume),
         (C::GetVolumeStats, T::GetVolumeStats),
         (C::GetVolumeHealth, T::GetVolumeHealth),
+        (C::VolumeMountGroup, T::VolumeMountGroup),
         (C::NodeExpandVolume, T::ExpandVolume),
         (C::VolumeCondition, T::VolumeCondition),
         (C::SingleNodeMultiWriter, T::SingleNodeMultiWriter),

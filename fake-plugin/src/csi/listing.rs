@@ -109,11 +109,12 @@ pub(super) fn volumes(
     request: &csi::ListVolumesRequest,
 ) -> Reply<csi::ListVolumesResponse> {
     use csi::list_volumes_response::{Entry, VolumeStatus};
+    let problem = quirk_value!(cx.quirks, ListedUnhealthy);
     let entry = |volume: &Volume| Entry {
         volume: Some(describe(cx, volume)),
         status: Some(VolumeStatus {
             published_node_ids: attached_nodes(cx, &volume.id),
-            volume_condition: condition(cx, None),
+            volume_condition: condition(cx, problem.as_deref()),
         }),
     };
     let position = (request.max_entries, request.starting_token.as_str());

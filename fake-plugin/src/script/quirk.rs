@@ -103,10 +103,16 @@ pub enum Quirk {
     HealthCalls,
     /// Report every mounted volume as unwell, with this message.
     Unhealthy(String),
+    /// List every volume as abnormal, with this message.
+    ListedUnhealthy(String),
+    /// Advertise `VOLUME_MOUNT_GROUP`. The group shows in the log of calls, and changes no file.
+    MountGroup,
     /// NodeGetInfo answers `UNIMPLEMENTED`.
     NoNodeInfo,
     /// ControllerExpandVolume says that nodes have nothing to do, as for a block volume.
     NoNodeStep,
+    /// NodeExpandVolume answers OK, and the file system keeps its size.
+    GrowsLater,
     /// NodeUnpublishVolume fails, and forgets nothing, if it cannot remove the target.
     MustRemoveTarget,
     /// NodePublishVolume fails if its target is there already, unless the volume is mounted on it.

@@ -1,6 +1,6 @@
 //! Arguments that several commands take, checked before anything is sent.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use clap::ValueEnum;
 
@@ -87,6 +87,15 @@ impl From<AssetFilter> for ListRequest {
 pub fn named(name: impl ToString) -> Named {
     Named {
         name: name.to_string(),
+    }
+}
+
+/// A file to read, where `-` is standard input.
+pub fn or_stdin(file: &Path) -> &Path {
+    if file == "-" {
+        "/dev/stdin".as_ref()
+    } else {
+        file
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Context, Exit, Failure, Outcome, context::PATIENCE, example, output};
+use super::{Context, Exit, Failure, Outcome, args, context::PATIENCE, example, output};
 use crate::{
     client::Client,
     config::{self, Config, secrets::Secrets},
@@ -37,11 +37,20 @@ pub enum Command {
     },
     /// Have the sidecar apply its configuration file again; fails if it keeps the old one
     #[command(after_help = example!("config reload --config /etc/diskward/diskward.toml"))]
-    Reload {
-        /// The sidecar's file, to check first and to find its socket in
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    Reload(Reload),
+}
+
+#[derive(clap::Args)]
+pub struct Reload {
+    /// The sidecar's file, to check first and to find its socket in
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Reload {
+    pub async fn run(self, context: &Context) -> Outcome {
+        reload(context, self.config.as_deref()).await
+    }
 }
 
 impl Command {
@@ -49,7 +58,7 @@ impl Command {
         match self {
             Self::Check { file } => check(context, &file),
             Self::Import { file, plugin } => import(context, &file, plugin.as_ref()),
-            Self::Reload { config } => reload(context, config.as_deref()).await,
+            Self::Reload(command) => command.run(context).await,
         }
     }
 }
@@ -77,15 +86,7 @@ fn check(context: &Context, file: &Path) -> Outcome {
 }
 
 fn import(context: &Context, file: &Path, plugin: Option<&PluginName>) -> Outcome {
-    let is_piped = file == Path::new("-");
-    let import = config::import::read(
-        if is_piped {
-            "/dev/stdin".as_ref()
-        } else {
-            file
-        },
-        plugin,
-    )?;
+    let import = config::import::read(args::or_stdin(file), plugin)?;
     let toml =
         (import.to_toml()).map_err(|why| Failure::io(format!("cannot write TOML: {why}")))?;
     let omissions = import.omissions();
@@ -99,7 +100,7 @@ fn import(context: &Context, file: &Path, plugin: Option<&PluginName>) -> Outcom
 }
 
 async fn reload(context: &Context, file: Option<&Path>) -> Outcome {
-    let load = |file| with_secrets(config::load(file, context.socket.as_deref())?);
+    let load = |file| with_secrets(config::load(file, context.socket_for(file).as_deref())?);
     let config = file.map(load).transpose()?;
     match config.filter(|_| context.server.is_none()) {
         Some(Config { socket, .. }) => {

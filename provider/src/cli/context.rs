@@ -1,12 +1,18 @@
 //! What every command shares: how to reach the sidecar, and how to print.
 
-use std::{fs, path::PathBuf, sync::Mutex, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+    time::Duration,
+};
 
 use serde::Serialize;
 
 use super::{Exit, Failure, Outcome, output, socket};
 use crate::{
     client::{Client, Connection},
+    config,
     support::sync::lock,
 };
 
@@ -23,6 +29,8 @@ pub struct Context {
     #[arg(long, global = true, env = "DISKWARD_SOCKET", value_name = "PATH")]
     #[arg(value_parser = socket::parse)]
     pub socket: Option<PathBuf>,
+    #[arg(skip)]
+    pub is_socket_typed: bool,
     /// A remote sidecar, as https://HOST:PORT; needs the three TLS files
     #[allow(rustdoc::bare_urls, reason = "this is help text")]
     #[arg(long, global = true, env = "DISKWARD_SERVER", value_name = "URL")]
@@ -54,6 +62,22 @@ impl Context {
         Ok(client?
             .patience(PATIENCE)
             .on_connection(connection_reporter()))
+    }
+
+    /// What replaces the socket of a file that `--config` names. A variable may have been set
+    /// for another sidecar, so it only stands in where the file names none.
+    pub fn socket_for(&self, file: &Path) -> Option<PathBuf> {
+        let socket = self.socket.clone()?;
+        match config::socket_in(file).filter(|_| !self.is_socket_typed) {
+            Some(named) if named != socket => {
+                output::note(format!(
+                    "warning: DISKWARD_SOCKET is ignored, since {file:?} names the socket {named:?}; --socket overrides that"
+                ));
+                None
+            }
+            Some(_) => None,
+            None => Some(socket),
+        }
     }
 
     /// Prints a result: as JSON if that was asked for, and otherwise as `text` renders it.

@@ -4,15 +4,16 @@ use std::process::ExitCode;
 
 use crate::{client, config};
 
-/// Scripts rely on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
-    Done = 0,
-    Failed = 1,
-    Usage = 2,
+    Done,
+    Failed,
+    Usage,
     /// Still pending, or in need of attention.
-    Unfinished = 3,
-    Unreachable = 4,
+    Unfinished,
+    Unreachable,
+    /// That of the command which `disk run` ran.
+    Command(u8),
 }
 
 impl Exit {
@@ -27,7 +28,15 @@ impl Exit {
 
 impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
+        // Scripts rely on these numbers.
+        Self::from(match exit {
+            Exit::Done => 0,
+            Exit::Failed => 1,
+            Exit::Usage => 2,
+            Exit::Unfinished => 3,
+            Exit::Unreachable => 4,
+            Exit::Command(code) => code,
+        })
     }
 }
 

@@ -1,27 +1,10 @@
-//! Shell completions and man pages, made from the commands' own definitions.
+//! Man pages, made from the commands' own definitions.
 
 use std::{fs, path::PathBuf};
 
 use clap::CommandFactory;
-use clap_complete::Shell;
 
-use super::{Cli, Exit, Failure, Outcome, output};
-
-#[derive(clap::Args)]
-pub struct Completions {
-    /// The shell to complete for
-    shell: Shell,
-}
-
-impl Completions {
-    pub fn run(self) -> Outcome {
-        // The generator panics if it cannot write, so it is not given a pipe.
-        let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "diskward", &mut script);
-        output::print(String::from_utf8_lossy(&script).trim_end())?;
-        Ok(Exit::Done)
-    }
-}
+use super::{Cli, Exit, Failure, Outcome};
 
 #[derive(clap::Args)]
 pub struct ManPages {

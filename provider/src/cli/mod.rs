@@ -5,9 +5,11 @@ mod args;
 mod backup;
 mod check;
 mod cluster;
+mod completion;
 mod config;
 mod context;
 mod disk;
+mod events;
 mod exit;
 mod framework;
 mod local_driver;
@@ -16,6 +18,7 @@ mod op;
 mod output;
 mod plugin;
 mod process;
+mod profile;
 mod reconcile;
 mod recover;
 mod repair;
@@ -65,16 +68,19 @@ enum Command {
     #[command(after_help = example!("local-driver --directory /mnt/big --endpoint /run/csi/local.sock"))]
     LocalDriver(local_driver::Args),
     /// Show the health of the sidecar and its plugins
-    #[command(after_help = example!("status"))]
-    Status,
+    #[command(after_help = example!("status", "status --check"))]
+    Status(status::Args),
+    /// Show the history of operations, repairs, findings and plugin restarts
+    #[command(after_help = example!("events --disk data --since 1h", "events --follow"))]
+    Events(events::Args),
     /// Create, publish, inspect and destroy disks
     #[command(subcommand, after_help = example!("disk create data --size 10GiB"))]
     Disk(disk::Command),
-    /// Create, list, adopt and destroy snapshots
+    /// Create, inspect, protect and destroy snapshots
     #[command(subcommand, after_help = example!("snapshot create nightly --disk data"))]
     Snapshot(snapshot::Command),
-    /// Create the disks that a TOML file lists; never destroys
-    #[command(after_help = example!("apply disks.toml --dry-run"))]
+    /// Create or update the disks that a TOML file lists; never destroys or shrinks
+    #[command(after_help = example!("apply disks.toml", "apply disks.toml --update --dry-run"))]
     Apply(apply::Args),
     /// Inspect, wait for, cancel and retry operations
     #[command(subcommand, after_help = example!("op list --state pending"))]
@@ -97,11 +103,17 @@ enum Command {
     /// Show remaining capacity
     #[command(subcommand, after_help = example!("pool list"))]
     Pool(plugin::Pool),
+    /// List the profiles that disks can be created with
+    #[command(subcommand, after_help = example!("profile list"))]
+    Profile(profile::Command),
+    /// Have the sidecar apply its configuration file again; fails if it keeps the old one
+    #[command(after_help = example!("reload"))]
+    Reload(config::Reload),
     /// Check or reload the configuration, or make profiles from a StorageClass
     #[command(subcommand, after_help = example!("config check diskward.toml"))]
     Config(config::Command),
     /// Write a consistent copy of a live SQLite ledger
-    #[command(after_help = example!("backup /var/backups/diskward.db"))]
+    #[command(after_help = example!("backup /var/backups/diskward.db", "backup - | gzip > diskward.db.gz"))]
     Backup(backup::Args),
     /// List and retire frameworks
     #[command(subcommand, after_help = example!("framework list"))]
@@ -114,7 +126,7 @@ enum Command {
     Ack(framework::Ack),
     /// Print a shell's completion script
     #[command(after_help = example!("completions bash"))]
-    Completions(manual::Completions),
+    Completions(completion::Args),
     /// Write a man page for every command
     #[command(after_help = example!("man-pages /usr/local/share/man/man1"))]
     ManPages(manual::ManPages),
@@ -128,7 +140,10 @@ impl Command {
         match self {
             Self::Serve(command) => command.run(context).await,
             Self::LocalDriver(command) => command.run().await,
-            Self::Status => status::run(context).await,
+            Self::Status(command) => command.run(context).await,
+            Self::Events(command) => command.run(context).await,
+            Self::Profile(command) => command.run(context).await,
+            Self::Reload(command) => command.run(context).await,
             Self::Disk(command) => command.run(context).await,
             Self::Snapshot(command) => command.run(context).await,
             Self::Apply(command) => command.run(context).await,
@@ -171,6 +186,7 @@ pub fn main() -> ExitCode {
     if let Some(exit) = crate::serve::run_as_helper() {
         return exit;
     }
+    completion::serve();
     let Cli { command, context } = match parse() {
         Ok(cli) => cli,
         Err(error) => return reject(&error).into(),
@@ -192,6 +208,7 @@ fn parse() -> Result<Cli, clap::Error> {
     let mut cli = Cli::from_arg_matches(&matches)?;
     // An address that was typed beats one from the environment.
     let typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+    cli.context.is_socket_typed = typed("socket");
     match (typed("socket"), typed("server")) {
         (true, true) => {
             let conflict = clap::error::ErrorKind::ArgumentConflict;

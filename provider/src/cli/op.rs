@@ -72,7 +72,7 @@ pub enum State {
 
 #[derive(clap::Args)]
 pub struct Lookup {
-    /// The operation's id
+    /// The operation's id, or the short one that `op list` shows
     id: OperationId,
     /// The framework that submitted it
     #[arg(long, value_name = "NAME")]
@@ -86,6 +86,7 @@ impl From<Lookup> for OperationRef {
     fn from(lookup: Lookup) -> Self {
         Self {
             id: lookup.id.to_string(),
+            abbreviated: true,
             leader: lookup.framework.map(|name| Leader {
                 framework: name.to_string(),
                 epoch: lookup.epoch.unwrap_or_default(),
@@ -96,7 +97,7 @@ impl From<Lookup> for OperationRef {
 
 #[derive(clap::Args)]
 pub struct Change {
-    /// The operation's id
+    /// The operation's id, or the short one that `op list` shows
     id: OperationId,
     #[command(flatten)]
     leader: AsLeader,
@@ -106,6 +107,7 @@ impl From<Change> for OperationRef {
     fn from(Change { id, leader }: Change) -> Self {
         Self {
             id: id.to_string(),
+            abbreviated: true,
             leader: leader.leader(),
         }
     }
@@ -144,7 +146,9 @@ impl Command {
             Self::Wait { operation, wait } => {
                 let deadline = wait.deadline();
                 let operation = client.operation(operation.into()).await?;
-                submit::report(context, &submit::wait(&client, operation, deadline).await?)
+                let mut told = wording::Told::default();
+                let operation = submit::wait(&client, operation, deadline, &mut told).await?;
+                submit::report(context, &operation, &told)
             }
             Self::Cancel(op) => context.show(&client.cancel(op.into()).await?, wording::summary),
             Self::Retry(op) => context.show(&client.retry(op.into()).await?, wording::summary),
@@ -158,7 +162,7 @@ impl Command {
 }
 
 fn list(context: &Context, operations: &[Operation]) -> Outcome {
-    let header = ["ID", "KIND", "STATE", "AGE", "SUBJECT"];
+    let header = ["ID", "KIND", "STATE", "AGE", "BY", "SUBJECT"];
     context.list(operations, header, |operation| {
         let subject = [
             wording::subject(operation),
@@ -169,10 +173,11 @@ fn list(context: &Context, operations: &[Operation]) -> Outcome {
             ),
         ];
         [
-            operation.id.clone(),
+            wording::short_id(&operation.id).to_owned(),
             operation.kind.clone(),
             word(operation.state()),
             output::age(operation.submitted_at),
+            optional(&operation.requested_by),
             output::phrase(subject, " "),
         ]
     })
@@ -188,13 +193,16 @@ fn describe(operation: &Operation) -> String {
         ("Kind", operation.kind.clone()),
         ("State", word(operation.state())),
         ("Message", optional(&operation.message)),
+        ("Requested by", optional(&operation.requested_by)),
         ("Framework", optional(&operation.framework)),
+        ("Member", optional(&operation.member)),
         ("Disk", optional(&operation.disk)),
         ("Snapshot", optional(&operation.snapshot)),
         ("Plugin", optional(&operation.plugin)),
         ("Volume id", optional(&operation.volume_id)),
         ("Snapshot id", optional(&operation.snapshot_id)),
         ("CSI name", optional(&operation.csi_name)),
+        ("Size", optional(&operation.size_bytes.map(output::bytes))),
         ("Path", optional(&operation.path)),
         ("Leftover", optional(&operation.leftover)),
         ("Attempts", operation.attempts.to_string()),

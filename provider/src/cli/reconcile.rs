@@ -19,6 +19,9 @@ pub struct Args {
     /// Only this plugin
     #[arg(long)]
     plugin: Option<PluginName>,
+    /// Show what the last round found instead of starting one, which read-only access allows
+    #[arg(long, conflicts_with = "offline")]
+    last: bool,
     /// Report while the sidecar is stopped, changing nothing
     #[arg(long, requires = "config")]
     offline: bool,
@@ -38,20 +41,29 @@ impl Args {
         let plugin = self.plugin.as_ref().map(PluginName::as_str);
         let (mut plugins, mut findings) = match self.config {
             Some(path) => {
-                let socket = context.socket.clone();
+                let socket = context.socket_for(&path);
                 serve::reconcile_offline(Source::File { path, socket }, self.plugin.as_ref())
                     .await?
             }
             None => {
                 let client = context.client()?;
-                let listings = client.reconcile(plugin).await?;
+                let listings = match self.last {
+                    true => client
+                        .status()
+                        .await?
+                        .plugins
+                        .into_iter()
+                        .filter_map(|it| it.reconciled)
+                        .collect(),
+                    false => client.reconcile(plugin).await?,
+                };
                 (listings, client.findings().all().await?)
             }
         };
         if let Some(plugin) = plugin {
             plugins.retain(|listing| listing.name == plugin);
             findings.retain(|finding| finding.plugin == plugin);
-            if plugins.is_empty() {
+            if plugins.is_empty() && !self.last {
                 return Err(Failure::usage(format!(
                     "there is no plugin {plugin}; name one from the configuration"
                 )));

@@ -50,7 +50,10 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         self.log.start()?;
         let source = match (self.config, context.socket.clone()) {
-            (Some(path), socket) => Source::File { path, socket },
+            (Some(path), _) => Source::File {
+                socket: context.socket_for(&path),
+                path,
+            },
             (None, socket) if !self.dev => Source::usual(socket),
             (None, Some(socket)) => Source::Dev { socket },
             (None, None) => Source::Dev {

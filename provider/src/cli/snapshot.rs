@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     model::{AssetName, Size},
-    proto::{AdoptSnapshot, CreateSnapshot, submit_request::Request},
+    proto::{AdoptSnapshot, CreateSnapshot, ListRequest, Snapshot, submit_request::Request},
 };
 
 #[derive(Subcommand)]
@@ -31,8 +31,36 @@ pub enum Command {
         start: Start,
     },
     /// List snapshots
-    #[command(after_help = example!("snapshot list"))]
-    List(AssetFilter),
+    #[command(after_help = example!("snapshot list --disk data"))]
+    List {
+        #[command(flatten)]
+        filter: AssetFilter,
+        /// Only those of this disk
+        #[arg(long, value_name = "NAME")]
+        disk: Option<AssetName>,
+    },
+    /// Show a snapshot
+    #[command(after_help = example!("snapshot show nightly"))]
+    Show {
+        /// The snapshot's name
+        name: AssetName,
+    },
+    /// Refuse to destroy a snapshot until it is unprotected
+    #[command(after_help = example!("snapshot protect nightly"))]
+    Protect {
+        /// The snapshot's name
+        name: AssetName,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Allow a snapshot to be destroyed again
+    #[command(after_help = example!("snapshot unprotect nightly"))]
+    Unprotect {
+        /// The snapshot's name
+        name: AssetName,
+        #[command(flatten)]
+        start: Start,
+    },
     /// Destroy a snapshot, without asking
     #[command(after_help = example!("snapshot destroy nightly"))]
     Destroy {
@@ -73,7 +101,22 @@ pub enum Command {
 impl Command {
     pub async fn run(self, context: &Context) -> Outcome {
         let (start, request) = match self {
-            Self::List(filter) => return list(context, filter).await,
+            Self::List { filter, disk } => {
+                let disk = output::optional(&disk);
+                return list(
+                    context,
+                    ListRequest {
+                        disk,
+                        ..filter.into()
+                    },
+                )
+                .await;
+            }
+            Self::Show { name } => {
+                return context.show(&context.client()?.snapshot(name.as_str()).await?, describe);
+            }
+            Self::Protect { name, start } => (start, Request::ProtectSnapshot(named(name))),
+            Self::Unprotect { name, start } => (start, Request::UnprotectSnapshot(named(name))),
             Self::Create {
                 name,
                 disk,
@@ -117,20 +160,41 @@ impl Command {
     }
 }
 
-async fn list(context: &Context, filter: AssetFilter) -> Outcome {
-    let snapshots = context.client()?.snapshots(filter.into()).all().await?;
+async fn list(context: &Context, filter: ListRequest) -> Outcome {
+    let snapshots = context.client()?.snapshots(filter).all().await?;
     let header = ["NAME", "DISK", "STATE", "SIZE", "AGE", "SNAPSHOT ID"];
     context.list(&snapshots, header, |snapshot| {
         [
             snapshot.name.clone(),
-            match &snapshot.former_disk {
-                Some(name) => format!("(former {name})"),
-                None => snapshot.disk.clone(),
-            },
+            disk_of(snapshot),
             output::word(snapshot.state()),
             output::size(snapshot.size_bytes),
             output::age(snapshot.created_at),
             output::optional(&snapshot.snapshot_id),
         ]
     })
+}
+
+fn disk_of(snapshot: &Snapshot) -> String {
+    match &snapshot.former_disk {
+        Some(name) => format!("(former {name})"),
+        None => snapshot.disk.clone(),
+    }
+}
+
+fn describe(snapshot: &Snapshot) -> String {
+    output::fields([
+        ("Snapshot", snapshot.name.clone()),
+        ("State", output::word(snapshot.state())),
+        ("Protected", output::flag(snapshot.protected, "yes")),
+        ("Disk", disk_of(snapshot)),
+        ("Size", output::size(snapshot.size_bytes)),
+        ("Restores to", output::size(snapshot.disk_size_bytes)),
+        ("Plugin", snapshot.plugin.clone()),
+        ("Profile", output::optional(&snapshot.profile)),
+        ("Snapshot id", output::optional(&snapshot.snapshot_id)),
+        ("Framework", output::optional(&snapshot.framework)),
+        ("Created", output::moment(snapshot.created_at)),
+        ("Operation", snapshot.operation.clone()),
+    ])
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -16,16 +17,57 @@ use crate::{
 
 const STARTING_POLL: Duration = Duration::from_millis(50);
 
-pub async fn run(context: &Context) -> Outcome {
-    let status = fetch(context).await?;
-    context.show(&status, describe)?;
-    if status.healthy {
-        return Ok(Exit::Done);
+#[derive(clap::Args)]
+pub struct Args {
+    /// For a monitor: print one line, and exit 3 unless the sidecar is healthy
+    #[arg(long)]
+    check: bool,
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let status = fetch(context).await?;
+        context.show(&as_json(&status)?, |_| match self.check {
+            true => phrase(
+                [
+                    health(&status).to_owned(),
+                    output::safe_phrase(problems(&status), " | "),
+                ],
+                ": ",
+            ),
+            false => describe(&status),
+        })?;
+        let is_well = status.healthy && (!self.check || health(&status) == "healthy");
+        if context.json && !is_well {
+            problems(&status).for_each(|problem| output::note(Text::new(problem)));
+        }
+        Ok(Exit::done_if(is_well))
     }
-    if context.json {
-        problems(&status).for_each(|problem| output::note(Text::new(problem)));
+}
+
+fn health(status: &Status) -> &str {
+    match (status.health.as_str(), status.healthy) {
+        // A member of the cluster that is yet to be upgraded has no word for it.
+        ("", true) => "healthy",
+        ("", false) => "unhealthy",
+        (word, _) => word,
     }
-    Ok(Exit::Unfinished)
+}
+
+/// The message cannot have null for a count.
+fn as_json(status: &Status) -> Result<Value, Failure> {
+    let mut json = serde_json::to_value(status)?;
+    for (nth, _) in status
+        .plugins
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.counts_unknown)
+    {
+        for key in ["pending", "leftovers", "findings"] {
+            json["plugins"][nth][key] = Value::Null;
+        }
+    }
+    Ok(json)
 }
 
 /// The status, after giving a sidecar that has only just started a moment to get ready.
@@ -69,11 +111,7 @@ fn ledger_format(status: &Status) -> String {
 }
 
 fn describe(status: &Status) -> String {
-    let health = if status.healthy {
-        "healthy"
-    } else {
-        "unhealthy"
-    };
+    let health = health(status);
     let uptime = output::age(status.started_at);
     let summary = format!("{health}, version {}, up {uptime}", status.version);
     let sidecar = [
@@ -100,14 +138,18 @@ fn describe(status: &Status) -> String {
     let plugins = status.plugins.iter().map(|plugin| {
         let reconciled = (plugin.reconciled.as_ref())
             .map(|round| format!("{}, {}", output::relative(round.at), round.listing));
+        let count = |count: u64| match plugin.counts_unknown {
+            true => "unknown".to_owned(),
+            false => count.to_string(),
+        };
         [
             plugin.name.clone(),
             plugin_state(plugin),
             flag(plugin.supervised, &plugin.restarts.to_string()),
-            plugin.pending.to_string(),
+            count(plugin.pending),
             output::age(plugin.oldest_pending_at),
-            plugin.leftovers.to_string(),
-            plugin.findings.to_string(),
+            count(plugin.leftovers),
+            count(plugin.findings),
             optional(&reconciled),
         ]
     });
@@ -122,18 +164,22 @@ fn describe(status: &Status) -> String {
 /// Whatever needs an operator's attention, one line each.
 fn problems(status: &Status) -> impl Iterator<Item = String> {
     let not_ready = (status.not_ready.iter()).map(|why| format!("not ready: {why}"));
-    not_ready.chain(status.plugins.iter().flat_map(|plugin| {
-        let PluginStatus { name, endpoint, .. } = plugin;
-        let down = (!plugin.up).then(|| {
-            let since = output::labelled(" for", &plugin.since.map(|at| output::age(Some(at))));
-            let why = optional(&plugin.error);
-            format!("plugin {name} at {endpoint} is down{since}: {why}")
-        });
-        let paused = plugin.paused.as_ref().map(|why| {
-            format!("plugin {name} is paused: {why}; `diskward plugin resume {name}` resumes it")
-        });
-        let stuck = (plugin.outdated.iter().chain(&plugin.stuck))
-            .map(move |work| format!("plugin {name}: {work}"));
-        down.into_iter().chain(paused).chain(stuck)
-    }))
+    not_ready
+        .chain(status.problems.iter().cloned())
+        .chain(status.plugins.iter().flat_map(|plugin| {
+            let PluginStatus { name, endpoint, .. } = plugin;
+            let down = (!plugin.up).then(|| {
+                let since = output::labelled(" for", &plugin.since.map(|at| output::age(Some(at))));
+                let why = optional(&plugin.error);
+                format!("plugin {name} at {endpoint} is down{since}: {why}")
+            });
+            let paused = plugin.paused.as_ref().map(|why| {
+                format!(
+                    "plugin {name} is paused: {why}; `diskward plugin resume {name}` resumes it"
+                )
+            });
+            let stuck = (plugin.outdated.iter().chain(&plugin.stuck))
+                .map(move |work| format!("plugin {name}: {work}"));
+            down.into_iter().chain(paused).chain(stuck)
+        }))
 }

@@ -13,7 +13,7 @@ use super::{
     Context, Exit, Failure, Outcome,
     args::{self, AsLeader},
     output,
-    wording::{dry_run_summary, progress, summary},
+    wording::{Told, dry_run_summary, progress, summary},
 };
 use crate::{
     client::{self, Client},
@@ -133,8 +133,9 @@ impl Start {
                 submission.id
             ))),
         };
+        let mut told = Told::default();
         if !self.no_wait {
-            operation = wait(&client, operation, deadline).await?;
+            operation = wait(&client, operation, deadline, &mut told).await?;
         }
         match (operation.state(), &operation.path) {
             (OperationState::Pending, _) if self.no_wait => {
@@ -154,12 +155,12 @@ impl Start {
                     operation.id
                 ),
             )),
-            _ => report(context, &operation),
+            _ => report(context, &operation, &told),
         }
     }
 
     fn submission(&self, request: Request) -> SubmitRequest {
-        let generated = || OperationId::generated(Uuid::now_v7());
+        let generated = || OperationId::generated(Uuid::new_v4());
         SubmitRequest {
             id: self.id.clone().unwrap_or_else(generated).to_string(),
             leader: self.leader.leader(),
@@ -196,18 +197,14 @@ pub async fn wait(
     client: &Client,
     mut operation: Operation,
     deadline: Option<Instant>,
+    told: &mut Told,
 ) -> Result<Operation, Failure> {
     let mut following = client.follow((&operation).into());
     let mut stop = std::pin::pin!(stop(deadline));
     let line = output::live_line("{spinner} {elapsed} {wide_msg}");
     let mut redraw = tokio::time::interval(REDRAW);
-    let (began, mut told) = (Instant::now(), None);
+    let began = Instant::now();
     while operation.state() == OperationState::Pending {
-        let news = (
-            operation.attempts.max(1),
-            operation.last_error.clone(),
-            operation.waiting_on.clone(),
-        );
         // Redrawing must not restart the wait for the next message, or its heartbeat timer.
         let mut next = std::pin::pin!(following.next());
         let latest = loop {
@@ -215,15 +212,14 @@ pub async fn wait(
                 line.set_message(Text::new(progress(&operation)).to_string());
                 line.tick();
             } else if (operation.last_error.is_some() || began.elapsed() >= QUIET)
-                && told.replace(news.clone()).as_ref() != Some(&news)
+                && let Some(progress) = told.news(&operation)
             {
-                let progress = progress(&operation);
                 output::note(Text::new(format!("{}: {progress}", operation.id)));
             }
             tokio::select! {
                 latest = &mut next => break latest?,
                 () = &mut stop => break None,
-                _ = redraw.tick(), if !line.is_hidden() || told.is_none() => {}
+                _ = redraw.tick(), if !line.is_hidden() || told.is_silent() => {}
             }
         };
         let Some(latest) = latest else { break };
@@ -251,7 +247,7 @@ async fn interrupt() {
 }
 
 /// Prints an operation that was waited for, and gives the exit code of its outcome.
-pub fn report(context: &Context, operation: &Operation) -> Outcome {
+pub fn report(context: &Context, operation: &Operation, told: &Told) -> Outcome {
     let exit = match operation.state() {
         OperationState::Finished => {
             // Standard output has only the path.
@@ -260,12 +256,15 @@ pub fn report(context: &Context, operation: &Operation) -> Outcome {
             }
             Exit::Done
         }
-        OperationState::Pending | OperationState::Unspecified => {
-            output::note(summary(operation));
+        OperationState::Pending | OperationState::DryRun | OperationState::Unspecified => {
+            output::note(summary(&told.without_repeats(operation)));
             Exit::Unfinished
         }
         OperationState::Failed | OperationState::Cancelled | OperationState::Dropped => {
-            output::note(format!("error: {}", summary(operation)));
+            output::note(format!(
+                "error: {}",
+                summary(&told.without_repeats(operation))
+            ));
             Exit::Failed
         }
     };

@@ -5,6 +5,7 @@ use crate::{
     model::Text,
     proto::{Operation, OperationState},
 };
+use uuid::{Uuid, Version};
 
 /// What an operation is about, and how it stands.
 pub fn summary(operation: &Operation) -> String {
@@ -19,6 +20,7 @@ pub fn summary(operation: &Operation) -> String {
         OperationState::Finished => vec![
             labelled("volume", &operation.volume_id),
             labelled("snapshot", &operation.snapshot_id),
+            labelled("size", &operation.size_bytes.map(output::bytes)),
             optional(&operation.message),
         ],
         _ => vec![
@@ -52,6 +54,49 @@ pub fn progress(operation: &Operation) -> String {
         "accepted".to_owned()
     } else {
         text
+    }
+}
+
+/// The start of an id that is random from its start. Any other is kept whole.
+pub fn short_id(id: &str) -> &str {
+    let is_random = Uuid::try_parse(id).is_ok_and(|it| it.get_version() == Some(Version::Random));
+    id.get(..8).filter(|_| is_random).unwrap_or(id)
+}
+
+/// What has been said of an operation, where nothing can be redrawn.
+#[derive(Default)]
+pub struct Told {
+    errors: Vec<String>,
+    waits: Vec<Option<String>>,
+}
+
+impl Told {
+    /// Its progress, if that has an error or an obstacle which is new. Retries alone are no news.
+    pub fn news(&mut self, operation: &Operation) -> Option<String> {
+        let rest = self.without_repeats(operation);
+        // A retry goes back and forth between the same waits.
+        let is_new_wait = !self.waits.contains(&rest.waiting_on);
+        if is_new_wait {
+            self.waits.push(rest.waiting_on.clone());
+        }
+        self.errors.extend(rest.last_error.clone());
+        (is_new_wait || rest.last_error.is_some()).then(|| progress(&rest))
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.errors.is_empty() && self.waits.is_empty()
+    }
+
+    /// The operation, less the errors that have been told.
+    pub fn without_repeats(&self, operation: &Operation) -> Operation {
+        let mut rest = operation.clone();
+        rest.last_error.take_if(|it| self.errors.contains(it));
+        if let Some(message) = &mut rest.message
+            && let Some(error) = self.errors.iter().rfind(|it| message.contains(*it))
+        {
+            *message = message.replace(error, "the error is the one above");
+        }
+        rest
     }
 }
 

@@ -7,12 +7,13 @@ use uuid::Uuid;
 use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, ControlPluginRequest, ControlPluginResponse,
-    Disk, Finding, Framework, GetDiskRequest, GetPluginLogRequest, GetStatusRequest,
-    IdentifyMountRequest, Leader, Leftover, ListMembersRequest, ListOperationsRequest,
-    ListPoolsRequest, ListRequest, Listing, LogLine, MAX_RECONCILED_IDS, Member,
-    MoveRecordsRequest, MoveRecordsResponse, Operation, OperationRef, PING, PageRequest,
-    PluginAction, Pool, ReconcileOperationsRequest, ReconcileRequest, RecoverRequest,
-    RecoverResponse, ReloadRequest, Snapshot, Status, SubmitRequest,
+    Disk, Finding, Framework, GetDiskRequest, GetPluginLogRequest, GetStatusRequest, HistoryEvent,
+    IdentifyMountRequest, Leader, Leftover, ListEventsRequest, ListMembersRequest,
+    ListOperationsRequest, ListPoolsRequest, ListProfilesRequest, ListRequest, Listing, LogLine,
+    MAX_RECONCILED_IDS, Member, MoveRecordsRequest, MoveRecordsResponse, Named, Operation,
+    OperationRef, PING, PageRequest, PluginAction, Pool, Profile, ReconcileOperationsRequest,
+    ReconcileRequest, RecoverRequest, RecoverResponse, ReloadRequest, Snapshot, Status,
+    SubmitRequest,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -45,7 +46,8 @@ impl Client {
     /// A caller that must survive its own crash chooses and stores the id itself.
     pub async fn submit(&self, mut request: SubmitRequest) -> Result<Operation, Error> {
         if request.id.is_empty() {
-            request.id = Uuid::now_v7().to_string();
+            // Random from its first character, so that it can be abbreviated.
+            request.id = Uuid::new_v4().to_string();
         }
         // Ask something harmless first, so that a wrong address is not reported as unconfirmed.
         if !self.has_answered()
@@ -100,10 +102,53 @@ impl Client {
         call!(self, retry_operation, operation).await
     }
 
-    /// One disk, with its usage where the plugin reports it.
+    /// One disk, with its usage if it is published.
     pub async fn disk(&self, name: &str) -> Result<Disk, Error> {
+        let (name, with_snapshots) = (name.to_owned(), false);
+        call!(
+            self,
+            get_disk,
+            GetDiskRequest {
+                name,
+                with_snapshots
+            }
+        )
+        .await
+    }
+
+    /// As [`Self::disk`], and with the names of its snapshots.
+    pub async fn disk_with_snapshots(&self, name: &str) -> Result<Disk, Error> {
+        let (name, with_snapshots) = (name.to_owned(), true);
+        call!(
+            self,
+            get_disk,
+            GetDiskRequest {
+                name,
+                with_snapshots
+            }
+        )
+        .await
+    }
+
+    /// One snapshot.
+    pub async fn snapshot(&self, name: &str) -> Result<Snapshot, Error> {
         let name = name.to_owned();
-        call!(self, get_disk, GetDiskRequest { name }).await
+        call!(self, get_snapshot, Named { name }).await
+    }
+
+    /// The profiles of the sidecar's configuration.
+    pub async fn profiles(&self) -> Result<Vec<Profile>, Error> {
+        Ok(call!(self, list_profiles, ListProfilesRequest {})
+            .await?
+            .profiles)
+    }
+
+    /// The history, oldest first.
+    pub fn events(&self, filter: ListEventsRequest) -> Pages<HistoryEvent> {
+        pages!(self, list_events, events, |page| ListEventsRequest {
+            page: Some(page),
+            ..filter.clone()
+        })
     }
 
     /// The disks that match `filter`.

@@ -18,16 +18,20 @@
 //! # Ok(()) }
 //! ```
 
+mod backup;
 mod calls;
 mod error;
+mod history;
 mod link;
 mod streams;
 #[cfg(test)]
 mod tests;
 
 pub use self::{
+    backup::Backup,
     calls::Pages,
     error::Error,
+    history::Events,
     link::{Client, Connection},
     streams::{Following, Subscription},
 };

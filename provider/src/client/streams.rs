@@ -39,6 +39,7 @@ impl From<&Operation> for OperationRef {
     fn from(operation: &Operation) -> Self {
         let framework = operation.framework.clone();
         Self {
+            abbreviated: false,
             id: operation.id.clone(),
             leader: framework.map(|framework| Leader {
                 framework,

@@ -1,5 +1,6 @@
 //! The configuration file, and the other files that people write for us.
 
+mod access;
 mod builtin;
 mod cluster;
 mod command;
@@ -28,6 +29,7 @@ use std::{
 
 use self::file::Document;
 pub use self::{
+    access::{GroupRole, SocketGroup},
     cluster::{Authority, Cluster, Database, Trust},
     command::{Command, Executable, Program},
     container::{Bind, BindMode, Container, Image},
@@ -55,6 +57,9 @@ pub const DEV_PLUGIN_DIR: &str = "fake";
 const KEYS: &[&str] = &[
     "state_dir",
     "socket",
+    "socket_group",
+    "socket_group_role",
+    "publish_dirs",
     "reconcile_interval",
     "retention",
     "mount_root",
@@ -76,6 +81,9 @@ pub struct Config {
     /// Where the inventory may be. The first that can be used is.
     pub inventory_dirs: Vec<PathBuf>,
     pub socket: PathBuf,
+    pub socket_group: Option<SocketGroup>,
+    /// Below these, callers other than root may choose where a disk is mounted.
+    pub publish_dirs: Vec<PathBuf>,
     pub reconcile_interval: Duration,
     pub retention: Duration,
     pub metrics_listen: Option<SocketAddr>,
@@ -94,6 +102,14 @@ pub struct Config {
 pub fn load(path: &Path, socket: Option<&Path>) -> Result<Config, Error> {
     let socket = socket.map(given_socket).transpose()?;
     Config::parse(&Document::read(path)?, socket)
+}
+
+/// The socket that a file names, if it names one and can be read that far.
+pub fn socket_in(path: &Path) -> Option<PathBuf> {
+    // A pipe can be read only once.
+    let document = Document::read(Some(path).filter(|it| it.is_file())?).ok()?;
+    let toml = document.toml().ok()?;
+    toml.table(KEYS).ok()?.get("socket", Value::socket).ok()?
 }
 
 /// As [`load`], for a machine that has no file.
@@ -152,6 +168,10 @@ impl Config {
             ("state_dir", self.state_dir != new.state_dir),
             ("inventory_dir", self.inventory_dirs != new.inventory_dirs),
             ("socket", self.socket != new.socket),
+            (
+                "socket_group or its role",
+                self.socket_group != new.socket_group,
+            ),
             ("metrics_listen", self.metrics_listen != new.metrics_listen),
             ("[cluster]", self.cluster != new.cluster),
             ("[remote]", self.remote != new.remote),
@@ -177,6 +197,8 @@ impl Config {
             reconcile_interval: Duration::from_mins(1),
             retention: Duration::from_hours(30 * 24),
             metrics_listen: None,
+            socket_group: None,
+            publish_dirs: Vec::new(),
             cluster: None,
             remote: None,
             plugins: BTreeMap::new(),
@@ -211,6 +233,12 @@ impl Config {
         let only = |value: &Value<'_>| Ok(vec![value.path()?]);
         root.set("inventory_dir", only, &mut config.inventory_dirs)?;
         config.metrics_listen = root.get("metrics_listen", Value::address)?;
+        config.socket_group = access::socket_group(&root, &config)?;
+        root.set(
+            "publish_dirs",
+            access::publish_dirs,
+            &mut config.publish_dirs,
+        )?;
         config.cluster = root.get("cluster", cluster::read)?;
         config.remote = root.get("remote", remote::read)?;
         root.set("limits", limits, &mut config.catalog.limits)?;
@@ -239,6 +267,7 @@ fn limits(value: &Value<'_>) -> Result<Limits, Error> {
         ("unacknowledged_updates", &mut limits.unacknowledged_updates),
         ("streams", &mut limits.streams),
         ("calls", &mut limits.calls),
+        ("disk_metrics", &mut limits.disk_metrics),
     ];
     let table = value.table(&settings.each_ref().map(|(key, _)| *key))?;
     for (key, setting) in settings {

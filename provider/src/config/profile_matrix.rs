@@ -66,6 +66,7 @@ impl Entry {
             topology: None,
             secrets: Default::default(),
             protect: false,
+            auto_expand: None,
         }
     }
 }

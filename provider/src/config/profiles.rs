@@ -1,11 +1,14 @@
 //! The `[profiles.NAME]` tables.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, str::FromStr};
 
 use strum::VariantNames;
 
 use super::{Config, Error, Table, Value, value::MAX_MAP_BYTES};
-use crate::model::{Access, Form, Map, MountFlags, PluginName, Profile, SecretFiles, Stage, Zones};
+use crate::model::{
+    Access, AutoExpand, Form, Increment, Map, MountFlags, PluginName, Profile, SecretFiles, Stage,
+    Zones,
+};
 
 /// CSI's limit on a string.
 const MAX_STRING_BYTES: usize = 128;
@@ -21,6 +24,7 @@ pub(super) const KEYS: &[&str] = &[
     "parameters",
     "snapshot_parameters",
     "protect",
+    "auto_expand",
     "secrets_file",
     "secrets_files",
 ];
@@ -37,6 +41,7 @@ pub(super) fn read(value: &Value<'_>, config: &Config) -> Result<Profile, Error>
         snapshot_parameters: table.get_or_default("snapshot_parameters", Value::parameters)?,
         topology: zones(&table)?,
         protect: table.get_or_default("protect", Value::boolean)?,
+        auto_expand: table.get("auto_expand", |it| auto_expand(it, &table))?,
         secrets: SecretFiles {
             general: table.get("secrets_file", Value::path)?,
             stages: table.get_or_default("secrets_files", stages)?,
@@ -73,6 +78,46 @@ fn form(table: &Table<'_>) -> Result<Form, Error> {
         )),
         Some(false) | None => Ok(mount),
     }
+}
+
+fn auto_expand(value: &Value<'_>, profile: &Table<'_>) -> Result<AutoExpand, Error> {
+    const EXAMPLE: &str = r#"write it like { at = "80%", by = "1GiB", up_to = "100GiB" }"#;
+    if form(profile)? == Form::Block {
+        return Err(value.error(
+            "nobody can tell how full a block device is; remove auto_expand, or remove block",
+        ));
+    }
+    let table = value.table(&["at", "by", "up_to"])?;
+    let missing = |key| value.error(format!("{key} is missing; {EXAMPLE}"));
+    let by = |it: &Value<'_>| match it.word()?.ends_with('%') {
+        true => percent(it, 1000).map(Increment::Percent),
+        false => it.size().map(Increment::Size),
+    };
+    Ok(AutoExpand {
+        at_percent: table
+            .get("at", |it| percent(it, 99))?
+            .ok_or_else(|| missing("at"))?,
+        by: table.get("by", by)?.ok_or_else(|| missing("by"))?,
+        up_to: table
+            .get("up_to", Value::size)?
+            .ok_or_else(|| missing("up_to"))?,
+    })
+}
+
+/// Without its sign, 1 could mean a hundredth or the whole.
+fn percent<T: FromStr + From<u8> + PartialOrd + Display>(
+    value: &Value<'_>,
+    max: T,
+) -> Result<T, Error> {
+    let number = value
+        .word()?
+        .strip_suffix('%')
+        .and_then(|it| it.trim().parse().ok());
+    (number.filter(|it| *it >= T::from(1) && *it <= max)).ok_or_else(|| {
+        value.error(format!(
+            "give a whole percentage from \"1%\" to \"{max}%\", with its sign"
+        ))
+    })
 }
 
 fn mount_flags(value: &Value<'_>) -> Result<MountFlags, Error> {

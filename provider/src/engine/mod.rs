@@ -6,6 +6,7 @@
 mod clock;
 mod cluster;
 mod crash;
+mod history;
 mod mounts;
 mod plugins;
 mod reconcile;
@@ -28,12 +29,14 @@ use self::{
 };
 pub use self::{
     cluster::MemberView,
+    history::EventFilter,
     plugins::{PluginAction, PluginStatus, Pool},
     reconcile::reconcile_offline,
     recovery::{Advice, Recovered, Recovery},
     run::{Delivery, Follower, HEARTBEAT, Mode, Subscription},
     views::{
-        DiskView, LeftoverView, Notice, OperationView, Problem, Report, SnapshotView, is_lost,
+        DiskView, Forecast, LeftoverView, Notice, OperationView, Problem, Report, SnapshotView,
+        is_lost,
     },
 };
 use crate::{
@@ -59,6 +62,7 @@ pub struct Engine {
     guard: LeaseGuard,
     inventory: LiveInventory,
     owners: mounts::Owners,
+    gauges: mounts::Gauges,
     /// Has the members read again.
     members_changed: Notify,
     ring_changed: Notify,
@@ -120,6 +124,7 @@ impl Engine {
             guard: LeaseGuard::new(&joined.me, until),
             inventory,
             owners: mounts::Owners::default(),
+            gauges: mounts::Gauges::default(),
             members_changed: Notify::new(),
             ring_changed: Notify::new(),
             reloaded: Notify::new(),
@@ -148,6 +153,7 @@ impl Engine {
         engine.spawn(engine.clone().record_secrets());
         engine.spawn(engine.clone().write_missing_notes());
         engine.spawn(engine.clone().prune());
+        engine.spawn(engine.clone().watch_disks());
         Ok(engine)
     }
 

@@ -1,5 +1,6 @@
 //! This machine: its mounts, processes and block devices.
 
+pub mod accounts;
 pub mod boot;
 mod devices;
 pub mod erase;
@@ -22,8 +23,10 @@ use std::{
 use tokio::{task::spawn_blocking, time::timeout};
 
 pub use self::mounts::{
+    binds::cannot_mount,
     dirs as mount_dirs, held_path,
-    inspect::{Driver, inspect, inspect_and_clear},
+    inspect::{Driver, inspect, inspect_and_clear, space},
+    mount_point,
     path::mount_in,
     probe::{flush, serve_as_helper},
     seal,

@@ -18,6 +18,8 @@ use rustix::{
 };
 use tokio::net::UnixStream;
 
+use crate::model::ProcessId;
+
 /// How long each signal is given to work.
 pub const GRACE: Duration = Duration::from_secs(3);
 pub const POLL: Duration = Duration::from_millis(10);
@@ -37,9 +39,7 @@ pub struct Process {
 impl Process {
     pub fn read(pid: u32) -> Option<Self> {
         let stat = Stat::from_file(dir(pid).join("stat")).ok()?;
-        // A zombie's other threads may still hold its files.
-        let has_exited = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
-        (!has_exited).then_some(Self {
+        (!is_dead(&stat)).then_some(Self {
             pid,
             parent: stat.ppid.try_into().ok()?,
             group: stat.pgrp.try_into().ok()?,
@@ -49,6 +49,13 @@ impl Process {
 
     pub fn is_alive(&self) -> bool {
         Self::read(self.pid).is_some_and(|now| now.started == self.started)
+    }
+
+    pub fn id(&self) -> ProcessId {
+        ProcessId {
+            pid: self.pid,
+            started: self.started,
+        }
     }
 
     pub fn pidfd(&self) -> Option<OwnedFd> {
@@ -74,6 +81,19 @@ impl Process {
         let process = procfs::process::Process::new(self.pid.cast_signed()).ok()?;
         process.environ().ok()?.remove(OsStr::new(name))
     }
+}
+
+/// If `/proc` cannot say, it has not.
+pub fn has_exited(process: ProcessId) -> bool {
+    match Stat::from_file(dir(process.pid).join("stat")) {
+        Ok(stat) => stat.starttime != process.started || is_dead(&stat),
+        Err(error) => matches!(error, procfs::ProcError::NotFound(_)),
+    }
+}
+
+/// A zombie's other threads may still hold its files.
+fn is_dead(stat: &Stat) -> bool {
+    matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
 }
 
 fn leads_to(link: &Path, file: &File) -> bool {

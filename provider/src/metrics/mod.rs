@@ -1,4 +1,6 @@
-//! Prometheus metrics. Every label value is a configured plugin's name or a fixed word.
+//! Prometheus metrics. Every label value here is a configured plugin's name or a fixed word.
+
+mod census;
 
 use std::{
     collections::BTreeMap,
@@ -19,10 +21,11 @@ use prometheus_client::{
 };
 use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
+pub use self::census::{Census, DiskGauge};
 use crate::model::{Code, Failure, Method, PluginName, Reason};
 
 /// Leftovers have a metric of their own.
-const FINDING_KINDS: [&str; 13] = [
+const FINDING_KINDS: [&str; 16] = [
     "untracked",
     "unsettled",
     "missing",
@@ -36,6 +39,9 @@ const FINDING_KINDS: [&str; 13] = [
     "broken_mount",
     "stuck",
     "unrecovered",
+    "abnormal",
+    "at_cap",
+    "cannot_grow",
 ];
 const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];
 const OK: &str = "OK";
@@ -51,6 +57,7 @@ pub struct Backlog {
     pub oldest_pending: Duration,
     pub leftovers: u64,
     pub parked: u64,
+    pub is_paused: bool,
     /// By kind. A kind that is absent counts as zero.
     pub findings: BTreeMap<&'static str, u64>,
 }
@@ -121,6 +128,8 @@ metrics! {
     "rpc_duration_seconds", "Time for a call to a plugin",
         rpc_seconds: Family<ByMethod, Histogram> = Family::new_with_constructor(rpc_histogram as _);
     "plugin_up", "Whether a plugin is connected and accepted", up: Family<ByPlugin, Count>;
+    "plugin_paused", "Whether a plugin's work is held", paused: Family<ByPlugin, Count>;
+    "reload_refused", "Whether the latest reload was refused", reload_refused: Count;
     "plugin_restarts", "Restarts of a supervised plugin", restarts: Family<ByPlugin, Counter>;
     "ring_changes", "Changes to this member's ring", ring_changes: Counter;
     "takeovers", "Work taken over from a member that had gone", takeovers: Counter;
@@ -144,9 +153,10 @@ impl Default for Metrics {
 
 impl Metrics {
     /// In the OpenMetrics text format.
-    pub fn encode(&self) -> String {
+    pub fn encode(&self, census: &Census) -> String {
         let mut page = String::new();
-        if let Err(error) = text::encode(&mut page, &self.registry) {
+        let ours = text::encode_registry(&mut page, &self.registry);
+        if let Err(error) = ours.and_then(|()| text::encode(&mut page, &census.registry())) {
             tracing::error!(%error, "cannot encode the metrics");
         }
         page
@@ -170,6 +180,10 @@ impl Metrics {
         self.takeovers.inc();
     }
 
+    pub fn reloaded(&self, was_refused: bool) {
+        self.reload_refused.set(was_refused.into());
+    }
+
     pub fn fenced(&self) {
         self.fenced_writes.inc();
     }
@@ -191,6 +205,9 @@ impl Metrics {
             .set(backlog.oldest_pending.as_secs_f64());
         self.leftovers.get_or_create(&labels).set(backlog.leftovers);
         self.parked.get_or_create(&labels).set(backlog.parked);
+        self.paused
+            .get_or_create(&labels)
+            .set(backlog.is_paused.into());
         for kind in FINDING_KINDS {
             let count = backlog.findings.get(kind).copied().unwrap_or(0);
             let plugin = plugin.clone();
@@ -212,7 +229,13 @@ impl Metrics {
     /// Drops the series of a plugin that is no longer configured, so that no alert hangs on it.
     pub fn forget_plugin(&self, name: &PluginName) {
         let labels = by(name);
-        for counts in [&self.pending, &self.leftovers, &self.parked, &self.up] {
+        for counts in [
+            &self.pending,
+            &self.leftovers,
+            &self.parked,
+            &self.up,
+            &self.paused,
+        ] {
             counts.remove(&labels);
         }
         self.oldest_pending.remove(&labels);
@@ -305,10 +328,22 @@ mod tests {
         let (metrics, plugin) = (Metrics::default(), "lvm".parse().unwrap());
         let series = r#"diskward_findings{plugin="lvm",kind="missing"}"#;
         record_everything(&metrics, &plugin);
-        assert!(metrics.encode().contains(&format!("{series} 2\n")));
+        assert!(
+            metrics
+                .encode(&Census::default())
+                .contains(&format!("{series} 2\n"))
+        );
         metrics.set_backlog(&plugin, Backlog::default());
-        assert!(metrics.encode().contains(&format!("{series} 0\n")));
-        assert!(!metrics.encode().contains(r#"kind="leftover""#));
+        assert!(
+            metrics
+                .encode(&Census::default())
+                .contains(&format!("{series} 0\n"))
+        );
+        assert!(
+            !metrics
+                .encode(&Census::default())
+                .contains(r#"kind="leftover""#)
+        );
     }
 
     #[test]
@@ -317,7 +352,7 @@ mod tests {
         record_everything(&metrics, &"lvm".parse().unwrap());
         record_everything(&metrics, &gone);
         metrics.forget_plugin(&gone);
-        let page = metrics.encode();
+        let page = metrics.encode(&Census::default());
         let kept = r#"diskward_rpcs_total{plugin="lvm",method="CreateVolume",code="NOT_FOUND"} 1"#;
         assert!(page.contains(kept) && !page.contains("zfs"), "{page}");
     }

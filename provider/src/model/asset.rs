@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AssetKey, AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, IntentId, KeyPart,
-    Map, Object, OperationKey, Record, Site, Size, Spec, Stall, Time, Volume, is_default, join_key,
+    AssetKey, AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, Growth, IntentId,
+    KeyPart, Map, Object, OperationKey, Record, Site, Size, Spec, Stall, Time, Volume, is_default,
+    join_key,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -50,6 +51,11 @@ pub struct Asset {
     /// See [`super::CreateDisk::annotations`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Map,
+    /// What its latest expansion asked for, if the plugin gave more.
+    pub asked_size: Option<Size>,
+    pub growth: Option<Box<Growth>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub protected: bool,
     /// Made to test the plugin: each call that succeeds for it is replayed once.

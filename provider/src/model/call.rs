@@ -38,6 +38,8 @@ pub enum Call {
         volume: Volume,
         publish_context: Map,
         staging: PathBuf,
+        /// For a driver that can give the volume's files to a group.
+        group: Option<u32>,
     },
     Publish {
         volume: Volume,
@@ -45,6 +47,7 @@ pub enum Call {
         staging: Option<PathBuf>,
         target: PathBuf,
         read_only: bool,
+        group: Option<u32>,
     },
     Unpublish {
         id: BackendId,

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones, is_default,
+    Asset, AutoExpand, Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site,
+    Zones, is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,6 +63,13 @@ impl Catalog {
         files
     }
 
+    /// Its profile's as it is now, so that a change reaches the disks that exist.
+    pub fn auto_expand(&self, disk: &Asset) -> Option<AutoExpand> {
+        let profile = self.profiles.get(disk.spec.profile.as_ref()?)?;
+        let applies = profile.plugin == disk.site.plugin && disk.spec.access.form != Form::Block;
+        profile.auto_expand.filter(|_| applies)
+    }
+
     /// The mount flags for a disk's next mount: its profile's as they are now, if it has one.
     pub fn flags_now<'a>(&'a self, plugin: &PluginName, spec: &'a Spec) -> Option<&'a MountFlags> {
         let profile = spec
@@ -84,6 +92,8 @@ pub struct Limits {
     pub streams: u64,
     /// API calls that have yet to be answered.
     pub calls: u64,
+    /// Disks that have metrics of their own. The others are left out, and nothing is refused.
+    pub disk_metrics: u64,
 }
 
 impl Default for Limits {
@@ -93,6 +103,7 @@ impl Default for Limits {
             unacknowledged_updates: 100_000,
             streams: 10_000,
             calls: 20_000,
+            disk_metrics: 1_000,
         }
     }
 }
@@ -141,6 +152,7 @@ pub struct Profile {
     pub secrets: SecretFiles,
     /// Its disks are protected from the start.
     pub protect: bool,
+    pub auto_expand: Option<AutoExpand>,
 }
 
 /// How a volume is used: CSI's volume capability.

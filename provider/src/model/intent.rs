@@ -98,16 +98,13 @@ pub enum NextAttempt {
 }
 
 impl Intent {
-    /// As [`super::Request::needs_format`], for what its profile has added.
-    pub fn needs_format(&self) -> u32 {
-        let item = self.work.order().map(|order| &order.item);
-        match item {
-            Some(Item::Volume {
-                placement: Placement::OneOf(_) | Placement::Among(_),
-                ..
-            }) => 2,
-            _ => 1,
-        }
+    /// As [`super::Request::needs_format_2`], for what its profile has added.
+    pub fn needs_format_2(&self) -> Option<&'static str> {
+        let Item::Volume { placement, .. } = &self.work.order()?.item else {
+            return None;
+        };
+        matches!(placement, Placement::OneOf(_) | Placement::Among(_))
+            .then_some("a list of topologies")
     }
 
     pub const BY_QUEUE: &str = "lane";
@@ -137,6 +134,12 @@ impl Intent {
 
     pub fn leftover(&self) -> Option<&Leftover> {
         self.work.as_leftover()
+    }
+
+    /// Whether it counts as pending. Leftovers are counted apart, and a mere watch not at all.
+    pub fn is_pending(&self) -> bool {
+        let is_only_watching = self.loose_attachment().is_some() && self.progress.failures == 0;
+        !is_only_watching && (self.leftover().is_none() || self.operation.is_some())
     }
 
     /// A final leftover is not reported until it is due.

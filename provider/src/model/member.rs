@@ -9,7 +9,7 @@ use super::{KeyPart, Map, MemberName, PluginName, Record, Text, Time, is_default
 
 /// The version of what is stored. Once a format is released, any new table, field or variant
 /// needs the next one, and is not written until the ledger has that: see
-/// [`super::Request::needs_format`]. A format rises only when every member can read it, and every
+/// [`super::Request::needs_format_2`]. A format rises only when every member can read it, and every
 /// transaction refuses a newer one. So no member meets a field that it would drop, or a request
 /// that it would take for damage.
 pub const FORMAT: u32 = 2;

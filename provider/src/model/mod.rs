@@ -8,10 +8,14 @@ mod claim;
 mod class;
 mod driver;
 mod error;
+mod event;
 mod finding;
 mod framework;
+mod growth;
+mod health;
 mod intent;
 mod key;
+mod labels;
 mod layout;
 mod member;
 mod mesos;
@@ -22,6 +26,7 @@ mod names;
 mod operation;
 mod order;
 mod overcommit;
+mod phrase;
 mod publication;
 mod quirks;
 mod record;
@@ -31,17 +36,19 @@ mod secrets;
 mod sequence;
 mod size;
 mod step;
+mod terms;
 mod time;
 mod topology;
 mod transaction;
 mod work;
 
 pub use self::{
-    asset::*, asset_ref::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*,
-    finding::*, framework::*, intent::*, key::*, layout::*, member::*, mesos::*, method::*,
-    mount_report::*, name_format::*, names::*, operation::*, order::*, overcommit::*,
-    publication::*, quirks::*, record::*, recovery::*, request::*, secrets::*, sequence::*,
-    size::*, step::*, time::*, topology::*, transaction::*, work::*,
+    asset::*, asset_ref::*, call::*, catalog::*, claim::*, class::*, driver::*, error::*, event::*,
+    finding::*, framework::*, growth::*, health::*, intent::*, key::*, labels::*, layout::*,
+    member::*, mesos::*, method::*, mount_report::*, name_format::*, names::*, operation::*,
+    order::*, overcommit::*, phrase::*, publication::*, quirks::*, record::*, recovery::*,
+    request::*, secrets::*, sequence::*, size::*, step::*, terms::*, time::*, topology::*,
+    transaction::*, work::*,
 };
 pub use crate::support::text::Text;
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Slot, Step, StepState, Text, Time};
+use super::{MountPoint, Ownership, Slot, Step, StepState, Text, Time};
 
 /// One of a publication's paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,8 +45,24 @@ impl Part {
 pub struct MountQuery {
     pub dir: PathBuf,
     pub parts: BTreeMap<Part, Expected>,
+    /// Each with the target that it shows.
+    pub binds: BTreeMap<MountPoint, Slot>,
     /// The step that is about to undo something, and so must have no user in its way.
     pub before: Option<Step>,
+    pub task: Option<Task>,
+}
+
+/// A change that takes no plugin. It looks before it acts, so it can be repeated at any time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// If the target is sound: gives a new disk its owner, and shows it at these directories.
+    Place {
+        slot: Slot,
+        ownership: Ownership,
+        at: Vec<MountPoint>,
+    },
+    /// Unless one is in use: unmounts these directories, and gives them back.
+    Remove(Vec<MountPoint>),
 }
 
 impl MountQuery {
@@ -70,9 +86,33 @@ pub struct MountReport {
     pub parts: BTreeMap<Part, Condition>,
     /// A process or a mount that the step would pull the disk from.
     pub user: Option<Text>,
+    /// The flaws of the directories that were looked at.
+    pub flawed_binds: BTreeMap<MountPoint, Flaw>,
+    pub placed: Placed,
+}
+
+/// How a [`Task::Place`] went.
+#[derive(Clone, Debug, Default)]
+pub struct Placed {
+    /// Why nothing could be placed.
+    pub error: Option<Text>,
+    /// Why a directory could not be.
+    pub refused: BTreeMap<MountPoint, Text>,
+    /// The owner is not the one that was asked for.
+    pub warning: Option<Text>,
 }
 
 impl MountReport {
+    pub fn new(of: MountQuery, parts: BTreeMap<Part, Condition>) -> Self {
+        Self {
+            of,
+            parts,
+            user: None,
+            flawed_binds: BTreeMap::new(),
+            placed: Placed::default(),
+        }
+    }
+
     /// Whether the disk may still be reached through a part.
     pub fn stands(&self, part: Part) -> bool {
         self.parts.get(&part).is_some_and(|it| it.stands())

@@ -5,7 +5,7 @@ use strum::{Display, IntoStaticStr};
 
 use super::{
     AssetKind, AssetName, AssetRef, BY_AGE, BackendId, CsiName, IntentId, MemberName, OperationKey,
-    Record, Request, Site, Step, Text, Time, is_default, join_key,
+    Record, Request, Site, Size, Step, Text, Time, is_default, join_key,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
@@ -31,6 +31,9 @@ pub struct Operation {
     pub request: Option<Request>,
     pub state: OperationState,
     pub submitted_at: Time,
+    /// Absent from what an earlier release accepted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub requested_by: Option<Text>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended_at: Option<Time>,
     /// The intent that carries it out, while it is pending.
@@ -49,6 +52,9 @@ pub struct Operation {
     pub csi_name: Option<CsiName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub leftover: Option<IntentId>,
+    /// What an expansion aims for, and then what it has reached.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size: Option<Size>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub attempts: u32,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -105,6 +111,8 @@ impl Operation {
             backend_id: None,
             csi_name: None,
             leftover: None,
+            size: None,
+            requested_by: None,
             attempts: 0,
             first_error: None,
             last_error: None,

@@ -8,8 +8,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetId, AssetKey, Expected, HoldKind, HolderName, Map, MemberName, MountFault,
-    MountFlags, MountQuery, Part, Record, Slot, Step, StepState, Time, is_default, join_key,
+    Asset, AssetId, AssetKey, Bind, BindState, Expected, HoldKind, HolderName, Map, MemberName,
+    MountFault, MountFlags, MountPoint, MountQuery, Part, Reading, Record, Slot, Space, Step,
+    StepState, Terms, Time, Trouble, TroubleKind, VolumeHealth, is_default, join_key,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +51,17 @@ pub struct Publication {
     /// The volume has grown, and this node has yet to follow.
     #[serde(default, skip_serializing_if = "is_default")]
     pub must_grow: bool,
+    /// The directories that holders have chosen. Each stays until it has been given back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub binds: BTreeMap<MountPoint, Bind>,
+    /// What stage and publish are called with. Every replay must say the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_group: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub troubles: BTreeMap<TroubleKind, Trouble>,
+    /// In a cluster, for the other members to show. It is renewed when the percentage changes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub space: Option<Space>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +108,8 @@ pub struct Hold {
     /// Zero while it is being released.
     pub count: u32,
     pub since: Time,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub terms: Terms,
 }
 
 impl Publication {
@@ -121,6 +135,10 @@ impl Publication {
             flags: None,
             repairs: BTreeMap::new(),
             must_grow: false,
+            binds: BTreeMap::new(),
+            mount_group: None,
+            troubles: BTreeMap::new(),
+            space: None,
         }
     }
 
@@ -178,7 +196,13 @@ impl Publication {
             parts: targets
                 .chain([(Part::Staging, expected(self.stage, false))])
                 .collect(),
+            binds: self
+                .binds
+                .iter()
+                .map(|(at, it)| (at.clone(), it.slot))
+                .collect(),
             before,
+            task: None,
         }
     }
 
@@ -209,6 +233,18 @@ impl Publication {
             && let Some(target) = self.targets.get_mut(&slot)
         {
             target.is_guarded = false;
+        }
+    }
+
+    /// What its member has put on record for the others.
+    pub fn last_reading(&self) -> Reading {
+        let abnormal = self.troubles.get(&TroubleKind::Abnormal);
+        Reading {
+            space: self.space,
+            device_bytes: None,
+            health: abnormal.map_or(VolumeHealth::Normal, |it| {
+                VolumeHealth::Abnormal(it.detail.clone())
+            }),
         }
     }
 
@@ -246,8 +282,32 @@ impl Publication {
         self.holds.iter().filter(|(_, hold)| hold.count > 0)
     }
 
-    /// The holder's path, only if it was sound when it was last seen.
+    /// The path to give a holder: its own directory if it has one, and otherwise its target.
+    /// Only if that was sound when it was last seen.
     pub fn path_for(&self, holder: &HolderName) -> Option<PathBuf> {
+        let target = self.target_for(holder)?;
+        match &self.holds.get(holder)?.terms.at {
+            Some(at) => (self.binds.get(at)?.state == BindState::Up).then(|| at.path().into()),
+            None => Some(target),
+        }
+    }
+
+    /// What is wrong with a hold's path, and which path that is about.
+    pub fn fault_of(&self, hold: &Hold) -> Option<(PathBuf, MountFault)> {
+        let at = hold.terms.at.as_ref();
+        let of_bind = || match self.binds.get(at?)?.state {
+            BindState::Broken(fault) => Some(fault),
+            BindState::New | BindState::Up => None,
+        };
+        let fault = self.targets.get(&hold.slot)?.fault.or_else(of_bind)?;
+        Some((
+            at.map_or_else(|| self.target_path(hold.slot), |it| it.path().into()),
+            fault,
+        ))
+    }
+
+    /// The holder's target, only if it was sound when it was last seen.
+    pub fn target_for(&self, holder: &HolderName) -> Option<PathBuf> {
         let hold = self.holds.get(holder).filter(|hold| hold.count > 0)?;
         let target = self.targets.get(&hold.slot)?;
         (target.mark == StepState::Up && target.fault.is_none())

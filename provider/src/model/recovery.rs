@@ -9,8 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetRef, AssetState, BackendId, FORMAT, Form, Hold, HolderName, MemberName, Object,
-    Record, Request, Slot, Text, Time, is_default, join_key,
+    Asset, AssetRef, AssetState, BackendId, FORMAT, Form, Hold, HolderName, MemberName, MountPoint,
+    Object, Record, Request, Slot, Text, Time, is_default, join_key,
 };
 
 /// All that it takes to put a disk or a snapshot on record again.
@@ -183,6 +183,8 @@ pub struct Stray {
     pub targets: BTreeMap<Slot, bool>,
     /// Who had those targets, as far as that is known.
     pub holds: BTreeMap<HolderName, Hold>,
+    /// Where else those may be shown.
+    pub binds: BTreeMap<MountPoint, Slot>,
     /// As in its note's [`InventoryEntry`].
     pub restored_at: Option<Time>,
     /// The holders that came to a target on record after the ledger's copy was taken.

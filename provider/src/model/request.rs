@@ -1,12 +1,12 @@
 //! What callers can ask for. A request is kept as it was made, so that a repeat can be recognised.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Map, MemberName,
-    OperationId, OperationKey, PluginName, ProfileName, Size, is_default,
+    OperationId, OperationKey, PluginName, ProfileName, Size, Terms, Text, is_default,
 };
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Submission {
     pub caller: Caller,
     pub id: OperationId,
     pub request: Request,
+    /// Who is asking, for the history. It gives no rights.
+    pub requested_by: Text,
 }
 
 impl Submission {
@@ -74,6 +76,14 @@ pub enum Request {
     ExpandDisk {
         name: AssetName,
         size: Size,
+        /// The size is added to the disk's.
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_relative: bool,
+    },
+    LabelDisk {
+        name: AssetName,
+        set: Map,
+        remove: BTreeSet<String>,
     },
     ModifyDisk {
         name: AssetName,
@@ -91,6 +101,12 @@ pub enum Request {
         name: AssetName,
     },
     UnprotectDisk {
+        name: AssetName,
+    },
+    ProtectSnapshot {
+        name: AssetName,
+    },
+    UnprotectSnapshot {
         name: AssetName,
     },
     AdoptDisk(AdoptDisk),
@@ -143,11 +159,23 @@ impl Request {
         self.into()
     }
 
-    /// The oldest format of the ledger in which every member would understand it.
-    pub fn needs_format(&self) -> u32 {
+    /// What in it needs format 2, since a member of format 1 would not understand it.
+    pub fn needs_format_2(&self) -> Option<&'static str> {
         match self {
-            Self::AdoptSnapshot(_) => 2,
-            _ => 1,
+            Self::AdoptSnapshot(_)
+            | Self::LabelDisk { .. }
+            | Self::ProtectSnapshot { .. }
+            | Self::UnprotectSnapshot { .. } => Some(self.kind()),
+            Self::CreateDisk(it) | Self::CreateScratchDisk(it) if !it.labels.is_empty() => {
+                Some("a label")
+            }
+            Self::PublishDisk(it) if !is_default(&it.terms) => {
+                Some("a publish with a directory, an owner or a command")
+            }
+            Self::ExpandDisk {
+                is_relative: true, ..
+            } => Some("a relative size"),
+            _ => None,
         }
     }
 
@@ -173,6 +201,8 @@ impl Request {
             | Self::ModifyDisk { .. }
             | Self::CreateSnapshot { .. }
             | Self::DestroySnapshot { .. }
+            | Self::LabelDisk { .. }
+            | Self::ProtectSnapshot { .. }
             | Self::ProtectDisk { .. } => false,
             _ => true,
         }
@@ -193,6 +223,8 @@ pub struct CreateDisk {
     /// A front end's own values, kept with the disk and never sent to the plugin.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Map,
 }
 
 /// Which plugin and profile a new disk uses. What is left out is inferred.
@@ -212,6 +244,8 @@ pub struct PublishDisk {
     pub hold_kind: HoldKind,
     /// Where to put `staging` and `target`, for a scheduler that dictates it.
     pub dir: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub terms: Terms,
 }
 
 /// How long a hold lasts.
@@ -220,7 +254,7 @@ pub struct PublishDisk {
 pub enum HoldKind {
     /// Until it is unpublished, across reboots. Publishing twice holds once.
     Lasting,
-    /// A container's: each publish counts, and a reboot ends them all.
+    /// A container's or a command's: each publish counts, and a reboot ends them all.
     Counted,
 }
 

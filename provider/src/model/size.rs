@@ -17,13 +17,21 @@ pub struct Size(u64);
 impl Size {
     pub const GIB: Self = Self(1 << 30);
 
-    pub fn from_bytes(bytes: u64) -> Option<Self> {
-        (bytes > 0 && i64::try_from(bytes).is_ok()).then_some(Self(bytes))
+    pub const fn from_bytes(bytes: u64) -> Option<Self> {
+        if bytes.cast_signed() > 0 {
+            Some(Self(bytes))
+        } else {
+            None
+        }
     }
 
     /// CSI says "unknown" with zero.
     pub fn from_wire(bytes: i64) -> Option<Self> {
         u64::try_from(bytes).ok().and_then(Self::from_bytes)
+    }
+
+    pub fn plus(self, bytes: u64) -> Option<Self> {
+        Self::from_bytes(self.0.checked_add(bytes)?)
     }
 
     pub fn bytes(self) -> u64 {

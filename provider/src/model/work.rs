@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetName, BackendId, ClaimState, HolderName, Map, MemberName, Object, OperationKey, Order,
-    Publication, Size, Stall, Time, is_default,
+    Publication, Size, Stall, Terms, Time, is_default,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize, EnumAsInner)]
@@ -107,6 +107,12 @@ pub struct Publishing {
     /// The driver may still believe in the old mount, so it is let remove the target.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_thorough: bool,
+    /// It has seen to the holders' directories and the owner, since the path was last found sound.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub placed: bool,
+    /// The terms that the hold had before this publish changed them, for if it fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub earlier_terms: Option<Box<Terms>>,
 }
 
 impl Publishing {
@@ -118,6 +124,8 @@ impl Publishing {
             inspected: false,
             started_over: false,
             is_thorough: false,
+            placed: false,
+            earlier_terms: None,
         }
     }
 }

@@ -118,6 +118,7 @@ impl Caller<'_> {
                     volume,
                     publish_context,
                     staging: path.clone(),
+                    group: None,
                 },
                 Call::Unstage {
                     id,
@@ -133,6 +134,7 @@ impl Caller<'_> {
                     staging: None,
                     target: path.clone(),
                     read_only: true,
+                    group: None,
                 },
                 Call::Unpublish {
                     id,

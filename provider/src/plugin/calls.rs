@@ -97,12 +97,13 @@ impl Caller<'_> {
                 volume,
                 publish_context,
                 staging,
+                group,
             } => {
                 let request = csi::NodeStageVolumeRequest {
                     volume_id: volume.id.as_str().into(),
                     publish_context: publish_context.clone(),
                     staging_target_path: convert::path(staging)?,
-                    volume_capability: Some(self.capability(&volume.access)),
+                    volume_capability: Some(self.mount_capability(&volume.access, *group)),
                     secrets: self.secrets(Stage::NodeStage).await?,
                     volume_context: session.context(&volume.id, &volume.context),
                 };
@@ -114,6 +115,7 @@ impl Caller<'_> {
                 staging,
                 target,
                 read_only,
+                group,
             } => {
                 let (access, staging) = (&volume.access, staging.as_deref());
                 let request = csi::NodePublishVolumeRequest {
@@ -121,7 +123,7 @@ impl Caller<'_> {
                     publish_context: publish_context.clone(),
                     staging_target_path: convert::optional_path(staging)?,
                     target_path: convert::path(target)?,
-                    volume_capability: Some(self.capability(access)),
+                    volume_capability: Some(self.mount_capability(access, *group)),
                     readonly: *read_only,
                     secrets: self.secrets(Stage::NodePublish).await?,
                     volume_context: session.context(&volume.id, &volume.context),

@@ -11,7 +11,7 @@ use strum::VariantArray;
 use super::{
     Plugin, QUERY_TIMEOUT,
     connection::{Connection, Rpc},
-    session::{Session, if_implemented},
+    session::{Extras, Session, if_implemented},
 };
 use crate::model::{Capabilities, Capability, Class, Facts, Failure, Method, NodeFacts, Text};
 
@@ -37,7 +37,7 @@ impl Plugin {
             }
         }
         let mut capabilities = self.controller_capabilities(&controller).await?;
-        let (node_facts, reports_health) = self
+        let (node_facts, extras) = self
             .node_facts(node.as_ref().unwrap_or(&controller), &mut capabilities)
             .await?;
         if node.is_some() && !capabilities.contains(&Capability::NodeService) {
@@ -55,7 +55,7 @@ impl Plugin {
             controller,
             node,
             facts,
-            reports_health,
+            extras,
             tells_apart: Default::default(),
         })
     }
@@ -128,12 +128,11 @@ impl Plugin {
         Ok(all)
     }
 
-    /// Also says whether the node has NodeGetVolumeHealth.
     async fn node_facts(
         &self,
         to: &Connection,
         all: &mut Capabilities,
-    ) -> Result<(Option<NodeFacts>, bool), Text> {
+    ) -> Result<(Option<NodeFacts>, Extras), Text> {
         let reply = self.inquire::<csi::NodeGetCapabilitiesRequest>(to).await?;
         // Only attaching and topology need its answer, so other drivers need not give one.
         let is_needed = all.contains(&Capability::PublishUnpublishVolume)
@@ -157,9 +156,15 @@ impl Plugin {
             id: info.node_id,
             topology: info.accessible_topology.unwrap_or_default().segments,
         });
-        let mut kinds = advertised.iter().filter_map(|it| it.r#type);
-        let is_health = |node::Type::Rpc(it)| it.r#type() == node::rpc::Type::GetVolumeHealth;
-        Ok((facts, kinds.any(is_health)))
+        let has = |wanted| {
+            let mut kinds = advertised.iter().filter_map(|it| it.r#type);
+            kinds.any(|node::Type::Rpc(it)| it.r#type() == wanted)
+        };
+        let extras = Extras {
+            reports_health: has(node::rpc::Type::GetVolumeHealth),
+            takes_mount_group: has(node::rpc::Type::VolumeMountGroup),
+        };
+        Ok((facts, extras))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Listing everything that a plugin has, and knowing when we have not.
 
+use crate::support::sync::lock;
+use std::sync::Mutex;
 use std::{
     collections::{BTreeMap, HashSet},
     hash::{BuildHasher, RandomState},
@@ -18,12 +20,15 @@ const MAX_ENTRIES: usize = 1_000_000;
 const MAX_ID_BYTES: usize = 256 << 20;
 const MAX_PAGES: usize = 20_000;
 const MAX_RESTARTS: usize = 3;
+const MAX_ABNORMAL: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub coverage: Coverage,
     /// What was seen, even if the listing is incomplete.
     pub entries: BTreeMap<BackendId, Option<Size>>,
+    /// The first of those that the plugin calls abnormal, with its message.
+    pub abnormal: BTreeMap<BackendId, Text>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,13 +51,18 @@ impl Plugin {
             AssetKind::Disk => Capability::ListVolumes,
             AssetKind::Snapshot => Capability::ListSnapshots,
         };
-        let mut entries = BTreeMap::new();
+        let (mut entries, abnormal) = (BTreeMap::new(), Mutex::default());
         let coverage = match self.caller(&OWN_SECRETS) {
             Err(failure) => incomplete(failure),
             Ok(caller) if !caller.has(capability) => Coverage::Unsupported,
-            Ok(caller) => gather(&mut entries, |token| caller.page(kind, token)).await,
+            Ok(caller) => gather(&mut entries, |token| caller.page(kind, token, &abnormal)).await,
         };
-        Listing { coverage, entries }
+        let abnormal = std::mem::take(&mut *lock(&abnormal));
+        Listing {
+            coverage,
+            entries,
+            abnormal,
+        }
     }
 }
 
@@ -64,7 +74,7 @@ impl Caller<'_> {
         }
         let found = OnceLock::new();
         let fetch = async |token| {
-            let mut page = self.page(AssetKind::Disk, token).await?;
+            let mut page = self.page(AssetKind::Disk, token, &Mutex::default()).await?;
             if let Some(entry) = page.entries.drain(..).flatten().find(|it| it.id == *id) {
                 let _ = found.set(entry);
                 page.next_token.clear();
@@ -86,7 +96,12 @@ impl Caller<'_> {
     }
 
     /// We set no page size, because some plugins cut the list there and give no token.
-    async fn page(&self, kind: AssetKind, starting_token: String) -> Result<Page, Failure> {
+    async fn page(
+        &self,
+        kind: AssetKind,
+        starting_token: String,
+        abnormal: &Mutex<BTreeMap<BackendId, Text>>,
+    ) -> Result<Page, Failure> {
         match kind {
             AssetKind::Disk => {
                 let request = csi::ListVolumesRequest {
@@ -94,9 +109,17 @@ impl Caller<'_> {
                     max_entries: 0,
                 };
                 let reply = self.send(request).await?;
-                let entries = reply.entries.into_iter();
+                let mut abnormal = lock(abnormal);
+                let entry = |it: csi::list_volumes_response::Entry| {
+                    let volume = convert::volume(it.volume?)?;
+                    let message = self.abnormality(it.status.and_then(|it| it.volume_condition));
+                    if let Some(message) = message.filter(|_| abnormal.len() < MAX_ABNORMAL) {
+                        abnormal.insert(volume.id.clone(), message);
+                    }
+                    Some(volume)
+                };
                 Ok(Page {
-                    entries: entries.map(|it| convert::volume(it.volume?)).collect(),
+                    entries: reply.entries.into_iter().map(entry).collect(),
                     next_token: reply.next_token,
                 })
             }

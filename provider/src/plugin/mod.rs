@@ -26,10 +26,7 @@ mod tests;
 
 use std::{
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, SystemTime},
 };
 
@@ -47,7 +44,7 @@ pub use self::{
     listing::Coverage,
     log::LogLine,
     lookup::{Presence, Unlisted},
-    queries::{Capacity, Usage},
+    queries::Capacity,
     supervisor::Supervision,
 };
 use crate::{
@@ -110,7 +107,8 @@ pub struct Plugin {
     health: watch::Sender<Health>,
     /// Set before `health` says up, and cleared before it says down.
     session: watch::Sender<Option<Arc<Session>>>,
-    restarts: AtomicU64,
+    /// How often it has been started again, and why the run before the last time ended.
+    restarts: watch::Sender<(u64, Option<Text>)>,
     /// Asks for an attempt to connect, which `attempted` answers.
     connect_now: Notify,
     attempted: Notify,
@@ -153,7 +151,7 @@ impl Plugin {
             log: Arc::default(),
             config: watch::Sender::new(Arc::new(config)),
             session: watch::Sender::new(None),
-            restarts: AtomicU64::new(0),
+            restarts: watch::Sender::new((0, None)),
             connect_now: Notify::new(),
             attempted: Notify::new(),
             started_at: Instant::now(),
@@ -180,7 +178,11 @@ impl Plugin {
     }
 
     pub fn restarts(&self) -> u64 {
-        self.restarts.load(Ordering::Relaxed)
+        self.restarts.borrow().0
+    }
+
+    pub fn watch_restarts(&self) -> watch::Receiver<(u64, Option<Text>)> {
+        self.restarts.subscribe()
     }
 
     /// Why its process is not the one that the configuration asks for.

@@ -1,32 +1,22 @@
 //! Questions that change nothing: capacity and usage.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use csi_proto::{self as csi, volume_usage::Unit};
 
 use super::{
     Plugin, QUERY_TIMEOUT, convert,
-    session::{Caller, OWN_SECRETS, Session, if_implemented},
+    session::{Caller, OWN_SECRETS, if_implemented},
 };
-use crate::model::{Access, BackendId, Capability, Failure, Map, Size, Text};
+use crate::model::{
+    Access, BackendId, Capability, Failure, Inodes, Map, Reading, Size, Space, Text, VolumeHealth,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     pub available: u64,
     /// The largest volume that it would make.
     pub maximum: Option<Size>,
-}
-
-/// Whatever the plugin reports of a published volume.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub total_bytes: Option<u64>,
-    pub used_bytes: Option<u64>,
-    pub available_bytes: Option<u64>,
-    pub total_inodes: Option<u64>,
-    pub used_inodes: Option<u64>,
-    /// What is wrong with the volume, if anything is.
-    pub condition: Option<Text>,
 }
 
 impl Plugin {
@@ -53,70 +43,90 @@ impl Plugin {
         })
     }
 
-    pub fn reports_usage(&self) -> bool {
-        let reports =
-            |it: Arc<Session>| it.reports_health || it.facts.has(Capability::GetVolumeStats);
-        self.session().is_ok_and(reports)
+    pub fn takes_mount_group(&self) -> bool {
+        self.session().is_ok_and(|it| it.extras.takes_mount_group)
     }
 
-    pub async fn usage(
-        &self,
-        id: &BackendId,
-        target: &Path,
-        staging: Option<&Path>,
-    ) -> Result<Usage, Failure> {
-        let caller = self.caller(&OWN_SECRETS)?;
-        let request = csi::NodeGetVolumeStatsRequest {
-            volume_id: id.as_str().into(),
-            volume_path: convert::path(target)?,
-            staging_target_path: convert::optional_path(staging)?,
+    /// Whatever the plugin reports of a published volume, which may be nothing.
+    pub async fn reading(&self, id: &BackendId, target: &Path, staging: Option<&Path>) -> Reading {
+        let unknown = |failure: Failure| VolumeHealth::Unknown(Text::new(failure.to_string()));
+        let asked = || {
+            let request = csi::NodeGetVolumeStatsRequest {
+                volume_id: id.as_str().into(),
+                volume_path: convert::path(target)?,
+                staging_target_path: convert::optional_path(staging)?,
+            };
+            Ok((self.caller(&OWN_SECRETS)?, request))
+        };
+        let (caller, request) = match asked() {
+            Ok(asked) => asked,
+            Err(failure) => {
+                return Reading {
+                    health: unknown(failure),
+                    ..Reading::default()
+                };
+            }
         };
         let health = caller.health(&request).await;
-        let reply = match caller.has(Capability::GetVolumeStats) {
-            true => caller.send_capped(QUERY_TIMEOUT, request).await,
-            false => Ok(csi::NodeGetVolumeStatsResponse::default()),
+        let stats = match caller.has(Capability::GetVolumeStats) {
+            true => if_implemented(caller.send_capped(QUERY_TIMEOUT, request).await),
+            false => Ok(None),
         };
-        // A volume that is unwell may have no figures, and its health then says more.
-        let reply = reply.or_else(|failure| match health {
-            Some(_) => Ok(csi::NodeGetVolumeStatsResponse::default()),
-            None => Err(failure),
-        })?;
-        let of = |unit| reply.usage.iter().find(|usage| usage.unit() == unit);
-        let (bytes, inodes) = (of(Unit::Bytes), of(Unit::Inodes));
-        // For a block volume only the total is given, and zeros would read as "full".
-        let detailed = bytes.filter(|usage| usage.used != 0 || usage.available != 0);
-        Ok(Usage {
-            total_bytes: bytes.and_then(|usage| usage.total.try_into().ok()),
-            used_bytes: detailed.and_then(|usage| usage.used.try_into().ok()),
-            available_bytes: detailed.and_then(|usage| usage.available.try_into().ok()),
-            total_inodes: inodes.and_then(|usage| usage.total.try_into().ok()),
-            used_inodes: inodes.and_then(|usage| usage.used.try_into().ok()),
-            condition: health.or(caller.abnormality(reply.volume_condition)),
-        })
+        let (stats, condition) = match stats.map(Option::unwrap_or_default) {
+            Ok(stats) => (stats.usage, Ok(caller.abnormality(stats.volume_condition))),
+            Err(failure) => (Vec::new(), Err(failure)),
+        };
+        let of = |unit| stats.iter().find(|usage| usage.unit() == unit);
+        Reading {
+            space: of(Unit::Bytes).and_then(|bytes| space(bytes, of(Unit::Inodes))),
+            device_bytes: of(Unit::Bytes).and_then(|it| it.total.try_into().ok()),
+            // A volume that is unwell may have no figures, and its health then says more.
+            health: match (health, condition) {
+                (Ok(Some(message)), _) | (_, Ok(Some(message))) => VolumeHealth::Abnormal(message),
+                (Err(failure), _) | (_, Err(failure)) => unknown(failure),
+                (Ok(None), Ok(None)) => VolumeHealth::Normal,
+            },
+        }
     }
+}
+
+/// For a block volume only the total is given, and zeros would read as "full".
+fn space(bytes: &csi::VolumeUsage, counted: Option<&csi::VolumeUsage>) -> Option<Space> {
+    let [total, used, available] = [bytes.total, bytes.used, bytes.available].map(u64::try_from);
+    let inodes = |it: &csi::VolumeUsage| {
+        Some(Inodes {
+            total: it.total.try_into().ok()?,
+            used: it.used.try_into().ok()?,
+        })
+    };
+    Some(Space {
+        total: total.ok()?,
+        used: used.ok()?,
+        available: available.ok()?,
+        inodes: counted.and_then(inodes),
+    })
+    .filter(|it| it.used != 0 || it.available != 0)
 }
 
 impl Caller<'_> {
     /// What is wrong with a mounted volume, according to CSI 1.13's call for that.
-    async fn health(&self, of: &csi::NodeGetVolumeStatsRequest) -> Option<Text> {
-        if !self.session.reports_health {
-            return None;
+    async fn health(&self, of: &csi::NodeGetVolumeStatsRequest) -> Result<Option<Text>, Failure> {
+        if !self.session.extras.reports_health {
+            return Ok(None);
         }
         let request = csi::NodeGetVolumeHealthRequest {
             volume_id: of.volume_id.clone(),
             volume_publish_path: of.volume_path.clone(),
             staging_target_path: of.staging_target_path.clone(),
         };
-        let reply = match if_implemented(self.send_capped(QUERY_TIMEOUT, request).await) {
-            Ok(reply) => reply?,
-            Err(failure) => return Some(Text::new(format!("its health is unknown: {failure}"))),
-        };
-        let faults = reply.volume_health?.health_statuses.into_iter().map(|it| {
+        let reply = if_implemented(self.send_capped(QUERY_TIMEOUT, request).await)?;
+        let health = reply.and_then(|it| it.volume_health).unwrap_or_default();
+        let faults = health.health_statuses.into_iter().map(|it| {
             let words = [it.status().as_str_name(), &it.reason, &it.message];
             Vec::from_iter(words.into_iter().filter(|it| !it.is_empty())).join(": ")
         });
         let faults = Vec::from_iter(faults).join("; ");
-        (!faults.is_empty()).then(|| self.plugin.redactor.clean(&faults))
+        Ok((!faults.is_empty()).then(|| self.plugin.redactor.clean(&faults)))
     }
 
     pub(super) fn abnormality(&self, condition: Option<csi::VolumeCondition>) -> Option<Text> {

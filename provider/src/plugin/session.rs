@@ -9,6 +9,8 @@ use std::{
 
 use tokio::time::Instant;
 
+use csi_proto::volume_capability::AccessType;
+
 use super::{
     Plugin, QUERY_TIMEOUT,
     connection::{Connection, Rpc},
@@ -27,10 +29,17 @@ pub(super) struct Session {
     /// Only if the Node service has a socket of its own.
     pub node: Option<Connection>,
     pub facts: Arc<Facts>,
-    /// It has CSI 1.13's call for a volume's health, which replaces the condition in other replies.
-    pub reports_health: bool,
+    pub extras: Extras,
     /// Whether it refuses to confirm a decoy, once we have asked: for volumes, and for snapshots.
     pub tells_apart: [OnceLock<bool>; 2],
+}
+
+/// Capabilities of the node that no rule needs, and that are therefore not stored.
+#[derive(Clone, Copy)]
+pub(super) struct Extras {
+    /// It has CSI 1.13's call for a volume's health, which replaces the condition in other replies.
+    pub reports_health: bool,
+    pub takes_mount_group: bool,
 }
 
 impl Session {
@@ -197,6 +206,21 @@ impl Caller<'_> {
             self.plugin.redactor.learn_flags(flags);
         }
         super::convert::capability(access)
+    }
+
+    /// For a stage or a publish. Only a driver that advertises VOLUME_MOUNT_GROUP may be given a group.
+    pub fn mount_capability(
+        &self,
+        access: &Access,
+        group: Option<u32>,
+    ) -> csi_proto::VolumeCapability {
+        let mut capability = self.capability(access);
+        if let Some(AccessType::Mount(mount)) = &mut capability.access_type
+            && let Some(group) = group.filter(|_| self.session.extras.takes_mount_group)
+        {
+            mount.volume_mount_group = group.to_string();
+        }
+        capability
     }
 }
 

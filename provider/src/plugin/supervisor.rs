@@ -90,7 +90,8 @@ impl Plugin {
                 Ok(Some(process)) => {
                     let began = Instant::now();
                     if last_end.is_some() {
-                        self.restarts.fetch_add(1, Ordering::Relaxed);
+                        self.restarts
+                            .send_modify(|it| *it = (it.0 + 1, last_end.clone()));
                         self.metrics.add_restarts(&self.name, 1);
                     }
                     let run_end = self.watch(process, command, check, last_end.as_ref());

@@ -17,7 +17,7 @@ mod volume;
 pub use self::{
     cluster::{leases, members, ring::Ring, scope, unreported},
     core::{
-        Env, Host,
+        Env, Host, events,
         lookup::{
             asset, by_id, by_name, check_live, is_live, listed, name, named, operation,
             publications, ready, restored_at, source, subject,
@@ -25,11 +25,11 @@ pub use self::{
         plugins, queue,
         turns::ahead as call_ahead,
     },
-    publish::{hold::UNRECORDED, mounts, strays},
+    publish::{health, hold::UNRECORDED, mounts, strays},
     reconcile::{findings, recovery, restoration, spellings},
     run::{
         accept::{Accepted, accept},
-        cancel::{cancel, retry},
+        cancel::{background, cancel, retry, retry_background},
         dry_run::describe,
         frameworks, retention, sequence, worker,
     },

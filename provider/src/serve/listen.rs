@@ -1,9 +1,13 @@
 //! Opening the sockets that the sidecar listens on.
 
 use std::{
-    fs, io,
+    fs::{self, Permissions},
+    io,
     net::SocketAddr,
-    os::unix::{fs::FileTypeExt, net::UnixStream},
+    os::unix::{
+        fs::{FileTypeExt, PermissionsExt, lchown},
+        net::UnixStream,
+    },
     path::{Path, PathBuf},
 };
 
@@ -24,15 +28,25 @@ pub async fn tcp(address: SocketAddr, key: &str, what: &str) -> Result<TcpListen
     Ok(listener)
 }
 
-/// A Unix socket that no other user can connect to. Its file is removed when this is dropped.
+/// A Unix socket that no other user can connect to, but for those of its group if it is given one.
+/// Its file is removed when this is dropped.
 pub struct Socket(PathBuf);
 
 impl Socket {
-    pub fn bind(path: &Path) -> Result<(Self, UnixListener), Error> {
-        let listener = listen(path).map_err(|source| Error::Listen {
-            address: path.display().to_string(),
-            source,
-        })?;
+    pub fn bind(path: &Path, group: Option<u32>) -> Result<(Self, UnixListener), Error> {
+        let share = |listener| {
+            if group.is_some() {
+                lchown(path, None, group)?;
+                fs::set_permissions(path, Permissions::from_mode(0o660))?;
+            }
+            Ok(listener)
+        };
+        let listener = listen(path)
+            .and_then(share)
+            .map_err(|source| Error::Listen {
+                address: path.display().to_string(),
+                source,
+            })?;
         Ok((Self(path.to_owned()), listener))
     }
 }

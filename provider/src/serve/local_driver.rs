@@ -9,7 +9,7 @@ use crate::local::{Driver, Settings};
 pub async fn local_driver(settings: &Settings, endpoint: &Path) -> Result<(), Error> {
     let mut signals = Signals::listen().map_err(Error::Signals)?;
     let driver = Driver::open(settings).map_err(Error::LocalDriver)?;
-    let (_socket, listener) = Socket::bind(endpoint)?;
+    let (_socket, listener) = Socket::bind(endpoint, None)?;
     tracing::info!(directory = %settings.directory.display(), "the local driver is ready");
     tokio::select! {
         ended = driver.serve(listener) => ended.map_err(|it| Error::LocalDriver(io::Error::other(it))),

@@ -11,7 +11,7 @@ use crate::{
         Budget, Gate, Limits, Peer,
         http1::{self, Answer},
     },
-    metrics::Metrics,
+    metrics::{Census, Metrics},
 };
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -46,14 +46,13 @@ async fn scrape(
         return refuse(StatusCode::METHOD_NOT_ALLOWED);
     }
     let _permit = peer.list_permit().await;
-    if let Ok(engine) = gate.engine()
-        && let Err(error) = engine.refresh_metrics().await
-    {
-        tracing::warn!("the backlog metrics are stale: {error}");
-    }
+    let census = match gate.engine() {
+        Ok(engine) => engine.refresh_metrics().await,
+        Err(_) => Census::default(),
+    };
     Answer {
         status: StatusCode::OK,
         media_type: OPEN_METRICS,
-        body: metrics.encode().into(),
+        body: metrics.encode(&census).into(),
     }
 }

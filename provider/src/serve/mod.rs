@@ -55,6 +55,8 @@ pub enum Error {
     StateDir { dir: PathBuf, source: io::Error },
     #[error("cannot listen on {address}: {source}")]
     Listen { address: String, source: io::Error },
+    #[error("cannot use socket_group: {0}")]
+    SocketGroup(String),
     #[error("cannot handle signals: {0}")]
     Signals(io::Error),
     #[error(transparent)]
@@ -82,7 +84,10 @@ pub enum Error {
 impl Error {
     /// Whether the arguments or the configuration are at fault.
     pub fn is_usage(&self) -> bool {
-        matches!(self, Self::Config(_) | Self::NoCluster(_) | Self::Tls(_))
+        matches!(
+            self,
+            Self::Config(_) | Self::NoCluster(_) | Self::Tls(_) | Self::SocketGroup(_)
+        )
     }
 }
 
@@ -100,7 +105,9 @@ pub async fn run(source: Source) -> Result<(), Error> {
     gate.set_mount_root(config.catalog.mount_root.clone());
 
     let mut front_ends = FrontEnds::new();
-    let (_socket, listener) = Socket::bind(&config.socket)?;
+    let group = config.socket_group.as_ref();
+    let gid = group.map(|it| host::accounts::group(&it.name)).transpose();
+    let (_socket, listener) = Socket::bind(&config.socket, gid.map_err(Error::SocketGroup)?)?;
     let remote = match &config.remote {
         Some(remote) => {
             let tls = Arc::new(api::Tls::load(remote)?);
@@ -110,7 +117,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
         None => None,
     };
     let tls = remote.as_ref().map(|(_, tls)| tls.clone());
-    let serving = api::serve(listener, remote, gate.clone());
+    let serving = api::serve(listener, group.map(|it| it.role), remote, gate.clone());
     front_ends.spawn(async { Ok(serving.await?) });
     if let Some(address) = config.metrics_listen {
         let listener = listen::tcp(address, "metrics_listen", "metrics").await?;
@@ -118,7 +125,7 @@ pub async fn run(source: Source) -> Result<(), Error> {
     }
     let _docker_socket = match config.docker.clone() {
         Some(settings) => {
-            let (socket, listener) = Socket::bind(&settings.socket)?;
+            let (socket, listener) = Socket::bind(&settings.socket, None)?;
             let serving = docker::serve(listener, settings, config.clone(), gate.clone());
             front_ends.spawn(async {
                 serving.await;
@@ -155,9 +162,10 @@ pub async fn run(source: Source) -> Result<(), Error> {
         tokio::select! {
             never = &mut enforcing => match never {},
             () = signals.stop.recv() => break Ok(()),
-            _ = signals.reload.recv() => drop(reload(&source, &engine, tls.as_deref()).await),
+            _ = signals.reload.recv() => gate.reloaded(&reload(&source, &engine, tls.as_deref()).await),
             waiting = gate.reload_requested() => {
                 let outcome = reload(&source, &engine, tls.as_deref()).await;
+                gate.reloaded(&outcome);
                 for reply in waiting {
                     let _ = reply.send(outcome.clone());
                 }

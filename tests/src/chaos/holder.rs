@@ -1,6 +1,9 @@
 //! A user's part as the holder of its disks: it publishes, uses its paths and unpublishes.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use diskward::proto::{OperationRef, PublishDisk, UnpublishDisk, submit_request::Request};
 use tokio::{sync::oneshot, task::block_in_place, time::timeout};
@@ -11,10 +14,15 @@ use super::{
     occupant::{Occupant, Stay},
     user::User,
 };
-use crate::harness::Cluster;
+use crate::harness::{Cluster, World};
 
 const HOLDER: &str = "task";
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// Where the holders on one sidecar's machine choose their directories.
+pub(super) fn directories(world: &World, sidecar: usize) -> PathBuf {
+    world.path(format!("srv-{sidecar}"))
+}
 
 impl User {
     /// For the first time, or again as a workload that restarts does. Says whether it got a path.
@@ -27,7 +35,8 @@ impl User {
         let request = Request::PublishDisk(PublishDisk {
             name: disk.name.clone(),
             holder: HOLDER.into(),
-            read_only: false,
+            at: self.directory_for(&disk.name, sidecar),
+            ..Default::default()
         });
         let mut is_held = false;
         let (path, asked) = loop {
@@ -54,6 +63,17 @@ impl User {
         });
         self.use_path(nth);
         true
+    }
+
+    /// Every third disk is mounted at a directory of the holder's choice.
+    fn directory_for(&self, disk: &str, sidecar: usize) -> String {
+        match self.shared.powers.mounts && disk.ends_with(['0', '3', '6']) {
+            true => directories(&self.shared.world, sidecar)
+                .join(disk)
+                .display()
+                .to_string(),
+            false => String::new(),
+        }
     }
 
     pub(super) async fn unpublish(&mut self, nth: usize) {
@@ -101,6 +121,7 @@ impl User {
         let unpublish = OperationRef {
             id: self.next_name(),
             leader: Some(shared.leader.clone()),
+            abbreviated: false,
         };
         if let Some(occupant) = occupant {
             self.occupants.spawn(async move {

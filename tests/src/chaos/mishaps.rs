@@ -3,9 +3,11 @@
 use std::thread;
 
 use fastrand::Rng;
+use rustix::mount::{UnmountFlags, unmount};
 
 use super::{
     Rig,
+    holder::directories,
     rig::LEASE,
     strikes::{Reach, Strikes},
 };
@@ -67,6 +69,14 @@ impl Rig {
     /// ignores the variable, so there they all do.
     fn reboot(&mut self, sidecar: usize, rng: &mut Rng, strikes: &Strikes) {
         strikes.strike(Reach::Sidecar(sidecar), || {
+            let world = self.sidecars[sidecar].world();
+            for point in world
+                .mounts()
+                .iter()
+                .filter(|it| it.starts_with(directories(world, sidecar)))
+            {
+                let _ = unmount(point, UnmountFlags::DETACH);
+            }
             for store in &self.pools {
                 store.pool.kill_driver();
                 store.pool.take_away(|_| true);

@@ -7,8 +7,9 @@ use std::{
 };
 
 use diskward::proto::{
-    AdoptSnapshot, CreateDisk, CreateSnapshot, DestroyDisk, ExpandDisk, Named, Operation,
-    OperationRef, OperationState, SubmitRequest, create_disk::Source, submit_request::Request,
+    AdoptSnapshot, CreateDisk, CreateSnapshot, DestroyDisk, ExpandDisk, LabelDisk, Named,
+    Operation, OperationRef, OperationState, SubmitRequest, create_disk::Source,
+    submit_request::Request,
 };
 use fastrand::Rng;
 use tokio::{task::JoinSet, time::timeout};
@@ -85,7 +86,9 @@ impl User {
             };
         };
         match roll {
+            0 if self.rng.u8(..4) == 0 => self.label(disk).await,
             0 => self.expand(disk).await,
+            1 if has_snapshot && self.rng.u8(..3) == 0 => self.protect_for_a_moment(snapshot).await,
             1..3 if has_snapshot => self.destroy_snapshot(snapshot).await,
             1..3 => self.snapshot(disk).await,
             3..5 if is_mounted => drop(self.publish(disk).await),
@@ -208,12 +211,40 @@ impl User {
     }
 
     async fn expand(&mut self, disk: usize) {
-        let size_bytes = self.notes.disks[disk].size_bytes + SIZE_STEP;
         let name = self.notes.disks[disk].name.clone();
-        let request = Request::ExpandDisk(ExpandDisk { name, size_bytes });
-        if self.anywhere("expand", request).await.is_some() {
-            self.notes.disks[disk].size_bytes = size_bytes;
+        let request = Request::ExpandDisk(ExpandDisk {
+            name,
+            add_bytes: SIZE_STEP,
+            size_bytes: 0,
+        });
+        if let Some(expanded) = self.anywhere("expand", request).await {
+            self.notes.disks[disk].size_bytes = expanded.size_bytes();
         }
+    }
+
+    async fn label(&mut self, disk: usize) {
+        let (name, set) = (
+            self.notes.disks[disk].name.clone(),
+            [("by".into(), self.next_name())].into(),
+        );
+        let request = Request::LabelDisk(LabelDisk {
+            name,
+            set,
+            remove: Vec::new(),
+        });
+        self.anywhere("label", request).await;
+    }
+
+    /// Neither takes a call, so no cancel can come in time, and the snapshot ends up unprotected.
+    async fn protect_for_a_moment(&mut self, snapshot: usize) {
+        let name = self.notes.snapshots[snapshot].name.clone();
+        self.anywhere(
+            "protect",
+            Request::ProtectSnapshot(Named { name: name.clone() }),
+        )
+        .await;
+        self.anywhere("unprotect", Request::UnprotectSnapshot(Named { name }))
+            .await;
     }
 
     /// The first store is everyone's, and gets the disks that the others' sixths leave.
@@ -288,6 +319,7 @@ impl User {
             Err(error) => panic!("{what} {id}: {error}"),
         }
         let reference = OperationRef {
+            abbreviated: false,
             id: id.clone(),
             leader,
         };

@@ -138,9 +138,18 @@ impl World {
     /// to the system's directories stay in this world. `diskward` is on the `PATH`, and is `$1`.
     #[track_caller]
     pub fn on_a_new_machine(&self, script: &str) -> Output {
+        self.start_on_a_new_machine(script).wait()
+    }
+
+    pub fn start_on_a_new_machine(&self, script: &str) -> Process {
         self.write("script", script);
         self.write("setup", NEW_MACHINE);
-        self.try_shell("unshare --mount sh -e setup $1", &[binary("diskward")])
+        let mut shell = self.command("unshare");
+        self.spawn(
+            shell
+                .args(["--mount", "sh", "-e", "setup"])
+                .arg(binary("diskward")),
+        )
     }
 
     /// Mounts a new file system in a sparse file, and returns where. It needs root.

@@ -90,6 +90,7 @@ impl World {
         } else {
             self.audit_discipline(&intent, flight, &call);
         }
+        self.audit_binds(node, &call);
         self.reach("call", method);
         if !self.backend.is_up {
             trace!(self, "node-{node} cannot send {method}");

@@ -38,6 +38,7 @@ impl World {
                     && self.is_quiet()
                     && self.now > self.stirred_at + LEASE
                     && self.unsound_path(true).is_none()
+                    && self.wrong_bind().is_none()
                     && self.pathless_hold().is_none())
             {
                 break;
@@ -230,7 +231,7 @@ impl World {
         if let Some(detail) = self.pathless_hold() {
             return unfinished(detail);
         }
-        if let Some(detail) = self.unsound_path(true) {
+        if let Some(detail) = self.unsound_path(true).or(self.wrong_bind()) {
             return Some((Guarantee::PathsAreMounted, detail));
         }
         for asset in store.rows::<Asset>() {

@@ -74,7 +74,7 @@ impl World {
             let made = self.backend.objects.get(&id);
             let made = made.filter(|_| !self.oracle.has_vanished(&id))?;
             let is_judged = is_final || self.holders.count(node, &id).0 == 0;
-            let mut paths = (publication.holds.keys()).filter_map(|it| publication.path_for(it));
+            let mut paths = (publication.holds.keys()).filter_map(|it| publication.target_for(it));
             (is_judged && paths.any(|path| made.mount_at(node, &path) != Mount::Sound))
                 .then(|| format!("{} has a path with no sound mount", publication.key()))
         })
@@ -95,7 +95,8 @@ impl World {
                 let here = of_disk
                     .iter()
                     .find(|it| Some(&it.member) == operation.member.as_ref());
-                let given = here.and_then(|it| self.node_of(it).zip(it.path_for(&request.holder)));
+                let given =
+                    here.and_then(|it| self.node_of(it).zip(it.target_for(&request.holder)));
                 let (Some((node, path)), Some(volume)) = (given, self.volume_of(&disk.key()))
                 else {
                     let detail = format!("publish {key} finished with no path");

@@ -43,6 +43,9 @@ impl World {
                 LoseOne, LoseAll, Kill, Kill, Hang, Detach, Rename, Use, Use, Use,
             ],
         );
+        if self.chance(15) {
+            self.lose_a_bind();
+        }
         let mounted = self.live_mounts();
         if let Some((id, node, path)) = self.rng.choice(mounted) {
             self.interfere_with(what, id, node, path);
@@ -79,7 +82,7 @@ impl World {
         // A user that comes between a look and its call is beyond any host.
         let is_shown = |it: &Publication| {
             it.member == self.machines[node].name
-                && (it.holds.keys()).any(|holder| it.path_for(holder).as_ref() == Some(&path))
+                && (it.holds.keys()).any(|holder| it.target_for(holder).as_ref() == Some(&path))
         };
         let may_use = self.store.rows().any(is_shown);
         let Some(made) = self.backend.objects.get_mut(&id) else {
@@ -187,11 +190,10 @@ impl World {
     fn peek(&self, node: usize, id: Option<&BackendId>, of: MountQuery) -> MountReport {
         let made = id.and_then(|id| self.backend.objects.get(id));
         let condition = |part: &Part| (*part, self.condition(made, node, &of, *part));
-        MountReport {
-            parts: of.parts.keys().map(condition).collect(),
-            of,
-            user: None,
-        }
+        let parts = of.parts.keys().map(condition).collect();
+        let mut report = MountReport::new(of, parts);
+        self.look_at_binds(node, id, &mut report);
+        report
     }
 
     /// The inspection of an intent that has its disk's turn.
@@ -200,6 +202,17 @@ impl World {
             Work::Evict(eviction) => Some(eviction.volume.clone()),
             _ => intent.asset.as_ref().and_then(|disk| self.volume_of(disk)),
         };
+        let mut report = self.look_for_users(node, id.clone(), of);
+        self.change_binds(node, id.as_ref(), &mut report);
+        report
+    }
+
+    fn look_for_users(
+        &mut self,
+        node: usize,
+        id: Option<BackendId>,
+        of: MountQuery,
+    ) -> MountReport {
         let mut report = self.peek(node, id.as_ref(), of);
         let sees_users = !self.is_mutant(Mutant::UsersUnseen);
         let Some((id, made)) =

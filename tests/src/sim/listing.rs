@@ -152,7 +152,7 @@ impl World {
                     from,
                     until,
                 };
-                findings::apply(tx, env.catalog, &seen, env.now).map(drop)
+                findings::apply(tx, env, &seen).map(drop)
             })
         }));
         self.set_listing(node, false);

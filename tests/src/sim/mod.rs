@@ -7,9 +7,11 @@
 
 mod audit;
 mod backend;
+mod binds;
 mod calls;
 mod calm;
 mod cluster;
+mod filling;
 mod holders;
 mod kernel;
 mod listing;

@@ -22,6 +22,8 @@ pub enum Guarantee {
     FindsOwner,
     /// A sequence ends with every step done or every step undone, or else names what is left.
     AllOrNothing,
+    /// A disk grows by itself once for each crossing of its threshold.
+    GrowsOnce,
     /// No rule finds the ledger inconsistent, or breaks a unique index.
     SoundLedger,
     /// Once the faults stop, all work ends.

@@ -138,6 +138,7 @@ impl World {
             Message::Submit(id, request) => {
                 let submission = Submission {
                     caller: Caller::Framework(leader),
+                    requested_by: diskward::model::Text::new("the scheduler"),
                     id: id.clone(),
                     request: request.clone(),
                 };

@@ -95,6 +95,7 @@ impl World {
                     ..step(
                         "expand",
                         Request::ExpandDisk {
+                            is_relative: false,
                             name: name(new),
                             size: gibibytes(2),
                         },

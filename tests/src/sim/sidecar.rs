@@ -1,5 +1,6 @@
 //! A sidecar's process: its start, its crashes, its transactions and the signals that it hears.
 
+use super::filling::AUTO_EXPAND;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use diskward::{
@@ -45,6 +46,7 @@ fn catalog(site: Site, mutant: Option<Mutant>) -> Catalog {
         topology: None,
         secrets: Default::default(),
         protect: false,
+        auto_expand: Some(AUTO_EXPAND),
     };
     Catalog {
         profiles: MODES.map(|mode| (name(mode), profile(mode))).into(),

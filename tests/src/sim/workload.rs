@@ -8,7 +8,7 @@ use diskward::{
         AdoptDisk, AdoptSnapshot, Asset, AssetKind, AssetName, BackendId, Caller, Choice,
         CreateDisk, Error, HoldKind, Intent, IntentId, Leader, Map, Member, MemberName,
         MemberState, Operation, OperationId, OperationKey, Publication, PublishDisk, Record,
-        Release, Request, Result, Size, Submission, Untracked,
+        Release, Request, Result, Size, Submission, Terms, Text, Untracked,
     },
     rules,
 };
@@ -35,6 +35,8 @@ pub enum RequestKind {
     Copy,
     Expand,
     Modify,
+    Label,
+    Fill,
     Protect,
     Adopt,
     Forget,
@@ -52,7 +54,7 @@ impl RequestKind {
     /// Some of the themes, with each kind as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
         use RequestKind::*;
-        let themes: [(u8, &[Self]); 11] = [
+        let themes: [(u8, &[Self]); 12] = [
             (70, &[Cancel, Cancel, Cancel, Retry]),
             (50, &[Publish, Publish, Publish, Publish, Publish]),
             (50, &[Publish, Publish, Unpublish, Unpublish, Unpublish]),
@@ -67,6 +69,7 @@ impl RequestKind {
             (15, &[Scratch, Scratch]),
             (30, &[Publish, Publish, Detach, Detach, Detach, Remove]),
             (25, &[Sequence, Sequence, Cancel]),
+            (20, &[Publish, Publish, Fill, Fill, Fill, Label]),
         ];
         let chosen = themes
             .into_iter()
@@ -94,6 +97,7 @@ pub fn create_disk(disk: &str) -> CreateDisk {
         parameters: Map::new(),
         source: None,
         annotations: Map::new(),
+        labels: Map::new(),
     }
 }
 
@@ -104,6 +108,7 @@ pub fn publish(disk: &str, holder: &str) -> PublishDisk {
         read_only: false,
         hold_kind: HoldKind::Lasting,
         dir: None,
+        terms: Terms::default(),
     }
 }
 
@@ -149,6 +154,8 @@ impl World {
                 (Some(key), _) => self.retry_now(node, &key),
                 (None, _) => {}
             }
+        } else if kind == RequestKind::Fill {
+            self.fill_a_disk(node);
         } else if kind == RequestKind::Sequence {
             self.start_sequence(node);
         } else if let Some(request) = self.request_for(node, kind) {
@@ -160,7 +167,7 @@ impl World {
         }
     }
 
-    fn any<R: Record, T>(&mut self, pick: impl FnMut(&R) -> Option<T>) -> Option<T> {
+    pub(super) fn any<R: Record, T>(&mut self, pick: impl FnMut(&R) -> Option<T>) -> Option<T> {
         let candidates: Vec<T> = self.store.rows().filter_map(pick).collect();
         self.rng.choice(candidates)
     }
@@ -233,6 +240,10 @@ impl World {
             },
             RequestKind::Publish => Request::PublishDisk(PublishDisk {
                 read_only: self.chance(15),
+                terms: Terms {
+                    at: self.chance(35).then(|| name(format!("/srv/{new_name}"))),
+                    ..Terms::default()
+                },
                 hold_kind: if heads {
                     HoldKind::Lasting
                 } else {
@@ -262,14 +273,22 @@ impl World {
             RequestKind::Expand => Request::ExpandDisk {
                 name: self.any_disk()?,
                 size: gibibytes(self.rng.u64(1..6)),
+                is_relative: self.chance(25),
+            },
+            RequestKind::Label => Request::LabelDisk {
+                name: self.any_disk()?,
+                set: [(holder.to_owned(), new_name.to_owned())].into(),
+                remove: heads.then(|| "x".to_owned()).into_iter().collect(),
             },
             RequestKind::Modify => Request::ModifyDisk {
                 name: self.any_disk()?,
                 parameters: [("tier".to_owned(), new_name.to_owned())].into(),
             },
-            RequestKind::Protect => match self.any_disk()? {
-                name if self.chance(25) => Request::ProtectDisk { name },
-                name => Request::UnprotectDisk { name },
+            RequestKind::Protect => match (self.any_asset()?, self.chance(25)) {
+                ((AssetKind::Disk, name), true) => Request::ProtectDisk { name },
+                ((AssetKind::Disk, name), false) => Request::UnprotectDisk { name },
+                ((AssetKind::Snapshot, name), true) => Request::ProtectSnapshot { name },
+                ((AssetKind::Snapshot, name), false) => Request::UnprotectSnapshot { name },
             },
             RequestKind::Adopt => {
                 let (kind, volume_id) = self.any_object(node)?;
@@ -304,7 +323,10 @@ impl World {
             RequestKind::Retire => Request::RetireFramework {
                 name: name(FRAMEWORK),
             },
-            RequestKind::Cancel | RequestKind::Retry | RequestKind::Sequence => return None,
+            RequestKind::Cancel
+            | RequestKind::Retry
+            | RequestKind::Sequence
+            | RequestKind::Fill => return None,
         })
     }
 
@@ -321,6 +343,7 @@ impl World {
     /// An operator's request, under a new id. `None` if it was not accepted.
     pub fn ask(&mut self, node: usize, request: Request) -> Option<Arc<Operation>> {
         let submission = Submission {
+            requested_by: Text::new("the operator"),
             caller: Caller::Operator,
             id: name(format!("op{}", self.next_serial())),
             request,

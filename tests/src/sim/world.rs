@@ -55,6 +55,10 @@ pub struct World {
     pub(super) sequences: Sequences,
     pub(super) oracle: Oracle,
     pub(super) holders: Holders,
+    pub(super) binds: super::binds::Binds,
+    /// The size that each disk first grew to by itself.
+    pub(super) grown_to:
+        std::collections::BTreeMap<diskward::model::AssetId, diskward::model::Size>,
     events: BTreeMap<(Time, u64), Event>,
     serial: u64,
 }
@@ -93,6 +97,8 @@ impl World {
             sequences: Sequences::default(),
             oracle: Oracle::default(),
             holders: Holders::default(),
+            binds: Default::default(),
+            grown_to: Default::default(),
             events: BTreeMap::new(),
             serial: 0,
             scenario: Scenario::still(),

@@ -132,6 +132,7 @@ fn an_offline_expansion_is_not_sent_when_a_new_holder_keeps_the_disk_mounted() {
     world.script.push_back(Fate::RequestLost);
     world.ask(0, unpublish("a", "x", Release::All)).unwrap();
     let expand = Request::ExpandDisk {
+        is_relative: false,
         name: name("a"),
         size: gibibytes(2),
     };
@@ -186,6 +187,7 @@ fn the_destroy_of_an_outgrown_clone_outwaits_its_stalled_create_whatever_the_clo
         play(&mut world, create("a"), &[]);
         play(&mut world, clone("a", "b"), &[STALLED]);
         let expand = Request::ExpandDisk {
+            is_relative: false,
             name: name("a"),
             size: gibibytes(2),
         };
@@ -209,6 +211,7 @@ fn the_parked_destroy_of_a_retired_framework_can_be_retried() {
     };
     let submit = |world: &mut World, id, request| {
         let submission = Submission {
+            requested_by: diskward::model::Text::new("a test"),
             caller: Caller::Framework(leader.clone()),
             id: name(id),
             request,
@@ -237,6 +240,7 @@ fn repeating_a_destroy_that_joined_another_spares_a_later_disk_of_that_name() {
     play(&mut world, create("a"), &[]);
     let first = world.ask(0, destroy("a")).unwrap();
     let second = Submission {
+        requested_by: diskward::model::Text::new("a test"),
         caller: Caller::Operator,
         id: name("second"),
         request: destroy("a"),
@@ -428,6 +432,7 @@ fn the_leftover_of_a_copy_settles_although_its_source_has_grown_unseen() {
     let mut world = world(Scenario::still());
     play(&mut world, create("a"), &[]);
     let expand = Request::ExpandDisk {
+        is_relative: false,
         name: name("a"),
         size: gibibytes(2),
     };
@@ -494,6 +499,7 @@ fn a_retired_frameworks_leader_is_deposed_by_a_later_one_that_cancels() {
         Caller::Framework(Leader { framework, epoch })
     };
     let submission = Submission {
+        requested_by: diskward::model::Text::new("a test"),
         caller: leader(1),
         id: name("create"),
         request: create("a"),

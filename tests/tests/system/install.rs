@@ -19,7 +19,7 @@ fn succeeds(world: &World, command: &mut Command) {
 }
 
 /// Runs one of the packaging targets on the programs under test.
-fn make(world: &World, target: &str, variable: &str, dir: &Path) {
+pub fn make(world: &World, target: &str, variable: &str, dir: &Path) {
     let mut make = world.command("make");
     make.arg("-C")
         .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
@@ -95,7 +95,7 @@ fn the_debian_package_holds_all_that_an_operator_needs() {
     );
     assert_contains(
         read("share/bash-completion/completions/diskward"),
-        &["--from-snapshot"],
+        &["DISKWARD_COMPLETE"],
     );
     assert!(
         usr.join("share/man/man1/diskward-disk-create.1.gz")

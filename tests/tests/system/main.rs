@@ -11,6 +11,7 @@ mod clock;
 mod cluster;
 mod containers;
 mod create;
+mod daily;
 mod doubt;
 mod drivers;
 mod findings;

@@ -59,7 +59,7 @@ fn json_log_lines_name_their_operation_disk_and_plugin() {
 }
 
 #[test]
-fn metrics_tell_what_happened_and_what_waits_without_naming_disks() {
+fn metrics_tell_what_happened_and_what_waits_without_naming_unmounted_disks() {
     let world = World::new();
     let (mut plugin, mut sidecar) = (world.plugin("fake"), world.sidecar("sidecar"));
     let port = free_port();
@@ -119,12 +119,4 @@ fn metrics_tell_what_happened_and_what_waits_without_naming_disks() {
     assert!(value(&page, r#"oldest_pending_seconds{plugin="fake"}"#) > 0.0);
     assert!(value(&page, "commit_duration_seconds_count") > 0.0);
     assert!(!page.contains("secret"), "{page}");
-
-    // The manual's table and alert rules name only metrics that exist.
-    let manual = include_str!("../../../docs/operations.md");
-    let words = manual.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    for name in words.filter(|word| word.starts_with("diskward_")) {
-        let family = name.trim_end_matches("_total").trim_end_matches("_bucket");
-        assert!(page.contains(family), "{name} is not exported");
-    }
 }

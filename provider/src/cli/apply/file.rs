@@ -2,26 +2,40 @@
 
 use std::collections::BTreeMap;
 
+use super::plan::{DEFAULT_HOLDER, Mount, Wishes};
 use crate::{
     cli::{disk, output::optional},
-    config::{Error, Toml, Value},
-    model::{AssetName, PluginName, ProfileName, Size},
-    proto::{CreateDisk, create_disk::Source},
+    config::{Error, Table, Toml, Value},
+    model::{
+        AssetName, FileMode, HolderName, Map, MemberName, MountPoint, PluginName, ProfileName,
+        Size, check_labels,
+    },
+    proto::{CreateDisk, PublishDisk, create_disk::Source},
 };
 
-const KEYS: &[&str] = &[
+const DEFAULT_KEYS: [&str; 8] = [
     "size",
     "profile",
     "plugin",
     "parameters",
     "block",
-    "from_snapshot",
-    "from_disk",
+    "labels",
+    "mutable_parameters",
+    "protected",
 ];
+const OWN_KEYS: [&str; 3] = ["from_snapshot", "from_disk", "mount"];
+const MOUNT_KEYS: &[&str] = &["at", "holder", "owner", "mode", "read_only", "member"];
+
+pub struct File<'a> {
+    pub entries: Vec<Entry<'a>>,
+    /// Those of `[defaults]`, which mark the disks that the file is about.
+    pub labels: Map,
+}
 
 /// One `[disks.NAME]` table.
 pub struct Entry<'a> {
     pub create: CreateDisk,
+    pub wishes: Wishes,
     /// The index of the entry that this one clones.
     pub source: Option<usize>,
     /// How many clones of clones lead here. An entry is created after all shallower ones.
@@ -30,12 +44,21 @@ pub struct Entry<'a> {
     pub place: Value<'a>,
 }
 
-pub fn read<'a>(toml: &'a Toml<'_>) -> Result<Vec<Entry<'a>>, Error> {
-    let root = toml.table(&["disks"])?;
+pub fn read<'a>(toml: &'a Toml<'_>) -> Result<File<'a>, Error> {
+    let root = toml.table(&["defaults", "disks"])?;
+    let defaults = root.get("defaults", |it| it.table(&DEFAULT_KEYS))?;
+    // A mistake there is one even if no entry relies on it.
+    let defaults = defaults
+        .map(|it| settings(&it, &Settings::default()))
+        .transpose()?
+        .unwrap_or_default();
+    let keys = [&DEFAULT_KEYS[..], &OWN_KEYS].concat();
     let mut entries = Vec::new();
     for (name, place) in root.get_or_default("disks", Value::entries::<AssetName>)? {
+        let (create, wishes) = entry(&name, &place.table(&keys)?, &defaults)?;
         entries.push(Entry {
-            create: create(&name, &place)?,
+            create,
+            wishes,
             source: None,
             depth: 0,
             place,
@@ -66,30 +89,115 @@ pub fn read<'a>(toml: &'a Toml<'_>) -> Result<Vec<Entry<'a>>, Error> {
             is_known[at] = true;
         }
     }
-    Ok(entries)
+    Ok(File {
+        entries,
+        labels: defaults.0.labels,
+    })
 }
 
-fn create(name: &AssetName, value: &Value<'_>) -> Result<CreateDisk, Error> {
-    let table = value.table(KEYS)?;
-    let size = table.get("size", Value::size)?;
+type Settings = (CreateDisk, Wishes);
+
+/// A table's keys, over `base`. Maps are merged key by key.
+fn settings(table: &Table<'_>, base: &Settings) -> Result<Settings, Error> {
+    let (mut create, mut wishes) = base.clone();
+    table.set(
+        "size",
+        |it| it.size().map(Size::bytes),
+        &mut create.size_bytes,
+    )?;
+    table.set(
+        "profile",
+        |it| Ok(it.parse::<ProfileName>()?.to_string()),
+        &mut create.profile,
+    )?;
+    table.set(
+        "plugin",
+        |it| Ok(it.parse::<PluginName>()?.to_string()),
+        &mut create.plugin,
+    )?;
+    table.set("block", Value::boolean, &mut create.block)?;
+    table.set(
+        "protected",
+        |it| it.boolean().map(Some),
+        &mut wishes.protected,
+    )?;
+    create
+        .parameters
+        .extend(table.get_or_default("parameters", Value::parameters)?);
+    wishes
+        .mutable_parameters
+        .extend(table.get_or_default("mutable_parameters", Value::parameters)?);
+    if let Some(labels) = table.get("labels", Value::map)? {
+        create.labels.extend(labels);
+        check_labels(&create.labels).map_err(|why| table.error("labels", why))?;
+        wishes.labels = Some(create.labels.clone());
+    }
+    Ok((create, wishes))
+}
+
+fn entry(name: &AssetName, table: &Table<'_>, defaults: &Settings) -> Result<Settings, Error> {
     let from_snapshot = table.get("from_snapshot", Value::parse)?;
     let from_disk = table.get("from_disk", Value::parse)?;
     if from_snapshot.is_some() && from_disk.is_some() {
         return Err(table.error("from_disk", "give from_snapshot or from_disk, not both"));
     }
     let source = disk::source(from_snapshot, from_disk);
-    if size.is_none() && source.is_none() {
+    let (mut create, mut wishes) = match source {
+        // A copy takes after its source.
+        Some(_) => {
+            let labels = defaults.0.labels.clone();
+            settings(
+                table,
+                &(
+                    CreateDisk {
+                        labels,
+                        source,
+                        ..Default::default()
+                    },
+                    defaults.1.clone(),
+                ),
+            )?
+        }
+        None => settings(table, defaults)?,
+    };
+    if create.size_bytes == 0 && create.source.is_none() {
         return Err(table.error("size", "it has no size; add a line like size = \"10GiB\""));
     }
-    Ok(CreateDisk {
-        name: name.to_string(),
-        size_bytes: size.map_or(0, Size::bytes),
-        profile: optional(&table.get("profile", Value::parse::<ProfileName>)?),
-        plugin: optional(&table.get("plugin", Value::parse::<PluginName>)?),
-        parameters: table.get_or_default("parameters", Value::parameters)?,
-        block: table.get_or_default("block", Value::boolean)?,
-        source,
-    })
+    create.name = name.to_string();
+    wishes.mounts = table.get("mount", |it| mounts(name, it))?;
+    Ok((create, wishes))
+}
+
+fn mounts(disk: &AssetName, value: &Value<'_>) -> Result<Vec<Mount>, Error> {
+    let mut mounts: Vec<Mount> = Vec::new();
+    for item in value.items() {
+        let table = item.table(MOUNT_KEYS)?;
+        let holder = table.get("holder", Value::parse::<HolderName>)?;
+        let publish = PublishDisk {
+            name: disk.to_string(),
+            holder: holder.map_or(DEFAULT_HOLDER.to_owned(), |it| it.to_string()),
+            read_only: table.get_or_default("read_only", Value::boolean)?,
+            at: optional(&table.get("at", Value::parse::<MountPoint>)?),
+            owner: table.get_or_default("owner", Value::word)?,
+            mode: optional(&table.get("mode", Value::parse::<FileMode>)?),
+            until_exit: false,
+        };
+        let member = table.get("member", Value::parse::<MemberName>)?;
+        let is_apart = |it: &Mount| {
+            it.member
+                .as_ref()
+                .zip(member.as_ref())
+                .is_some_and(|(a, b)| a != b)
+        };
+        if mounts
+            .iter()
+            .any(|it| it.publish.holder == publish.holder && !is_apart(it))
+        {
+            return Err(item.error("two mounts have the same holder; give each its own"));
+        }
+        mounts.push(Mount { publish, member });
+    }
+    Ok(mounts)
 }
 
 #[cfg(test)]
@@ -100,7 +208,7 @@ mod tests {
     fn depths(text: &str) -> Result<Vec<usize>, String> {
         let document = Document::decode("f.toml".as_ref(), text.as_bytes()).unwrap();
         let toml = document.toml().unwrap();
-        let entries = read(&toml).map_err(|error| error.to_string())?;
+        let entries = read(&toml).map_err(|error| error.to_string())?.entries;
         Ok(entries.iter().map(|entry| entry.depth).collect())
     }
 

@@ -1,32 +1,42 @@
-//! `diskward apply`: checks every entry of a file, then creates the disks that are absent.
+//! `diskward apply`: checks every entry of a file, then creates the disks that are absent and,
+//! with `--update`, changes those that differ.
 
 mod file;
+mod plan;
 mod task;
 
-use std::{collections::BTreeMap, num::NonZeroUsize, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroUsize,
+    path::PathBuf,
+};
 
 use tokio::task::JoinSet;
 
 use self::{
-    file::Entry,
-    task::{Row, Status, Task},
+    file::{Entry, File},
+    task::{Mode, Row, Status, Task},
 };
 use super::{
     Context, Exit, Failure, Outcome,
-    args::AsLeader,
+    args::{self, AsLeader},
     output::{self, optional, word},
     submit::{self, Wait},
 };
-use crate::{client::Client, config::file::Document, model::OperationId};
+use crate::{client::Client, config::file::Document, model::OperationId, proto::ListRequest};
 
 /// One mistake may be in every entry of a large file.
 const MAX_PROBLEMS: usize = 100;
+const UNLISTED_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// TOML with one table for each disk, under `disks`
+    /// TOML with one table for each disk, under `disks`; - reads standard input
     file: PathBuf,
-    /// Check the file and say what would be created, but change nothing
+    /// Also bring the disks that exist in line: sizes, labels, mutable parameters, protection and mounts
+    #[arg(long)]
+    update: bool,
+    /// Check the file and say what would be done, but change nothing
     #[arg(long)]
     dry_run: bool,
     /// How many disks to work on at once
@@ -35,53 +45,113 @@ pub struct Args {
     /// Give each create the id PREFIX/DISK; repeating the command with it joins them
     #[arg(long, value_name = "PREFIX")]
     id: Option<OperationId>,
-    /// Return as soon as every create is accepted
+    /// Return as soon as each disk's last operation is accepted
     #[arg(long)]
     no_wait: bool,
     #[command(flatten)]
     wait: Wait,
     #[command(flatten)]
     leader: AsLeader,
+    /// The member that is being asked, if any mount needs that known.
+    #[arg(skip)]
+    member: String,
 }
 
 impl Args {
-    pub async fn run(self, context: &Context) -> Outcome {
-        let document = Document::read(&self.file)?;
+    pub async fn run(mut self, context: &Context) -> Outcome {
+        let document = Document::read(args::or_stdin(&self.file))?;
         let toml = document.toml()?;
-        let entries = file::read(&toml)?;
-        for entry in &entries {
+        let file = file::read(&toml)?;
+        let entries = &file.entries;
+        for entry in entries {
             if let Some(Err(why)) = self.id_of(entry).map(|id| id.parse::<OperationId>()) {
                 return Err(entry.place.error(format!("--id is too long: {why}")).into());
             }
         }
         let client = context.client()?;
         let deadline = self.wait.deadline();
-        let mut rows = self.compare(&client, &entries).await?;
+        if entries.iter().any(|it| it.wishes.mounts.is_some()) {
+            self.member = client.status().await?.member;
+        }
+        let mut rows = self.compare(&client, entries).await?;
+        let unlisted = self.unlisted(&client, &file).await?;
         if !self.dry_run {
             tokio::select! {
-                created = self.create(&client, &entries, &mut rows) => created?,
-                () = submit::stop(deadline) => {}
+            done = self.carry_out(&client, entries, &mut rows) => done?,
+            () = submit::stop(deadline) => {}
             }
         }
+        if self.update {
+            let row = |name| {
+                Row::new(
+                    name,
+                    Status::Unlisted,
+                    Some("not in the file, and left as it is".into()),
+                )
+            };
+            rows.extend(unlisted.into_iter().map(row));
+        } else if !unlisted.is_empty() {
+            let more = unlisted.len().saturating_sub(UNLISTED_SHOWN);
+            let more = output::flag(more > 0, &format!("and {more} more"));
+            let names = output::safe_phrase(
+                unlisted.into_iter().take(UNLISTED_SHOWN).chain([more]),
+                ", ",
+            );
+            output::note(format!("not in the file, and left as they are: {names}"));
+        }
+
         context.show(&rows, |rows| self.describe(rows))?;
         let any = |status| rows.iter().any(|row| row.result == status);
-        let is_unfinished =
-            !self.dry_run && (any(Status::Absent) || any(Status::Pending) && !self.no_wait);
+        let is_unfinished = !self.dry_run
+            && (any(Status::Absent)
+                || any(Status::Outdated)
+                || any(Status::Pending) && !self.no_wait);
         if is_unfinished {
             output::note(
-                "accepted creates go on; run the same command to follow them and start the rest",
+                "what was accepted goes on; run the same command to follow it and start the rest",
             );
         }
-        if any(Status::Failed) || any(Status::Differs) {
+        let is_stuck =
+            |row: &Row| self.dry_run && row.result == Status::Outdated && row.detail.is_some();
+        if any(Status::Failed)
+            || any(Status::Differs)
+            || any(Status::Missing)
+            || rows.iter().any(is_stuck)
+        {
             return Ok(Exit::Failed);
         }
         Ok(Exit::done_if(!is_unfinished))
     }
 
+    /// The disks that could have come from this file, and are not in it.
+    async fn unlisted(&self, client: &Client, file: &File<'_>) -> Result<Vec<String>, Failure> {
+        let listed = BTreeSet::from_iter(file.entries.iter().map(|it| &it.create.name));
+        let framework = self.leader.leader().map(|it| it.framework);
+        let mut disks = client.disks(ListRequest {
+            labels: file.labels.clone(),
+            framework: optional(&framework),
+            ..ListRequest::default()
+        });
+        let mut names = Vec::new();
+        while let Some(disk) = disks.next().await? {
+            let is_anothers = disk.framework != framework || disk.made_by.is_some() || disk.scratch;
+            if !is_anothers && !listed.contains(&disk.name) {
+                names.push(disk.name);
+            }
+        }
+        Ok(names)
+    }
+
     /// One row for each entry, or the reasons why the file cannot be applied.
     async fn compare(&self, client: &Client, entries: &[Entry<'_>]) -> Result<Vec<Row>, Failure> {
         let mut tasks = entries.iter().enumerate().map(|(index, entry)| {
-            let compared = self.task(client, entry).compare(entry.source.is_some());
+            let mode = Mode {
+                update: self.update,
+                dry_run: self.dry_run,
+            };
+            let compared = self
+                .task(client, entry)
+                .compare(entry.source.is_some(), mode);
             async move { (index, compared.await) }
         });
         let (mut rows, mut problems) = (BTreeMap::new(), BTreeMap::new());
@@ -112,7 +182,7 @@ impl Args {
     }
 
     /// Keeps `rows` true at every moment, because waiting may be cut short.
-    async fn create(
+    async fn carry_out(
         &self,
         client: &Client,
         entries: &[Entry<'_>],
@@ -120,11 +190,14 @@ impl Args {
     ) -> Result<(), Failure> {
         let mut waves = BTreeMap::<_, Vec<_>>::new();
         for (index, (entry, row)) in entries.iter().zip(&*rows).enumerate() {
-            if matches!(row.result, Status::Absent | Status::Pending) {
+            if matches!(
+                row.result,
+                Status::Absent | Status::Outdated | Status::Pending
+            ) {
                 waves.entry(entry.depth).or_default().push(index);
             }
         }
-        let bar = output::live_line("creating {wide_bar} {pos}/{len} {elapsed}");
+        let bar = output::live_line("applying {wide_bar} {pos}/{len} {elapsed}");
         bar.set_length(waves.values().map(|wave| wave.len() as u64).sum());
         bar.enable_steady_tick(submit::REDRAW);
         while let Some((_, wave)) = waves.pop_first() {
@@ -134,15 +207,17 @@ impl Args {
             let mut running = JoinSet::new();
             loop {
                 let mut tasks = wave.by_ref().map(|index| {
+                    let done = self
+                        .task(client, &entries[index])
+                        .carry_out(rows[index].clone(), wait);
                     rows[index].result = Status::Pending;
-                    let created = self.task(client, &entries[index]).create(wait);
-                    async move { (index, created.await) }
+                    async move { (index, done.await) }
                 });
                 let Some((index, row)) = self.next(&mut running, &mut tasks).await? else {
                     break;
                 };
                 // The sidecar is unavailable, and every other entry would only wait to learn the same.
-                let is_unavailable = row.result == Status::Absent;
+                let is_unavailable = matches!(row.result, Status::Absent | Status::Outdated);
                 rows[index] = row;
                 bar.inc(1);
                 if is_unavailable {
@@ -177,21 +252,25 @@ impl Args {
             id: self.id_of(entry),
             leader: self.leader.leader(),
             create: entry.create.clone(),
+            wishes: entry.wishes.clone(),
+            member: self.member.clone(),
         }
     }
 
     fn describe(&self, rows: &[Row]) -> String {
         let result = |status| match status {
             Status::Absent if self.dry_run => "to create".to_owned(),
+            Status::Outdated if self.dry_run => "to update".to_owned(),
             status => word(status),
         };
         if rows.is_empty() {
             return "The file lists no disks.".to_owned();
         }
         let counts = output::tally(rows.iter().map(|row| row.result), result);
-        let cells = rows
-            .iter()
-            .map(|row| [row.name.clone(), result(row.result), optional(&row.detail)]);
+        let cells = rows.iter().map(|row| {
+            let detail = output::phrase(row.changes.iter().chain(&row.detail).cloned(), "; ");
+            [row.name.clone(), result(row.result), detail]
+        });
         let table = output::table(["DISK", "RESULT", "DETAIL"], cells);
         format!("{table}\n\n{counts}")
     }

@@ -1,14 +1,15 @@
-//! What `apply` does for one disk: compare it, then create it.
+//! What `apply` does for one disk: compare it, then create or update it.
 
 use serde::Serialize;
 
+use super::plan::{self, Change, Wishes};
 use crate::{
     cli::{
-        output::{self, flag, optional, pairs},
-        wording,
+        output::{self, phrase},
+        wording::Told,
     },
     client::{Client, Error},
-    model::{Size, Text},
+    model::Text,
     proto::{
         AssetState, CreateDisk, Disk, Leader, Operation, OperationState, SubmitRequest,
         create_disk::Source, submit_request::Request,
@@ -22,22 +23,49 @@ const TRIAL_SIZE_BYTES: u64 = 1 << 30;
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Created,
+    Updated,
     Exists,
     /// Not there, and not submitted.
     Absent,
+    /// It has changes to be made, and none is submitted.
+    Outdated,
     /// Submitted, or perhaps submitted, and not yet ended.
     Pending,
+    /// On record, and not in the file.
+    Unlisted,
     Differs,
+    Missing,
     Failed,
 }
 
 /// How one disk stands.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Row {
     pub name: String,
     pub result: Status,
     pub detail: Option<String>,
     pub operation: Option<String>,
+    /// What was done besides a create, or is to be.
+    pub changes: Vec<String>,
+}
+
+impl Row {
+    pub fn new(name: String, result: Status, detail: Option<String>) -> Self {
+        Self {
+            name,
+            result,
+            detail,
+            operation: None,
+            changes: Vec::new(),
+        }
+    }
+}
+
+/// How far `apply` may go.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    pub update: bool,
+    pub dry_run: bool,
 }
 
 /// The work for one disk, owned so that it can be spawned.
@@ -47,122 +75,281 @@ pub struct Task {
     pub id: Option<String>,
     pub leader: Option<Leader>,
     pub create: CreateDisk,
+    pub wishes: Wishes,
+    /// The member that is being asked, if any mount needs that known.
+    pub member: String,
 }
 
 impl Task {
-    /// Finds out, by a dry run, what creating the disk would do.
-    pub async fn compare(mut self, source_is_listed: bool) -> Result<Row, Error> {
+    /// Finds out, by dry runs, what applying the entry would do.
+    pub async fn compare(mut self, source_is_listed: bool, mode: Mode) -> Result<Row, Error> {
         let Some(disk) = self.find(&self.create.name).await? else {
-            if let Some(Source::FromDisk(source)) = &self.create.source
-                && source_is_listed
-                && self
-                    .find(source)
-                    .await?
-                    .is_none_or(|disk| disk.state() == AssetState::Creating)
-            {
-                // The source comes first; everything else about the clone can be checked now.
-                self.create.source = None;
-                self.create.size_bytes = self.create.size_bytes.max(TRIAL_SIZE_BYTES);
-                // A clone that names no plugin goes to its source's.
-                if self.create.plugin.is_empty() && self.create.profile.is_empty() {
-                    return Ok(self.row(Status::Absent, None));
-                }
-            }
-            self.submit(true).await?;
-            return Ok(self.row(Status::Absent, None));
+            return self.compare_absent(source_is_listed).await;
         };
-        let refusal = match self.submit(true).await {
-            Ok(_) => None,
+        match disk.state() {
+            AssetState::Ready | AssetState::Creating => {}
+            AssetState::Missing => {
+                let detail = "its plugin no longer has the volume; see `diskward reconcile`";
+                return Ok(self.row(Status::Missing, Some(detail.to_owned())));
+            }
+            state => {
+                return Ok(self.row(
+                    Status::Differs,
+                    Some(format!("the disk is {}", output::word(state))),
+                ));
+            }
+        }
+        // Labels are compared with the disk's, and not with its request's.
+        self.create.labels.clear();
+        let refusal = match self.try_out(Request::CreateDisk(self.create.clone())).await {
+            Ok(()) => None,
             Err(error) if error.code() == "name_taken" => Some(error.to_string()),
             Err(error) => return Err(error),
         };
         // An adopted or expanded disk may match the file though it came from another request.
-        let differences = flag(refusal.is_some(), &differences(&self.create, &disk));
-        Ok(match disk.state() {
-            _ if !differences.is_empty() => self.row(Status::Differs, Some(differences)),
-            AssetState::Ready => self.row(Status::Exists, None),
-            AssetState::Creating if refusal.is_some() => self.row(Status::Differs, refusal),
-            AssetState::Creating => self.row(Status::Pending, None),
-            state => {
-                let detail = format!("the disk is {}", output::word(state));
-                self.row(Status::Differs, Some(detail))
+        let mut differences = match refusal {
+            Some(_) => plan::lasting_differences(&self.create, &disk),
+            None => Vec::new(),
+        };
+        let changes = self.changes(&disk);
+        if disk.state() == AssetState::Creating {
+            return Ok(self.row(
+                if refusal.is_some() {
+                    Status::Differs
+                } else {
+                    Status::Pending
+                },
+                refusal,
+            ));
+        }
+        if !mode.update {
+            differences.extend(changes.iter().map(|it| it.difference.clone()));
+        }
+        let detail = Some(phrase(differences, "; ")).filter(|it| !it.is_empty());
+        let mut row = match (mode.update && !changes.is_empty(), detail) {
+            (true, detail) => Row {
+                changes: actions(&changes),
+                ..self.row(Status::Outdated, detail)
+            },
+            (false, None) => self.row(Status::Exists, None),
+            (false, detail) => self.row(Status::Differs, detail),
+        };
+        // Those behind an unpublish would be judged as if it had not happened.
+        let checked = changes
+            .into_iter()
+            .take_while(|it| !matches!(it.request, Request::UnpublishDisk(_)));
+        for change in checked.filter(|_| mode.update && mode.dry_run) {
+            match self.try_out(change.request).await {
+                Err(error @ Error::Refused { .. }) => {
+                    (row.result, row.detail) = (Status::Failed, Some(error.to_string()))
+                }
+                tried => tried?,
             }
-        })
+        }
+        Ok(row)
     }
 
-    /// Creates the disk, or joins the create that an earlier run began.
-    pub async fn create(self, wait: bool) -> Row {
-        let operation = match self.submit(false).await {
-            Ok(operation) if wait => self.follow(operation).await,
-            other => other,
+    async fn compare_absent(mut self, source_is_listed: bool) -> Result<Row, Error> {
+        let new = Disk {
+            name: self.create.name.clone(),
+            size_bytes: u64::MAX,
+            labels: self.create.labels.clone(),
+            ..Disk::default()
         };
-        let operation = match operation {
-            Ok(operation) => operation,
-            Err(error) => {
-                let status = match &error {
-                    Error::Unconfirmed { .. } => Status::Pending,
-                    _ if error.is_transient() => Status::Absent,
-                    _ => Status::Failed,
-                };
-                return self.row(status, Some(error.to_string()));
-            }
+        let row = Row {
+            changes: actions(&self.changes(&new)),
+            ..self.row(Status::Absent, None)
         };
-        let row = match operation.state() {
-            OperationState::Finished if self.is_gone().await => {
-                let detail = format!(
-                    "operation {} created it, but it is gone now; use another --id",
-                    operation.id
-                );
-                self.row(Status::Failed, Some(detail))
+        if let Some(Source::FromDisk(source)) = &self.create.source
+            && source_is_listed
+            && self
+                .find(source)
+                .await?
+                .is_none_or(|disk| disk.state() == AssetState::Creating)
+        {
+            // The source comes first; everything else about the clone can be checked now.
+            self.create.source = None;
+            self.create.size_bytes = self.create.size_bytes.max(TRIAL_SIZE_BYTES);
+            // A clone that names no plugin goes to its source's.
+            if self.create.plugin.is_empty() && self.create.profile.is_empty() {
+                return Ok(row);
             }
-            OperationState::Finished => self.row(Status::Created, None),
-            OperationState::Pending => self.row(Status::Pending, None),
-            state => {
-                let cause = operation.message.or(operation.last_error);
-                self.row(Status::Failed, cause.or(Some(output::word(state))))
+        }
+        match self.try_out(Request::CreateDisk(self.create.clone())).await {
+            // Its source is missing, for example, which is no mistake in the file.
+            Err(error) if error.code() == "wrong_state" && self.create.source.is_some() => {
+                Ok(self.row(Status::Failed, Some(error.to_string())))
             }
-        };
-        Row {
-            operation: Some(operation.id),
-            ..row
+            tried => tried.map(|()| row),
         }
     }
 
-    /// A chosen id may join a create whose disk has been destroyed since.
-    async fn is_gone(&self) -> bool {
-        self.id.is_some() && matches!(self.find(&self.create.name).await, Ok(None))
+    fn changes(&self, disk: &Disk) -> Vec<Change> {
+        self.wishes
+            .changes(disk, self.create.size_bytes, &self.member)
     }
 
-    /// Waits for the end, and reports progress if that takes long or an attempt fails.
-    async fn follow(&self, mut operation: Operation) -> Result<Operation, Error> {
+    /// Does what `planned` says is to be done. `wait` is for the last operation: those before it
+    /// are always waited for.
+    pub async fn carry_out(self, planned: Row, wait: bool) -> Row {
+        let is_new = planned.result != Status::Outdated;
+        let mut row = match is_new {
+            true => self.create(wait || self.wishes.go_beyond_create()).await,
+            // What nothing can change is still a difference afterwards.
+            false => self.row(
+                if planned.detail.is_some() {
+                    Status::Differs
+                } else {
+                    Status::Updated
+                },
+                planned.detail,
+            ),
+        };
+        if is_new && (row.result != Status::Created || !self.wishes.go_beyond_create()) {
+            return row;
+        }
+        let disk = match self.client.disk(&self.create.name).await {
+            Ok(disk) => disk,
+            Err(error) => return self.unfinished(&error, Status::Outdated),
+        };
+        // A driver may report less than it was asked for, and that is no reason to expand a new disk.
+        let size_bytes = if is_new { 0 } else { self.create.size_bytes };
+        let mut changes = self
+            .wishes
+            .changes(&disk, size_bytes, &self.member)
+            .into_iter()
+            .peekable();
+        while let Some(change) = changes.next() {
+            let ended = self
+                .perform(
+                    String::new(),
+                    change.request,
+                    wait || changes.peek().is_some(),
+                )
+                .await;
+            let step = match ended {
+                Ok(operation) => self.outcome(operation, row.result),
+                Err(error) => self.unfinished(&error, Status::Outdated),
+            };
+            if step.result != row.result {
+                let detail = step
+                    .detail
+                    .map(|why| format!("cannot {}: {why}", change.action));
+                return Row {
+                    detail,
+                    changes: row.changes,
+                    ..step
+                };
+            }
+            row.changes.push(change.action);
+            row.operation = row.operation.or(step.operation);
+            row.detail = Some(phrase(row.detail.into_iter().chain(step.detail), "; "))
+                .filter(|it| !it.is_empty());
+        }
+        row
+    }
+
+    /// Creates the disk, or joins the create that an earlier run began.
+    async fn create(&self, wait: bool) -> Row {
+        let request = Request::CreateDisk(self.create.clone());
+        let row = match self
+            .perform(self.id.clone().unwrap_or_default(), request, wait)
+            .await
+        {
+            Ok(operation) => self.outcome(operation, Status::Created),
+            Err(error) => return self.unfinished(&error, Status::Absent),
+        };
+        // A chosen id may join a create whose disk has been destroyed since.
+        if row.result == Status::Created
+            && self.id.is_some()
+            && matches!(self.find(&self.create.name).await, Ok(None))
+        {
+            let id = output::optional(&row.operation);
+            let detail = Some(format!(
+                "operation {id} created it, but it is gone now; use another --id"
+            ));
+            return Row {
+                result: Status::Failed,
+                detail,
+                ..row
+            };
+        }
+        row
+    }
+
+    fn outcome(&self, operation: Operation, success: Status) -> Row {
+        let (result, detail) = match operation.state() {
+            OperationState::Finished => (
+                success,
+                operation.message.filter(|_| operation.path.is_some()),
+            ),
+            OperationState::Pending => (Status::Pending, None),
+            state => (
+                Status::Failed,
+                operation
+                    .message
+                    .or(operation.last_error)
+                    .or(Some(output::word(state))),
+            ),
+        };
+        Row {
+            operation: Some(operation.id),
+            ..self.row(result, detail)
+        }
+    }
+
+    /// `unsent` is for a request that the sidecar is known not to have taken.
+    fn unfinished(&self, error: &Error, unsent: Status) -> Row {
+        let status = match error {
+            Error::Unconfirmed { .. } => Status::Pending,
+            _ if error.is_transient() => unsent,
+            _ => Status::Failed,
+        };
+        self.row(status, Some(error.to_string()))
+    }
+
+    /// Reports progress if the operation takes long or an attempt fails.
+    async fn perform(&self, id: String, request: Request, wait: bool) -> Result<Operation, Error> {
+        let mut operation = self
+            .client
+            .submit(SubmitRequest {
+                id,
+                ..self.submission(request)
+            })
+            .await?;
         let mut following = self.client.follow((&operation).into());
-        let mut told = None;
-        while let Some(latest) = following.next().await? {
-            let is_heartbeat = latest == operation && told.is_some();
-            operation = latest;
-            let news = (operation.last_error.clone(), operation.waiting_on.clone());
-            let told = told.get_or_insert(None);
+        let (mut told, mut is_first) = (Told::default(), true);
+        while wait
+            && operation.state() == OperationState::Pending
+            && let Some(latest) = following.next().await?
+        {
+            let is_heartbeat = latest == operation && !is_first;
+            (operation, is_first) = (latest, false);
             if operation.state() == OperationState::Pending
                 && (is_heartbeat || operation.last_error.is_some())
-                && told.replace(news.clone()) != Some(news)
+                && let Some(progress) = told.news(&operation)
             {
-                let progress = wording::progress(&operation);
                 output::note(Text::new(format!("{}: {progress}", self.create.name)));
             }
         }
         Ok(operation)
     }
 
-    async fn submit(&self, dry_run: bool) -> Result<Operation, Error> {
+    /// It has no id, so it asks about the disk as it is now and not about an earlier operation.
+    async fn try_out(&self, request: Request) -> Result<(), Error> {
         let request = SubmitRequest {
-            // A dry run asks about the disk as it is now, not about an earlier operation.
-            id: self.id.clone().filter(|_| !dry_run).unwrap_or_default(),
-            leader: self.leader.clone(),
-            dry_run,
-            request: Some(Request::CreateDisk(self.create.clone())),
-            ..SubmitRequest::default()
+            dry_run: true,
+            ..self.submission(request)
         };
-        self.client.submit(request).await
+        self.client.submit(request).await.map(drop)
+    }
+
+    fn submission(&self, request: Request) -> SubmitRequest {
+        SubmitRequest {
+            leader: self.leader.clone(),
+            request: Some(request),
+            ..SubmitRequest::default()
+        }
     }
 
     async fn find(&self, name: &str) -> Result<Option<Disk>, Error> {
@@ -173,48 +360,10 @@ impl Task {
     }
 
     fn row(&self, result: Status, detail: Option<String>) -> Row {
-        Row {
-            name: self.create.name.clone(),
-            result,
-            detail,
-            operation: None,
-        }
+        Row::new(self.create.name.clone(), result, detail)
     }
 }
 
-/// Where a disk is not what the file asks for.
-fn differences(wanted: &CreateDisk, disk: &Disk) -> String {
-    let size = |bytes| optional(&Size::from_bytes(bytes));
-    let source = match &wanted.source {
-        Some(Source::FromSnapshot(name) | Source::FromDisk(name)) => name.clone(),
-        None => String::new(),
-    };
-    let made_from = optional(&disk.from_snapshot.as_ref().or(disk.from_disk.as_ref()));
-    // A profile or a source brings parameters and a form of its own, so then only what is
-    // written counts.
-    let plain = wanted.profile.is_empty() && wanted.source.is_none();
-    let mut parameters = disk.parameters.clone();
-    parameters.retain(|key, _| plain || wanted.parameters.contains_key(key));
-    let mut differences = Vec::new();
-    let mut compare = |what: &str, is: String, wanted: String| {
-        if is != wanted {
-            let [is, wanted] = [&is, &wanted].map(|it| if it.is_empty() { "none" } else { it });
-            differences.push(format!("{what} is {is}, the file says {wanted}"));
-        }
-    };
-    if wanted.size_bytes > 0 {
-        compare("size", size(disk.size_bytes), size(wanted.size_bytes));
-    }
-    if !wanted.plugin.is_empty() {
-        compare("plugin", disk.plugin.clone(), wanted.plugin.clone());
-    }
-    if plain || !wanted.profile.is_empty() {
-        compare("profile", optional(&disk.profile), wanted.profile.clone());
-    }
-    if plain || wanted.block {
-        compare("block", disk.block.to_string(), wanted.block.to_string());
-    }
-    compare("source", made_from, source);
-    compare("parameters", pairs(&parameters), pairs(&wanted.parameters));
-    differences.join("; ")
+fn actions(changes: &[Change]) -> Vec<String> {
+    changes.iter().map(|it| it.action.clone()).collect()
 }

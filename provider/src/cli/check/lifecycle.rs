@@ -198,6 +198,7 @@ impl Lifecycle<'_> {
             name: disk.into(),
             holder: SCRATCH.into(),
             read_only,
+            ..Default::default()
         };
         let answer = self.check.operate(Request::PublishDisk(publish)).await?;
         let mut verdict = Verdict::of(&answer);
@@ -279,6 +280,7 @@ impl Lifecycle<'_> {
         let expand = ExpandDisk {
             name: self.disk.clone(),
             size_bytes: size.saturating_mul(2),
+            add_bytes: 0,
         };
         let request = Request::ExpandDisk(expand);
         self.check.step(name, request).await.map(drop)

@@ -1,33 +1,36 @@
 //! Checking the mounts that this node holds: regularly, and whenever a path is to be shown.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::task::JoinSet;
 
-use super::on_disk;
+use super::{on_disk, start_checks};
 use crate::{
-    engine::{Engine, Hosted, Notice},
+    engine::{Engine, Hosted},
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetId, AssetKind, Condition, Flaw, HolderName, Intent, KeyPart, MountQuery,
-        MountReport, Part, PluginName, Publication, Read, Reason, Request, Result, Slot, StepState,
-        Submission, refuse,
+        Asset, AssetId, AssetKind, Condition, HolderName, Intent, KeyPart, MountQuery, MountReport,
+        Part, PluginName, Publication, Read, Reason, Request, Result, StepState, Submission,
+        refuse,
     },
     rules::{self, mounts},
 };
 
-/// A mount that hangs keeps its place for five seconds.
-const CHECKS_AT_ONCE: usize = 64;
 /// So that a finding goes soon after a mount has come back by itself.
 const WHILE_FLAWED: Duration = Duration::from_secs(30);
 
 impl Engine {
-    fn driver(&self, plugin: &PluginName) -> Driver {
+    pub(super) fn driver(&self, plugin: &PluginName) -> Driver {
         let setup = self.setup();
         let plugin = setup.plugin(plugin);
         Driver {
             must_mount: plugin.is_none_or(|it| it.config().verify_mounts),
             pids: self.plugin_pids(),
+            takes_mount_group: plugin.is_some_and(|it| it.takes_mount_group()),
         }
     }
 
@@ -76,53 +79,81 @@ impl Engine {
         }
     }
 
-    /// What this node has of a plugin's disks. The ledger's faults are reported where they are met.
-    async fn publications_of(&self, plugin: &PluginName) -> Vec<Publication> {
+    /// What this node has of a plugin's disks.
+    async fn publications_of(&self, plugin: &PluginName) -> Result<Vec<(Asset, Publication)>> {
         let (prefix, name) = (self.member().prefix(), plugin.clone());
-        let held = self.read(move |tx| {
+        self.read(move |tx| {
             let mut held = Vec::new();
             for publication in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
                 let disk = rules::asset(tx, publication.disk.id)?;
-                if disk.is_some_and(|it| it.site.plugin == name) {
-                    held.push(publication);
-                }
+                held.extend(
+                    disk.filter(|it| it.site.plugin == name)
+                        .map(|it| (it, publication)),
+                );
             }
             Ok(held)
-        });
-        held.await.unwrap_or_default()
+        })
+        .await
     }
 
-    /// Says whether any was flawed.
+    /// Says whether any was flawed. The ledger's faults are reported where they are met.
     pub(in crate::engine) async fn check_mounts_of(self: &Arc<Self>, plugin: &PluginName) -> bool {
-        let (mut checks, mut is_flawed) = (JoinSet::new(), false);
-        for publication in self.publications_of(plugin).await {
-            if checks.len() >= CHECKS_AT_ONCE {
-                is_flawed |= matches!(checks.join_next().await, Some(Ok(true)));
+        let Ok(held) = self.publications_of(plugin).await else {
+            return false;
+        };
+        self.gauges
+            .keep_only(plugin, held.iter().map(|(disk, _)| disk.at.id).collect());
+        let check = |(disk, here): (Asset, Publication)| {
+            let engine = self.clone();
+            async move {
+                let report = engine.look_at(&disk, &here).await;
+                let is_flawed = engine.record_flaws(&here, &report).await;
+                engine.tend(disk, &here, &report).await;
+                is_flawed
             }
-            let (engine, plugin) = (self.clone(), plugin.clone());
-            checks.spawn(async move { engine.check_mount(&plugin, &publication).await });
-        }
-        checks.join_all().await.contains(&true) || is_flawed
+        };
+        let (done, rest) = start_checks(held.into_iter().map(check)).await;
+        rest.join_all().await.contains(&true) || done.contains(&true)
+    }
+
+    /// Looks at the paths that holders have. The others are being brought up or taken down, and a
+    /// probe would keep them busy.
+    pub(super) async fn look_at(&self, disk: &Asset, here: &Publication) -> MountReport {
+        let mut query = here.query(None);
+        let held: Vec<_> = here
+            .active()
+            .map(|(_, hold)| Part::Target(hold.slot))
+            .collect();
+        (query.parts).retain(|part, it| it.mark == StepState::Up && held.contains(part));
+        let is_shown = |at: &Path| {
+            here.active()
+                .any(|(name, _)| here.path_for(name).as_deref() == Some(at))
+        };
+        query.binds.retain(|at, _| is_shown(at.path()));
+        host::inspect(query, &self.driver(&disk.site.plugin)).await
     }
 
     /// Has a mount that is flawed withdrawn and repaired. Says whether the record may have changed.
-    async fn check_mount(&self, plugin: &PluginName, publication: &Publication) -> bool {
-        // The others are being brought up or taken down, and a probe would keep them busy.
-        let mut query = publication.query(None);
-        let held = publication.active().map(|(_, hold)| hold.slot);
-        let held: Vec<_> = held.map(Part::Target).collect();
-        (query.parts).retain(|part, it| it.mark == StepState::Up && held.contains(part));
-        let report = host::inspect(query, &self.driver(plugin)).await;
-        if !mounts::is_news(publication, &report) {
+    async fn record_flaws(&self, publication: &Publication, report: &MountReport) -> bool {
+        if !mounts::is_news(publication, report) {
             return false;
         }
-        for (part, condition) in &report.parts {
-            if let Condition::Flawed(flaw) = condition {
-                let path = publication.dir.join(part.file_name());
-                let disk = self.name_of(publication.disk).await;
-                tracing::warn!(%disk, "{} {flaw}", path.display());
-            }
+        let of_parts = report
+            .parts
+            .iter()
+            .filter_map(|(part, condition)| match condition {
+                Condition::Flawed(flaw) => Some((publication.dir.join(part.file_name()), *flaw)),
+                Condition::Sound | Condition::Bare => None,
+            });
+        let of_binds = report
+            .flawed_binds
+            .iter()
+            .map(|(at, flaw)| (at.path().to_owned(), *flaw));
+        for (path, flaw) in Vec::from_iter(of_parts.chain(of_binds)) {
+            let disk = self.name_of(publication.disk).await;
+            tracing::warn!(%disk, "{} {flaw}", path.display());
         }
+        let report = report.clone();
         let (disk, dir) = (publication.disk.id, publication.dir.clone());
         let is_cleared = on_disk(move || dir.try_exists()).await.is_ok_and(|it| !it);
         let reported =
@@ -135,7 +166,8 @@ impl Engine {
         let Some((disk, here)) = self.here(disk).await? else {
             return Ok(false);
         };
-        Ok(self.check_mount(&disk.site.plugin, &here).await)
+        let report = self.look_at(&disk, &here).await;
+        Ok(self.record_flaws(&here, &report).await)
     }
 
     pub(super) async fn here(&self, disk: AssetId) -> Result<Option<(Asset, Publication)>> {
@@ -191,38 +223,9 @@ impl Engine {
 
     /// Before their server is ended. One that fails may be the reason for that, so it is no obstacle.
     pub(in crate::engine) async fn flush_mounts_of(&self, plugin: &PluginName) {
-        let each = self.publications_of(plugin).await.into_iter();
-        let flushes = JoinSet::from_iter(each.map(|it| async move { flush(&it).await }));
+        let each = self.publications_of(plugin).await.into_iter().flatten();
+        let flushes = JoinSet::from_iter(each.map(|(_, it)| async move { flush(&it).await }));
         flushes.join_all().await;
-    }
-
-    /// A finding for each held path that is not sound.
-    pub(in crate::engine) async fn broken_mounts(&self) -> Result<Vec<Notice>> {
-        let prefix = self.member().prefix();
-        self.read(move |tx| {
-            let mut notices = Vec::new();
-            for here in tx.all::<Publication>(Publication::BY_MEMBER, &prefix)? {
-                let is_held = |slot: Slot| here.active().any(|(_, hold)| hold.slot == slot);
-                for (&slot, target) in &here.targets {
-                    if let Some(fault) = target.fault.filter(|_| is_held(slot))
-                        && let Some(disk) = rules::asset(tx, here.disk.id)?
-                    {
-                        let (detail, repair) = advice(tx, &here, slot, fault.flaw)?;
-                        notices.push(Notice {
-                            kind: Notice::BROKEN_MOUNT,
-                            plugin: disk.site.plugin,
-                            disk: Some(disk.at.name),
-                            volume_id: disk.backend_id,
-                            since: fault.since,
-                            detail,
-                            repair,
-                        });
-                    }
-                }
-            }
-            Ok(notices)
-        })
-        .await
     }
 }
 
@@ -238,29 +241,4 @@ async fn flush(here: &Publication) -> Result<Option<(PathBuf, String)>> {
         }
     }
     Ok(None)
-}
-
-fn advice(tx: &impl Read, here: &Publication, slot: Slot, flaw: Flaw) -> Result<(String, String)> {
-    let what = format!("the path {} {flaw}", here.target_path(slot).display());
-    let head = rules::queue::head(tx, here.disk.id)?;
-    let is_under_way = head.is_some();
-    let progress = head.map(|it| it.progress).unwrap_or_default();
-    let detail = match (flaw, progress.waits_for, progress.last_error) {
-        (Flaw::Hung, ..) => {
-            format!("{what}; it may come back, so it is left alone: see to its server")
-        }
-        _ if !is_under_way => {
-            format!("{what}; publish it again, or unpublish a holder that has left")
-        }
-        (_, Some(user), _) => format!("{what}, and its repair waits for {user}"),
-        (_, _, Some(error)) => format!("{what}, and its repair is failing: {error}"),
-        (_, None, None) => format!("{what}, and is mounted again as soon as its plugin allows"),
-    };
-    let holder = here.active().find(|(_, hold)| hold.slot == slot);
-    let holder = holder.map_or("HOLDER", |(name, _)| name.as_str());
-    let is_read_only = here.is_read_only(slot);
-    let flag = if is_read_only { " --read-only" } else { "" };
-    let name = rules::name(tx, here.disk).name;
-    let repair = format!("diskward disk publish {name} --holder {holder}{flag}");
-    Ok((detail, repair))
 }

@@ -13,6 +13,7 @@ use crate::{
 
 /// How often, at most, a member looks for stray mounts to tell the others of.
 const REPORT_EVERY: Duration = Duration::from_secs(2);
+const REPORT_AT_LEAST_EVERY: Duration = Duration::from_secs(25);
 
 impl Engine {
     /// Keeps this member's stray mounts in the ledger, where the others see them.
@@ -21,7 +22,8 @@ impl Engine {
             let began = Instant::now();
             // Whoever keeps the lease reports a ledger that is away.
             let _ = self.report_strays().await;
-            sleep((began.elapsed().min(REPORT_EVERY / 4) * 50).max(REPORT_EVERY)).await;
+            // With many mounts, this keeps it to a small part of one core.
+            sleep((began.elapsed() * 200).clamp(REPORT_EVERY, REPORT_AT_LEAST_EVERY)).await;
         }
     }
 

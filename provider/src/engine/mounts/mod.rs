@@ -3,14 +3,18 @@
 mod checks;
 mod containers;
 mod elsewhere;
+mod findings;
+mod gauges;
 mod guard;
 mod notes;
 mod owners;
 mod strays;
 
-use std::io;
+use std::{io, time::Duration};
 
-pub use self::{owners::Owners, strays::stray_advice};
+use tokio::{task::JoinSet, time::timeout};
+
+pub use self::{gauges::Gauges, owners::Owners, strays::stray_advice};
 use crate::{
     host,
     model::{Reason, Result, refuse},
@@ -24,4 +28,26 @@ async fn on_disk<T: Send + 'static>(
         Ok(result) => Ok(result),
         Err(why) => refuse!(Reason::WrongState, "cannot use mount_root: {why}"),
     }
+}
+
+/// Starts checks a few at a time. One that is slow makes way for the next, so none delays another.
+/// Returns the results that are in, and the checks that are not.
+async fn start_checks<T: Send + 'static>(
+    checks: impl IntoIterator<Item = impl Future<Output = T> + Send + 'static>,
+) -> (Vec<T>, JoinSet<T>) {
+    const AT_ONCE: usize = 4;
+    const SLOW: Duration = Duration::from_millis(10);
+    /// Each that hangs may have a helper process.
+    const AT_MOST: usize = 256;
+    let (mut done, mut running) = (Vec::new(), JoinSet::new());
+    for check in checks {
+        let ended = match running.len() {
+            ..AT_ONCE => None,
+            AT_ONCE..AT_MOST => timeout(SLOW, running.join_next()).await.ok().flatten(),
+            _ => running.join_next().await,
+        };
+        done.extend(ended.and_then(Result::ok));
+        running.spawn(check);
+    }
+    (done, running)
 }

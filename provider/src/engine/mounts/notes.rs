@@ -45,7 +45,9 @@ impl Engine {
             };
             let dir = here.dir.clone();
             let noted = on_disk(move || Ok(Note::read(&dir))).await?;
-            if noted.is_some_and(|note| !note.holds.iter().eq(here.active())) {
+            if noted.is_some_and(|note| {
+                !note.holds.iter().eq(here.active()) || !note.binds.keys().eq(here.binds.keys())
+            }) {
                 self.renew_note(&here.dir, disk, false).await?;
             }
             Ok(())

@@ -77,8 +77,8 @@ impl Engine {
                     continue;
                 }
                 let owner = lock(&owners).get(&dir).cloned();
-                let (holds, restored_at) =
-                    (note.map(|it| (it.holds, it.entry.restored_at))).unwrap_or_default();
+                let (holds, binds, restored_at) =
+                    (note.map(|it| (it.holds, it.binds, it.entry.restored_at))).unwrap_or_default();
                 let since = dir.metadata().and_then(|it| it.modified());
                 found.push(Stray {
                     at: Mounted {
@@ -89,6 +89,7 @@ impl Engine {
                     is_staged: mounts.is_staged,
                     targets: mounts.targets,
                     holds,
+                    binds,
                     restored_at,
                     later: Default::default(),
                     hints: mounts.hints,
@@ -134,15 +135,24 @@ impl Engine {
     }
 
     pub(in crate::engine) async fn stray_mounts(&self) -> Result<Vec<Notice>> {
+        let first = self.setup().plugins.keys().next().cloned();
         let strays = match self.strays_and_disks().await {
             // The ledger's other findings are still worth having.
             Err(Error::Refused(refusal)) => {
-                tracing::warn!("cannot look for stray mounts: {refusal}");
-                return Ok(Vec::new());
+                let detail = format!("whether there are stray mounts is unknown: {refusal}");
+                let notice = |it| {
+                    Notice::new(
+                        "stray_mount",
+                        it,
+                        self.clock.now(),
+                        detail,
+                        "diskward reconcile",
+                    )
+                };
+                return Ok(Vec::from_iter(first.as_ref().map(notice)));
             }
             strays => strays?,
         };
-        let first = self.setup().plugins.keys().next().cloned();
         let notice = |(stray, disk): (Stray, Option<AssetRef>)| {
             let (detail, repair) = stray_advice(&stray, disk.as_ref());
             let volume = stray.at.volume;

@@ -1,11 +1,11 @@
-//! Asking plugins how much is used, and how much is left.
+//! Asking plugins how much is left.
 
 use tokio::task::JoinSet;
 
 use crate::{
-    engine::{DiskView, Engine},
-    model::{Access, Capability, Map, PluginName, Profile, ProfileName, Result, StepState, Text},
-    plugin::{Capacity, Plugin, Usage},
+    engine::Engine,
+    model::{Access, Capability, Map, PluginName, Profile, ProfileName, Result, Text},
+    plugin::{Capacity, Plugin},
 };
 
 /// What a profile has left.
@@ -16,22 +16,21 @@ pub struct Pool {
 }
 
 impl Engine {
-    /// Asks the plugin, if the disk is published here and the plugin can tell.
-    pub async fn usage(&self, view: &DiskView) -> Option<Usage> {
+    /// What is left for disks of one profile.
+    pub(in crate::engine) async fn capacity(
+        &self,
+        plugin: &PluginName,
+        profile: Option<&ProfileName>,
+    ) -> Result<Capacity, Text> {
         let setup = self.setup();
-        let plugin = setup.plugin(&view.disk.site.plugin)?;
-        if !plugin.reports_usage() {
-            return None;
-        }
-        let me = &setup.joined.me.member;
-        let here = view.publications.iter().find(|it| it.member == *me)?;
-        let (slot, _) = (here.targets.iter()).find(|(_, it)| it.mark == StepState::Up)?;
-        let (id, target) = (view.disk.backend_id.as_ref()?, here.target_path(*slot));
-        let usage = plugin.usage(id, &target, here.staged_at().as_deref()).await;
-        Some(usage.unwrap_or_else(|failure| Usage {
-            condition: Some(Text::new(format!("usage is unknown: {failure}"))),
-            ..Usage::default()
-        }))
+        let plugin = setup
+            .plugin(plugin)
+            .ok_or_else(|| Text::new("this member lacks the plugin"))?;
+        capacity(
+            plugin,
+            profile.and_then(|it| setup.config.catalog.profiles.get(it)),
+        )
+        .await
     }
 
     /// Of one plugin, or of all.

@@ -8,9 +8,9 @@ use std::{io, sync::Arc, time::SystemTime};
 use tokio::time::timeout;
 
 use crate::{
-    engine::{Engine, shutting_down},
+    engine::{Engine, Notice, shutting_down},
     host,
-    model::{AssetName, Error, PluginName, Reason, Refusal, Result},
+    model::{AssetName, Error, EventKind, PluginName, Reason, Refusal, Result, Text},
     plugin::{LogLine, Plugin},
     rules::listed,
 };
@@ -28,10 +28,21 @@ impl Engine {
         self: &Arc<Self>,
         name: PluginName,
         action: PluginAction,
+        requested_by: Text,
     ) -> Result<Vec<AssetName>> {
         let engine = self.clone();
         // A caller who hangs up must not leave a restart half done.
-        let done = tokio::spawn(async move { engine.control(&name, action).await });
+        let done = tokio::spawn(async move {
+            let broken = engine.control(&name, action).await?;
+            let (kind, verb) = match action {
+                PluginAction::Start => (EventKind::PluginRestart, "started"),
+                PluginAction::Stop => (EventKind::PluginDown, "stopped"),
+                PluginAction::Restart => (EventKind::PluginRestart, "restarted"),
+            };
+            let text = format!("{requested_by} {verb} plugin {name}");
+            engine.add_event(kind, &name, text, |it| it.requested_by = Some(requested_by));
+            Ok(broken)
+        });
         done.await.map_err(|_| shutting_down())?
     }
 
@@ -63,7 +74,7 @@ impl Engine {
         }
         let broken = timeout(host::TIMEOUT, async {
             self.check_mounts_of(name).await;
-            self.broken_mounts().await.unwrap_or_default()
+            self.mount_notices().await.unwrap_or_default()
         });
         let broken = broken.await.unwrap_or_default().into_iter();
         if !is_stop {
@@ -71,7 +82,7 @@ impl Engine {
         }
         let mut disks = Vec::from_iter(
             broken
-                .filter(|it| it.plugin == *name)
+                .filter(|it| it.plugin == *name && it.kind == Notice::BROKEN_MOUNT)
                 .flat_map(|it| it.disk),
         );
         disks.sort();

@@ -1,7 +1,7 @@
 //! The set of plugins: starting them, reloading them, and reacting when one connects.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, Weak},
 };
 
@@ -26,6 +26,8 @@ pub struct Hosted {
     /// Held for the length of a reconciliation, so that rounds never overlap.
     pub round: tokio::sync::Mutex<Cursors>,
     pub last_round: Mutex<Option<Report>>,
+    /// The findings that the history has been told of.
+    pub announced: Mutex<BTreeSet<String>>,
     removed: CancellationToken,
 }
 
@@ -68,6 +70,7 @@ impl Engine {
                     plugin: Plugin::start(settings.clone(), supervision, metrics, check),
                     round: Default::default(),
                     last_round: Mutex::default(),
+                    announced: Mutex::default(),
                     removed: CancellationToken::new(),
                 });
                 started.push(hosted.clone());
@@ -82,6 +85,7 @@ impl Engine {
                 let tasks = async {
                     tokio::join!(
                         engine.resume_on_connect(&hosted),
+                        engine.chronicle(&hosted),
                         engine.reconcile_regularly(&hosted),
                         engine.check_mounts_regularly(&hosted)
                     )

@@ -7,9 +7,10 @@ use tokio::{task::JoinSet, time::timeout};
 use crate::{
     config::PluginConfig,
     engine::{Engine, Notice, Report},
-    metrics::Backlog,
+    metrics::{Backlog, Census},
     model::{
-        Error, Finding, Intent, KEY, NextAttempt, Pause, PluginName, Read, Result, Site, Text, Time,
+        Error, Finding, Intent, KEY, Member, NextAttempt, Pause, PluginName, Read, Result, Site,
+        Text, Time,
     },
     plugin::{Down, Health},
     rules,
@@ -25,7 +26,8 @@ pub struct PluginStatus {
     pub name: PluginName,
     /// Absent for a plugin that has unfinished work but has left the configuration.
     pub hosting: Option<Hosting>,
-    pub load: Load,
+    /// `None` if the ledger cannot be read.
+    pub load: Option<Load>,
 }
 
 pub struct Hosting {
@@ -49,7 +51,7 @@ pub struct Load {
 }
 
 impl Engine {
-    /// Probes every plugin. If the ledger cannot be read, the loads are empty.
+    /// Probes every plugin, and says whether the ledger is sound.
     pub async fn status(&self) -> (Vec<PluginStatus>, Result<()>) {
         let mut probes = JoinSet::new();
         for hosted in self.setup().plugins.values().cloned() {
@@ -73,11 +75,12 @@ impl Engine {
         let (loads, sound, probed) =
             tokio::join!(self.loads(), self.check_ledger(), probes.join_all());
         let readable = (loads.as_ref().map(drop).map_err(Clone::clone)).and(sound);
+        let is_known = loads.is_ok();
         let mut loads = loads.unwrap_or_default();
         let mut plugins = Vec::new();
         for (name, hosting) in probed {
             plugins.push(PluginStatus {
-                load: loads.remove(&name).unwrap_or_default(),
+                load: is_known.then(|| loads.remove(&name).unwrap_or_default()),
                 name,
                 hosting: Some(hosting),
             });
@@ -86,7 +89,7 @@ impl Engine {
         plugins.extend(loads.into_iter().map(|(name, load)| PluginStatus {
             name,
             hosting: None,
-            load,
+            load: Some(load),
         }));
         plugins.sort_by(|a, b| a.name.cmp(&b.name));
         (plugins, readable)
@@ -111,13 +114,40 @@ impl Engine {
     }
 
     /// Gauges are read from the ledger at each scrape, so they cost nothing in between.
-    pub async fn refresh_metrics(&self) -> Result<()> {
-        let mut loads = self.loads().await?;
-        for name in self.setup().plugins.keys() {
-            self.metrics
-                .set_backlog(name, loads.remove(name).unwrap_or_default().backlog);
+    pub async fn refresh_metrics(&self) -> Census {
+        let setup = self.setup();
+        let refresh = async {
+            let mut loads = self.loads().await?;
+            for name in setup.plugins.keys() {
+                self.metrics
+                    .set_backlog(name, loads.remove(name).unwrap_or_default().backlog);
+            }
+            self.roster().await
+        };
+        let members = refresh
+            .await
+            .inspect_err(|error| tracing::warn!("the backlog metrics are stale: {error}"));
+        let mut disks = self.gauges.all();
+        disks.retain(|it| setup.plugins.contains_key(&it.plugin));
+        Census {
+            is_ledger_usable: members.is_ok() && self.ledger_fault().is_none(),
+            members: members.unwrap_or_default(),
+            disks,
+            most_disks: setup
+                .config
+                .catalog
+                .limits
+                .disk_metrics
+                .try_into()
+                .unwrap_or(usize::MAX),
         }
-        Ok(())
+    }
+
+    /// The members that have not been removed.
+    pub async fn roster(&self) -> Result<Vec<Member>> {
+        let mut members = self.read(|tx| tx.all::<Member>(KEY, "")).await?;
+        members.retain(|it| !it.removed);
+        Ok(members)
     }
 
     async fn loads(&self) -> Result<BTreeMap<PluginName, Load>> {
@@ -154,7 +184,8 @@ impl Engine {
             })?;
             for pause in tx.all::<Pause>(KEY, "")? {
                 if here(&pause.site) {
-                    loads.entry(pause.site.plugin).or_default().paused = Some(pause.why);
+                    let load = loads.entry(pause.site.plugin).or_default();
+                    (load.paused, load.backlog.is_paused) = (Some(pause.why), true);
                 }
             }
             Ok(loads)
@@ -169,8 +200,7 @@ impl Load {
             self.backlog.leftovers += 1;
             self.backlog.parked += u64::from(intent.progress.next_attempt == NextAttempt::Parked);
         }
-        let is_only_watching = intent.loose_attachment().is_some() && intent.progress.failures == 0;
-        if is_only_watching || (intent.leftover().is_some() && intent.operation.is_none()) {
+        if !intent.is_pending() {
             return;
         }
         self.backlog.pending += 1;

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::shared_directories;
+use super::{abnormal, shared_directories};
 use crate::{
     engine::{
         Clock, Engine, Problem, Report,
@@ -121,9 +121,12 @@ impl Comparison<'_> {
     /// Collects the observations that differ from what is on record.
     async fn observe(&self, cursors: &mut Cursors, changes: &mut Vec<Observation>) -> Report {
         let at = self.clock.now();
+        let mut abnormal = BTreeMap::new();
         let mut summary = async |kind| {
             let cursor = cursors.entry(kind).or_default();
-            let observed = self.observe_kind(kind, cursor, changes).await;
+            let observed = self
+                .observe_kind(kind, cursor, changes, &mut abnormal)
+                .await;
             observed.unwrap_or_else(|error| {
                 Summary::of(Coverage::Incomplete(Text::new(error.to_string())), 0)
             })
@@ -131,9 +134,11 @@ impl Comparison<'_> {
         let mut volumes = summary(AssetKind::Disk).await;
         let snapshots = summary(AssetKind::Snapshot).await;
         let site = self.site.clone();
-        let shared = self
-            .ledger
-            .read(move |tx| shared_directories::find(tx, &site));
+        let shared = self.ledger.read(move |tx| {
+            let mut notices = shared_directories::find(tx, &site)?;
+            notices.extend(abnormal::find(tx, &site, abnormal, at)?);
+            Ok(notices)
+        });
         let notices = shared.await.unwrap_or_else(|error| {
             volumes.set_incomplete(error.to_string());
             Vec::new()
@@ -152,10 +157,12 @@ impl Comparison<'_> {
         kind: AssetKind,
         cursor: &mut String,
         changes: &mut Vec<Observation>,
+        abnormal: &mut BTreeMap<BackendId, Text>,
     ) -> Result<Summary> {
         let from = self.clock.now();
         let listing = self.plugin.list(kind).await;
         let until = self.clock.now();
+        abnormal.extend(listing.abnormal);
         let listed: Listed = Arc::new(listing.entries);
         let mut summary = Summary::of(listing.coverage, listed.len());
         let observation = |id: &BackendId, evidence| Observation {
@@ -344,7 +351,7 @@ impl Comparison<'_> {
             let applied = engine.transact(move |tx, env| {
                 let mut found = Vec::new();
                 for seen in &chunk {
-                    let judged = findings::apply(tx, env.catalog, seen, env.now)?;
+                    let judged = findings::apply(tx, env, seen)?;
                     let finding = judged.finding.filter(|_| judged.is_news);
                     found.extend(finding.map(|it| Problem::found(tx, it)));
                 }

@@ -1,5 +1,6 @@
 //! Comparing the records with what each plugin has, and with the configuration.
 
+mod abnormal;
 mod comparison;
 mod configuration;
 mod move_records;

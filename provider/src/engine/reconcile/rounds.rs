@@ -12,13 +12,14 @@ use crate::{
 
 impl Engine {
     /// A round follows every connection and every interval, however the last one went.
-    pub(in crate::engine) async fn reconcile_regularly(&self, hosted: &Hosted) {
+    pub(in crate::engine) async fn reconcile_regularly(self: &Arc<Self>, hosted: &Hosted) {
         let mut health = hosted.plugin.health();
         hosted.plugin.wait_for_start().await;
         loop {
             self.turn_to_reconcile(&hosted.site).await;
             health.mark_unchanged();
             self.round(hosted).await;
+            self.announce_notices(hosted).await;
             let connected = async {
                 while health.changed().await.is_ok() {
                     if health.borrow().facts.is_ok() {
@@ -75,7 +76,9 @@ impl Engine {
             rounds.spawn(async move {
                 hosted.plugin.wait_for_start().await;
                 let mounts = engine.check_mounts_of(&hosted.site.plugin);
-                tokio::join!(engine.round(&hosted), mounts).0
+                let (report, _) = tokio::join!(engine.round(&hosted), mounts);
+                engine.announce_notices(&hosted).await;
+                report
             });
         }
         let mut reports = self.unless_stopping(rounds.join_all()).await?;

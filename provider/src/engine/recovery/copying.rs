@@ -182,8 +182,12 @@ impl Engine {
             Ok((changes, ended))
         });
         let (mut changes, ended) = read.await?;
-        let is_unprotect =
-            |it: &&Arc<Operation>| matches!(it.request, Some(Request::UnprotectDisk { .. }));
+        let is_unprotect = |it: &&Arc<Operation>| {
+            matches!(
+                it.request,
+                Some(Request::UnprotectDisk { .. } | Request::UnprotectSnapshot { .. })
+            )
+        };
         let unprotected = ended.values().filter(is_unprotect);
         let unprotected: BTreeSet<_> = unprotected
             .filter_map(|it| Some(it.asset.as_ref()?.id))

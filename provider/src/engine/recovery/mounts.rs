@@ -10,7 +10,7 @@ use crate::{
     engine::{Engine, Mode, mounts::stray_advice},
     model::{
         Caller, Error, Hold, HoldKind, HolderName, KeyPart, OperationId, OperationState, Pause,
-        PublishDisk, Read, Request, Result, Stray, Submission,
+        PublishDisk, Read, Request, Result, Stray, Submission, Text,
     },
 };
 
@@ -50,6 +50,7 @@ impl Engine {
                     read_only: stray.targets.get(&hold.slot) == Some(&true),
                     hold_kind: hold.hold_kind,
                     dir: None,
+                    terms: hold.terms.clone(),
                 };
                 let (result, detail) = match how.dry_run {
                     true => ("taken_over", format!("held by {holder}")),
@@ -78,6 +79,7 @@ impl Engine {
             caller: Caller::Operator,
             id: OperationId::generated(Uuid::now_v7()),
             request: Request::PublishDisk(request),
+            requested_by: Text::new("diskward recover"),
         };
         let view = match self.submit(submission, Mode::Wait(patience)).await {
             Err(Error::Refused(refusal)) => return Ok(("unplaced", refusal.to_string())),

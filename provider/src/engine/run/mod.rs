@@ -1,6 +1,7 @@
 //! Taking requests in, and running their work.
 
 mod calls;
+mod dry_run;
 mod operations;
 mod prune;
 mod resume;

@@ -16,7 +16,6 @@ use uuid::Uuid;
 
 use crate::{
     engine::{Engine, HEARTBEAT, OperationView, crash, shutting_down, watchers::Watch},
-    ledger::Tx,
     model::{
         Caller, Error, Intent, IntentId, Operation, OperationId, OperationKey, OperationState,
         Reason, Request, Result, Stray, Submission, Text, refuse,
@@ -56,6 +55,8 @@ pub struct Follower {
     engine: Arc<Engine>,
     key: OperationKey,
     changes: Watch<OperationKey, Change>,
+    /// The last view of work that nobody asked for, which leaves no record when it ends.
+    background: Option<OperationView>,
 }
 
 /// What those who wait for an operation are told.
@@ -173,26 +174,6 @@ impl Engine {
         }
     }
 
-    async fn dry_run(
-        &self,
-        submission: Submission,
-        stray: Option<Box<Stray>>,
-    ) -> Result<OperationView> {
-        let rule = move |tx: &mut Tx<'_>, env: &rules::Env<'_>| {
-            rules::strays::prepare(tx, env, &submission, stray.as_deref())?;
-            let mut operation = Operation::clone(&rules::accept(tx, env, &submission)?.operation);
-            let is_new = operation.submitted_at == env.now;
-            let what = if is_new {
-                rules::describe(&operation)
-            } else {
-                format!("would join operation {}", operation.key)
-            };
-            operation.message = Some(Text::new(what));
-            Ok(operation)
-        };
-        Ok(OperationView::bare(self.rehearse(rule).await?.into()))
-    }
-
     /// Repairs, and repeats of what was accepted, get through even past the limit.
     async fn check_intake(&self, submission: &Submission) -> Result<()> {
         let allowance = &self.intake.allowance;
@@ -218,7 +199,10 @@ impl Engine {
 
     pub async fn operation(&self, key: OperationKey) -> Result<OperationView> {
         let viewer = self.viewer();
-        let read = self.read(move |tx| viewer.operation(tx, rules::operation(tx, &key)?.into()));
+        let read = self.read(move |tx| match rules::background(tx, &key)? {
+            Some(intent) => viewer.background(tx, &intent),
+            None => viewer.operation(tx, rules::operation(tx, &key)?.into()),
+        });
         let view = read.await?;
         match Box::pin(self.check_path(&view.operation)).await {
             true => self.view(view.operation).await,
@@ -242,6 +226,7 @@ impl Engine {
             engine: self.clone(),
             changes: self.operations.watch(key.clone()),
             key,
+            background: None,
         }
     }
 
@@ -259,6 +244,14 @@ impl Engine {
     }
 
     pub async fn retry(&self, caller: Caller, id: OperationId) -> Result<OperationView> {
+        let key = caller.key(id.clone());
+        if let Ok(view) = self.operation(key.clone()).await
+            && view.background.is_some()
+        {
+            self.transact(move |tx, _| rules::retry_background(tx, &key))
+                .await?;
+            return Ok(view);
+        }
         let operation = self
             .transact(move |tx, env| rules::retry(tx, env, &caller, &id))
             .await?;
@@ -267,12 +260,32 @@ impl Engine {
 }
 
 impl Follower {
+    /// The operation as it is now.
+    pub async fn first(&mut self) -> Result<OperationView> {
+        match (
+            self.engine.operation(self.key.clone()).await,
+            self.background.take(),
+        ) {
+            (Err(Error::Refused(why)), Some(last)) if why.reason == Reason::NotFound => {
+                Ok(last.vanished())
+            }
+            (view, _) => {
+                self.background = view
+                    .as_ref()
+                    .ok()
+                    .filter(|it| it.background.is_some())
+                    .cloned();
+                view
+            }
+        }
+    }
+
     /// The operation after its next change, or after a heartbeat's time without one.
     pub async fn next(&mut self) -> Result<OperationView> {
         let change = timeout(HEARTBEAT, self.changes.changed());
         match self.engine.unless_stopping(change).await? {
             Ok(Change::Ended(ended)) => self.engine.view(ended).await,
-            _ => self.engine.operation(self.key.clone()).await,
+            _ => self.first().await,
         }
     }
 

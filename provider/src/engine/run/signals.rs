@@ -72,6 +72,7 @@ impl Engine {
                     }
                     Signal::Operation(key) => self.operations.tell(&key, change.clone()),
                     Signal::Ended(operation) => {
+                        self.gauges.notice(&operation);
                         self.operations
                             .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics

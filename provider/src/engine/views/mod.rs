@@ -10,5 +10,5 @@ pub use self::{
     listing::{DiskView, SnapshotView},
     problems::{Notice, Problem, is_lost},
     report::{Report, Summary},
-    waits::{LeftoverView, OperationView, Viewer},
+    waits::{Forecast, LeftoverView, OperationView, Viewer},
 };

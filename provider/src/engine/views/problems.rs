@@ -4,7 +4,8 @@ use super::LeftoverView;
 use crate::{
     engine::Engine,
     model::{
-        AssetName, AssetRef, BackendId, Finding, KEY, Page, Paging, PluginName, Read, Result, Time,
+        Asset, AssetName, AssetRef, BackendId, Finding, KEY, Page, Paging, PluginName, Read,
+        Result, Time, TroubleKind,
     },
     rules,
     support::sync::lock,
@@ -65,6 +66,26 @@ impl Notice {
             repair: repair.to_owned(),
         }
     }
+
+    pub(in crate::engine) fn of_trouble(
+        kind: TroubleKind,
+        disk: Asset,
+        since: Time,
+        detail: String,
+    ) -> Self {
+        let name = disk.at.name;
+        let repair = match kind {
+            TroubleKind::Abnormal => format!("diskward disk show {name}"),
+            TroubleKind::AtCap | TroubleKind::CannotGrow => {
+                format!("diskward disk expand {name} --size +SIZE")
+            }
+        };
+        Self {
+            disk: Some(name),
+            volume_id: disk.backend_id,
+            ..Self::new(kind.into(), &disk.site.plugin, since, detail, &repair)
+        }
+    }
 }
 
 impl Engine {
@@ -99,9 +120,22 @@ impl Engine {
 
     /// `status` and every scrape ask for these, so no source may read every disk.
     pub(in crate::engine) async fn notices(&self) -> Result<Vec<Notice>> {
+        let (mut notices, of_mounts) =
+            (self.unstored_notices().await?, self.mount_notices().await?);
+        // The controller and the node may say the same.
+        notices.retain(|it| {
+            !of_mounts
+                .iter()
+                .any(|of| (of.kind, &of.disk) == (it.kind, &it.disk))
+        });
+        notices.extend(of_mounts);
+        Ok(notices)
+    }
+
+    /// Those of which the ledger keeps no trace.
+    pub(in crate::engine) async fn unstored_notices(&self) -> Result<Vec<Notice>> {
         let mut notices = self.unrecovered().await?;
         notices.extend(self.stray_mounts().await?);
-        notices.extend(self.broken_mounts().await?);
         notices.extend(self.stuck_operations().await?);
         notices.extend(self.configuration_differences().await?);
         for hosted in self.setup().plugins.values() {

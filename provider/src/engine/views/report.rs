@@ -13,7 +13,7 @@ pub struct Report {
     pub at: Time,
     pub volumes: Summary,
     pub snapshots: Summary,
-    /// Disks that share a directory.
+    /// Disks that share a directory, or that are listed as abnormal.
     pub notices: Vec<Notice>,
 }
 

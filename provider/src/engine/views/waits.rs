@@ -5,18 +5,30 @@ use std::{path::PathBuf, sync::Arc};
 use crate::{
     engine::{Engine, Setup},
     model::{
-        AssetRef, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt, Operation,
-        OperationState, Pause, PluginName, Publication, Read, Request, Result, Text, Time,
+        AssetRef, Caller, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt,
+        Operation, OperationId, OperationState, Pause, PluginName, Publication, Read, Request,
+        Result, Text, Time, Work,
     },
     rules,
 };
 
+#[derive(Clone)]
 pub struct OperationView {
     pub operation: Arc<Operation>,
     /// While it is pending.
     pub wait: Option<Wait>,
     /// Where a publish put its disk, if the disk is there now.
     pub path: Option<PathBuf>,
+    /// The kind of work that nobody asked for, if it is that which is shown as an operation.
+    pub background: Option<&'static str>,
+    /// It is only what a dry run would have started.
+    pub forecast: Option<Forecast>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Forecast {
+    /// `None` if it takes no space, or the plugin cannot say.
+    pub has_room: Option<bool>,
 }
 
 impl OperationView {
@@ -25,10 +37,28 @@ impl OperationView {
             operation,
             wait: None,
             path: None,
+            background: None,
+            forecast: None,
+        }
+    }
+
+    /// Background work once it has gone.
+    pub(in crate::engine) fn vanished(self) -> Self {
+        let operation = Operation {
+            state: OperationState::Finished,
+            message: Some(Text::new(
+                "it is no longer pending; `diskward events` shows what came of it",
+            )),
+            ..Operation::clone(&self.operation)
+        };
+        Self {
+            background: self.background,
+            ..Self::bare(operation.into())
         }
     }
 }
 
+#[derive(Clone)]
 pub struct Wait {
     pub on: String,
     pub since: Time,
@@ -117,9 +147,33 @@ impl Viewer {
             path = publication.and_then(|publication| publication.path_for(&request.holder));
         }
         Ok(OperationView {
-            operation,
             wait,
             path,
+            ..OperationView::bare(operation)
+        })
+    }
+
+    /// Work that no operation waits for, as one with the intent's id.
+    pub fn background(&self, tx: &impl Read, intent: &Intent) -> Result<OperationView> {
+        let kind = match &intent.work {
+            Work::Publish(_) => "REPAIR_MOUNT",
+            Work::Unpublish(_) | Work::Evict(_) | Work::Detach(_) => "CLEAN_UP_MOUNT",
+            _ => "CLEAN_UP",
+        };
+        let key = Caller::Operator.key(OperationId::generated(intent.id.0));
+        let operation = Operation {
+            requested_by: Some(Text::new("diskward")),
+            site: Some(intent.site.clone()),
+            member: intent.pinned_to.clone(),
+            asset: rules::subject(tx, intent),
+            attempts: intent.progress.failures,
+            last_error: intent.progress.last_error.clone(),
+            ..Operation::new(key, None, intent.created_at)
+        };
+        Ok(OperationView {
+            wait: Some(self.wait(tx, intent)?),
+            background: Some(kind),
+            ..OperationView::bare(operation.into())
         })
     }
 

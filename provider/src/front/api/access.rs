@@ -1,5 +1,6 @@
-//! Who may make which call. The default is to refuse: a framework's certificate is accepted only
-//! for a call whose message is [`Confined`], and only for that framework's own records.
+//! Who may make which call. The default is to refuse: a call is for operators unless it is said to
+//! change nothing, and a framework's certificate is accepted only for a call whose message is
+//! [`Confined`], and only for that framework's own records.
 
 use tonic::Request;
 
@@ -11,6 +12,7 @@ use crate::{
 
 const SCHEME: &str = "diskward:";
 const OPERATOR: &str = "diskward://operator";
+const READ_ONLY: &str = "diskward://read-only";
 const FRAMEWORK: &str = "diskward://framework/";
 
 type Result<T = ()> = std::result::Result<T, Refusal>;
@@ -20,6 +22,8 @@ type Result<T = ()> = std::result::Result<T, Refusal>;
 pub enum Role {
     /// The local socket, or an operator's certificate.
     Operator,
+    /// Sees what an operator does, and changes nothing.
+    ReadOnly,
     Framework(FrameworkName),
     /// Connected only to be told why it may do nothing.
     Nobody,
@@ -31,6 +35,7 @@ impl Role {
         let ours: Vec<_> = uris.filter(|uri| uri.starts_with(SCHEME)).collect();
         match ours[..] {
             [OPERATOR] => Self::Operator,
+            [READ_ONLY] => Self::ReadOnly,
             [uri] => (uri.strip_prefix(FRAMEWORK))
                 .and_then(|name| name.parse().ok())
                 .map_or(Self::Nobody, Self::Framework),
@@ -45,11 +50,11 @@ impl Role {
     /// The framework that the caller is confined to, if any.
     pub fn confinement(&self) -> Result<Option<&FrameworkName>> {
         match self {
-            Self::Operator => Ok(None),
+            Self::Operator | Self::ReadOnly => Ok(None),
             Self::Framework(own) => Ok(Some(own)),
             Self::Nobody => refuse!(
                 Reason::Forbidden,
-                "your certificate names no role; give it exactly one of the URIs {OPERATOR} and {FRAMEWORK}NAME as an alternative name"
+                "your certificate names no role; give it exactly one of the URIs {OPERATOR}, {READ_ONLY} and {FRAMEWORK}NAME as an alternative name"
             ),
         }
     }
@@ -68,6 +73,12 @@ impl Role {
 
 /// The message of a call for operators only.
 pub fn operator<M>(request: Request<M>) -> Result<M> {
+    check_may_change(&request)?;
+    observer(request)
+}
+
+/// The message of a call that changes nothing, and is not for frameworks.
+pub fn observer<M>(request: Request<M>) -> Result<M> {
     match Role::of(&request).confinement()? {
         None => Ok(request.into_inner()),
         Some(own) => Err(needs_operator("this call", own)),
@@ -76,6 +87,22 @@ pub fn operator<M>(request: Request<M>) -> Result<M> {
 
 /// The message of a call that frameworks may make too.
 pub fn confined<M: Confined>(request: Request<M>) -> Result<M> {
+    check_may_change(&request)?;
+    reader(request)
+}
+
+fn check_may_change<M>(request: &Request<M>) -> Result {
+    if Role::of(request) == Role::ReadOnly {
+        refuse!(
+            Reason::Forbidden,
+            "your access is read-only, and this takes an operator's; run it as root, or with an operator's certificate"
+        );
+    }
+    Ok(())
+}
+
+/// The message of a call that changes nothing, and that any role may make.
+pub fn reader<M: Confined>(request: Request<M>) -> Result<M> {
     let role = Role::of(&request);
     let mut message = request.into_inner();
     if let Some(own) = role.confinement()? {
@@ -166,6 +193,13 @@ impl Confined for proto::ReconcileOperationsRequest {
 
 impl Confined for proto::GetDiskRequest {
     /// Only the record says whose it is: see [`Role::check_sees`].
+    fn confine(&mut self, _: &FrameworkName) -> Result {
+        Ok(())
+    }
+}
+
+impl Confined for proto::Named {
+    /// As for [`proto::GetDiskRequest`].
     fn confine(&mut self, _: &FrameworkName) -> Result {
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 mod access;
 mod errors;
+mod filters;
+mod identity;
 mod offline_publish;
 mod pager;
 mod remote;
@@ -11,6 +13,7 @@ mod response;
 mod router;
 mod service;
 mod slots;
+mod status;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -32,10 +35,11 @@ use tonic_health::ServingStatus;
 
 pub use self::tls::Tls;
 use self::{
-    access::Role, generated::diskward_server::DiskwardServer, router::Router, service::Service,
+    access::Role, generated::diskward_server::DiskwardServer, identity::Identity, router::Router,
+    service::Service,
 };
-use super::gate::{Budget, Gate, Limits, Peer};
-use crate::proto;
+use super::gate::{Budget, Gate, Limits, LocalUser, Peer};
+use crate::{config::GroupRole, proto};
 
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The default of 20 closes a connection whose client abandons a burst of calls.
@@ -54,8 +58,10 @@ pub enum Error {
 }
 
 /// Serves until the gate has closed and the calls under way have been answered.
+/// `group_role` is that of the socket's group, if it has one.
 pub async fn serve(
     local: UnixListener,
+    group_role: Option<GroupRole>,
     remote: Option<(TcpListener, Arc<Tls>)>,
     gate: Arc<Gate>,
 ) -> Result<(), Error> {
@@ -84,13 +90,17 @@ pub async fn serve(
     let others = Routes::new(health)
         .add_service((reflection().build_v1()?).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service((reflection().build_v1alpha()?).max_decoding_message_size(MAX_REQUEST_BYTES));
-    let router = |identify| Router::new(diskward.clone(), others.clone(), identify);
+    let router =
+        |identify: router::Identify| Router::new(diskward.clone(), others.clone(), identify);
     let server =
         || Server::builder().http2_max_pending_accept_reset_streams(Some(MAX_ABANDONED_CALLS));
     let budget = Budget::new(&gate, Limits::API);
     let incoming = UnixListenerStream::new(local)
         .then(async |accepted| match accepted {
-            Ok(stream) => budget.admit(stream).await,
+            Ok(stream) => {
+                let user = LocalUser::new(stream.peer_cred().ok()?);
+                Some(budget.admit(stream).await?.with_user(user))
+            }
             Err(error) => {
                 gate.refused_connection("accept_failed", None, error);
                 sleep(ACCEPT_PAUSE).await;
@@ -98,8 +108,17 @@ pub async fn serve(
             }
         })
         .filter_map(|admitted| admitted.map(io::Result::Ok));
-    let operator = router(|request| Some((request.get::<Peer>()?.clone(), Role::Operator)));
-    let local = server().serve_with_incoming_shutdown(operator, incoming, report_health);
+    let by_user = router(Arc::new(move |request| {
+        let peer = request.get::<Peer>()?;
+        let user = peer.user.clone()?;
+        // The socket's mode has kept out everybody else.
+        let role = match group_role {
+            Some(GroupRole::ReadOnly) if !user.is_privileged() => Role::ReadOnly,
+            Some(_) | None => Role::Operator,
+        };
+        Some((peer.clone(), role, Identity::Local(user)))
+    }));
+    let local = server().serve_with_incoming_shutdown(by_user, incoming, report_health);
     let remote = async {
         let Some((listener, tls)) = remote else {
             return Ok(());
@@ -107,7 +126,7 @@ pub async fn serve(
         server()
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .serve_with_incoming_shutdown(
-                router(remote::identify),
+                router(Arc::new(remote::identify)),
                 remote::incoming(listener, tls, Budget::new(&gate, Limits::REMOTE)),
                 gate.closed(),
             )

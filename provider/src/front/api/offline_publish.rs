@@ -19,7 +19,7 @@ impl OfflinePublish {
     /// A framework is owed a status update, which only the ledger can give.
     pub fn asked_by(request: &Request<proto::SubmitRequest>) -> Option<Box<Self>> {
         let message = request.get_ref();
-        let is_publish = matches!(message.request, Some(Wire::PublishDisk(_)));
+        let is_publish = matches!(&message.request, Some(Wire::PublishDisk(it)) if !it.until_exit);
         let is_operator = || message.leader.is_none() && Role::of(request) == Role::Operator;
         if !is_publish || message.dry_run || !is_operator() {
             return None;

@@ -15,7 +15,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::TlsConnectInfo;
 
-use super::{ACCEPT_PAUSE, Tls, access::Role};
+use super::{ACCEPT_PAUSE, Tls, access::Role, identity::Identity};
 use crate::front::gate::{Budget, Gate, Guarded, Peer};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -41,13 +41,13 @@ pub fn incoming(
 }
 
 /// A request's connection, and what its certificate names.
-pub fn identify(request: &Extensions) -> Option<(Peer, Role)> {
+pub fn identify(request: &Extensions) -> Option<(Peer, Role, Identity)> {
     let connection = request.get::<TlsConnectInfo<Peer>>()?;
     let chain = connection.peer_certs().unwrap_or_default();
     let role = (chain.first())
         .and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok())
         .map_or(Role::Nobody, |leaf| Role::named_by(leaf.valid_uri_names()));
-    Some((connection.get_ref().clone(), role))
+    Some((connection.get_ref().clone(), role, Identity::Remote(chain)))
 }
 
 async fn accept(

@@ -6,8 +6,8 @@ use crate::{
     engine::PluginAction,
     model::{
         AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, HoldKind,
-        Leader, Map, Paging, PublishDisk, Reason, Refusal, Release, Request, Size, Untracked,
-        refuse,
+        Leader, Map, Ownership, Paging, PublishDisk, Reason, Refusal, Release, Request, Size,
+        Terms, Text, Untracked, refuse,
     },
     proto::{self, create_disk::Source, submit_request::Request as Wire},
 };
@@ -115,6 +115,20 @@ fn create(wire: proto::CreateDisk) -> Result<CreateDisk> {
         parameters: wire.parameters,
         source,
         annotations: Map::new(),
+        labels: wire.labels,
+    })
+}
+
+/// The caller's [identity](super::identity) adds the owner's numbers and the process.
+fn terms(wire: &proto::PublishDisk) -> Result<Terms> {
+    Ok(Terms {
+        at: optional(&wire.at)?,
+        owner: (!wire.owner.is_empty()).then(|| Text::new(&wire.owner)),
+        ownership: Ownership {
+            mode: optional(&wire.mode)?,
+            ..Ownership::default()
+        },
+        process: None,
     })
 }
 
@@ -136,8 +150,12 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             name: r.name.parse()?,
             holder: r.holder.parse()?,
             read_only: r.read_only,
-            hold_kind: HoldKind::Lasting,
+            hold_kind: match r.until_exit {
+                true => HoldKind::Counted,
+                false => HoldKind::Lasting,
+            },
             dir: None,
+            terms: terms(&r)?,
         }),
         Wire::UnpublishDisk(r) => Request::UnpublishDisk {
             name: r.name.parse()?,
@@ -148,9 +166,25 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
             },
             member: optional(&r.member)?,
         },
+        Wire::ExpandDisk(r) if r.size_bytes > 0 && r.add_bytes > 0 => refuse!(
+            Reason::InvalidArgument,
+            "give size_bytes or add_bytes, not both"
+        ),
         Wire::ExpandDisk(r) => Request::ExpandDisk {
             name: r.name.parse()?,
-            size: size(r.size_bytes)?,
+            size: size(r.size_bytes.max(r.add_bytes))?,
+            is_relative: r.add_bytes > 0,
+        },
+        Wire::LabelDisk(r) => Request::LabelDisk {
+            name: r.name.parse()?,
+            set: r.set,
+            remove: r.remove.into_iter().collect(),
+        },
+        Wire::ProtectSnapshot(r) => Request::ProtectSnapshot {
+            name: r.name.parse()?,
+        },
+        Wire::UnprotectSnapshot(r) => Request::UnprotectSnapshot {
+            name: r.name.parse()?,
         },
         Wire::ModifyDisk(r) => Request::ModifyDisk {
             name: r.name.parse()?,

@@ -36,10 +36,10 @@ impl Kind {
         match method {
             "GetStatus" | "Check" | "Reload" => Self::Exempt,
             "Subscribe" => Self::Subscription,
-            "FollowOperation" | "Watch" => Self::Stream,
+            "FollowOperation" | "ReadBackup" | "Watch" => Self::Stream,
             "ServerReflectionInfo" => Self::Reflection,
             // These are small, and have no pages.
-            "ListPools" | "ListMembers" => Self::Other,
+            "ListPools" | "ListProfiles" | "ListMembers" => Self::Other,
             "ReconcileOperations" => Self::Listing,
             _ if method.starts_with("List") => Self::Listing,
             _ => Self::Other,

@@ -3,6 +3,7 @@
 
 use std::{
     convert::Infallible,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -16,6 +17,7 @@ use super::{
     access::Role,
     errors,
     generated::diskward_server::DiskwardServer,
+    identity::Identity,
     response::{ChargedBody, Kind},
     service::Service,
 };
@@ -31,7 +33,7 @@ const REFLECTION_BYTES: usize = (1 << 20) + MAX_REQUEST_BYTES;
 const UNCOUNTED_BYTES: usize = 16 << 10;
 
 /// Who sent a request, from what its listener has attached.
-pub type Identify = fn(&Extensions) -> Option<(Peer, Role)>;
+pub type Identify = Arc<dyn Fn(&Extensions) -> Option<(Peer, Role, Identity)> + Send + Sync>;
 
 /// Our own calls bypass tonic's router and interceptor, which cost more than handling them.
 #[derive(Clone)]
@@ -62,7 +64,7 @@ impl tower::Service<Request<Body>> for Router {
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let Some((peer, role)) = (self.identify)(request.extensions()) else {
+        let Some((peer, role, identity)) = (self.identify)(request.extensions()) else {
             let status = Status::internal("the connection is unknown; this is a bug in diskward");
             return Box::pin(async { Ok(status.into_http()) });
         };
@@ -75,6 +77,7 @@ impl tower::Service<Request<Body>> for Router {
             return Box::pin(async move { respond(call_other(others, peer, kind, request).await) });
         }
         request.extensions_mut().insert(role);
+        request.extensions_mut().insert(identity);
         let diskward = self.diskward.clone();
         Box::pin(async move { respond(call_diskward(diskward, peer, kind, request).await) })
     }

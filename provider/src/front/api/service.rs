@@ -8,29 +8,36 @@ use uuid::Uuid;
 
 use super::{
     access::{self, Role},
+    filters,
     generated::diskward_server::Diskward,
+    identity::Identity,
     offline_publish::OfflinePublish,
     pager::Pager,
     replies,
     requests::{self, optional},
     slots::{Slot, Slots},
+    status::status,
     streams::{self, Stream},
 };
 use crate::{
     engine::{Engine, Mode, Recovery},
     front::gate::Gate,
     model::{
-        Asset, AssetName, FrameworkName, Operation, OperationId, OperationKey, Page, PluginName,
-        Reason, Refusal, Result, Submission, refuse,
+        self, AssetName, OperationId, OperationKey, Page, Reason, Refusal, Result, Submission,
+        refuse,
     },
-    proto::{self, AssetState, MAX_RECONCILED_IDS, OperationState},
+    proto::{self, MAX_RECONCILED_IDS, OperationState},
     support::shared::Shared,
 };
+
+/// Each is a copy of the ledger in `state_dir`, for as long as it is being read.
+const MAX_BACKUPS: u64 = 2;
 
 pub struct Service {
     gate: Arc<Gate>,
     calls: Slots,
     streams: Slots,
+    backups: Slots,
     status: Shared<proto::Status>,
 }
 
@@ -42,6 +49,7 @@ impl Service {
             gate,
             calls: Slots::new("calls"),
             streams: Slots::new("streams"),
+            backups: Slots::new("backups"),
             status: Shared::default(),
         }
     }
@@ -58,12 +66,17 @@ impl Service {
     }
 
     async fn try_submit(&self, request: Request<proto::SubmitRequest>) -> Result<proto::Operation> {
+        let identity = Identity::of(&request);
         let (message, engine, _slot) = self.admit(access::confined(request))?;
-        let submission = Submission {
+        let mut submission = Submission {
             caller: requests::caller(message.leader.as_ref())?,
             id: optional(&message.id)?.unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
             request: requests::request(message.request)?,
+            requested_by: identity.name().await,
         };
+        if let model::Request::PublishDisk(publish) = &mut submission.request {
+            Box::pin(identity.complete(publish, &engine.config())).await?;
+        }
         let limit = engine.config().catalog.limits.streams;
         let (mode, _waiting) = self.mode(message.dry_run, message.wait_ms, limit);
         Ok(replies::operation(engine.submit(submission, mode).await?))
@@ -85,8 +98,12 @@ impl Service {
     }
 }
 
-fn key(reference: &proto::OperationRef) -> Result<OperationKey> {
-    Ok(requests::caller(reference.leader.as_ref())?.key(reference.id.parse()?))
+async fn key(engine: &Engine, reference: &proto::OperationRef) -> Result<OperationKey> {
+    let key = requests::caller(reference.leader.as_ref())?.key(reference.id.parse()?);
+    match reference.abbreviated {
+        true => engine.complete_id(key).await,
+        false => Ok(key),
+    }
 }
 
 /// A page's converted items, and the token for the next page.
@@ -95,62 +112,10 @@ fn split<T, U>(page: Page<T>, convert: impl FnMut(T) -> U) -> (Vec<U>, String) {
     (items, page.next.unwrap_or_default())
 }
 
-fn asset_filter(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + Clone + use<>> {
-    let plugin = optional::<PluginName>(&request.plugin)?;
-    let framework = optional::<FrameworkName>(&request.framework)?;
-    let state = request.state();
-    Ok(move |asset: &Asset| {
-        plugin.as_ref().is_none_or(|it| *it == asset.site.plugin)
-            && (framework.is_none() || framework.as_ref() == asset.framework())
-            && (state == AssetState::Unspecified || state == replies::asset_state(asset.state))
-    })
-}
-
-fn operation_filter(
-    request: &proto::ListOperationsRequest,
-) -> Result<impl Fn(&Operation) -> bool + Clone + use<>> {
-    let framework = optional::<FrameworkName>(&request.framework)?;
-    let disk = optional::<AssetName>(&request.disk)?;
-    let state = request.state();
-    Ok(move |it: &Operation| {
-        (framework.is_none() || framework == it.key.framework)
-            && (disk.is_none() || disk.as_ref() == it.disk())
-            && (state == OperationState::Unspecified || state == replies::operation_state(it.state))
-    })
-}
-
-async fn status(gate: Arc<Gate>) -> proto::Status {
-    let mut status = proto::Status {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        started_at: replies::timestamp(gate.started_at()),
-        front_ends: gate.front_ends(),
-        ..Default::default()
-    };
-    match gate.engine() {
-        Ok(engine) => {
-            let ((plugins, readable), format) = tokio::join!(engine.status(), engine.format());
-            status.plugins = plugins.into_iter().map(replies::plugin).collect();
-            status.ledger = engine.ledger_location();
-            let (format, older) = format.unwrap_or_default();
-            status.ledger_format = format;
-            status.members_to_upgrade = older.iter().map(ToString::to_string).collect();
-            status.member = engine.member().to_string();
-            let unwritable = engine
-                .ledger_fault()
-                .map(|fault| format!("the ledger cannot be written: {fault}"));
-            status.not_ready = unwritable.or(readable
-                .err()
-                .map(|error| format!("the ledger cannot be read: {error}")));
-        }
-        Err(refusal) => status.not_ready = Some(refusal.to_string()),
-    }
-    status.healthy = status.not_ready.is_none() && status.plugins.iter().all(|plugin| plugin.up);
-    status
-}
-
 #[tonic::async_trait]
 impl Diskward for Service {
     type FollowOperationStream = Stream<proto::Operation>;
+    type ReadBackupStream = Stream<proto::BackupChunk>;
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
@@ -173,20 +138,23 @@ impl Diskward for Service {
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<proto::Operation> {
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
-        Ok(replies::operation(engine.operation(key(&message)?).await?).into())
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        Ok(replies::operation(engine.operation(key(&engine, &message).await?).await?).into())
     }
 
     async fn follow_operation(
         &self,
         request: Request<proto::OperationRef>,
     ) -> Answer<Self::FollowOperationStream> {
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
         let slot = self.admit_stream(&engine)?;
         // The id may be an alias, and changes are reported under the operation's own.
-        let found = engine.operation(key(&message)?).await?.operation;
-        let follower = engine.follow(found.key.clone());
-        let first = replies::operation(engine.operation(found.key.clone()).await?);
+        let found = engine
+            .operation(key(&engine, &message).await?)
+            .await?
+            .operation;
+        let mut follower = engine.follow(found.key.clone());
+        let first = replies::operation(follower.first().await?);
         Ok(streams::open(self.gate.clone(), slot, first, follower).into())
     }
 
@@ -195,10 +163,22 @@ impl Diskward for Service {
         request: Request<proto::ListOperationsRequest>,
     ) -> Answer<proto::ListOperationsResponse> {
         let pager = Pager::of(&request)?;
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
-        let wanted = operation_filter(&message)?;
-        let read = |at| engine.operations(None, at, wanted.clone());
-        let page = pager.page(message.page, read).await?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        let wanted = filters::operations(&message)?;
+        let page = match message.state() {
+            OperationState::Pending => {
+                pager
+                    .page(message.page, |at| engine.pending(at, wanted.clone()))
+                    .await?
+            }
+            _ => {
+                pager
+                    .page(message.page, |at| {
+                        engine.operations(None, at, wanted.clone())
+                    })
+                    .await?
+            }
+        };
         let (operations, next_page_token) = split(page, replies::summary);
         Ok(Response::new(proto::ListOperationsResponse {
             operations,
@@ -217,7 +197,7 @@ impl Diskward for Service {
         if role != Role::Operator {
             engine.lead(requests::leader(leader)?).await?;
         }
-        let (caller, id) = (requests::caller(leader)?, message.id.parse()?);
+        let (caller, id) = (requests::caller(leader)?, key(&engine, &message).await?.id);
         Ok(replies::operation(engine.cancel(caller, id).await?).into())
     }
 
@@ -227,20 +207,75 @@ impl Diskward for Service {
     ) -> Answer<proto::Operation> {
         let (message, engine, _slot) = self.admit(access::confined(request))?;
         let caller = requests::caller(message.leader.as_ref())?;
-        Ok(replies::operation(engine.retry(caller, message.id.parse()?).await?).into())
+        Ok(replies::operation(
+            engine
+                .retry(caller, key(&engine, &message).await?.id)
+                .await?,
+        )
+        .into())
     }
 
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {
         let role = Role::of(&request);
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
         let mut view = engine.disk(message.name.parse()?).await?;
         role.check_sees(&view.disk)?;
         if !view.publications.is_empty() && engine.check_paths(view.disk.at.id).await? {
             view = engine.disk(view.disk.at.name).await?;
         }
-        let usage = engine.usage(&view).await.map(replies::usage);
-        let disk = replies::disk(view, &engine.config().catalog);
-        Ok(proto::Disk { usage, ..disk }.into())
+        let reading = engine
+            .readings(std::slice::from_ref(&view), true)
+            .await
+            .pop()
+            .flatten();
+        let snapshots = match message.with_snapshots {
+            true => engine.snapshots_of(&view.disk).await?,
+            false => Vec::new(),
+        };
+        let snapshots = snapshots.iter().map(ToString::to_string).collect();
+        let disk = replies::disk(view, reading, &engine.config().catalog);
+        Ok(proto::Disk { snapshots, ..disk }.into())
+    }
+
+    async fn get_snapshot(&self, request: Request<proto::Named>) -> Answer<proto::Snapshot> {
+        let role = Role::of(&request);
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        let view = engine.snapshot(message.name.parse()?).await?;
+        role.check_sees(&view.snapshot)?;
+        Ok(replies::snapshot(view).into())
+    }
+
+    async fn list_profiles(
+        &self,
+        request: Request<proto::ListProfilesRequest>,
+    ) -> Answer<proto::ListProfilesResponse> {
+        let (_, engine, _slot) = self.admit(access::observer(request))?;
+        let profiles = engine
+            .config()
+            .catalog
+            .profiles
+            .iter()
+            .map(replies::profile)
+            .collect();
+        Ok(proto::ListProfilesResponse { profiles }.into())
+    }
+
+    async fn list_events(
+        &self,
+        request: Request<proto::ListEventsRequest>,
+    ) -> Answer<proto::ListEventsResponse> {
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::observer(request))?;
+        let wanted = filters::events(&message)?;
+        let page = pager
+            .page(message.page, |at| engine.events(wanted.clone(), at))
+            .await?;
+        let (events, next_page_token) = split(page, replies::event);
+        Ok(proto::ListEventsResponse {
+            events,
+            next_page_token,
+        }
+        .into())
     }
 
     async fn list_disks(
@@ -248,12 +283,18 @@ impl Diskward for Service {
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListDisksResponse> {
         let pager = Pager::of(&request)?;
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
-        let wanted = asset_filter(&message)?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        let wanted = filters::assets(&message)?;
         let read = |at| engine.disks(at, wanted.clone());
         let page = pager.page(message.page, read).await?;
         let config = engine.config();
-        let (disks, next_page_token) = split(page, |it| replies::disk(it, &config.catalog));
+        let mut readings = match message.with_usage {
+            true => engine.readings(&page.items, false).await.into_iter(),
+            false => Default::default(),
+        };
+        let (disks, next_page_token) = split(page, |it| {
+            replies::disk(it, readings.next().flatten(), &config.catalog)
+        });
         Ok(Response::new(proto::ListDisksResponse {
             disks,
             next_page_token,
@@ -265,11 +306,13 @@ impl Diskward for Service {
         request: Request<proto::ListRequest>,
     ) -> Answer<proto::ListSnapshotsResponse> {
         let pager = Pager::of(&request)?;
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
-        let wanted = asset_filter(&message)?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        let wanted = filters::assets(&message)?;
         let read = |at| engine.snapshots(at, wanted.clone());
         let page = pager.page(message.page, read).await?;
-        let (snapshots, next_page_token) = split(page, replies::snapshot);
+        let (mut snapshots, next_page_token) = split(page, replies::snapshot);
+        let disk = optional::<AssetName>(&message.disk)?;
+        snapshots.retain(|it| disk.as_ref().is_none_or(|disk| disk.as_str() == it.disk));
         Ok(Response::new(proto::ListSnapshotsResponse {
             snapshots,
             next_page_token,
@@ -281,7 +324,7 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListLeftoversResponse> {
         let pager = Pager::of(&request)?;
-        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let (page, engine, _slot) = self.admit(access::observer(request))?;
         let page = pager.page(Some(page), |at| engine.leftovers(at)).await?;
         let (leftovers, next_page_token) = split(page, replies::leftover);
         Ok(Response::new(proto::ListLeftoversResponse {
@@ -294,7 +337,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListPoolsRequest>,
     ) -> Answer<proto::ListPoolsResponse> {
-        let (_, engine, _slot) = self.admit(access::confined(request))?;
+        let (_, engine, _slot) = self.admit(access::reader(request))?;
         let pools = engine.pools(None).await;
         let pools = pools.into_iter().map(replies::pool).collect();
         Ok(proto::ListPoolsResponse { pools }.into())
@@ -330,7 +373,7 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFindingsResponse> {
         let pager = Pager::of(&request)?;
-        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let (page, engine, _slot) = self.admit(access::observer(request))?;
         let page = pager.page(Some(page), |at| engine.problems(at)).await?;
         let mut advice = engine.advice_on(&page.items).await?.into_iter();
         let (findings, next_page_token) = split(page, |problem| {
@@ -374,7 +417,9 @@ impl Diskward for Service {
         &self,
         request: Request<proto::BackupRequest>,
     ) -> Answer<proto::BackupResponse> {
+        let identity = Identity::of(&request);
         let (message, engine, _slot) = self.admit(access::operator(request))?;
+        identity.check_may_write_files(&engine.config())?;
         let path = message.path;
         let to = PathBuf::from(&path);
         if !to.is_absolute() {
@@ -385,6 +430,19 @@ impl Diskward for Service {
         }
         let size_bytes = engine.back_up(to).await?;
         Ok(proto::BackupResponse { size_bytes, path }.into())
+    }
+
+    async fn read_backup(
+        &self,
+        request: Request<proto::ReadBackupRequest>,
+    ) -> Answer<Self::ReadBackupStream> {
+        let (_, engine, _slot) = self.admit(access::observer(request))?;
+        let busy = |_| {
+            Reason::Overloaded.because("other backups are being read; try again when one has ended")
+        };
+        let slot = self.backups.reserve(MAX_BACKUPS).map_err(busy)?;
+        let copy = streams::Backup(engine.back_up_unnamed().await?.into());
+        Ok(streams::open(self.gate.clone(), slot, Default::default(), copy).into())
     }
 
     async fn reload(
@@ -417,10 +475,11 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ControlPluginRequest>,
     ) -> Answer<proto::ControlPluginResponse> {
+        let identity = Identity::of(&request);
         let (message, engine, _slot) = self.admit(access::operator(request))?;
         let action = requests::plugin_action(message.action())?;
         let broken = engine
-            .control_plugin(message.plugin.parse()?, action)
+            .control_plugin(message.plugin.parse()?, action, identity.name().await)
             .await?;
         let broken_disks = broken.iter().map(ToString::to_string).collect();
         Ok(proto::ControlPluginResponse { broken_disks }.into())
@@ -498,7 +557,7 @@ impl Diskward for Service {
         &self,
         request: Request<proto::ListMembersRequest>,
     ) -> Answer<proto::ListMembersResponse> {
-        let (_, engine, _slot) = self.admit(access::operator(request))?;
+        let (_, engine, _slot) = self.admit(access::observer(request))?;
         let members = engine.members().await?;
         let members = members.into_iter().map(replies::member).collect();
         Ok(proto::ListMembersResponse { members }.into())
@@ -509,7 +568,7 @@ impl Diskward for Service {
         request: Request<proto::PageRequest>,
     ) -> Answer<proto::ListFrameworksResponse> {
         let pager = Pager::of(&request)?;
-        let (page, engine, _slot) = self.admit(access::operator(request))?;
+        let (page, engine, _slot) = self.admit(access::observer(request))?;
         let page = pager.page(Some(page), |at| engine.frameworks(at)).await?;
         let (frameworks, next_page_token) = split(page, replies::framework);
         Ok(Response::new(proto::ListFrameworksResponse {

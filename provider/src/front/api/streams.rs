@@ -1,8 +1,8 @@
-//! The two streaming calls. Each is fed only as fast as its caller reads.
+//! The streaming calls. Each is fed only as fast as its caller reads.
 
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
+use tokio::{fs::File, io::AsyncReadExt, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
@@ -10,7 +10,7 @@ use super::{replies, slots::Slot};
 use crate::{
     engine::{Delivery, Follower, HEARTBEAT, Subscription},
     front::gate::Gate,
-    model::{Error, Result},
+    model::{Error, Reason, Result},
     proto::{self, event::Event},
 };
 
@@ -82,6 +82,28 @@ impl Source for Subscription {
 
     fn is_last(_: &proto::Event) -> bool {
         false
+    }
+}
+
+pub struct Backup(pub File);
+
+impl Source for Backup {
+    const CALL: &str = "ReadBackup";
+    type Message = proto::BackupChunk;
+
+    async fn next(&mut self) -> Result<proto::BackupChunk> {
+        let mut data = Vec::with_capacity(64 << 10);
+        let read = self.0.read_buf(&mut data).await;
+        let read = read
+            .map_err(|why| Reason::WrongState.because(format!("cannot read the backup: {why}")))?;
+        Ok(proto::BackupChunk {
+            data,
+            last: read == 0,
+        })
+    }
+
+    fn is_last(chunk: &proto::BackupChunk) -> bool {
+        chunk.last
     }
 }
 

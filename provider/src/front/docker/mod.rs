@@ -154,6 +154,7 @@ async fn submit(
         caller: Caller::ContainerEngine,
         id,
         request,
+        requested_by: Text::new("docker"),
     };
     Ok(engine.submit(submission, Mode::Wait(wait)).await?)
 }

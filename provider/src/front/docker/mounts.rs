@@ -55,6 +55,7 @@ impl Call<'_> {
             read_only: false,
             hold_kind: HoldKind::Counted,
             dir: None,
+            terms: Default::default(),
         });
         let (mut state, path) = match is_podman {
             true => self.mount_for_podman(&disk, request, state).await?,

@@ -102,6 +102,7 @@ pub fn request(
         choice,
         parameters: Map::new(),
         source,
+        labels: Map::new(),
         annotations: root.map(Root::annotations).unwrap_or_default(),
     })
 }

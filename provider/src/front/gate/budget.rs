@@ -1,6 +1,7 @@
 //! A listener's budget: how many connections it may have, how many bytes they
 //! may hold, and for how long. Whoever takes too much is closed, and nobody else is refused.
 
+use super::LocalUser;
 use std::{
     os::fd::RawFd,
     sync::{Arc, Mutex, MutexGuard, atomic::Ordering},
@@ -88,7 +89,14 @@ impl Budget {
             tokio::spawn(self.clone().sweep());
         }
         let budget = self.clone();
-        Some((Peer { budget, id }, signals))
+        Some((
+            Peer {
+                budget,
+                id,
+                user: None,
+            },
+            signals,
+        ))
     }
 
     /// Runs for as long as there are connections.
@@ -122,6 +130,8 @@ impl Budget {
 pub struct Peer {
     budget: Arc<Budget>,
     id: Id,
+    /// On the API's unix socket.
+    pub user: Option<Arc<LocalUser>>,
 }
 
 impl Peer {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{DropGuard, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
-use super::{Awaiting, Budget, Charge, Peer};
+use super::{Awaiting, Budget, Charge, LocalUser, Peer};
 
 pub struct Guarded<Io> {
     io: Io,
@@ -39,6 +39,11 @@ impl Budget {
 }
 
 impl<Io> Guarded<Io> {
+    pub fn with_user(mut self, user: LocalUser) -> Self {
+        self.peer.user = Some(user.into());
+        self
+    }
+
     pub fn peer(&self) -> &Peer {
         &self.peer
     }

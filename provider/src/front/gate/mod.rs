@@ -7,6 +7,7 @@ mod budget;
 mod guarded;
 pub mod http1;
 mod reload;
+mod user;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -24,6 +25,7 @@ pub use self::{
     bodies::{CALL_BYTES, receive, until_sent},
     budget::{Budget, Busy, Charge, Peer, Permit},
     guarded::Guarded,
+    user::LocalUser,
 };
 
 use crate::{

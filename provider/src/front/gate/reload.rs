@@ -14,6 +14,7 @@ pub type ReloadReply = oneshot::Sender<Result<(), Refusal>>;
 pub struct Reloads {
     waiting: Mutex<Vec<ReloadReply>>,
     asked: Notify,
+    refusal: Mutex<Option<Refusal>>,
 }
 
 impl Gate {
@@ -27,6 +28,17 @@ impl Gate {
             Ok(outcome) = outcome => outcome,
             () = self.closing() => Err(shutting_down()),
         }
+    }
+
+    /// Keeps the outcome of a reload, however it was asked for.
+    pub fn reloaded(&self, outcome: &Result<(), Refusal>) {
+        self.metrics.reloaded(outcome.is_err());
+        *lock(&self.reloads.refusal) = outcome.clone().err();
+    }
+
+    /// Why the sidecar runs with another configuration than its file has, if it does.
+    pub fn reload_refusal(&self) -> Option<Refusal> {
+        lock(&self.reloads.refusal).clone()
     }
 
     /// Waits until a reload is requested, and returns all who want one. One reload serves them all.

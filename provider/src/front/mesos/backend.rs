@@ -1,5 +1,6 @@
 //! What a provider asks of the engine in a single step: to publish, to erase, and what there is.
 
+use crate::rules::sequence;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
@@ -18,7 +19,7 @@ use crate::{
     model::{
         Asset, AssetId, AssetKind, BackendId, Caller, Difference, Finding, FrameworkName, HoldKind,
         KEY, Object, OperationId, PluginName, PublishDisk, Read, Reason, Refusal, Request, Result,
-        Submission,
+        Submission, Text,
     },
     rules,
 };
@@ -56,6 +57,7 @@ impl Backend {
                 read_only: false,
                 hold_kind: HoldKind::Lasting,
                 dir: dir.clone(),
+                terms: Default::default(),
             });
             let framework = self.framework.clone();
             let leader = self.engine.read(move |tx| store::leader(tx, &framework));
@@ -64,6 +66,7 @@ impl Backend {
                 caller,
                 id,
                 request,
+                requested_by: Text::new(sequence::REQUESTED_BY),
             };
             let accepted = self.engine.submit(submission, Mode::Wait(Duration::ZERO));
             let key = accepted.await?.operation.key.clone();

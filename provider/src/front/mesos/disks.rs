@@ -163,6 +163,7 @@ impl DiskOperation {
             size: source.scalar.size(),
             choice,
             parameters: Map::new(),
+            labels: Map::new(),
             source: None,
             annotations: ids.into_iter().filter_map(pair).collect(),
         }))

@@ -22,7 +22,8 @@ use super::{
 };
 use crate::{
     model::{
-        AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, Part, Publication, Slot,
+        AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, MountPoint, Part,
+        Publication, Slot,
     },
     support::sync::lock,
 };
@@ -42,6 +43,8 @@ pub struct Note {
     pub holds: BTreeMap<HolderName, Hold>,
     /// Whether each target is read-only, which the mount table does not say of a device.
     pub targets: BTreeMap<Slot, bool>,
+    #[serde(default)]
+    pub binds: BTreeMap<MountPoint, Slot>,
 }
 
 impl Note {
@@ -51,8 +54,11 @@ impl Note {
         publication: Option<Publication>,
         earlier: Option<Self>,
     ) -> Self {
-        let (mut holds, mut targets) = earlier.map(|it| (it.holds, it.targets)).unwrap_or_default();
+        let (mut holds, mut targets, mut binds) = earlier
+            .map(|it| (it.holds, it.targets, it.binds))
+            .unwrap_or_default();
         if let Some(now) = publication {
+            binds = now.query(None).binds;
             holds.retain(|_, hold| now.targets.get(&hold.slot).is_some_and(|it| it.inherited));
             holds.extend(
                 now.active()
@@ -68,6 +74,7 @@ impl Note {
             entry,
             holds,
             targets,
+            binds,
         }
     }
 

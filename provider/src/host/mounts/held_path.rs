@@ -32,8 +32,12 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
     if hold.hold_kind != HoldKind::Lasting || note.targets.get(&hold.slot) != Some(&read_only) {
         return None;
     }
+    let at = hold.terms.at.as_ref();
+    if request.terms.at.as_ref().is_some_and(|it| Some(it) != at) {
+        return None;
+    }
     let part = Part::Target(hold.slot);
-    let path = dir.join(part.file_name());
+    let path = at.map_or_else(|| dir.join(part.file_name()), |it| it.path().into());
     let expected = Expected {
         mark: StepState::Up,
         read_only,
@@ -41,13 +45,19 @@ pub async fn path(mount_root: &Path, request: &PublishDisk) -> Option<(Asset, Pa
     let query = MountQuery {
         dir,
         parts: [(part, expected)].into(),
+        binds: at.map(|it| (it.clone(), hold.slot)).into_iter().collect(),
         before: None,
+        task: None,
     };
     let driver = Driver {
         must_mount: true,
-        pids: Vec::new(),
+        ..Driver::default()
     };
-    let is_sound = was_mounted(&query.dir, part).await
-        && inspect(query, &driver).await.parts.get(&part) == Some(&Condition::Sound);
+    if !was_mounted(&query.dir, part).await {
+        return None;
+    }
+    let report = inspect(query, &driver).await;
+    let is_sound =
+        report.parts.get(&part) == Some(&Condition::Sound) && report.flawed_binds.is_empty();
     is_sound.then_some((disk, path))
 }

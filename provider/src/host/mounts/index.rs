@@ -76,6 +76,14 @@ impl MountIndex {
         self.all.get(*self.by_id.get(&id)?)
     }
 
+    /// The directory that a mount at this real path covers, or would.
+    pub fn directory_at(&self, point: &Path) -> Option<Directory> {
+        let mut above = point.ancestors().skip(1);
+        let (parent, nth) = above.find_map(|it| self.ours_by_point.get_key_value(it))?;
+        let (device, root) = self.all.get(*nth)?.entry.files();
+        Some((device, root.join(point.strip_prefix(parent).ok()?)))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Mount> {
         self.all.iter()
     }

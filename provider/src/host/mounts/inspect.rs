@@ -9,6 +9,7 @@ use std::{
 use tokio::task::JoinSet;
 
 use super::{
+    binds::{self, Found},
     index::{Location, MountIndex},
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
@@ -18,75 +19,149 @@ use super::{
 };
 use crate::{
     host::{blocking, with_path},
-    model::{Condition, Expected, Flaw, MountQuery, MountReport, Part, Step, StepState, Text},
+    model::{
+        Condition, Expected, Flaw, MountPoint, MountQuery, MountReport, Part, Slot, Space, Step,
+        StepState, Task, Text,
+    },
 };
 
 /// Mounts can be stacked, but not without end.
 const MAX_STACKED: usize = 16;
 
 /// What an inspection needs to know of the plugin.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Driver {
     /// Whether its targets must be mounts, devices or links.
     pub must_mount: bool,
     pub pids: Vec<u32>,
+    /// It has VOLUME_MOUNT_GROUP.
+    pub takes_mount_group: bool,
 }
 
 /// Says what is there, and takes nothing away. Calls for the disk may be under way.
 pub async fn inspect(of: MountQuery, driver: &Driver) -> MountReport {
-    let parts = examine_all(&of, driver, false).await;
-    MountReport {
-        of,
-        parts,
-        user: None,
+    look(of, driver, false).await.0
+}
+
+async fn look(
+    of: MountQuery,
+    driver: &Driver,
+    may_change: bool,
+) -> (MountReport, BTreeMap<MountPoint, Found>) {
+    let (parts, found) = tokio::join!(
+        examine_all(&of, driver, may_change),
+        binds::examine_all(&of.dir, &of.binds)
+    );
+    let flaws = found
+        .iter()
+        .filter_map(|(at, it)| Some((at.clone(), it.flaw()?)));
+    (
+        MountReport {
+            flawed_binds: flaws.collect(),
+            ..MountReport::new(of, parts)
+        },
+        found,
+    )
+}
+
+/// How full a target's file system is, if it is still the one that was mounted there.
+pub async fn space(dir: &Path, slot: Slot) -> Option<Space> {
+    let records = with_path(dir, MountRecords::read).await.ok()?;
+    let record = records.of(Part::Target(slot))?;
+    match probe(&record.path).await {
+        Answer::Alive(found, space) if record.is_of(&found) => space,
+        _ => None,
     }
 }
 
 /// For the work that has the disk to itself. It also unmounts whatever must not be written to,
-/// clears a dead mount out of the way of its teardown, and looks for users.
+/// clears what is ours out of the way of a teardown, looks for users, and does the query's task.
 pub async fn inspect_and_clear(of: MountQuery, driver: &Driver, is_repair: bool) -> MountReport {
-    let parts = examine_all(&of, driver, true).await;
-    let user = match of.before {
-        Some(step) => user(&of.dir, step, &parts, driver, is_repair).await,
-        None => Ok(None),
-    };
-    let user = user.unwrap_or_else(|error| {
-        Some(format!(
-            "a possible user (the check for users failed: {error})"
-        ))
-    });
-    MountReport {
-        of,
-        parts,
-        user: user.map(Text::new),
+    let (mut report, mut found) = look(of, driver, true).await;
+    // The next disk to be attached may get the device's number.
+    for (at, found) in found
+        .iter_mut()
+        .filter(|it| *it.1 == Found::Ours(Some(Flaw::Dead)))
+    {
+        if binds::detach(at).await.is_ok() {
+            *found = Found::Nothing;
+        }
     }
+    let of = &report.of;
+    if let Some(Task::Place {
+        slot,
+        ownership,
+        at,
+    }) = &of.task
+    {
+        if !matches!(
+            report.parts.get(&Part::Target(*slot)),
+            Some(Condition::Flawed(_))
+        ) {
+            let has_mount_group = driver.takes_mount_group && ownership.group.is_some();
+            report.placed = binds::place(&of.dir, *slot, (*ownership, has_mount_group), at).await;
+        }
+        return report;
+    }
+    let goes = |at: &MountPoint, slot: &Slot| match (&of.task, of.before) {
+        (Some(Task::Remove(spare)), _) => spare.contains(at),
+        (_, Some(Step::Unpublish(undone))) => undone == *slot,
+        (_, step) => step.is_some(),
+    };
+    found.retain(|at, _| of.binds.get(at).is_some_and(|slot| goes(at, slot)));
+    let mut user = user(&report, &found, driver, is_repair)
+        .await
+        .unwrap_or_else(|error| {
+            Some(format!(
+                "a possible user (the check for users failed: {error})"
+            ))
+        });
+    for (at, &slot) in &of.binds {
+        if let (None, Some(&found)) = (&user, found.get(at)) {
+            user = binds::remove(&of.dir, at, slot, found, !is_repair).await;
+        }
+    }
+    report.user = user.map(Text::new);
+    report
 }
 
+/// Who is in the way of the query's step, or of unmounting the binds that are `going`.
 async fn user(
-    dir: &Path,
-    step: Step,
-    parts: &BTreeMap<Part, Condition>,
+    MountReport { of, parts, .. }: &MountReport,
+    going: &BTreeMap<MountPoint, Found>,
     driver: &Driver,
     is_repair: bool,
 ) -> io::Result<Option<String>> {
-    let (records, part) = (with_path(dir, MountRecords::read).await?, Part::of(step));
+    let going = going.iter().filter(|(_, it)| matches!(it, Found::Ours(_)));
+    let (going, step) = (Vec::from_iter(going.map(|(at, _)| at.clone())), of.before);
+    if step.is_none() && going.is_empty() {
+        return Ok(None);
+    }
+    let (records, part) = (
+        with_path(&of.dir, MountRecords::read).await?,
+        step.and_then(Part::of),
+    );
     if records.all().next().is_none() && records.earlier.is_empty() {
         return Ok(None);
     }
     let is_other = |other: &Part| Some(*other) != part && parts[other].stands();
     let others: Vec<_> = parts.keys().copied().filter(is_other).collect();
-    let users = match is_repair && !parts.values().any(|it| it.stands()) {
+    let users = match is_repair && going.is_empty() && !parts.values().any(|it| it.stands()) {
         true => Users::recent(driver.pids.clone()).await?,
         false => Users::now(driver.pids.clone()).await?,
     };
-    let user = move |dir: &Path| match part {
-        Some(part) => users.of_part(dir, part, &others),
-        None => match users.of_disk(dir) {
-            Use::By(user) => Some(user),
-            Use::Unused | Use::Unknown(_) => None,
-        },
+    let users = users.apart_from(of.binds.keys().map(MountPoint::path));
+    let user = move |dir: &Path| {
+        let of_bind = going.iter().find_map(|at| users.of_mount_point(at.path()));
+        of_bind.or_else(|| match (step?, part) {
+            (_, Some(part)) => users.of_part(dir, part, &others),
+            (_, None) => match users.of_disk(dir) {
+                Use::By(user) => Some(user),
+                Use::Unused | Use::Unknown(_) => None,
+            },
+        })
     };
-    with_path(dir, user).await
+    with_path(&of.dir, user).await
 }
 
 async fn examine_all(
@@ -169,7 +244,7 @@ impl Inspection {
             return Ok(flawed(Flaw::Replaced, true));
         }
         let fingerprint = match probe(&path).await {
-            Answer::Alive(fingerprint) => fingerprint,
+            Answer::Alive(fingerprint, _) => fingerprint,
             Answer::Unresponsive(why) => {
                 tracing::debug!("{} does not answer: {why}", path.display());
                 return Ok(flawed(Flaw::Hung, false));

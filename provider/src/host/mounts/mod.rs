@@ -3,11 +3,15 @@
 //! Any mount may hang, so the sidecar touches one only in [`probe`]. Everything else asks the kernel in ways that
 //! do not reach the file system.
 
+pub(super) mod binds;
 pub mod dirs;
 pub mod held_path;
+mod helper;
 mod index;
 pub(super) mod inspect;
 pub mod mount;
+pub mod mount_point;
+mod ownership;
 pub(super) mod path;
 pub(super) mod probe;
 pub mod propagation;

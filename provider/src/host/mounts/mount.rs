@@ -88,6 +88,29 @@ pub fn bind(source: &File, target: &Path) -> io::Result<()> {
     place(open_tree(source, "", flags)?, target)
 }
 
+/// Shows the directory `source` on an open one, if it has this device and inode.
+pub fn bind_onto(source: &Path, identity: (u64, u64), dir: &File) -> io::Result<()> {
+    let copy = open_tree(
+        CWD,
+        source,
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+    )?;
+    let found = path::cached_in(&copy, "".as_ref(), AtFlags::EMPTY_PATH)?;
+    if (path::device(&found), found.stx_ino) != identity {
+        return Err(io::Error::other("the disk has just lost its own mount"));
+    }
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(copy, "", dir, "", flags)?)
+}
+
+/// Takes the topmost mount from the path. Whoever has it open keeps it.
+pub fn detach(path: &Path) -> io::Result<()> {
+    Ok(rustix::mount::unmount(
+        path,
+        UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
+    )?)
+}
+
 /// Shows the file system that has `root` at `target` too, read-only from the start. A bind that
 /// is remounted would be writable for an instant, and for good in the namespaces that it reached.
 pub fn bind_read_only(root: &File, fs_type: &str, device: &Path, target: &Path) -> io::Result<()> {

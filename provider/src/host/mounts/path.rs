@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
@@ -38,11 +39,19 @@ impl PathKind {
 
 /// What the kernel remembers of a file. No server is asked.
 pub(super) fn cached(path: &Path, flags: AtFlags) -> rustix::io::Result<Statx> {
+    cached_in(CWD, path, flags)
+}
+
+pub(super) fn cached_in(
+    dir: impl AsFd + Copy,
+    path: &Path,
+    flags: AtFlags,
+) -> rustix::io::Result<Statx> {
     let flags = flags | AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT;
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
-    match statx(CWD, path, flags, wanted) {
+    match statx(dir, path, flags, wanted) {
         // Another user's FUSE mount tells only this much.
-        Err(Errno::ACCESS) => statx(CWD, path, flags, StatxFlags::empty()),
+        Err(Errno::ACCESS) => statx(dir, path, flags, StatxFlags::empty()),
         found => found,
     }
 }

@@ -1,30 +1,30 @@
-//! Touching a mount: to see that it answers, or to flush it.
+//! Touching a mount: to see that it answers and how full it is, to flush it, or to set its owner.
 //!
-//! A thread that waits for a FUSE server cannot be killed, and would keep this process from ever
-//! ending. So whatever is not on a local device is touched by a helper process.
+//! Only a probe of a local device runs in this process. The rest is left to a [`helper`].
 
 use std::{
     collections::BTreeSet,
-    env,
-    ffi::OsStr,
     fs::File,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
-    process::{ExitCode, Stdio},
+    process::ExitCode,
     sync::Mutex,
     time::Duration,
 };
 
 use rustix::{
     fs::{
-        AtFlags, CWD, StatVfsMountFlags, StatxFlags, getxattr, statfs, statvfs, statx, sync, syncfs,
+        AtFlags, CWD, StatVfs, StatVfsMountFlags, StatxFlags, getxattr, statfs, statvfs, statx,
+        sync, syncfs,
     },
     io::Errno,
 };
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::{io::AsyncReadExt, process::Command, task::spawn_blocking, time::timeout};
+use serde::{Deserialize, Serialize};
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
+    helper::{self, timed_out},
+    ownership::{self, Root},
     path::{self, PathKind},
     scan,
 };
@@ -33,7 +33,7 @@ use crate::{
         devices::{self, generation, has_sysfs},
         with_path,
     },
-    model::Part,
+    model::{Inodes, Ownership, Part, Space},
     support::sync::lock,
 };
 
@@ -41,8 +41,6 @@ use crate::{
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A flush that takes longer goes on, so that asking again finds less to do.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(25);
-const PROBE_ARGUMENT: &str = "--probe-mount";
-const FLUSH_ARGUMENT: &str = "--flush-mount";
 const FUSE_MAGIC: u32 = 0x6573_5546;
 
 /// The mounts that a probe is stuck in, by path and mount id. One each is enough.
@@ -97,21 +95,28 @@ impl Fingerprint {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    Alive(Fingerprint),
+    Alive(Fingerprint, Option<Space>),
     /// It will never work again.
     Dead(String),
     /// It may come back.
     Unresponsive(String),
 }
 
+#[derive(Serialize, Deserialize)]
+enum Job {
+    Probe,
+    Flush,
+    Own(Root, Ownership),
+}
+
 fn touch(path: &Path, is_local: bool) -> Answer {
     match fingerprint(path, is_local) {
-        Ok(fingerprint)
+        Ok((fingerprint, _))
             if fingerprint.node.is_some() && fingerprint.generation.is_none() && has_sysfs() =>
         {
             Answer::Dead("its device no longer exists".to_owned())
         }
-        Ok(fingerprint) => Answer::Alive(fingerprint),
+        Ok((fingerprint, space)) => Answer::Alive(fingerprint, space),
         Err(error) if is_fatal(error, is_local) => Answer::Dead(error.to_string()),
         Err(error) => Answer::Unresponsive(error.to_string()),
     }
@@ -131,7 +136,7 @@ fn is_fatal(error: Errno, is_local: bool) -> bool {
     gone.contains(&error) || (is_local && error == E::IO)
 }
 
-fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<Fingerprint> {
+fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<(Fingerprint, Option<Space>)> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::NLINK | StatxFlags::MNT_ID;
     let found = match statx(CWD, path, AtFlags::STATX_FORCE_SYNC, wanted) {
         // A refusal is an answer too.
@@ -148,20 +153,22 @@ fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<Fingerprint> {
             return Err(Errno::IO);
         }
     }
-    let (is_fuse, is_read_only) = match statfs(path).and_then(|it| Ok((it, statvfs(path)?))) {
+    let (is_fuse, is_read_only, space) = match statfs(path).and_then(|it| Ok((it, statvfs(path)?)))
+    {
         Ok((kind, mount)) => (
             u32::try_from(kind.f_type) == Ok(FUSE_MAGIC),
             mount.f_flag.contains(StatVfsMountFlags::RDONLY),
+            space(&mount).filter(|_| node.is_none()),
         ),
         Err(error) if is_fatal(error, is_local) => return Err(error),
         // Not every server can say how full it is.
         Err(error) => {
             let entry = path::entry(path).ok().flatten().ok_or(error)?;
-            (entry.fs_type.starts_with("fuse"), entry.read_only)
+            (entry.fs_type.starts_with("fuse"), entry.read_only, None)
         }
     };
     let is_read_only = is_read_only || (is_local && devices::has_stopped_ext4(device));
-    Ok(Fingerprint {
+    let fingerprint = Fingerprint {
         mount: found.stx_mnt_id,
         device,
         inode: found.stx_ino,
@@ -171,6 +178,18 @@ fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<Fingerprint> {
         is_fuse,
         // A read-only mount does not stop writes to a device.
         read_only: node.and_then(devices::is_read_only).unwrap_or(is_read_only),
+    };
+    Ok((fingerprint, space))
+}
+
+fn space(it: &StatVfs) -> Option<Space> {
+    let bytes = |blocks: u64| blocks.saturating_mul(it.f_frsize);
+    let (total, used) = (it.f_files, it.f_files.saturating_sub(it.f_ffree));
+    (it.f_blocks > 0).then(|| Space {
+        total: bytes(it.f_blocks),
+        used: bytes(it.f_blocks.saturating_sub(it.f_bfree)),
+        available: bytes(it.f_bavail),
+        inodes: (total > 0).then_some(Inodes { total, used }),
     })
 }
 
@@ -196,7 +215,7 @@ pub async fn probe(path: &Path) -> Answer {
         let mut touching = tokio::spawn(async move {
             match is_local {
                 true => Ok(spawn_blocking(move || touch(&owned, is_local)).await?),
-                false => ask_helper(PROBE_ARGUMENT, &owned, PROBE_TIMEOUT).await,
+                false => helper::ask(Job::Probe, &owned, PROBE_TIMEOUT).await,
             }
         });
         if let Ok(answer) = timeout(PROBE_TIMEOUT, &mut touching).await {
@@ -212,18 +231,35 @@ pub async fn probe(path: &Path) -> Answer {
     (asking.await).unwrap_or_else(|error| Answer::Unresponsive(error.to_string()))
 }
 
-fn timed_out(limit: Duration) -> io::Error {
-    io::Error::new(ErrorKind::TimedOut, format!("no answer within {limit:?}"))
-}
-
 /// Writes out what the kernel holds for a volume. A device may have a file system of its user's.
 pub async fn flush(path: &Path) -> io::Result<()> {
-    let flushing = timeout(
-        FLUSH_TIMEOUT,
-        ask_helper(FLUSH_ARGUMENT, path, FLUSH_TIMEOUT),
-    );
-    let flushed: Result<(), String> = flushing.await.map_err(|_| timed_out(FLUSH_TIMEOUT))??;
-    flushed.map_err(io::Error::other)
+    in_helper(Job::Flush, path, FLUSH_TIMEOUT).await
+}
+
+/// See [`ownership::set`].
+pub async fn set_ownership(
+    path: &Path,
+    of: &Fingerprint,
+    wanted: Ownership,
+    has_mount_group: bool,
+) -> io::Result<Option<String>> {
+    let root = Root {
+        device: of.device,
+        inode: of.inode,
+        read_only: of.read_only,
+        has_mount_group,
+    };
+    in_helper(Job::Own(root, wanted), path, FLUSH_TIMEOUT).await
+}
+
+async fn in_helper<T: serde::de::DeserializeOwned>(
+    job: Job,
+    path: &Path,
+    limit: Duration,
+) -> io::Result<T> {
+    let asking = timeout(limit, helper::ask(job, path, limit));
+    let done: Result<T, String> = asking.await.map_err(|_| timed_out(limit))??;
+    done.map_err(io::Error::other)
 }
 
 fn flush_here(path: &Path) -> io::Result<()> {
@@ -236,52 +272,30 @@ fn flush_here(path: &Path) -> io::Result<()> {
         file => Ok(syncfs(file?)?),
     };
     match touch(path, classify(path).1) {
-        Answer::Alive(Fingerprint {
-            node: Some(node), ..
-        }) => {
+        Answer::Alive(
+            Fingerprint {
+                node: Some(node), ..
+            },
+            _,
+        ) => {
             (scan::mounts_of_device(node).iter()).try_for_each(|it| sync_fs(it))?;
             File::open(path)?.sync_all()
         }
-        Answer::Alive(_) => sync_fs(path),
+        Answer::Alive(..) => sync_fs(path),
         // What it held is lost already.
         Answer::Dead(_) => Ok(()),
         Answer::Unresponsive(why) => Err(io::Error::other(why)),
     }
 }
 
-/// Past the limit it ends only when the helper has, which may be never.
-async fn ask_helper<T: DeserializeOwned>(job: &str, path: &Path, limit: Duration) -> io::Result<T> {
-    // This names the running program even when an upgrade has replaced its file.
-    let mut helper = Command::new("/proc/self/exe")
-        .arg0("diskward")
-        .args([OsStr::new(job), path.as_os_str()])
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()?;
-    let mut output = helper.stdout.take().ok_or(ErrorKind::BrokenPipe)?;
-    let mut text = Vec::new();
-    if let Ok(read) = timeout(limit, output.read_to_end(&mut text)).await {
-        read?;
-        helper.wait().await?;
-        return Ok(serde_json::from_slice(&text)?);
-    }
-    helper.kill().await?;
-    Err(timed_out(limit))
-}
-
-/// Does the job, if this process was started as a helper.
+/// Does the sidecar's jobs, if this process was started as a helper.
 pub fn serve_as_helper() -> Option<ExitCode> {
-    let mut arguments = env::args_os().skip(1);
-    let (job, path) = (arguments.next()?, PathBuf::from(arguments.next()?));
-    let written = match job.to_str()? {
-        PROBE_ARGUMENT => serde_json::to_writer(io::stdout(), &touch(&path, classify(&path).1)),
-        FLUSH_ARGUMENT => serde_json::to_writer(
-            io::stdout(),
-            &flush_here(&path).map_err(|it| it.to_string()),
-        ),
-        _ => return None,
-    };
-    Some(written.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+    fn outcome(done: io::Result<impl Serialize>) -> serde_json::Result<String> {
+        serde_json::to_string(&done.map_err(|it| it.to_string()))
+    }
+    helper::serve(|job, path| match job {
+        Job::Probe => serde_json::to_string(&touch(path, classify(path).1)),
+        Job::Flush => outcome(flush_here(path)),
+        Job::Own(root, wanted) => outcome(ownership::set(path, root, wanted)),
+    })
 }

@@ -65,8 +65,20 @@ fn set(file: impl AsFd, sealed: bool) -> io::Result<bool> {
 
 /// Where that is not allowed, the disk still works, and the log says once what is at risk.
 pub(super) fn seal(path: &Path) {
-    static WARNING: Once = Once::new();
     let sealed = placeholder(path).and_then(|it| it.map(|file| set(file, true)).transpose());
+    warn_unless(sealed, path);
+}
+
+pub(super) fn seal_open(dir: &File, path: &Path) {
+    warn_unless(set(dir, true), path);
+}
+
+pub(super) fn unseal_open(dir: &File) {
+    let _ = set(dir, false);
+}
+
+fn warn_unless<T>(sealed: io::Result<T>, path: &Path) {
+    static WARNING: Once = Once::new();
     if let Err(error) = sealed {
         WARNING.call_once(|| {
             tracing::warn!(

@@ -69,7 +69,7 @@ pub async fn guard_staging(staging: &Path) {
 /// the bind reaches the host. [`verify_mount`] finds out if this has not helped.
 pub async fn make_read_only(target: &Path) {
     if matches!(with_path(target, path::kind).await, Ok(Ok(PathKind::Mount)))
-        && let Answer::Alive(found) = probe(target).await
+        && let Answer::Alive(found, _) = probe(target).await
         && found.is_dir
         && !found.read_only
     {
@@ -123,7 +123,7 @@ pub async fn verify_mount(
         };
     };
     let fingerprint = match probe(&shown).await {
-        Answer::Alive(fingerprint) => fingerprint,
+        Answer::Alive(fingerprint, _) => fingerprint,
         Answer::Dead(why) | Answer::Unresponsive(why) => {
             let why = format!("{} does not answer: {why}", shown.display());
             return Err(unusable(why));

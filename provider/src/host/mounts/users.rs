@@ -63,14 +63,49 @@ pub struct Users {
     scan: Arc<Scan>,
     /// The plugins' processes, whose own mounts and files do not count as uses.
     drivers: Vec<u32>,
+    /// What our own bind mounts of the disk cover.
+    bound: Vec<Directory>,
 }
 
 impl Users {
+    fn new(scan: Arc<Scan>, drivers: Vec<u32>) -> Self {
+        Self {
+            scan,
+            drivers,
+            bound: Vec::new(),
+        }
+    }
+
+    /// The mounts at these directories are ours, so only what is open through them counts.
+    pub(super) fn apart_from<'a>(mut self, points: impl Iterator<Item = &'a Path>) -> Self {
+        self.bound = points
+            .filter_map(|it| self.scan.mounts.directory_at(it))
+            .collect();
+        self
+    }
+
+    /// Who uses our mount at a holder's directory, or another namespace's copy of it.
+    pub(super) fn of_mount_point(&self, point: &Path) -> Option<String> {
+        let held = || {
+            self.scan
+                .held
+                .iter()
+                .find(|(path, _)| path.starts_with(point))
+        };
+        let opener = self.opener_over(&self.scan.mounts.directory_at(point)?);
+        opener.or_else(|| held().map(|(_, by)| by.clone()))
+    }
+
+    fn opener_over(&self, covered: &Directory) -> Option<String> {
+        let covers = |id| self.scan.mounts.with_id(id)?.covers.as_ref();
+        self.opener(|open| covers(open.mount) == Some(covered))
+    }
+
     pub async fn now(drivers: Vec<u32>) -> io::Result<Self> {
         let scan = SCAN.get(take_scan).await;
         let scan = scan.unwrap_or(Err("the scan crashed".to_owned()));
         let scan = scan.map_err(|why| io::Error::other(format!("cannot read /proc: {why}")))?;
-        Ok(Self { scan, drivers })
+        Ok(Self::new(scan, drivers))
     }
 
     /// For a mount that is gone, through which no new user can come. Repairing any number of
@@ -78,7 +113,7 @@ impl Users {
     pub(super) async fn recent(drivers: Vec<u32>) -> io::Result<Self> {
         let recent = lock(&RECENT).upgrade();
         match recent {
-            Some(scan) => Ok(Self { scan, drivers }),
+            Some(scan) => Ok(Self::new(scan, drivers)),
             None => Self::now(drivers).await,
         }
     }
@@ -118,9 +153,7 @@ impl Users {
 
     /// Who has a file open through this very mount, or through another namespace's copy of it.
     fn through(&self, record: &MountRecord) -> Option<String> {
-        let covers = |id| self.scan.mounts.with_id(id)?.covers.as_ref();
-        let covered = self.own_mount(record)?.covers.as_ref()?;
-        self.opener(|open| covers(open.mount) == Some(covered))
+        self.opener_over(self.own_mount(record)?.covers.as_ref()?)
     }
 
     /// The mount that was recorded, if it is still at its path.
@@ -205,6 +238,7 @@ impl Users {
             it.covers.as_ref().is_some_and(|covered| {
                 managed.contains_key(covered)
                     || location.prior.contains(covered)
+                    || self.bound.contains(covered)
                     || was_managed(covered)
             })
         };
@@ -339,7 +373,12 @@ mod tests {
             ..Scan::default()
         });
         let drivers = Vec::new();
-        Users { scan, drivers }.of(&record)
+        Users {
+            bound: Vec::new(),
+            scan,
+            drivers,
+        }
+        .of(&record)
     }
 
     #[test]

@@ -12,8 +12,8 @@ type Names = &'static [&'static str];
 fn kept_in(table: &str) -> &'static [Kept] {
     match table {
         "assets" => &[
-            ("", &["disk_size", "read_by"], &[]),
-            ("", &["may_hold"], &["size"]),
+            ("", &["disk_size", "read_by", "growth"], &[]),
+            ("", &["may_hold", "asked_size"], &["size"]),
             (
                 "",
                 &["node_expansion_guessed"],
@@ -31,9 +31,13 @@ fn kept_in(table: &str) -> &'static [Kept] {
             ("work/delete", &["was"], &[]),
             ("work/evict", &["is_loose"], &[]),
         ],
-        "operations" => &[("request/unpublish_disk", &["member"], &[])],
+        "operations" => &[
+            ("request/unpublish_disk", &["member"], &[]),
+            ("", &["requested_by", "size"], &[]),
+        ],
         "publications" => &[
             ("", &["caught_up", "repairs", "must_grow"], &[]),
+            ("", &["troubles", "space"], &[]),
             ("", &["attach_stalled_at", "former_nodes"], &[]),
             ("", &["attached_read_only"], &["attach", "node_id"]),
             ("", &["stage_stale", "flags"], &["stage"]),

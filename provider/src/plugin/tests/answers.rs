@@ -152,6 +152,7 @@ async fn a_publish_that_mounts_nothing_is_unusable_unless_configured() {
     stub.reply::<csi::NodePublishVolumeRequest>(Default::default());
     let plugin = host.connect().await;
     let publish = Call::Publish {
+        group: None,
         volume: Volume {
             id: id(),
             access: Access::default(),

@@ -85,9 +85,12 @@ pub fn older_than(tx: &impl Read, format: u32) -> Result<Vec<MemberName>> {
     Ok(older.map(|it| it.name).collect())
 }
 
-/// Refuses what some member could not read.
-pub fn check_format(tx: &impl Read, kind: &str, needed: u32) -> Result<()> {
-    if needed == 1 || format(tx)? >= needed {
+/// Refuses what needs format 2, if some member could not read it.
+pub fn check_format(tx: &impl Read, what: Option<&str>) -> Result<()> {
+    let (Some(kind), needed) = (what, 2) else {
+        return Ok(());
+    };
+    if format(tx)? >= needed {
         return Ok(());
     }
     let older = older_than(tx, needed)?;

@@ -3,6 +3,7 @@
 pub mod claims;
 pub mod cx;
 pub mod env;
+pub mod events;
 pub mod job;
 pub mod kind;
 pub mod lookup;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::env::Env;
+use super::{env::Env, events};
 use crate::model::{
     Framework, Operation, OperationKey, OperationState, Result, Signal, Text, Update, UpdateId,
     Write,
@@ -57,6 +57,7 @@ pub fn end(
     operation.ended_at = Some(env.now);
     operation.touched_at = env.now;
     report(tx, env, &mut operation)?;
+    events::ended(tx, env, &operation)?;
     tx.put(&operation)?;
     let operation = Arc::new(operation);
     tx.signal(Signal::Ended(operation.clone()));

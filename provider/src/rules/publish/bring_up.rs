@@ -3,7 +3,11 @@
 //! It asks the kernel first. A path that is sound takes no call. What is broken is torn down, and
 //! then attach, stage and publish are called, each only where it is advertised.
 
-use super::{attachment, hold, mounts, steps, teardown, topology, users};
+use super::{
+    attachment, binds,
+    hold::{self, change},
+    mounts, steps, teardown, topology, users,
+};
 use crate::{
     model::{
         Asset, Call, Capability, Class, Code, Condition, Facts, Flaw, Intent, MountFlags,
@@ -50,9 +54,12 @@ impl<T: Write> Kind<T> for Publishing {
         if !self.published {
             return Ok(None);
         }
-        if publication.path_for(&self.holder).is_none() {
-            change(cx.job, |it| (it.published, it.inspected) = (false, false));
+        if publication.target_for(&self.holder).is_none() {
+            hold::look_again(cx.job);
             return Ok(Some(Then::Continue));
+        }
+        if binds::is_due(&cx.job.intent, &publication, slot)? {
+            return Ok(None);
         }
         let can_grow = (cx.facts()).is_none_or(|it| it.has(Capability::NodeExpandVolume));
         let disk = cx.asset()?;
@@ -72,10 +79,11 @@ impl<T: Write> Kind<T> for Publishing {
                 inspected(cx, report).map(Some)
             });
         }
+        if self.published {
+            return binds::place(cx, seen);
+        }
         Ok(match seen.facts {
-            Some(facts) if !self.published && follow_plugin(cx, facts)? => {
-                Some(Decision::Moved(Then::Continue))
-            }
+            Some(facts) if follow_plugin(cx, facts)? => Some(Decision::Moved(Then::Continue)),
             _ => None,
         })
     }
@@ -115,6 +123,7 @@ impl<T: Write> Kind<T> for Publishing {
                 volume,
                 publish_context,
                 staging: publication.staging_path(),
+                group: publication.mount_group,
             },
             _ => Call::Publish {
                 volume,
@@ -123,6 +132,7 @@ impl<T: Write> Kind<T> for Publishing {
                     .filter(|_| facts.has(Capability::StageUnstageVolume)),
                 target: publication.target_path(slot),
                 read_only: publication.is_read_only(slot),
+                group: publication.mount_group,
             },
         };
         Ok(Some((step, call)))
@@ -144,7 +154,7 @@ impl<T: Write> Kind<T> for Publishing {
             // A disk that is mounted but not yet grown is still usable.
             Step::NodeExpand => {
                 let publication = cx.publication()?;
-                if publication.is_none_or(|it| it.path_for(&self.holder).is_none()) {
+                if publication.is_none_or(|it| it.target_for(&self.holder).is_none()) {
                     cx.job.next_step();
                     return Ok(Then::Continue);
                 }
@@ -185,13 +195,7 @@ impl<T: Write> Kind<T> for Publishing {
     }
 
     fn inherit(&self, cx: &mut Cx<'_, T>) {
-        change(cx.job, |it| (it.inspected, it.published) = (false, false));
-    }
-}
-
-fn change(job: &mut Job, change: impl FnOnce(&mut Publishing)) {
-    if let Some(publish) = job.intent.work.as_publish_mut() {
-        change(publish);
+        hold::look_again(cx.job);
     }
 }
 
@@ -210,11 +214,12 @@ fn inspected(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> 
     let Some((mut publication, slot)) = hold::wanted(cx.tx, &cx.job.intent)? else {
         return Ok(Then::Continue);
     };
+    let was = publication.clone();
     mounts::compare(&mut publication, report, cx.env.now);
     let seen = |part| report.parts.get(&part).copied();
     let (own, staging) = (seen(Part::Target(slot)), seen(Part::Staging));
     let is_up = publication
-        .path_for(&hold::of(&cx.job.intent)?.holder)
+        .target_for(&hold::of(&cx.job.intent)?.holder)
         .is_some();
     let is_sound = is_up && own == Some(Condition::Sound);
     let hung = [Part::Target(slot), Part::Staging]
@@ -227,7 +232,7 @@ fn inspected(cx: &mut Cx<'_, impl Write>, report: &MountReport) -> Result<Then> 
             publication.stage.distrust();
         }
     }
-    cx.tx.put(&publication)?;
+    mounts::save(cx.tx, cx.env, &was, &publication)?;
     if let Some(part) = hung {
         return wait_for_answer(cx, &publication, slot, part);
     }

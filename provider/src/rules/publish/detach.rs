@@ -63,6 +63,8 @@ pub fn start(
         Job::unqueued(env, disk, member, "eviction", work).hand_back(tx, Then::Continue)?;
     }
     publication.targets.clear();
+    publication.binds.clear();
+    publication.troubles.clear();
     publication.attach_stalled_at = None;
     publication.stage_stale = false;
     publication.stage = StepState::Down;

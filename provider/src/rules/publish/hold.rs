@@ -1,10 +1,11 @@
 //! Accepting a publish, which takes a hold on the disk, and giving the hold back if it fails.
 //! The calls are in `bring_up`.
 
+use super::binds;
 use crate::{
     model::{
         AccessMode, Asset, Hold, HoldKind, Intent, NextAttempt, Publication, PublishDisk,
-        Publishing, Read, Reason, Result, Slot, Target, Unpublishing, Work, Write, refuse,
+        Publishing, Read, Reason, Result, Slot, Target, Terms, Unpublishing, Work, Write, refuse,
     },
     rules::core::{Admission, Cx, Ending, Env, Job, Start, Then, lookup, queue},
 };
@@ -54,19 +55,41 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
             disk.spec.access.mode
         );
     }
-    let slot = match publication.holds.get(holder) {
-        Some(hold) => hold.slot,
-        None if publication.holds.len() >= MAX_HOLDERS => refuse!(
+    // A hold that is being released is over, but one that is being taken over goes on.
+    let is_inherited = |slot| publication.targets.get(slot).is_some_and(|it| it.inherited);
+    let held = publication
+        .holds
+        .get(holder)
+        .filter(|it| it.count > 0 || is_inherited(&it.slot));
+    let earlier_terms = held.map(|it| it.terms.clone());
+    let terms = binds::admit(
+        tx,
+        env,
+        (disk, &publication),
+        &request.terms,
+        earlier_terms.as_ref(),
+    )?;
+    let shown_there = terms.at.as_ref().and_then(|at| publication.binds.get(at));
+    let slot = match (publication.holds.get(holder), shown_there) {
+        (Some(hold), _) => hold.slot,
+        _ if publication.holds.len() >= MAX_HOLDERS => refuse!(
             Reason::Held,
             "{at} already has {MAX_HOLDERS} holders on this node, which is the limit"
         ),
+        (None, Some(bind)) => bind.slot,
         // A caller that dictates the directory looks for `target` in it.
-        None if request.dir.is_none() && disk.spec.access.mode.allows_several_targets() => (0..)
+        _ if request.dir.is_none() && disk.spec.access.mode.allows_several_targets() => (0..)
             .map(Slot)
             .find(|slot| !publication.targets.contains_key(slot))
             .unwrap_or_default(),
-        None => Slot::default(),
+        _ => Slot::default(),
     };
+    if let Some(at) = &terms.at {
+        binds::want(&mut publication, at, slot)?;
+    }
+    if publication.is_unmounted() && publication.holds.is_empty() {
+        publication.mount_group = terms.ownership.group;
+    }
     let target = (publication.targets.entry(slot)).or_insert(Target::new(read_only));
     if target.read_only != read_only {
         let how = access_word(target.read_only);
@@ -90,12 +113,15 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
         hold_kind: request.hold_kind,
         count: 0,
         since: env.now,
+        terms: Terms::default(),
     };
     let hold = publication.holds.entry(holder.clone()).or_insert(new);
     let counted = hold.count == 0 || request.hold_kind == HoldKind::Counted;
     if hold.count == 0 {
         hold.since = env.now;
     }
+    let earlier_terms = earlier_terms.filter(|it| *it != terms).map(Box::new);
+    hold.terms = terms;
     if counted {
         hold.count = hold.count.saturating_add(1);
         hold.hold_kind = request.hold_kind;
@@ -109,7 +135,10 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
     {
         Job::load(tx, head)?.retry_now(tx)?;
     }
-    let work = Work::Publish(Publishing::new(holder.clone(), counted));
+    let work = Work::Publish(Publishing {
+        earlier_terms,
+        ..Publishing::new(holder.clone(), counted)
+    });
     Ok(on_this_node(tx, env, disk, work)?.into())
 }
 
@@ -154,6 +183,19 @@ pub fn of(intent: &Intent) -> Result<&Publishing> {
     (intent.work.as_publish()).ok_or_else(|| lookup::lacks(intent, "publish"))
 }
 
+pub fn change(job: &mut Job, change: impl FnOnce(&mut Publishing)) {
+    if let Some(publish) = job.intent.work.as_publish_mut() {
+        change(publish);
+    }
+}
+
+/// Has a publish rely on nothing that it has seen.
+pub fn look_again(job: &mut Job) {
+    change(job, |it| {
+        (it.inspected, it.published, it.placed) = (false, false, false)
+    });
+}
+
 /// The intent's publication and target, unless its hold has been released.
 pub fn wanted(tx: &impl Read, intent: &Intent) -> Result<Option<(Publication, Slot)>> {
     let holder = &of(intent)?.holder;
@@ -185,8 +227,18 @@ fn pass_hold_on(tx: &mut impl Write, intent: &Intent) -> Result<bool> {
 /// Takes back what the publish added to the hold, and undoes whatever nobody then needs.
 pub fn roll_back(cx: &mut Cx<'_, impl Write>, ending: Ending) -> Result<Then> {
     let Publishing {
-        holder, counted, ..
+        holder,
+        counted,
+        earlier_terms,
+        ..
     } = of(&cx.job.intent)?.clone();
+    if let Some(terms) = earlier_terms
+        && let Some(mut publication) = cx.publication()?
+        && let Some(hold) = publication.holds.get_mut(&holder)
+    {
+        hold.terms = *terms;
+        cx.tx.put(&publication)?;
+    }
     if counted
         && wanted(cx.tx, &cx.job.intent)?.is_some()
         && !pass_hold_on(cx.tx, &cx.job.intent)?

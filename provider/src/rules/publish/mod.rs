@@ -1,9 +1,11 @@
 //! Attach, stage and publish: doing, undoing and repairing them.
 
 pub mod attachment;
+pub mod binds;
 pub mod bring_up;
 pub mod detach;
 pub mod evict;
+pub mod health;
 pub mod hold;
 pub mod loose;
 pub mod mounts;

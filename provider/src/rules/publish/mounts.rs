@@ -6,15 +6,16 @@
 use super::hold;
 use crate::{
     model::{
-        Asset, AssetId, Condition, Flaw, HoldKind, HolderName, Intent, IntentId, KeyPart,
-        MountFault, MountReport, NextAttempt, Part, Publication, Publishing, Read, Result, Slot,
-        StepState, Time, Unpublishing, Work, Write,
+        Asset, AssetId, BindState, Condition, EventKind, Flaw, HoldKind, HolderName, Intent,
+        IntentId, KeyPart, MountFault, MountReport, NextAttempt, Part, Publication, Publishing,
+        Read, Result, Slot, StepState, Time, Unpublishing, Work, Write,
     },
     rules::{
-        core::{Env, Job, Then, lookup, queue},
+        core::{Env, Job, Then, events, lookup, queue},
         volume::node_expand,
     },
 };
+use std::collections::BTreeMap;
 
 /// Brings the marks in line with an inspection that was taken with no call under way.
 pub fn compare(publication: &mut Publication, report: &MountReport, now: Time) {
@@ -36,6 +37,58 @@ pub fn compare(publication: &mut Publication, report: &MountReport, now: Time) {
             Some(_) => publication.set_stale(part, true),
         }
     }
+    note_flawed_binds(publication, report, now);
+}
+
+/// One that hangs does so with its target, which has the finding.
+fn note_flawed_binds(publication: &mut Publication, report: &MountReport, now: Time) {
+    for (at, &flaw) in report.flawed_binds.iter().filter(|it| *it.1 != Flaw::Hung) {
+        if let Some(bind) = publication
+            .binds
+            .get_mut(at)
+            .filter(|it| it.state == BindState::Up)
+        {
+            bind.state = BindState::Broken(MountFault { flaw, since: now });
+        }
+    }
+}
+
+/// Writes a publication if it has changed, with an event for each path that broke or came back.
+pub fn save(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    was: &Publication,
+    now: &Publication,
+) -> Result<()> {
+    if was == now {
+        return Ok(());
+    }
+    let faults = |it: &Publication| {
+        BTreeMap::from_iter(now.active().filter_map(|(_, hold)| it.fault_of(hold)))
+    };
+    let (before, after) = (faults(was), faults(now));
+    let broke = after.iter().filter(|(path, _)| !before.contains_key(*path));
+    let broke = broke.map(|(path, it)| (EventKind::Finding, path, it.flaw.to_string()));
+    let mended = before.keys().filter(|path| !after.contains_key(*path));
+    let mended = mended.map(|path| {
+        (
+            EventKind::Repair,
+            path,
+            "is mounted and answers again".to_owned(),
+        )
+    });
+    for (kind, path, what) in broke.chain(mended) {
+        if let Some(disk) = lookup::asset(tx, now.disk.id)? {
+            events::about(
+                tx,
+                env,
+                kind,
+                &disk,
+                format!("the path {} of {} {what}", path.display(), disk.at),
+            )?;
+        }
+    }
+    tx.put(now)
 }
 
 fn note_flaw(publication: &mut Publication, slot: Slot, flaw: Flaw, now: Time) {
@@ -75,7 +128,13 @@ fn suspects<'a>(
             Some(Condition::Flawed(flaw)) if was_up => Some(*flaw),
             _ => None,
         };
-        let is_suspect = flaw.is_some() || publication.path_for(holder).is_none();
+        let of_bind = hold
+            .terms
+            .at
+            .as_ref()
+            .and_then(|at| report.flawed_binds.get(at));
+        let is_unbound = of_bind.is_some_and(|it| *it != Flaw::Hung);
+        let is_suspect = flaw.is_some() || is_unbound || publication.path_for(holder).is_none();
         is_suspect.then_some((holder, hold.slot, flaw))
     })
 }
@@ -117,9 +176,8 @@ pub fn record(
             repair(tx, env, &disk, holder)?;
         }
     }
-    if publication != seen {
-        tx.put(&publication)?;
-    }
+    note_flawed_binds(&mut publication, report, env.now);
+    save(tx, env, &seen, &publication)?;
     let through = node_expand::best_target(&seen).filter(|_| node_expand::is_behind(&disk, &seen));
     match seen.active().find(|(_, hold)| Some(hold.slot) == through) {
         Some((holder, _)) if queue::of(tx, disk.at.id)?.is_empty() => {
@@ -178,6 +236,8 @@ fn after_reboot(tx: &mut impl Write, env: &Env<'_>, mut publication: Publication
     };
     let up = (publication.targets.values_mut()).filter(|it| it.mark == StepState::Up);
     up.for_each(|target| target.fault = Some(lost));
+    let up = (publication.binds.values_mut()).filter(|it| it.state == BindState::Up);
+    up.for_each(|bind| bind.state = BindState::Broken(lost));
     mark_all_stale(&mut publication);
     let holds = publication.holds.iter_mut();
     for (holder, hold) in holds.filter(|(_, hold)| hold.count > 0) {

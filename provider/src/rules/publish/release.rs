@@ -1,6 +1,6 @@
 //! Accepting an unpublish, which releases a hold. Its calls are in `unpublish`.
 
-use super::{hold, loose, teardown};
+use super::{binds, hold, loose, teardown};
 use crate::{
     model::{
         Asset, AssetName, HolderName, MemberName, MemberState, OperationState, Publication, Read,
@@ -50,7 +50,8 @@ pub fn start(
 
     clear_the_way(tx, env, &publication, holder, force)?;
     // Leaving a shared path takes no call, so it need not wait for work that may be stuck.
-    if stays_for_another(tx, &publication, holder)? {
+    if stays_for_another(tx, &publication, holder)? && binds::spare(&publication, holder).is_empty()
+    {
         publication.holds.remove(holder);
         tx.put(&publication)?;
         return Ok(Start::Done(stays_mounted(&publication)));

@@ -20,6 +20,7 @@ pub fn succeeded(cx: &mut Cx<'_, impl Write>, success: Success) -> Result<Then> 
         node_expand::succeeded(cx.tx, &cx.job.intent, &mut disk)?;
         cx.tx.put(&disk)?;
     } else if let Some(mut publication) = cx.publication()? {
+        let was = publication.clone();
         publication.set_state(step, StepState::Up);
         match (step, reply) {
             (_, Reply::Attached { publish_context }) => {
@@ -28,7 +29,7 @@ pub fn succeeded(cx: &mut Cx<'_, impl Write>, success: Success) -> Result<Then> 
             (Step::Publish(slot), _) => mounts::clear_flaw(&mut publication, slot),
             _ => {}
         }
-        cx.tx.put(&publication)?;
+        mounts::save(cx.tx, cx.env, &was, &publication)?;
     }
     if let Some(publish) = cx.job.intent.work.as_publish_mut() {
         publish.published |= matches!(step, Step::Publish(_));

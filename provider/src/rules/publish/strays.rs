@@ -10,9 +10,9 @@ use super::{
 };
 use crate::{
     model::{
-        AccessMode, Asset, AssetKind, Capability, Hold, HoldKind, HolderName, Publication,
-        PublishDisk, Reason, Request, Result, Slot, Step, StepState, Stray, Submission, Target,
-        Write, refuse,
+        AccessMode, Asset, AssetKind, Bind, BindState, Capability, Hold, HoldKind, HolderName,
+        Publication, PublishDisk, Reason, Request, Result, Slot, Step, StepState, Stray,
+        Submission, Target, Terms, Write, refuse,
     },
     rules::core::{Env, lookup},
 };
@@ -101,7 +101,13 @@ fn add_later_holders(
         let is_counted_next = hold.hold_kind == HoldKind::Counted
             && matches!(request, Request::PublishDisk(it) if it.holder == *name);
         let count = if is_counted_next { 0 } else { hold.count };
-        (publication.holds).insert(name.clone(), Hold { count, ..*hold });
+        (publication.holds).insert(
+            name.clone(),
+            Hold {
+                count,
+                ..hold.clone()
+            },
+        );
         if let Some(target) = publication.targets.get_mut(&hold.slot) {
             target.inherited |= is_counted_next;
             target.read_only = *stray.targets.get(&hold.slot).unwrap_or(&target.read_only);
@@ -120,6 +126,17 @@ fn inherit(env: &Env<'_>, disk: &Asset, publication: &mut Publication, stray: &S
             inherited: true,
             ..Target::new(read_only)
         });
+    }
+    for (at, &slot) in stray
+        .binds
+        .iter()
+        .filter(|(_, it)| stray.targets.contains_key(it))
+    {
+        let state = BindState::New;
+        publication
+            .binds
+            .entry(at.clone())
+            .or_insert(Bind { slot, state });
     }
     let Some(facts) = env.host.facts(&disk.site.plugin) else {
         return;
@@ -184,9 +201,12 @@ fn offer(
         publication.holds.insert(name.clone(), hold.clone());
         publication.own(slot);
     }
-    publication
-        .holds
-        .insert(request.holder.clone(), unheld(env, slot, request.hold_kind));
+    let terms = stray.holds.get(&request.holder).map(|it| it.terms.clone());
+    let hold = Hold {
+        terms: terms.unwrap_or_default(),
+        ..unheld(env, slot, request.hold_kind)
+    };
+    publication.holds.insert(request.holder.clone(), hold);
     Ok(())
 }
 
@@ -231,5 +251,6 @@ fn unheld(env: &Env<'_>, slot: Slot, hold_kind: HoldKind) -> Hold {
         hold_kind,
         count: 0,
         since: env.now,
+        terms: Terms::default(),
     }
 }

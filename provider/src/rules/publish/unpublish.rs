@@ -1,6 +1,6 @@
 //! The calls of an unpublish. With `force`, a step that cannot be undone is skipped.
 
-use super::{attachment, hold::UNRECORDED, release, steps, teardown, users};
+use super::{attachment, binds, hold::UNRECORDED, release, steps, teardown, users};
 use crate::{
     model::{
         AccessMode, AssetState, Call, Facts, HolderName, OperationState, Part, Publication,
@@ -12,17 +12,25 @@ use crate::{
 
 impl<T: Write> Kind<T> for Unpublishing {
     fn without_call(&self, cx: &mut Cx<'_, T>) -> Result<Option<Then>> {
+        if teardown::next(cx.tx, &cx.job.intent)?.is_none()
+            && cx
+                .publication()?
+                .is_some_and(|it| !binds::spare(&it, &self.holder).is_empty())
+        {
+            return Ok(None);
+        }
         teardown::without_call(cx, |cx, publication| finish(cx, &self.holder, publication))
     }
 
-    /// `force` must work when the plugin never will again.
     fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
-        if !self.force || seen.facts.is_some() {
-            return Ok(None);
+        match teardown::next(cx.tx, &cx.job.intent)? {
+            None => binds::remove(cx, seen, &self.holder, self.force),
+            // `force` must work when the plugin never will again.
+            Some((_, step)) if self.force && seen.facts.is_none() => {
+                Ok(Some(Decision::Moved(skip(cx, step)?)))
+            }
+            Some(_) => Ok(None),
         }
-        let next = teardown::next(cx.tx, &cx.job.intent)?;
-        next.map(|(_, step)| skip(cx, step).map(Decision::Moved))
-            .transpose()
     }
 
     fn check_users(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {

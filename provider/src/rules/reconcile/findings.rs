@@ -6,10 +6,10 @@
 
 use crate::{
     model::{
-        Asset, AssetKind, AssetState, Catalog, Choice, ClaimState, Difference, Finding, Form,
-        Intent, Object, Read, Result, Size, Time, Write,
+        Asset, AssetKind, AssetState, Catalog, Choice, ClaimState, Difference, EventKind, Finding,
+        Form, Intent, Object, Read, Result, Size, Time, Write,
     },
-    rules::core::{claims, lookup, queue},
+    rules::core::{Env, claims, events, lookup, queue},
 };
 
 #[derive(Clone, Debug)]
@@ -108,13 +108,12 @@ pub fn judge(
     })
 }
 
-pub fn apply(
-    tx: &mut impl Write,
-    catalog: &Catalog,
-    seen: &Observation,
-    now: Time,
-) -> Result<Judgement> {
-    let judgement = judge(tx, catalog, seen, now)?;
+pub fn apply(tx: &mut impl Write, env: &Env<'_>, seen: &Observation) -> Result<Judgement> {
+    let judgement = judge(tx, env.catalog, seen, env.now)?;
+    if judgement.is_news {
+        let stored = tx.get::<Finding>(&seen.object.key())?;
+        announce(tx, env, stored.as_ref(), judgement.finding.as_ref())?;
+    }
     if let Some(asset) = &judgement.corrected {
         tx.put(asset)?;
     }
@@ -124,6 +123,34 @@ pub fn apply(
         None => tx.delete::<Finding>(&seen.object.key())?,
     }
     Ok(judgement)
+}
+
+/// Adds to the history that a finding has come or gone.
+fn announce(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    was: Option<&Finding>,
+    now: Option<&Finding>,
+) -> Result<()> {
+    // That one only waits for a create to end.
+    let is_told = |it: &&Finding| !matches!(it.difference, Difference::Unsettled { .. });
+    let word = |it: &Finding| <&'static str>::from(&it.difference);
+    let (finding, verb) = match (was.filter(is_told), now.filter(is_told)) {
+        (was, Some(now)) if was.map(word) != Some(word(now)) => (now, "is"),
+        (Some(was), None) => (was, "is no longer"),
+        _ => return Ok(()),
+    };
+    let (object, asset) = (
+        &finding.object,
+        finding.difference.asset().map(|it| lookup::name(tx, it)),
+    );
+    let whose = asset
+        .as_ref()
+        .map(|it| format!(", of {it},"))
+        .unwrap_or_default();
+    let text = format!("{object}{whose} {verb} {}", word(finding));
+    let event = events::new(env, EventKind::Finding, text, &object.key());
+    tx.put(&event.about(&object.site.plugin, asset.as_ref()))
 }
 
 /// Whether a create that began before the observation ended is still open.

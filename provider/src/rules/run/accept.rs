@@ -45,9 +45,10 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     if let Some(framework) = &framework {
         frameworks::check_backlog(env, framework)?;
     }
-    members::check_format(tx, request.kind(), request.needs_format())?;
+    members::check_format(tx, request.needs_format_2())?;
 
     let mut operation = Operation::new(key, Some(request.clone()), env.now);
+    operation.requested_by = Some(submission.requested_by.clone());
     let mut cx = Admission {
         tx,
         env,
@@ -56,8 +57,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     };
     let (mut job, is_new) = match kinds::start(&mut cx, request)? {
         Start::Work(job) => {
-            let what = "a list of topologies";
-            members::check_format(tx, what, job.intent.needs_format())?;
+            members::check_format(tx, job.intent.needs_format_2())?;
             (*job, true)
         }
         Start::Follow(job) => (*job, false),

@@ -3,8 +3,8 @@
 use super::{frameworks, kinds};
 use crate::{
     model::{
-        Caller, Intent, KeyPart, NextAttempt, Operation, OperationId, OperationState, Read, Reason,
-        Result, Write, refuse,
+        Caller, Intent, KeyPart, NextAttempt, Operation, OperationId, OperationKey, OperationState,
+        Read, Reason, Result, Write, refuse,
     },
     rules::core::{Cx, Ending, Env, Job, lookup, queue},
 };
@@ -17,6 +17,12 @@ pub fn cancel(
     id: &OperationId,
 ) -> Result<Operation> {
     frameworks::admit_to_cancel(tx, caller)?;
+    if background(tx, &caller.key(id.clone()))?.is_some() {
+        refuse!(
+            Reason::TooLate,
+            "{id} is diskward's own work, and cannot be cancelled; to end a repair, unpublish the disk"
+        );
+    }
     let operation = find(tx, env, caller, id)?;
     if operation.state == OperationState::Cancelled {
         return Ok(operation);
@@ -45,6 +51,24 @@ pub fn retry(
     job.note(env, "retry requested");
     job.retry_now(tx)?;
     lookup::operation(tx, &operation.key)
+}
+
+/// The work that nobody asked for, such as a repair, that an id names.
+pub fn background(tx: &impl Read, key: &OperationKey) -> Result<Option<Intent>> {
+    if key.framework.is_some() || lookup::by_id(tx, key)?.is_some() {
+        return Ok(None);
+    }
+    let intent = tx.get::<Intent>(key.id.as_str())?;
+    Ok(intent.filter(|it| it.operation.is_none() && it.is_pending()))
+}
+
+/// As [`retry`], if the id is that of [`background`] work. Says whether it is.
+pub fn retry_background(tx: &mut impl Write, key: &OperationKey) -> Result<bool> {
+    let Some(intent) = background(tx, key)? else {
+        return Ok(false);
+    };
+    let first = queue::ahead(tx, &intent)?.unwrap_or(intent);
+    Job::load(tx, first)?.retry_now(tx).map(|()| true)
 }
 
 fn find(tx: &impl Read, env: &Env<'_>, caller: &Caller, id: &OperationId) -> Result<Operation> {

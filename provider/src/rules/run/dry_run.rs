@@ -1,9 +1,9 @@
 //! The words of a dry run.
 
-use crate::model::{Operation, Release, Request};
+use crate::model::{Operation, Release, Request, Size};
 
-/// What an accepted operation would do.
-pub fn describe(operation: &Operation) -> String {
+/// What an accepted operation would do to a disk or snapshot of this size.
+pub fn describe(operation: &Operation, size: Option<Size>) -> String {
     let (Some(request), Some(site)) = (&operation.request, &operation.site) else {
         return match &operation.request {
             Some(Request::RetireFramework { name }) => {
@@ -14,7 +14,8 @@ pub fn describe(operation: &Operation) -> String {
             Some(Request::RemoveMember { name }) => {
                 format!("would remove member {name}, and give up on any stale mounts that it has")
             }
-            _ => format!("would start {}", operation.kind()),
+            Some(request) => format!("would {request}"),
+            None => "would do nothing".to_owned(),
         };
     };
     let asset = operation
@@ -51,6 +52,17 @@ pub fn describe(operation: &Operation) -> String {
         Request::DetachDisk { member, .. } => format!(
             "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
         ),
-        _ => format!("would start {} in plugin {site}", operation.kind()),
+        Request::ExpandDisk { .. } if operation.is_pending() => {
+            let [from, to] = [size, operation.size]
+                .map(|it| it.map_or("an unknown size".to_owned(), |it| it.to_string()));
+            format!("would expand {asset} from {from} to {to}")
+        }
+        Request::CreateDisk(_) | Request::CreateSnapshot { .. } => {
+            format!("would {request} in plugin {}", site.plugin)
+        }
+        _ => match &operation.message {
+            Some(outcome) => format!("would {request}: {outcome}"),
+            None => format!("would {request}"),
+        },
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Alias, BY_AGE, Claim, FORMAT, Format, KeyPart, Operation, Range, Read, Record, Result, Time,
-    Update, Write,
+    Alias, BY_AGE, Claim, Event, FORMAT, Format, KEY, KeyPart, Operation, Range, Read, Record,
+    Result, Time, Update, Write,
 };
 
 const BATCH: usize = 200;
@@ -125,7 +125,8 @@ pub fn prune(tx: &mut impl Write, now: Time, cutoff: Time) -> Result<bool> {
     Ok(aliases(tx, now, cutoff)?
         || (table::<Operation>(tx, cutoff)?
             | table::<Update>(tx, cutoff)?
-            | table::<Claim>(tx, cutoff)?))
+            | table::<Claim>(tx, cutoff)?
+            | events(tx, cutoff)?))
 }
 
 /// An alias lasts for the retention after its operation was delivered, but not for the life of
@@ -151,6 +152,18 @@ fn aliases(tx: &mut impl Write, now: Time, cutoff: Time) -> Result<bool> {
         tx.put(&Alias { at, ..alias })?;
     }
     Ok(more)
+}
+
+/// An event's key starts with its date.
+fn events(tx: &mut impl Write, cutoff: Time) -> Result<bool> {
+    let (mut due, cutoff) = (
+        tx.scan_each::<Event>(Range::of(KEY, "").limit(BATCH))?,
+        cutoff.key(),
+    );
+    due.retain(|(key, _)| *key < cutoff);
+    due.iter()
+        .try_for_each(|(key, _)| tx.delete::<Event>(key))?;
+    Ok(due.len() == BATCH)
 }
 
 fn table<R: Record>(tx: &mut impl Write, cutoff: Time) -> Result<bool> {

@@ -201,8 +201,12 @@ fn next_submission(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Sub
         caller,
         id,
         request,
+        requested_by: Text::new(REQUESTED_BY),
     }))
 }
+
+/// The one front end that has sequences.
+pub const REQUESTED_BY: &str = "mesos";
 
 /// Skips the steps that have no undo, and those whose disk or snapshot is gone.
 fn next_undo(tx: &impl Read, finished: &mut Vec<FinishedStep>) -> Result<Option<Action>> {

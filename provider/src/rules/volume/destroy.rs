@@ -51,7 +51,8 @@ pub fn start(
     if asset.protected {
         refuse!(
             Reason::Protected,
-            "{at} is protected; `diskward disk unprotect {}` allows destroying it",
+            "{at} is protected; `diskward {} unprotect {}` allows destroying it",
+            at.kind,
             at.name
         );
     }

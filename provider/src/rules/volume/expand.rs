@@ -4,16 +4,28 @@ use super::{node_expand, sources};
 use crate::{
     model::{
         Asset, AssetName, Call, Capability, Expansion, Facts, Finding, HolderName, Intent,
-        MemberState, Publication, Reason, Reply, Result, Side, Size, Step, Work, Write, refuse,
+        MemberState, Publication, Read, Reason, Reply, Result, Side, Size, Step, Work, Write,
+        refuse,
     },
     rules::core::{
         Abilities, Admission, Cx, Ending, FailedCall, Job, Kind, Start, Success, Then, lookup,
+        queue,
     },
 };
 
-pub fn start(cx: &mut Admission<'_, impl Write>, name: &AssetName, size: Size) -> Result<Start> {
+pub fn start(
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
+    size: Size,
+    is_relative: bool,
+) -> Result<Start> {
     let disk = &cx.disk(name)?;
     lookup::ready(disk)?;
+    let size = match is_relative {
+        true => added(cx.tx, disk, size)?,
+        false => size,
+    };
+    cx.operation.size = Some(size);
     let publications = lookup::publications(cx.tx, disk.at.id)?;
     let is_behind = disk.node_expansion_due || publications.iter().any(|it| it.must_grow);
     match disk.size {
@@ -43,6 +55,29 @@ pub fn start(cx: &mut Admission<'_, impl Write>, name: &AssetName, size: Size) -
         job.intent.pinned_to = Some(member);
     }
     Ok(job.into())
+}
+
+/// The sum is fixed when the request is accepted, so no replay adds again. It goes on top of the
+/// expansions that are under way, or two that came together would grow the disk once.
+fn added(tx: &impl Read, disk: &Asset, more: Size) -> Result<Size> {
+    let Some(now) = disk.size else {
+        refuse!(
+            Reason::WrongState,
+            "the size of {} is unknown, so nothing can be added to it; give the whole size",
+            disk.at
+        );
+    };
+    let queue = queue::of(tx, disk.at.id)?;
+    let under_way = queue
+        .iter()
+        .filter_map(|it| Some(it.work.as_expand()?.size));
+    match under_way.fold(now, Size::max).plus(more.bytes()) {
+        Some(size) => Ok(size),
+        None => refuse!(
+            Reason::InvalidArgument,
+            "{now} and {more} come to 8EiB or more"
+        ),
+    }
 }
 
 impl<T: Write> Kind<T> for Expansion {
@@ -167,6 +202,12 @@ impl<T: Write> Kind<T> for Expansion {
         // A node reports its file system, which is a little smaller than the volume.
         let size = reported.filter(|_| step == Step::Expand).unwrap_or(asked);
         disk.size = disk.size.max(Some(size));
+        if step == Step::Expand && disk.size == Some(size) {
+            disk.asked_size = Some(asked).filter(|it| *it < size);
+        }
+        if let Some(operation) = cx.job.operation() {
+            operation.size = disk.size;
+        }
         if step == Step::Expand && reported.is_some() {
             disk.may_hold = None;
         }

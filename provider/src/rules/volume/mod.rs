@@ -9,6 +9,7 @@ pub mod destroy;
 pub mod directories;
 pub mod expand;
 pub mod fenced;
+pub mod growth;
 pub mod leftover;
 pub mod leftover_repair;
 pub mod modify;

@@ -4,7 +4,7 @@ use super::{order, parameters, record, sources, spec};
 use crate::{
     model::{
         Asset, AssetKind, AssetName, CreateDisk, CsiName, Item, Map, Order, Placement, Reason,
-        Result, Source, Work, Write, Zones, refuse,
+        Result, Source, Work, Write, Zones, check_labels, refuse,
     },
     rules::core::{Admission, Job, Start, lookup},
 };
@@ -20,6 +20,7 @@ pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<
     let (site, spec, profile) =
         spec::resolve(cx.env, &request.choice, &request.parameters, from.as_ref())?;
     parameters::check_map("parameters", &spec.parameters)?;
+    check_labels(&request.labels)?;
 
     let size = match (&from, request.size) {
         (Some(from), asked) => {
@@ -44,9 +45,11 @@ pub fn disk(cx: &mut Admission<'_, impl Write>, request: &CreateDisk) -> Result<
         source,
     };
     let parameters = spec.parameters.clone();
+
     let mut asset = Asset {
         size: Some(size),
         annotations: request.annotations.clone(),
+        labels: request.labels.clone(),
         node_expansion_due: from.as_ref().is_some_and(|it| it.node_expansion_due),
         node_expansion_guessed: from.is_some_and(|it| it.node_expansion_guessed),
         ..record::new(cx, AssetKind::Disk, &request.name, site, spec)

@@ -1,14 +1,16 @@
-//! A disk's or snapshot's record: making it, protecting it and dropping it.
+//! A disk's or snapshot's record: making it, protecting it, labelling it and dropping it.
 
 use crate::{
     model::{
-        Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, Deletion, Map,
-        Operation, Read, Reason, Record, Request, Result, Site, Spec, Write, refuse,
+        Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, CreateDisk,
+        Deletion, Map, Operation, Read, Reason, Record, Request, Result, Site, Spec, Write,
+        check_labels, has_labels, pairs, refuse,
     },
     rules::core::{
         Admission, Cx, Ending, Job, Start, Then, claims, lookup, operations, queue, start,
     },
 };
+use std::collections::BTreeSet;
 
 /// The same request for a name that exists joins the operation that made it. It is
 /// not sent again: if the volume were lost, a replay would hide that with an empty one.
@@ -22,10 +24,10 @@ pub fn same_name(
         return Ok(None);
     };
     let original = lookup::operation(tx, &asset.created_by)?;
-    if original.key.framework != operation.key.framework || original.request != operation.request {
+    if let Some(difference) = difference(&asset, &original, operation) {
         refuse!(
             Reason::NameTaken,
-            "{} exists and was made by a different request; choose another name, or destroy it first",
+            "{} exists, and {difference}; choose another name, or see `diskward {kind} show {name}`",
             asset.at
         );
     }
@@ -36,13 +38,79 @@ pub fn same_name(
     Ok(Some(Start::Join(original.key)))
 }
 
+/// How a request differs from the one that made the asset.
+fn difference(made: &Asset, original: &Operation, operation: &Operation) -> Option<String> {
+    use Request::{CreateDisk, CreateScratchDisk};
+    if original.key.framework != operation.key.framework {
+        return Some("it was made for another caller".to_owned());
+    }
+    match (&original.request, &operation.request) {
+        (Some(CreateDisk(was)), Some(CreateDisk(now)))
+        | (Some(CreateScratchDisk(was)), Some(CreateScratchDisk(now))) => {
+            let differences = differences(made, was, now).join(", and ");
+            (!differences.is_empty()).then(|| format!("it was asked for with {differences}"))
+        }
+        (was, now) if was == now => None,
+        (Some(was), _) => Some(format!("it came from a different request, to {was}")),
+        (None, _) => Some("it came from a different request".to_owned()),
+    }
+}
+
+/// Labels can be changed, so those that the disk has now are what counts.
+fn differences(made: &Asset, was: &CreateDisk, now: &CreateDisk) -> Vec<String> {
+    let settings = |request: &CreateDisk| {
+        let CreateDisk {
+            name: _,
+            size,
+            choice,
+            parameters,
+            source,
+            annotations,
+            labels: _,
+        } = request;
+        [
+            ("size", lookup::listed(size)),
+            ("profile", lookup::listed(&choice.profile)),
+            ("plugin", lookup::listed(&choice.plugin)),
+            ("block", choice.block.to_string()),
+            (
+                "source",
+                lookup::listed(source.iter().map(|(kind, name)| format!("{kind} {name}"))),
+            ),
+            ("parameters", format!("{{{}}}", pairs(parameters))),
+            ("options", format!("{{{}}}", pairs(annotations))),
+        ]
+    };
+    let both = settings(was).into_iter().zip(settings(now));
+    let mut differences = Vec::from_iter(
+        both.filter(|(was, now)| was != now)
+            .map(|((what, was), (_, now))| format!("{what} {was}, not {now}")),
+    );
+    if !has_labels(&made.labels, &now.labels) {
+        differences.push(format!(
+            "labels {{{}}}, not {{{}}}",
+            pairs(&made.labels),
+            pairs(&now.labels)
+        ));
+    }
+    // Different values can read alike.
+    let rest = |it: &CreateDisk| CreateDisk {
+        labels: Map::new(),
+        ..it.clone()
+    };
+    if differences.is_empty() && rest(was) != rest(now) {
+        differences.push("other settings".to_owned());
+    }
+    differences
+}
+
 /// The same words can ask for other data than they did the first time.
 fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Result<()> {
     let (at, when) = (&made.at, made.created_at);
     if matches!(operation.request, Some(Request::CreateSnapshot { .. })) {
         refuse!(
             Reason::NameTaken,
-            "{at} was taken at {when}, and no new one has been; choose another name, or destroy it first"
+            "{at} was taken at {when}, and no new one has been; choose another name"
         );
     }
     if let Some(source) = lookup::source(tx, made)
@@ -51,7 +119,7 @@ fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Re
     {
         refuse!(
             Reason::NameTaken,
-            "{at} was made at {when} from an earlier {source}; choose another name, or destroy it first"
+            "{at} was made at {when} from an earlier {source}; choose another name"
         );
     }
     Ok(())
@@ -87,6 +155,9 @@ pub fn new(
         topology: Vec::new(),
         mutable_parameters: Map::new(),
         annotations: Map::new(),
+        labels: Map::new(),
+        asked_size: None,
+        growth: None,
         protected: false,
         scratch: matches!(cx.operation.request, Some(Request::CreateScratchDisk(_))),
         node_expansion_due: false,
@@ -110,16 +181,50 @@ pub fn discard(cx: &mut Cx<'_, impl Write>, asset: &Asset, ending: Ending) -> Re
 
 pub fn protect(
     cx: &mut Admission<'_, impl Write>,
+    kind: AssetKind,
     name: &AssetName,
     protected: bool,
 ) -> Result<Start> {
-    let mut disk = cx.disk(name)?;
-    if disk.state != AssetState::Missing {
-        lookup::ready(&disk)?;
+    let mut asset = changeable(cx, kind, name)?;
+    asset.protected = protected;
+    cx.tx.put(&asset)?;
+    Ok(Start::Done(Ending::FINISHED))
+}
+
+pub fn label(
+    cx: &mut Admission<'_, impl Write>,
+    name: &AssetName,
+    set: &Map,
+    remove: &BTreeSet<String>,
+) -> Result<Start> {
+    let mut disk = changeable(cx, AssetKind::Disk, name)?;
+    if set.is_empty() && remove.is_empty() {
+        refuse!(Reason::InvalidArgument, "give a label to set or to remove");
     }
-    disk.protected = protected;
+    if let Some(key) = remove.iter().find(|key| set.contains_key(*key)) {
+        refuse!(
+            Reason::InvalidArgument,
+            "the label {key} is both set and removed; do one or the other"
+        );
+    }
+    disk.labels.retain(|key, _| !remove.contains(key));
+    disk.labels.extend(set.clone());
+    check_labels(&disk.labels)?;
     cx.tx.put(&disk)?;
     Ok(Start::Done(Ending::FINISHED))
+}
+
+/// One whose record may be changed, which needs no volume.
+fn changeable(
+    cx: &mut Admission<'_, impl Read>,
+    kind: AssetKind,
+    name: &AssetName,
+) -> Result<Asset> {
+    let asset = cx.subject(kind, name)?;
+    if asset.state != AssetState::Missing {
+        lookup::ready(&asset)?;
+    }
+    Ok(asset)
 }
 
 /// Drops the record and leaves the volume. It is also the way out of a destroy

@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
 
+mod checks;
 mod cluster;
 mod figures;
 mod keys;
@@ -32,6 +33,7 @@ const PARTS: &[Part] = &[
     ("hung", stress::hung_neighbour),
     ("recovery", stress::recovery),
     ("reboot", reboot::come_back),
+    ("checks", checks::run),
     ("local", local::run),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),

@@ -46,7 +46,7 @@ pub fn come_back(figures: &mut Figures) {
 }
 
 /// Publishes new disks, and returns a file in each.
-fn hold(sidecar: &Sidecar, disks: u32) -> Vec<PathBuf> {
+pub fn hold(sidecar: &Sidecar, disks: u32) -> Vec<PathBuf> {
     let mut client = DiskwardClient::new(connect(&sidecar.socket()).unwrap());
     let mut perform = |request| {
         let submission = SubmitRequest {
@@ -67,7 +67,7 @@ fn hold(sidecar: &Sidecar, disks: u32) -> Vec<PathBuf> {
         let published = perform(Request::PublishDisk(PublishDisk {
             name,
             holder: "bench".into(),
-            read_only: false,
+            ..Default::default()
         }));
         let file = PathBuf::from(published.path.unwrap()).join("file");
         fs::write(&file, "").unwrap();

@@ -53,11 +53,15 @@ pub fn cpu_ms(sidecar: &mut Sidecar) -> f64 {
 }
 
 pub fn metric(port: u16, name: &str) -> f64 {
+    number_after(&scrape(port), name)
+}
+
+pub fn scrape(port: u16) -> String {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut page = String::new();
     stream.read_to_string(&mut page).unwrap();
-    number_after(&page, name)
+    page
 }
 
 fn number_after(text: &str, start: &str) -> f64 {

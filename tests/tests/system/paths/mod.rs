@@ -21,7 +21,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use crate::using::*;
 
 /// A running plugin with these flags, and a sidecar with these lines of configuration.
-fn started_as_root(flags: &str, config: &str) -> Option<(Plugin, Sidecar)> {
+pub fn started_as_root(flags: &str, config: &str) -> Option<(Plugin, Sidecar)> {
     if flags.contains("fuse") && !Path::new("/dev/fuse").exists() {
         not_run("it needs /dev/fuse");
         return None;
@@ -63,7 +63,7 @@ fn broken(sidecar: &Sidecar) -> Vec<Value> {
 
 /// Returns what the operation waits for, once that has this in it.
 #[track_caller]
-fn wait_waiting(sidecar: &Sidecar, id: &str, part: &str) -> String {
+pub fn wait_waiting(sidecar: &Sidecar, id: &str, part: &str) -> String {
     let has_it = |it: &Value| {
         it["waiting_on"]
             .as_str()
@@ -75,7 +75,7 @@ fn wait_waiting(sidecar: &Sidecar, id: &str, part: &str) -> String {
 }
 
 /// A shell that has run `script` with `$0` as the path, and then only waits.
-fn user(world: &World, namespace: bool, script: &str, path: &Path) -> Process {
+pub fn user(world: &World, namespace: bool, script: &str, path: &Path) -> Process {
     let mut command = world.command(if namespace { "unshare" } else { "env" });
     command.args(namespace.then_some("--mount"));
     let script = format!("{script} && echo ready && exec sleep 600");

@@ -20,13 +20,14 @@ struct Remote {
     port: u16,
 }
 
-/// Runs the manual's commands in a folder of the world, and issues two more certificates.
+/// Runs the manual's commands in a folder of the world, and issues three more certificates.
 fn make_certificates(world: &World, folder: &str) {
     let mut blocks = MANUAL.split("```").filter_map(|it| it.strip_prefix("sh\n"));
     let commands = blocks.find(|block| block.contains("openssl")).unwrap();
     let script = format!(
         "mkdir -p {folder}; cd {folder}\n{commands}
         issue zoo clientAuth URI:diskward://framework/zoo
+        issue monitor clientAuth URI:diskward://read-only
         issue nameless clientAuth DNS:web"
     );
     let made = world
@@ -123,6 +124,7 @@ fn every_call_takes_an_operator_unless_it_is_listed_here() {
         "RetryOperation",
         "GetDisk",
         "ListDisks",
+        "GetSnapshot",
         "ListSnapshots",
         "ListPools",
         "GetStatus",
@@ -132,6 +134,14 @@ fn every_call_takes_an_operator_unless_it_is_listed_here() {
     ];
     assert_eq!(remote.calls_open_to("web"), for_frameworks);
     assert_eq!(remote.calls_open_to("nameless"), [""; 0]);
+    let looks = |call: &&str| {
+        ["Get", "List", "Follow", "Read"]
+            .iter()
+            .any(|it| call.starts_with(it))
+    };
+    let mut for_readers = remote.calls_open_to("operator");
+    for_readers.retain(|call| looks(call) && *call != "GetPluginLog");
+    assert_eq!(remote.calls_open_to("monitor"), for_readers);
     let all = SCHEMA.matches("\n  rpc ").count();
     assert_eq!(remote.calls_open_to("operator").len(), all);
     assert_contains(
@@ -293,4 +303,27 @@ fn sighup_takes_new_certificates_and_unusable_ones_are_named() {
         remote.sidecar.unset("remote.client_ca_file"),
         "client_ca_file is missing",
     );
+}
+
+#[test]
+fn a_remote_caller_is_named_by_its_subject_and_gets_only_the_configured_directories() {
+    let (Some(mut remote), true) = (Remote::start(), need_root()) else {
+        return;
+    };
+    let created = remote.run("operator", "disk create data --size 1GiB").ok();
+    assert_eq!(created["requested_by"], "CN=operator");
+    let publish = "disk publish data --holder h --at srv/data";
+    assert_contains(
+        remote.run("operator", publish).refused("forbidden"),
+        &["publish_dirs (none)"],
+    );
+
+    let srv = remote.sidecar.world().path("srv");
+    remote
+        .sidecar
+        .configure(format!("publish_dirs = {srv:?}"))
+        .run("reload")
+        .ok();
+    remote.run("operator", publish).ok();
+    assert!(remote.sidecar.world().mounts().contains(&srv.join("data")));
 }

@@ -6,8 +6,10 @@ use super::{name_if, raw, text, timestamp};
 use crate::{
     engine::{DiskView, Pool, SnapshotView},
     front::docker::MAKER,
-    model::{AssetKind, AssetState, Catalog, Flaw, Form, Publication, Size},
-    plugin::Usage,
+    model::{
+        AssetKind, AssetState, Catalog, Flaw, Form, Profile, ProfileName, Publication, Reading,
+        Size, VolumeHealth,
+    },
     proto,
 };
 
@@ -20,17 +22,15 @@ pub fn asset_state(state: AssetState) -> proto::AssetState {
     }
 }
 
-pub fn disk(view: DiskView, catalog: &Catalog) -> proto::Disk {
+pub fn disk(view: DiskView, reading: Option<Reading>, catalog: &Catalog) -> proto::Disk {
     let (disk, source) = (view.disk, view.source);
     let flags = catalog.flags_now(&disk.site.plugin, &disk.spec);
     let differ = |it: &Publication| it.flags.as_ref().or(disk.spec.access.flags()) != flags;
-    let holds = (view.publications.iter()).flat_map(|it| holds(it, differ(it)));
+    let holds = (view.publications.iter())
+        .flat_map(|it| holds(it, differ(it), view.absent.contains(&it.member)));
     let holds: Vec<_> = holds.collect();
     let holders: BTreeSet<_> = holds.iter().map(|hold| hold.holder.clone()).collect();
-    let (block, fs_type) = match &disk.spec.access.form {
-        Form::Mount { fs_type, .. } => (false, fs_type.clone()),
-        Form::Block => (true, None),
-    };
+    let (block, fs_type) = form(&disk.spec.access.form);
     proto::Disk {
         name: disk.at.name.to_string(),
         state: asset_state(disk.state).into(),
@@ -51,22 +51,51 @@ pub fn disk(view: DiskView, catalog: &Catalog) -> proto::Disk {
         from_disk: name_if(AssetKind::Disk, source.as_ref()),
         operation: disk.created_by.id.to_string(),
         created_at: timestamp(disk.created_at),
-        usage: None,
+        usage: reading.map(usage),
+        requested_size_bytes: disk.asked_size.map(Size::bytes),
+        auto_expand: text(catalog.auto_expand(&disk).as_ref()),
+        snapshots: Vec::new(),
         member: text(disk.site.member.as_ref()),
         made_by: disk.annotations.get(MAKER).cloned(),
         parameters: disk.spec.parameters,
         mutable_parameters: disk.mutable_parameters,
+        labels: disk.labels,
     }
 }
 
-fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = proto::Hold> {
+fn form(form: &Form) -> (bool, Option<String>) {
+    match form {
+        Form::Mount { fs_type, .. } => (false, fs_type.clone()),
+        Form::Block => (true, None),
+    }
+}
+
+pub fn profile((name, profile): (&ProfileName, &Profile)) -> proto::Profile {
+    let (block, fs_type) = form(&profile.access.form);
+    proto::Profile {
+        name: name.to_string(),
+        plugin: profile.plugin.to_string(),
+        block,
+        fs_type,
+        access_mode: profile.access.mode.to_string(),
+        parameters: profile.parameters.clone(),
+        protect: profile.protect,
+        auto_expand: text(profile.auto_expand.as_ref()),
+    }
+}
+
+fn holds(
+    publication: &Publication,
+    flags_differ: bool,
+    is_absent: bool,
+) -> impl Iterator<Item = proto::Hold> {
     publication.holds.iter().map(move |(holder, hold)| {
-        let target = publication.targets.get(&hold.slot);
-        let path = publication.path_for(holder);
-        let fault = target.and_then(|it| it.fault);
+        let path = publication.path_for(holder).filter(|_| !is_absent);
+        let fault = publication.fault_of(hold).map(|(_, fault)| fault);
         let state = match (&path, hold.count) {
             (Some(_), _) => "published",
             (None, 0) => "releasing",
+            (None, _) if is_absent => "unreachable",
             (None, _) if fault.is_some_and(|it| it.flaw != Flaw::Lost) => "broken",
             (None, _) => "publishing",
         };
@@ -79,18 +108,26 @@ fn holds(publication: &Publication, flags_differ: bool) -> impl Iterator<Item = 
             read_only: publication.is_read_only(hold.slot),
             count: hold.count,
             since: timestamp(hold.since),
+            at: text(hold.terms.at.as_ref()),
+            owner: text(hold.terms.owner.as_ref()),
+            mode: text(hold.terms.ownership.mode.as_ref()),
         }
     })
 }
 
-pub fn usage(usage: Usage) -> proto::Usage {
+fn usage(reading: Reading) -> proto::Usage {
+    let (space, inodes) = (reading.space, reading.space.and_then(|it| it.inodes));
     proto::Usage {
-        total_bytes: usage.total_bytes,
-        used_bytes: usage.used_bytes,
-        available_bytes: usage.available_bytes,
-        total_inodes: usage.total_inodes,
-        used_inodes: usage.used_inodes,
-        condition: text(usage.condition.as_ref()),
+        total_bytes: space.map(|it| it.total).or(reading.device_bytes),
+        used_bytes: space.map(|it| it.used),
+        available_bytes: space.map(|it| it.available),
+        total_inodes: inodes.map(|it| it.total),
+        used_inodes: inodes.map(|it| it.used),
+        condition: match reading.health {
+            VolumeHealth::Normal => None,
+            VolumeHealth::Abnormal(message) => Some(message.to_string()),
+            VolumeHealth::Unknown(why) => Some(format!("its health is unknown: {why}")),
+        },
     }
 }
 
@@ -113,6 +150,8 @@ pub fn snapshot(view: SnapshotView) -> proto::Snapshot {
         operation: snapshot.created_by.id.to_string(),
         created_at: timestamp(snapshot.created_at),
         scratch: snapshot.scratch,
+        protected: snapshot.protected,
+        profile: text(snapshot.spec.profile.as_ref()),
     }
 }
 

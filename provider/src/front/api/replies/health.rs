@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub fn plugin(status: PluginStatus) -> proto::PluginStatus {
-    let load = status.load;
+    let (counts_unknown, load) = (status.load.is_none(), status.load.unwrap_or_default());
     let unconfigured = proto::PluginStatus {
         name: status.name.to_string(),
         error: Some(
@@ -19,7 +19,7 @@ pub fn plugin(status: PluginStatus) -> proto::PluginStatus {
         oldest_pending_at: load.oldest_pending_at.and_then(timestamp),
         leftovers: load.backlog.leftovers,
         findings: load.backlog.findings.values().sum(),
-        stuck: load.stuck,
+        stuck: load.stuck, counts_unknown,
         ..Default::default()
     };
     let Some(hosting) = status.hosting else {
@@ -110,6 +110,7 @@ pub fn health_only(status: proto::Status) -> proto::Status {
     proto::Status {
         version: status.version,
         healthy: status.healthy,
+        health: status.health,
         not_ready: status.not_ready,
         started_at: status.started_at,
         plugins: plugins.collect(),

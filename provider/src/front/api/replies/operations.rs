@@ -3,7 +3,9 @@
 use super::{name_if, raw, text, timestamp};
 use crate::{
     engine::OperationView,
-    model::{AssetKind, Framework, HistoryEntry, OperationState, Request, Update},
+    model::{
+        AssetKind, Event, Framework, HistoryEntry, OperationState, Record, Request, Size, Update,
+    },
     proto,
 };
 
@@ -24,7 +26,13 @@ pub fn operation(view: OperationView) -> proto::Operation {
         text: entry.text.to_string(),
         count: entry.repeats.saturating_add(1),
     };
-    let history = view.operation.history.iter().map(entry).collect();
+    let history = view
+        .operation
+        .history
+        .iter()
+        .filter(|_| view.forecast.is_none())
+        .map(entry)
+        .collect();
     proto::Operation {
         history,
         ..summary(view)
@@ -42,10 +50,10 @@ pub fn summary(view: OperationView) -> proto::Operation {
     };
     let backend_id = operation.backend_id.as_ref();
     let obstacle = wait.and_then(|wait| wait.obstacle.as_ref());
-    proto::Operation {
+    let whole = proto::Operation {
         id: operation.key.id.to_string(),
         framework: text(operation.key.framework.as_ref()),
-        kind: operation.kind().to_owned(),
+        kind: view.background.unwrap_or(operation.kind()).to_owned(),
         state: operation_state(operation.state).into(),
         disk: text(operation.disk()),
         snapshot: name_if(AssetKind::Snapshot, asset),
@@ -69,12 +77,48 @@ pub fn summary(view: OperationView) -> proto::Operation {
         ended_at: operation.ended_at.and_then(timestamp),
         history: Vec::new(),
         alias: None,
+        requested_by: text(operation.requested_by.as_ref()),
+        size_bytes: operation.size.map(Size::bytes),
+        member: text(operation.member.as_ref()),
+        dry_run: false,
+        has_room: None,
         replays: (operation.replays.iter())
             .map(|replay| proto::Replay {
                 method: replay.step.method().to_string(),
                 problem: text(replay.problem.as_ref()),
             })
             .collect(),
+    };
+    match view.forecast {
+        None => whole,
+        // Nothing in it may look like something to wait for, or to find in the storage system.
+        Some(forecast) => proto::Operation {
+            id: String::new(),
+            state: proto::OperationState::DryRun.into(),
+            dry_run: true,
+            has_room: forecast.has_room,
+            csi_name: None,
+            submitted_at: None,
+            ended_at: None,
+            ..whole
+        },
+    }
+}
+
+pub fn event(event: Event) -> proto::HistoryEvent {
+    let operation = event.operation.as_ref();
+    proto::HistoryEvent {
+        id: event.key(),
+        time: timestamp(event.at),
+        kind: event.kind.to_string(),
+        disk: text(event.disk.as_ref()),
+        message: event.text.to_string(),
+        snapshot: text(event.snapshot.as_ref()),
+        plugin: text(event.plugin.as_ref()),
+        member: event.member.to_string(),
+        operation: text(operation.map(|it| &it.id)),
+        framework: text(operation.and_then(|it| it.framework.as_ref())),
+        requested_by: text(event.requested_by.as_ref()),
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::place::{Sited, Tally};
 use crate::model::{
-    Alias, Asset, Catalog, Claim, Driver, Finding, Framework, Intent, KEY, Map, Member, MemberName,
-    MemberState, MesosRecord, Operation, Pause, PluginName, Publication, Read, Reason, Record,
-    Result, Sequence, Signal, Site, Time, Update, Write, refuse,
+    Alias, Asset, Catalog, Claim, Driver, Event, Finding, Framework, Intent, KEY, Map, Member,
+    MemberName, MemberState, MesosRecord, Operation, Pause, PluginName, Publication, Read, Reason,
+    Record, Result, Sequence, Signal, Site, Time, Update, Write, refuse,
 };
 use crate::rules::core::lookup;
 
@@ -99,6 +99,7 @@ pub fn import(
     count += copy(from, to, |_: &mut Alias| ())?;
     count += copy(from, to, |_: &mut Framework| ())?;
     count += copy(from, to, |_: &mut Update| ())?;
+    copy(from, to, |it: &mut Event| rename(&mut it.member))?;
     // What is known of a shared plugin, the cluster may know too.
     joining.merge::<Driver>(from, to)?;
     count += joining.merge::<Claim>(from, to)?;

@@ -229,6 +229,7 @@ fn detach_evicted(tx: &mut impl Write, env: &Env<'_>, intent: &Intent) -> Result
         stage: StepState::Down,
         targets: Default::default(),
         holds: Default::default(),
+        binds: Default::default(),
         ..stale.clone()
     })?;
     let (member, force) = (stale.member.clone(), false);

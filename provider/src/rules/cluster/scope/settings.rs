@@ -58,6 +58,7 @@ fn digests(profile: &Profile) -> Map {
         // The plugin's may stand in for it.
         secrets: _,
         protect,
+        auto_expand,
     } = profile;
     let mut keys = Map::new();
     let mut add = |key: &str, digest: Option<String>| {
@@ -65,6 +66,7 @@ fn digests(profile: &Profile) -> Map {
     };
     add("plugin", Some(digest(plugin)));
     add("protect", protect.then(|| digest(protect)));
+    add("auto_expand", auto_expand.as_ref().map(digest));
     let is_default = *mode == AccessMode::default();
     add("access_mode", (!is_default).then(|| digest(mode)));
     if let Some(Zones {

@@ -1,19 +1,25 @@
 //! `diskward disk`.
 
+mod run;
+mod show;
+
 use clap::{Subcommand, builder::NonEmptyStringValueParser};
 
 use super::{
-    Context, Outcome,
+    Context, Failure, Outcome,
     args::{self, AssetFilter, Pair, named},
     example,
-    output::{self, flag, optional, phrase, word},
+    output::optional,
     submit::{Destructive, Start},
 };
 use crate::{
-    model::{AssetName, HolderName, MemberName, PluginName, ProfileName, Size},
+    model::{
+        AssetName, FileMode, HolderName, MemberName, MountPoint, PluginName, ProfileName, Refusal,
+        Size,
+    },
     proto::{
-        AdoptDisk, CreateDisk, DestroyDisk, DetachDisk, Disk, ExpandDisk, ModifyDisk, PublishDisk,
-        UnpublishDisk, Usage, create_disk::Source, submit_request::Request,
+        AdoptDisk, CreateDisk, DestroyDisk, DetachDisk, ExpandDisk, LabelDisk, ListRequest,
+        ModifyDisk, PublishDisk, UnpublishDisk, create_disk::Source, submit_request::Request,
     },
 };
 
@@ -36,6 +42,9 @@ pub enum Command {
         /// A parameter for the plugin, added to the profile's; may be repeated
         #[arg(long = "param", value_name = "KEY=VALUE", value_parser = args::pair)]
         parameters: Vec<Pair>,
+        /// A label of your own, which no plugin sees; may be repeated
+        #[arg(long = "label", value_name = "KEY=VALUE", value_parser = args::pair)]
+        labels: Vec<Pair>,
         /// Restore this snapshot
         #[arg(long, value_name = "SNAPSHOT", conflicts_with = "from_disk")]
         from_snapshot: Option<AssetName>,
@@ -45,10 +54,16 @@ pub enum Command {
         #[command(flatten)]
         start: Start,
     },
-    /// List disks
-    #[command(after_help = example!("disk list --state ready"))]
-    List(AssetFilter),
-    /// Show a disk, its holders and its usage
+    /// List disks, and how full they are
+    #[command(after_help = example!("disk list --state ready", "disk list --label team=web"))]
+    List {
+        #[command(flatten)]
+        filter: AssetFilter,
+        /// Only those with this label; may be repeated
+        #[arg(long = "label", value_name = "KEY=VALUE", value_parser = args::pair)]
+        labels: Vec<Pair>,
+    },
+    /// Show a disk, with its usage, its snapshots and its holders
     #[command(after_help = example!("disk show data"))]
     Show {
         /// The disk's name
@@ -67,16 +82,32 @@ pub enum Command {
         destructive: Destructive,
     },
     /// Make a disk usable on this node, and print its path
-    #[command(after_help = example!("disk publish data --holder web"))]
+    #[command(after_help = example!("disk publish data --holder web", "disk publish db --holder postgres --at /srv/db --owner postgres:postgres --mode 0750"))]
     Publish {
         /// The disk's name
         name: AssetName,
         /// Who uses it; the disk stays published until its last holder unpublishes
         #[arg(long)]
         holder: HolderName,
-        /// Allow no writes
-        #[arg(long)]
-        read_only: bool,
+        #[command(flatten)]
+        mount: Mount,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Hold a disk for as long as a command runs
+    #[command(after_help = example!("disk run data --at /srv/data -- tar -C /srv/data -czf data.tgz ."))]
+    Run(run::Args),
+    /// Set or remove a disk's labels
+    #[command(after_help = example!("disk label data team=web tier=gold", "disk label data --remove tier"))]
+    Label {
+        /// The disk's name
+        name: AssetName,
+        /// A label to set. KEY- removes one
+        #[arg(value_name = "KEY=VALUE", required_unless_present = "remove")]
+        labels: Vec<String>,
+        /// A label to remove; may be repeated
+        #[arg(long, value_name = "KEY")]
+        remove: Vec<String>,
         #[command(flatten)]
         start: Start,
     },
@@ -98,13 +129,13 @@ pub enum Command {
         destructive: Destructive,
     },
     /// Grow a disk
-    #[command(after_help = example!("disk expand data --size 20GiB"))]
+    #[command(after_help = example!("disk expand data --size 20GiB", "disk expand data --size +10GiB"))]
     Expand {
         /// The disk's name
         name: AssetName,
-        /// The new size, such as 20GiB
-        #[arg(long, allow_hyphen_values = true)]
-        size: Size,
+        /// The new size, such as 20GiB, or how much to add, such as +10GiB
+        #[arg(long, allow_hyphen_values = true, value_parser = new_size)]
+        size: ExpandDisk,
         #[command(flatten)]
         start: Start,
     },
@@ -188,18 +219,102 @@ pub struct Placement {
     pub block: bool,
 }
 
+/// How a holder wants the disk.
+#[derive(clap::Args)]
+pub struct Mount {
+    /// Allow no writes
+    #[arg(long)]
+    read_only: bool,
+    /// Mount it at this directory, which must be empty or absent
+    #[arg(long, value_name = "DIR", value_parser = mount_point)]
+    at: Option<MountPoint>,
+    /// The owner of a new disk's root, by name or number
+    #[arg(long, value_name = "USER[:GROUP]", value_parser = NonEmptyStringValueParser::new())]
+    owner: Option<String>,
+    /// The mode of a new disk's root, in octal, such as 0750
+    #[arg(long)]
+    mode: Option<FileMode>,
+}
+
+impl Mount {
+    fn request(&self, name: &AssetName, holder: &str) -> PublishDisk {
+        PublishDisk {
+            name: name.to_string(),
+            holder: holder.to_owned(),
+            read_only: self.read_only,
+            at: optional(&self.at),
+            owner: optional(&self.owner),
+            mode: optional(&self.mode),
+            until_exit: false,
+        }
+    }
+}
+
+/// The sidecar has a working directory of its own.
+fn mount_point(text: &str) -> Result<MountPoint, Refusal> {
+    let absolute = std::path::absolute(text).ok();
+    absolute
+        .as_ref()
+        .and_then(|it| it.to_str())
+        .unwrap_or(text)
+        .parse()
+}
+
+/// The request, less the disk's name.
+fn new_size(text: &str) -> Result<ExpandDisk, Refusal> {
+    let mut request = ExpandDisk::default();
+    match text.trim_start().strip_prefix('+') {
+        Some(more) => request.add_bytes = more.parse::<Size>()?.bytes(),
+        None => request.size_bytes = text.parse::<Size>()?.bytes(),
+    }
+    Ok(request)
+}
+
+fn label(
+    name: &AssetName,
+    labels: Vec<String>,
+    mut remove: Vec<String>,
+) -> Result<LabelDisk, Failure> {
+    let mut set = Vec::new();
+    for text in labels {
+        match (args::pair(&text), text.strip_suffix('-')) {
+            (Ok(pair), _) => set.push(pair),
+            (_, Some(key)) => remove.push(key.to_owned()),
+            (Err(why), None) => return Err(Failure::usage(format!("{text:?} is no label; {why}"))),
+        }
+    }
+    Ok(LabelDisk {
+        name: name.to_string(),
+        set: args::map(set)?,
+        remove,
+    })
+}
+
 impl Command {
     pub async fn run(self, context: &Context) -> Outcome {
         let (start, request) = match self {
-            Self::List(filter) => return list(context, filter).await,
-            Self::Show { name } => {
-                return context.show(&context.client()?.disk(name.as_str()).await?, describe);
+            Self::List { filter, labels } => {
+                let filter = ListRequest {
+                    labels: args::map(labels)?,
+                    with_usage: true,
+                    ..filter.into()
+                };
+                return show::list(context, filter).await;
             }
+            Self::Show { name } => return show::one(context, &name).await,
+            Self::Run(command) => return command.run(context).await,
+            Self::Label {
+                name,
+                labels,
+                remove,
+                start,
+            } => (start, Request::LabelDisk(label(&name, labels, remove)?)),
             Self::Create {
                 name,
                 size,
                 placement,
                 parameters,
+                labels,
                 from_snapshot,
                 from_disk,
                 start,
@@ -212,6 +327,7 @@ impl Command {
                     parameters: args::map(parameters)?,
                     block: placement.block,
                     source: source(from_snapshot, from_disk),
+                    labels: args::map(labels)?,
                 };
                 (start, Request::CreateDisk(create))
             }
@@ -229,16 +345,12 @@ impl Command {
             Self::Publish {
                 name,
                 holder,
-                read_only,
+                mount,
                 start,
-            } => {
-                let publish = PublishDisk {
-                    name: name.to_string(),
-                    holder: holder.to_string(),
-                    read_only,
-                };
-                (start, Request::PublishDisk(publish))
-            }
+            } => (
+                start,
+                Request::PublishDisk(mount.request(&name, holder.as_str())),
+            ),
             Self::Unpublish {
                 name,
                 holder,
@@ -258,11 +370,8 @@ impl Command {
                 }
             }
             Self::Expand { name, size, start } => {
-                let expand = ExpandDisk {
-                    name: name.to_string(),
-                    size_bytes: size.bytes(),
-                };
-                (start, Request::ExpandDisk(expand))
+                let name = name.to_string();
+                (start, Request::ExpandDisk(ExpandDisk { name, ..size }))
             }
             Self::Modify {
                 name,
@@ -318,84 +427,4 @@ impl Command {
 pub fn source(snapshot: Option<AssetName>, disk: Option<AssetName>) -> Option<Source> {
     let snapshot = snapshot.map(|name| Source::FromSnapshot(name.to_string()));
     snapshot.or(disk.map(|name| Source::FromDisk(name.to_string())))
-}
-
-async fn list(context: &Context, filter: AssetFilter) -> Outcome {
-    let disks = context.client()?.disks(filter.into()).all().await?;
-    let header = ["NAME", "STATE", "SIZE", "PLUGIN", "HOLDERS", "VOLUME ID"];
-    context.list(&disks, header, |disk| {
-        [
-            disk.name.clone(),
-            word(disk.state()),
-            output::size(disk.size_bytes),
-            disk.plugin.clone(),
-            disk.holders.join(","),
-            optional(&disk.volume_id),
-        ]
-    })
-}
-
-fn describe(disk: &Disk) -> String {
-    let kind = if disk.block { "block" } else { "mount" };
-    let access = [
-        kind.into(),
-        optional(&disk.fs_type),
-        disk.access_mode.clone(),
-    ];
-    let usage = disk.usage.clone().unwrap_or_default();
-    let fields = output::fields([
-        ("Disk", disk.name.clone()),
-        ("State", word(disk.state())),
-        ("Protected", flag(disk.protected, "yes")),
-        ("Scratch", flag(disk.scratch, "yes, from a plugin check")),
-        ("Size", output::size(disk.size_bytes)),
-        ("Usage", describe_usage(&usage)),
-        ("Condition", optional(&usage.condition)),
-        ("Plugin", disk.plugin.clone()),
-        ("Profile", optional(&disk.profile)),
-        ("Volume id", optional(&disk.volume_id)),
-        ("CSI name", optional(&disk.csi_name)),
-        ("Access", phrase(access, ", ")),
-        ("Parameters", output::pairs(&disk.parameters)),
-        ("Modified", output::pairs(&disk.mutable_parameters)),
-        ("From snapshot", optional(&disk.from_snapshot)),
-        ("From disk", optional(&disk.from_disk)),
-        ("Made by", optional(&disk.made_by)),
-        ("Framework", optional(&disk.framework)),
-        ("Member", optional(&disk.member)),
-        ("Created", output::moment(disk.created_at)),
-        ("Operation", disk.operation.clone()),
-    ]);
-    if disk.holds.is_empty() {
-        return fields;
-    }
-    let holds = disk.holds.iter().map(|hold| {
-        let differs = "mount flags differ from the profile's";
-        let state = [
-            hold.state.clone(),
-            flag(hold.read_only, "read-only"),
-            flag(hold.mount_flags_differ, differs),
-        ];
-        [
-            hold.holder.clone(),
-            hold.member.clone(),
-            phrase(state, ", "),
-            output::age(hold.since),
-            optional(&hold.path),
-        ]
-    });
-    let holds = output::table(["HOLDER", "MEMBER", "STATE", "AGE", "PATH"], holds);
-    format!("{fields}\n\n{holds}")
-}
-
-fn describe_usage(usage: &Usage) -> String {
-    let bytes = |count: Option<u64>, what| Some(format!("{} {what}", output::bytes(count?)));
-    let inodes = usage.used_inodes.zip(usage.total_inodes);
-    let parts = [
-        bytes(usage.used_bytes, "used"),
-        bytes(usage.available_bytes, "free"),
-        bytes(usage.total_bytes, "in all"),
-        inodes.map(|(used, total)| format!("{used} of {total} inodes")),
-    ];
-    phrase(parts.into_iter().flatten(), ", ")
 }

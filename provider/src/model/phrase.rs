@@ -1,0 +1,121 @@
+//! A request in words, for a dry run and for the history.
+
+use std::fmt;
+
+use super::{CreateDisk, Map, PublishDisk, Release, Request, Untracked, is_default};
+
+/// As `a=1, b=2`.
+pub fn pairs(map: &Map) -> String {
+    Vec::from_iter(map.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
+}
+
+/// What follows "asked to" or "would". Parameters' values are left out, since anybody may read it.
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Request::*;
+        let by_force = |force: bool| if force { " by force" } else { "" };
+        match self {
+            CreateDisk(it) | CreateScratchDisk(it) => create(f, it),
+            PublishDisk(it) => publish(f, it),
+            DestroyDisk { name, .. } => write!(f, "destroy disk {name}"),
+            UnpublishDisk {
+                name,
+                holder,
+                release,
+                ..
+            } => {
+                let force = by_force(*release == Release::Force);
+                write!(f, "unpublish disk {name} for {holder}{force}")
+            }
+            ExpandDisk {
+                name,
+                size,
+                is_relative,
+            } => {
+                let how = if *is_relative { "by" } else { "to" };
+                write!(f, "expand disk {name} {how} {size}")
+            }
+            ModifyDisk { name, parameters } => {
+                let keys = Vec::from_iter(parameters.keys().map(String::as_str)).join(", ");
+                write!(f, "modify {keys} of disk {name}")
+            }
+            LabelDisk { name, set, remove } => {
+                let removed = remove.iter().map(|key| format!("no {key}"));
+                let set = (!set.is_empty()).then(|| pairs(set));
+                let changes = Vec::from_iter(set.into_iter().chain(removed)).join(", ");
+                write!(f, "label disk {name} with {changes}")
+            }
+            CreateSnapshot { name, disk, .. } => write!(f, "take snapshot {name} of disk {disk}"),
+            DestroySnapshot { name } => write!(f, "destroy snapshot {name}"),
+            ProtectDisk { name } => write!(f, "protect disk {name}"),
+            UnprotectDisk { name } => write!(f, "unprotect disk {name}"),
+            ProtectSnapshot { name } => write!(f, "protect snapshot {name}"),
+            UnprotectSnapshot { name } => write!(f, "unprotect snapshot {name}"),
+            AdoptDisk(it) => write!(f, "adopt volume {} as disk {}", it.volume_id, it.name),
+            AdoptSnapshot(it) => write!(f, "adopt {} as snapshot {}", it.snapshot_id, it.name),
+            ForgetDisk { name } => write!(f, "forget disk {name}"),
+            ForgetSnapshot { name } => write!(f, "forget snapshot {name}"),
+            DeleteUntracked(it) => untracked(f, "delete", it),
+            IgnoreUntracked(it) => untracked(f, "ignore", it),
+            RetryLeftover { id } => write!(f, "retry leftover {id}"),
+            SettleLeftover { id, found } => write!(f, "settle leftover {id} by deleting {found}"),
+            DismissLeftover { id } => write!(f, "dismiss leftover {id}"),
+            PausePlugin { name } => write!(f, "pause plugin {name}"),
+            ResumePlugin { name } => write!(f, "resume plugin {name}"),
+            RetireFramework { name } => write!(f, "retire framework {name}"),
+            DetachDisk {
+                name,
+                member,
+                force,
+            } => {
+                write!(
+                    f,
+                    "detach disk {name} from member {member}{}",
+                    by_force(*force)
+                )
+            }
+            DrainMember { name } => write!(f, "drain member {name}"),
+            UndrainMember { name } => write!(f, "undrain member {name}"),
+            RemoveMember { name } => write!(f, "remove member {name}"),
+        }
+    }
+}
+
+fn create(f: &mut fmt::Formatter<'_>, request: &CreateDisk) -> fmt::Result {
+    write!(f, "create disk {}", request.name)?;
+    if let Some(size) = request.size {
+        write!(f, " of {size}")?;
+    }
+    if let Some((kind, name)) = &request.source {
+        write!(f, " from {kind} {name}")?;
+    }
+    match &request.choice.profile {
+        Some(profile) => write!(f, " with profile {profile}"),
+        None => Ok(()),
+    }
+}
+
+fn publish(f: &mut fmt::Formatter<'_>, request: &PublishDisk) -> fmt::Result {
+    let access = if request.read_only { " read-only" } else { "" };
+    write!(
+        f,
+        "publish disk {}{access} for {}",
+        request.name, request.holder
+    )?;
+    if let Some(at) = &request.terms.at {
+        write!(f, " at {at}")?;
+    }
+    match request.terms.ownership {
+        ownership if is_default(&ownership) => Ok(()),
+        ownership => write!(f, " with {ownership}"),
+    }
+}
+
+fn untracked(f: &mut fmt::Formatter<'_>, verb: &str, it: &Untracked) -> fmt::Result {
+    write!(
+        f,
+        "{verb} the untracked {} {}",
+        it.kind.backend_noun(),
+        it.id
+    )
+}
