@@ -52,9 +52,7 @@ pub(super) fn on_controller(
         cx.has(Capability::NodeExpandVolume) && !cx.quirks.has(&Quirk::NoNodeStep);
     if !node_expansion_required {
         cx.mounter.refresh_size(&volume)?;
-        if !cx.quirks.has(&Quirk::GrowsLater) {
-            volume.node_capacity_bytes = volume.capacity_bytes;
-        }
+        volume.node_capacity_bytes = volume.capacity_bytes;
     }
     let capacity_bytes = volume.capacity_bytes;
     cx.commit(Change::Volume(volume))?;
@@ -92,7 +90,9 @@ pub(super) fn on_node(
     }
     cx.mounter.refresh_size(&volume)?;
     let capacity_bytes = volume.capacity_bytes;
-    volume.node_capacity_bytes = capacity_bytes;
+    if !cx.quirks.has(&Quirk::GrowsLater) {
+        volume.node_capacity_bytes = capacity_bytes;
+    }
     cx.commit(Change::Volume(volume))?;
     Ok(csi::NodeExpandVolumeResponse { capacity_bytes })
 }

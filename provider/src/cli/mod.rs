@@ -268,7 +268,8 @@ mod tests {
                 command.get_name()
             );
             for example in examples {
-                if let Err(error) = Cli::try_parse_from(example.split_whitespace()) {
+                let words = example.split_whitespace().take_while(|it| *it != "|");
+                if let Err(error) = Cli::try_parse_from(words) {
                     panic!("{example}: {error}");
                 }
             }

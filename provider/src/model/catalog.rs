@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    Asset, AutoExpand, Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site,
-    Zones, is_default,
+    AutoExpand, Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones,
+    is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,9 +64,9 @@ impl Catalog {
     }
 
     /// Its profile's as it is now, so that a change reaches the disks that exist.
-    pub fn auto_expand(&self, disk: &Asset) -> Option<AutoExpand> {
-        let profile = self.profiles.get(disk.spec.profile.as_ref()?)?;
-        let applies = profile.plugin == disk.site.plugin && disk.spec.access.form != Form::Block;
+    pub fn auto_expand(&self, site: &Site, spec: &Spec) -> Option<AutoExpand> {
+        let profile = self.profiles.get(spec.profile.as_ref()?)?;
+        let applies = profile.plugin == site.plugin && spec.access.form != Form::Block;
         profile.auto_expand.filter(|_| applies)
     }
 

@@ -8,9 +8,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetId, AssetKey, Bind, BindState, Expected, HoldKind, HolderName, Map, MemberName,
-    MountFault, MountFlags, MountPoint, MountQuery, Part, Reading, Record, Slot, Space, Step,
-    StepState, Terms, Time, Trouble, TroubleKind, VolumeHealth, is_default, join_key,
+    Asset, AssetId, AssetKey, Expected, HoldKind, HolderName, Map, MemberName, MountFault,
+    MountFlags, MountPoint, MountQuery, Part, Reading, Record, Slot, Space, Step, StepState, Terms,
+    Time, Trouble, TroubleKind, VolumeHealth, is_default, join_key,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +80,47 @@ pub struct Target {
     /// A repair has unpublished it, and kept its path guarded. Only another unpublish removes that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_guarded: bool,
+}
+
+/// Our bind mount of a target at a [`MountPoint`]. It is on record before it is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bind {
+    pub slot: Slot,
+    pub state: BindState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BindState {
+    /// It has not been seen in place yet.
+    New,
+    Up,
+    Broken(MountFault),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_spelled_one_way_or_refused() {
+        for text in ["/srv/db", "/srv/db/", "//srv/./db"] {
+            assert_eq!(text.parse::<MountPoint>().unwrap().to_string(), "/srv/db");
+        }
+        for text in ["", "srv", "/", "/.", "/srv/../etc", "/srv/a\nb", "/a\0"] {
+            assert!(text.parse::<MountPoint>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_mode_is_octal_however_it_is_written() {
+        for text in ["750", "0750", "0o750", " 00750 "] {
+            assert_eq!(text.parse::<FileMode>().unwrap().bits(), 0o750);
+        }
+        for text in ["", "7", "75", "758", "17777", "+750", "rwx", "u+x"] {
+            assert!(text.parse::<FileMode>().is_err(), "{text:?}");
+        }
+    }
 }
 
 impl Target {

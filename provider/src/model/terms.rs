@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{MountFault, Reason, Refusal, Slot, Text, is_default};
+use super::{Reason, Refusal, Text, is_default};
 
 const MAX_PATH_BYTES: usize = 1024;
 
@@ -145,45 +145,4 @@ pub struct ProcessId {
     pub pid: u32,
     /// In ticks since the boot.
     pub started: u64,
-}
-
-/// Our bind mount of a target at a [`MountPoint`]. It is on record before it is made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bind {
-    pub slot: Slot,
-    pub state: BindState,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum BindState {
-    /// It has not been seen in place yet.
-    New,
-    Up,
-    Broken(MountFault),
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_directory_is_spelled_one_way_or_refused() {
-        for text in ["/srv/db", "/srv/db/", "//srv/./db"] {
-            assert_eq!(text.parse::<MountPoint>().unwrap().to_string(), "/srv/db");
-        }
-        for text in ["", "srv", "/", "/.", "/srv/../etc", "/srv/a\nb", "/a\0"] {
-            assert!(text.parse::<MountPoint>().is_err(), "{text:?}");
-        }
-    }
-
-    #[test]
-    fn a_mode_is_octal_however_it_is_written() {
-        for text in ["750", "0750", "0o750", " 00750 "] {
-            assert_eq!(text.parse::<FileMode>().unwrap().bits(), 0o750);
-        }
-        for text in ["", "7", "75", "758", "17777", "+750", "rwx", "u+x"] {
-            assert!(text.parse::<FileMode>().is_err(), "{text:?}");
-        }
-    }
 }

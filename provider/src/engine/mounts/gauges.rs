@@ -144,7 +144,7 @@ impl Engine {
     ) {
         let (config, id) = (self.config(), disk.at.id);
         let has_command = here.active().any(|(_, it)| it.terms.process.is_some());
-        if has_command || config.catalog.auto_expand(&disk).is_some() {
+        if has_command || config.catalog.auto_expand(&disk.site, &disk.spec).is_some() {
             lock(&self.gauges.watched).insert(id);
         }
         self.release_ended_commands(&disk, here).await;

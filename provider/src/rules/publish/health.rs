@@ -29,7 +29,9 @@ impl Checkup {
             VolumeHealth::Abnormal(message) => abnormal.is_none_or(|it| it.detail != says(message)),
             VolumeHealth::Unknown(_) => false,
         };
-        let growing = catalog.auto_expand(&self.disk).zip(self.reading.space);
+        let growing = catalog
+            .auto_expand(&self.disk.site, &self.disk.spec)
+            .zip(self.reading.space);
         has_changed
             || self.space_to_share(here).is_some()
             || here.troubles.keys().any(|it| *it != TroubleKind::Abnormal)

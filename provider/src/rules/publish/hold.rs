@@ -1,7 +1,7 @@
 //! Accepting a publish, which takes a hold on the disk, and giving the hold back if it fails.
 //! The calls are in `bring_up`.
 
-use super::binds;
+use super::terms;
 use crate::{
     model::{
         AccessMode, Asset, Hold, HoldKind, Intent, NextAttempt, Publication, PublishDisk,
@@ -62,7 +62,7 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
         .get(holder)
         .filter(|it| it.count > 0 || is_inherited(&it.slot));
     let earlier_terms = held.map(|it| it.terms.clone());
-    let terms = binds::admit(
+    let terms = terms::admit(
         tx,
         env,
         (disk, &publication),
@@ -85,7 +85,7 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
         _ => Slot::default(),
     };
     if let Some(at) = &terms.at {
-        binds::want(&mut publication, at, slot)?;
+        terms::want(&mut publication, at, slot)?;
     }
     if publication.is_unmounted() && publication.holds.is_empty() {
         publication.mount_group = terms.ownership.group;

@@ -13,6 +13,7 @@ pub mod release;
 pub mod steps;
 pub mod strays;
 pub mod teardown;
+pub mod terms;
 pub mod topology;
 pub mod unpublish;
 pub mod users;

@@ -40,8 +40,8 @@ pub fn decide(
     space: Option<&Space>,
 ) -> Result<Need> {
     let is_written = here.targets.values().any(|it| !it.read_only);
-    let (Some(policy), Some(size), true) = (env.catalog.auto_expand(disk), disk.size, is_written)
-    else {
+    let policy = env.catalog.auto_expand(&disk.site, &disk.spec);
+    let (Some(policy), Some(size), true) = (policy, disk.size, is_written) else {
         return Ok(Need::Nothing);
     };
     let state = |it: &Asset| (it.size, it.changed_at, it.node_expansion_due);

@@ -45,7 +45,9 @@ fn any_member_shows_a_disk_and_its_history_and_says_when_its_member_is_dead() {
     assert_eq!(value(&scrape(port), r#"members{state="unreachable"}"#), 1.0);
 
     // It takes its stale mounts down, the holder's directory among them.
-    other.run("disk detach data --member node-0 --yes").ok();
+    other
+        .run("disk detach data --member node-0 --force --yes")
+        .ok();
     cluster.members[0].start();
     eventually("the eviction", || {
         cluster.members[0].world().mounts().is_empty()

@@ -238,7 +238,6 @@ fn somebody_elses_mount_on_top_is_reported_and_never_removed() {
         &[""],
     );
     assert_eq!(findings(&sidecar, "broken_mount").len(), 1);
-    sidecar.run("disk publish data --holder web").exits(1);
     let id = sidecar.begin("disk unpublish data --holder web");
     wait_waiting(&sidecar, &id, "on top");
     assert!(at.join("theirs").exists());

@@ -53,7 +53,7 @@ pub fn disk(view: DiskView, reading: Option<Reading>, catalog: &Catalog) -> prot
         created_at: timestamp(disk.created_at),
         usage: reading.map(usage),
         requested_size_bytes: disk.asked_size.map(Size::bytes),
-        auto_expand: text(catalog.auto_expand(&disk).as_ref()),
+        auto_expand: text(catalog.auto_expand(&disk.site, &disk.spec).as_ref()),
         snapshots: Vec::new(),
         member: text(disk.site.member.as_ref()),
         made_by: disk.annotations.get(MAKER).cloned(),
