@@ -82,7 +82,7 @@ groups:
         annotations:
           summary: "A disk of plugin {{ $labels.plugin }} no longer grows by itself ({{ $labels.kind }})"
       - alert: DiskwardDisksWithoutMetrics
-        expr: diskward_disks_without_metrics > 0
+        expr: diskward_disks_without_metrics > 0 and on (instance) diskward_disk_healthy
         for: 1h
         labels: { severity: info }
         annotations:

@@ -60,8 +60,9 @@ impl Args {
             let event = events.next().await?;
             let line = match (context.json, cells(&event)) {
                 (true, _) => output::safe_json(&serde_json::to_string(&event)?),
-                (false, [time, kind, _, text]) => {
-                    Text::new(format!("{time}  {kind:14}  {text}")).to_string()
+                (false, [time, kind, disk, text]) => {
+                    let disk = if disk.is_empty() { "-" } else { &disk };
+                    Text::new(format!("{time}  {kind:14}  {disk:12}  {text}")).to_string()
                 }
             };
             if !output::deliver(line)? {

@@ -31,7 +31,7 @@ impl Args {
             true => phrase(
                 [
                     health(&status).to_owned(),
-                    output::safe_phrase(problems(&status), " | "),
+                    output::safe_phrase(problems(&status), "; "),
                 ],
                 ": ",
             ),

@@ -13,7 +13,7 @@ use super::{
     Context, Exit, Failure, Outcome,
     args::{self, AsLeader},
     output,
-    wording::{Told, dry_run_summary, progress, summary},
+    wording::{Told, dry_run_summary, progress, short_id, summary},
 };
 use crate::{
     client::{self, Client},
@@ -214,7 +214,10 @@ pub async fn wait(
             } else if (operation.last_error.is_some() || began.elapsed() >= QUIET)
                 && let Some(progress) = told.news(&operation)
             {
-                output::note(Text::new(format!("{}: {progress}", operation.id)));
+                output::note(Text::new(format!(
+                    "{}: {progress}",
+                    short_id(&operation.id)
+                )));
             }
             tokio::select! {
                 latest = &mut next => break latest?,

@@ -1,11 +1,12 @@
 //! An operation, put into words.
 
+use uuid::{Uuid, Version};
+
 use super::output::{self, flag, labelled, optional, phrase};
 use crate::{
     model::Text,
     proto::{Operation, OperationState},
 };
-use uuid::{Uuid, Version};
 
 /// What an operation is about, and how it stands.
 pub fn summary(operation: &Operation) -> String {
@@ -13,7 +14,7 @@ pub fn summary(operation: &Operation) -> String {
     let details = match state {
         OperationState::Pending => {
             let framework = labelled(" --framework", &operation.framework);
-            let wait = format!("diskward op wait {}{framework}", operation.id);
+            let wait = format!("diskward op wait {}{framework}", short_id(&operation.id));
             let hint = format!("the operation goes on; follow it with `{wait}`");
             vec![progress(operation), hint]
         }
@@ -35,7 +36,7 @@ pub fn summary(operation: &Operation) -> String {
         "{}: {} (operation {})",
         title(operation),
         output::word(state),
-        operation.id
+        short_id(&operation.id)
     );
     output::safe_phrase([headline].into_iter().chain(details), "\n  ")
 }
@@ -59,7 +60,8 @@ pub fn progress(operation: &Operation) -> String {
 
 /// The start of an id that is random from its start. Any other is kept whole.
 pub fn short_id(id: &str) -> &str {
-    let is_random = Uuid::try_parse(id).is_ok_and(|it| it.get_version() == Some(Version::Random));
+    let is_random = Uuid::try_parse(id)
+        .is_ok_and(|it| matches!(it.get_version(), Some(Version::Random | Version::Sha1)));
     id.get(..8).filter(|_| is_random).unwrap_or(id)
 }
 

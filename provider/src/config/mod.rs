@@ -271,7 +271,12 @@ fn limits(value: &Value<'_>) -> Result<Limits, Error> {
     ];
     let table = value.table(&settings.each_ref().map(|(key, _)| *key))?;
     for (key, setting) in settings {
-        table.set(key, |it| Ok(it.count(100_000_000)? as u64), setting)?;
+        let least = usize::from(key != "disk_metrics");
+        table.set(
+            key,
+            |it| Ok(it.count_in(least..=100_000_000)? as u64),
+            setting,
+        )?;
     }
     Ok(limits)
 }

@@ -1,8 +1,14 @@
 //! TOML values, read leniently where the meaning is plain and refused where it is not.
 
 use std::{
-    collections::BTreeMap, fmt::Display, net::SocketAddr, ops::Range, path::PathBuf, str::FromStr,
-    sync::Arc, time::Duration,
+    collections::BTreeMap,
+    fmt::Display,
+    net::SocketAddr,
+    ops::{Range, RangeInclusive},
+    path::PathBuf,
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
 };
 
 use toml::{
@@ -51,7 +57,7 @@ impl Document {
         self.check_size()?;
         let root = DeTable::parse(self.text()).map_err(|error| {
             let problem = format!(
-                "this is not valid TOML: {}; write each key once, as key = \"value\"",
+                "this is not valid TOML: {}; write each key once, as key = \"value\", with quotes around a value like \"0750\" and a key like \"a.b/c\"",
                 error.message()
             );
             self.error(error.span().map(|span| span.start), problem)
@@ -264,10 +270,14 @@ impl<'a> Value<'a> {
 
     /// A whole number in `1..=max`.
     pub fn count(&self, max: usize) -> Result<usize, Error> {
-        let count = self.number()?.parse().ok();
+        self.count_in(1..=max)
+    }
+
+    pub fn count_in(&self, range: RangeInclusive<usize>) -> Result<usize, Error> {
+        let (count, min, max) = (self.number()?.parse().ok(), range.start(), range.end());
         count
-            .filter(|count| (1..=max).contains(count))
-            .ok_or_else(|| self.error(format!("give a whole number from 1 to {max}")))
+            .filter(|count| range.contains(count))
+            .ok_or_else(|| self.error(format!("give a whole number from {min} to {max}")))
     }
 
     pub fn size(&self) -> Result<Size, Error> {

@@ -144,7 +144,7 @@ pub enum Flaw {
     Dead,
     #[strum(to_string = "showed something other than its disk")]
     Replaced,
-    #[strum(to_string = "has changed between read-only and read-write")]
+    #[strum(to_string = "has turned read-only, or writable")]
     Altered,
     /// It may come back by itself, so it is the one flaw that is never repaired.
     #[strum(to_string = "does not answer")]

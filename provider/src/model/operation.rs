@@ -34,6 +34,9 @@ pub struct Operation {
     /// Absent from what an earlier release accepted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requested_by: Option<Text>,
+    /// For one on a snapshot: the disk that it was taken of.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_disk: Option<AssetName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended_at: Option<Time>,
     /// The intent that carries it out, while it is pending.
@@ -113,6 +116,7 @@ impl Operation {
             leftover: None,
             size: None,
             requested_by: None,
+            source_disk: None,
             attempts: 0,
             first_error: None,
             last_error: None,

@@ -9,6 +9,23 @@ pub fn pairs(map: &Map) -> String {
     Vec::from_iter(map.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
+/// As `set the label a=1 and remove the labels b, c`.
+pub fn relabelling<'a>(set: &Map, remove: impl IntoIterator<Item = &'a String>) -> String {
+    let removed = Vec::from_iter(remove.into_iter().map(String::as_str));
+    let parts = [
+        ("set", set.len(), pairs(set)),
+        ("remove", removed.len(), removed.join(", ")),
+    ];
+    let words = parts
+        .into_iter()
+        .filter_map(|(verb, count, labels)| match count {
+            0 => None,
+            1 => Some(format!("{verb} the label {labels}")),
+            _ => Some(format!("{verb} the labels {labels}")),
+        });
+    Vec::from_iter(words).join(" and ")
+}
+
 /// What follows "asked to" or "would". Parameters' values are left out, since anybody may read it.
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -40,10 +57,7 @@ impl fmt::Display for Request {
                 write!(f, "modify {keys} of disk {name}")
             }
             LabelDisk { name, set, remove } => {
-                let removed = remove.iter().map(|key| format!("no {key}"));
-                let set = (!set.is_empty()).then(|| pairs(set));
-                let changes = Vec::from_iter(set.into_iter().chain(removed)).join(", ");
-                write!(f, "label disk {name} with {changes}")
+                write!(f, "{} on disk {name}", relabelling(set, remove))
             }
             CreateSnapshot { name, disk, .. } => write!(f, "take snapshot {name} of disk {disk}"),
             DestroySnapshot { name } => write!(f, "destroy snapshot {name}"),

@@ -146,3 +146,28 @@ pub struct ProcessId {
     /// In ticks since the boot.
     pub started: u64,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_is_spelled_one_way_or_refused() {
+        for text in ["/srv/db", "/srv/db/", "//srv/./db"] {
+            assert_eq!(text.parse::<MountPoint>().unwrap().to_string(), "/srv/db");
+        }
+        for text in ["", "srv", "/", "/.", "/srv/../etc", "/srv/a\nb", "/a\0"] {
+            assert!(text.parse::<MountPoint>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_mode_is_octal_however_it_is_written() {
+        for text in ["750", "0750", "0o750", " 00750 "] {
+            assert_eq!(text.parse::<FileMode>().unwrap().bits(), 0o750);
+        }
+        for text in ["", "7", "75", "758", "17777", "+750", "rwx", "u+x"] {
+            assert!(text.parse::<FileMode>().is_err(), "{text:?}");
+        }
+    }
+}

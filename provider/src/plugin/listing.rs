@@ -1,18 +1,17 @@
 //! Listing everything that a plugin has, and knowing when we have not.
 
-use crate::support::sync::lock;
-use std::sync::Mutex;
 use std::{
     collections::{BTreeMap, HashSet},
     hash::{BuildHasher, RandomState},
-    sync::OnceLock,
+    sync::{Mutex, OnceLock},
 };
 
 use csi_proto as csi;
 
 use super::{Plugin, calls::MAX_KEPT_BYTES, convert, session::Caller, session::OWN_SECRETS};
-use crate::model::{
-    AssetKind, BackendId, Capability, Code, Description, Failure, Size, Stage, Text,
+use crate::{
+    model::{AssetKind, BackendId, Capability, Code, Description, Failure, Size, Stage, Text},
+    support::sync::lock,
 };
 
 const MAX_ENTRIES: usize = 1_000_000;

@@ -3,6 +3,8 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
 };
 
 use diskward::proto::ListRequest;
@@ -116,12 +118,34 @@ impl Run {
         }
     }
 
+    /// By the name of each held disk: its path, or the target that the holder's own directory shows.
+    fn targets(&self) -> BTreeMap<String, PathBuf> {
+        let is_target = |path: &Path| path.ends_with("target");
+        let root = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+        let mounts = self.rig.sidecars[0]
+            .world()
+            .mounts()
+            .into_iter()
+            .filter(|it| is_target(it));
+        let by_root = BTreeMap::from_iter(mounts.filter_map(|it| Some((root(&it)?, it))));
+        let target = |path: &PathBuf| match is_target(path) {
+            true => Some(path.clone()),
+            false => by_root.get(&root(path)?).cloned(),
+        };
+        let disks = self.notes.disks.iter();
+        disks
+            .filter_map(|it| Some((it.name.clone(), target(&it.mount.as_ref()?.path)?)))
+            .collect()
+    }
+
     fn audit_mounts(&self, state: &State, breaches: &mut Breaches) {
         let (mut held, mut paths) = (BTreeSet::new(), BTreeSet::new());
+        let targets = self.targets();
         for disk in &self.notes.disks {
             if let Some(mount) = &disk.mount {
                 held.insert(&disk.id);
                 paths.insert(&mount.path);
+                paths.extend(targets.get(&disk.name));
             }
         }
         // A held disk accounts for one attachment and one staging.
@@ -141,7 +165,7 @@ impl Run {
         paths.extend(staged.map(|it| &it.path));
 
         let mounts = BTreeSet::from_iter(self.rig.sidecars[0].world().mounts());
-        let mut mounts = &mounts - &self.pool_mounts();
+        let mut mounts = &mounts - &self.pool_mounts(&targets);
         mounts.extend(state.stagings.iter().map(|it| it.path.clone()));
         mounts.extend(state.publications.iter().map(|it| it.path.clone()));
         for stray in mounts.iter().filter(|path| !paths.contains(path)) {

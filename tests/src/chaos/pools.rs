@@ -2,7 +2,7 @@
 //! the kernel, since that driver keeps no log of calls.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
 };
@@ -77,7 +77,7 @@ impl Run {
     }
 
     /// Where the pools' disks may be mounted.
-    pub(super) fn pool_mounts(&self) -> BTreeSet<PathBuf> {
+    pub(super) fn pool_mounts(&self, targets: &BTreeMap<String, PathBuf>) -> BTreeSet<PathBuf> {
         let hosts = self.rig.pools.iter().map(|it| it.pool.directory.clone());
         let disks = self
             .notes
@@ -85,7 +85,7 @@ impl Run {
             .iter()
             .filter(|it| matches!(it.data, Data::Image(_)));
         let stagings =
-            disks.filter_map(|it| Some(it.mount.as_ref()?.path.with_file_name("staging")));
+            disks.filter_map(|it| Some(targets.get(&it.name)?.with_file_name("staging")));
         hosts.chain(stagings).collect()
     }
 }

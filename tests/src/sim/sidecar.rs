@@ -1,6 +1,5 @@
 //! A sidecar's process: its start, its crashes, its transactions and the signals that it hears.
 
-use super::filling::AUTO_EXPAND;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use diskward::{
@@ -13,7 +12,9 @@ use diskward::{
 use uuid::Uuid;
 
 use super::{
-    Guarantee, Mutant, Scenario, Store, World, name,
+    Guarantee, Mutant, Scenario, Store, World,
+    filling::AUTO_EXPAND,
+    name,
     scenario::{LEASE, POLICY},
     workers::Task,
     world::{Event, trace},

@@ -136,7 +136,7 @@ fn options_and_defaults_decide_the_volume_and_bad_ones_make_none() {
     }
     assert_contains(
         driver.create("big", json!({ "size": "6GiB" })).unwrap_err(),
-        &["different request"],
+        &["size 5GiB, not 6GiB"],
     );
     assert_eq!(plugin.volumes().len(), 3);
 

@@ -1,6 +1,6 @@
 //! The file that `apply` reads.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use super::plan::{DEFAULT_HOLDER, Mount, Wishes};
 use crate::{
@@ -64,6 +64,7 @@ pub fn read<'a>(toml: &'a Toml<'_>) -> Result<File<'a>, Error> {
             place,
         });
     }
+    check_directories(&entries)?;
     let indices: BTreeMap<_, _> = entries
         .iter()
         .map(|e| e.create.name.clone())
@@ -93,6 +94,41 @@ pub fn read<'a>(toml: &'a Toml<'_>) -> Result<File<'a>, Error> {
         entries,
         labels: defaults.0.labels,
     })
+}
+
+/// Two disks on one member cannot be mounted at the same directory, or one within the other.
+fn check_directories(entries: &[Entry<'_>]) -> Result<(), Error> {
+    let mut taken = BTreeMap::<&Path, Vec<&Mount>>::new();
+    let mounts = || {
+        entries.iter().flat_map(|entry| {
+            entry
+                .wishes
+                .mounts
+                .iter()
+                .flatten()
+                .map(move |it| (entry, it))
+        })
+    };
+    for (_, mount) in mounts().filter(|(_, it)| !it.publish.at.is_empty()) {
+        taken
+            .entry(mount.publish.at.as_ref())
+            .or_default()
+            .push(mount);
+    }
+    for (entry, mount) in mounts() {
+        let above = Path::new(&mount.publish.at)
+            .ancestors()
+            .filter_map(|it| taken.get(it));
+        let clashes =
+            |it: &&&Mount| it.publish.name != mount.publish.name && !it.is_apart_from(mount);
+        if let Some(Mount { publish: other, .. }) = above.flatten().find(clashes) {
+            let (at, disk) = (&other.at, &other.name);
+            return Err(entry.place.error(format!(
+                "{at} is the directory of disk {disk}; choose one that is not that or in it"
+            )));
+        }
+    }
+    Ok(())
 }
 
 type Settings = (CreateDisk, Wishes);
@@ -165,6 +201,14 @@ fn entry(name: &AssetName, table: &Table<'_>, defaults: &Settings) -> Result<Set
     }
     create.name = name.to_string();
     wishes.mounts = table.get("mount", |it| mounts(name, it))?;
+    let needs_files = |Mount { publish: it, .. }: &Mount| {
+        [&it.at, &it.owner, &it.mode]
+            .iter()
+            .any(|it| !it.is_empty())
+    };
+    if create.block && wishes.mounts.iter().flatten().any(needs_files) {
+        return Err(table.error("mount", "a block disk takes no at, owner or mode"));
+    }
     Ok((create, wishes))
 }
 
@@ -183,19 +227,14 @@ fn mounts(disk: &AssetName, value: &Value<'_>) -> Result<Vec<Mount>, Error> {
             until_exit: false,
         };
         let member = table.get("member", Value::parse::<MemberName>)?;
-        let is_apart = |it: &Mount| {
-            it.member
-                .as_ref()
-                .zip(member.as_ref())
-                .is_some_and(|(a, b)| a != b)
-        };
+        let mount = Mount { publish, member };
         if mounts
             .iter()
-            .any(|it| it.publish.holder == publish.holder && !is_apart(it))
+            .any(|it| it.publish.holder == mount.publish.holder && !it.is_apart_from(&mount))
         {
             return Err(item.error("two mounts have the same holder; give each its own"));
         }
-        mounts.push(Mount { publish, member });
+        mounts.push(mount);
     }
     Ok(mounts)
 }

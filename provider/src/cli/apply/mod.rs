@@ -72,6 +72,7 @@ impl Args {
         let deadline = self.wait.deadline();
         if entries.iter().any(|it| it.wishes.mounts.is_some()) {
             self.member = client.status().await?.member;
+            self.note_other_members(entries);
         }
         let mut rows = self.compare(&client, entries).await?;
         let unlisted = self.unlisted(&client, &file).await?;
@@ -121,6 +122,23 @@ impl Args {
             return Ok(Exit::Failed);
         }
         Ok(Exit::done_if(!is_unfinished))
+    }
+
+    /// A mistyped member would otherwise go unnoticed.
+    fn note_other_members(&self, entries: &[Entry<'_>]) {
+        let mounts = entries
+            .iter()
+            .flat_map(|it| it.wishes.mounts.iter().flatten());
+        let mut others =
+            BTreeSet::from_iter(mounts.filter_map(|it| Some(it.member.as_ref()?.to_string())));
+        others.remove(&self.member);
+        if !others.is_empty() && !self.member.is_empty() {
+            let others = output::phrase(others, ", ");
+            output::note(format!(
+                "this is member {}, so the mounts for these are skipped: {others}",
+                self.member
+            ));
+        }
     }
 
     /// The disks that could have come from this file, and are not in it.
@@ -268,7 +286,16 @@ impl Args {
         }
         let counts = output::tally(rows.iter().map(|row| row.result), result);
         let cells = rows.iter().map(|row| {
-            let detail = output::phrase(row.changes.iter().chain(&row.detail).cloned(), "; ");
+            let room = row.has_room.map(|it| {
+                if it {
+                    "the pool has room"
+                } else {
+                    "the pool has no room"
+                }
+            });
+            let forecast = [output::labelled("on member", &row.member), optional(&room)];
+            let detail = row.changes.iter().chain(&row.detail).cloned();
+            let detail = output::phrase(detail.chain(forecast), "; ");
             [row.name.clone(), result(row.result), detail]
         });
         let table = output::table(["DISK", "RESULT", "DETAIL"], cells);

@@ -5,7 +5,7 @@ use crate::{
         args::named,
         output::{flag, optional, pairs, phrase},
     },
-    model::{Map, MemberName, Size},
+    model::{Map, MemberName, Size, relabelling},
     proto::{
         CreateDisk, Disk, ExpandDisk, Hold, LabelDisk, ModifyDisk, PublishDisk, UnpublishDisk,
         create_disk::Source, submit_request::Request,
@@ -28,6 +28,12 @@ pub struct Mount {
     pub publish: PublishDisk,
     /// Any member, without one.
     pub member: Option<MemberName>,
+}
+
+impl Mount {
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        self.member.is_some() && other.member.is_some() && self.member != other.member
+    }
 }
 
 pub struct Change {
@@ -73,20 +79,15 @@ impl Wishes {
                     .filter(|it| !wanted.contains_key(*it))
                     .cloned(),
             );
-            let words = phrase(
-                [pairs(&set)]
-                    .into_iter()
-                    .chain(remove.iter().map(|it| format!("no {it}"))),
-                ", ",
-            );
-            let difference = differs("labels", pairs(&disk.labels), pairs(wanted));
+            let action = relabelling(&set, &remove);
+            let difference = differs("the set of labels", pairs(&disk.labels), pairs(wanted));
             add(
                 Request::LabelDisk(LabelDisk {
                     name: name(),
                     set,
                     remove,
                 }),
-                format!("label with {words}"),
+                action,
                 difference,
             );
         }
@@ -209,7 +210,7 @@ fn as_asked(hold: &Hold) -> PublishDisk {
 
 fn terms(it: &PublishDisk) -> String {
     let values = [
-        ("for", &it.holder),
+        ("for holder", &it.holder),
         ("at", &it.at),
         ("with owner", &it.owner),
         ("with mode", &it.mode),

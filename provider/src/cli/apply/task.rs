@@ -47,6 +47,10 @@ pub struct Row {
     pub operation: Option<String>,
     /// What was done besides a create, or is to be.
     pub changes: Vec<String>,
+    /// In a dry run: where the work would be, if that is settled.
+    pub member: Option<String>,
+    /// In a dry run: whether the pool could take what this disk alone needs.
+    pub has_room: Option<bool>,
 }
 
 impl Row {
@@ -57,7 +61,14 @@ impl Row {
             detail,
             operation: None,
             changes: Vec::new(),
+            member: None,
+            has_room: None,
         }
+    }
+
+    fn foresee(&mut self, tried: Operation) {
+        self.member = self.member.take().or(tried.member);
+        self.has_room = self.has_room.or(tried.has_room);
     }
 }
 
@@ -84,7 +95,11 @@ impl Task {
     /// Finds out, by dry runs, what applying the entry would do.
     pub async fn compare(mut self, source_is_listed: bool, mode: Mode) -> Result<Row, Error> {
         let Some(disk) = self.find(&self.create.name).await? else {
-            return self.compare_absent(source_is_listed).await;
+            let mut row = self.compare_absent(source_is_listed).await?;
+            if !mode.dry_run {
+                (row.member, row.has_room) = (None, None);
+            }
+            return Ok(row);
         };
         match disk.state() {
             AssetState::Ready | AssetState::Creating => {}
@@ -102,7 +117,7 @@ impl Task {
         // Labels are compared with the disk's, and not with its request's.
         self.create.labels.clear();
         let refusal = match self.try_out(Request::CreateDisk(self.create.clone())).await {
-            Ok(()) => None,
+            Ok(_) => None,
             Err(error) if error.code() == "name_taken" => Some(error.to_string()),
             Err(error) => return Err(error),
         };
@@ -134,19 +149,45 @@ impl Task {
             (false, None) => self.row(Status::Exists, None),
             (false, detail) => self.row(Status::Differs, detail),
         };
-        // Those behind an unpublish would be judged as if it had not happened.
-        let checked = changes
-            .into_iter()
-            .take_while(|it| !matches!(it.request, Request::UnpublishDisk(_)));
-        for change in checked.filter(|_| mode.update && mode.dry_run) {
-            match self.try_out(change.request).await {
-                Err(error @ Error::Refused { .. }) => {
-                    (row.result, row.detail) = (Status::Failed, Some(error.to_string()))
-                }
-                tried => tried?,
-            }
+        if mode.update {
+            self.try_changes(changes, &mut row, mode.dry_run).await?;
         }
         Ok(row)
+    }
+
+    /// Fails the row if a change would be refused, so that no mount is taken down for one that
+    /// cannot be made. A mistake in the file is an error.
+    async fn try_changes(
+        &self,
+        changes: Vec<Change>,
+        row: &mut Row,
+        foresees: bool,
+    ) -> Result<(), Error> {
+        // Each is judged as if those before it had not been made.
+        let mut is_behind = row.result == Status::Absent;
+        for Change {
+            request, action, ..
+        } in changes
+        {
+            let is_publish = matches!(request, Request::PublishDisk(_));
+            is_behind |= matches!(request, Request::UnpublishDisk(_));
+            if !is_publish && (is_behind || !foresees) {
+                continue;
+            }
+            match self.try_out(request).await {
+                Ok(tried) if foresees => row.foresee(tried),
+                Ok(_) => {}
+                Err(error) if is_behind && matches!(error.code(), "held" | "not_found") => {}
+                Err(error @ Error::Refused { .. }) if error.code() != "invalid_argument" => {
+                    (row.result, row.detail) =
+                        (Status::Failed, Some(format!("cannot {action}: {error}")));
+                    row.changes.clear();
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     async fn compare_absent(mut self, source_is_listed: bool) -> Result<Row, Error> {
@@ -156,10 +197,12 @@ impl Task {
             labels: self.create.labels.clone(),
             ..Disk::default()
         };
-        let row = Row {
-            changes: actions(&self.changes(&new)),
+        let changes = self.changes(&new);
+        let mut row = Row {
+            changes: actions(&changes),
             ..self.row(Status::Absent, None)
         };
+        self.try_changes(changes, &mut row, false).await?;
         if let Some(Source::FromDisk(source)) = &self.create.source
             && source_is_listed
             && self
@@ -180,7 +223,10 @@ impl Task {
             Err(error) if error.code() == "wrong_state" && self.create.source.is_some() => {
                 Ok(self.row(Status::Failed, Some(error.to_string())))
             }
-            tried => tried.map(|()| row),
+            tried => {
+                row.foresee(tried?);
+                Ok(row)
+            }
         }
     }
 
@@ -336,12 +382,12 @@ impl Task {
     }
 
     /// It has no id, so it asks about the disk as it is now and not about an earlier operation.
-    async fn try_out(&self, request: Request) -> Result<(), Error> {
+    async fn try_out(&self, request: Request) -> Result<Operation, Error> {
         let request = SubmitRequest {
             dry_run: true,
             ..self.submission(request)
         };
-        self.client.submit(request).await.map(drop)
+        self.client.submit(request).await
     }
 
     fn submission(&self, request: Request) -> SubmitRequest {

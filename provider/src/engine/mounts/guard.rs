@@ -3,19 +3,19 @@
 //! A request is checked so that it can be refused at once, and each call is checked again as it
 //! is about to leave, which covers work that was pending before the mount was lost.
 
-use std::{io, path::PathBuf};
+use std::path::PathBuf;
 
 use super::{on_disk, owners::Subject, strays::Counting};
 use crate::{
     engine::{Engine, is_lost},
     host::{
-        self, Use, Users,
+        Use, Users,
         mount_dirs::{self, Note, Table},
     },
     model::{
-        AssetId, AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming,
-        Outcome, Part, PluginName, Publication, PublishDisk, Read, Reason, Request, Result, Stray,
-        Submission, Text, refuse,
+        AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming, Outcome,
+        Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text,
+        refuse,
     },
     rules::{self, UNRECORDED, spellings},
 };
@@ -50,7 +50,10 @@ impl Engine {
             Ok(disk.zip(naming.transpose()?))
         });
         let Some((disk, naming)) = read.await? else {
-            return Ok(None);
+            return self
+                .check_directory(submission, None, &[])
+                .await
+                .map(|()| None);
         };
         let Some(id) = disk.backend_id.clone() else {
             return Ok(None);
@@ -72,49 +75,15 @@ impl Engine {
             .await?;
         let config = self.config();
         strays.retain(|stray| subject.has(stray, &config.catalog));
+        self.check_directory(submission, Some(disk.at.id), &strays)
+            .await?;
         if let (Request::PublishDisk(request), true) = (&submission.request, strays.is_empty()) {
             let why = self
                 .conflict_elsewhere(&subject, &disk, request.read_only)
                 .await?;
-            let why = match why {
-                None => self.why_not_at(request, disk.at.id).await?,
-                why => why,
-            };
             return self.refuse_unless_repeated(submission, why).await;
         }
         Ok(strays.into_iter().max_by_key(|stray| stray.targets.len()))
-    }
-
-    /// Why a directory that is new to the disk will not do, before anything is attached for it.
-    async fn why_not_at(&self, request: &PublishDisk, disk: AssetId) -> Result<Option<String>> {
-        let (Some(at), config) = (request.terms.at.clone(), self.config()) else {
-            return Ok(None);
-        };
-        if self
-            .here(disk)
-            .await?
-            .is_some_and(|(_, it)| it.binds.contains_key(&at))
-        {
-            return Ok(None);
-        }
-        let point = at.clone();
-        let checked = host::blocking(move || {
-            let ours = [&config.state_dir, &config.catalog.mount_root]
-                .into_iter()
-                .chain(&config.inventory_dirs);
-            let mut ours = ours.map(|it| it.canonicalize().unwrap_or(it.clone()));
-            match ours.find(|it| point.overlaps(it)) {
-                Some(dir) => Err(io::Error::other(format!(
-                    "diskward keeps its own files in {}",
-                    dir.display()
-                ))),
-                None => host::mount_point::check(&point),
-            }
-        });
-        Ok(checked
-            .await
-            .err()
-            .map(|error| host::cannot_mount(&at, &error)))
     }
 
     /// Going by a plugin that is up. `None` stands for any.

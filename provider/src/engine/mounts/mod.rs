@@ -2,6 +2,7 @@
 
 mod checks;
 mod containers;
+mod directory;
 mod elsewhere;
 mod findings;
 mod gauges;

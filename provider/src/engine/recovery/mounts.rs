@@ -77,7 +77,7 @@ impl Engine {
         };
         let submission = Submission {
             caller: Caller::Operator,
-            id: OperationId::generated(Uuid::now_v7()),
+            id: OperationId::generated(Uuid::new_v4()),
             request: Request::PublishDisk(request),
             requested_by: Text::new("diskward recover"),
         };

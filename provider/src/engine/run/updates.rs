@@ -20,7 +20,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(5);
 const PAGE: usize = 64;
 
 pub enum Delivery {
-    Update(Update, OperationView),
+    Update(Box<Update>, OperationView),
     Heartbeat,
 }
 
@@ -103,7 +103,7 @@ impl Subscription {
         let heartbeat = Instant::now() + HEARTBEAT;
         loop {
             if let Some((update, view)) = self.ready.pop_front() {
-                return Ok(Delivery::Update(update, view));
+                return Ok(Delivery::Update(update.into(), view));
             }
             self.fill().await?;
             if !self.ready.is_empty() {

@@ -1,6 +1,7 @@
 //! What callers are shown. Nothing here changes a record.
 
 mod listing;
+mod operations;
 mod problems;
 mod report;
 mod stuck;

@@ -75,9 +75,10 @@ impl Notice {
     ) -> Self {
         let name = disk.at.name;
         let repair = match kind {
-            TroubleKind::Abnormal => format!("diskward disk show {name}"),
-            TroubleKind::AtCap | TroubleKind::CannotGrow => {
-                format!("diskward disk expand {name} --size +SIZE")
+            TroubleKind::AtCap => format!("diskward disk expand {name} --size +SIZE"),
+            // No one command repairs these, and the history has the cause.
+            TroubleKind::Abnormal | TroubleKind::CannotGrow => {
+                format!("diskward events --disk {name}")
             }
         };
         Self {

@@ -95,7 +95,7 @@ fn check_may_change<M>(request: &Request<M>) -> Result {
     if Role::of(request) == Role::ReadOnly {
         refuse!(
             Reason::Forbidden,
-            "your access is read-only, and this takes an operator's; run it as root, or with an operator's certificate"
+            "your access is read-only; run this as root, or as another operator"
         );
     }
     Ok(())

@@ -85,7 +85,9 @@ fn problems_of(plugin: &PluginStatus) -> Vec<String> {
         Vec::from_iter(findings.map(|(kind, count)| format!("{count} {kind}"))).join(", ");
     let parked = load.backlog.parked;
     let findings = (!findings.is_empty()).then(|| {
-        format!("plugin {name} has findings: {findings}; `diskward reconcile` says what to do")
+        format!(
+            "plugin {name} has findings: {findings}; `diskward reconcile --last` says what to do"
+        )
     });
     let parked = (parked > 0).then(|| {
         format!("plugin {name} has parked leftovers: {parked}; `diskward leftover list` shows them")

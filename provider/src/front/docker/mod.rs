@@ -160,7 +160,7 @@ async fn submit(
 }
 
 fn new_id() -> OperationId {
-    OperationId::generated(Uuid::now_v7())
+    OperationId::generated(Uuid::new_v4())
 }
 
 /// The protocol has no "pending", so that too is a failure.

@@ -1,7 +1,6 @@
 //! A listener's budget: how many connections it may have, how many bytes they
 //! may hold, and for how long. Whoever takes too much is closed, and nobody else is refused.
 
-use super::LocalUser;
 use std::{
     os::fd::RawFd,
     sync::{Arc, Mutex, MutexGuard, atomic::Ordering},
@@ -15,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    Gate,
+    Gate, LocalUser,
     accounts::{Accounts, Awaiting, CloseSignals, Closed, Id, Limits},
 };
 use crate::{

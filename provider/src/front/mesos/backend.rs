@@ -1,6 +1,5 @@
 //! What a provider asks of the engine in a single step: to publish, to erase, and what there is.
 
-use crate::rules::sequence;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
@@ -21,7 +20,7 @@ use crate::{
         KEY, Object, OperationId, PluginName, PublishDisk, Read, Reason, Refusal, Request, Result,
         Submission, Text,
     },
-    rules,
+    rules::{self, sequence},
 };
 
 pub const HOLDER: &str = "mesos";

@@ -6,7 +6,8 @@
 use std::{collections::BTreeMap, io, path::Path};
 
 use super::{
-    mount, mount_point,
+    mount,
+    mount_point::{self, Pinned},
     path::{self, PathKind},
     probe::{self, Answer, Fingerprint, probe},
     records::MountRecords,
@@ -47,8 +48,10 @@ fn known(dir: &Path, slot: Slot) -> Vec<Fingerprint> {
 
 pub async fn examine(dir: &Path, at: &MountPoint, slot: Slot) -> Found {
     let point = at.clone();
-    let look =
-        move |dir: &Path| io::Result::Ok((mount::device_at(point.path())?, known(dir, slot)));
+    let look = move |dir: &Path| {
+        let device = Pinned::at(&point)?.map(|it| mount::device_at(&it.path()));
+        io::Result::Ok((device.transpose()?.flatten(), known(dir, slot)))
+    };
     let (device, known) = match with_path(dir, look).await.flatten() {
         Ok((Some(device), known)) => (device, known),
         Ok((None, _)) => return Found::Nothing,
@@ -84,7 +87,8 @@ pub async fn examine_all(
 
 /// Whoever has it open keeps it.
 pub async fn detach(at: &MountPoint) -> io::Result<()> {
-    with_path(at.path(), mount::detach).await?
+    let at = at.clone();
+    blocking(move || Pinned::at(&at)?.map_or(Ok(()), |it| mount::detach(&it.path()))).await
 }
 
 /// See [`crate::model::Task::Place`]. The target has just been found sound.
@@ -155,11 +159,15 @@ pub async fn remove(
 ) -> Option<String> {
     let point = at.clone();
     let remove = move |dir: &Path| {
+        let Some(pinned) = Pinned::at(&point)? else {
+            return Ok(());
+        };
+        let path = pinned.path();
         match found {
             Found::Nothing => {}
-            Found::Ours(Some(Flaw::Dead)) if path::kind(point.path())? != PathKind::Mount => {}
-            Found::Ours(Some(Flaw::Dead)) => mount::detach(point.path())?,
-            Found::Ours(_) => mount::unmount(point.path())?,
+            Found::Ours(Some(Flaw::Dead)) if path::kind(&path)? != PathKind::Mount => {}
+            Found::Ours(Some(Flaw::Dead)) => mount::detach(&path)?,
+            Found::Ours(_) => mount::unmount(&path)?,
             Found::Foreign => {
                 let (known, table) = (known(dir, slot), table::ours()?);
                 let mut below = table
@@ -174,7 +182,7 @@ pub async fn remove(
                 }
             }
         }
-        if is_given_up && let Err(error) = mount_point::release(&point) {
+        if is_given_up && let Err(error) = pinned.release(matches!(found, Found::Ours(_))) {
             tracing::debug!("{point} is left as it is: {error}");
         }
         Ok(())

@@ -14,9 +14,9 @@ use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fstatvfs, open, statvfs},
     io::Errno,
     mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
-        UnmountFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
-        mount_remount, move_mount, open_tree,
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+        MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_flag,
+        fsconfig_set_string, fsmount, fsopen, mount_change, mount_remount, move_mount, open_tree,
     },
 };
 
@@ -100,7 +100,12 @@ pub fn bind_onto(source: &Path, identity: (u64, u64), dir: &File) -> io::Result<
         return Err(io::Error::other("the disk has just lost its own mount"));
     }
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(move_mount(copy, "", dir, "", flags)?)
+    // As a peer of the source, it would pass on whatever is mounted on top of it.
+    let make_private = || mount_change(path::of_open(&copy), MountPropagationFlags::PRIVATE);
+    let early = make_private();
+    move_mount(&copy, "", dir, "", flags)?;
+    // Some kernels change only a mount that is in place.
+    Ok(early.or_else(|_| make_private())?)
 }
 
 /// Takes the topmost mount from the path. Whoever has it open keeps it.

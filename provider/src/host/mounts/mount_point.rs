@@ -4,7 +4,7 @@
 //! link, and is then used by its descriptor. Every call blocks.
 
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::File,
     io::{self, ErrorKind},
     os::unix::fs::{MetadataExt, fchown},
@@ -12,7 +12,10 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, FileType, Mode, OFlags, fchmod, mkdirat, openat, statat, unlinkat},
+    fs::{
+        AtFlags, FileType, Mode, OFlags, XattrFlags, fchmod, fgetxattr, flistxattr, fsetxattr,
+        mkdirat, openat, statat, unlinkat,
+    },
     io::Errno,
 };
 
@@ -26,6 +29,8 @@ use crate::model::MountPoint;
 const PARENT_MODE: u32 = 0o755;
 /// Keeps users out where it cannot be sealed, and marks the directory as ours to remove.
 const OWN_MODE: u32 = 0;
+/// The kernel's limit.
+const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 
 fn open_in(dir: &File, name: &OsStr, shown: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -33,13 +38,18 @@ fn open_in(dir: &File, name: &OsStr, shown: &Path) -> io::Result<File> {
         let found = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW);
         found.is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Symlink)
     };
-    let shown = shown.display();
+    let not_a_directory = |what| {
+        Err(io::Error::new(
+            ErrorKind::NotADirectory,
+            format!("{} is {what}", shown.display()),
+        ))
+    };
     match openat(dir, name, flags, Mode::empty()) {
         Ok(opened) => Ok(opened.into()),
-        Err(Errno::NOTDIR | Errno::LOOP) if is_link() => Err(io::Error::other(format!(
-            "{shown} is a symbolic link; give the path that it leads to"
-        ))),
-        Err(Errno::NOTDIR) => Err(io::Error::other(format!("{shown} is not a directory"))),
+        Err(Errno::NOTDIR | Errno::LOOP) if is_link() => {
+            not_a_directory("a symbolic link; give the path that it leads to")
+        }
+        Err(Errno::NOTDIR) => not_a_directory("not a directory"),
         Err(error) => Err(error.into()),
     }
 }
@@ -114,26 +124,73 @@ pub fn bind(source: &Path, identity: (u64, u64), at: &MountPoint) -> io::Result<
     mount::bind_onto(source, identity, &dir)
 }
 
-/// Leaves the directory as it was found, once nothing is mounted on it.
-pub fn release(at: &MountPoint) -> io::Result<()> {
-    let (path, Some((parent, name))) = (at.path(), at.path().parent().zip(at.path().file_name()))
-    else {
-        return Ok(());
+/// A mount point, by way of its open parent, so that no rename or link can lead elsewhere.
+pub struct Pinned {
+    parent: File,
+    name: OsString,
+}
+
+impl Pinned {
+    /// `None` if no directory of that path is above it.
+    pub fn at(at: &MountPoint) -> io::Result<Option<Self>> {
+        let Some((parent, name)) = at.path().parent().zip(at.path().file_name()) else {
+            return Ok(None);
+        };
+        match walk(parent, None) {
+            Ok(parent) => Ok(Some(Self {
+                parent,
+                name: name.to_owned(),
+            })),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        path::of_open(&self.parent).join(&self.name)
+    }
+
+    /// Leaves the directory as it was found. `was_mounted` if a mount of ours has just left it.
+    pub fn release(&self, was_mounted: bool) -> io::Result<()> {
+        let (Self { parent, name }, path) = (self, &self.path());
+        let was_sealed = seal::unseal(path);
+        if path::kind(path)? == PathKind::Mount {
+            return Ok(());
+        }
+        let dir = open_in(parent, name, path)?;
+        let was = dir.metadata()?;
+        let is_own = was.mode() & 0o777 == OWN_MODE;
+        if !(was_mounted || was_sealed || is_own) {
+            return Ok(());
+        }
+        let attributes = attributes(&dir);
+        // Only this ends the copies of our mount in private namespaces, which would keep the disk busy.
+        unlinkat(parent, name, AtFlags::REMOVEDIR)?;
+        if !is_own {
+            let again = make_in(parent, name, path, OWN_MODE)?;
+            fchown(&again, Some(was.uid()), Some(was.gid()))?;
+            again.set_permissions(was.permissions())?;
+            for (name, value) in attributes {
+                fsetxattr(&again, name, &value, XattrFlags::empty())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Its extended attributes, among them its ACLs and its security label.
+fn attributes(dir: &File) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let filled = |read: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
+        let mut bytes = vec![0; MAX_ATTRIBUTE_BYTES];
+        let length = read(&mut bytes).ok()?;
+        bytes.truncate(length);
+        Some(bytes)
     };
-    if path::kind(path)? == PathKind::Mount {
-        seal::unseal(path);
-        return Ok(());
-    }
-    let parent = walk(parent, None)?;
-    let dir = open_in(&parent, name, path)?;
-    let was = dir.metadata()?;
-    seal::unseal_open(&dir);
-    // Only this ends the copies of our mount in private namespaces, which would keep the disk busy.
-    unlinkat(&parent, name, AtFlags::REMOVEDIR)?;
-    if was.mode() & 0o777 != OWN_MODE {
-        let again = make_in(&parent, name, path, OWN_MODE)?;
-        fchown(&again, Some(was.uid()), Some(was.gid()))?;
-        again.set_permissions(was.permissions())?;
-    }
-    Ok(())
+    let names = filled(&|it| flistxattr(dir, it)).unwrap_or_default();
+    let with_value = |name: &[u8]| Some((name.to_vec(), filled(&|it| fgetxattr(dir, name, it))?));
+    names.split(|it| *it == 0).filter_map(with_value).collect()
 }

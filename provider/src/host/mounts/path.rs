@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
     path::{Path, PathBuf},
 };
 
@@ -54,6 +54,11 @@ pub(super) fn cached_in(
         Err(Errno::ACCESS) => statx(dir, path, flags, StatxFlags::empty()),
         found => found,
     }
+}
+
+/// Leads to the file for as long as it is open, wherever that is moved.
+pub fn of_open(file: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
 
 pub fn file_type(file: &Statx) -> FileType {

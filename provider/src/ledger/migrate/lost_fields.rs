@@ -33,7 +33,7 @@ fn kept_in(table: &str) -> &'static [Kept] {
         ],
         "operations" => &[
             ("request/unpublish_disk", &["member"], &[]),
-            ("", &["requested_by", "size"], &[]),
+            ("", &["requested_by", "size", "source_disk"], &[]),
         ],
         "publications" => &[
             ("", &["caught_up", "repairs", "must_grow"], &[]),

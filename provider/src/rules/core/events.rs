@@ -39,7 +39,7 @@ pub(super) fn ended(tx: &mut impl Write, env: &Env<'_>, operation: &Operation) -
     };
     let asset = operation.asset.as_ref();
     tx.put(&Event {
-        disk: operation.disk().cloned(),
+        disk: operation.disk().or(operation.source_disk.as_ref()).cloned(),
         snapshot: asset.and_then(|it| it.name_if(AssetKind::Snapshot).cloned()),
         plugin: operation.site.as_ref().map(|it| it.plugin.clone()),
         operation: Some(operation.key.clone()),

@@ -16,6 +16,9 @@ impl<T: Read> Admission<'_, T> {
     pub fn subject(&mut self, kind: AssetKind, name: &AssetName) -> Result<Asset> {
         let asset = lookup::owned(self.tx, self.caller, kind, name)?;
         bind(self.operation, &asset);
+        if kind == AssetKind::Snapshot {
+            self.operation.source_disk = lookup::source(self.tx, &asset).map(|it| it.name);
+        }
         Ok(asset)
     }
 

@@ -127,11 +127,12 @@ pub fn spare(publication: &Publication, leaving: &HolderName) -> Vec<MountPoint>
 }
 
 /// For an unpublish that has no step left to undo. `None` if there is nothing to do.
-pub fn remove(
-    cx: &mut Cx<'_, impl Write>,
+pub fn remove<T: Write>(
+    cx: &mut Cx<'_, T>,
     seen: &mut Seen<'_>,
     leaving: &HolderName,
     force: bool,
+    finish: impl FnOnce(&mut Cx<'_, T>) -> Result<Option<Then>>,
 ) -> Result<Option<Decision>> {
     let Some(mut publication) = cx.publication()? else {
         return Ok(None);
@@ -145,16 +146,21 @@ pub fn remove(
         |report| {
             match (&report.user, force) {
                 (Some(user), false) => {
-                    return users::wait(cx, format!("{user} to let go of the disk")).map(Some);
+                    users::wait(cx, format!("{user} to let go of the disk")).map(Some)
                 }
-                (Some(user), true) => cx.note(format!(
-                    "{} stays mounted for {user}",
-                    lookup::listed(&spare)
-                )),
-                (None, _) => {}
+                // They stay on record, for the next teardown.
+                (Some(user), true) => {
+                    cx.note(format!(
+                        "{} stays mounted for {user}",
+                        lookup::listed(&spare)
+                    ));
+                    finish(cx)
+                }
+                (None, _) => {
+                    publication.binds.retain(|at, _| !spare.contains(at));
+                    cx.tx.put(&publication).map(|()| Some(Then::Continue))
+                }
             }
-            publication.binds.retain(|at, _| !spare.contains(at));
-            cx.tx.put(&publication).map(|()| Some(Then::Continue))
         },
     )
 }

@@ -47,7 +47,7 @@ impl Checkup {
 }
 
 pub fn says(message: &Text) -> Text {
-    Text::new(format!("its driver calls it abnormal: {message}"))
+    Text::new(format!("its driver says:  {message}"))
 }
 
 /// Returns the expansion to submit, if one is due.

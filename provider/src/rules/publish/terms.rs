@@ -26,13 +26,20 @@ pub fn admit(
             "{at} is a block device, which has no directory and whose owner is the machine's to set; leave out --at, --owner and --mode"
         );
     }
-    match (&asked.at, &earlier.at) {
-        (Some(new), Some(old)) if new != old => refuse!(
+    if let Some(new) = asked
+        .at
+        .as_ref()
+        .filter(|it| !publication.binds.contains_key(it))
+    {
+        check_free(tx, env, new)?;
+    }
+    if let Some((new, old)) = asked.at.as_ref().zip(earlier.at.as_ref())
+        && new != old
+    {
+        refuse!(
             Reason::Held,
             "that holder has {at} at {old}; unpublish it first, or publish it at {new} for another holder"
-        ),
-        (Some(new), _) if !publication.binds.contains_key(new) => check_free(tx, env, new)?,
-        _ => {}
+        );
     }
     let owned = if is_default(&asked.ownership) {
         earlier
@@ -53,7 +60,7 @@ fn check_free(tx: &impl Read, env: &Env<'_>, wanted: &MountPoint) -> Result<()> 
     let check = |other: &Publication| match other.binds.keys().find(|it| wanted.overlaps(it.path()))
     {
         Some(taken) => refuse!(
-            Reason::Held,
+            Reason::WrongState,
             "{} is published at {taken}; choose a directory that is not that one, in it or above it",
             lookup::name(tx, other.disk)
         ),

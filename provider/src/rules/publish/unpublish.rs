@@ -7,7 +7,9 @@ use crate::{
         Publishing, Reason, Record, Result, Step, StepState, Text, Unpublishing, Work, Write,
         refuse,
     },
-    rules::core::{Cx, Decision, Ending, FailedCall, Job, Kind, Seen, Success, Then, queue},
+    rules::core::{
+        Cx, Decision, Ending, FailedCall, Job, Kind, Seen, Success, Then, lookup, queue,
+    },
 };
 
 impl<T: Write> Kind<T> for Unpublishing {
@@ -24,7 +26,9 @@ impl<T: Write> Kind<T> for Unpublishing {
 
     fn prepare(&self, cx: &mut Cx<'_, T>, seen: &mut Seen<'_>) -> Result<Option<Decision>> {
         match teardown::next(cx.tx, &cx.job.intent)? {
-            None => binds::remove(cx, seen, &self.holder, self.force),
+            None => binds::remove(cx, seen, &self.holder, self.force, |cx| {
+                teardown::without_call(cx, |cx, it| finish(cx, &self.holder, it))
+            }),
             // `force` must work when the plugin never will again.
             Some((_, step)) if self.force && seen.facts.is_none() => {
                 Ok(Some(Decision::Moved(skip(cx, step)?)))
@@ -130,6 +134,13 @@ fn finish(
             ending = Ending::new(OperationState::Cancelled, why);
         } else if publication.active().any(|(_, it)| Some(it.slot) == slot) {
             ending = release::stays_mounted(&publication);
+        }
+        let left = binds::spare(&publication, holder);
+        if !left.is_empty() && publication.holds.len() > 1 {
+            ending = ending.and(format!(
+                "{} is in use, and stays mounted until the next unpublish",
+                lookup::listed(&left)
+            ));
         }
         attachment::leave_former_nodes(cx.tx, cx.env, &mut publication)?;
         let Publication { holds, targets, .. } = &mut publication;

@@ -52,6 +52,9 @@ pub fn describe(operation: &Operation, size: Option<Size>) -> String {
         Request::DetachDisk { member, .. } => format!(
             "would take {asset} from its holders on member {member}; if that machine is still writing to it, data can be lost"
         ),
+        Request::ExpandDisk { .. } if size.is_some() && size == operation.size => {
+            format!("would add nothing to {asset}, and only have its file system fill it")
+        }
         Request::ExpandDisk { .. } if operation.is_pending() => {
             let [from, to] = [size, operation.size]
                 .map(|it| it.map_or("an unknown size".to_owned(), |it| it.to_string()));

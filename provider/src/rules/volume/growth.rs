@@ -28,7 +28,11 @@ pub enum Need {
 
 /// Whether [`decide`] could come to anything but [`Need::Nothing`].
 pub fn is_at_stake(policy: &AutoExpand, disk: &Asset, space: &Space) -> bool {
-    policy.is_crossed(space) || (disk.growth.is_some() && disk.size >= Some(policy.up_to))
+    // An expansion by hand since then is an answer to the cap.
+    let has_grown_to_cap = (disk.growth.as_ref()).is_some_and(|it| {
+        disk.asked_size.or(disk.size) == Some(it.to) && disk.size >= Some(policy.up_to)
+    });
+    policy.is_crossed(space) || has_grown_to_cap
 }
 
 /// `before` is the disk as it was read before `space` was measured.
@@ -85,7 +89,7 @@ pub fn decide(
         },
         Some(last) if space.total <= last.capacity => {
             return Ok(Need::CannotGrow(format!(
-                "{is_full}, and its volume has grown to {size}, but its file system has not; that may follow when the disk is next mounted"
+                "{is_full}, and its volume has grown to {size}, but its file system has not; unpublish it and publish it again, which may grow that too"
             )));
         }
         _ if is_behind => size,

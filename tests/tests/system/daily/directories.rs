@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
+use rustix::fs::{XattrFlags, getxattr, setxattr};
+
 use super::*;
 
 #[test]
@@ -14,6 +16,8 @@ fn a_disk_is_at_its_directory_until_it_is_unpublished_and_leaves_it_as_it_was() 
     fs::create_dir(&existing).unwrap();
     chown(&existing, Some(1234), Some(4321)).unwrap();
     fs::set_permissions(&existing, fs::Permissions::from_mode(0o2750)).unwrap();
+
+    let is_labelled = setxattr(&existing, "user.note", b"kept", XattrFlags::empty()).is_ok();
 
     for dir in ["existing", "new/and/deep"] {
         let at = publish_at(&sidecar, "data", "web", dir);
@@ -30,6 +34,10 @@ fn a_disk_is_at_its_directory_until_it_is_unpublished_and_leaves_it_as_it_was() 
     assert_eq!(
         (left.uid(), left.gid(), left.mode() & 0o7777),
         (1234, 4321, 0o2750)
+    );
+    assert_eq!(
+        getxattr(&existing, "user.note", &mut [0; 8]).is_ok(),
+        is_labelled
     );
     fs::write(existing.join("file"), "").unwrap();
     assert!(!world.path("new/and/deep").exists());
@@ -68,7 +76,7 @@ fn a_directory_that_would_hide_or_lead_elsewhere_is_refused_before_any_call() {
             let refused = sidecar.run(format!(
                 "disk publish data --holder web --at {dir} {dry_run}"
             ));
-            assert_contains(refused.refused("held"), &[why]);
+            assert_contains(refused.refused("wrong_state"), &[why]);
         }
     }
     let block = sidecar.run("disk publish raw --holder web --at empty");
@@ -214,6 +222,63 @@ fn holders_have_directories_of_their_own_or_share_one() {
 }
 
 #[test]
+fn one_that_a_forced_unpublish_left_to_its_user_goes_with_the_last_holder() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    sidecar.create("data");
+    let [_, b] = ["a", "b"].map(|it| publish_at(&sidecar, "data", it, it));
+    let occupant = user(sidecar.world(), false, "cd $0", &b);
+    let forced = sidecar
+        .run("disk unpublish data --holder b --force --yes")
+        .ok();
+    assert_contains(forced.text("message"), &["/b is in use"]);
+    write(&b).unwrap();
+
+    drop(occupant);
+    unpublish(&sidecar, "data", "a");
+    assert_down(&sidecar, &plugin);
+    assert!(!b.exists());
+}
+
+#[test]
+fn a_link_in_place_of_a_parent_leads_no_teardown_to_another_disk() {
+    let Some((_plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    let [kept, _] = [("kept", "srv/db"), ("going", "home/db")].map(|(disk, dir)| {
+        sidecar.create(disk);
+        publish_at(&sidecar, disk, "web", dir)
+    });
+    write(&kept).unwrap();
+    sidecar
+        .world()
+        .shell("umount home/db; mv home old; ln -s srv home", &[""]);
+    unpublish(&sidecar, "going", "web");
+
+    assert!(holds_data(&kept));
+    unmount(&kept, UnmountFlags::DETACH).unwrap();
+    assert!(write(&kept).is_err());
+}
+
+#[test]
+fn a_publish_that_fails_before_it_mounts_leaves_the_directory_untouched() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    sidecar.create("data");
+    let at = sidecar.world().path("srv");
+    fs::create_dir(&at).unwrap();
+    let open = fs::File::open(&at).unwrap();
+    plugin.inject(Fault::on(Rpc::NodeStageVolume).before(Step::Fail(Code::InvalidArgument)));
+    sidecar
+        .run("disk publish data --holder web --at srv")
+        .exits(1);
+    sidecar.wait_for("op list --state pending", |it| it.items().is_empty());
+    assert_ne!(open.metadata().unwrap().nlink(), 0);
+}
+
+#[test]
 fn a_reader_gets_a_read_only_directory() {
     let Some((_plugin, sidecar)) = started_as_root("", "") else {
         return;
@@ -232,11 +297,16 @@ fn somebody_elses_mount_on_top_is_reported_and_never_removed() {
         return;
     };
     sidecar.create("data");
+    // As under systemd, where whatever is mounted on a copy of a mount appears on the original.
+    let target = publish(&sidecar, "data", "web");
+    sidecar
+        .world()
+        .shell("mount --make-shared $1", &[target.display().to_string()]);
     let at = publish_at(&sidecar, "data", "web", "srv");
-    sidecar.world().shell(
-        "mount --make-private srv; mount -t tmpfs none srv; touch srv/theirs",
-        &[""],
-    );
+    sidecar
+        .world()
+        .shell("mount -t tmpfs none srv; touch srv/theirs", &[""]);
+    assert!(!target.join("theirs").exists());
     assert_eq!(findings(&sidecar, "broken_mount").len(), 1);
     let id = sidecar.begin("disk unpublish data --holder web");
     wait_waiting(&sidecar, &id, "on top");

@@ -87,6 +87,20 @@ fn it_grows_once_for_each_crossing_across_restarts_and_the_cap_is_a_finding() {
 }
 
 #[test]
+fn an_expansion_by_hand_ends_the_finding_of_the_cap() {
+    let (_plugin, mut sidecar) = prepared();
+    sidecar.configure(GROWS).start();
+    let (_, path) = growing_disk(&sidecar);
+    for used in [9, 17] {
+        fill(&path, used);
+        check(&sidecar);
+    }
+    assert_eq!(findings(&sidecar, "at_cap").len(), 1);
+    sidecar.run("disk expand data --size +100MiB").ok();
+    assert!(findings(&sidecar, "at_cap").is_empty());
+}
+
+#[test]
 fn it_grows_unasked_long_before_the_next_regular_check() {
     let (plugin, mut sidecar) = prepared();
     sidecar.configure(GROWS).start();

@@ -45,6 +45,18 @@ fn labels_are_set_changed_and_filtered_and_never_reach_the_plugin() {
 }
 
 #[test]
+fn a_disks_history_has_what_became_of_its_snapshots() {
+    let (_plugin, sidecar) = started();
+    sidecar.create("data");
+    sidecar.run("snapshot create nightly --disk data").ok();
+    sidecar.run("snapshot destroy nightly").ok();
+    assert_contains(
+        &events(&sidecar, "--disk data", "operation")[2],
+        &["destroy snapshot nightly"],
+    );
+}
+
+#[test]
 fn the_history_says_who_destroyed_a_disk_after_it_has_gone() {
     let (_plugin, mut sidecar) = started();
     let me = sidecar.world().shell("id -un", &[""]);

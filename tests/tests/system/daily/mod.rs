@@ -45,7 +45,7 @@ fn is_mounted(sidecar: &Sidecar, path: &Path) -> bool {
 }
 
 fn set_quirks(plugin: &Plugin, quirks: &[Quirk]) {
-    let set = |it: &mut fake_plugin::Settings| it.quirks = quirks.iter().cloned().collect();
+    let set = |it: &mut fake_plugin::Settings| it.quirks = quirks.to_vec();
     plugin.control().configure(set).unwrap();
 }
 

@@ -55,7 +55,7 @@ fn it_converges_what_plain_apply_refuses_and_then_has_nothing_to_do() {
         plan[0]["changes"].to_string(),
         &[
             "protect",
-            "no old",
+            "remove the label old",
             "iops=3000",
             "unpublish",
             "1GiB to 2GiB",
@@ -93,6 +93,50 @@ fn it_converges_what_plain_apply_refuses_and_then_has_nothing_to_do() {
     )
     .ok();
     assert_eq!(plugin.state().publications, []);
+}
+
+#[test]
+fn a_mount_that_cannot_be_made_takes_down_no_other_and_a_mistake_in_one_changes_nothing() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    let disk =
+        |name: &str, mount: &str| format!("[disks.{name}]\nsize = '1GiB'\nmount = {{ {mount} }}\n");
+    apply(&sidecar, &disk("db", "at = 'ROOT/one'"), "").ok();
+    let one = sidecar.world().path("one");
+    write(&one).unwrap();
+    sidecar.world().shell("mkdir full; touch full/file", &[""]);
+
+    for options in ["--update", "--update --dry-run"] {
+        let rows = apply(&sidecar, &disk("db", "at = 'ROOT/full'"), options).exits(1);
+        assert_contains(rows[0].text("detail"), &["not empty"]);
+        for (entries, why) in [
+            (
+                disk("db", "at = 'ROOT/two', owner = 'no-such-user'"),
+                "no-such-user",
+            ),
+            (disk("b", "owner = 'no-such-user'"), "no-such-user"),
+            (disk("b", "at = 'ROOT/new/within'"), "directory of disk a"),
+            (disk("b", "at = 'ROOT/b'") + "block = true", "block disk"),
+        ] {
+            let file = disk("a", "at = 'ROOT/new'") + &entries;
+            assert_contains(
+                apply(&sidecar, &file, options).error(2, "invalid_argument"),
+                &[why],
+            );
+        }
+    }
+    assert!(holds_data(&one));
+    assert_eq!(plugin.state().volumes.len(), 1);
+}
+
+#[test]
+fn its_plan_says_where_and_whether_there_is_room() {
+    let (_plugin, sidecar) = started();
+    let file = "[disks.small]\nsize = '1GiB'\n[disks.vast]\nsize = '4096PiB'";
+    let plan = apply(&sidecar, file, "--dry-run").ok();
+    assert!(plan[0]["has_room"] == true && plan[1]["has_room"] == false);
+    assert_eq!(plan.column("member"), ["local"; 2]);
 }
 
 #[test]

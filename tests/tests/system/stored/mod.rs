@@ -75,10 +75,12 @@ fn load(file: &Path, world: &World, plugin: &Plugin) -> String {
 
 fn assert_whole(sidecar: &Sidecar, plugin: &Plugin, agent: &Agent) {
     assert!(sidecar.run("plugin list").ok()[0]["paused"].is_string());
-    assert_eq!(
-        sidecar.run("op list --state pending").ok().items().len(),
-        PENDING.len()
-    );
+    let pending = sidecar.run("op list --state pending").ok();
+    let asked_for = pending
+        .items()
+        .iter()
+        .filter(|it| it["requested_by"] != "diskward");
+    assert_eq!(asked_for.count(), PENDING.len());
     assert_eq!(
         sidecar.run("leftover list").ok().column("disk"),
         ["abandoned"]

@@ -31,8 +31,9 @@ pub fn plugin(status: PluginStatus) -> proto::PluginStatus {
         endpoint: format!("unix://{}", config.endpoint.display()),
         up: probe.is_ok(),
         error: text(probe.as_ref().err().map(|it| &it.why)),
+        // A probe can fail before the connection is given up.
+        since: timestamp(health.since.into()).filter(|_| probe.is_ok() == health.facts.is_ok()),
         starting: probe.is_err_and(|it| it.is_starting),
-        since: timestamp(health.since.into()),
         driver: text(facts.map(|facts| &facts.driver)),
         driver_version: text(facts.map(|facts| &facts.version)),
         node_id: facts.and_then(|facts| Some(facts.node.as_ref()?.id.clone())),
