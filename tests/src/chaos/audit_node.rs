@@ -72,7 +72,13 @@ impl Run {
     /// Occupies a held disk while `act` has its plugin, its volume's id and its path.
     pub fn with_occupant(&mut self, act: impl FnOnce(&Plugin, &str, &Path)) {
         let mut disks = self.notes.disks.iter();
-        let held = disks.find_map(|it| Some((it, it.mount.as_ref()?)));
+        // The plugin can do nothing to a holder's own directory.
+        let held = disks.find_map(|it| {
+            Some((
+                it,
+                it.mount.as_ref().filter(|it| it.path.ends_with("target"))?,
+            ))
+        });
         let (disk, mount) = held.unwrap();
         let (_occupant, from) = (Occupant::open(&mount.path).unwrap(), SystemTime::now());
         act(&self.rig.stores[disk.store].plugin, &disk.id, &mount.path);

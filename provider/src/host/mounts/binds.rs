@@ -3,7 +3,7 @@
 //! One is known as ours by showing what one of the disk's targets showed. Anybody else's mount at
 //! such a directory is left alone.
 
-use std::{collections::BTreeMap, io, path::Path};
+use std::{collections::BTreeMap, fmt::Display, io, path::Path};
 
 use super::{
     mount,
@@ -157,38 +157,43 @@ pub async fn remove(
     found: Found,
     is_given_up: bool,
 ) -> Option<String> {
+    let obstacle = |why: &dyn Display| format!("whatever keeps {at} from being unmounted ({why})");
+    if found == Found::Foreign && is_covered(dir, at, slot).await {
+        return Some(obstacle(&"another file system is mounted on top of it"));
+    }
     let point = at.clone();
-    let remove = move |dir: &Path| {
+    let remove = move || {
         let Some(pinned) = Pinned::at(&point)? else {
             return Ok(());
         };
         let path = pinned.path();
         match found {
-            Found::Nothing => {}
+            Found::Nothing | Found::Foreign => {}
             Found::Ours(Some(Flaw::Dead)) if path::kind(&path)? != PathKind::Mount => {}
             Found::Ours(Some(Flaw::Dead)) => mount::detach(&path)?,
             Found::Ours(_) => mount::unmount(&path)?,
-            Found::Foreign => {
-                let (known, table) = (known(dir, slot), table::ours()?);
-                let mut below = table
-                    .iter()
-                    .filter(|it| it.point == point.path())
-                    .rev()
-                    .skip(1);
-                if below.any(|it| known.iter().any(|ours| ours.device == it.device)) {
-                    return Err(io::Error::other(
-                        "another file system is mounted on top of it",
-                    ));
-                }
-            }
         }
         if is_given_up && let Err(error) = pinned.release(matches!(found, Found::Ours(_))) {
             tracing::debug!("{point} is left as it is: {error}");
         }
         Ok(())
     };
-    let error = with_path(dir, remove).await.flatten().err()?;
-    Some(format!(
-        "whatever keeps {at} from being unmounted ({error})"
-    ))
+    blocking(remove).await.err().map(|error| obstacle(&error))
+}
+
+/// Whether ours may be under the foreign mount that was found.
+async fn is_covered(dir: &Path, at: &MountPoint, slot: Slot) -> bool {
+    let point = at.clone();
+    let is_below = move |dir: &Path| {
+        let (known, table) = (known(dir, slot), table::ours()?);
+        let mut below = table
+            .iter()
+            .filter(|it| it.point == point.path())
+            .rev()
+            .skip(1);
+        io::Result::Ok(below.any(|it| known.iter().any(|ours| ours.device == it.device)))
+    };
+    let is_below = with_path(dir, is_below).await.flatten().unwrap_or(true);
+    // If that one has gone since, ours was on top in the table.
+    is_below || examine(dir, at, slot).await != Found::Foreign
 }

@@ -92,7 +92,7 @@ fn an_operator_of_the_group_is_named_and_reaches_only_the_configured_directories
         );
     }
     run("disk publish data --holder h --at srv/../elsewhere").error(2, "invalid_argument");
-    run("disk publish data --holder h --at srv/link/a").refused("held");
+    run("disk publish data --holder h --at srv/link/a").refused("wrong_state");
     run("backup file").refused("forbidden");
     assert_eq!(
         fs::read_dir(sidecar.world().path("elsewhere"))
