@@ -74,9 +74,20 @@ pub fn file_of(device: u64) -> Option<PathBuf> {
 impl Loop {
     /// Those that a file is attached to.
     pub fn of(path: &Path) -> io::Result<Vec<Self>> {
+        Self::of_among(children(BY_NAME), path)
+    }
+
+    /// The device with this number, if the file is attached to it. No other is looked at.
+    pub fn numbered(device: u64, path: &Path) -> io::Result<Option<Self>> {
+        let dir =
+            devices::path(device).and_then(|it| Some(Path::new(BY_NAME).join(it.file_name()?)));
+        Ok(Self::of_among(dir.into_iter(), path)?.pop())
+    }
+
+    fn of_among(dirs: impl Iterator<Item = PathBuf>, path: &Path) -> io::Result<Vec<Self>> {
         let file = File::open(path)?;
         let mut found = Vec::new();
-        for candidate in Self::with_file(|it| it.file_name() == path.file_name())? {
+        for candidate in Self::with_file(dirs, |it| it.file_name() == path.file_name())? {
             if candidate.has(&file)? {
                 found.push(candidate);
             }
@@ -88,13 +99,16 @@ impl Loop {
     pub fn of_deleted(path: &Path) -> io::Result<Vec<Self>> {
         let mut deleted = path.as_os_str().to_owned();
         deleted.push(" (deleted)");
-        Self::with_file(|it| it == deleted)
+        Self::with_file(children(BY_NAME), |it| it == deleted)
     }
 
-    fn with_file(matches: impl Fn(&Path) -> bool) -> io::Result<Vec<Self>> {
+    fn with_file(
+        dirs: impl Iterator<Item = PathBuf>,
+        matches: impl Fn(&Path) -> bool,
+    ) -> io::Result<Vec<Self>> {
         let is_match = |dir: &Path| devices::backing_file(dir).is_some_and(|it| matches(&it));
         let mut found = Vec::new();
-        for dir in children(BY_NAME).filter(|dir| is_match(dir)) {
+        for dir in dirs.filter(|dir| is_match(dir)) {
             let opened = Self::open(dir.file_name().unwrap_or_default());
             // It may have been detached, and given another file, before it was open.
             match opened {

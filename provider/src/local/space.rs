@@ -75,6 +75,15 @@ impl Space {
         Ok(self.room(pool)?.for_disks / MIB * MIB)
     }
 
+    /// The size of the file system, what it has free, and what is kept free there.
+    fn host(&self, pool: &Pool) -> io::Result<(u64, u64, u64)> {
+        let host = pool.file_system()?;
+        let (size, free) = (host.f_blocks * host.f_frsize, host.f_bavail * host.f_frsize);
+        let by_default = (size / KEEP_ONE_IN).clamp(KEEP_LEAST, KEEP_MOST);
+        let kept = self.keep_free.map_or(by_default, Size::bytes);
+        Ok((size, free, kept))
+    }
+
     fn room(&self, pool: &Pool) -> io::Result<Room> {
         let (mut promised, mut used, mut owed) = (0u64, 0u64, 0u64);
         for (id, part) in pool.files()? {
@@ -93,10 +102,7 @@ impl Space {
                 None => {}
             }
         }
-        let host = pool.file_system()?;
-        let (size, free) = (host.f_blocks * host.f_frsize, host.f_bavail * host.f_frsize);
-        let by_default = (size / KEEP_ONE_IN).clamp(KEEP_LEAST, KEEP_MOST);
-        let kept = self.keep_free.map_or(by_default, Size::bytes);
+        let (size, free, kept) = self.host(pool)?;
         let unused = free.saturating_sub(kept);
         let (for_data, for_disks) = match self.overcommit {
             None => (unused.saturating_sub(owed), unused.saturating_sub(owed)),
@@ -155,7 +161,12 @@ impl Space {
 
     /// What can be written without breaking a promise.
     pub fn for_data(&self, pool: &Pool) -> io::Result<u64> {
-        Ok(self.room(pool)?.for_data)
+        if self.is_reserved() {
+            return Ok(self.room(pool)?.for_data);
+        }
+        // Nothing is promised, so every check of a thin disk need not look at all the others.
+        let (_, free, kept) = self.host(pool)?;
+        Ok(free.saturating_sub(kept))
     }
 
     /// Reserves again whatever holes a disk's image has.

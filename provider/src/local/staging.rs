@@ -252,8 +252,7 @@ pub fn device_mounted_at(image: &Image, path: &Path) -> io::Result<Option<Loop>>
     let Some(there) = mount::device_at(path)? else {
         return Ok(None);
     };
-    let mut devices = Loop::of(&image.path)?.into_iter();
-    Ok(devices.find(|it| it.device == there))
+    Loop::numbered(there, &image.path)
 }
 
 /// The lock keeps our own attempts to mount it out of the operator's repair.

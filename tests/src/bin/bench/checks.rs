@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskward_tests::harness::{Sidecar, World, eventually, free_port, need_root};
+use diskward_tests::harness::{Pool, Sidecar, World, eventually, free_port, need_root};
 
 use crate::{
     figures::{Figures, Target},
@@ -23,20 +23,30 @@ pub fn run(figures: &mut Figures) {
     if !need_root() {
         return;
     }
-    let (cpu, scrape) = watch("");
+    let (cpu, scrape) = on_fake("");
     figures.judge("checks_cpu_percent", cpu, Target::AtMost(1.0));
     figures.report("checks_scrape_ms", scrape);
     // These are probed from a helper process, as network file systems are.
-    let (cpu, _) = watch("--quirk fuse");
+    let (cpu, _) = on_fake("--quirk fuse");
     figures.judge("checks_fuse_cpu_percent", cpu, Target::AtMost(1.0));
+    if Pool::is_possible() {
+        let mut sidecar = World::new().sidecar("sidecar");
+        let pool = Pool::configure(&mut sidecar, "local");
+        let (cpu, _) = watch(sidecar, Some(&pool));
+        figures.judge("checks_local_cpu_percent", cpu, Target::AtMost(1.0));
+    }
 }
 
-/// The percentages of a core that an idle sidecar uses, and the times of a scrape.
-fn watch(flags: &str) -> ([f64; RUNS], [f64; RUNS]) {
-    let (world, port) = (World::new(), free_port());
+fn on_fake(flags: &str) -> ([f64; RUNS], [f64; RUNS]) {
+    let world = World::new();
     let mut plugin = world.plugin("fake");
     plugin.flags(flags).start();
-    let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
+    watch(rig::sidecar(&world, "sidecar", &plugin), None)
+}
+
+/// The percentages of a core that an idle sidecar and its own driver use, and the times of a scrape.
+fn watch(mut sidecar: Sidecar, pool: Option<&Pool>) -> ([f64; RUNS], [f64; RUNS]) {
+    let port = free_port();
     sidecar
         .unset("reconcile_interval")
         .configure(format!("metrics_listen = '127.0.0.1:{port}'"));
@@ -52,10 +62,12 @@ fn watch(flags: &str) -> ([f64; RUNS], [f64; RUNS]) {
     eventually("every disk to be read", has_all);
     // So that no round falls on the edge of a run.
     thread::sleep(INTERVAL / 4);
+    let pids = [Some(sidecar.process().pid()), pool.map(Pool::driver)];
+    let used = || pids.into_iter().flatten().map(cpu_time).sum::<Duration>();
     let cpu = [(); RUNS].map(|()| {
-        let before = cpu_time(&mut sidecar);
+        let before = used();
         thread::sleep(INTERVAL);
-        100.0 * (cpu_time(&mut sidecar) - before).div_duration_f64(INTERVAL)
+        100.0 * (used() - before).div_duration_f64(INTERVAL)
     });
     let scrape = [(); RUNS].map(|()| {
         let began = Instant::now();
@@ -66,8 +78,8 @@ fn watch(flags: &str) -> ([f64; RUNS], [f64; RUNS]) {
 }
 
 /// With that of its threads and helper processes that have ended.
-fn cpu_time(sidecar: &mut Sidecar) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", sidecar.process().pid())).unwrap();
+fn cpu_time(pid: u32) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
     let ticks: u64 = fields
         .skip(11)
