@@ -268,6 +268,13 @@ impl Publication {
         self.targets.values().any(Target::is_live)
     }
 
+    /// Whether a holder's directory has shown the disk, even if it does not now.
+    pub fn was_placed(&self, at: &MountPoint) -> bool {
+        self.binds
+            .get(at)
+            .is_some_and(|it| it.state != BindState::New)
+    }
+
     /// Whether nothing that rests on the attachment may stand.
     pub fn is_unmounted(&self) -> bool {
         self.stage == StepState::Down && self.targets.values().all(|it| it.mark == StepState::Down)

@@ -129,8 +129,16 @@ impl World {
                 .iter()
                 .position(|machine| machine.name == it.member)?;
             for (at, bind) in &it.binds {
-                let is_up = bind.state == BindState::Up;
-                if !is_up || !self.shows(node, at, self.volume_of(&it.disk).as_ref()) {
+                let (is_up, volume) = (bind.state == BindState::Up, self.volume_of(&it.disk));
+                // What a failed publish or a forced unpublish has left goes with the next teardown.
+                let is_named = it
+                    .active()
+                    .any(|(_, hold)| hold.terms.at.as_ref() == Some(at));
+                let is_forced = volume
+                    .as_ref()
+                    .is_some_and(|it| self.oracle.is_overridden(it));
+                let is_left = !is_named && (is_forced || !it.was_placed(at));
+                if !(is_left || (is_up && self.shows(node, at, volume.as_ref()))) {
                     return Some(format!("{at} does not show its disk"));
                 }
                 recorded.push((node, at.clone()));

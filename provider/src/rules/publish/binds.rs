@@ -24,13 +24,12 @@ fn to_place(intent: &Intent, publication: &Publication, slot: Slot) -> Result<Op
             ownership = hold.terms.ownership;
         }
         // The others share the target, so its repair may have taken theirs away.
-        let was_placed =
-            |it| (publication.binds.get(it)).is_some_and(|it| it.state != BindState::New);
+
         at.extend(
             hold.terms
                 .at
                 .iter()
-                .filter(|it| is_own || was_placed(*it))
+                .filter(|it| is_own || publication.was_placed(it))
                 .cloned(),
         );
     }

@@ -55,12 +55,15 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &PublishDisk) -> Resul
             disk.spec.access.mode
         );
     }
-    // A hold that is being released is over, but one that is being taken over goes on.
-    let is_inherited = |slot| publication.targets.get(slot).is_some_and(|it| it.inherited);
-    let held = publication
-        .holds
-        .get(holder)
-        .filter(|it| it.count > 0 || is_inherited(&it.slot));
+    // A hold whose publish has failed is over. One that is being taken over goes on, and so does
+    // one whose unpublish this calls off, if it had a directory.
+    let is_inherited = |slot: &Slot| publication.targets.get(slot).is_some_and(|it| it.inherited);
+    let goes_on = |it: &&Hold| {
+        it.count > 0
+            || is_inherited(&it.slot)
+            || (it.terms.at.as_ref()).is_some_and(|at| publication.was_placed(at))
+    };
+    let held = publication.holds.get(holder).filter(goes_on);
     let earlier_terms = held.map(|it| it.terms.clone());
     let terms = terms::admit(
         tx,

@@ -279,6 +279,23 @@ fn a_publish_that_fails_before_it_mounts_leaves_the_directory_untouched() {
 }
 
 #[test]
+fn a_publish_that_calls_off_an_unpublish_gets_its_directory_back() {
+    let Some((plugin, sidecar)) = started_as_root("", "") else {
+        return;
+    };
+    sidecar.create("data");
+    let at = publish_at(&sidecar, "data", "web", "srv");
+    write(&at).unwrap();
+    plugin.inject(Fault::on(Rpc::NodeUnpublishVolume).before(Step::hold("gate")));
+    sidecar.begin("disk unpublish data --holder web");
+    plugin.wait_held("gate");
+    let id = sidecar.begin("disk publish data --holder web");
+    plugin.heal();
+    sidecar.run(format!("op wait {id}")).ok();
+    assert!(holds_data(&at));
+}
+
+#[test]
 fn a_reader_gets_a_read_only_directory() {
     let Some((_plugin, sidecar)) = started_as_root("", "") else {
         return;
