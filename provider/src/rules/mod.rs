@@ -17,7 +17,7 @@ mod volume;
 pub use self::{
     cluster::{leases, members, ring::Ring, scope, unreported},
     core::{
-        Env, Host, events,
+        Env, Host,
         lookup::{
             asset, by_id, by_name, check_live, is_live, listed, name, named, operation,
             publications, ready, restored_at, source, subject,
