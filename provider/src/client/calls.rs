@@ -104,21 +104,16 @@ impl Client {
 
     /// One disk, with its usage if it is published.
     pub async fn disk(&self, name: &str) -> Result<Disk, Error> {
-        let (name, with_snapshots) = (name.to_owned(), false);
-        call!(
-            self,
-            get_disk,
-            GetDiskRequest {
-                name,
-                with_snapshots
-            }
-        )
-        .await
+        self.get_disk(name, false).await
     }
 
     /// As [`Self::disk`], and with the names of its snapshots.
     pub async fn disk_with_snapshots(&self, name: &str) -> Result<Disk, Error> {
-        let (name, with_snapshots) = (name.to_owned(), true);
+        self.get_disk(name, true).await
+    }
+
+    async fn get_disk(&self, name: &str, with_snapshots: bool) -> Result<Disk, Error> {
+        let name = name.to_owned();
         call!(
             self,
             get_disk,
