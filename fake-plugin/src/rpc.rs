@@ -31,6 +31,10 @@ pub enum Rpc {
     ControllerExpandVolume,
     ControllerGetVolume,
     ControllerModifyVolume,
+    GroupControllerGetCapabilities,
+    CreateVolumeGroupSnapshot,
+    DeleteVolumeGroupSnapshot,
+    GetVolumeGroupSnapshot,
     NodeStageVolume,
     NodeUnstageVolume,
     NodePublishVolume,
@@ -45,6 +49,7 @@ pub enum Rpc {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) enum Service {
     Identity,
+    #[serde(alias = "GroupController")]
     Controller,
     Node,
 }
@@ -79,6 +84,10 @@ impl Rpc {
             Self::ControllerExpandVolume => (Controller, Some(C::ExpandVolume)),
             Self::ControllerGetVolume => (Controller, Some(C::GetVolume)),
             Self::ControllerModifyVolume => (Controller, Some(C::ModifyVolume)),
+            Self::GroupControllerGetCapabilities
+            | Self::CreateVolumeGroupSnapshot
+            | Self::DeleteVolumeGroupSnapshot
+            | Self::GetVolumeGroupSnapshot => (Controller, Some(C::GroupSnapshots)),
             Self::NodeStageVolume | Self::NodeUnstageVolume => (Node, Some(C::StageUnstageVolume)),
             Self::NodeGetVolumeStats => (Node, Some(C::GetVolumeStats)),
             Self::NodeGetVolumeHealth => (Node, Some(C::GetVolumeHealth)),
@@ -96,13 +105,15 @@ impl Rpc {
     }
 
     /// Every call that changes a volume or a snapshot.
-    pub const MUTATING: [Self; 13] = [
+    pub const MUTATING: [Self; 15] = [
         Self::CreateVolume,
         Self::DeleteVolume,
         Self::ControllerPublishVolume,
         Self::ControllerUnpublishVolume,
         Self::CreateSnapshot,
         Self::DeleteSnapshot,
+        Self::CreateVolumeGroupSnapshot,
+        Self::DeleteVolumeGroupSnapshot,
         Self::ControllerExpandVolume,
         Self::ControllerModifyVolume,
         Self::NodeStageVolume,
@@ -162,6 +173,8 @@ pub enum Capability {
     SingleNodeMultiWriter,
     ModifyVolume,
     GetSnapshot,
+    /// The GroupController service, with its one capability.
+    GroupSnapshots,
     StageUnstageVolume,
     GetVolumeStats,
     /// The node's. Advertised only with the quirk `health-calls`.

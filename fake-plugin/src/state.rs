@@ -86,6 +86,9 @@ pub struct Snapshot {
     pub created_at: Timestamp,
     /// Zero once the snapshot is ready to use.
     pub polls_until_ready: u32,
+    /// The group that it was cut with, and goes with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group_id: Option<String>,
     /// That of its source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fs_type: Option<String>,

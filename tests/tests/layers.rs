@@ -39,7 +39,16 @@ const LAYERS: &[(&str, &str)] = &[
 ];
 
 /// The folders of `rules`. Each imports only from those after it.
-const RULES: [&str; 6] = ["reconcile", "run", "cluster", "publish", "volume", "core"];
+const RULES: [&str; 8] = [
+    "reconcile",
+    "schedule",
+    "run",
+    "data",
+    "cluster",
+    "publish",
+    "volume",
+    "core",
+];
 
 /// Libraries that only these top-level modules may name.
 const CONFINED: &[(&str, &str)] = &[

@@ -69,6 +69,8 @@ pub(crate) enum Change {
     VolumeDeleted(String, Deleter),
     Snapshot(Snapshot),
     SnapshotDeleted(String, Deleter),
+    /// All of these, or none.
+    Together(Vec<Change>),
     Usage(String, Usage),
     NodeRenamed(String, String),
 }
@@ -124,6 +126,7 @@ impl Backend {
             Change::VolumeDeleted(id, by) => self.volumes.delete(id, by),
             Change::Snapshot(snapshot) => self.snapshots.put(snapshot),
             Change::SnapshotDeleted(id, by) => self.snapshots.delete(id, by),
+            Change::Together(all) => all.into_iter().for_each(|it| self.apply(it)),
             Change::Usage(id, usage) => self.put_usage(id, usage),
             Change::NodeRenamed(old, new) => self.renames.push((old, new)),
         }

@@ -74,5 +74,8 @@ impl Driver {
         settings.driver_name = name.into();
         settings.quirks.extend_from_slice(quirks);
         settings.disabled.extend(disabled);
+        if !matches!(self, Self::CephRbd) {
+            settings.disabled.insert(C::GroupSnapshots);
+        }
     }
 }

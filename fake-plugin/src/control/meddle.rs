@@ -72,6 +72,7 @@ pub(super) fn create_snapshot(
         parameters: Default::default(),
         created_at: Timestamp::now(),
         polls_until_ready: 0,
+        group_id: None,
         fs_type: source.fs_type.clone(),
         account: source.account.clone(),
     };

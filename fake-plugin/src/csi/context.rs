@@ -94,6 +94,7 @@ impl Context<'_> {
                 | C::GetSnapshot => {
                     self.has(C::ControllerService) && !self.quirks.has(&Quirk::HollowController)
                 }
+                C::GroupSnapshots => self.has(C::CreateDeleteSnapshot),
             }
     }
 

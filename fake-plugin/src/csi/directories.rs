@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// What a driver that has only directories cannot do.
-pub(super) const LACKING: [Capability; 12] = [
+pub(super) const LACKING: [Capability; 13] = [
     Capability::PublishUnpublishVolume,
     Capability::PublishReadonly,
     Capability::ListVolumes,
@@ -25,6 +25,7 @@ pub(super) const LACKING: [Capability; 12] = [
     Capability::GetCapacity,
     Capability::ListSnapshots,
     Capability::GetSnapshot,
+    Capability::GroupSnapshots,
     Capability::ModifyVolume,
     Capability::StageUnstageVolume,
     Capability::NodeExpandVolume,

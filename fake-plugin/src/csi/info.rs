@@ -42,6 +42,7 @@ pub(super) fn plugin_capabilities(
     use service::Type as T;
     let all = [
         (C::ControllerService, T::ControllerService),
+        (C::GroupSnapshots, T::GroupControllerService),
         (
             C::VolumeAccessibilityConstraints,
             T::VolumeAccessibilityConstraints,

@@ -5,6 +5,7 @@ mod checks;
 mod context;
 mod directories;
 mod expand;
+mod groups;
 mod info;
 mod listing;
 mod publish;

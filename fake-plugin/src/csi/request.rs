@@ -6,7 +6,7 @@ use csi_proto as csi;
 use prost::{Message, bytes::Bytes};
 use tonic::Status;
 
-use super::{Context, Reply, attach, expand, info, listing, publish, snapshots, volumes};
+use super::{Context, Reply, attach, expand, groups, info, listing, publish, snapshots, volumes};
 use crate::{Rpc, backend::Backend, node::Node, state::Map};
 
 macro_rules! requests {
@@ -78,6 +78,10 @@ requests! {
     ControllerExpandVolume(ControllerExpandVolumeRequest, secrets) => expand::on_controller,
     ControllerGetVolume(ControllerGetVolumeRequest) => listing::volume,
     ControllerModifyVolume(ControllerModifyVolumeRequest, secrets) => volumes::modify,
+    GroupControllerGetCapabilities(GroupControllerGetCapabilitiesRequest) => groups::capabilities,
+    CreateVolumeGroupSnapshot(CreateVolumeGroupSnapshotRequest, secrets) => groups::create,
+    DeleteVolumeGroupSnapshot(DeleteVolumeGroupSnapshotRequest, secrets) => groups::delete,
+    GetVolumeGroupSnapshot(GetVolumeGroupSnapshotRequest, secrets) => groups::get,
     NodeStageVolume(NodeStageVolumeRequest, secrets) => publish::stage,
     NodeUnstageVolume(NodeUnstageVolumeRequest) => publish::unstage,
     NodePublishVolume(NodePublishVolumeRequest, secrets) => publish::publish,
@@ -106,6 +110,9 @@ impl Request {
         match self {
             Self::CreateVolume(r) => create = Some(("volume", &r.name, &r.parameters)),
             Self::CreateSnapshot(r) => create = Some(("snapshot", &r.name, &r.parameters)),
+            Self::CreateVolumeGroupSnapshot(r) => create = Some(("group", &r.name, &r.parameters)),
+            Self::DeleteVolumeGroupSnapshot(r) => id = Some(&r.group_snapshot_id),
+            Self::GetVolumeGroupSnapshot(r) => id = Some(&r.group_snapshot_id),
             Self::ControllerPublishVolume(r) => (id, node) = (Some(&r.volume_id), &r.node_id),
             Self::ControllerUnpublishVolume(r) => (id, node) = (Some(&r.volume_id), &r.node_id),
             Self::DeleteVolume(r) => id = Some(&r.volume_id),
@@ -129,6 +136,7 @@ impl Request {
             | Self::ListVolumes(_)
             | Self::GetCapacity(_)
             | Self::ControllerGetCapabilities(_)
+            | Self::GroupControllerGetCapabilities(_)
             | Self::NodeGetCapabilities(_)
             | Self::NodeGetInfo(_) => {}
         }

@@ -22,7 +22,7 @@ pub(super) fn describe(snapshot: &Snapshot) -> csi::Snapshot {
             nanos: snapshot.created_at.subsec_nanosecond(),
         }),
         ready_to_use: snapshot.polls_until_ready == 0,
-        group_snapshot_id: String::new(),
+        group_snapshot_id: snapshot.group_id.clone().unwrap_or_default(),
     }
 }
 
@@ -68,7 +68,7 @@ pub(super) fn create(
     })
 }
 
-fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Snapshot> {
+pub(super) fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Snapshot> {
     let source = cx.volume(&request.source_volume_id)?;
     let size_bytes = if cx.quirks.has(&Quirk::SnapshotSizeUsed) {
         // Zero would mean that the size is unknown.
@@ -87,6 +87,7 @@ fn plan(cx: &mut Context<'_>, request: &csi::CreateSnapshotRequest) -> Reply<Sna
         parameters: request.parameters.clone(),
         created_at: Timestamp::now(),
         polls_until_ready: cx.settings.snapshot_polls,
+        group_id: None,
         fs_type: source.fs_type,
         account: source.account,
     })
@@ -107,14 +108,27 @@ pub(super) fn delete(
 ) -> Reply<csi::DeleteSnapshotResponse> {
     let id = &request.snapshot_id;
     required("snapshot_id", id)?;
-    match cx.find(&cx.backend.snapshots, id).map(|it| it.data_path) {
+    match cx.find(&cx.backend.snapshots, id) {
         None => cx.already_gone("snapshot", id)?,
-        Some(data_path) => {
-            cx.commit(Change::SnapshotDeleted(id.clone(), Deleter::Host))?;
-            cx.data.remove(&data_path);
-        }
+        Some(Snapshot {
+            group_id: Some(group),
+            ..
+        }) => return Err(Status::invalid_argument(format!("{id} is part of {group}"))),
+        Some(snapshot) => erase(cx, &[snapshot])?,
     }
     Ok(csi::DeleteSnapshotResponse {})
+}
+
+pub(super) fn erase(cx: &mut Context<'_>, all: &[Snapshot]) -> Reply<()> {
+    let deleted = |it: &Snapshot| Change::SnapshotDeleted(it.id.clone(), Deleter::Host);
+    cx.commit(Change::Together(all.iter().map(deleted).collect()))?;
+    all.iter().for_each(|it| cx.data.remove(&it.data_path));
+    Ok(())
+}
+
+pub(super) fn matching(cx: &Context<'_>, fits: impl Fn(&Snapshot) -> bool) -> Vec<Snapshot> {
+    let all = cx.backend.snapshots.live.values().map(Box::as_ref);
+    all.filter(|it| cx.sees(*it) && fits(it)).cloned().collect()
 }
 
 pub(super) fn get(

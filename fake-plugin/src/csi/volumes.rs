@@ -9,7 +9,7 @@ use super::{
     Context, Reply,
     checks::{self, Sizes, Use, missing, required},
     context::not_found,
-    directories, listing,
+    directories, listing, snapshots,
 };
 use crate::{
     Access, Capability, Deleter, Quirk, Source, Volume, backend::Change, script::quirk_value,
@@ -291,6 +291,13 @@ fn erase(cx: &mut Context<'_>, id: &str) -> Reply<()> {
     };
     if let Some(usage) = cx.backend.usage(id).describe() {
         cx.out_of_order(format!("{id} is still {usage}"))?;
+    }
+    let own = |cx: &Context<'_>| snapshots::matching(cx, |it| it.source_volume_id == id);
+    if cx.quirks.has(&Quirk::SnapshotsHoldSource) && !own(cx).is_empty() {
+        return Err(Status::failed_precondition(format!("{id} has snapshots")));
+    }
+    if cx.quirks.has(&Quirk::SnapshotsGoWithSource) {
+        snapshots::erase(cx, &own(cx))?;
     }
     if cx.has_directories() {
         return directories::delete(cx, id);

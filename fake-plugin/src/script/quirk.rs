@@ -68,6 +68,10 @@ pub enum Quirk {
     DeleteOnlyPvcIds,
     /// Answer OK to DeleteVolume, and keep the volume.
     DeleteNothing,
+    /// DeleteVolume answers `FAILED_PRECONDITION` while the volume has snapshots.
+    SnapshotsHoldSource,
+    /// DeleteVolume takes the volume's snapshots with it, without a word.
+    SnapshotsGoWithSource,
     /// The secret with this key chooses an account, which sees only what it made.
     Accounts(String),
 

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use super::{Failure, output::optional};
 use crate::{
     model::{FrameworkName, Map, PluginName},
-    proto::{AssetState, Leader, ListRequest, Named},
+    proto::{AssetState, Leader, ListRequest, Named, Rename},
     support::parse,
 };
 
@@ -87,6 +87,13 @@ impl From<AssetFilter> for ListRequest {
 pub fn named(name: impl ToString) -> Named {
     Named {
         name: name.to_string(),
+    }
+}
+
+pub fn rename(name: impl ToString, new_name: impl ToString) -> Rename {
+    Rename {
+        name: name.to_string(),
+        new_name: new_name.to_string(),
     }
 }
 

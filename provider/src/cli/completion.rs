@@ -48,6 +48,7 @@ pub fn serve() {
 enum Names {
     Disks,
     Snapshots,
+    Trash,
     Profiles,
 }
 
@@ -57,14 +58,15 @@ fn with_names(command: Command, subject: Option<Names>) -> Command {
         "disk" => Some(Names::Disks),
         "snapshot" => Some(Names::Snapshots),
         // These take a new one.
-        "create" | "adopt" => None,
+        "create" | "adopt" | "import" => None,
+        "trash" => Some(Names::Trash),
         _ => subject,
     };
     let offer = |arg: Arg| {
         let names = match arg.get_id().as_str() {
             "name" => subject,
             "disk" | "from_disk" => Some(Names::Disks),
-            "from_snapshot" => Some(Names::Snapshots),
+            "from_snapshot" | "snapshot" => Some(Names::Snapshots),
             "profile" => Some(Names::Profiles),
             _ => None,
         };
@@ -105,6 +107,9 @@ impl Names {
                 .map(|it| it.name)
                 .collect(),
             Self::Snapshots => (client.snapshots(all).all().await.ok()?.into_iter())
+                .map(|it| it.name)
+                .collect(),
+            Self::Trash => (client.trash(all).all().await.ok()?.into_iter())
                 .map(|it| it.name)
                 .collect(),
             Self::Profiles => (client.profiles().await.ok()?.into_iter())

@@ -22,11 +22,13 @@ mod profile;
 mod reconcile;
 mod recover;
 mod repair;
+mod schedule;
 mod serve;
 mod snapshot;
 mod socket;
 mod status;
 mod submit;
+mod trash;
 mod wording;
 
 use std::{env, process::ExitCode, thread};
@@ -73,12 +75,18 @@ enum Command {
     /// Show the history of operations, repairs, findings and plugin restarts
     #[command(after_help = example!("events --disk data --since 1h", "events --follow"))]
     Events(events::Args),
-    /// Create, publish, inspect and destroy disks
+    /// Create, publish, restore, move and destroy disks
     #[command(subcommand, after_help = example!("disk create data --size 10GiB"))]
     Disk(disk::Command),
     /// Create, inspect, protect and destroy snapshots
     #[command(subcommand, after_help = example!("snapshot create nightly --disk data"))]
     Snapshot(snapshot::Command),
+    /// Show how the snapshot schedules are doing
+    #[command(subcommand, after_help = example!("schedule list"))]
+    Schedule(schedule::Command),
+    /// Bring back destroyed disks, or free their space
+    #[command(subcommand, after_help = example!("trash list", "trash restore data"))]
+    Trash(trash::Command),
     /// Create or update the disks that a TOML file lists; never destroys or shrinks
     #[command(after_help = example!("apply disks.toml", "apply disks.toml --update --dry-run"))]
     Apply(apply::Args),
@@ -146,6 +154,8 @@ impl Command {
             Self::Reload(command) => command.run(context).await,
             Self::Disk(command) => command.run(context).await,
             Self::Snapshot(command) => command.run(context).await,
+            Self::Schedule(command) => command.run(context).await,
+            Self::Trash(command) => command.run(context).await,
             Self::Apply(command) => command.run(context).await,
             Self::Op(command) => command.run(context).await,
             Self::Reconcile(command) => command.run(context).await,

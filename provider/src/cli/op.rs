@@ -193,6 +193,10 @@ fn describe(operation: &Operation) -> String {
         ("Kind", operation.kind.clone()),
         ("State", word(operation.state())),
         ("Message", optional(&operation.message)),
+        (
+            "Progress",
+            optional(&operation.progress.as_ref().map(wording::copying)),
+        ),
         ("Requested by", optional(&operation.requested_by)),
         ("Framework", optional(&operation.framework)),
         ("Member", optional(&operation.member)),

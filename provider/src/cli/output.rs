@@ -262,6 +262,10 @@ pub fn moment(at: Option<prost_types::Timestamp>) -> String {
     flag(at.is_some(), &format!("{} ({})", time(at), relative(at)))
 }
 
+pub fn seconds(count: u64) -> String {
+    span(SignedDuration::from_secs(count.cast_signed()))
+}
+
 fn span(duration: SignedDuration) -> String {
     match duration.as_secs() {
         ..1 => format!("{}ms", duration.as_millis().max(0)),

@@ -1,6 +1,7 @@
 //! `diskward snapshot`.
 
 use clap::{Subcommand, builder::NonEmptyStringValueParser};
+use std::collections::BTreeSet;
 
 use super::{
     Context, Outcome,
@@ -11,19 +12,22 @@ use super::{
 };
 use crate::{
     model::{AssetName, Size},
-    proto::{AdoptSnapshot, CreateSnapshot, ListRequest, Snapshot, submit_request::Request},
+    proto::{
+        AdoptSnapshot, CreateGroupSnapshot, CreateSnapshot, ListRequest, Snapshot,
+        submit_request::Request,
+    },
 };
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Snapshot a disk, and wait until the snapshot is ready to use
-    #[command(after_help = example!("snapshot create nightly --disk data"))]
+    /// Snapshot a disk, or several at one instant, and wait until the snapshot is ready to use
+    #[command(after_help = example!("snapshot create nightly --disk data", "snapshot create pair --disk db --disk wal"))]
     Create {
         /// The snapshot's name
         name: AssetName,
-        /// The disk to snapshot
-        #[arg(long)]
-        disk: AssetName,
+        /// The disk to snapshot; several make a group, if their driver can
+        #[arg(long, required = true)]
+        disk: Vec<AssetName>,
         /// A parameter for the plugin; may be repeated
         #[arg(long = "param", value_name = "KEY=VALUE", value_parser = args::pair)]
         parameters: Vec<Pair>,
@@ -44,6 +48,16 @@ pub enum Command {
     Show {
         /// The snapshot's name
         name: AssetName,
+    },
+    /// Give a snapshot another name; its schedule then no longer prunes it
+    #[command(after_help = example!("snapshot rename nightly before-upgrade"))]
+    Rename {
+        /// The snapshot's name
+        name: AssetName,
+        /// Its new name
+        new_name: AssetName,
+        #[command(flatten)]
+        start: Start,
     },
     /// Refuse to destroy a snapshot until it is unprotected
     #[command(after_help = example!("snapshot protect nightly"))]
@@ -123,13 +137,33 @@ impl Command {
                 parameters,
                 start,
             } => {
-                let create = CreateSnapshot {
-                    name: name.to_string(),
-                    disk: disk.to_string(),
-                    parameters: args::map(parameters)?,
-                };
-                (start, Request::CreateSnapshot(create))
+                let (name, parameters) = (name.to_string(), args::map(parameters)?);
+                let disks =
+                    Vec::from_iter(BTreeSet::from_iter(disk.iter().map(ToString::to_string)));
+                match <[_; 1]>::try_from(disks) {
+                    Ok([disk]) => (
+                        start,
+                        Request::CreateSnapshot(CreateSnapshot {
+                            name,
+                            disk,
+                            parameters,
+                        }),
+                    ),
+                    Err(disks) => (
+                        start,
+                        Request::CreateGroupSnapshot(CreateGroupSnapshot {
+                            name,
+                            disks,
+                            parameters,
+                        }),
+                    ),
+                }
             }
+            Self::Rename {
+                name,
+                new_name,
+                start,
+            } => (start, Request::RenameSnapshot(args::rename(name, new_name))),
             Self::Destroy { name, destructive } => {
                 (destructive.start, Request::DestroySnapshot(named(name)))
             }
@@ -178,6 +212,7 @@ async fn list(context: &Context, filter: ListRequest) -> Outcome {
 fn disk_of(snapshot: &Snapshot) -> String {
     match &snapshot.former_disk {
         Some(name) => format!("(former {name})"),
+        None if !snapshot.members.is_empty() => format!("(group of {})", snapshot.members.len()),
         None => snapshot.disk.clone(),
     }
 }
@@ -188,6 +223,9 @@ fn describe(snapshot: &Snapshot) -> String {
         ("State", output::word(snapshot.state())),
         ("Protected", output::flag(snapshot.protected, "yes")),
         ("Disk", disk_of(snapshot)),
+        ("Snapshots", snapshot.members.join(", ")),
+        ("Group", output::optional(&snapshot.group)),
+        ("Schedule", output::optional(&snapshot.schedule)),
         ("Size", output::size(snapshot.size_bytes)),
         ("Restores to", output::size(snapshot.disk_size_bytes)),
         ("Plugin", snapshot.plugin.clone()),

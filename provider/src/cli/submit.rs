@@ -159,6 +159,81 @@ impl Start {
         }
     }
 
+    /// As [`Self::run`] for each request, with one question and one report. One that is refused does
+    /// not stop the others.
+    pub async fn run_each(self, context: &Context, requests: Vec<Request>) -> Outcome {
+        if self.id.is_some() {
+            return Err(Failure::usage(
+                "--id is for one operation, and this starts one for each",
+            ));
+        }
+        if self.asks && !self.dry_run && !requests.is_empty() {
+            check_terminal("this cannot be undone")?;
+            let (previews, _) = self.submit_each(context, &requests, true).await?;
+            previews.iter().map(dry_run_summary).for_each(output::note);
+            confirm()?;
+        }
+        let (mut operations, mut has_failed) =
+            self.submit_each(context, &requests, self.dry_run).await?;
+        let (client, deadline) = (context.client()?, self.wait.deadline());
+        let mut is_cut_short = false;
+        for operation in operations
+            .iter_mut()
+            .filter(|_| !self.no_wait && !self.dry_run)
+        {
+            *operation = wait(&client, operation.clone(), deadline, &mut Told::default()).await?;
+            is_cut_short = operation.state() == OperationState::Pending;
+            if is_cut_short {
+                break;
+            }
+            has_failed |= operation.state() != OperationState::Finished;
+        }
+        let words = if self.dry_run {
+            dry_run_summary
+        } else {
+            summary
+        };
+        context.show(&operations, |all| {
+            Vec::from_iter(all.iter().map(words)).join("\n")
+        })?;
+        Ok(if has_failed {
+            Exit::Failed
+        } else {
+            Exit::done_if(!is_cut_short)
+        })
+    }
+
+    /// Also says whether any was refused.
+    async fn submit_each(
+        &self,
+        context: &Context,
+        requests: &[Request],
+        dry_run: bool,
+    ) -> Result<(Vec<Operation>, bool), Failure> {
+        let (client, mut accepted) = (context.client()?, Vec::new());
+        for request in requests {
+            match client
+                .submit(SubmitRequest {
+                    dry_run,
+                    ..self.submission(request.clone())
+                })
+                .await
+            {
+                Err(error @ client::Error::Refused { .. }) => {
+                    output::note(format!("error: {}", Text::new(error.to_string())))
+                }
+                operation => accepted.push(operation?),
+            }
+        }
+        let is_short = accepted.len() < requests.len();
+        Ok((accepted, is_short))
+    }
+
+    /// The one that it acts for, or nothing.
+    pub fn framework(&self) -> String {
+        self.leader.leader().unwrap_or_default().framework
+    }
+
     fn submission(&self, request: Request) -> SubmitRequest {
         let generated = || OperationId::generated(Uuid::new_v4());
         SubmitRequest {

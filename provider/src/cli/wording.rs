@@ -5,7 +5,7 @@ use uuid::{Uuid, Version};
 use super::output::{self, flag, labelled, optional, phrase};
 use crate::{
     model::Text,
-    proto::{Operation, OperationState},
+    proto::{CopyProgress, Operation, OperationState},
 };
 
 /// What an operation is about, and how it stands.
@@ -22,6 +22,13 @@ pub fn summary(operation: &Operation) -> String {
             labelled("volume", &operation.volume_id),
             labelled("snapshot", &operation.snapshot_id),
             labelled("size", &operation.size_bytes.map(output::bytes)),
+            optional(
+                &operation
+                    .progress
+                    .filter(|it| it.bytes > 0)
+                    .as_ref()
+                    .map(copying),
+            ),
             optional(&operation.message),
         ],
         _ => vec![
@@ -47,6 +54,7 @@ pub fn progress(operation: &Operation) -> String {
     let parts = [
         labelled("attempt", &attempt),
         labelled("waiting on", &operation.waiting_on),
+        optional(&operation.progress.as_ref().map(copying)),
         output::next_try(operation.next_attempt_at),
         labelled("last error:", &operation.last_error),
     ];
@@ -56,6 +64,25 @@ pub fn progress(operation: &Operation) -> String {
     } else {
         text
     }
+}
+
+/// As `copied 1.2 GiB of 4.0 GiB, 210.0 MiB/s, 13s left`.
+pub fn copying(it: &CopyProgress) -> String {
+    let verb = if it.verifying { "verified" } else { "copied" };
+    let total = labelled(" of", &it.total_bytes.map(output::bytes));
+    let left = it
+        .seconds_left
+        .filter(|it| *it > 0)
+        .map(|it| format!("{} left", output::seconds(it)));
+    let rate = format!("{}/s", output::bytes(it.bytes_per_second));
+    phrase(
+        [
+            format!("{verb} {}{total}", output::bytes(it.bytes)),
+            rate,
+            optional(&left),
+        ],
+        ", ",
+    )
 }
 
 /// The start of an id that is random from its start. Any other is kept whole.

@@ -9,11 +9,12 @@ use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, ControlPluginRequest, ControlPluginResponse,
     Disk, Finding, Framework, GetDiskRequest, GetPluginLogRequest, GetStatusRequest, HistoryEvent,
     IdentifyMountRequest, Leader, Leftover, ListEventsRequest, ListMembersRequest,
-    ListOperationsRequest, ListPoolsRequest, ListProfilesRequest, ListRequest, Listing, LogLine,
-    MAX_RECONCILED_IDS, Member, MoveRecordsRequest, MoveRecordsResponse, Named, Operation,
-    OperationRef, PING, PageRequest, PluginAction, Pool, Profile, ReconcileOperationsRequest,
-    ReconcileRequest, RecoverRequest, RecoverResponse, ReloadRequest, Snapshot, Status,
-    SubmitRequest,
+    ListOperationsRequest, ListPoolsRequest, ListProfilesRequest, ListRequest,
+    ListSchedulesRequest, Listing, LogLine, MAX_RECONCILED_IDS, Member, MoveRecordsRequest,
+    MoveRecordsResponse, Named, Operation, OperationRef, PING, PageRequest, PluginAction, Pool,
+    Profile, ReconcileOperationsRequest, ReconcileRequest, RecoverRequest, RecoverResponse,
+    ReloadRequest, ReportCopyRequest, ReportCopyResponse, Schedule, Snapshot, Status,
+    SubmitRequest, Trashed,
 };
 
 /// The future of one retried call to the stub's `$method`.
@@ -160,6 +161,29 @@ impl Client {
             page: Some(page),
             ..filter.clone()
         })
+    }
+
+    /// What is in the trash and matches `filter`.
+    pub fn trash(&self, filter: ListRequest) -> Pages<Trashed> {
+        pages!(self, list_trash, items, |page| ListRequest {
+            page: Some(page),
+            ..filter.clone()
+        })
+    }
+
+    /// The snapshot schedules of the sidecar's configuration, and how each is doing.
+    pub async fn schedules(&self) -> Result<Vec<Schedule>, Error> {
+        Ok(call!(self, list_schedules, ListSchedulesRequest {})
+            .await?
+            .schedules)
+    }
+
+    /// For the process that makes an export's or an import's copy.
+    pub async fn report_copy(
+        &self,
+        report: ReportCopyRequest,
+    ) -> Result<ReportCopyResponse, Error> {
+        call!(self, report_copy, report).await
     }
 
     /// Creates that nobody wants any more, but that may have made something.

@@ -15,6 +15,7 @@ mod profile_matrix;
 mod profiles;
 mod program;
 mod remote;
+mod schedules;
 pub mod secrets;
 #[cfg(test)]
 mod tests;
@@ -62,6 +63,8 @@ const KEYS: &[&str] = &[
     "publish_dirs",
     "reconcile_interval",
     "retention",
+    "trash_for",
+    "schedules",
     "mount_root",
     "inventory_dir",
     "metrics_listen",
@@ -115,7 +118,10 @@ pub fn socket_in(path: &Path) -> Option<PathBuf> {
 /// As [`load`], for a machine that has no file.
 pub fn packaged(socket: Option<&Path>) -> Result<Config, Error> {
     let document = Document::decode(Path::new(DEFAULT_FILE), PACKAGED.as_bytes())?;
-    Config::parse(&document, socket.map(given_socket).transpose()?)
+    let mut config = Config::parse(&document, socket.map(given_socket).transpose()?)?;
+    // Only a key that an operator can see keeps a destroy from freeing its space.
+    config.catalog.trash_for = None;
+    Ok(config)
 }
 
 /// A socket from the command line, which starts at the working directory.
@@ -153,6 +159,11 @@ impl Config {
         };
         config.add(plugin);
         Ok(config)
+    }
+
+    /// Where each schedule that has quiesced an application notes how to undo that.
+    pub fn quiesce_dir(&self) -> PathBuf {
+        self.state_dir.join("quiesced")
     }
 
     /// The first setting that differs in `new` and that a running sidecar cannot change.
@@ -229,6 +240,7 @@ impl Config {
             &mut config.reconcile_interval,
         )?;
         root.set("retention", Value::duration, &mut config.retention)?;
+        config.catalog.trash_for = root.get("trash_for", Value::duration)?;
         root.set("mount_root", Value::path, &mut config.catalog.mount_root)?;
         let only = |value: &Value<'_>| Ok(vec![value.path()?]);
         root.set("inventory_dir", only, &mut config.inventory_dirs)?;
@@ -253,6 +265,12 @@ impl Config {
         for (name, value) in root.get_or_default("profiles", Value::entries)? {
             let profile = profiles::read(&value, &config)?;
             config.catalog.profiles.insert(name, profile);
+        }
+        for (name, value) in root.get_or_default("schedules", Value::entries)? {
+            config
+                .catalog
+                .schedules
+                .insert(name, schedules::read(&value)?);
         }
         config.mesos = root.get("mesos", |value| mesos::read(value, &mut config))?;
         config.docker = root.get("docker", |value| docker::read(value, &config))?;

@@ -45,6 +45,7 @@ pub(super) const KEYS: &[&str] = &[
     "secrets_file",
     "verify_mounts",
     "name_format",
+    "snapshots_outlive_volumes",
 ];
 
 /// How to reach a plugin, and perhaps run it.
@@ -80,6 +81,7 @@ impl PluginConfig {
                 policy: Policy::default(),
                 secrets_file: None,
                 name_format: None,
+                snapshots_outlive_volumes: None,
             },
             endpoint,
             node_endpoint: None,
@@ -173,6 +175,8 @@ pub(super) fn read(
     }
     plugin.offer.secrets_file = table.get("secrets_file", Value::path)?;
     plugin.offer.name_format = table.get("name_format", Value::parse)?;
+    plugin.offer.snapshots_outlive_volumes =
+        table.get("snapshots_outlive_volumes", Value::boolean)?;
     plugin.offer.policy = policy(&table)?;
     table.set("rpc_timeout", Value::duration, &mut plugin.rpc_timeout)?;
     table.set("rpc_timeouts", timeouts, &mut plugin.rpc_timeouts)?;

@@ -103,6 +103,7 @@ fn every_key_is_read() {
         max_in_flight: 1,
         offer: Offer {
             name_format: None,
+            snapshots_outlive_volumes: None,
             secrets_file: Some("/etc/dw/lvm.env".into()),
             ..config.catalog.plugins[&lvm].clone()
         },

@@ -313,6 +313,10 @@ impl<'a> Value<'a> {
         items.iter().map(|it| self.child(&name, "", it)).collect()
     }
 
+    pub(super) fn is_list(&self) -> bool {
+        matches!(self.value, DeValue::Array(_))
+    }
+
     pub fn strings(&self) -> Result<Vec<String>, Error> {
         self.items().iter().map(Self::string).collect()
     }

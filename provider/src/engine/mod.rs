@@ -6,6 +6,7 @@
 mod clock;
 mod cluster;
 mod crash;
+mod data;
 mod history;
 mod mounts;
 mod plugins;
@@ -29,6 +30,7 @@ use self::{
 };
 pub use self::{
     cluster::MemberView,
+    data::{CopyReport, TrashView},
     history::EventFilter,
     plugins::{PluginAction, PluginStatus, Pool},
     reconcile::reconcile_offline,
@@ -67,6 +69,9 @@ pub struct Engine {
     members_changed: Notify,
     ring_changed: Notify,
     reloaded: Notify,
+    /// An operation of several steps may be without a driver.
+    procedure_due: Notify,
+    purge_due: Notify,
     operations: Watchers<OperationKey, run::Change>,
     frameworks: Watchers<FrameworkName, ()>,
     stopping: CancellationToken,
@@ -128,6 +133,8 @@ impl Engine {
             members_changed: Notify::new(),
             ring_changed: Notify::new(),
             reloaded: Notify::new(),
+            procedure_due: Notify::new(),
+            purge_due: Notify::new(),
             setup: Mutex::new(Setup::new(joined, config.clone())),
             workers: run::Workers::default(),
             intake: run::Intake::default(),
@@ -150,6 +157,9 @@ impl Engine {
         engine.spawn(engine.clone().dispatch(signals));
         engine.spawn(engine.clone().resume_work());
         engine.spawn(engine.clone().resume_sequences());
+        engine.spawn(engine.clone().drive_procedures());
+        engine.spawn(engine.clone().purge_trash());
+        engine.spawn(engine.clone().keep_schedules());
         engine.spawn(engine.clone().record_secrets());
         engine.spawn(engine.clone().write_missing_notes());
         engine.spawn(engine.clone().prune());

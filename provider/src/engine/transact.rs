@@ -124,6 +124,15 @@ impl Engine {
         self.ledger.rehearse(rule).await
     }
 
+    /// Runs a rule that only reads, beside the writer.
+    pub(super) async fn consult<T: Send + 'static>(
+        &self,
+        rule: impl FnOnce(&Tx<'_>, &Env<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let context = self.context(Uuid::now_v7(), None);
+        self.read(move |tx| context.run(|env| rule(tx, env))).await
+    }
+
     /// Reads one consistent view of the ledger.
     pub async fn read<T: Send + 'static>(
         &self,

@@ -1,4 +1,4 @@
-//! Erasing a persistent volume's files: the one recursive delete in diskward.
+//! Erasing a persistent volume's files, or a move's unfinished copy: the one recursive delete in diskward.
 //!
 //! A task made these files, so nothing about them is trusted. Every call is relative to
 //! an open directory, no link is followed, and every directory entered is checked to be

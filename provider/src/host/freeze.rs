@@ -38,7 +38,7 @@ pub struct Frozen<'a> {
 pub fn freeze<'a>(dir: &'a File, lock: &'a File) -> io::Result<Frozen<'a>> {
     let guard = Command::new("/bin/sh")
         .args(["-c", GUARD])
-        .current_dir(format!("/proc/self/fd/{}", dir.as_raw_fd()))
+        .current_dir(super::of_open(dir))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(lock.try_clone()?)

@@ -10,7 +10,10 @@ pub mod loops;
 pub mod mounts;
 pub mod permissions;
 pub mod process;
+pub mod quiesce;
+pub mod tied;
 pub mod tools;
+pub mod transfer;
 
 use std::{
     ffi::OsString,
@@ -27,7 +30,7 @@ pub use self::mounts::{
     dirs as mount_dirs, held_path,
     inspect::{Driver, inspect, inspect_and_clear, space},
     mount_point,
-    path::mount_in,
+    path::{mount_in, of_open},
     probe::{flush, serve_as_helper},
     seal,
     users::{Use, Users},

@@ -26,17 +26,40 @@ pub struct Finished {
     pub output: String,
 }
 
+/// Where a program writes, however much and for however long it does.
+pub struct Output(File);
+
+impl Output {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(memfd_create("output", MemfdFlags::CLOEXEC)?.into()))
+    }
+
+    pub fn stream(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+
+    /// The end of it, on one line.
+    pub fn end(mut self) -> io::Result<String> {
+        let mut text = Vec::new();
+        self.0.rewind()?;
+        self.0.read_to_end(&mut text)?;
+        let text = String::from_utf8_lossy(&text);
+        let words = Vec::from_iter(text.split_whitespace());
+        Ok(words[words.len().saturating_sub(QUOTED_WORDS)..].join(" "))
+    }
+}
+
 impl Tool {
     /// It inherits `lock`, so that whatever we have locked stays so until it has ended.
     pub fn run(self, args: &[&dyn AsRef<OsStr>], lock: &File) -> io::Result<Finished> {
         let Self(program, package) = self;
-        let mut output = File::from(memfd_create(program, MemfdFlags::CLOEXEC)?);
+        let output = Output::new()?;
         let status = Command::new(program)
             .args(args.iter().map(|it| it.as_ref()))
             .env("LC_ALL", "C")
             .stdin(lock.try_clone()?)
-            .stdout(output.try_clone()?)
-            .stderr(output.try_clone()?)
+            .stdout(output.stream()?)
+            .stderr(output.stream()?)
             .process_group(0)
             .status()
             .map_err(|error| match error.kind() {
@@ -46,12 +69,7 @@ impl Tool {
                 ),
                 _ => io::Error::other(format!("cannot run {program}: {error}")),
             })?;
-        let mut text = Vec::new();
-        output.rewind()?;
-        output.read_to_end(&mut text)?;
-        let text = String::from_utf8_lossy(&text);
-        let words = Vec::from_iter(text.split_whitespace());
-        let output = words[words.len().saturating_sub(QUOTED_WORDS)..].join(" ");
+        let output = output.end()?;
         Ok(Finished { status, output })
     }
 

@@ -44,7 +44,7 @@ CREATE TABLE members (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT
 CREATE TABLE events (key TEXT NOT NULL PRIMARY KEY, disk TEXT, body TEXT NOT NULL) WITHOUT ROWID;
 CREATE UNIQUE INDEX events_disk ON events (disk) WHERE disk IS NOT NULL;
 
--- How far each snapshot schedule has got.
+-- How far each snapshot schedule has got, and each of its disks.
 CREATE TABLE schedules (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- Rows only in a cluster.

@@ -195,7 +195,7 @@ impl csi::controller_server::Controller for Service {
     ) -> Reply<csi::DeleteSnapshotResponse> {
         let id = request::any_id(Snapshot, &request.get_ref().snapshot_id)?;
         self.run(id.as_ref().map(Id::stem), move |driver| {
-            id.map_or(Ok(()), |id| driver.pool.remove(&id))?;
+            id.map_or(Ok(()), |id| driver.delete_snapshot(&id))?;
             Ok(csi::DeleteSnapshotResponse {})
         })
         .await
@@ -298,7 +298,7 @@ fn volume(id: &Id, bytes: u64, record: Option<&Record>) -> csi::Volume {
         Disk => content::Type::Volume(content::VolumeSource {
             volume_id: id.to_string(),
         }),
-        Snapshot => content::Type::Snapshot(content::SnapshotSource {
+        Snapshot | AssetKind::Group => content::Type::Snapshot(content::SnapshotSource {
             snapshot_id: id.to_string(),
         }),
     };
@@ -311,7 +311,7 @@ fn volume(id: &Id, bytes: u64, record: Option<&Record>) -> csi::Volume {
     }
 }
 
-fn snapshot(id: &Id, bytes: u64, record: Option<&Record>) -> csi::Snapshot {
+pub(super) fn snapshot(id: &Id, bytes: u64, record: Option<&Record>) -> csi::Snapshot {
     let source = record.and_then(|it| it.source.as_ref());
     csi::Snapshot {
         snapshot_id: id.to_string(),
@@ -322,6 +322,10 @@ fn snapshot(id: &Id, bytes: u64, record: Option<&Record>) -> csi::Snapshot {
             nanos: it.created.subsec_nanosecond(),
         }),
         ready_to_use: true,
+        group_snapshot_id: record
+            .and_then(|it| it.group.as_ref())
+            .map(Id::to_string)
+            .unwrap_or_default(),
         ..Default::default()
     }
 }

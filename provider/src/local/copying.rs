@@ -28,19 +28,33 @@ use crate::{
 const ATTEMPTS: usize = 3;
 
 impl Driver {
-    pub(super) fn copy_to_snapshot(&self, source: &Image, to: &Image) -> Result<()> {
-        let source = Source::flushed(source)?;
-        if self.pool.has_reflinks()
-            && self.may_share(source.image, &to.id)?
-            && source.link(&to.file)
-        {
+    /// Each pair is a disk and its snapshot. All of them show the same instant.
+    pub(super) fn copy_to_snapshots(&self, pairs: &[(&Image, &Image)]) -> Result<()> {
+        let sources = pairs
+            .iter()
+            .map(|it| Source::flushed(it.0))
+            .collect::<io::Result<Vec<_>>>()?;
+        let pairs = Vec::from_iter(sources.iter().zip(pairs.iter().map(|it| it.1)));
+        let mut may_link = self.pool.has_reflinks();
+        for (source, to) in &pairs {
+            may_link = may_link && self.may_share(source.image, &to.id)?;
+        }
+        let link_all = || pairs.iter().all(|(source, to)| source.link(&to.file));
+        let is_linked = match &sources[..] {
+            [_] => may_link && link_all(),
+            all => may_link && at_one_instant(all, || Ok(link_all()))?,
+        };
+        if is_linked {
             return Ok(());
         }
-        self.pool.remove_part(&to.id, Part::Twin)?;
-        to.file.set_len(0)?;
-        to.file.set_len(source.image.bytes)?;
-        source.copy(&to.file, |data| {
-            self.space.take(&self.pool, &to.file, data, 0)
+        for (source, to) in &pairs {
+            self.pool.remove_part(&to.id, Part::Twin)?;
+            to.file.set_len(0)?;
+            to.file.set_len(source.image.bytes)?;
+        }
+        let files = Vec::from_iter(pairs.iter().map(|it| &it.1.file));
+        copy(&sources, &files, |to, data| {
+            self.space.take(&self.pool, to, data, 0)
         })
     }
 
@@ -156,33 +170,71 @@ impl<'a> Source<'a> {
         is_linked
     }
 
-    /// `make_room` is given the extents that have data.
-    fn copy(&self, to: &File, make_room: impl FnOnce(&[Extent]) -> Result<()>) -> Result<()> {
-        let (file, mut frozen) = (&self.image.file, Vec::new());
-        for dir in &self.file_systems {
-            match freeze(dir, file) {
+    fn copy(&self, to: &File, make_room: impl Fn(&[Extent]) -> Result<()>) -> Result<()> {
+        copy(slice::from_ref(self), &[to], |_, data| make_room(data))
+    }
+}
+
+/// Copies each source to the file in its place. `make_room` is given the extents that have data.
+fn copy(
+    sources: &[Source<'_>],
+    files: &[&File],
+    make_room: impl Fn(&File, &[Extent]) -> Result<()>,
+) -> Result<()> {
+    let mut copied: Vec<Option<Vec<Extent>>> = vec![None; sources.len()];
+    at_one_instant(sources, || {
+        for ((source, to), copied) in sources.iter().zip(files).zip(&mut copied) {
+            let now = extents::of(&source.image.file)?;
+            let data = match copied.take() {
+                None => make_room(to, &now).map(|()| now)?,
+                // What an earlier attempt copied may have become a hole since.
+                Some(earlier) => extents::union(earlier, now),
+            };
+            extents::copy(&source.image.file, to, copied.insert(data))?;
+        }
+        Ok(())
+    })
+}
+
+/// Does the work while nothing is written to any of the sources, and again if something was.
+fn at_one_instant<T>(sources: &[Source<'_>], mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut frozen = Vec::new();
+    for Source {
+        image,
+        file_systems,
+        ..
+    } in sources
+    {
+        for dir in file_systems {
+            match freeze(dir, &image.file) {
                 Ok(guard) => frozen.push(guard),
                 // Somebody else may have frozen it, which serves as well.
-                Err(why) => tracing::warn!("cannot freeze {}: {why}", self.image.id),
+                Err(why) => tracing::warn!("cannot freeze {}: {why}", image.id),
             }
         }
-        let writes = || Option::<Vec<_>>::from_iter(self.devices.iter().map(Loop::writes));
-        let mut data = extents::of(file)?;
-        make_room(&data)?;
-        for _ in 0..ATTEMPTS {
-            self.devices.iter().try_for_each(Loop::sync)?;
-            let Some(before) = writes() else { continue };
-            // What an earlier attempt copied may have become a hole since.
-            data = extents::union(data, extents::of(file)?);
-            extents::copy(file, to, &data)?;
-            if writes() == Some(before) {
-                return Ok(());
-            }
-        }
-        fail!(
-            FailedPrecondition,
-            "{} is being written to and cannot be frozen, so a copy would mix old and new data; pause its writer, or keep the pool on a file system with reflinks, such as xfs or btrfs",
-            self.image.id
-        )
     }
+    let devices = || sources.iter().flat_map(|it| &it.devices);
+    let writes = || Option::<Vec<_>>::from_iter(devices().map(Loop::writes));
+    for _ in 0..ATTEMPTS {
+        let idle = writes();
+        devices().try_for_each(Loop::sync)?;
+        // A write between the syncs of two devices could be in the later one's image alone.
+        let is_whole = sources.len() == 1 || idle == writes();
+        let Some(before) = writes().filter(|_| is_whole) else {
+            continue;
+        };
+        let done = work()?;
+        if writes() == Some(before) {
+            return Ok(done);
+        }
+    }
+    let ids = Vec::from_iter(sources.iter().map(|it| it.image.id.to_string())).join(" or ");
+    let otherwise = match sources.len() {
+        1 => ", or keep the pool on a file system with reflinks, such as xfs or btrfs",
+        _ => "",
+    };
+    fail!(
+        FailedPrecondition,
+        "{ids} is being written to and cannot be frozen, so a copy would mix old and new data; pause its writer{otherwise}"
+    )
 }

@@ -7,6 +7,7 @@ use crate::model::AssetKind;
 
 const NAME_DIGITS: usize = 16;
 const RANDOM_DIGITS: usize = 8;
+const KINDS: [AssetKind; 3] = [AssetKind::Disk, AssetKind::Snapshot, AssetKind::Group];
 
 /// A [`Stem`], by which a repeated create finds it, and a random part, so that a name which is used
 /// again does not bring back an id.
@@ -24,6 +25,7 @@ fn prefix(kind: AssetKind) -> &'static str {
     match kind {
         AssetKind::Disk => "vol",
         AssetKind::Snapshot => "snap",
+        AssetKind::Group => "group",
     }
 }
 
@@ -55,10 +57,10 @@ impl Id {
     }
 
     pub fn kind(&self) -> AssetKind {
-        match self.0.starts_with(prefix(AssetKind::Disk)) {
-            true => AssetKind::Disk,
-            false => AssetKind::Snapshot,
-        }
+        KINDS
+            .into_iter()
+            .find(|it| self.0.starts_with(prefix(*it)))
+            .unwrap_or(AssetKind::Snapshot)
     }
 
     pub fn stem(&self) -> Stem {
@@ -70,7 +72,9 @@ impl TryFrom<String> for Id {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        (Self::parse(AssetKind::Disk, &text).or_else(|| Self::parse(AssetKind::Snapshot, &text)))
+        KINDS
+            .into_iter()
+            .find_map(|kind| Self::parse(kind, &text))
             .ok_or("not the id of a volume or a snapshot")
     }
 }

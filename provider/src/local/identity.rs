@@ -31,6 +31,9 @@ impl csi::identity_server::Identity for Service {
             Type::Service(plugin_capability::Service {
                 r#type: service::Type::ControllerService.into(),
             }),
+            Type::Service(plugin_capability::Service {
+                r#type: service::Type::GroupControllerService.into(),
+            }),
             Type::VolumeExpansion(plugin_capability::VolumeExpansion {
                 r#type: volume_expansion::Type::Online.into(),
             }),

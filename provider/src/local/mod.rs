@@ -7,6 +7,7 @@ mod controller;
 mod copying;
 mod error;
 mod file_system;
+mod groups;
 mod id;
 mod identity;
 mod node;
@@ -27,7 +28,8 @@ use std::{
 };
 
 use csi_proto::{
-    controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer,
+    controller_server::ControllerServer, group_controller_server::GroupControllerServer,
+    identity_server::IdentityServer, node_server::NodeServer,
 };
 use rustix::thread::{CapabilitySet, capabilities};
 use tokio::{net::UnixListener, sync::Notify, task::spawn_blocking};
@@ -86,6 +88,7 @@ impl Driver {
             .http2_max_pending_accept_reset_streams(Some(4096))
             .add_service(IdentityServer::new(service.clone()))
             .add_service(ControllerServer::new(service.clone()))
+            .add_service(GroupControllerServer::new(service.clone()))
             .add_service(NodeServer::new(service))
             .serve_with_incoming(UnixListenerStream::new(listener))
             .await

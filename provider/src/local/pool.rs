@@ -57,6 +57,9 @@ pub struct Record {
     pub source: Option<Id>,
     /// A block volume has none.
     pub file_system: Option<Formatted>,
+    /// For a snapshot that was taken with others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<Id>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,7 +21,9 @@ impl Driver {
             if part != Part::Draft || self.pool.metadata(&id, Part::Image)?.is_some() {
                 continue;
             }
-            let source = self.pool.record(&id).ok().and_then(|it| it.source);
+            let record = self.pool.record(&id).ok();
+            let (source, group) = record.map(|it| (it.source, it.group)).unwrap_or_default();
+            group.map_or(Ok(()), |it| self.remove_group(&it))?;
             if let Some(source) = source.and_then(|it| self.pool.image(&it).ok()) {
                 copying::thaw_source(&source)?;
             }

@@ -53,6 +53,7 @@ impl Driver {
             created: jiff::Timestamp::now(),
             source: order.source,
             file_system,
+            group: None,
         };
         let mut draft = self.pool.draft(AssetKind::Disk, record)?;
         let image = &mut draft.image;

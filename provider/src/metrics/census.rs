@@ -1,4 +1,4 @@
-//! The metrics about what comes and goes: disks and members. They are made anew for each scrape,
+//! The metrics about what comes and goes: disks, schedules and members. They are made anew for each scrape,
 //! so none outlives its subject.
 
 use std::cmp::Reverse;
@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use prometheus_client::{encoding::EncodeLabelSet, metrics::family::Family, registry::Registry};
 
 use super::Count;
-use crate::model::{AssetName, Member, MemberState, PluginName, Space};
+use crate::model::{AssetName, Member, MemberState, PluginName, ScheduleName, Space, Time};
 
 #[derive(Default)]
 pub struct Census {
@@ -15,6 +15,14 @@ pub struct Census {
     pub members: Vec<Member>,
     pub disks: Vec<DiskGauge>,
     pub most_disks: usize,
+    pub schedules: Vec<ScheduleGauge>,
+}
+
+pub struct ScheduleGauge {
+    pub name: ScheduleName,
+    /// The disks for which it keeps failing.
+    pub failing: u64,
+    pub taken_at: Option<Time>,
 }
 
 /// A disk that is mounted on this member.
@@ -84,6 +92,27 @@ impl Census {
             }
             registry.register(name, help, family);
         }
+
+        let [failing, taken_at] = [(); 2].map(|()| Family::<[(&str, String); 1], Count>::default());
+        for it in &self.schedules {
+            let labels = [("schedule", it.name.to_string())];
+            failing.get_or_create(&labels).set(it.failing);
+            if let Some(at) = it.taken_at {
+                taken_at
+                    .get_or_create(&labels)
+                    .set(at.since(Time::default()).as_secs());
+            }
+        }
+        registry.register(
+            "schedule_failing_disks",
+            "Disks for which a schedule keeps failing",
+            failing,
+        );
+        registry.register(
+            "schedule_last_success_timestamp_seconds",
+            "The oldest of the latest snapshots of a schedule's disks",
+            taken_at,
+        );
 
         let members = Family::<[(&str, String); 1], Count>::default();
         let states = [

@@ -21,11 +21,11 @@ use prometheus_client::{
 };
 use strum::{IntoEnumIterator, VariantArray, VariantNames};
 
-pub use self::census::{Census, DiskGauge};
+pub use self::census::{Census, DiskGauge, ScheduleGauge};
 use crate::model::{Code, Failure, Method, PluginName, Reason};
 
 /// Leftovers have a metric of their own.
-const FINDING_KINDS: [&str; 16] = [
+const FINDING_KINDS: [&str; 18] = [
     "untracked",
     "unsettled",
     "missing",
@@ -42,6 +42,8 @@ const FINDING_KINDS: [&str; 16] = [
     "abnormal",
     "at_cap",
     "cannot_grow",
+    "schedule_failing",
+    "unpurged",
 ];
 const LISTINGS: [&str; 3] = ["complete", "incomplete", "unsupported"];
 const OK: &str = "OK";

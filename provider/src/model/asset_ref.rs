@@ -11,13 +11,25 @@ use super::{AssetId, AssetName, KeyPart};
 pub enum AssetKind {
     Disk,
     Snapshot,
+    /// Snapshots of several disks at one instant. Each of them has a record of its own too.
+    #[strum(to_string = "snapshot")]
+    Group,
 }
 
 impl AssetKind {
+    /// A group is listed, named and destroyed as a snapshot is.
+    pub fn for_users(self) -> Self {
+        match self {
+            Self::Disk => Self::Disk,
+            Self::Snapshot | Self::Group => Self::Snapshot,
+        }
+    }
+
     /// What the plugin calls the thing that we record.
     pub fn backend_noun(self) -> &'static str {
         match self {
             Self::Disk => "volume",
+            Self::Group => "group snapshot",
             Self::Snapshot => "snapshot",
         }
     }
@@ -55,7 +67,7 @@ impl AssetRef {
     }
 
     pub fn name_if(&self, kind: AssetKind) -> Option<&AssetName> {
-        (self.kind == kind).then_some(&self.name)
+        (self.kind.for_users() == kind).then_some(&self.name)
     }
 }
 
@@ -63,6 +75,7 @@ impl KeyPart for AssetKind {
     fn spell(&self, key: &mut String) {
         key.push_str(match self {
             Self::Disk => "disk",
+            Self::Group => "group",
             Self::Snapshot => "snapshot",
         });
     }

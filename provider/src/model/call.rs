@@ -21,6 +21,8 @@ pub enum Call {
     Delete {
         kind: AssetKind,
         id: BackendId,
+        /// A group's snapshots.
+        members: Vec<BackendId>,
     },
     Validate {
         volume: Volume,
@@ -123,9 +125,15 @@ pub struct Description {
     pub ready: bool,
     /// The plugin would have said the same of a volume that does not exist.
     pub unproven: bool,
+    /// A group's snapshots.
+    pub members: Vec<Self>,
 }
 
 impl Description {
+    pub fn member_ids(&self) -> Vec<BackendId> {
+        self.members.iter().map(|it| it.id.clone()).collect()
+    }
+
     pub fn of(id: BackendId) -> Self {
         Self {
             id,
@@ -135,6 +143,7 @@ impl Description {
             source: None,
             ready: true,
             unproven: false,
+            members: Vec::new(),
         }
     }
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    AutoExpand, Map, NameFormat, PluginName, ProfileName, SecretFiles, SecretsRef, Site, Zones,
-    is_default,
+    AutoExpand, Map, NameFormat, PluginName, ProfileName, Schedule, ScheduleName, SecretFiles,
+    SecretsRef, Site, Zones, is_default,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +18,9 @@ pub struct Catalog {
     /// Where the configuration file is.
     pub dir: PathBuf,
     pub limits: Limits,
+    /// How long a volume is kept once it has lost its name.
+    pub trash_for: Option<Duration>,
+    pub schedules: BTreeMap<ScheduleName, Schedule>,
 }
 
 impl Catalog {
@@ -116,6 +119,8 @@ pub struct Offer {
     pub policy: Policy,
     pub secrets_file: Option<PathBuf>,
     pub name_format: Option<NameFormat>,
+    /// In place of [`super::Quirks::snapshots_outlive_volumes`].
+    pub snapshots_outlive_volumes: Option<bool>,
 }
 
 /// How patient we are with a plugin.

@@ -46,6 +46,9 @@ pub struct Claim {
     /// A delete of it was dropped while in doubt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_be_deleted: bool,
+    /// A group's snapshots, which its delete takes along.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub members: Vec<BackendId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

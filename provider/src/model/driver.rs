@@ -45,6 +45,7 @@ pub enum Capability {
     StageUnstageVolume,
     GetVolumeStats,
     NodeExpandVolume,
+    CreateDeleteGetVolumeGroupSnapshot,
 }
 
 pub type Capabilities = BTreeSet<Capability>;

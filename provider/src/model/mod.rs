@@ -32,6 +32,7 @@ mod quirks;
 mod record;
 mod recovery;
 mod request;
+mod schedule;
 mod secrets;
 mod sequence;
 mod size;
@@ -40,6 +41,8 @@ mod terms;
 mod time;
 mod topology;
 mod transaction;
+mod transfer;
+mod trash;
 mod work;
 
 pub use self::{
@@ -47,8 +50,8 @@ pub use self::{
     finding::*, framework::*, growth::*, health::*, intent::*, key::*, labels::*, layout::*,
     member::*, mesos::*, method::*, mount_report::*, name_format::*, names::*, operation::*,
     order::*, overcommit::*, phrase::*, publication::*, quirks::*, record::*, recovery::*,
-    request::*, secrets::*, sequence::*, size::*, step::*, terms::*, time::*, topology::*,
-    transaction::*, work::*,
+    request::*, schedule::*, secrets::*, sequence::*, size::*, step::*, terms::*, time::*,
+    topology::*, transaction::*, transfer::*, trash::*, work::*,
 };
 pub use crate::support::text::Text;
 

@@ -54,6 +54,7 @@ name!(
     PluginName, "plugin name", "._-"
 );
 name!(ProfileName, "profile name", "._-");
+name!(ScheduleName, "schedule name", "._-");
 name!(FrameworkName, "framework name", "._-");
 name!(
     /// A sidecar, and so the node it runs on.

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
 use super::{
-    AssetKind, AssetName, AssetRef, BY_AGE, BackendId, CsiName, IntentId, MemberName, OperationKey,
-    Record, Request, Site, Size, Step, Text, Time, is_default, join_key,
+    AssetKind, AssetName, AssetRef, BY_AGE, BackendId, CopyProgress, CsiName, IntentId, MemberName,
+    OperationKey, Record, Request, Site, Size, Step, Text, Time, is_default, join_key,
 };
 
 /// The history keeps its first entries, which hold the cause, and its latest.
@@ -39,6 +39,9 @@ pub struct Operation {
     pub source_disk: Option<AssetName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ended_at: Option<Time>,
+    /// The operation whose step it is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub part_of: Option<OperationKey>,
     /// The intent that carries it out, while it is pending.
     #[serde(default, skip_serializing_if = "is_default")]
     pub intent: Option<IntentId>,
@@ -49,6 +52,11 @@ pub struct Operation {
     pub member: Option<MemberName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub asset: Option<AssetRef>,
+    /// The other records that it makes, changes or reserves.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub others: Vec<AssetRef>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub progress: Option<CopyProgress>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub backend_id: Option<BackendId>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -111,6 +119,9 @@ impl Operation {
             site: None,
             member: None,
             asset: None,
+            part_of: None,
+            others: Vec::new(),
+            progress: None,
             backend_id: None,
             csi_name: None,
             leftover: None,
@@ -144,6 +155,11 @@ impl Operation {
     /// The count of attempts once a call is made. A further step is no further attempt.
     pub fn attempts_with_call(&self, is_retry: bool) -> u32 {
         self.attempts.saturating_add(is_retry.into()).max(1)
+    }
+
+    /// The records that it is about.
+    pub fn records(&self) -> impl Iterator<Item = &AssetRef> {
+        self.asset.iter().chain(&self.others)
     }
 
     pub fn is_pending(&self) -> bool {

@@ -6,7 +6,7 @@ use super::{
     Access, AssetKey, AssetKind, BackendId, CsiName, Map, Placement, Size, Time, is_default,
 };
 
-/// A CreateVolume or CreateSnapshot request, less its secrets. Every replay sends exactly this.
+/// The request that creates a volume, a snapshot or a group, less its secrets. Every replay sends exactly this.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Order {
     pub csi_name: CsiName,
@@ -33,6 +33,9 @@ pub enum Item {
     Snapshot {
         source: Source,
     },
+    Group {
+        sources: Vec<Source>,
+    },
 }
 
 impl Order {
@@ -50,13 +53,22 @@ impl Order {
         match self.item {
             Item::Volume { .. } => AssetKind::Disk,
             Item::Snapshot { .. } => AssetKind::Snapshot,
+            Item::Group { .. } => AssetKind::Group,
         }
     }
 
+    /// What it reads, if that is one thing.
     pub fn source(&self) -> Option<&Source> {
+        self.sources()
+            .first()
+            .filter(|_| self.kind() != AssetKind::Group)
+    }
+
+    pub fn sources(&self) -> &[Source] {
         match &self.item {
-            Item::Volume { source, .. } => source.as_ref(),
-            Item::Snapshot { source } => Some(source),
+            Item::Volume { source, .. } => source.as_slice(),
+            Item::Snapshot { source } => std::slice::from_ref(source),
+            Item::Group { sources } => sources,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{CreateDisk, Map, PublishDisk, Release, Request, Untracked, is_default};
+use super::{AssetName, CreateDisk, Map, PublishDisk, Release, Request, Untracked, is_default};
 
 /// As `a=1, b=2`.
 pub fn pairs(map: &Map) -> String {
@@ -35,6 +35,37 @@ impl fmt::Display for Request {
             CreateDisk(it) | CreateScratchDisk(it) => create(f, it),
             PublishDisk(it) => publish(f, it),
             DestroyDisk { name, .. } => write!(f, "destroy disk {name}"),
+            RenameDisk { name, new_name } => write!(f, "rename disk {name} to {new_name}"),
+            RenameSnapshot { name, new_name } => write!(f, "rename snapshot {name} to {new_name}"),
+            RestoreDisk { name, snapshot } => {
+                write!(f, "restore disk {name} from snapshot {snapshot}")
+            }
+            MoveDisk(it) => {
+                write!(f, "move disk {}", it.name)?;
+                it.plugin
+                    .iter()
+                    .try_for_each(|it| write!(f, " to plugin {it}"))?;
+                it.profile
+                    .iter()
+                    .try_for_each(|it| write!(f, " with profile {it}"))
+            }
+            ExportDisk { name, .. } => write!(f, "export disk {name}"),
+            ImportDisk { disk, .. } => write!(f, "import disk {}", disk.name),
+            CopyData(_) => write!(f, "copy the data"),
+            CommitDraft { draft, onto: None } => write!(f, "put disk {draft} into service"),
+            CommitDraft {
+                draft,
+                onto: Some(name),
+            } => write!(f, "give disk {name} the volume of {draft}"),
+            RestoreTrash { name, new_name } => {
+                write!(f, "take {name} out of the trash")?;
+                new_name.iter().try_for_each(|it| write!(f, " as {it}"))
+            }
+            PurgeTrash { name, .. } => write!(f, "purge {name} from the trash"),
+            CreateGroupSnapshot { name, disks, .. } => {
+                let disks = Vec::from_iter(disks.iter().map(AssetName::as_str)).join(", ");
+                write!(f, "take snapshot {name} of the disks {disks}")
+            }
             UnpublishDisk {
                 name,
                 holder,

@@ -39,6 +39,9 @@ pub struct Quirks {
     pub connection_key: Option<&'static str>,
     /// A parameter that names one directory for every volume, and what to write instead.
     pub refused_parameter: Option<(&'static str, &'static str)>,
+    /// Its snapshots are known to stay usable once their volume is deleted. Some drivers delete
+    /// them with it, and say nothing.
+    pub snapshots_outlive_volumes: bool,
     /// Errors that mean "there is no such volume": the code, and all that the message has in it.
     not_found: &'static [(Code, &'static [&'static str])],
 }
@@ -61,6 +64,7 @@ const NONE: Quirks = Quirks {
     size_in_context: None,
     connection_key: None,
     refused_parameter: None,
+    snapshots_outlive_volumes: false,
     not_found: &[],
 };
 
@@ -69,6 +73,7 @@ const NO_FILE: &str = "no such file or directory";
 static DRIVERS: &[Quirks] = &[
     Quirks {
         names: &["nfs.csi.k8s.io"],
+        snapshots_outlive_volumes: true,
         location_parameter: Some("subDir"),
         layout: Some(Layout(&[("server", ""), ("share", "/"), ("subDir", "")])),
         mount_proves_presence: true,
@@ -106,6 +111,7 @@ static DRIVERS: &[Quirks] = &[
     },
     Quirks {
         names: &["rbd.csi.ceph.com"],
+        snapshots_outlive_volumes: true,
         fs_type: Some("ext4"),
         context_is_parameters: true,
         confirms_only_single_writer: true,
@@ -139,6 +145,18 @@ static DRIVERS: &[Quirks] = &[
     Quirks {
         names: &["csi.hetzner.cloud"],
         not_found: &[(Code::Internal, &["volume not found"])],
+        ..NONE
+    },
+    Quirks {
+        names: &[
+            "local.diskward",
+            "fake.csi.diskward",
+            "hostpath.csi.k8s.io",
+            "ebs.csi.aws.com",
+            "pd.csi.storage.gke.io",
+            "disk.csi.azure.com",
+        ],
+        snapshots_outlive_volumes: true,
         ..NONE
     },
     Quirks {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetKind, AssetName, BackendId, FrameworkName, HolderName, IntentId, Map, MemberName,
-    OperationId, OperationKey, PluginName, ProfileName, Size, Terms, Text, is_default,
+    MoveDisk, OperationId, OperationKey, PluginName, ProcessId, ProfileName, Size, Terms, Text,
+    Transfer, is_default,
 };
 
 #[derive(Clone, Debug)]
@@ -63,6 +64,55 @@ pub enum Request {
     DestroyDisk {
         name: AssetName,
         if_volume_id: Option<BackendId>,
+        /// Past the trash.
+        #[serde(default, skip_serializing_if = "is_default")]
+        now: bool,
+    },
+    RenameDisk {
+        name: AssetName,
+        new_name: AssetName,
+    },
+    RenameSnapshot {
+        name: AssetName,
+        new_name: AssetName,
+    },
+    RestoreDisk {
+        name: AssetName,
+        snapshot: AssetName,
+    },
+    MoveDisk(MoveDisk),
+    ExportDisk {
+        name: AssetName,
+        /// A held disk is read as it is, while it may be written to.
+        is_live: bool,
+        /// What makes the copy. Only the caller's identity can say.
+        process: Option<ProcessId>,
+    },
+    ImportDisk {
+        disk: CreateDisk,
+        process: Option<ProcessId>,
+    },
+    /// Only ever a step of another operation.
+    CopyData(Transfer),
+    /// Likewise. Makes a draft a disk or, with `onto`, gives its volume to that disk.
+    CommitDraft {
+        draft: AssetName,
+        onto: Option<AssetName>,
+    },
+    RestoreTrash {
+        /// Its former name, or its id.
+        name: AssetName,
+        new_name: Option<AssetName>,
+    },
+    PurgeTrash {
+        name: AssetName,
+        /// Nobody asked, so it must have been kept for its time.
+        if_due: bool,
+    },
+    CreateGroupSnapshot {
+        name: AssetName,
+        disks: BTreeSet<AssetName>,
+        parameters: Map,
     },
     PublishDisk(PublishDisk),
     UnpublishDisk {
@@ -164,6 +214,15 @@ impl Request {
         match self {
             Self::AdoptSnapshot(_)
             | Self::LabelDisk { .. }
+            | Self::RenameDisk { .. }
+            | Self::RenameSnapshot { .. }
+            | Self::RestoreDisk { .. }
+            | Self::MoveDisk(_)
+            | Self::ExportDisk { .. }
+            | Self::ImportDisk { .. }
+            | Self::RestoreTrash { .. }
+            | Self::PurgeTrash { .. }
+            | Self::CreateGroupSnapshot { .. }
             | Self::ProtectSnapshot { .. }
             | Self::UnprotectSnapshot { .. } => Some(self.kind()),
             Self::CreateDisk(it) | Self::CreateScratchDisk(it) if !it.labels.is_empty() => {
@@ -189,6 +248,25 @@ impl Request {
         }
     }
 
+    /// Whether it is carried out by other operations, as a [`super::Procedure`].
+    pub fn has_steps(&self) -> bool {
+        matches!(
+            self,
+            Self::RestoreDisk { .. }
+                | Self::MoveDisk(_)
+                | Self::ExportDisk { .. }
+                | Self::ImportDisk { .. }
+        )
+    }
+
+    /// Whether it may be about a disk that another operation has [reserved](super::Reservation).
+    pub fn passes_reservations(&self) -> bool {
+        matches!(
+            self,
+            Self::UnpublishDisk { .. } | Self::DetachDisk { .. } | Self::LabelDisk { .. }
+        )
+    }
+
     /// Whether it is a repair or an override, which takes an operator. A new kind does by default.
     pub fn is_repair(&self) -> bool {
         match self {
@@ -203,6 +281,13 @@ impl Request {
             | Self::DestroySnapshot { .. }
             | Self::LabelDisk { .. }
             | Self::ProtectSnapshot { .. }
+            | Self::RenameDisk { .. }
+            | Self::RenameSnapshot { .. }
+            | Self::RestoreDisk { .. }
+            | Self::MoveDisk(_)
+            | Self::RestoreTrash { .. }
+            | Self::PurgeTrash { .. }
+            | Self::CreateGroupSnapshot { .. }
             | Self::ProtectDisk { .. } => false,
             _ => true,
         }
@@ -225,6 +310,21 @@ pub struct CreateDisk {
     pub annotations: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: Map,
+}
+
+impl CreateDisk {
+    /// With nothing chosen.
+    pub fn named(name: AssetName) -> Self {
+        Self {
+            name,
+            size: None,
+            choice: Choice::default(),
+            parameters: Map::new(),
+            source: None,
+            annotations: Map::new(),
+            labels: Map::new(),
+        }
+    }
 }
 
 /// Which plugin and profile a new disk uses. What is left out is inferred.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetRef, Caller, MemberName, OperationId, OperationKey, Record, Refusal, Request, Text,
+    is_default,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,30 @@ pub struct Sequence {
     pub finished: Vec<FinishedStep>,
     /// The operation of the current step or undo, once that has been accepted.
     pub awaited: Option<OperationKey>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub procedure: Option<Procedure>,
+}
+
+/// What a sequence has that carries out the operation with its own id, such as a move.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Procedure {
+    /// No further step is begun.
+    pub halt: Option<Halt>,
+    /// Why its next step is refused for now.
+    pub waits_for: Option<Text>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[serde(rename_all = "snake_case")]
+pub enum Halt {
+    #[display("cancelled on request")]
+    Cancelled,
+    /// It may have gone on since, so what it made is not to be written to or deleted.
+    #[display("the ledger was restored from a copy that was taken while it ran")]
+    Stale,
+    #[display("its member has been removed")]
+    Stranded,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
@@ -46,6 +71,9 @@ pub struct SequenceStep {
     pub undo: Option<Action>,
     /// The steps that take its place if the plugin lacks a capability. Without them, it fails.
     pub if_unsupported: Option<Vec<SequenceStep>>,
+    /// It only tidies up, so the sequence goes on if it fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_optional: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,11 +97,47 @@ impl From<Action> for SequenceStep {
             action,
             undo: None,
             if_unsupported: None,
+            is_optional: false,
         }
     }
 }
 
 impl Sequence {
+    pub fn new(
+        caller: &Caller,
+        id: &OperationId,
+        member: &MemberName,
+        steps: Vec<SequenceStep>,
+    ) -> Self {
+        Self {
+            caller: caller.clone(),
+            id: id.clone(),
+            member: member.clone(),
+            state: SequenceState::Running,
+            remaining: steps,
+            finished: Vec::new(),
+            awaited: None,
+            procedure: None,
+        }
+    }
+
+    /// Whether a step is still to come that only its own member can take.
+    pub fn needs_its_member(&self) -> bool {
+        let is_local = |it: &SequenceStep| {
+            matches!(
+                it.action.request,
+                Request::PublishDisk(_) | Request::CopyData(_)
+            )
+        };
+        self.state == SequenceState::Running
+            && self.halt().is_none()
+            && self.remaining.iter().any(is_local)
+    }
+
+    pub fn halt(&self) -> Option<Halt> {
+        self.procedure.as_ref()?.halt
+    }
+
     /// The id of one of a sequence's operations. `name` must be unique among its steps and undos.
     pub fn step_id(sequence: &OperationId, name: &str) -> Result<OperationId, Refusal> {
         format!("{sequence}/{name}").parse()

@@ -34,6 +34,8 @@ impl Step {
             Self::Create(AssetKind::Snapshot) => Method::CreateSnapshot,
             Self::Delete(AssetKind::Disk) => Method::DeleteVolume,
             Self::Delete(AssetKind::Snapshot) => Method::DeleteSnapshot,
+            Self::Create(AssetKind::Group) => Method::CreateVolumeGroupSnapshot,
+            Self::Delete(AssetKind::Group) => Method::DeleteVolumeGroupSnapshot,
             Self::Validate => Method::ValidateVolumeCapabilities,
             Self::Attach => Method::ControllerPublishVolume,
             Self::Stage => Method::NodeStageVolume,

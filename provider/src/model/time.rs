@@ -51,9 +51,21 @@ impl From<SystemTime> for Time {
 
 impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let seconds = i64::try_from(self.0 / 1_000_000).unwrap_or(i64::MAX);
-        jiff::Timestamp::from_second(seconds)
-            .unwrap_or(jiff::Timestamp::MAX)
-            .fmt(f)
+        Self(self.0 - self.0 % 1_000_000).timestamp().fmt(f)
+    }
+}
+
+/// A date, with the time that the ledger's sidecars had watched pass by then. No wrong clock
+/// moves the latter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub at: Time,
+    pub watched: Duration,
+}
+
+impl Time {
+    pub fn timestamp(self) -> jiff::Timestamp {
+        let micros = i64::try_from(self.0).unwrap_or(i64::MAX);
+        jiff::Timestamp::from_microsecond(micros).unwrap_or(jiff::Timestamp::MAX)
     }
 }

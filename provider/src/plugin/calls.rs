@@ -32,6 +32,7 @@ impl Caller<'_> {
             Call::Delete {
                 kind: AssetKind::Disk,
                 id,
+                ..
             } => {
                 let request = csi::DeleteVolumeRequest {
                     volume_id: id.as_str().into(),
@@ -57,8 +58,21 @@ impl Caller<'_> {
                 }
             }
             Call::Delete {
+                kind: AssetKind::Group,
+                id,
+                members,
+            } => {
+                let request = csi::DeleteVolumeGroupSnapshotRequest {
+                    group_snapshot_id: id.as_str().into(),
+                    snapshot_ids: members.iter().map(|it| it.as_str().into()).collect(),
+                    secrets: self.secrets(Stage::Snapshotter).await?,
+                };
+                self.send(request).await.map(|_| DONE)
+            }
+            Call::Delete {
                 kind: AssetKind::Snapshot,
                 id,
+                ..
             } => {
                 let request = csi::DeleteSnapshotRequest {
                     snapshot_id: id.as_str().into(),
@@ -190,7 +204,7 @@ impl Caller<'_> {
     async fn create(&self, order: &Order) -> Outcome {
         let stage = match order.kind() {
             AssetKind::Disk => Stage::Provisioner,
-            AssetKind::Snapshot => Stage::Snapshotter,
+            AssetKind::Snapshot | AssetKind::Group => Stage::Snapshotter,
         };
         let secrets = self.secrets(stage).await?;
         let (name, parameters) = (order.csi_name.as_str().into(), order.parameters.clone());
@@ -214,6 +228,18 @@ impl Caller<'_> {
                 check_size(self.send(request).await?)?
                     .volume
                     .and_then(convert::volume)
+            }
+            Item::Group { sources } => {
+                let source_volume_ids = sources.iter().map(|it| it.id.as_str().into()).collect();
+                let request = csi::CreateVolumeGroupSnapshotRequest {
+                    name,
+                    source_volume_ids,
+                    secrets,
+                    parameters,
+                };
+                check_size(self.send(request).await?)?
+                    .group_snapshot
+                    .and_then(convert::group)
             }
             Item::Snapshot { source } => {
                 let request = csi::CreateSnapshotRequest {

@@ -87,6 +87,11 @@ rpcs! {
         ControllerGetVolume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
         ControllerModifyVolume(ControllerModifyVolumeRequest) -> ControllerModifyVolumeResponse;
     }
+    GroupController {
+        GroupControllerGetCapabilities(GroupControllerGetCapabilitiesRequest) -> GroupControllerGetCapabilitiesResponse;
+        CreateVolumeGroupSnapshot(CreateVolumeGroupSnapshotRequest) -> CreateVolumeGroupSnapshotResponse;
+        DeleteVolumeGroupSnapshot(DeleteVolumeGroupSnapshotRequest) -> DeleteVolumeGroupSnapshotResponse;
+    }
     Node {
         NodeStageVolume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
         NodeUnstageVolume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;

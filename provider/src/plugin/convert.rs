@@ -65,7 +65,9 @@ pub(super) fn content_source(source: &Source) -> csi::VolumeContentSource {
     csi::VolumeContentSource {
         r#type: Some(match source.asset.kind {
             AssetKind::Disk => content::Type::Volume(VolumeSource { volume_id: id }),
-            AssetKind::Snapshot => content::Type::Snapshot(SnapshotSource { snapshot_id: id }),
+            AssetKind::Snapshot | AssetKind::Group => {
+                content::Type::Snapshot(SnapshotSource { snapshot_id: id })
+            }
         }),
     }
 }
@@ -103,6 +105,7 @@ pub(super) fn volume(volume: csi::Volume) -> Option<Description> {
         source,
         ready: true,
         unproven: false,
+        members: Vec::new(),
     })
 }
 
@@ -113,5 +116,14 @@ pub(super) fn snapshot(snapshot: csi::Snapshot) -> Option<Description> {
         source: BackendId::new(&snapshot.source_volume_id),
         ready: snapshot.ready_to_use,
         ..Description::of(BackendId::new(&snapshot.snapshot_id)?)
+    })
+}
+
+/// `None` if it has no id.
+pub(super) fn group(group: csi::VolumeGroupSnapshot) -> Option<Description> {
+    Some(Description {
+        ready: group.ready_to_use,
+        members: group.snapshots.into_iter().filter_map(snapshot).collect(),
+        ..Description::of(BackendId::new(&group.group_snapshot_id)?)
     })
 }

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use csi_proto::{
-    self as csi, controller_service_capability as controller, node_service_capability as node,
+    self as csi, controller_service_capability as controller,
+    group_controller_service_capability as group, node_service_capability as node,
     plugin_capability::{self as plugin, volume_expansion},
 };
 use strum::VariantArray;
@@ -120,6 +121,20 @@ impl Plugin {
             all.insert(Capability::ControllerService);
             all.extend(reply.capabilities.iter().filter_map(of_controller));
         }
+        if all.contains(&Capability::ControllerService)
+            && general.capabilities.iter().any(has_groups)
+        {
+            let reply = self
+                .inquire::<csi::GroupControllerGetCapabilitiesRequest>(to)
+                .await?;
+            all.extend(
+                reply
+                    .unwrap_or_default()
+                    .capabilities
+                    .iter()
+                    .filter_map(of_group),
+            );
+        }
         // Kubernetes never reads the mode, so many drivers name none.
         let is_mode = |it: &csi::PluginCapability| matches!(it.r#type, Some(plugin::Type::VolumeExpansion(it)) if it.r#type != 0);
         if all.contains(&Capability::ExpandVolume) && !general.capabilities.iter().any(is_mode) {
@@ -183,6 +198,15 @@ fn of_plugin(capability: &csi::PluginCapability) -> Option<Capability> {
 
 fn of_controller(capability: &csi::ControllerServiceCapability) -> Option<Capability> {
     let controller::Type::Rpc(rpc) = capability.r#type.as_ref()?;
+    named(rpc.r#type().as_str_name())
+}
+
+fn has_groups(capability: &csi::PluginCapability) -> bool {
+    matches!(capability.r#type, Some(plugin::Type::Service(it)) if it.r#type() == plugin::service::Type::GroupControllerService)
+}
+
+fn of_group(capability: &csi::GroupControllerServiceCapability) -> Option<Capability> {
+    let group::Type::Rpc(rpc) = capability.r#type.as_ref()?;
     named(rpc.r#type().as_str_name())
 }
 

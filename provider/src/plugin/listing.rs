@@ -48,7 +48,7 @@ impl Plugin {
     pub async fn list(&self, kind: AssetKind) -> Listing {
         let capability = match kind {
             AssetKind::Disk => Capability::ListVolumes,
-            AssetKind::Snapshot => Capability::ListSnapshots,
+            AssetKind::Snapshot | AssetKind::Group => Capability::ListSnapshots,
         };
         let (mut entries, abnormal) = (BTreeMap::new(), Mutex::default());
         let coverage = match self.caller(&OWN_SECRETS) {
@@ -122,7 +122,7 @@ impl Caller<'_> {
                     next_token: reply.next_token,
                 })
             }
-            AssetKind::Snapshot => {
+            AssetKind::Snapshot | AssetKind::Group => {
                 let request = csi::ListSnapshotsRequest {
                     starting_token,
                     secrets: self.secrets(Stage::SnapshotterList).await?,

@@ -116,6 +116,8 @@ impl Caller<'_> {
         let found = match kind {
             AssetKind::Disk => self.find_volume(volume).await,
             AssetKind::Snapshot => self.find_snapshot(&volume.id).await,
+            // Each of its snapshots is looked up instead.
+            AssetKind::Group => Ok(Presence::Unsupported),
         };
         match found.map_err(|failure| self.session.normalize(failure)) {
             Err(Failure::Plugin(Code::NotFound, _)) => Ok(Presence::Absent),

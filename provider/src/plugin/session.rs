@@ -47,7 +47,7 @@ impl Session {
         let [volumes, snapshots] = &self.tells_apart;
         match kind {
             AssetKind::Disk => volumes,
-            AssetKind::Snapshot => snapshots,
+            AssetKind::Snapshot | AssetKind::Group => snapshots,
         }
     }
 

@@ -100,6 +100,8 @@ pub async fn run(source: Source) -> Result<(), Error> {
     let _state_dir = StateDir::create(&config.state_dir)?;
     source.prepare(&config);
     privacy::enforce(&config).await;
+    // It must not wait for the ledger.
+    tokio::spawn(host::quiesce::resume_all(config.quiesce_dir()));
     let metrics = Arc::new(Metrics::default());
     let gate = Arc::new(Gate::new(metrics.clone()));
     gate.set_mount_root(config.catalog.mount_root.clone());
@@ -252,6 +254,9 @@ pub fn run_as_helper() -> Option<ExitCode> {
         return Some(plugin::keep_output().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
     }
     host::serve_as_helper()
+        .or_else(host::tied::serve)
+        .or_else(host::quiesce::serve)
+        .or_else(host::transfer::helper::serve)
 }
 
 #[cfg(test)]

@@ -1,5 +1,8 @@
 //! `diskward disk`.
 
+mod archive;
+mod copying;
+mod data;
 mod run;
 mod show;
 
@@ -69,8 +72,8 @@ pub enum Command {
         /// The disk's name
         name: AssetName,
     },
-    /// Destroy a disk and its data, without asking
-    #[command(after_help = example!("disk destroy data"))]
+    /// Destroy a disk and its data, without asking; with trash_for, its data goes later
+    #[command(after_help = example!("disk destroy data", "disk destroy data --now"))]
     Destroy {
         /// The disk's name
         name: AssetName,
@@ -78,6 +81,9 @@ pub enum Command {
         // An empty id, from an unset shell variable, must not switch the check off.
         #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
         if_volume_id: Option<String>,
+        /// Delete the volume at once, past the trash
+        #[arg(long)]
+        now: bool,
         #[command(flatten)]
         destructive: Destructive,
     },
@@ -128,6 +134,8 @@ pub enum Command {
         #[command(flatten)]
         destructive: Destructive,
     },
+    #[command(flatten)]
+    Data(data::Command),
     /// Grow a disk
     #[command(after_help = example!("disk expand data --size 20GiB", "disk expand data --size +10GiB"))]
     Expand {
@@ -302,6 +310,7 @@ impl Command {
                 return show::list(context, filter).await;
             }
             Self::Show { name } => return show::one(context, &name).await,
+            Self::Data(command) => return command.run(context).await,
             Self::Run(command) => return command.run(context).await,
             Self::Label {
                 name,
@@ -334,11 +343,13 @@ impl Command {
             Self::Destroy {
                 name,
                 if_volume_id,
+                now,
                 destructive,
             } => {
                 let destroy = DestroyDisk {
                     name: name.to_string(),
                     if_volume_id: if_volume_id.unwrap_or_default(),
+                    now,
                 };
                 (destructive.start, Request::DestroyDisk(destroy))
             }

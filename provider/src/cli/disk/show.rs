@@ -83,6 +83,10 @@ fn describe(disk: &Disk) -> String {
     let fields = output::fields([
         ("Disk", disk.name.clone()),
         ("State", word(disk.state())),
+        (
+            "Reserved by",
+            output::labelled("operation", &disk.reserved_by),
+        ),
         ("Protected", flag(disk.protected, "yes")),
         ("Scratch", flag(disk.scratch, "yes, from a plugin check")),
         ("Size", output::size(disk.size_bytes)),

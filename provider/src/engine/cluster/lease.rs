@@ -12,9 +12,9 @@ use crate::{
     ledger::{Fault, Ledger, RestoreCheck, Tx, Writer},
     model::{Error, Member, MemberName, Read, Reason, Result, Text},
     rules::{
-        leases,
+        calendar, leases,
         members::{self, Joined},
-        mounts, plugins, restoration, retention, unreported,
+        mounts, plugins, restoration, unreported,
     },
 };
 
@@ -41,7 +41,7 @@ async fn join(
             }
             None => members::join(tx, &MemberName::standalone(), &boot, now)?,
         };
-        retention::note_date(tx, now)?;
+        calendar::note_date(tx, now)?;
         if joined.rebooted {
             let setup = Setup::new(joined.clone(), config.clone());
             Context::new(setup, &clock, Uuid::now_v7(), None)

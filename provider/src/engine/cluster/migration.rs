@@ -6,7 +6,7 @@ use crate::{
     engine::Engine,
     ledger::Fault,
     model::{FORMAT, MemberName, Result},
-    rules::members,
+    rules::formats,
     support::backoff::doubling,
 };
 
@@ -15,9 +15,9 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 impl Engine {
     /// The ledger's format, and the members that keep it from rising.
     pub async fn format(&self) -> Result<(u32, Vec<MemberName>)> {
-        self.read(|tx| match members::format(tx)? {
+        self.read(|tx| match formats::current(tx)? {
             FORMAT => Ok((FORMAT, Vec::new())),
-            format => Ok((format, members::older_than(tx, FORMAT)?)),
+            format => Ok((format, formats::older_than(tx, FORMAT)?)),
         })
         .await
     }

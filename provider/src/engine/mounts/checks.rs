@@ -13,9 +13,9 @@ use crate::{
     engine::{Engine, Hosted},
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetId, AssetKind, Condition, HolderName, Intent, KeyPart, MountQuery, MountReport,
-        Part, PluginName, Publication, Read, Reason, Request, Result, StepState, Submission,
-        refuse,
+        Asset, AssetId, AssetKind, AssetName, Condition, HolderName, Intent, KeyPart, MountQuery,
+        MountReport, Part, PluginName, Publication, Read, Reason, Request, Result, StepState,
+        Submission, refuse,
     },
     rules::{self, mounts},
 };
@@ -24,11 +24,17 @@ use crate::{
 const WHILE_FLAWED: Duration = Duration::from_secs(30);
 
 impl Engine {
-    pub(super) fn driver(&self, plugin: &PluginName) -> Driver {
+    pub(in crate::engine) fn must_mount(&self, plugin: &PluginName) -> bool {
+        self.setup()
+            .plugin(plugin)
+            .is_none_or(|it| it.config().verify_mounts)
+    }
+
+    pub(super) fn driver(&self, name: &PluginName) -> Driver {
         let setup = self.setup();
-        let plugin = setup.plugin(plugin);
+        let plugin = setup.plugin(name);
         Driver {
-            must_mount: plugin.is_none_or(|it| it.config().verify_mounts),
+            must_mount: self.must_mount(name),
             pids: self.plugin_pids(),
             takes_mount_group: plugin.is_some_and(|it| it.takes_mount_group()),
         }
@@ -191,14 +197,27 @@ impl Engine {
 
     /// A snapshot or a clone must hold what was written on this node before it was asked for.
     pub(in crate::engine) async fn flush_source(&self, submission: &Submission) -> Result<()> {
-        let name = match &submission.request {
-            Request::CreateSnapshot { disk, .. } => disk,
+        let names = match &submission.request {
+            Request::CreateSnapshot { disk, .. }
+            | Request::ExportDisk {
+                name: disk,
+                is_live: false,
+                ..
+            } => vec![disk],
+            Request::CreateGroupSnapshot { disks, .. } => disks.iter().collect(),
             Request::CreateDisk(it) | Request::CreateScratchDisk(it) => match &it.source {
-                Some((AssetKind::Disk, name)) => name,
+                Some((AssetKind::Disk, name)) => vec![name],
                 Some(_) | None => return Ok(()),
             },
             _ => return Ok(()),
         };
+        for name in names {
+            self.flush_disk(name, submission).await?;
+        }
+        Ok(())
+    }
+
+    async fn flush_disk(&self, name: &AssetName, submission: &Submission) -> Result<()> {
         let (source, id, me) = (name.clone(), submission.key(), self.member());
         let here = self.read(
             move |tx| match rules::by_name(tx, AssetKind::Disk, &source)? {

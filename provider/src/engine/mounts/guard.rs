@@ -13,9 +13,9 @@ use crate::{
         mount_dirs::{self, Note, Table},
     },
     model::{
-        AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, Naming, Outcome,
-        Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission, Text,
-        refuse,
+        AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, MoveDisk, Naming,
+        Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
+        Text, refuse,
     },
     rules::{self, UNRECORDED, spellings},
 };
@@ -30,7 +30,11 @@ impl Engine {
         let (name, deletes) = match &submission.request {
             Request::PublishDisk(request) => (&request.name, false),
             Request::UnpublishDisk { name, .. } => (name, false),
-            Request::DestroyDisk { name, .. } => (name, true),
+            // A mount that no record explains may have a writer, which a copy would miss.
+            Request::DestroyDisk { name, .. }
+            | Request::RestoreDisk { name, .. }
+            | Request::MoveDisk(MoveDisk { name, .. })
+            | Request::ExportDisk { name, .. } => (name, true),
             Request::DeleteUntracked(untracked) if untracked.kind == AssetKind::Disk => {
                 let subject = Subject {
                     plugin: untracked.plugin.clone(),
@@ -263,13 +267,13 @@ impl Engine {
                 let dirs = self.dirs_of(&subject(id)).await?;
                 (self.mount_in_the_way(dirs, &subject(id), Counting::All)).await
             }
-            Call::Delete { kind, id } => {
+            Call::Delete { kind, id, .. } => {
                 let naming = self.naming(Some(plugin));
                 let lost = self.inventory.lost_under(Some(plugin), *kind, id, naming);
                 if let Some(lost) = lost.await? {
                     return Ok(Some(is_lost(&lost)));
                 }
-                if *kind == AssetKind::Snapshot {
+                if *kind != AssetKind::Disk {
                     return Ok(None);
                 }
                 let (dirs, subject) = (self.mount_dirs().await?, subject(id));

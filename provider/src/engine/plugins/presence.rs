@@ -20,7 +20,7 @@ impl Engine {
         let is_complete = lock(&hosted.last_round).as_ref().is_some_and(|round| {
             let summary = match asset.at.kind {
                 AssetKind::Disk => &round.volumes,
-                AssetKind::Snapshot => &round.snapshots,
+                AssetKind::Snapshot | AssetKind::Group => &round.snapshots,
             };
             summary.coverage == Coverage::Complete
         });

@@ -7,7 +7,7 @@ use tokio::{task::JoinSet, time::timeout};
 use crate::{
     config::PluginConfig,
     engine::{Engine, Notice, Report},
-    metrics::{Backlog, Census},
+    metrics::{Backlog, Census, ScheduleGauge},
     model::{
         Error, Finding, Intent, KEY, Member, NextAttempt, Pause, PluginName, Read, Result, Site,
         Text, Time,
@@ -129,7 +129,14 @@ impl Engine {
             .inspect_err(|error| tracing::warn!("the backlog metrics are stale: {error}"));
         let mut disks = self.gauges.all();
         disks.retain(|it| setup.plugins.contains_key(&it.plugin));
+        let schedules = self.schedules().await.unwrap_or_default().into_iter();
+        let schedules = schedules.map(|(name, _, it)| ScheduleGauge {
+            name,
+            failing: it.failing.len() as u64,
+            taken_at: it.taken_at,
+        });
         Census {
+            schedules: schedules.collect(),
             is_ledger_usable: members.is_ok() && self.ledger_fault().is_none(),
             members: members.unwrap_or_default(),
             disks,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::{
     engine::{Engine, is_lost},
     model::{
-        Asset, AssetKind, AssetState, Intent, Operation, OperationKey, Order, Read, Reason,
+        self, Asset, AssetKind, AssetState, Intent, Operation, OperationKey, Order, Read, Reason,
         Request, Result, Submission, refuse,
     },
     rules,
@@ -16,22 +16,38 @@ impl Engine {
         self.inventory.has_lost() || !self.inventory.is_compared.load(Relaxed)
     }
 
-    /// Refuses to destroy what has been finished or protected since the ledger's copy was taken.
+    /// Refuses to act on what has been finished, protected, renamed or given another volume since
+    /// the ledger's copy was taken.
     pub(in crate::engine) async fn check_not_behind(&self, submission: &Submission) -> Result<()> {
+        use Request::*;
         let (kind, name) = match &submission.request {
-            Request::DestroyDisk { name, .. } => (AssetKind::Disk, name),
-            Request::DestroySnapshot { name } => (AssetKind::Snapshot, name),
+            DestroyDisk { name, .. }
+            | RenameDisk { name, .. }
+            | RestoreDisk { name, .. }
+            | ExportDisk { name, .. }
+            | MoveDisk(model::MoveDisk { name, .. })
+            | PublishDisk(model::PublishDisk { name, .. }) => (Some(AssetKind::Disk), name),
+            DestroySnapshot { name } | RenameSnapshot { name, .. } => {
+                (Some(AssetKind::Snapshot), name)
+            }
+            PurgeTrash { name, .. } | RestoreTrash { name, .. } => (None, name),
             _ => return Ok(()),
         };
         if !self.may_be_behind() {
             return Ok(());
         }
         let (id, name) = (submission.key(), name.clone());
-        let record = self.read(move |tx| match rules::by_id(tx, &id)? {
-            Some(_repeat) => Ok(None),
-            None => rules::by_name(tx, kind, &name),
+        let record = self.read(move |tx| match (rules::by_id(tx, &id)?, kind) {
+            (Some(_repeat), _) => Ok(None),
+            (None, Some(kind)) => rules::by_name(tx, kind, &name),
+            (None, None) => rules::trash::find(tx, &name).map(Some),
         });
-        self.refuse_if_behind(record.await?).await
+        // These harm nothing, unless they would show a volume that the disk has left.
+        let only_reads = matches!(submission.request, PublishDisk(_) | ExportDisk { .. });
+        let record = record
+            .await?
+            .filter(|it| !only_reads || it.state == AssetState::Ready);
+        self.refuse_if_behind(record, only_reads).await
     }
 
     /// Refuses to cancel a create that has finished since, which would delete its volume.
@@ -44,10 +60,10 @@ impl Engine {
             Ok(at.map(|at| rules::asset(tx, at.id)).transpose()?.flatten())
         });
         let record = record.await?.filter(|it| it.state == AssetState::Creating);
-        self.refuse_if_behind(record).await
+        self.refuse_if_behind(record, false).await
     }
 
-    async fn refuse_if_behind(&self, record: Option<Asset>) -> Result<()> {
+    async fn refuse_if_behind(&self, record: Option<Asset>, only_for_volume: bool) -> Result<()> {
         let Some(record) = record else {
             return Ok(());
         };
@@ -57,10 +73,13 @@ impl Engine {
         }
         let id = record.at.id;
         match self.inventory.with(move |it| it.get(id)).await {
+            Ok(Some(entry)) if only_for_volume && entry.asset.backend_id == record.backend_id => {
+                Ok(())
+            }
             Ok(Some(entry)) if entry.is_ahead_of(&record, restored_at) => {
                 refuse!(Reason::WrongState, "{}", is_lost(&record.at))
             }
-            Err(error) if self.inventory.has_lost() => Err(error),
+            Err(error) if self.inventory.has_lost() && !only_for_volume => Err(error),
             Ok(_) | Err(_) => Ok(()),
         }
     }

@@ -165,7 +165,7 @@ impl Engine {
                     Hint::Record(at) => drop(records.insert(at.id, at)),
                 }
             }
-            let subjects = ended.values().filter_map(|it| it.asset.clone());
+            let subjects = ended.values().flat_map(|it| it.records().cloned());
             records.extend(subjects.map(|at| (at.id, at)));
             let (mut changes, restored_at) = (Vec::new(), rules::restored_at(tx)?);
             for at in records.into_values() {
@@ -182,22 +182,29 @@ impl Engine {
             Ok((changes, ended))
         });
         let (mut changes, ended) = read.await?;
-        let is_unprotect = |it: &&Arc<Operation>| {
-            matches!(
-                it.request,
-                Some(Request::UnprotectDisk { .. } | Request::UnprotectSnapshot { .. })
-            )
+        let is_meant = |it: &&Arc<Operation>| {
+            use Request::*;
+            it.state == OperationState::Finished
+                && matches!(
+                    it.request,
+                    Some(
+                        UnprotectDisk { .. }
+                            | UnprotectSnapshot { .. }
+                            | DestroyDisk { .. }
+                            | RenameDisk { .. }
+                            | RenameSnapshot { .. }
+                            | CommitDraft { .. }
+                    )
+                )
         };
-        let unprotected = ended.values().filter(is_unprotect);
-        let unprotected: BTreeSet<_> = unprotected
-            .filter_map(|it| Some(it.asset.as_ref()?.id))
-            .collect();
+        let meant = ended.values().filter(is_meant).flat_map(|it| it.records());
+        let meant: BTreeSet<_> = meant.map(|it| it.id).collect();
         // Only an operator's word overrides an entry that is ahead of its record.
         let kept = self.inventory.with(move |inventory| {
             for change in &mut changes {
                 if let Change::Recorded(now) = change
                     && now.restored_at.is_some()
-                    && !unprotected.contains(&now.asset.at.id)
+                    && !meant.contains(&now.asset.at.id)
                     && let Some(was) = inventory.get(now.asset.at.id)?
                     && was.is_ahead_of(&now.asset, now.restored_at)
                 {

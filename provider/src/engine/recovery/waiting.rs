@@ -90,10 +90,13 @@ impl Engine {
     /// Refuses to put an empty disk under a lost one's name, or to delete what may be a lost one.
     pub(in crate::engine) async fn check_recovered(&self, submission: &Submission) -> Result<()> {
         let (kind, name) = match &submission.request {
-            Request::CreateDisk(it) | Request::CreateScratchDisk(it) => {
-                (AssetKind::Disk, Some(&it.name))
-            }
-            Request::CreateSnapshot { name, .. } => (AssetKind::Snapshot, Some(name)),
+            Request::CreateDisk(it)
+            | Request::CreateScratchDisk(it)
+            | Request::ImportDisk { disk: it, .. } => (AssetKind::Disk, Some(&it.name)),
+            Request::RenameDisk { new_name, .. } => (AssetKind::Disk, Some(new_name)),
+            Request::CreateSnapshot { name, .. }
+            | Request::CreateGroupSnapshot { name, .. }
+            | Request::RenameSnapshot { new_name: name, .. } => (AssetKind::Snapshot, Some(name)),
             Request::DeleteUntracked(untracked) => (untracked.kind, None),
             _ => return Ok(()),
         };

@@ -155,6 +155,9 @@ impl Engine {
             match engine.count_fenced(accepted) {
                 Ok(Accepted { operation, next }) => {
                     crash::point("accepted");
+                    if operation.request.as_ref().is_some_and(Request::has_steps) {
+                        engine.procedure_due.notify_one();
+                    }
                     let _ = answer.send(Ok(operation));
                     task.run(Event::Committed(Ok(next)), permit).await;
                 }
@@ -235,6 +238,7 @@ impl Engine {
         let operation = self
             .transact(move |tx, env| rules::cancel(tx, env, &caller, &id))
             .await?;
+        self.procedure_due.notify_one();
         if let (Some(Request::UnpublishDisk { holder, .. }), Some(disk)) =
             (&operation.request, &operation.asset)
         {

@@ -6,7 +6,10 @@ use crate::{
     engine::Engine,
     host::boot::Uptime,
     model::Result,
-    rules::retention::{self, Watched},
+    rules::{
+        calendar::{self, Watched},
+        retention,
+    },
     support::backoff::doubling,
 };
 
@@ -17,12 +20,12 @@ impl Engine {
     /// Rounds come sooner after a start, so that a short run's time is counted too.
     pub(in crate::engine) async fn prune(self: Arc<Self>) {
         let mut last = None;
-        for pause in doubling(FIRST_PRUNING, retention::LONGEST_ROUND) {
+        for pause in doubling(FIRST_PRUNING, calendar::LONGEST_ROUND) {
             let retention = self.config().retention;
             if let Err(error) = self.prune_once(retention, &mut last).await {
                 tracing::warn!("cannot prune old history: {error}");
             }
-            tokio::time::sleep(pause.min(retention::round(retention))).await;
+            tokio::time::sleep(pause.min(calendar::round(retention))).await;
         }
     }
 
@@ -37,7 +40,7 @@ impl Engine {
             span: at.elapsed(),
         });
         let age = self
-            .transact(move |tx, env| retention::count_time(tx, env.now, watched, retention))
+            .transact(move |tx, env| calendar::count_time(tx, env.now, watched, retention))
             .await?;
         *last = Some((age.passed, Uptime::now()));
         if let Some(cutoff) = age.cutoff {

@@ -1,18 +1,25 @@
 //! Driving sequences: one task for each, which does what [`sequence::advance`] says.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
 use crate::{
-    engine::{Engine, Mode, shutting_down},
+    engine::{Engine, Mode, crash, shutting_down},
     ledger::Tx,
     model::{Error, OperationKey, Read, Refusal, Result, Sequence, Time},
     rules::{
-        Env,
+        Env, procedure,
         sequence::{self, Progress},
     },
-    support::backoff::doubling,
+    support::{backoff::doubling, sync::lock},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -46,7 +53,10 @@ impl Engine {
             self.read(move |tx| {
                 let mut keys = Vec::new();
                 tx.each_intact(|it: Sequence| {
-                    keys.extend((it.member == me && !it.has_ended()).then(|| it.operation_key()));
+                    keys.extend(
+                        (it.member == me && !it.has_ended() && it.procedure.is_none())
+                            .then(|| it.operation_key()),
+                    );
                 })?;
                 Ok(keys)
             })
@@ -54,6 +64,35 @@ impl Engine {
         for key in (self.persist("resuming sequences", unfinished).await).unwrap_or_default() {
             let engine = self.clone();
             self.spawn(async move { drop(engine.drive_sequence(&key).await) });
+        }
+    }
+
+    /// Gives each operation of several steps one driver here, since two would each make its copy.
+    pub(in crate::engine) async fn drive_procedures(self: Arc<Self>) {
+        let driven = Arc::new(Mutex::new(HashSet::new()));
+        loop {
+            let mine = self.consult(|tx, env| {
+                let mut keys = Vec::new();
+                tx.each_intact(|it: Sequence| {
+                    keys.extend(
+                        procedure::is_mine(tx, env, &it)
+                            .unwrap_or(false)
+                            .then(|| it.operation_key()),
+                    )
+                })?;
+                Ok(keys)
+            });
+            for key in mine.await.unwrap_or_default() {
+                if lock(&driven).insert(key.clone()) {
+                    let (engine, driven) = (self.clone(), driven.clone());
+                    self.spawn(async move {
+                        drop(engine.drive_sequence(&key).await);
+                        lock(&driven).remove(&key);
+                    });
+                }
+            }
+            // Nothing announces a commit that went unseen, or a member that stays away.
+            let _ = timeout(LONGEST_PAUSE, self.procedure_due.notified()).await;
         }
     }
 
@@ -70,16 +109,24 @@ impl Engine {
     /// Returns the sequence if it has ended.
     async fn advance_sequence(self: &Arc<Self>, key: &OperationKey) -> Result<Option<Sequence>> {
         let (key, same) = (key.clone(), key.clone());
-        let progress = self.transact(move |tx, _| sequence::advance(tx, &same));
+        let progress = self.transact(move |tx, env| sequence::advance(tx, env, &same));
         match progress.await? {
-            Progress::Ended(ended) => return Ok(Some(ended)),
+            Progress::Ended(ended) => return Ok(Some(*ended)),
+            Progress::Copy(step) => self.see_copy_through(&step).await?,
             Progress::Wait(operation) => drop(self.follow(operation).end(true).await?),
             Progress::Submit(step) => {
+                crash::point(format_args!("step:{}", step.request.kind()));
                 let mode = Mode::Wait(Duration::ZERO);
                 match self.submit_for(Some(key.clone()), step.clone(), mode).await {
                     Err(Error::Refused(refusal)) if refusal.reason.retry_after().is_none() => {
                         (self.transact(move |tx, _| sequence::refused(tx, &key, &step, &refusal)))
                             .await?;
+                    }
+                    Err(Error::Refused(refusal)) => {
+                        let why = refusal.message.clone();
+                        self.transact(move |tx, _| procedure::put_off(tx, &key, &why))
+                            .await?;
+                        return Err(refusal.into());
                     }
                     submitted => drop(submitted?),
                 }

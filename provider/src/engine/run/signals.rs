@@ -73,6 +73,7 @@ impl Engine {
                     Signal::Operation(key) => self.operations.tell(&key, change.clone()),
                     Signal::Ended(operation) => {
                         self.gauges.notice(&operation);
+                        self.review_trash(&operation);
                         self.operations
                             .tell(&operation.key, Change::Ended(operation.clone()));
                         self.metrics

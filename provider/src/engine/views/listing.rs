@@ -23,6 +23,10 @@ pub struct SnapshotView {
     pub source: Option<AssetRef>,
     /// The disk that now has the name of the snapshot's source.
     pub namesake: Option<AssetRef>,
+    /// The group that it is part of.
+    pub group: Option<AssetName>,
+    /// If it is a group.
+    pub members: Vec<AssetName>,
 }
 
 impl Engine {
@@ -110,7 +114,17 @@ fn snapshot_view(tx: &impl Read, snapshot: Asset) -> Result<SnapshotView> {
     let named = (source.as_ref())
         .map(|disk| rules::by_name(tx, disk.kind, &disk.name))
         .transpose()?;
+    let group = snapshot
+        .group
+        .map(|id| rules::asset(tx, id))
+        .transpose()?
+        .flatten();
     Ok(SnapshotView {
+        group: group.map(|it| it.at.name),
+        members: rules::group_members(tx, &snapshot)?
+            .into_iter()
+            .map(|it| it.at.name)
+            .collect(),
         namesake: named.flatten().map(|disk| disk.at),
         source,
         snapshot,

@@ -138,6 +138,8 @@ impl Engine {
         let mut notices = self.unrecovered().await?;
         notices.extend(self.stray_mounts().await?);
         notices.extend(self.stuck_operations().await?);
+        notices.extend(self.failing_schedules().await?);
+        notices.extend(self.unpurged().await?);
         notices.extend(self.configuration_differences().await?);
         for hosted in self.setup().plugins.values() {
             let round = lock(&hosted.last_round);

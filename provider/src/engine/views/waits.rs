@@ -7,9 +7,9 @@ use crate::{
     model::{
         AssetRef, Caller, Intent, IntentId, KeyPart, Leftover, Member, MemberState, NextAttempt,
         Operation, OperationId, OperationState, Pause, PluginName, Publication, Read, Request,
-        Result, Text, Time, Work,
+        Result, Sequence, Text, Time, Work,
     },
-    rules,
+    rules::{self, procedure},
 };
 
 #[derive(Clone)]
@@ -138,6 +138,9 @@ impl Viewer {
         {
             wait.on = "the snapshot to become ready to use".into();
         }
+        if let Some(sequence) = procedure::of(tx, &operation)? {
+            wait = Some(self.wait_for_step(tx, &operation, &sequence)?);
+        }
         let mut path = None;
         if operation.state == OperationState::Finished
             && let Some(Request::PublishDisk(request)) = &operation.request
@@ -192,6 +195,54 @@ impl Viewer {
             last_error: intent.progress.last_error,
             leftover,
         }))
+    }
+
+    fn wait_for_step(
+        &self,
+        tx: &impl Read,
+        whole: &Operation,
+        sequence: &Sequence,
+    ) -> Result<Wait> {
+        let member = tx.get::<Member>(sequence.member.as_str())?;
+        if let Some(member) =
+            member.filter(|it| it.state != MemberState::Active && sequence.needs_its_member())
+        {
+            let text = format!(
+                "member {} to return; its state is {}",
+                member.name, member.state
+            );
+            return Ok(Wait::new(text, member.seen_at));
+        }
+        let Some(step) = procedure::step(tx, sequence)? else {
+            let obstacle = sequence
+                .procedure
+                .as_ref()
+                .and_then(|it| it.waits_for.clone());
+            return Ok(Wait {
+                obstacle,
+                ..Wait::new("its next step", whole.touched_at)
+            });
+        };
+        let intent = step
+            .intent
+            .map(|id| tx.get::<Intent>(&id.key()))
+            .transpose()?
+            .flatten();
+        let Some((intent, request)) = intent.zip(step.request) else {
+            return Ok(Wait::new("its data to be copied", step.submitted_at));
+        };
+        let wait = self.wait(tx, &intent)?;
+        let undo = if sequence.failure().is_some() {
+            " and so undo it"
+        } else {
+            ""
+        };
+        Ok(Wait {
+            on: format!("{}, to {request}{undo}", wait.on),
+            obstacle: wait.obstacle.or(step.last_error),
+            calling: None,
+            ..wait
+        })
     }
 
     fn wait(&self, tx: &impl Read, intent: &Intent) -> Result<Wait> {

@@ -15,7 +15,7 @@ pub fn assets(request: &proto::ListRequest) -> Result<impl Fn(&Asset) -> bool + 
         has_labels(&asset.labels, &labels)
             && plugin.as_ref().is_none_or(|it| *it == asset.site.plugin)
             && (framework.is_none() || framework.as_ref() == asset.framework())
-            && (state == AssetState::Unspecified || state == replies::asset_state(asset.state))
+            && (state == AssetState::Unspecified || state == replies::shown_state(asset))
     })
 }
 

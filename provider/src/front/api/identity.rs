@@ -11,7 +11,7 @@ use crate::{
     config::Config,
     front::gate::LocalUser,
     host::{self, accounts, process::Process},
-    model::{HoldKind, PublishDisk, Reason, Refusal, Text, refuse},
+    model::{self, HoldKind, ProcessId, PublishDisk, Reason, Refusal, Text, refuse},
     rules::listed,
 };
 
@@ -63,8 +63,51 @@ impl Identity {
         Ok(())
     }
 
-    /// Checks a publish's terms against the caller, and adds what only this machine knows.
-    pub async fn complete(&self, publish: &mut PublishDisk, config: &Config) -> Result {
+    /// `otherwise` is what a caller can do whose process is out of sight.
+    fn process(&self, otherwise: &str) -> Result<ProcessId> {
+        let pid = match self {
+            Self::Local(user) => user.pid,
+            Self::Remote(_) => None,
+        };
+        match pid.and_then(Process::read) {
+            Some(process) => Ok(process.id()),
+            None => refuse!(
+                Reason::Unsupported,
+                "the sidecar cannot see your process, so it could not tell when that ends; run on its machine and within its PID namespace, or {otherwise}"
+            ),
+        }
+    }
+
+    /// The caller of an export or an import reads or writes the disk itself, with every owner.
+    pub fn copier(&self) -> Result<ProcessId> {
+        let process = self.process("pipe it through ssh")?;
+        if !self.is_privileged() {
+            refuse!(
+                Reason::Forbidden,
+                "only root can read and write every file of a disk; run this as root"
+            );
+        }
+        Ok(process)
+    }
+
+    /// Checks a request against the caller, and adds what only this machine knows.
+    pub async fn complete(
+        &self,
+        request: &mut model::Request,
+        config: impl FnOnce() -> Arc<Config>,
+    ) -> Result {
+        match request {
+            model::Request::PublishDisk(it) => {
+                Box::pin(self.complete_publish(it, &config())).await?
+            }
+            model::Request::ExportDisk { process, .. }
+            | model::Request::ImportDisk { process, .. } => *process = Some(self.copier()?),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn complete_publish(&self, publish: &mut PublishDisk, config: &Config) -> Result {
         let (terms, allowed) = (&mut publish.terms, &config.publish_dirs);
         if let Some(at) = &terms.at
             && !self.is_privileged()
@@ -85,17 +128,7 @@ impl Identity {
                 found.map_err(|why| Reason::InvalidArgument.because(why))?;
         }
         if publish.hold_kind == HoldKind::Counted {
-            let pid = match self {
-                Self::Local(user) => user.pid,
-                Self::Remote(_) => None,
-            };
-            let Some(process) = pid.and_then(Process::read) else {
-                refuse!(
-                    Reason::Unsupported,
-                    "the sidecar cannot see your process, so it could not tell when that ends; run on its machine and within its PID namespace, or publish and unpublish"
-                );
-            };
-            terms.process = Some(process.id());
+            terms.process = Some(self.process("publish and unpublish")?);
         }
         Ok(())
     }

@@ -3,11 +3,11 @@
 use std::str::FromStr;
 
 use crate::{
-    engine::PluginAction,
+    engine::{CopyReport, PluginAction},
     model::{
-        AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CreateDisk, HoldKind,
-        Leader, Map, Ownership, Paging, PublishDisk, Reason, Refusal, Release, Request, Size,
-        Terms, Text, Untracked, refuse,
+        AdoptDisk, AdoptSnapshot, AssetKind, BackendId, Caller, Choice, CopyProgress, CreateDisk,
+        HoldKind, Leader, Map, MoveDisk, Ownership, Paging, ProcessId, PublishDisk, Reason,
+        Refusal, Release, Request, Size, Terms, Text, Untracked, refuse,
     },
     proto::{self, create_disk::Source, submit_request::Request as Wire},
 };
@@ -145,6 +145,48 @@ pub fn request(wire: Option<Wire>) -> Result<Request> {
         Wire::DestroyDisk(r) => Request::DestroyDisk {
             name: r.name.parse()?,
             if_volume_id: BackendId::new(&r.if_volume_id),
+            now: r.now,
+        },
+        Wire::RenameDisk(r) => Request::RenameDisk {
+            name: r.name.parse()?,
+            new_name: r.new_name.parse()?,
+        },
+        Wire::RenameSnapshot(r) => Request::RenameSnapshot {
+            name: r.name.parse()?,
+            new_name: r.new_name.parse()?,
+        },
+        Wire::RestoreDisk(r) => Request::RestoreDisk {
+            name: r.name.parse()?,
+            snapshot: r.snapshot.parse()?,
+        },
+        Wire::MoveDisk(r) => Request::MoveDisk(MoveDisk {
+            name: r.name.parse()?,
+            plugin: optional(&r.plugin)?,
+            profile: optional(&r.profile)?,
+            size: optional_size(r.size_bytes)?,
+            parameters: r.parameters,
+        }),
+        Wire::ExportDisk(r) => Request::ExportDisk {
+            name: r.name.parse()?,
+            is_live: r.live,
+            process: None,
+        },
+        Wire::ImportDisk(r) => Request::ImportDisk {
+            disk: create(r)?,
+            process: None,
+        },
+        Wire::RestoreTrash(r) => Request::RestoreTrash {
+            name: r.name.parse()?,
+            new_name: optional(&r.new_name)?,
+        },
+        Wire::PurgeTrash(r) => Request::PurgeTrash {
+            name: r.name.parse()?,
+            if_due: false,
+        },
+        Wire::CreateGroupSnapshot(r) => Request::CreateGroupSnapshot {
+            name: r.name.parse()?,
+            disks: r.disks.iter().map(|it| it.parse()).collect::<Result<_>>()?,
+            parameters: r.parameters,
         },
         Wire::PublishDisk(r) => Request::PublishDisk(PublishDisk {
             name: r.name.parse()?,
@@ -266,5 +308,20 @@ pub fn plugin_action(action: proto::PluginAction) -> Result<PluginAction> {
             Reason::InvalidArgument,
             "the action is missing; give start, stop or restart"
         ),
+    }
+}
+
+pub fn copy_report(wire: &proto::ReportCopyRequest, process: ProcessId) -> CopyReport {
+    CopyReport {
+        process,
+        progress: wire.progress.map(|it| CopyProgress {
+            is_verifying: it.verifying,
+            bytes: it.bytes,
+            total_bytes: it.total_bytes,
+            bytes_per_second: it.bytes_per_second,
+        }),
+        ended: wire
+            .ended
+            .then(|| (!wire.error.is_empty()).then(|| Text::new(&wire.error))),
     }
 }

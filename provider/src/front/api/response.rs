@@ -39,7 +39,7 @@ impl Kind {
             "FollowOperation" | "ReadBackup" | "Watch" => Self::Stream,
             "ServerReflectionInfo" => Self::Reflection,
             // These are small, and have no pages.
-            "ListPools" | "ListProfiles" | "ListMembers" => Self::Other,
+            "ListPools" | "ListProfiles" | "ListMembers" | "ListSchedules" => Self::Other,
             "ReconcileOperations" => Self::Listing,
             _ if method.starts_with("List") => Self::Listing,
             _ => Self::Other,

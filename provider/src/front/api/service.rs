@@ -23,8 +23,7 @@ use crate::{
     engine::{Engine, Mode, Recovery},
     front::gate::Gate,
     model::{
-        self, AssetName, OperationId, OperationKey, Page, Reason, Refusal, Result, Submission,
-        refuse,
+        AssetName, OperationId, OperationKey, Page, Reason, Refusal, Result, Submission, refuse,
     },
     proto::{self, MAX_RECONCILED_IDS, OperationState},
     support::shared::Shared,
@@ -74,9 +73,9 @@ impl Service {
             request: requests::request(message.request)?,
             requested_by: identity.name().await,
         };
-        if let model::Request::PublishDisk(publish) = &mut submission.request {
-            Box::pin(identity.complete(publish, &engine.config())).await?;
-        }
+        identity
+            .complete(&mut submission.request, || engine.config())
+            .await?;
         let limit = engine.config().catalog.limits.streams;
         let (mode, _waiting) = self.mode(message.dry_run, message.wait_ms, limit);
         Ok(replies::operation(engine.submit(submission, mode).await?))
@@ -213,6 +212,49 @@ impl Diskward for Service {
                 .await?,
         )
         .into())
+    }
+
+    async fn report_copy(
+        &self,
+        request: Request<proto::ReportCopyRequest>,
+    ) -> Answer<proto::ReportCopyResponse> {
+        let identity = Identity::of(&request);
+        let (message, engine, _slot) = self.admit(access::operator(request))?;
+        let report = requests::copy_report(&message, identity.copier()?);
+        let whole = key(&engine, &message.operation.unwrap_or_default()).await?;
+        Ok(replies::copy_place(engine.report_copy(whole, report).await?).into())
+    }
+
+    async fn list_trash(
+        &self,
+        request: Request<proto::ListRequest>,
+    ) -> Answer<proto::ListTrashResponse> {
+        let pager = Pager::of(&request)?;
+        let (message, engine, _slot) = self.admit(access::reader(request))?;
+        let wanted = filters::assets(&message)?;
+        let page = pager
+            .page(message.page, |at| engine.trash(at, wanted.clone()))
+            .await?;
+        let (items, next_page_token) = split(page, replies::trashed);
+        Ok(proto::ListTrashResponse {
+            items,
+            next_page_token,
+        }
+        .into())
+    }
+
+    async fn list_schedules(
+        &self,
+        request: Request<proto::ListSchedulesRequest>,
+    ) -> Answer<proto::ListSchedulesResponse> {
+        let (_, engine, _slot) = self.admit(access::observer(request))?;
+        let schedules = engine
+            .schedules()
+            .await?
+            .into_iter()
+            .map(replies::schedule)
+            .collect();
+        Ok(proto::ListSchedulesResponse { schedules }.into())
     }
 
     async fn get_disk(&self, request: Request<proto::GetDiskRequest>) -> Answer<proto::Disk> {

@@ -13,9 +13,12 @@ use crate::{
     },
 };
 
-/// A framework's disks are hidden, and so are those that only another member can reach.
+/// A framework's disks and drafts are hidden, and so are those that only another member can reach.
 pub fn is_visible(disk: &Asset, me: &MemberName) -> bool {
-    disk.framework().is_none() && disk.site.member.as_ref().is_none_or(|home| home == me)
+    disk.framework().is_none()
+        && !disk.is_draft()
+        && disk.trash.is_none()
+        && disk.site.member.as_ref().is_none_or(|home| home == me)
 }
 
 pub fn no_such_volume(name: &AssetName) -> Failure {
@@ -206,6 +209,14 @@ impl Call<'_> {
         }
         self.front.last_known.forget(&name);
         let if_volume_id = view.disk.backend_id;
-        if_found(self.run(Request::DestroyDisk { name, if_volume_id }).await).map(drop)
+        if_found(
+            self.run(Request::DestroyDisk {
+                name,
+                if_volume_id,
+                now: false,
+            })
+            .await,
+        )
+        .map(drop)
     }
 }

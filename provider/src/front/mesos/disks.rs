@@ -100,6 +100,7 @@ impl DiskOperation {
         let mut first = SequenceStep::from(self.action(tx, "create", request)?);
         if create.source.id().is_none() {
             let destroy = Request::DestroyDisk {
+                now: true,
                 name,
                 if_volume_id: None,
             };
@@ -218,7 +219,14 @@ impl DiskOperation {
         };
         let forget = step("forget", Request::ForgetDisk { name: name.clone() })?;
         let if_volume_id = Some(id);
-        let mut destroy = step("destroy", Request::DestroyDisk { name, if_volume_id })?;
+        let mut destroy = step(
+            "destroy",
+            Request::DestroyDisk {
+                name,
+                if_volume_id,
+                now: true,
+            },
+        )?;
         let erase_due = self.disk.as_ref().is_some_and(|disk| disk.erase_due);
         // Once forgotten it is offered again, so it must not have files that were to be erased.
         destroy.if_unsupported = Some(Vec::from_iter((!erase_due).then_some(forget)));

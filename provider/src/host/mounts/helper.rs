@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::support::sync::lock;
+use crate::{host::tied, support::sync::lock};
 
 const ARGUMENT: &str = "--touch-mounts";
 const KEPT_FOR: Duration = Duration::from_secs(1);
@@ -43,10 +43,7 @@ impl Helper {
                 return Ok(idle);
             }
         }
-        // This names the running program even when an upgrade has replaced its file.
-        let mut process = Command::new("/proc/self/exe")
-            .arg0("diskward")
-            .arg(ARGUMENT)
+        let mut process = Command::from(tied::helper(ARGUMENT))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null())

@@ -21,6 +21,7 @@ fn kept_in(table: &str) -> &'static [Kept] {
             ),
             ("spec", &["secrets"], &[]),
         ],
+        "aliases" => &[("request/destroy_disk", &["now"], &[])],
         "claims" => &[("", &["secrets", "may_be_deleted"], &[])],
         "findings" => &[("difference/missing", &["proven"], &[])],
         "intents" => &[
@@ -33,6 +34,7 @@ fn kept_in(table: &str) -> &'static [Kept] {
         ],
         "operations" => &[
             ("request/unpublish_disk", &["member"], &[]),
+            ("request/destroy_disk", &["now"], &[]),
             ("", &["requested_by", "size", "source_disk"], &[]),
         ],
         "publications" => &[

@@ -10,7 +10,7 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind, Read, Write},
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::AsFd,
         unix::fs::{FileExt, OpenOptionsExt},
     },
     path::Path,
@@ -52,10 +52,6 @@ pub(super) fn reader_of(pipe: &Path) -> io::Result<File> {
 /// For reading too, so that a write waits instead of raising SIGPIPE if the keeper is killed.
 pub(super) fn both_ends(pipe: &Path) -> io::Result<File> {
     File::options().read(true).write(true).open(pipe)
-}
-
-pub(super) fn path_of(file: &impl AsRawFd) -> std::path::PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 pub(super) fn find(spool: &File) -> Option<Process> {
@@ -104,7 +100,7 @@ pub(super) fn ensure(files: &Files, pipe: &File) {
         tokio::process::Command::new(Executable::THIS_PROGRAM)
             .arg0(KEEPER)
             .current_dir("/")
-            .stdin(reader_of(&path_of(pipe))?)
+            .stdin(reader_of(&crate::host::of_open(pipe))?)
             .stdout(spool)
             .stderr(Stdio::null())
             .process_group(0)

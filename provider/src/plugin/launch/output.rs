@@ -18,7 +18,7 @@ use tracing::Instrument;
 
 use super::{
     blocking,
-    log_keeper::{self, CHUNK_BYTES, both_ends, path_of, reader_of},
+    log_keeper::{self, CHUNK_BYTES, both_ends, reader_of},
     pid_file::Files,
 };
 use crate::{
@@ -57,10 +57,10 @@ impl Output {
             wait_until(|| spool.as_ref().is_none_or(|it| it.try_lock().is_ok()));
             let pipe = match log_keeper::existing_pipe(spool.as_ref(), plugin) {
                 Some(pipe) => pipe,
-                None => both_ends(&path_of(&io::pipe()?.0))?,
+                None => both_ends(&crate::host::of_open(&io::pipe()?.0))?,
             };
             log_keeper::ensure(&files, &pipe);
-            let reader = Receiver::from_file(reader_of(&path_of(&pipe))?)?;
+            let reader = Receiver::from_file(reader_of(&crate::host::of_open(&pipe))?)?;
             let mut backlog = spool.as_ref().map(take).unwrap_or_default();
             if !can_be_redacted && !backlog.is_empty() {
                 tracing::warn!(
@@ -92,7 +92,7 @@ impl Output {
 
     /// With flags of its own, so that a run which changes them leaves the next alone.
     pub(super) fn writer(&self) -> io::Result<File> {
-        both_ends(&path_of(&self.pipe))
+        both_ends(&crate::host::of_open(&self.pipe))
     }
 
     /// Logs all that a run which has ended wrote.

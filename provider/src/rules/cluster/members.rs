@@ -5,9 +5,8 @@ use std::{collections::BTreeSet, time::Duration};
 use super::unreported;
 use crate::{
     model::{
-        Asset, Boot, FORMAT, Finding, Format, Incarnation, Intent, KEY, KeyPart, Lease, Member,
-        MemberName, MemberState, PluginName, Publication, Read, Reason, Record, Result, Signal,
-        Time, Write, refuse,
+        Asset, Boot, FORMAT, Finding, Incarnation, Intent, KEY, KeyPart, Lease, Member, MemberName,
+        MemberState, PluginName, Publication, Reason, Record, Result, Signal, Time, Write, refuse,
     },
     rules::core::{Ending, Env, Job, Start, Then, lookup},
 };
@@ -69,42 +68,6 @@ pub fn touch(tx: &mut impl Write, env: &Env<'_>) -> Result<()> {
     let mut me = lookup::me(tx, env)?;
     me.seen_at = env.now;
     tx.put(&me)
-}
-
-/// The format that the ledger is in. Only a cluster's can be older than this program's.
-pub fn format(tx: &impl Read) -> Result<u32> {
-    Ok(tx
-        .get::<Format>(Format::KEY)?
-        .map_or(FORMAT, |it| it.version))
-}
-
-/// The members that cannot read this format, and so keep the ledger from rising to it.
-pub fn older_than(tx: &impl Read, format: u32) -> Result<Vec<MemberName>> {
-    let members = tx.all::<Member>(KEY, "")?.into_iter();
-    let older = members.filter(|it| it.holds_back(format));
-    Ok(older.map(|it| it.name).collect())
-}
-
-/// Refuses what needs format 2, if some member could not read it.
-pub fn check_format(tx: &impl Read, what: Option<&str>) -> Result<()> {
-    let (Some(kind), needed) = (what, 2) else {
-        return Ok(());
-    };
-    if format(tx)? >= needed {
-        return Ok(());
-    }
-    let older = older_than(tx, needed)?;
-    if older.is_empty() {
-        refuse!(
-            Reason::Busy,
-            "{kind} needs ledger format {needed}, and the ledger is about to be migrated to it; try again shortly"
-        );
-    }
-    refuse!(
-        Reason::Unsupported,
-        "{kind} needs ledger format {needed}, which these members cannot read: {}; upgrade them, or use `diskward cluster remove` for any that is gone",
-        lookup::listed(older)
-    )
 }
 
 /// Records which shared plugins are up on this member.

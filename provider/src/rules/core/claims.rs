@@ -2,8 +2,8 @@
 
 use super::{env::Env, job::Job, lookup};
 use crate::model::{
-    AssetRef, Catalog, Claim, ClaimState, Driver, Finding, IntentId, KEY, Object, Read, Reason,
-    Result, SecretsRef, Site, Write, refuse,
+    AssetKind, AssetRef, BackendId, Catalog, Claim, ClaimState, Driver, Finding, IntentId, KEY,
+    Object, Read, Reason, Result, SecretsRef, Site, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -13,7 +13,34 @@ pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
 /// Any finding about its object described the old claim.
 fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
     tx.delete::<Finding>(&claim.object.key())?;
-    tx.put(claim)
+    tx.put(claim)?;
+    // A group's snapshots share its fate, unless a record holds them.
+    for object in members(claim).filter(|_| !matches!(claim.state, ClaimState::Held(_))) {
+        let own = get(tx, &object)?;
+        if !own
+            .as_ref()
+            .is_some_and(|it| matches!(it.state, ClaimState::Held(_)))
+        {
+            let spared = claim.spared || own.is_some_and(|it| it.spared);
+            tx.delete::<Finding>(&object.key())?;
+            tx.put(&new(&object, claim.state.clone(), spared))?;
+        }
+    }
+    Ok(())
+}
+
+fn members(group: &Claim) -> impl Iterator<Item = Object> {
+    (group.members.iter())
+        .map(|id| Object::new(&group.object.site, AssetKind::Snapshot, id.clone()))
+}
+
+/// Records which snapshots a group has. It changes the state of none.
+pub fn set_members(tx: &mut impl Write, group: &Object, members: Vec<BackendId>) -> Result<()> {
+    if members.is_empty() {
+        return Ok(());
+    }
+    let claim = get(tx, group)?.unwrap_or_else(|| new(group, ClaimState::Released, false));
+    tx.put(&Claim { members, ..claim })
 }
 
 fn new(object: &Object, state: ClaimState, spared: bool) -> Claim {
@@ -24,6 +51,7 @@ fn new(object: &Object, state: ClaimState, spared: bool) -> Claim {
         spared,
         secrets,
         may_be_deleted: false,
+        members: Vec::new(),
     }
 }
 
@@ -89,19 +117,39 @@ pub enum Cleanup {
 }
 
 pub fn for_cleanup(tx: &mut impl Write, object: &Object, intent: IntentId) -> Result<Cleanup> {
-    Ok(match get(tx, object)?.map(|it| (it.state, it.spared)) {
-        Some((ClaimState::Held(asset), _)) => {
-            Cleanup::Never(format!("{object} belongs to {}", lookup::name(tx, asset)))
+    let own = get(tx, object)?;
+    let parts = own.iter().flat_map(members).map(|it| get(tx, &it));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    for Claim {
+        object,
+        state,
+        spared,
+        ..
+    } in own.iter().chain(parts.iter().flatten())
+    {
+        match (state, spared) {
+            (ClaimState::Held(asset), _) => {
+                let holder = lookup::name(tx, *asset);
+                return Ok(Cleanup::Never(format!("{object} belongs to {holder}")));
+            }
+            (_, true) => {
+                return Ok(Cleanup::Never(format!(
+                    "an operator once adopted, forgot or ignored {object}"
+                )));
+            }
+            (ClaimState::Deleting(_), _) => return Ok(Cleanup::Later),
+            _ => {}
         }
-        Some((_, true)) => Cleanup::Never(format!(
-            "an operator once adopted, forgot or ignored {object}"
-        )),
-        Some((ClaimState::Deleting(_), _)) => Cleanup::Later,
-        Some(_) | None => {
-            put(tx, object, ClaimState::Deleting(intent), false)?;
-            Cleanup::Granted
-        }
-    })
+    }
+    let members = own.map(|it| it.members).unwrap_or_default();
+    write(
+        tx,
+        &Claim {
+            members,
+            ..new(object, ClaimState::Deleting(intent), false)
+        },
+    )?;
+    Ok(Cleanup::Granted)
 }
 
 /// The record that holds an object under a name or scope that its plugin has since lost.

@@ -21,7 +21,8 @@ pub fn about(
 }
 
 pub(super) fn ended(tx: &mut impl Write, env: &Env<'_>, operation: &Operation) -> Result<()> {
-    let Some(request) = &operation.request else {
+    // The operation that it is a step of tells of it.
+    let (Some(request), None) = (&operation.request, &operation.part_of) else {
         return Ok(());
     };
     let who = operation

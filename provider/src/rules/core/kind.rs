@@ -3,9 +3,9 @@
 
 use super::{cx::Cx, env::Env, job::Then, lookup, operations::Ending, verdict::Verdict};
 use crate::model::{
-    Call, Capabilities, Capability, Class, Code, Description, Facts, Flight, Intent, MountQuery,
-    MountReport, NextAttempt, NodeFacts, Quirks, Reason, Reply, Result, Site, Step, Text, Time,
-    Write, refuse,
+    Call, Capabilities, Capability, Class, Code, Description, Driver, Facts, Flight, Intent,
+    KeyPart, MountQuery, MountReport, NextAttempt, NodeFacts, Quirks, Reason, Reply, Result, Site,
+    Step, Text, Time, Write, refuse,
 };
 
 /// The methods are in the order that the loop asks them. `self` is a copy of the job's work.
@@ -78,7 +78,13 @@ pub trait Kind<T: Write> {
             Verdict::Park => cx.job.intent.progress.next_attempt = NextAttempt::Parked,
             Verdict::Fail | Verdict::GiveUp => {}
         }
-        self.withdraw(cx, Ending::failed(failure.error.as_str()))
+        let mut ending = Ending::failed(failure.error.as_str());
+        if failure.is_for_want_of_space()
+            && let Some(held) = lookup::trash_holds(cx.tx, &cx.job.intent.site)?
+        {
+            ending = ending.and(held);
+        }
+        self.withdraw(cx, ending)
     }
 }
 
@@ -128,6 +134,42 @@ pub struct FailedCall {
     pub code: Option<Code>,
 }
 
+impl FailedCall {
+    /// Drivers that lower their largest size as the pool fills answer OUT_OF_RANGE, and many
+    /// pass on the words of the system behind them under any code.
+    fn is_for_want_of_space(&self) -> bool {
+        let says = |words| self.error.as_str().to_lowercase().contains(words);
+        matches!(self.step, Step::Create(_) | Step::Expand)
+            && (matches!(self.code, Some(Code::ResourceExhausted | Code::OutOfRange))
+                || ["space", "quota", "capacity"].into_iter().any(says))
+    }
+}
+
+/// Checks new work against what the plugin says now or, if it is down, what it last said.
+pub fn check_new<T: Write>(
+    kind: &dyn Kind<T>,
+    tx: &T,
+    env: &Env<'_>,
+    intent: &Intent,
+) -> Result<()> {
+    let site = &intent.site;
+    let is_here = (intent.pinned_to.as_ref()).is_none_or(|it| *it == env.me.member);
+    if let Some(facts) = env.host.facts(&site.plugin).filter(|_| is_here) {
+        kind.check_plugin(tx, intent, &Abilities::of(site, &facts))?;
+    } else if let Some(Driver { capabilities, .. }) = &tx.get(&site.key())? {
+        let plugin = Abilities {
+            site,
+            capabilities,
+            node: None,
+        };
+        kind.check_plugin(tx, intent, &plugin)?;
+    }
+    match lookup::quirks(tx, env, site)? {
+        Some(quirks) => kind.check_safety(tx, env, intent, quirks),
+        None => Ok(()),
+    }
+}
+
 /// What a plugin says that it can do.
 pub struct Abilities<'a> {
     pub site: &'a Site,
@@ -152,6 +194,9 @@ impl<'a> Abilities<'a> {
     pub fn need(&self, capability: Capability) -> Result<()> {
         if !self.has(capability) {
             let advice = match capability {
+                Capability::CreateDeleteGetVolumeGroupSnapshot => {
+                    "; it cannot snapshot several disks at one instant, so stop their writers and take one snapshot of each"
+                }
                 Capability::CreateDeleteVolume => {
                     "; make and delete its volumes elsewhere, and use `diskward disk adopt` and `disk forget`"
                 }

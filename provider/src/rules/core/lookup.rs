@@ -4,9 +4,10 @@ use super::env::Env;
 use crate::model::{
     Alias, Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller,
     Driver, Error, Incarnation, Intent, KEY, KeyPart, Member, MemberName, MemberState, Offer,
-    Operation, OperationKey, PluginName, Publication, Quirks, Read, Reason, Restoration, Result,
-    Site, Text, Time, Volume, refuse,
+    Operation, OperationKey, PluginName, Publication, Quirks, Read, Reason, Request, Restoration,
+    Result, Site, Size, Text, Time, Volume, refuse,
 };
+use bytesize::ByteSize;
 
 /// The operation with this id, or the one that the id joined.
 pub fn by_id(tx: &impl Read, key: &OperationKey) -> Result<Option<Operation>> {
@@ -29,8 +30,33 @@ pub fn operation(tx: &impl Read, key: &OperationKey) -> Result<Operation> {
     }
 }
 
+/// What is in the trash has its id for a name.
 pub fn by_name(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Option<Asset>> {
-    tx.find(Asset::BY_NAME, &Asset::name_key(kind, name))
+    match tx.find(Asset::BY_NAME, &Asset::name_key(kind, name))? {
+        None => Ok(trashed(tx, name)?.filter(|it| it.at.kind == kind)),
+        found => Ok(found),
+    }
+}
+
+pub fn trashed(tx: &impl Read, id: &AssetName) -> Result<Option<Asset>> {
+    let found = id.as_str().parse().ok().map(|id| asset(tx, AssetId(id)));
+    Ok(found.transpose()?.flatten().filter(|it| it.trash.is_some()))
+}
+
+/// What purging a site's trash would free, for a message.
+pub fn trash_holds(tx: &impl Read, site: &Site) -> Result<Option<String>> {
+    let (mut count, mut bytes) = (0, 0u64);
+    tx.each(Asset::BY_PURGE, "", |it: Asset| {
+        if it.site == *site && it.at.kind == AssetKind::Disk {
+            count += 1;
+            bytes = bytes.saturating_add(it.size.map_or(0, Size::bytes));
+        }
+        Ok(())
+    })?;
+    let (size, s) = (ByteSize(bytes), if count == 1 { "" } else { "s" });
+    Ok((count > 0).then(|| format!(
+        "the trash holds {size} of plugin {site} in {count} disk{s}; `diskward trash list` shows what, and `diskward trash purge` frees it"
+    )))
 }
 
 pub fn named(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Asset> {
@@ -46,8 +72,12 @@ pub fn named(tx: &impl Read, kind: AssetKind, name: &AssetName) -> Result<Asset>
 /// The named asset, if the caller may touch it.
 pub fn owned(tx: &impl Read, caller: &Caller, kind: AssetKind, name: &AssetName) -> Result<Asset> {
     let asset = named(tx, kind, name)?;
+    check_owner(caller, &asset).map(|()| asset)
+}
+
+pub fn check_owner(caller: &Caller, asset: &Asset) -> Result<()> {
     if *caller == Caller::Operator || caller.framework() == asset.framework() {
-        return Ok(asset);
+        return Ok(());
     }
     match asset.framework() {
         Some(owner) => refuse!(
@@ -100,9 +130,15 @@ pub fn subject(tx: &impl Read, intent: &Intent) -> Option<AssetRef> {
 
 /// What an asset was made from. If that is gone, it has the name that the request gave.
 pub fn source(tx: &impl Read, of: &Asset) -> Option<AssetRef> {
+    if let Ok(Some(source)) = asset(tx, of.source?.id) {
+        return Some(source.as_known());
+    }
     Some(name_or(tx, of.source?, || {
         let origin = tx.get::<Operation>(&of.created_by.key());
-        origin.ok()??.request?.source().cloned()
+        let origin = origin.ok()??;
+        let own = origin.request.as_ref().and_then(Request::source);
+        let among = origin.others.iter().find(|it| Some(it.key()) == of.source);
+        own.or(among.map(|it| &it.name)).cloned()
     }))
 }
 
@@ -124,6 +160,14 @@ pub fn lacks(intent: &Intent, what: &str) -> Error {
 /// The backend id of an asset that is ready, or else why it is not.
 pub fn ready(asset: &Asset) -> Result<&BackendId> {
     let at = &asset.at;
+    if asset.trash.is_some() {
+        refuse!(
+            Reason::WrongState,
+            "{} is in the trash; `diskward trash restore {}` takes it out",
+            asset.as_known(),
+            at.name
+        );
+    }
     match (asset.state, &asset.backend_id) {
         (AssetState::Ready, Some(id)) => Ok(id),
         (AssetState::Creating | AssetState::Ready, _) => refuse!(
@@ -139,6 +183,20 @@ pub fn ready(asset: &Asset) -> Result<&BackendId> {
                 asset.site
             )
         }
+    }
+}
+
+/// Refuses what an operation has reserved, unless it is that operation's step that asks.
+pub fn check_unreserved(asset: &Asset, asking: &Operation) -> Result<()> {
+    match &asset.reservation {
+        Some(it) if Some(&it.by) != asking.part_of.as_ref() => refuse!(
+            Reason::InUse,
+            "{} is reserved by operation {}; `diskward op wait {}` waits for that, and `diskward op cancel` stops it",
+            asset.at,
+            it.by,
+            it.by.arguments(false)
+        ),
+        Some(_) | None => Ok(()),
     }
 }
 

@@ -1,9 +1,11 @@
 //! What every kind of work shares. It imports no other rules.
 
+pub mod calendar;
 pub mod claims;
 pub mod cx;
 pub mod env;
 pub mod events;
+pub mod formats;
 pub mod job;
 pub mod kind;
 pub mod lookup;

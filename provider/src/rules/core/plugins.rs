@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::{
-    lookup,
+    formats, lookup,
     operations::Ending,
     start::{Admission, Start},
 };
 use crate::model::{
-    Asset, Driver, Facts, Intent, KEY, KeyPart, Pause, PluginName, Read, Reason, Result, Signal,
-    Site, Text, Time, Write, refuse,
+    Asset, Capability, Driver, Facts, Halt, Intent, KEY, KeyPart, Pause, PluginName, Read, Reason,
+    Result, Sequence, SequenceState, Signal, Site, Text, Time, Write, refuse,
 };
 
 const REVIEW: &str = "review its pending work first";
@@ -42,6 +42,7 @@ fn put_pause(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result
 /// so it opens with every plugin paused.
 pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> Result<()> {
     let why = format!("the ledger was restored from a backup taken at {now}; {REVIEW}");
+    halt_procedures(tx)?;
     let sites = every_site(tx, configured)?;
     (sites.values()).try_for_each(|site| put_pause(tx, site, &why, now))
 }
@@ -53,6 +54,7 @@ pub fn pause_restored(
     how: &str,
     now: Time,
 ) -> Result<()> {
+    halt_procedures(tx)?;
     for (key, site) in every_site(tx, configured)? {
         let earlier = tx.get::<Pause>(&key).ok().flatten();
         if !earlier.is_some_and(|pause| pause.why.as_str().ends_with(REVIEW)) {
@@ -60,6 +62,22 @@ pub fn pause_restored(
         }
     }
     Ok(())
+}
+
+/// One that went on after the copy was taken would write over a disk that is in use by now.
+fn halt_procedures(tx: &mut impl Write) -> Result<()> {
+    let mut running = Vec::new();
+    tx.each_intact(|mut it: Sequence| {
+        if let Some(procedure) = it
+            .procedure
+            .as_mut()
+            .filter(|_| it.state == SequenceState::Running)
+        {
+            procedure.halt.get_or_insert(Halt::Stale);
+            running.push(it);
+        }
+    })?;
+    running.iter().try_for_each(|it| tx.put(it))
 }
 
 /// Those of every member, by key.
@@ -80,11 +98,15 @@ pub fn record_driver(
     confirmed: bool,
 ) -> Result<()> {
     check_driver(tx, site, facts, confirmed)?;
-    let driver = Driver {
+    let mut driver = Driver {
         site: site.clone(),
         name: facts.driver.clone(),
         capabilities: facts.capabilities.clone(),
     };
+    // A member of format 1 cannot read a record with a capability that it does not know.
+    if formats::current(tx)? < 2 {
+        (driver.capabilities).remove(&Capability::CreateDeleteGetVolumeGroupSnapshot);
+    }
     if tx.get::<Driver>(&site.key())?.as_ref() == Some(&driver) {
         Ok(())
     } else {

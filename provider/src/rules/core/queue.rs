@@ -1,6 +1,8 @@
 //! The order of work. The intents of one disk run one at a time, in the order accepted.
 
-use crate::model::{AssetId, Intent, KeyPart, MemberName, NextAttempt, Read, Result};
+use crate::model::{
+    AssetId, AssetKind, Intent, KeyPart, MemberName, NextAttempt, Object, Read, Result, Site,
+};
 
 /// An asset's intents, in the order that they run.
 pub fn of(tx: &impl Read, asset: AssetId) -> Result<Vec<Intent>> {
@@ -17,6 +19,36 @@ pub fn ahead(tx: &impl Read, intent: &Intent) -> Result<Option<Intent>> {
         return Ok(None);
     };
     Ok(head(tx, asset.id)?.filter(|head| head.position < intent.position))
+}
+
+/// The site's unfinished groups. No index has them by each of the disks that they read.
+fn groups(tx: &impl Read, site: &Site) -> Result<Vec<Intent>> {
+    tx.all(
+        Intent::BY_OPEN_CREATE,
+        &Object::prefix(site, AssetKind::Group),
+    )
+}
+
+/// Visits the work that reads an asset, or may have to again.
+pub fn each_reader(
+    tx: &impl Read,
+    site: &Site,
+    asset: AssetId,
+    mut visit: impl FnMut(Intent),
+) -> Result<()> {
+    let reads = |it: &Intent| {
+        it.work
+            .order()
+            .is_some_and(|it| it.sources().iter().any(|it| it.asset.id == asset))
+    };
+    groups(tx, site)?
+        .into_iter()
+        .filter(reads)
+        .for_each(&mut visit);
+    tx.each(Intent::BY_SOURCE, &Intent::prefix(asset), |it| {
+        visit(it);
+        Ok(())
+    })
 }
 
 pub fn loose_attachments(tx: &impl Read, disk: AssetId) -> Result<Vec<Intent>> {

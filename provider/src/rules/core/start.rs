@@ -1,7 +1,10 @@
 //! What each kind of request tells `accept`.
 
 use super::{env::Env, job::Job, lookup, operations::Ending};
-use crate::model::{Asset, AssetKind, AssetName, Caller, Operation, OperationKey, Read, Result};
+use crate::model::{
+    Asset, AssetKind, AssetName, AssetState, Caller, Operation, OperationKey, Read, Reason,
+    Request, Result, SequenceStep, refuse,
+};
 
 /// What a rule works with while it accepts a request.
 pub struct Admission<'a, T> {
@@ -15,6 +18,15 @@ impl<T: Read> Admission<'_, T> {
     /// The disk or snapshot that the request is about, if the caller may touch it.
     pub fn subject(&mut self, kind: AssetKind, name: &AssetName) -> Result<Asset> {
         let asset = lookup::owned(self.tx, self.caller, kind, name)?;
+        // A draft whose delete is stuck can still be forgotten.
+        let passes = self
+            .operation
+            .request
+            .as_ref()
+            .is_some_and(Request::passes_reservations);
+        if !passes && asset.state != AssetState::Destroying {
+            lookup::check_unreserved(&asset, self.operation)?;
+        }
         bind(self.operation, &asset);
         if kind == AssetKind::Snapshot {
             self.operation.source_disk = lookup::source(self.tx, &asset).map(|it| it.name);
@@ -24,6 +36,22 @@ impl<T: Read> Admission<'_, T> {
 
     pub fn disk(&mut self, name: &AssetName) -> Result<Asset> {
         self.subject(AssetKind::Disk, name)
+    }
+
+    /// One that is to get another name or volume, which its framework would not expect.
+    pub fn own_subject(&mut self, kind: AssetKind, name: &AssetName) -> Result<Asset> {
+        let asset = self.subject(kind, name)?;
+        if let Some(owner) = asset
+            .framework()
+            .filter(|it| Some(*it) != self.caller.framework())
+        {
+            refuse!(
+                Reason::Forbidden,
+                "{} belongs to framework {owner}, which knows it by its name and id; only that framework may change them, with --framework and --epoch",
+                asset.at
+            );
+        }
+        Ok(asset)
     }
 }
 
@@ -37,6 +65,10 @@ pub enum Start {
     Done(Ending),
     /// An earlier operation asked for the same.
     Join(OperationKey),
+    /// Other operations, which are run in order. It ends when they have, or have been undone.
+    Steps(Vec<SequenceStep>),
+    /// It calls no plugin, and ends when whoever does the work says so.
+    Outside,
 }
 
 impl Start {
@@ -53,7 +85,7 @@ impl From<Job> for Start {
 
 /// Ties an operation to a record, and not to its name.
 pub fn bind(operation: &mut Operation, asset: &Asset) {
-    operation.asset = Some(asset.at.clone());
+    operation.asset = Some(asset.as_known());
     operation.site = Some(asset.site.clone());
     operation.backend_id = asset.backend_id.clone();
 }

@@ -6,42 +6,40 @@ use crate::model::{
     AssetKey, AssetKind, Intent, KeyPart, Order, Read, Result, Signal, Time, Write,
 };
 
-/// The disk that the intent's calls read.
-fn source(intent: &Intent) -> Option<&AssetKey> {
-    let replayed = intent.leftover().filter(|it| it.found.is_none());
-    let order = (intent.work.as_create()).or(replayed.map(|it| &it.order));
-    let source = order.and_then(Order::source);
-    (source.map(|it| &it.asset)).filter(|it| it.kind == AssetKind::Disk)
-}
-
 /// The disk in whose queue the intent is, if that can be another's source yet.
 fn own(intent: &Intent) -> Option<&AssetKey> {
     let exists = !intent.work.is_create() && !intent.work.is_leftover();
     (intent.asset.as_ref()).filter(|it| exists && it.kind == AssetKind::Disk)
 }
 
-fn disk(intent: &Intent) -> Option<&AssetKey> {
+/// The disks that the intent's calls are about.
+fn disks(intent: &Intent) -> impl Iterator<Item = &AssetKey> {
+    let replayed = intent.leftover().filter(|it| it.found.is_none());
+    let order = (intent.work.as_create()).or(replayed.map(|it| &it.order));
+    let read = order
+        .into_iter()
+        .flat_map(Order::sources)
+        .map(|it| &it.asset);
     let loose = intent.loose_attachment().map(|it| &it.publication.disk);
-    source(intent).or(loose).or(own(intent))
+    (read.filter(|it| it.kind == AssetKind::Disk)).chain(loose.or(own(intent)))
 }
 
-/// The other work whose call about the intent's disk is under way.
+/// The other work whose call about one of the intent's disks is under way.
 pub fn ahead(tx: &impl Read, intent: &Intent) -> Result<Option<Intent>> {
-    let Some(disk) = disk(intent) else {
-        return Ok(None);
-    };
-    let reader = lookup::asset(tx, disk.id)?.and_then(|it| it.read_by);
-    let reader = reader.map(|id| tx.get(&id.key())).transpose()?.flatten();
-    let head = match own(intent) {
-        Some(_) => None,
-        None => queue::head(tx, disk.id)?,
-    };
-    for other in [reader, head].into_iter().flatten() {
-        if let (true, Some(_), Some(owner)) =
-            (other.id != intent.id, other.progress.flight, &other.owner)
-            && lookup::is_live(tx, owner)?
-        {
-            return Ok(Some(other));
+    for disk in disks(intent) {
+        let reader = lookup::asset(tx, disk.id)?.and_then(|it| it.read_by);
+        let reader = reader.map(|id| tx.get(&id.key())).transpose()?.flatten();
+        let head = match own(intent) {
+            Some(_) => None,
+            None => queue::head(tx, disk.id)?,
+        };
+        for other in [reader, head].into_iter().flatten() {
+            if let (true, Some(_), Some(owner)) =
+                (other.id != intent.id, other.progress.flight, &other.owner)
+                && lookup::is_live(tx, owner)?
+            {
+                return Ok(Some(other));
+            }
         }
     }
     Ok(None)
@@ -59,31 +57,28 @@ pub fn wait(tx: &impl Read, env: &Env<'_>, intent: &Intent) -> Result<Option<Tim
 
 /// The intent is about to call.
 pub fn take(tx: &mut impl Write, intent: &Intent) -> Result<()> {
-    let Some(disk) = disk(intent).filter(|_| own(intent).is_none()) else {
-        return Ok(());
-    };
-    match lookup::asset(tx, disk.id)? {
-        Some(mut disk) if disk.read_by != Some(intent.id) => {
+    for disk in disks(intent).filter(|_| own(intent).is_none()) {
+        if let Some(mut disk) =
+            lookup::asset(tx, disk.id)?.filter(|it| it.read_by != Some(intent.id))
+        {
             disk.read_by = Some(intent.id);
-            tx.put(&disk)
+            tx.put(&disk)?;
         }
-        Some(_) | None => Ok(()),
     }
+    Ok(())
 }
 
 /// Wakes those that may have waited for the intent's call.
 pub fn release(tx: &mut impl Write, intent: &Intent) -> Result<()> {
-    let Some(disk) = disk(intent) else {
-        return Ok(());
-    };
     let mut waiting = Vec::new();
-    if own(intent).is_none() {
-        waiting.extend(queue::head(tx, disk.id)?.map(|it| it.id));
+    for disk in disks(intent) {
+        if own(intent).is_none() {
+            waiting.extend(queue::head(tx, disk.id)?.map(|it| it.id));
+        }
+        queue::each_reader(tx, &intent.site, disk.id, |it| {
+            waiting.extend((it.id != intent.id).then_some(it.id))
+        })?;
     }
-    tx.each(Intent::BY_SOURCE, &Intent::prefix(disk.id), |it: Intent| {
-        waiting.extend((it.id != intent.id).then_some(it.id));
-        Ok(())
-    })?;
     (waiting.into_iter()).for_each(|id| tx.signal(Signal::Intent(id)));
     Ok(())
 }

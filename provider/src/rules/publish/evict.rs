@@ -5,7 +5,7 @@
 
 use super::{attachment, teardown, users};
 use crate::{
-    model::{AssetKey, AssetState, Call, Code, Eviction, Facts, Read, Result, Step, Write},
+    model::{AssetState, Call, Code, Eviction, Facts, Read, Result, Step, Write},
     rules::core::{Cx, Decision, Ending, FailedCall, Kind, Seen, Success, Then, lookup},
 };
 
@@ -37,7 +37,7 @@ impl<T: Write> Kind<T> for Eviction {
     /// It has no operation by which to be retried, so it is never parked.
     fn failed(&self, cx: &mut Cx<'_, T>, failure: &FailedCall) -> Result<Then> {
         // No attempt can succeed, and a destroy may be waiting behind this.
-        if failure.code == Some(Code::NotFound) && is_gone(cx.tx, &self.publication.disk)? {
+        if failure.code == Some(Code::NotFound) && is_gone(cx.tx, self)? {
             return teardown::undone(cx, failure.step);
         }
         if cx.job.intent.progress.failures == 1 {
@@ -51,8 +51,10 @@ impl<T: Write> Kind<T> for Eviction {
     }
 }
 
-fn is_gone(tx: &impl Read, disk: &AssetKey) -> Result<bool> {
-    let state = lookup::asset(tx, disk.id)?.map(|disk| disk.state);
+fn is_gone(tx: &impl Read, eviction: &Eviction) -> Result<bool> {
+    let disk = lookup::asset(tx, eviction.publication.disk.id)?;
+    let disk = disk.filter(|it| it.backend_id.as_ref() == Some(&eviction.volume));
+    let state = disk.map(|disk| disk.state);
     Ok(matches!(
         state,
         None | Some(AssetState::Missing | AssetState::Destroying)

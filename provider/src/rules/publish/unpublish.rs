@@ -103,6 +103,9 @@ impl<T: Write> Kind<T> for Unpublishing {
         if disk.state == AssetState::Destroying {
             return too_late("a destroy waits behind it; cancel that first");
         }
+        if disk.trash.is_some() {
+            return too_late("the disk is in the trash");
+        }
         let Some(mut publication) = cx.publication()? else {
             return too_late("the disk has been taken down");
         };

@@ -155,9 +155,12 @@ fn announce(
 
 /// Whether a create that began before the observation ended is still open.
 fn may_be_ours(tx: &impl Read, seen: &Observation) -> Result<bool> {
-    let prefix = Object::prefix(&seen.object.site, seen.object.kind);
-    let oldest = tx.first::<Intent>(Intent::BY_OPEN_CREATE, &prefix)?;
-    Ok(oldest.is_some_and(|intent| intent.created_at <= seen.until))
+    let Object { site, kind, .. } = &seen.object;
+    let is_open = |kind| {
+        let oldest = tx.first::<Intent>(Intent::BY_OPEN_CREATE, &Object::prefix(site, kind));
+        oldest.map(|it| it.is_some_and(|intent| intent.created_at <= seen.until))
+    };
+    Ok(is_open(*kind)? || (*kind == AssetKind::Snapshot && is_open(AssetKind::Group)?))
 }
 
 fn held(tx: &impl Read, asset: &Asset, evidence: Evidence) -> Result<Option<Difference>> {

@@ -5,9 +5,13 @@ use crate::{
     model::{
         Asset, AssetRef, AssetState, Catalog, ClaimState, CsiName, Finding, Form, InventoryEntry,
         KEY, KeyPart, Member, MemberName, Object, Operation, OperationId, OperationState, Range,
-        Read, Reason, Record, Result, Signal, Signs, Site, Text, Time, Unexplained, Write, refuse,
+        Read, Reason, Record, Result, Signal, Signs, Site, Text, Time, TrashCause, Unexplained,
+        Write, refuse,
     },
-    rules::core::{Env, claims, lookup, start},
+    rules::{
+        core::{Env, claims, lookup, start},
+        volume::trash,
+    },
 };
 
 /// What the ledger says of something that the inventory has.
@@ -44,7 +48,7 @@ pub fn record_state(
         });
     }
     let origin = tx.get::<Operation>(&was.created_by.key())?;
-    if origin.is_some_and(|it| it.asset.is_some_and(|it| it.id == was.at.id)) {
+    if origin.is_some_and(|it| it.records().any(|it| it.id == was.at.id)) {
         return Ok(RecordState::Ended);
     }
     let Some(object) = object_now(catalog, me, was) else {
@@ -81,6 +85,14 @@ pub fn restore(
 ) -> Result<Option<&'static str>> {
     if let Some(record) = lookup::asset(tx, entry.asset.at.id)? {
         let is_behind = entry.is_ahead_of(&record, lookup::restored_at(tx)?);
+        if is_behind
+            && record.state != AssetState::Creating
+            && let Some(done) = restoration::follow(tx, env, &record, entry, |it| {
+                as_restored(env.catalog, entry, it)
+            })?
+        {
+            return Ok(Some(done));
+        }
         return is_behind
             .then(|| restoration::catch_up(tx, env, record, entry))
             .transpose();
@@ -109,7 +121,13 @@ pub fn restore(
     start::bind(&mut origin, &asset);
     origin.note(env.now, "its record was lost, and has been recovered");
     tx.put(&origin)?;
-    tx.put(&asset)?;
+    // The operation that had it is lost, and with it the knowledge of how far a draft had got.
+    match asset.reservation.take() {
+        Some(it) if it.is_draft => {
+            trash::put(tx, env, asset.clone(), TrashCause::Unfinished, None)?
+        }
+        Some(_) | None => tx.put(&asset)?,
+    }
     // No clean-up that an old ledger still has on record may delete it.
     claims::put(tx, &object, ClaimState::Held(asset.at.key()), true)?;
     if is_missing {

@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use crate::{
     model::{
-        Asset, AssetState, ClaimState, HolderName, Intent, InventoryEntry, Operation,
-        OperationState, Publication, Read, Restoration, Result, Stray, Time, Write,
+        Asset, AssetId, AssetState, ClaimState, HolderName, Intent, InventoryEntry, Object,
+        Operation, OperationState, Publication, Read, Restoration, Result, Stray, Time, Write,
     },
     rules::{
-        core::{Cx, Ending, Env, Job, Then, claims, queue},
+        core::{Cx, Ending, Env, Job, Then, claims, lookup, queue},
+        data::drafts,
         run::kinds,
+        volume::{names, record},
     },
 };
 
@@ -49,22 +51,78 @@ pub fn catch_up(
         finish_create(tx, env, record, entry)?;
         return Ok("its create had finished, and is not sent again");
     }
-    let queue = queue::of(tx, record.at.id)?;
+    let id = record.at.id;
     tx.put(&Asset {
         protected: true,
         ..record
     })?;
-    let Some(delete) = queue.into_iter().find(|it| it.work.is_delete()) else {
-        return Ok("it is protected again");
+    Ok(
+        match call_off_delete(tx, env, id, "the disk has been protected since")? {
+            true => "it is protected again, and its pending destroy is cancelled",
+            false => "it is protected again",
+        },
+    )
+}
+
+/// Gives a record the name and the volume that its entry has, if either differs. `restored` is
+/// the entry's record, given its object.
+pub fn follow(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    record: &Asset,
+    entry: &InventoryEntry,
+    restored: impl FnOnce(Object) -> Result<Asset>,
+) -> Result<Option<&'static str>> {
+    let (kept, id) = (&entry.asset, record.at.id);
+    let has_moved = kept.backend_id != record.backend_id;
+    if kept.trash.is_some() || kept.is_draft() || (kept.at == record.at && !has_moved) {
+        return Ok(None);
+    }
+    if kept.at != record.at {
+        names::check_free(tx, kept.at.kind, &kept.at.name)?;
+    }
+    let newer = kept.object().filter(|_| has_moved);
+    let newer = newer.map(|it| {
+        claims::check_free(tx, &it)
+            .map_err(|it| it.advise("`diskward disk forget` that one, and recover again"))?;
+        drafts::check_unused(tx, record)?;
+        restored(it)
+    });
+    let newer = newer.transpose()?;
+    call_off_delete(tx, env, id, "the disk has been put to use since")?;
+    let mut asset = lookup::asset(tx, id)?.unwrap_or_else(|| record.clone());
+    if let Some(mut newer) = newer {
+        asset.exchange_volumes(&mut newer);
+        asset.set_state(AssetState::Ready, env.now);
+        for (it, state) in [
+            (&newer, ClaimState::Released),
+            (&asset, ClaimState::Held(asset.at.key())),
+        ] {
+            it.object()
+                .map_or(Ok(()), |it| claims::put(tx, &it, state, true))?;
+        }
+    }
+    (asset.at, asset.trash) = (kept.at.clone(), None);
+    asset.protected |= kept.protected;
+    tx.put(&asset)?;
+    record::rebind_origin(tx, &asset)?;
+    Ok(Some(
+        "it has the name and the volume again that it had last",
+    ))
+}
+
+/// Says whether there was one.
+fn call_off_delete(tx: &mut impl Write, env: &Env<'_>, asset: AssetId, why: &str) -> Result<bool> {
+    let Some(delete) = queue::of(tx, asset)?
+        .into_iter()
+        .find(|it| it.work.is_delete())
+    else {
+        return Ok(false);
     };
     let (work, mut job) = (delete.work.clone(), Job::load(tx, delete)?);
-    let ending = Ending::new(
-        OperationState::Cancelled,
-        "the disk has been protected since",
-    );
+    let ending = Ending::new(OperationState::Cancelled, why);
     let then = kinds::of(&work).withdraw(&mut Cx::new(tx, env, &mut job), ending)?;
-    job.hand_back(tx, then)?;
-    Ok("it is protected again, and its pending destroy is cancelled")
+    job.hand_back(tx, then).map(|()| true)
 }
 
 /// A replay could copy the source over what has been written since.

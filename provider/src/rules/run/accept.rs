@@ -8,13 +8,10 @@ use super::{
 };
 use crate::{
     model::{
-        Alias, Driver, Intent, KeyPart, Operation, OperationKey, Read, Reason, Request, Result,
+        Alias, Operation, OperationKey, Procedure, Read, Reason, Request, Result, Sequence,
         Submission, Write, refuse,
     },
-    rules::{
-        cluster::members,
-        core::{Abilities, Admission, Env, Start, Then, lookup, operations},
-    },
+    rules::core::{Admission, Env, Start, Then, check_new, formats, lookup, operations},
 };
 
 pub struct Accepted {
@@ -30,7 +27,13 @@ impl Accepted {
     }
 }
 
-pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Result<Accepted> {
+/// `part_of` is the operation whose step it is.
+pub fn accept(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    submission: &Submission,
+    part_of: Option<&OperationKey>,
+) -> Result<Accepted> {
     lookup::check_live(tx, env)?;
     let (caller, request) = (&submission.caller, &submission.request);
     let framework = frameworks::admit(tx, caller)?;
@@ -45,10 +48,11 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     if let Some(framework) = &framework {
         frameworks::check_backlog(env, framework)?;
     }
-    members::check_format(tx, request.needs_format_2())?;
+    formats::check(tx, request.needs_format_2())?;
 
     let mut operation = Operation::new(key, Some(request.clone()), env.now);
     operation.requested_by = Some(submission.requested_by.clone());
+    operation.part_of = part_of.cloned();
     let mut cx = Admission {
         tx,
         env,
@@ -57,13 +61,22 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     };
     let (mut job, is_new) = match kinds::start(&mut cx, request)? {
         Start::Work(job) => {
-            members::check_format(tx, job.intent.needs_format_2())?;
+            formats::check(tx, job.intent.needs_format_2())?;
             (*job, true)
         }
         Start::Follow(job) => (*job, false),
         Start::Done(ending) => {
             return operations::end(tx, env, operation, ending).map(Accepted::without_work);
         }
+        Start::Steps(steps) => {
+            let sequence = Sequence::new(caller, &submission.id, &env.me.member, steps);
+            tx.put(&Sequence {
+                procedure: Some(Procedure::default()),
+                ..sequence
+            })?;
+            return without_intent(tx, env, operation);
+        }
+        Start::Outside => return without_intent(tx, env, operation),
         Start::Join(joined) => {
             let alias = Alias {
                 key: operation.key,
@@ -83,7 +96,7 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
         job.hand_back(tx, Then::Continue)?;
         return Ok(Accepted::without_work(accepted));
     }
-    check(tx, env, &job.intent)?;
+    check_new(kinds::of(&job.intent.work), tx, env, &job.intent)?;
     // The first attempt is recorded with the intent, so a create costs two commits.
     Ok(Accepted {
         operation: accepted,
@@ -91,24 +104,14 @@ pub fn accept(tx: &mut impl Write, env: &Env<'_>, submission: &Submission) -> Re
     })
 }
 
-/// Checks new work against what the plugin says now or, if it is down, what it last said.
-fn check<T: Write>(tx: &T, env: &Env<'_>, intent: &Intent) -> Result<()> {
-    let (kind, site) = (kinds::of::<T>(&intent.work), &intent.site);
-    let is_here = (intent.pinned_to.as_ref()).is_none_or(|it| *it == env.me.member);
-    if let Some(facts) = env.host.facts(&site.plugin).filter(|_| is_here) {
-        kind.check_plugin(tx, intent, &Abilities::of(site, &facts))?;
-    } else if let Some(Driver { capabilities, .. }) = &tx.get(&site.key())? {
-        let plugin = Abilities {
-            site,
-            capabilities,
-            node: None,
-        };
-        kind.check_plugin(tx, intent, &plugin)?;
-    }
-    match lookup::quirks(tx, env, site)? {
-        Some(quirks) => kind.check_safety(tx, env, intent, quirks),
-        None => Ok(()),
-    }
+fn without_intent(
+    tx: &mut impl Write,
+    env: &Env<'_>,
+    mut operation: Operation,
+) -> Result<Accepted> {
+    operations::report(tx, env, &mut operation)?;
+    tx.put(&operation)?;
+    Ok(Accepted::without_work(operation))
 }
 
 fn rejoin(earlier: Operation, request: &Request) -> Result<Accepted> {

@@ -1,12 +1,12 @@
 //! Cancelling an operation, and retrying one at once.
 
-use super::{frameworks, kinds};
+use super::{frameworks, kinds, procedure};
 use crate::{
     model::{
-        Caller, Intent, KeyPart, NextAttempt, Operation, OperationId, OperationKey, OperationState,
-        Read, Reason, Result, Write, refuse,
+        Caller, Intent, KeyPart, Operation, OperationId, OperationKey, OperationState, Read,
+        Reason, Result, Write, refuse,
     },
-    rules::core::{Cx, Ending, Env, Job, lookup, queue},
+    rules::core::{Ending, Env, Job, lookup, queue},
 };
 
 /// Against a success, the first commit wins. Cancelling twice is harmless.
@@ -28,12 +28,24 @@ pub fn cancel(
         return Ok(operation);
     }
     let key = &operation.key;
-    let mut job = Job::load(tx, pending(tx, &operation)?)?;
-    job.intent.progress.next_attempt = NextAttempt::Now;
-    let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
-    let work = job.intent.work.clone();
-    let then = kinds::of(&work).cancel(&mut Cx::new(tx, env, &mut job), ending)?;
-    job.hand_back(tx, then)?;
+    if let Some(whole) = operation
+        .part_of
+        .as_ref()
+        .filter(|_| operation.is_pending())
+    {
+        refuse!(
+            Reason::TooLate,
+            "{id} is a step of operation {whole}; `diskward op cancel {}` stops the whole",
+            whole.arguments(true)
+        );
+    }
+    match procedure::of(tx, &operation)? {
+        Some(sequence) => procedure::cancel(tx, env, sequence)?,
+        None => {
+            let ending = Ending::new(OperationState::Cancelled, "cancelled on request");
+            kinds::cancel(tx, env, pending(tx, &operation)?, ending)?;
+        }
+    }
     lookup::operation(tx, key)
 }
 
@@ -46,7 +58,13 @@ pub fn retry(
     id: &OperationId,
 ) -> Result<Operation> {
     let operation = find(tx, env, caller, id)?;
-    let intent = pending(tx, &operation)?;
+    let step = procedure::of(tx, &operation)?
+        .map(|it| procedure::step(tx, &it))
+        .transpose()?;
+    let intent = match step.flatten().as_ref().unwrap_or(&operation) {
+        it if it.is_pending() && it.intent.is_none() => return Ok(operation),
+        it => pending(tx, it)?,
+    };
     let mut job = Job::load(tx, queue::ahead(tx, &intent)?.unwrap_or(intent))?;
     job.note(env, "retry requested");
     job.retry_now(tx)?;

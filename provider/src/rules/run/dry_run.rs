@@ -27,6 +27,24 @@ pub fn describe(operation: &Operation, size: Option<Size>) -> String {
         None => format!("whatever its create makes in plugin {site}"),
     };
     match request {
+        Request::DestroyDisk { .. }
+            if !operation.is_pending() && operation.backend_id.is_some() =>
+        {
+            format!("would destroy {asset} and keep {object} in the trash")
+        }
+        Request::PurgeTrash { .. } => {
+            format!("would delete {object}, which was {asset}, with its data")
+        }
+        Request::RestoreDisk { snapshot, .. } => {
+            let of = operation
+                .source_disk
+                .as_ref()
+                .filter(|it| Some(*it) != operation.disk());
+            let of = of
+                .map(|it| format!(", which is of another disk, {it}"))
+                .unwrap_or_default();
+            format!("would replace all that is on {asset} with snapshot {snapshot}{of}")
+        }
         Request::DestroyDisk { .. } | Request::DestroySnapshot { .. } => {
             format!("would destroy {asset} and delete {object}")
         }

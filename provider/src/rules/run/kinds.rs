@@ -2,14 +2,15 @@
 
 use super::frameworks;
 use crate::{
-    model::{AssetKind, Request, Result, Work, Write},
+    model::{AssetKind, Intent, NextAttempt, Request, Result, Work, Write},
     rules::{
         cluster::members,
-        core::{Admission, Kind, Start, plugins},
+        core::{Admission, Cx, Ending, Env, Job, Kind, Start, plugins},
+        data::{copying, drafts, plans},
         publish::{detach, hold, loose::LooseAttachment, release},
         volume::{
-            adopt, adopt_snapshot, destroy, expand, leftover_repair, modify, provision, record,
-            untracked,
+            adopt, adopt_snapshot, destroy, expand, leftover_repair, modify, names, provision,
+            record, trash, untracked,
         },
     },
 };
@@ -42,8 +43,31 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &Request) -> Result<St
         } => provision::snapshot(cx, name, disk, parameters),
         AdoptDisk(it) => adopt::start(cx, it),
         AdoptSnapshot(it) => adopt_snapshot::start(cx, it),
-        DestroyDisk { name, if_volume_id } => destroy::start(cx, Disk, name, if_volume_id.as_ref()),
-        DestroySnapshot { name } => destroy::start(cx, Snapshot, name, None),
+        DestroyDisk {
+            name,
+            if_volume_id,
+            now,
+        } => destroy::start(cx, Disk, name, if_volume_id.as_ref(), *now),
+        CreateGroupSnapshot {
+            name,
+            disks,
+            parameters,
+        } => provision::group(cx, name, disks, parameters),
+        RenameDisk { name, new_name } => names::rename(cx, Disk, name, new_name),
+        RenameSnapshot { name, new_name } => names::rename(cx, Snapshot, name, new_name),
+        RestoreTrash { name, new_name } => trash::restore(cx, name, new_name.as_ref()),
+        PurgeTrash { name, if_due } => destroy::purge(cx, name, *if_due),
+        RestoreDisk { name, snapshot } => plans::restore(cx, name, snapshot),
+        MoveDisk(it) => plans::move_disk(cx, it),
+        ExportDisk {
+            name,
+            is_live,
+            process,
+        } => plans::export(cx, name, *is_live, *process),
+        ImportDisk { disk, process } => plans::import(cx, disk, *process),
+        CopyData(it) => copying::start(cx, it),
+        CommitDraft { draft, onto } => drafts::commit(cx, draft, onto.as_ref()),
+        DestroySnapshot { name } => destroy::start(cx, Snapshot, name, None, true),
         PublishDisk(it) => hold::start(cx, it),
         UnpublishDisk {
             name,
@@ -81,4 +105,13 @@ pub fn start(cx: &mut Admission<'_, impl Write>, request: &Request) -> Result<St
         UndrainMember { name } => members::drain(cx.tx, name, false),
         RemoveMember { name } => members::remove(cx.tx, cx.env, name),
     }
+}
+
+/// Has the intent's kind call it off, from outside its own loop. That may refuse.
+pub fn cancel(tx: &mut impl Write, env: &Env<'_>, intent: Intent, ending: Ending) -> Result<()> {
+    let mut job = Job::load(tx, intent)?;
+    job.intent.progress.next_attempt = NextAttempt::Now;
+    let work = job.intent.work.clone();
+    let then = of(&work).cancel(&mut Cx::new(tx, env, &mut job), ending)?;
+    job.hand_back(tx, then)
 }

@@ -7,6 +7,8 @@ pub mod cancel;
 pub mod dry_run;
 pub mod frameworks;
 pub mod kinds;
+pub mod procedure;
+pub mod request;
 pub mod retention;
 pub mod sequence;
 pub mod worker;

@@ -4,18 +4,20 @@
 //! between, a driver calls [`advance`] and does what it says. Every rule may be repeated, so a
 //! restart needs no recovery, and two drivers of one sequence do no harm.
 //!
+//! A sequence that carries out an operation of its own has no other owner: see [`procedure`].
+//!
 //! The end of an operation does not advance its sequence in the same transaction, because a
 //! member of an older release may be the one that ends it.
 
 use super::{
     accept::{self, Accepted},
-    frameworks,
+    frameworks, procedure,
 };
 use crate::{
     model::{
-        Action, AssetRef, Caller, Error, FinishedStep, Framework, Operation, OperationId,
-        OperationKey, Read, Reason, Refusal, Result, Sequence, SequenceState, SequenceStep,
-        Submission, Text, Write, refuse,
+        Action, AssetRef, Caller, Error, FinishedStep, Framework, Halt, Operation, OperationId,
+        OperationKey, Read, Reason, Refusal, Request, Result, Sequence, SequenceState,
+        SequenceStep, Submission, Text, Write, refuse,
     },
     rules::core::{Env, lookup, queue},
 };
@@ -26,7 +28,9 @@ pub enum Progress {
     Submit(Submission),
     /// Advance again when this operation has ended.
     Wait(OperationKey),
-    Ended(Sequence),
+    /// Likewise, but it is for the driver to see that it does.
+    Copy(Box<Operation>),
+    Ended(Box<Sequence>),
 }
 
 /// Does nothing, and does not ask for the steps, if a sequence with this id is on record.
@@ -42,15 +46,7 @@ pub fn start<T: Write>(
     }
     let remaining = steps(tx)?;
     frameworks::admit(tx, caller)?;
-    tx.put(&Sequence {
-        caller: caller.clone(),
-        id: id.clone(),
-        member: env.me.member.clone(),
-        state: SequenceState::Running,
-        remaining,
-        finished: Vec::new(),
-        awaited: None,
-    })
+    tx.put(&Sequence::new(caller, id, &env.me.member, remaining))
 }
 
 /// Has a finished sequence undone, for an owner that cannot use its result.
@@ -70,21 +66,26 @@ pub fn remove(tx: &mut impl Write, key: &OperationKey) -> Result<()> {
     }
 }
 
-pub fn advance(tx: &mut impl Write, key: &OperationKey) -> Result<Progress> {
+pub fn advance(tx: &mut impl Write, env: &Env<'_>, key: &OperationKey) -> Result<Progress> {
     let before = load(tx, key)?;
     let mut sequence = before.clone();
+    procedure::review(tx, env, &mut sequence)?;
     let progress = loop {
         if let Some(awaited) = &sequence.awaited {
             let mut operation = lookup::operation(tx, awaited)?;
-            if operation.is_pending() {
-                break Progress::Wait(operation.key);
+            match operation.is_pending() {
+                true if matches!(operation.request, Some(Request::CopyData(_))) => {
+                    break Progress::Copy(operation.into());
+                }
+                true => break Progress::Wait(operation.key),
+                false => {}
             }
             operation.unacknowledged = operation.unacknowledged.saturating_sub(1);
             tx.put(&operation)?;
             record_end(&mut sequence, operation);
         }
         let Some(submission) = next_submission(tx, &mut sequence)? else {
-            break Progress::Ended(sequence.clone());
+            break Progress::Ended(sequence.clone().into());
         };
         // What has been accepted once must not be refused now.
         match lookup::by_id(tx, &submission.key())? {
@@ -94,7 +95,9 @@ pub fn advance(tx: &mut impl Write, key: &OperationKey) -> Result<Progress> {
             Some(_) | None => break Progress::Submit(submission),
         }
     };
-    if sequence != before {
+    if sequence.procedure.is_some() && sequence.has_ended() {
+        procedure::end(tx, env, &sequence)?;
+    } else if sequence != before {
         tx.put(&sequence)?;
     }
     Ok(progress)
@@ -115,16 +118,24 @@ pub fn accept(
         Some(asset) if is_undo => !queue::of(tx, asset.id)?.is_empty(),
         Some(_) | None => false,
     };
-    let accepted = accept::accept(tx, env, &submission).map_err(|error| match error {
+    let part_of = sequence.procedure.as_ref().map(|_| key);
+    let accepted = accept::accept(tx, env, &submission, part_of).map_err(|error| match error {
+        // What it cannot undo at once, it leaves to the trash.
+        error if part_of.is_some() => error,
         // The step that failed may still be cleaning up after itself.
         Error::Refused(it) if has_work || (is_undo && it.reason == Reason::InUse) => {
             Reason::Busy.because(it.message.as_str()).into()
         }
         error => error,
     })?;
-    if let Some(asset) = (accepted.operation.asset.as_ref()).filter(|it| it.id.0 != env.nonce) {
+    // Reservations do the same for a procedure.
+    if let (Some(asset), None) = (
+        (accepted.operation.asset.as_ref()).filter(|it| it.id.0 != env.nonce),
+        part_of,
+    ) {
         check_same_asset(&sequence, asset)?;
     }
+    procedure::began(tx, env, &mut sequence, &accepted.operation)?;
     wait_for(tx, &mut sequence, &accepted.operation.key)?;
     tx.put(&sequence)?;
     Ok(accepted)
@@ -171,6 +182,13 @@ fn load_at(
 
 /// Ends the sequence if there is nothing more to submit.
 fn next_submission(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Submission>> {
+    if let (SequenceState::Running, Some(halt), None) =
+        (&sequence.state, sequence.halt(), &sequence.awaited)
+    {
+        sequence.state = SequenceState::Undoing {
+            cause: Text::new(halt.to_string()),
+        };
+    }
     let action = match sequence.state.clone() {
         SequenceState::Running => match sequence.remaining.first() {
             Some(step) => Some(step.action.clone()),
@@ -180,7 +198,7 @@ fn next_submission(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Sub
             }
         },
         SequenceState::Undoing { cause } => {
-            let undo = next_undo(tx, &mut sequence.finished)?;
+            let undo = next_undo(tx, sequence)?;
             if undo.is_none() {
                 sequence.state = SequenceState::Undone { cause };
             }
@@ -197,28 +215,46 @@ fn next_submission(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Sub
     {
         leader.epoch = framework.epoch;
     }
-    Ok(action.map(|Action { id, request }| Submission {
+    let Some(Action { id, mut request }) = action else {
+        return Ok(None);
+    };
+    let mut requested_by = Text::new(REQUESTED_BY);
+    if sequence.procedure.is_some() {
+        // Its caller was checked when it was accepted, and hears only of the whole.
+        (caller, requested_by) = (
+            Caller::Operator,
+            Text::new(format!("operation {}", sequence.operation_key())),
+        );
+        // Another member may be driving it.
+        if let Request::UnpublishDisk { member, .. } = &mut request {
+            *member = Some(sequence.member.clone());
+        }
+    }
+    Ok(Some(Submission {
         caller,
         id,
         request,
-        requested_by: Text::new(REQUESTED_BY),
+        requested_by,
     }))
 }
 
-/// The one front end that has sequences.
+/// The one front end that has sequences of its own.
 pub const REQUESTED_BY: &str = "mesos";
 
 /// Skips the steps that have no undo, and those whose disk or snapshot is gone.
-fn next_undo(tx: &impl Read, finished: &mut Vec<FinishedStep>) -> Result<Option<Action>> {
-    while let Some(step) = finished.last() {
+fn next_undo(tx: &impl Read, sequence: &mut Sequence) -> Result<Option<Action>> {
+    let may_delete = sequence.halt() != Some(Halt::Stale);
+    let is_allowed =
+        |it: &&Action| may_delete || matches!(it.request, Request::UnpublishDisk { .. });
+    while let Some(step) = sequence.finished.last() {
         let is_gone = match &step.asset {
             Some(at) => lookup::asset(tx, at.id)?.is_none(),
             None => false,
         };
-        if step.undo.is_some() && !is_gone {
-            return Ok(step.undo.clone());
+        if let Some(undo) = step.undo.as_ref().filter(is_allowed).filter(|_| !is_gone) {
+            return Ok(Some(undo.clone()));
         }
-        finished.pop();
+        sequence.finished.pop();
     }
     Ok(None)
 }
@@ -235,7 +271,9 @@ fn wait_for(tx: &mut impl Write, sequence: &mut Sequence, key: &OperationKey) ->
 fn record_end(sequence: &mut Sequence, operation: Operation) {
     sequence.awaited = None;
     if let Some(why) = operation.failure() {
-        fail(sequence, Text::new(why));
+        // Its caller knows nothing of the steps.
+        let alone = operation.message.filter(|_| sequence.procedure.is_some());
+        fail(sequence, alone.unwrap_or(Text::new(why)));
     } else if sequence.state != SequenceState::Running {
         sequence.finished.pop();
     } else if !sequence.remaining.is_empty() {
@@ -250,7 +288,13 @@ fn record_end(sequence: &mut Sequence, operation: Operation) {
 }
 
 fn fail(sequence: &mut Sequence, error: Text) {
+    let is_optional = sequence.remaining.first().is_some_and(|it| it.is_optional);
     sequence.state = match sequence.state.clone() {
+        SequenceState::Running if is_optional => return drop(sequence.remaining.remove(0)),
+        // The other undos must still be tried, and the trash takes what is left.
+        SequenceState::Undoing { .. } if sequence.procedure.is_some() => {
+            return drop(sequence.finished.pop());
+        }
         SequenceState::Undoing { cause } => SequenceState::UndoFailed {
             cause,
             undo_error: error,

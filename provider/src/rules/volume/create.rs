@@ -1,6 +1,6 @@
 //! The calls that create a disk or a snapshot, and what becomes of one that nobody wants any more.
 
-use super::{directories, leftover, order, record};
+use super::{directories, group, leftover, order, record};
 use crate::{
     model::{
         Asset, AssetState, Call, ClaimState, Description, Facts, Intent, Item, NextAttempt, Object,
@@ -96,11 +96,14 @@ impl<T: Write> Kind<T> for Order {
             let spared = claim.is_some_and(|claim| claim.spared);
             take_id(cx.tx, cx.env, &cx.job.intent, &mut asset, &object, spared)?;
         }
+        claims::set_members(cx.tx, &object, made.member_ids())?;
         if let Some(operation) = cx.job.operation() {
             operation.backend_id = asset.backend_id.clone();
         }
         cx.job.intent.progress.doubt = false;
-        if let Some(defect) = defect(cx.tx, self, &made) {
+        if let Some(defect) =
+            defect(cx.tx, self, &made).or(group::defect(cx.tx, &object, self, &made)?)
+        {
             let ending = Ending::failed(format!("the plugin made {object}, but {defect}"));
             return abandon(cx, &asset, ending);
         }
@@ -113,6 +116,7 @@ impl<T: Write> Kind<T> for Order {
             return Ok(cx.back_off());
         }
         asset.set_state(AssetState::Ready, cx.env.now);
+        group::record_members(cx, &mut asset, self, &made)?;
         asset.size = made.size.or(asset.size);
         asset.context = made.context;
         asset.topology = made.topology;

@@ -130,7 +130,13 @@ pub fn again_from(
     Ok(Some(env.at_the_latest(at) + memory(env, &object.site)))
 }
 
-pub fn call(kind: AssetKind, id: &BackendId) -> (Step, Call) {
-    let id = id.clone();
-    (Step::Delete(kind), Call::Delete { kind, id })
+pub fn call(tx: &impl Read, object: &Object) -> Result<(Step, Call)> {
+    let Object { kind, id, .. } = object.clone();
+    let members = match kind {
+        AssetKind::Group => claims::get(tx, object)?
+            .map(|it| it.members)
+            .unwrap_or_default(),
+        AssetKind::Disk | AssetKind::Snapshot => Vec::new(),
+    };
+    Ok((Step::Delete(kind), Call::Delete { kind, id, members }))
 }

@@ -1,28 +1,31 @@
 //! Destroying disks and snapshots.
 
 use super::{
-    create, deletion, directories, leftover, order,
+    create, deletion, directories, group, leftover, order,
     sources::{self, LateCreate},
+    trash,
 };
 use crate::{
     model::{
-        Asset, AssetKind, AssetName, AssetState, BackendId, Call, ClaimState, Deletion, Facts,
-        Finding, Intent, NextAttempt, OperationState, Quirks, Read, Reason, Record, Result, Step,
-        Text, Unpublishing, Work, Write, refuse,
+        Asset, AssetKind, AssetName, AssetRef, AssetState, BackendId, Call, ClaimState, Deletion,
+        Facts, Finding, Intent, NextAttempt, OperationState, Quirks, Read, Reason, Record, Result,
+        Step, Text, TrashCause, Unpublishing, Work, Write, refuse,
     },
     rules::core::{
         Abilities, Admission, Cx, Ending, Env, FailedCall, Job, Kind, Start, Success, Then,
-        Verdict, claims, lookup, queue,
+        Verdict, check_new, claims, formats, lookup, queue,
     },
 };
+use std::time::Duration;
 
 pub fn start(
     cx: &mut Admission<'_, impl Write>,
     kind: AssetKind,
     name: &AssetName,
     expected: Option<&BackendId>,
+    now: bool,
 ) -> Result<Start> {
-    let mut asset = cx.subject(kind, name)?;
+    let asset = cx.subject(kind, name)?;
     let at = asset.at.clone();
     if let Some(expected) = expected.filter(|id| asset.backend_id.as_ref() != Some(id)) {
         let actual = asset
@@ -37,6 +40,45 @@ pub fn start(
     if asset.state == AssetState::Creating {
         return interrupt(cx, asset);
     }
+    let is_worth_keeping = kind == AssetKind::Disk
+        && asset.state == AssetState::Ready
+        && !asset.scratch
+        && asset.trash.is_none();
+    match cx
+        .env
+        .catalog
+        .trash_for
+        .filter(|_| is_worth_keeping && !now)
+    {
+        Some(span) => put_in_trash(cx, asset, span),
+        None => delete(cx, asset),
+    }
+}
+
+/// It is refused whenever its delete would be, and not later when nobody is looking.
+fn put_in_trash(cx: &mut Admission<'_, impl Write>, disk: Asset, span: Duration) -> Result<Start> {
+    formats::check(cx.tx, Some("the trash"))
+        .map_err(|it| it.advise("--now deletes the disk at once"))?;
+    let (job, deletion) = plan(cx, &disk)?;
+    check_new(&deletion, cx.tx, cx.env, &job.intent)?;
+    let (name, until) = (disk.at.name.clone(), cx.env.now + span);
+    trash::put(cx.tx, cx.env, disk, TrashCause::Destroyed, Some(span))?;
+    Ok(Start::finished(format!(
+        "it is in the trash until {until}; `diskward trash restore {name}` brings it back"
+    )))
+}
+
+/// Deletes what is in the trash.
+pub fn purge(cx: &mut Admission<'_, impl Write>, name: &AssetName, if_due: bool) -> Result<Start> {
+    let asset = trash::subject(cx, name)?;
+    if asset.state != AssetState::Destroying {
+        trash::check_purge(cx.tx, cx.env, &asset, if_due)?;
+    }
+    delete(cx, asset)
+}
+
+fn delete(cx: &mut Admission<'_, impl Write>, mut asset: Asset) -> Result<Start> {
+    let at = &asset.at;
     if asset.state == AssetState::Destroying {
         let destroy = queue::of(cx.tx, at.id)?.into_iter().rfind(is_destroy);
         return match destroy.and_then(|intent| intent.operation) {
@@ -48,16 +90,46 @@ pub fn start(
             None => refuse!(Reason::WrongState, "{at} is being destroyed"),
         };
     }
+    let (job, Deletion { object, .. }) = plan(cx, &asset)?;
+    // Drivers refuse to delete what is attached, so loose attachments are checked first.
+    for loose in queue::loose_attachments(cx.tx, at.id)? {
+        Job::load(cx.tx, loose)?.retry_now(cx.tx)?;
+    }
+    let (deleting, members) = (
+        ClaimState::Deleting(job.intent.id),
+        group::members(cx.tx, &asset)?,
+    );
+    if !members.is_empty() {
+        cx.operation.others = members.iter().map(|it| it.at.clone()).collect();
+        group::note_members(cx.tx, &object, &members)?;
+        group::set_members_state(cx.tx, cx.env, &asset, Some(deleting.clone()))?;
+    }
+    claims::set(cx.tx, &object, deleting)?;
+    asset.set_state(AssetState::Destroying, cx.env.now);
+    cx.tx.put(&asset)?;
+    Ok(job.into())
+}
+
+pub fn check_unprotected(asset: &Asset, from: &str) -> Result<()> {
+    let AssetRef { kind, name, .. } = &asset.at;
     if asset.protected {
         refuse!(
             Reason::Protected,
-            "{at} is protected; `diskward {} unprotect {}` allows destroying it",
-            at.kind,
-            at.name
+            "{kind} {name} is protected; `diskward {kind} unprotect {name}` allows {from} it"
         );
     }
-    check_unheld(cx.tx, &asset)?;
-    sources::check_unread(cx.tx, &asset)?;
+    Ok(())
+}
+
+/// The work of deleting it, if nothing is in the way. This writes nothing.
+fn plan(cx: &Admission<'_, impl Read>, asset: &Asset) -> Result<(Job, Deletion)> {
+    let at = &asset.at;
+    group::check_alone(cx.tx, asset)?;
+    for part in [asset].into_iter().chain(&group::members(cx.tx, asset)?) {
+        check_unprotected(part, "destroying")?;
+        check_unheld(cx.tx, part)?;
+        sources::check_unread(cx.tx, part)?;
+    }
 
     let Some(object) = asset.object() else {
         refuse!(
@@ -78,21 +150,14 @@ pub fn start(
         },
     };
     let deletion = Deletion {
-        object: object.clone(),
+        object,
         stall,
         was_missing: asset.state == AssetState::Missing,
         was: None,
     };
-    let mut job = Job::queued(cx.tx, cx.env, &asset, Work::Delete(deletion))?;
+    let mut job = Job::queued(cx.tx, cx.env, asset, Work::Delete(deletion.clone()))?;
     job.intent.progress.not_before = not_before;
-    // Drivers refuse to delete what is attached, so loose attachments are checked first.
-    for loose in queue::loose_attachments(cx.tx, at.id)? {
-        Job::load(cx.tx, loose)?.retry_now(cx.tx)?;
-    }
-    claims::set(cx.tx, &object, ClaimState::Deleting(job.intent.id))?;
-    asset.set_state(AssetState::Destroying, cx.env.now);
-    cx.tx.put(&asset)?;
-    Ok(job.into())
+    Ok((job, deletion))
 }
 
 fn is_destroy(intent: &Intent) -> bool {
@@ -188,8 +253,8 @@ impl<T: Write> Kind<T> for Deletion {
         check().map_err(|error| error.advise(advice))
     }
 
-    fn call(&self, _: &mut Cx<'_, T>, _: &Facts) -> Result<Option<(Step, Call)>> {
-        Ok(Some(deletion::call(self.object.kind, &self.object.id)))
+    fn call(&self, cx: &mut Cx<'_, T>, _: &Facts) -> Result<Option<(Step, Call)>> {
+        deletion::call(cx.tx, &self.object).map(Some)
     }
 
     fn succeeded(&self, cx: &mut Cx<'_, T>, _: Success) -> Result<Then> {
@@ -198,6 +263,7 @@ impl<T: Write> Kind<T> for Deletion {
         if cx.job.intent.asset.is_some() {
             let asset = cx.asset()?;
             cx.tx.delete::<Asset>(&asset.key())?;
+            group::drop_members(cx.tx, &asset)?;
             origin = Some(asset.created_by);
         }
         let from = cx.job.intent.created_at;
@@ -222,7 +288,9 @@ impl<T: Write> Kind<T> for Deletion {
                 false => AssetState::Ready,
             };
             asset.set_state(state, cx.env.now);
+            trash::put_off(cx.env, &mut asset, ending.message.clone());
             cx.tx.put(&asset)?;
+            group::set_members_state(cx.tx, cx.env, &asset, None)?;
             claims::set(cx.tx, &object, ClaimState::Held(asset.at.key()))?;
             if self.was_missing {
                 cx.tx.put(&Finding::missing(&object, &asset, cx.env.now))?;

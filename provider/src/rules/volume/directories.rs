@@ -134,7 +134,7 @@ pub fn check_delete(
     let is_harmless = match object.kind {
         AssetKind::Disk => layout.on_delete(&object.id) == OnDelete::Retain,
         // No parameter chooses a snapshot's directory, so it is always its own.
-        AssetKind::Snapshot => made_as.is_some(),
+        AssetKind::Snapshot | AssetKind::Group => made_as.is_some(),
     };
     if is_harmless {
         return Ok(());

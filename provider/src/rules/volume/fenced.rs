@@ -6,8 +6,8 @@
 
 use crate::{
     model::{
-        AssetState, Failure, Intent, Leftover, NextAttempt, Outcome, Progress, Result, Signal,
-        Stall, Step, Work, Write,
+        Asset, AssetId, AssetKey, AssetKind, AssetState, Failure, Intent, Leftover, NextAttempt,
+        Order, Outcome, Progress, Read, Result, Signal, Stall, Step, Work, Write,
     },
     rules::core::{Env, Job, Then, lookup, operations, queue},
 };
@@ -40,6 +40,7 @@ pub fn record_doubt(
         let (order, at) = (order.clone(), env.now);
         Some(Box::new(Stall { order, at }))
     };
+    let at = &holder(tx, env, *at, order)?;
     let mut is_recorded = false;
     if let Some(mut asset) = lookup::asset(tx, at.id)?.filter(|it| it.state != AssetState::Creating)
     {
@@ -84,6 +85,7 @@ pub fn record_doubt(
         return Ok(());
     }
     let leftover = Intent {
+        asset: Some(*at),
         position,
         operation: None,
         owner: None,
@@ -96,4 +98,25 @@ pub fn record_doubt(
         ..sent.clone()
     };
     Job::load(tx, leftover)?.hand_back(tx, Then::Continue)
+}
+
+/// The record that has what the order makes. A restore or a move may have passed that on.
+fn holder(tx: &impl Read, env: &Env<'_>, made_for: AssetKey, order: &Order) -> Result<AssetKey> {
+    let has_it = |it: &Asset| it.csi_name.as_ref() == Some(&order.csi_name);
+    let own = lookup::asset(tx, made_for.id)?;
+    if own.as_ref().is_some_and(has_it) || made_for.kind != AssetKind::Disk {
+        return Ok(made_for);
+    }
+    let mut found = None;
+    tx.each_intact(|it: Asset| found = found.or(has_it(&it).then_some(it.at.key())))?;
+    let is_its_work = |it: &Intent| {
+        it.work
+            .order()
+            .is_some_and(|it| it.csi_name == order.csi_name)
+    };
+    tx.each_intact(|it: Intent| found = found.or(it.asset.filter(|_| is_its_work(&it))))?;
+    // A leftover must not be put in the queue of a record that has another volume.
+    let is_taken = own.is_some() || queue::head(tx, made_for.id)?.is_some();
+    let nobody = AssetKey::disk(AssetId(env.derive_id("nobody")));
+    Ok(found.unwrap_or(if is_taken { nobody } else { made_for }))
 }

@@ -43,7 +43,7 @@ pub fn decide(
     here: &Publication,
     space: Option<&Space>,
 ) -> Result<Need> {
-    let is_written = here.targets.values().any(|it| !it.read_only);
+    let is_written = here.targets.values().any(|it| !it.read_only) && disk.reservation.is_none();
     let policy = env.catalog.auto_expand(&disk.site, &disk.spec);
     let (Some(policy), Some(size), true) = (policy, disk.size, is_written) else {
         return Ok(Need::Nothing);

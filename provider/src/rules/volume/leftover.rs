@@ -49,17 +49,20 @@ impl<T: Write> Kind<T> for Leftover {
     }
 
     fn call(&self, cx: &mut Cx<'_, T>, facts: &Facts) -> Result<Option<(Step, Call)>> {
-        Ok(
-            (cx.job.intent.work.as_leftover_mut()).map(|it| match &it.found {
-                Some(found) => deletion::call(it.order.kind(), &found.id),
-                None => order::call(&mut it.order, facts),
-            }),
-        )
+        if let Some(found) = &self.found {
+            return deletion::call(cx.tx, &object(&cx.job.intent, found.id.clone())?).map(Some);
+        }
+        Ok((cx.job.intent.work.as_leftover_mut()).map(|it| order::call(&mut it.order, facts)))
     }
 
     fn succeeded(&self, cx: &mut Cx<'_, T>, success: Success) -> Result<Then> {
         if let Step::Create(_) = success.step {
             let made = success.description(&cx.job.intent)?;
+            claims::set_members(
+                cx.tx,
+                &object(&cx.job.intent, made.id.clone())?,
+                made.member_ids(),
+            )?;
             return learned(cx, made.id);
         }
         let (order, origin) = (self.order.clone(), self.origin.clone());

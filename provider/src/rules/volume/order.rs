@@ -103,7 +103,7 @@ pub fn capabilities(order: &Order) -> Vec<Capability> {
     {
         needs.extend(source.as_ref().map(|source| match source.asset.kind {
             AssetKind::Disk => Capability::CloneVolume,
-            AssetKind::Snapshot => Capability::CreateDeleteSnapshot,
+            AssetKind::Snapshot | AssetKind::Group => Capability::CreateDeleteSnapshot,
         }));
         if !matches!(placement, Placement::ThisNode | Placement::Anywhere) {
             needs.push(Capability::VolumeAccessibilityConstraints);
@@ -121,6 +121,7 @@ pub fn capabilities(order: &Order) -> Vec<Capability> {
 pub fn to_make(kind: AssetKind) -> Capability {
     match kind {
         AssetKind::Disk => Capability::CreateDeleteVolume,
+        AssetKind::Group => Capability::CreateDeleteGetVolumeGroupSnapshot,
         AssetKind::Snapshot => Capability::CreateDeleteSnapshot,
     }
 }

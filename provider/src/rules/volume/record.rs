@@ -1,10 +1,11 @@
 //! A disk's or snapshot's record: making it, protecting it, labelling it and dropping it.
 
+use super::group;
 use crate::{
     model::{
         Asset, AssetId, AssetKind, AssetName, AssetRef, AssetState, ClaimState, CreateDisk,
-        Deletion, Map, Operation, Read, Reason, Record, Request, Result, Site, Spec, Write,
-        check_labels, has_labels, pairs, refuse,
+        Deletion, Map, Operation, Read, Reason, Record, Request, Reservation, Result, Site, Spec,
+        Write, check_labels, has_labels, pairs, refuse,
     },
     rules::core::{
         Admission, Cx, Ending, Job, Start, Then, claims, lookup, operations, queue, start,
@@ -23,6 +24,9 @@ pub fn same_name(
     let Some(asset) = lookup::by_name(tx, kind, name)? else {
         return Ok(None);
     };
+    if asset.is_draft() {
+        lookup::check_unreserved(&asset, operation)?;
+    }
     let original = lookup::operation(tx, &asset.created_by)?;
     if let Some(difference) = difference(&asset, &original, operation) {
         refuse!(
@@ -56,7 +60,7 @@ fn difference(made: &Asset, original: &Operation, operation: &Operation) -> Opti
     }
 }
 
-/// Labels can be changed, so those that the disk has now are what counts.
+/// The name and the labels can be changed, so those that the disk has now are what counts.
 fn differences(made: &Asset, was: &CreateDisk, now: &CreateDisk) -> Vec<String> {
     let settings = |request: &CreateDisk| {
         let CreateDisk {
@@ -95,6 +99,7 @@ fn differences(made: &Asset, was: &CreateDisk, now: &CreateDisk) -> Vec<String> 
     }
     // Different values can read alike.
     let rest = |it: &CreateDisk| CreateDisk {
+        name: now.name.clone(),
         labels: Map::new(),
         ..it.clone()
     };
@@ -107,7 +112,10 @@ fn differences(made: &Asset, was: &CreateDisk, now: &CreateDisk) -> Vec<String> 
 /// The same words can ask for other data than they did the first time.
 fn check_still_wanted(tx: &impl Read, made: &Asset, operation: &Operation) -> Result<()> {
     let (at, when) = (&made.at, made.created_at);
-    if matches!(operation.request, Some(Request::CreateSnapshot { .. })) {
+    if matches!(
+        operation.request,
+        Some(Request::CreateSnapshot { .. } | Request::CreateGroupSnapshot { .. })
+    ) {
         refuse!(
             Reason::NameTaken,
             "{at} was taken at {when}, and no new one has been; choose another name"
@@ -164,6 +172,13 @@ pub fn new(
         node_expansion_guessed: false,
         read_by: None,
         stall: None,
+        reservation: (cx.operation.part_of.clone())
+            .map(|by| Reservation { by, is_draft: true }.into()),
+        trash: None,
+        scheduled: None,
+        cut_from: None,
+        group: None,
+        members: Vec::new(),
     };
     start::bind(cx.operation, &asset);
     cx.operation.kept = true;
@@ -221,10 +236,28 @@ fn changeable(
     name: &AssetName,
 ) -> Result<Asset> {
     let asset = cx.subject(kind, name)?;
-    if asset.state != AssetState::Missing {
-        lookup::ready(&asset)?;
+    check_settled(&asset).map(|()| asset)
+}
+
+/// Refuses what is coming or going. One that is missing passes.
+pub fn check_settled(asset: &Asset) -> Result<()> {
+    match (asset.state, &asset.trash) {
+        (AssetState::Missing, None) => Ok(()),
+        _ => lookup::ready(asset).map(drop),
     }
-    Ok(asset)
+}
+
+/// Has the operation that made a disk say what that disk is now, to whoever repeats its request.
+pub fn rebind_origin(tx: &mut impl Write, asset: &Asset) -> Result<()> {
+    let origin = tx.get::<Operation>(&asset.created_by.key())?;
+    let Some(mut origin) =
+        origin.filter(|it| it.asset.as_ref().is_some_and(|it| it.id == asset.at.id))
+    else {
+        return Ok(());
+    };
+    start::bind(&mut origin, asset);
+    origin.csi_name.clone_from(&asset.csi_name);
+    tx.put(&origin)
 }
 
 /// Drops the record and leaves the volume. It is also the way out of a destroy
@@ -244,6 +277,7 @@ pub fn forget(
             asset.created_by.arguments(true)
         );
     }
+    group::check_alone(tx, &asset)?;
     let publications = lookup::publications(tx, at.id)?;
     if !publications.is_empty() {
         let holders = lookup::listed(publications.iter().flat_map(|it| it.holds.keys()));
@@ -268,7 +302,11 @@ pub fn forget(
         job.end(tx, env, Ending::failed(format!("an operator forgot {at}")))?;
         job.hand_back(tx, Then::Close)?;
     }
+    let members = group::members(tx, &asset)?;
+    cx.operation.others = members.iter().map(|it| it.at.clone()).collect();
+    group::drop_members(tx, &asset)?;
     if let Some(object) = asset.object() {
+        group::note_members(tx, &object, &members)?;
         claims::change(tx, &object, ClaimState::Released, |claim| {
             (claim.spared, claim.secrets) = (true, asset.spec.secrets.clone());
         })?;

@@ -4,7 +4,7 @@
 use crate::{
     model::{
         Asset, AssetState, ClaimState, Intent, Object, Order, Read, Reason, Result, Site, Size,
-        refuse,
+        Source, refuse,
     },
     rules::core::{claims, lookup, queue},
 };
@@ -39,6 +39,7 @@ fn growing_to(tx: &impl Read, source: &Asset) -> Result<Option<Size>> {
 }
 
 /// What can still come of a create that has finished, and so has let go of its source.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum LateCreate {
     Replayable,
     /// A replay would be refused, but a stalled attempt may have got further.
@@ -47,10 +48,17 @@ pub enum LateCreate {
 }
 
 pub fn late_create(tx: &impl Read, site: &Site, order: &Order) -> Result<LateCreate> {
-    let Some(source) = order.source() else {
-        return Ok(LateCreate::Replayable);
-    };
-    if let Some(record) = lookup::asset(tx, source.asset.id)? {
+    let worst = |so_far: LateCreate, source| Ok(so_far.max(as_to(tx, site, order, source)?));
+    order
+        .sources()
+        .iter()
+        .try_fold(LateCreate::Replayable, worst)
+}
+
+fn as_to(tx: &impl Read, site: &Site, order: &Order, source: &Source) -> Result<LateCreate> {
+    // Its disk may have been given another volume since.
+    let has_it = |it: &Asset| it.backend_id.as_ref() == Some(&source.id) && it.site == *site;
+    if let Some(record) = lookup::asset(tx, source.asset.id)?.filter(has_it) {
         let least = record.size.max(growing_to(tx, &record)?);
         let is_outgrown = least.is_some_and(|least| order.is_outgrown_at(least));
         return Ok(match record.state == AssetState::Ready && !is_outgrown {
@@ -77,14 +85,12 @@ fn check(
     matters: impl Fn(&Order) -> bool,
 ) -> Result<()> {
     let (mut names, mut unnamed) = (Vec::new(), 0);
-    let prefix = Intent::prefix(source.at.id);
-    tx.each(Intent::BY_SOURCE, &prefix, |reader: Intent| {
+    queue::each_reader(tx, &source.site, source.at.id, |reader| {
         match reader.work.order().is_some_and(&matters) {
             true if names.len() < READERS_NAMED => names.push(name(&reader)),
             true => unnamed += 1,
             false => {}
         }
-        Ok(())
     })?;
     if names.is_empty() {
         return Ok(());

@@ -141,7 +141,7 @@ pub fn size_of_copy(tx: &impl Read, from: &Asset, asked: Option<Size>) -> Result
         (AssetKind::Snapshot, None, Some(disk)) => {
             lookup::asset(tx, disk.id)?.and_then(|it| it.size)
         }
-        (AssetKind::Snapshot, recorded, _) => recorded,
+        (_, recorded, _) => recorded,
     };
     match asked.or(original.and(original.max(least).max(from.may_hold))) {
         Some(size) => Ok(size),

@@ -6,7 +6,10 @@ use diskward::{
     ledger::{Ledger, Tx, sqlite::Sqlite},
     metrics::Metrics,
     model::{Result, Time},
-    rules::retention::{self, Watched},
+    rules::{
+        calendar::{self, Watched},
+        retention,
+    },
 };
 use diskward_tests::harness::*;
 
@@ -80,14 +83,14 @@ fn no_mix_of_dates_and_restarts_prunes_early_or_for_ever_puts_it_off() {
                         1 if !is_calm => right + HOUR * 960,
                         _ => right,
                     };
-                    retention::note_date(tx, date(wrong_by))?;
+                    calendar::note_date(tx, date(wrong_by))?;
                     let last = None;
                     *member = Some(Process { wrong_by, last });
                 }
                 let process = member.as_mut().unwrap();
                 let now = date(process.wrong_by);
                 let watched = process.last.map(|from| Watched { from, span: HOUR });
-                let age = retention::count_time(tx, now, watched, RETENTION)?;
+                let age = calendar::count_time(tx, now, watched, RETENTION)?;
                 process.last = Some(age.passed);
                 for (_, made) in records.extract_if(.., |it| Some(it.0) < age.cutoff) {
                     assert!(HOUR * (hour - made) >= RETENTION, "seed {seed}");

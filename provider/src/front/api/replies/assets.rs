@@ -7,8 +7,8 @@ use crate::{
     engine::{DiskView, Pool, SnapshotView},
     front::docker::MAKER,
     model::{
-        AssetKind, AssetState, Catalog, Flaw, Form, Profile, ProfileName, Publication, Reading,
-        Size, VolumeHealth,
+        Asset, AssetKind, AssetState, Catalog, Flaw, Form, Profile, ProfileName, Publication,
+        Reading, Size, VolumeHealth,
     },
     proto,
 };
@@ -19,6 +19,14 @@ pub fn asset_state(state: AssetState) -> proto::AssetState {
         AssetState::Ready => proto::AssetState::Ready,
         AssetState::Destroying => proto::AssetState::Destroying,
         AssetState::Missing => proto::AssetState::Missing,
+    }
+}
+
+/// A draft's volume is ready long before its data is.
+pub fn shown_state(asset: &Asset) -> proto::AssetState {
+    match asset.state {
+        AssetState::Ready if asset.is_draft() => proto::AssetState::Creating,
+        state => asset_state(state),
     }
 }
 
@@ -33,7 +41,8 @@ pub fn disk(view: DiskView, reading: Option<Reading>, catalog: &Catalog) -> prot
     let (block, fs_type) = form(&disk.spec.access.form);
     proto::Disk {
         name: disk.at.name.to_string(),
-        state: asset_state(disk.state).into(),
+        state: shown_state(&disk).into(),
+        reserved_by: text(disk.reservation.as_ref().map(|it| &it.by.id)),
         plugin: disk.site.plugin.to_string(),
         volume_id: raw(disk.backend_id.as_ref()),
         size_bytes: disk.size.map_or(0, Size::bytes),
@@ -151,6 +160,9 @@ pub fn snapshot(view: SnapshotView) -> proto::Snapshot {
         created_at: timestamp(snapshot.created_at),
         scratch: snapshot.scratch,
         protected: snapshot.protected,
+        schedule: text(snapshot.scheduled.as_ref().map(|it| &it.by)),
+        group: text(view.group.as_ref()),
+        members: view.members.iter().map(ToString::to_string).collect(),
         profile: text(snapshot.spec.profile.as_ref()),
     }
 }

@@ -1,6 +1,7 @@
 //! Records as the API shows them.
 
 mod assets;
+mod data;
 mod health;
 mod operations;
 mod problems;
@@ -8,7 +9,7 @@ mod recovery;
 
 use prost_types::Timestamp;
 
-pub use self::{assets::*, health::*, operations::*, problems::*, recovery::*};
+pub use self::{assets::*, data::*, health::*, operations::*, problems::*, recovery::*};
 use crate::model::{AssetKind, AssetRef, BackendId, Time};
 
 pub fn timestamp(time: Time) -> Option<Timestamp> {
@@ -29,7 +30,5 @@ fn raw(id: Option<&BackendId>) -> Option<String> {
 }
 
 fn name_if(kind: AssetKind, asset: Option<&AssetRef>) -> Option<String> {
-    asset
-        .filter(|asset| asset.kind == kind)
-        .map(|asset| asset.name.to_string())
+    text(asset?.name_if(kind))
 }

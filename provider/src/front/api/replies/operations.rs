@@ -46,7 +46,7 @@ pub fn summary(view: OperationView) -> proto::Operation {
         Some(Request::DeleteUntracked(untracked) | Request::IgnoreUntracked(untracked)) => {
             untracked.kind == AssetKind::Snapshot
         }
-        _ => asset.is_some_and(|asset| asset.kind == AssetKind::Snapshot),
+        _ => asset.is_some_and(|asset| asset.kind != AssetKind::Disk),
     };
     let backend_id = operation.backend_id.as_ref();
     let obstacle = wait.and_then(|wait| wait.obstacle.as_ref());
@@ -82,6 +82,8 @@ pub fn summary(view: OperationView) -> proto::Operation {
         member: text(operation.member.as_ref()),
         dry_run: false,
         has_room: None,
+        progress: operation.progress.map(super::copy_progress),
+        part_of: text(operation.part_of.as_ref().map(|it| &it.id)),
         replays: (operation.replays.iter())
             .map(|replay| proto::Replay {
                 method: replay.step.method().to_string(),

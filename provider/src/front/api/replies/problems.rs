@@ -64,7 +64,7 @@ fn leftover_finding(view: LeftoverView) -> proto::Finding {
     proto::Finding {
         kind: "leftover".to_owned(),
         plugin: it.plugin,
-        snapshot_id: it.volume_id.clone().filter(|_| kind == AssetKind::Snapshot),
+        snapshot_id: it.volume_id.clone().filter(|_| kind != AssetKind::Disk),
         volume_id: it.volume_id.filter(|_| kind == AssetKind::Disk),
         disk: it.disk,
         snapshot: it.snapshot,
@@ -83,7 +83,7 @@ fn advice(name: &str, object: &Object, difference: &Difference) -> (String, Stri
     let Object { site, kind, id } = object;
     let (plugin, word) = (&site.plugin, shell_word(id.as_str()));
     let flag = match kind {
-        AssetKind::Snapshot => " --snapshot",
+        AssetKind::Snapshot | AssetKind::Group => " --snapshot",
         AssetKind::Disk => "",
     };
     let looks_like_option = id.as_str().starts_with('-');
@@ -96,7 +96,7 @@ fn advice(name: &str, object: &Object, difference: &Difference) -> (String, Stri
             let advice = "adopt it, or use `diskward untracked delete` or `ignore`";
             let repair = match kind {
                 AssetKind::Disk => adopt("NAME"),
-                AssetKind::Snapshot => {
+                AssetKind::Snapshot | AssetKind::Group => {
                     format!("diskward snapshot adopt NAME --plugin {plugin} --snapshot-id={word}")
                 }
             };
@@ -160,7 +160,7 @@ fn finding(asset: Option<&AssetRef>, found: &Finding) -> proto::Finding {
         plugin: site.plugin.to_string(),
         volume_id: raw(Some(id).filter(|_| *kind == AssetKind::Disk)),
         disk: name_if(AssetKind::Disk, asset),
-        snapshot_id: raw(Some(id).filter(|_| *kind == AssetKind::Snapshot)),
+        snapshot_id: raw(Some(id).filter(|_| *kind != AssetKind::Disk)),
         snapshot: name_if(AssetKind::Snapshot, asset),
         leftover: None,
         since: timestamp(found.since),

@@ -150,7 +150,7 @@ impl Tally {
     pub fn add_asset(&mut self, asset: &Asset) {
         match asset.at.kind {
             AssetKind::Disk => self.disks += 1,
-            AssetKind::Snapshot => self.snapshots += 1,
+            AssetKind::Snapshot | AssetKind::Group => self.snapshots += 1,
         }
     }
 
