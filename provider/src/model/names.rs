@@ -234,7 +234,7 @@ impl KeyPart for Site {
 }
 
 /// Operation ids are scoped to their framework.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct OperationKey {
     #[serde(default, skip_serializing_if = "is_default")]
     pub framework: Option<FrameworkName>,

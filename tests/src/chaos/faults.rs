@@ -8,8 +8,13 @@ use fastrand::Rng;
 use super::rig::RPC_TIMEOUT;
 use crate::harness::Plugin;
 
-const CREATES: [Rpc; 2] = [Rpc::CreateVolume, Rpc::CreateSnapshot];
-const OTHER_CHANGES: [Rpc; 10] = [
+const CREATES: [Rpc; 3] = [
+    Rpc::CreateVolume,
+    Rpc::CreateSnapshot,
+    Rpc::CreateVolumeGroupSnapshot,
+];
+const OTHER_CHANGES: [Rpc; 11] = [
+    Rpc::DeleteVolumeGroupSnapshot,
     Rpc::DeleteVolume,
     Rpc::DeleteSnapshot,
     Rpc::ControllerPublishVolume,

@@ -150,9 +150,9 @@ impl User {
     }
 
     /// Uses every path but that of a disk which is being copied, whose contents must be known.
-    pub(super) fn use_paths(&mut self, copied: Option<&str>) {
+    pub(super) fn use_paths(&mut self, copied: &[String]) {
         for nth in 0..self.notes.disks.len() {
-            if Some(self.notes.disks[nth].name.as_str()) != copied {
+            if !copied.contains(&self.notes.disks[nth].name) {
                 self.use_path(nth);
             }
         }

@@ -9,18 +9,21 @@ mod audit;
 mod audit_node;
 mod faults;
 mod holder;
+mod keeper;
 mod mishaps;
 mod notes;
 mod occupant;
 mod pools;
 mod powers;
 mod rig;
+mod schedule;
 mod strikes;
 mod user;
 mod writes;
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -73,6 +76,7 @@ pub struct Run {
 struct Shared {
     /// One for each sidecar.
     clients: Vec<Client>,
+    sockets: Vec<PathBuf>,
     stores: Vec<StoreView>,
     world: World,
     powers: Powers,
@@ -118,6 +122,7 @@ impl Plan {
             powers: rig.powers,
             strikes: Strikes::default(),
             clients: runtime.block_on(rig.clients()),
+            sockets: rig.sidecars.iter().map(Sidecar::socket).collect(),
             leader: Leader {
                 framework: "chaos".into(),
                 epoch: 1,
@@ -126,6 +131,7 @@ impl Plan {
             stop: AtomicBool::new(false),
             delivered: Mutex::default(),
         });
+        let scheduled = schedule::begin(&mut rig, &shared.stores[0]);
         for store in &rig.stores {
             faults::inject(&store.plugin, &mut rng);
         }
@@ -190,7 +196,9 @@ impl Plan {
             });
             notes.merge(runtime.block_on(user).unwrap());
         }
+        schedule::stop(&mut rig);
         rig.settle();
+        schedule::note(&rig, scheduled, &mut notes);
         Run {
             rig,
             shared,
@@ -230,7 +238,12 @@ impl Run {
     /// What the run did, for people.
     pub fn summary(&self) -> String {
         let mut kinds = BTreeMap::<_, BTreeMap<_, u64>>::new();
-        for result in self.notes.results.values() {
+        for result in self
+            .notes
+            .results
+            .values()
+            .chain(&self.notes.operators_results)
+        {
             let state = format!("{:?}", result.state).to_lowercase();
             *kinds
                 .entry(result.what)
@@ -238,7 +251,10 @@ impl Run {
                 .entry(state)
                 .or_default() += 1;
         }
-        let mut lines = vec![format!("{} operations", self.notes.results.len())];
+        let mut lines = vec![format!(
+            "{} operations",
+            self.notes.results.len() + self.notes.operators_results.len()
+        )];
         let line = |(what, states)| format!("  {what:<17}{}", counts(&states));
         lines.extend(kinds.into_iter().map(line));
         let calls = self.rig.calls();

@@ -20,6 +20,8 @@ pub struct Notes {
     pub snapshots: Vec<Asset>,
     /// By operation id.
     pub results: BTreeMap<String, Outcome>,
+    /// No subscriber hears of these.
+    pub operators_results: Vec<Outcome>,
     /// When each id's destroy was first asked for.
     pub condemned: BTreeMap<String, SystemTime>,
     /// Those noticed on the way.
@@ -82,6 +84,7 @@ impl Notes {
         self.disks.extend(other.disks);
         self.snapshots.extend(other.snapshots);
         self.results.extend(other.results);
+        self.operators_results.extend(other.operators_results);
         self.condemned.extend(other.condemned);
         self.breaches.0.extend(other.breaches.0);
         self.refused += other.refused;

@@ -216,6 +216,7 @@ impl Rig {
         };
         let frameworks = sidecar.wait_for("framework list", |_| true);
         !leftovers.items().is_empty()
+            || !sidecar.wait_for("trash list", |_| true).items().is_empty()
             || self.sidecars.iter().any(has_work)
             || frameworks[0].number("unacknowledged") > 0
     }
@@ -224,6 +225,7 @@ impl Rig {
 fn timings(plugin: &str) -> String {
     format!(
         "reconcile_interval = '2s'
+         trash_for = '1h'
          [plugins.{plugin}]
          rpc_timeout = '{RPC_TIMEOUT:?}'
          settle_window = '{SETTLE_WINDOW:?}'

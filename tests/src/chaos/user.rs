@@ -20,7 +20,7 @@ use super::{
     occupant::Stay,
 };
 
-const MAX_DISKS: usize = 4;
+pub(super) const MAX_DISKS: usize = 4;
 const MAX_SNAPSHOTS: usize = 2;
 const SIZE_STEP: u64 = 1 << 20;
 const CANCEL_ONE_IN: u8 = 6;
@@ -50,7 +50,7 @@ impl User {
 
     pub async fn work(mut self) -> Notes {
         while !self.shared.stop.load(Ordering::Relaxed) {
-            self.use_paths(None);
+            self.use_paths(&[]);
             self.step().await;
         }
         self.notes.stays = self.occupants.join_all().await;
@@ -85,6 +85,9 @@ impl User {
                 _ => self.create("create", None).await,
             };
         };
+        if self.rng.u8(..6) == 0 {
+            return self.keep(disk).await;
+        }
         match roll {
             0 if self.rng.u8(..4) == 0 => self.label(disk).await,
             0 => self.expand(disk).await,
@@ -99,7 +102,7 @@ impl User {
         }
     }
 
-    async fn create(&mut self, what: &'static str, source: Option<(Source, Asset)>) {
+    pub(super) async fn create(&mut self, what: &'static str, source: Option<(Source, Asset)>) {
         let name = self.fresh_name();
         let (source, store, size_bytes, files) = match source {
             Some((source, asset)) => (Some(source), asset.store, asset.size_bytes, asset.files),
@@ -186,6 +189,7 @@ impl User {
         let request = Request::DestroyDisk(DestroyDisk {
             name,
             if_volume_id: id.clone(),
+            now: true,
         });
         if self.condemn("destroy", id, request).await {
             self.notes.disks.swap_remove(disk);
@@ -200,7 +204,12 @@ impl User {
         }
     }
 
-    async fn condemn(&mut self, what: &'static str, id: String, request: Request) -> bool {
+    pub(super) async fn condemn(
+        &mut self,
+        what: &'static str,
+        id: String,
+        request: Request,
+    ) -> bool {
         let asked = SystemTime::now();
         let destroyed = self.anywhere(what, request).await.is_some();
         // A destroy that failed or was cancelled allows no delete.
@@ -248,7 +257,7 @@ impl User {
     }
 
     /// The first store is everyone's, and gets the disks that the others' sixths leave.
-    fn any_store(&mut self) -> usize {
+    pub(super) fn any_store(&mut self) -> usize {
         let nth = self.rng.usize(..6);
         if nth < self.shared.stores.len() {
             nth
@@ -265,7 +274,7 @@ impl User {
             .unwrap()
     }
 
-    fn fresh_name(&mut self) -> String {
+    pub(super) fn fresh_name(&mut self) -> String {
         let name = self.next_name();
         self.serial += 1;
         name
@@ -276,7 +285,11 @@ impl User {
         format!("{}-{}", self.prefix, self.serial)
     }
 
-    async fn anywhere(&mut self, what: &'static str, request: Request) -> Option<Operation> {
+    pub(super) async fn anywhere(
+        &mut self,
+        what: &'static str,
+        request: Request,
+    ) -> Option<Operation> {
         let sidecar = self.rng.usize(..self.shared.clients.len());
         self.perform(sidecar, what, request).await
     }
@@ -292,12 +305,13 @@ impl User {
         let leader = Some(self.shared.leader.clone());
         let cancel = self.rng.u8(..CANCEL_ONE_IN) == 0;
         let copied = match &request {
-            Request::CreateSnapshot(it) => Some(it.disk.clone()),
+            Request::CreateSnapshot(it) => vec![it.disk.clone()],
+            Request::CreateGroupSnapshot(it) => it.disks.clone(),
             Request::CreateDisk(CreateDisk {
                 source: Some(Source::FromDisk(disk)),
                 ..
-            }) => Some(disk.clone()),
-            _ => None,
+            }) => vec![disk.clone()],
+            _ => Vec::new(),
         };
         let submission = SubmitRequest {
             id: id.clone(),
@@ -305,10 +319,7 @@ impl User {
             request: Some(request),
             ..Default::default()
         };
-        match self
-            .meanwhile(copied.as_deref(), client.submit(submission))
-            .await
-        {
+        match self.meanwhile(&copied, client.submit(submission)).await {
             Ok(_) => {}
             // Clean-up after an earlier operation may still need the disk.
             Err(error) if ["in_use", "held", "wrong_state"].contains(&error.code()) => {
@@ -329,7 +340,7 @@ impl User {
             let _ = client.cancel(reference.clone()).await;
         }
         let end = async { client.follow(reference).end().await };
-        let ended = match self.meanwhile(copied.as_deref(), end).await {
+        let ended = match self.meanwhile(&copied, end).await {
             Ok(ended) => ended,
             Err(error) => {
                 let lost = format!("{what} {id} was accepted, and then: {error}");
@@ -344,7 +355,11 @@ impl User {
     }
 
     /// Workloads do not pause for an operation, or for a sidecar that is down.
-    async fn meanwhile<T>(&mut self, copied: Option<&str>, work: impl Future<Output = T>) -> T {
+    pub(super) async fn meanwhile<T>(
+        &mut self,
+        copied: &[String],
+        work: impl Future<Output = T>,
+    ) -> T {
         let mut work = pin!(work);
         loop {
             match timeout(USE_EVERY, &mut work).await {

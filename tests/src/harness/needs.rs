@@ -36,6 +36,9 @@ impl Need {
     pub const EXT4: Self = Self::new("mkfs.ext4", "e2fsprogs");
     pub const XFS: Self = Self::new("mkfs.xfs", "xfsprogs");
     pub const FINCORE: Self = Self::new("fincore", "util-linux-extra");
+    pub const BSDTAR: Self = Self::new("bsdtar", "libarchive-tools");
+    pub const ACL: Self = Self::new("setfacl", "acl");
+    pub const ATTR: Self = Self::new("setfattr", "attr");
     pub const PODMAN: Self = Self::new("podman", "podman");
     pub const RUNC: Self = Self::new("runc", "runc");
     pub const BUSYBOX: Self = Self::new("busybox", "busybox-static");

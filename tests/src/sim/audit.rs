@@ -55,6 +55,14 @@ impl Oracle {
         self.excused.contains(name)
     }
 
+    /// Two records have exchanged their volumes.
+    pub fn follow_volume(&mut self, asset: &Asset) {
+        match asset.csi_name.clone() {
+            Some(name) => self.created_as.insert(asset.at.id, name),
+            None => self.created_as.remove(&asset.at.id),
+        };
+    }
+
     pub fn vanish(&mut self, id: &BackendId) {
         self.vanished.insert(id.clone());
     }
@@ -121,6 +129,7 @@ impl World {
             }
         }
         self.audit_sequences(changes);
+        self.audit_data(changes);
         self.audit_backend();
     }
 
@@ -174,7 +183,8 @@ impl World {
             (
                 Request::CreateDisk(_)
                 | Request::CreateScratchDisk(_)
-                | Request::CreateSnapshot { .. },
+                | Request::CreateSnapshot { .. }
+                | Request::CreateGroupSnapshot { .. },
                 state,
             ) => {
                 let name = operation.csi_name.clone();
@@ -185,7 +195,16 @@ impl World {
                     oracle.abandoned.extend(name);
                 }
             }
-            (Request::DestroyDisk { .. } | Request::DestroySnapshot { .. }, Finished) => {
+            (
+                Request::DestroyDisk { .. }
+                | Request::DestroySnapshot { .. }
+                | Request::PurgeTrash { .. },
+                Finished,
+            ) if !self
+                .store
+                .rows()
+                .any(|it: &Asset| Some(it.at.id) == asset && it.trash.is_some()) =>
+            {
                 let name = asset.and_then(|asset| oracle.created_as.get(&asset));
                 oracle.abandoned.extend(name.cloned());
             }
@@ -197,6 +216,12 @@ impl World {
                 | Request::IgnoreUntracked(_),
                 Finished,
             ) => {
+                let members = self
+                    .backend
+                    .objects
+                    .iter()
+                    .filter(|(_, it)| id.is_some() && it.group == id);
+                oracle.spared.extend(members.map(|(id, _)| id.clone()));
                 oracle.spared.extend(id);
                 // The volume is spared, but another that a late create makes is nobody's.
                 let made_as = asset.and_then(|asset| oracle.created_as.get(&asset));
@@ -333,6 +358,7 @@ impl World {
                     Some(
                         Request::DestroyDisk { .. }
                             | Request::DestroySnapshot { .. }
+                            | Request::PurgeTrash { .. }
                             | Request::DeleteUntracked(_)
                     )
                 )

@@ -11,14 +11,14 @@ use diskward::model::{
     Facts, Failure, Item, Map, NodeFacts, Order, Outcome, Part, Reply, Size, Text, Time,
 };
 
-use super::{Ids, Scenario, scenario::DELETE_MEMORY};
+use super::{Ids, Scenario, data::Data, scenario::DELETE_MEMORY};
 
 /// A volume or a snapshot.
 pub struct Made {
     pub kind: AssetKind,
     pub name: CsiName,
     pub size: Option<Size>,
-    source: Option<BackendId>,
+    pub(super) source: Option<BackendId>,
     /// How many more times a snapshot answers that it is not ready.
     unready: u8,
     /// The node whose plugin has it, if each has its own.
@@ -34,6 +34,9 @@ pub struct Made {
     pub(super) looked_at: Time,
     /// How often it has been written to.
     pub(super) writes: u64,
+    pub(super) data: Data,
+    /// A snapshot of a group has that one's name, and goes with it.
+    pub(super) group: Option<BackendId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,6 +115,7 @@ pub struct Backend {
     pub(super) is_up: bool,
     pub(super) is_node_scoped: bool,
     refuses_repeats: bool,
+    pub(super) ties_snapshots: bool,
     capabilities: Capabilities,
     ids: Ids,
     /// When a delete last removed each id.
@@ -160,6 +164,7 @@ impl Backend {
             deleted: BTreeMap::new(),
             is_node_scoped: scenario.is_node_scoped && scenario.members > 1,
             refuses_repeats: scenario.refuses_repeats,
+            ties_snapshots: scenario.ties_snapshots,
             renamings: BTreeMap::new(),
         }
     }
@@ -206,7 +211,10 @@ impl Backend {
     }
 
     pub(super) fn id_of(&self, name: &CsiName) -> Option<BackendId> {
-        let found = self.objects.iter().find(|(_, made)| made.name == *name);
+        let found = self
+            .objects
+            .iter()
+            .find(|(_, made)| made.name == *name && made.group.is_none());
         found.map(|(id, _)| id.clone())
     }
 
@@ -259,6 +267,9 @@ impl Backend {
         use Capability::*;
         let needed = match call {
             Call::Create(order) if order.kind() == AssetKind::Snapshot => CreateDeleteSnapshot,
+            Call::Create(order) if order.kind() == AssetKind::Group => {
+                CreateDeleteGetVolumeGroupSnapshot
+            }
             Call::Attach { .. } | Call::Detach { .. } => PublishUnpublishVolume,
             Call::Stage { .. } | Call::Unstage { .. } => StageUnstageVolume,
             Call::Expand { .. } => ExpandVolume,
@@ -305,6 +316,12 @@ impl Backend {
                 Some("the access mode allows one target")
             }
             Call::Detach { node_id, .. } if !carries_mounts(node_id) => None,
+            Call::Delete { .. } if made.group.is_some() => Some("it is part of a group"),
+            Call::Delete { id, members, .. }
+                if self.members(id).any(|it| !members.contains(it.0)) =>
+            {
+                Some("it does not name the group's snapshots")
+            }
             Call::Unstage { .. } | Call::Detach { .. }
                 if made.targets_on(node).next().is_some() =>
             {
@@ -403,6 +420,12 @@ impl Backend {
         Ok(Reply::Done(None))
     }
 
+    fn members(&self, group: &BackendId) -> impl Iterator<Item = (&BackendId, &Made)> {
+        self.objects
+            .iter()
+            .filter(move |(_, it)| it.group.as_ref() == Some(group))
+    }
+
     fn delete(&mut self, id: &BackendId, now: Time) {
         let is_remembered = self
             .deleted
@@ -410,6 +433,7 @@ impl Backend {
             .is_some_and(|at| now < *at + DELETE_MEMORY);
         if !is_remembered && self.objects.remove(id).is_some() {
             self.deleted.insert(id.clone(), now);
+            self.objects.retain(|_, it| it.group.as_ref() != Some(id));
         }
     }
 
@@ -422,9 +446,14 @@ impl Backend {
 
     /// How a new copy is refused once its source has gone, or has outgrown it.
     pub(super) fn refusal(&self, order: &Order) -> Option<Code> {
-        let Some(source) = self.objects.get(&order.source()?.id) else {
+        if order
+            .sources()
+            .iter()
+            .any(|it| !self.objects.contains_key(&it.id))
+        {
             return Some(Code::NotFound);
-        };
+        }
+        let source = self.objects.get(&order.source()?.id)?;
         let is_too_small =
             matches!(order.item, Item::Volume { size, .. } if Some(size) < source.size);
         (is_too_small && !order.any_size).then_some(Code::OutOfRange)
@@ -439,16 +468,57 @@ impl Backend {
             (None, None) => self.new_id(name),
         };
         self.names.insert(id.clone(), name.clone());
-        let (size, unready) = match &order.item {
-            Item::Volume { size, .. } => (Some(*size), 0),
-            Item::Snapshot { .. } => (None, self.names.len() % 3),
-        };
-        let made = self.objects.entry(id.clone()).or_insert_with(|| Made {
+        if !self.objects.contains_key(&id) {
+            let mut made = self.new_object(node, order, source);
+            if let Item::Group { sources } = &order.item {
+                for (n, source) in sources.iter().enumerate() {
+                    let member = Made {
+                        kind: AssetKind::Snapshot,
+                        group: Some(id.clone()),
+                        ..self.new_object(node, order, Some(source.id.clone()))
+                    };
+                    let id = BackendId::new(&format!("{id}.{n}")).expect("it is not empty");
+                    self.names.insert(id.clone(), name.clone());
+                    self.objects.insert(id, member);
+                }
+            }
+            if made.kind != AssetKind::Disk {
+                made.unready = (self.names.len() % 3) as u8;
+            }
+            self.objects.insert(id.clone(), made);
+        }
+        let members = self
+            .members(&id)
+            .map(|(id, it)| Description {
+                source: it.source.clone(),
+                ..Description::of(id.clone())
+            })
+            .collect();
+        let made = self.objects.get_mut(&id).expect("it has been made");
+        let ready = made.unready == 0;
+        made.unready = made.unready.saturating_sub(1);
+        Ok(Reply::Exists(Description {
+            size: made.size,
+            source: made.source.clone(),
+            ready,
+            members,
+            ..Description::of(id)
+        }))
+    }
+
+    fn new_object(&self, node: usize, order: &Order, source: Option<BackendId>) -> Made {
+        let copied = source.as_ref().and_then(|id| self.objects.get(id));
+        Made {
             kind: order.kind(),
-            name: name.clone(),
-            size,
+            name: order.csi_name.clone(),
+            size: match order.item {
+                Item::Volume { size, .. } => Some(size),
+                Item::Snapshot { .. } | Item::Group { .. } => None,
+            },
+            data: copied.map_or(Data::new(self.names.len() as u64), |it| it.data),
             source,
-            unready: unready as u8,
+            group: None,
+            unready: 0,
             home: self.is_node_scoped.then_some(node),
             attached: BTreeSet::new(),
             loose: BTreeSet::new(),
@@ -456,15 +526,7 @@ impl Backend {
             users: BTreeSet::new(),
             looked_at: Time::default(),
             writes: 0,
-        });
-        let ready = made.unready == 0;
-        made.unready = made.unready.saturating_sub(1);
-        Ok(Reply::Exists(Description {
-            size: made.size,
-            source: made.source.clone(),
-            ready,
-            ..Description::of(id)
-        }))
+        }
     }
 
     fn new_id(&self, name: &CsiName) -> BackendId {

@@ -190,8 +190,12 @@ impl World {
             (Call::Validate { .. }, _) | (_, Call::Validate { .. }) => false,
             (Call::Create(a), Call::Create(b)) if a.csi_name == b.csi_name => true,
             // A disk that has been forgotten has no record to take turns by.
-            _ if (source(a).or(source(b))).is_some_and(|id| !self.oracle.is_spared(id))
-                && source(a).or(subject(a)) == source(b).or(subject(b)) =>
+            _ if (sources(a).chain(sources(b))).any(|id| {
+                !self.oracle.is_spared(id)
+                    && [a, b]
+                        .iter()
+                        .all(|it| sources(it).chain(subject(it)).any(|it| it == id))
+            }) =>
             {
                 true
             }
@@ -275,6 +279,7 @@ impl World {
         };
         let is_other = |asset: &&Asset| {
             asset.state == AssetState::Ready
+                && asset.group.is_none()
                 && asset.site == self.machines[node].site
                 && matches!(call, Call::Create(order) if order.kind() == asset.at.kind)
         };
@@ -395,13 +400,15 @@ impl World {
     }
 }
 
-/// The volume that a snapshot or a clone reads.
-fn source(call: &Call) -> Option<&BackendId> {
-    let Call::Create(order) = call else {
-        return None;
+/// The volumes that a snapshot, a group or a clone reads.
+fn sources(call: &Call) -> impl Iterator<Item = &BackendId> {
+    let all = match call {
+        Call::Create(order) => order.sources(),
+        _ => &[],
     };
-    let source = order.source().filter(|it| it.asset.kind == AssetKind::Disk);
-    source.map(|it| &it.id)
+    all.iter()
+        .filter(|it| it.asset.kind == AssetKind::Disk)
+        .map(|it| &it.id)
 }
 
 fn about(call: &Call) -> String {

@@ -23,6 +23,7 @@ impl World {
         trace!(self, "the faults stop");
         self.scenario = Scenario {
             call_faults: 0,
+            snapshot_every: None,
             commit_faults: 0,
             ..self.scenario.clone()
         };
@@ -31,7 +32,10 @@ impl World {
         }
         self.stop_interfering();
         for _ in 0..ROUNDS {
-            (0..self.machines.len()).for_each(|node| self.check_mounts(node));
+            for node in 0..self.machines.len() {
+                self.check_mounts(node);
+                self.poll_chores(node);
+            }
             self.run_for(POLICY.settle_window);
             if self.report.violation.is_some()
                 || (!self.step_in()
@@ -130,7 +134,7 @@ impl World {
                 let name = self::name(name?);
                 Some(match deletion.object.kind {
                     AssetKind::Disk => Request::ForgetDisk { name },
-                    AssetKind::Snapshot => Request::ForgetSnapshot { name },
+                    AssetKind::Snapshot | AssetKind::Group => Request::ForgetSnapshot { name },
                 })
             }
             Work::Leftover(leftover) if is_parked => {
@@ -228,6 +232,9 @@ impl World {
                 return unfinished(format!("a claim outlived its reason: {claim:?}"));
             }
         }
+        if let Some(asset) = store.rows::<Asset>().find(|it| it.reservation.is_some()) {
+            return unfinished(format!("{} is reserved for ever", asset.at));
+        }
         if let Some(detail) = self.pathless_hold() {
             return unfinished(detail);
         }
@@ -274,7 +281,12 @@ impl World {
             let is_reported = store
                 .rows()
                 .any(|finding: &Finding| finding.object.id == *id);
-            if disk.is_none() && self.can_list() && !is_reported && !store.rows().any(is_ignored) {
+            if disk.is_none()
+                && made.kind != AssetKind::Group
+                && self.can_list()
+                && !is_reported
+                && !store.rows().any(is_ignored)
+            {
                 return Some((Guarantee::NoOrphan, format!("{id} is not even reported")));
             }
         }

@@ -170,10 +170,10 @@ impl World {
         let mut span = self.any_outage();
         if let Some(disk) = intent.asset.as_ref().filter(|_| self.rng.bool()) {
             span += POLICY.settle_window + LEASE * 3;
-            let (name, if_volume_id) = (diskward::rules::name(&self.store, *disk).name, None);
+            let name = diskward::rules::name(&self.store, *disk).name;
             self.after(LEASE * 2, move |world| {
                 if let Some(asked) = world.any_running() {
-                    world.ask(asked, Request::DestroyDisk { name, if_volume_id });
+                    world.ask(asked, super::workload::destroy_disk(name, true));
                 }
             });
         }

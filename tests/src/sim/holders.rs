@@ -166,6 +166,7 @@ impl World {
                 }
                 Some((_, made)) if made.mount_at(*node, &at.1) == Mount::Sound => {
                     made.writes += 1;
+                    made.data.version += u64::from(!holder.as_str().starts_with("diskward:"));
                     given.counter = made.writes;
                 }
                 Some(_) => {}

@@ -88,7 +88,7 @@ impl World {
         let listed = self
             .backend
             .seen_from(round.node)
-            .filter(|_| self.can_list());
+            .filter(|(_, made)| self.can_list() && made.kind != AssetKind::Group);
         let site = &self.machines[round.node].site;
         for object in listed
             .map(|(id, made)| object(site, made.kind, id))
@@ -113,7 +113,9 @@ impl World {
         let held = self.store.rows::<Asset>().filter_map(Asset::object);
         let reported = self.store.rows::<Finding>().map(|f| f.object.clone());
         let mut rest: BTreeMap<_, _> = held.chain(reported).map(|o| (o.id.clone(), o)).collect();
-        rest.retain(|_, object| object.site == self.machines[round.node].site);
+        rest.retain(|_, object| {
+            object.site == self.machines[round.node].site && object.kind != AssetKind::Group
+        });
         for (object, _) in &round.seen {
             rest.remove(&object.id);
         }

@@ -39,6 +39,12 @@ pub enum Mutant {
     /// A sequence takes what its steps made to be gone already.
     UndoSkipped,
 
+    /// A copy that broke off is reported as whole.
+    CopyErrorDropped,
+    /// The date is believed, whatever happened to the clock.
+    ClockTrusted,
+    /// Every driver's snapshots are taken to outlive their volumes.
+    SnapshotsAlwaysOutlive,
     /// A member takes itself for the owner of whatever it is woken for.
     OwnerUnchecked,
     /// A member goes on calling the plugin after its lease has run out.

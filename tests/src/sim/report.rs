@@ -22,6 +22,10 @@ pub enum Guarantee {
     FindsOwner,
     /// A sequence ends with every step done or every step undone, or else names what is left.
     AllOrNothing,
+    /// A disk has its own data, or all of what was restored, moved or imported into it.
+    RightData,
+    /// A schedule takes each disk once in a round.
+    OncePerRound,
     /// A disk grows by itself once for each crossing of its threshold.
     GrowsOnce,
     /// No rule finds the ledger inconsistent, or breaks a unique index.

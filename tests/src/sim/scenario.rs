@@ -44,6 +44,11 @@ pub struct Scenario {
     pub is_node_scoped: bool,
     /// The plugin refuses to stage or publish what it believes to be mounted already.
     pub refuses_repeats: bool,
+    /// A volume's snapshots go with it.
+    pub ties_snapshots: bool,
+    pub trash_for: Option<Duration>,
+    /// How often disks `a` and `b` are taken.
+    pub snapshot_every: Option<Duration>,
     pub max_in_flight: usize,
     pub requests: u32,
     pub(super) kinds: Vec<RequestKind>,
@@ -65,6 +70,9 @@ impl Scenario {
             ids: Ids::Fresh,
             is_node_scoped: false,
             refuses_repeats: false,
+            ties_snapshots: false,
+            trash_for: None,
+            snapshot_every: None,
             interferences: 0,
             max_in_flight: 64,
             requests: 0,
@@ -86,10 +94,17 @@ impl Scenario {
             | Capability::CreateDeleteVolume => true,
             _ => rng.u8(..4) > 0,
         });
+        let ids = one_of(rng, [Ids::Fresh, Ids::Fresh, Ids::Hashed, Ids::Directories]);
+        if ids == Ids::Directories || !capabilities.contains(&Capability::CreateDeleteSnapshot) {
+            capabilities.remove(&Capability::CreateDeleteGetVolumeGroupSnapshot);
+        }
         Self {
             members: one_of(rng, [1, 1, 1, 2, 3]),
             capabilities,
-            ids: one_of(rng, [Ids::Fresh, Ids::Fresh, Ids::Hashed, Ids::Directories]),
+            ids,
+            ties_snapshots: ids != Ids::Directories && rng.u8(..3) == 0,
+            trash_for: one_of(rng, [None, None, None, Some(2), Some(25)]).map(Duration::from_secs),
+            snapshot_every: (rng.u8(..8) == 0).then_some(Duration::from_secs(3)),
             max_in_flight: one_of(rng, [1, 2, 64, 64]),
             requests: rng.u32(6..36),
             kinds: RequestKind::mix(rng),

@@ -5,10 +5,11 @@ use std::{collections::BTreeMap, rc::Rc};
 use diskward::{
     model::{
         Action, Alias, Asset, AssetKind, Caller, CreateDisk, Error, Map, Operation, OperationId,
-        OperationKey, OperationState, Publication, Record, Release, Request, Sequence,
+        OperationKey, OperationState, Publication, Read, Record, Release, Request, Sequence,
         SequenceState, SequenceStep, Submission, Text,
     },
     rules::{
+        procedure,
         sequence::{self, Progress},
         worker::Event,
     },
@@ -16,7 +17,7 @@ use diskward::{
 
 use super::{
     Guarantee, Mutant, World, create_disk, gibibytes, name, publish, scenario::one_of,
-    store::Change, unpublish, world::trace,
+    store::Change, unpublish, workload::destroy_disk, world::trace,
 };
 
 /// What was asked for and what happened, kept apart from the records under test.
@@ -46,10 +47,7 @@ impl World {
             undo: undo.map(|undo| action(&format!("undo-{step}"), undo)),
             ..action(step, request).into()
         };
-        let destroy = |name| Request::DestroyDisk {
-            name,
-            if_volume_id: None,
-        };
+        let destroy = |name| destroy_disk(name, true);
         let [new, copy] = [(); 2].map(|()| one_of(&mut self.rng, ["a", "b", "c", "d"]));
         let create = |request| {
             step(
@@ -124,7 +122,7 @@ impl World {
     /// Wakes the node's sequences: those that wait for `ended`, or all of them.
     pub(super) fn wake_sequences(&mut self, node: usize, ended: Option<&OperationKey>) {
         let woken = self.store.rows().filter(|it: &&Sequence| {
-            it.member == self.machines[node].name
+            (it.member == self.machines[node].name || it.procedure.is_some())
                 && (ended.is_none() || it.awaited.as_ref() == ended)
         });
         for key in woken.map(Sequence::operation_key).collect::<Vec<_>>() {
@@ -132,7 +130,7 @@ impl World {
         }
     }
 
-    fn advance_soon(&mut self, node: usize, key: OperationKey) {
+    pub(super) fn advance_soon(&mut self, node: usize, key: OperationKey) {
         let delay = self.any_pause();
         self.in_process(node, delay, move |world| world.advance(node, key));
     }
@@ -142,7 +140,18 @@ impl World {
             self.store.hidden = Some(Asset::TABLE);
         }
         let delay = self.a_moment();
-        match self.transact(node, |tx, _| sequence::advance(tx, &key)) {
+        let advanced = self.transact(node, |tx, env| {
+            let stored = tx
+                .get::<Sequence>(&key.key())?
+                .filter(|it| it.procedure.is_some());
+            match stored {
+                Some(it) if !procedure::is_mine(tx, env, &it)? => Ok(Progress::Wait(key.clone())),
+                _ => sequence::advance(tx, env, &key),
+            }
+        });
+        match advanced {
+            Ok(Progress::Copy(step)) => self.start_copy(node, *step),
+            Ok(Progress::Ended(ended)) if ended.procedure.is_some() => {}
             Ok(Progress::Submit(step)) => {
                 self.in_process(node, delay, move |world| {
                     world.submit_step(node, key, &step)
@@ -191,7 +200,7 @@ impl World {
         }
         for revision in self.store.revisions::<Operation>(changes) {
             match revision {
-                (None, Some(new)) if !self.undoes_only_its_own(&new) => {
+                (None, Some(new)) if new.part_of.is_none() && !self.undoes_only_its_own(&new) => {
                     let detail = format!("{} undoes what its sequence did not do", new.key);
                     self.violate(Guarantee::NoLoss, detail);
                 }
@@ -210,6 +219,7 @@ impl World {
         }
         for (before, after) in self.store.revisions::<Sequence>(changes) {
             match (before, after) {
+                (Some(it), _) if it.procedure.is_some() => {}
                 (Some(before), Some(after)) if before.state != after.state => {
                     trace!(self, "  sequence {} is {:?}", after.id, after.state);
                     self.reach("sequence", (&after.state).into());

@@ -1,11 +1,15 @@
 //! A sidecar's process: its start, its crashes, its transactions and the signals that it hears.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use diskward::{
     model::{
         Access, AccessMode, Boot, Catalog, Error, Facts, Incarnation, Intent, IntentId, Map,
-        MemberName, Offer, PluginName, Profile, Result, Signal, Site, Text, Time,
+        MemberName, Offer, OperationKey, PluginName, Profile, Result, Signal, Site, Text, Time,
     },
     rules::{self, Env, Host, Ring, leases, members, members::Joined, plugins},
 };
@@ -31,7 +35,7 @@ pub fn plugin() -> PluginName {
     name("model")
 }
 
-fn catalog(site: Site, mutant: Option<Mutant>) -> Catalog {
+fn catalog(site: Site, scenario: &Scenario, mutant: Option<Mutant>) -> Catalog {
     let mut policy = POLICY;
     if mutant == Some(Mutant::NoSettleWindow) {
         policy.settle_window = Duration::from_millis(100);
@@ -58,10 +62,14 @@ fn catalog(site: Site, mutant: Option<Mutant>) -> Catalog {
                 policy,
                 secrets_file: None,
                 name_format: None,
+                snapshots_outlive_volumes: (!scenario.ties_snapshots
+                    || mutant == Some(Mutant::SnapshotsAlwaysOutlive))
+                .then_some(true),
             },
         )]
         .into(),
         mount_root: "/mounts".into(),
+        trash_for: scenario.trash_for,
         ..Catalog::default()
     }
 }
@@ -93,7 +101,7 @@ impl Machine {
             member: (scenario.is_node_scoped && scenario.members > 1).then(|| name.clone()),
         };
         Self {
-            catalog: catalog(site.clone(), mutant),
+            catalog: catalog(site.clone(), scenario, mutant),
             name,
             site,
             boots: 0,
@@ -132,6 +140,7 @@ pub struct Process {
     pub facts: Option<Arc<Facts>>,
     pub listing: bool,
     pub tasks: BTreeMap<IntentId, Task>,
+    pub copying: BTreeSet<OperationKey>,
 }
 
 struct View<'a> {
@@ -191,6 +200,7 @@ impl World {
             facts: None,
             listing: false,
             tasks: BTreeMap::new(),
+            copying: BTreeSet::new(),
         });
         let started = self.transact(node, |tx, env| {
             if remount {
@@ -203,6 +213,9 @@ impl World {
         }
         self.connect(node);
         self.sweep(node);
+        self.in_process(node, Duration::from_secs(1), move |world| {
+            world.keep_schedule(node)
+        });
         if self.is_cluster() {
             self.next_beat(node);
         }
@@ -322,7 +335,10 @@ impl World {
         let calling = process.tasks.values().filter(|task| task.has_permit);
         let env = Env {
             now: machine.clock(self.now),
-            clock_steady_since: process.joined.clock_steady_since,
+            clock_steady_since: match self.is_mutant(Mutant::ClockTrusted) {
+                true => Time(0),
+                false => process.joined.clock_steady_since,
+            },
             me: &process.joined.me,
             catalog: &machine.catalog,
             host: &View {
@@ -390,7 +406,10 @@ impl World {
             Signal::Plugin(_) => self.sweep(node),
             Signal::Members => self.review_soon(node),
             Signal::Framework(_) => self.feed_soon(),
-            Signal::Ended(operation) => self.wake_sequences(node, Some(&operation.key)),
+            Signal::Ended(operation) => {
+                self.wake_sequences(node, Some(&operation.key));
+                self.purge_soon(node);
+            }
             Signal::Operation(_) | Signal::TakenOver(..) => {}
         }
     }
@@ -403,6 +422,7 @@ impl World {
             .collect();
         ids.into_iter().for_each(|id| self.wake_soon(node, id));
         self.wake_sequences(node, None);
+        self.purge_soon(node);
         self.feed_soon();
     }
 }

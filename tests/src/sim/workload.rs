@@ -48,13 +48,20 @@ pub enum RequestKind {
     Detach,
     Remove,
     Sequence,
+    Rename,
+    Restore,
+    Move,
+    Export,
+    Import,
+    Trash,
+    Group,
 }
 
 impl RequestKind {
     /// Some of the themes, with each kind as often as it should come up.
     pub fn mix(rng: &mut Rng) -> Vec<Self> {
         use RequestKind::*;
-        let themes: [(u8, &[Self]); 12] = [
+        let themes: [(u8, &[Self]); 16] = [
             (70, &[Cancel, Cancel, Cancel, Retry]),
             (50, &[Publish, Publish, Publish, Publish, Publish]),
             (50, &[Publish, Publish, Unpublish, Unpublish, Unpublish]),
@@ -70,6 +77,10 @@ impl RequestKind {
             (30, &[Publish, Publish, Detach, Detach, Detach, Remove]),
             (25, &[Sequence, Sequence, Cancel]),
             (20, &[Publish, Publish, Fill, Fill, Fill, Label]),
+            (25, &[Rename, Rename, Trash, Trash]),
+            (25, &[Snapshot, Snapshot, Restore, Restore, Restore, Trash]),
+            (25, &[Move, Move, Export, Export, Import]),
+            (15, &[Create, Group, Group, Restore]),
         ];
         let chosen = themes
             .into_iter()
@@ -91,13 +102,16 @@ pub fn gibibytes(count: u64) -> Size {
 
 pub fn create_disk(disk: &str) -> CreateDisk {
     CreateDisk {
-        name: name(disk),
         size: Some(gibibytes(1)),
-        choice: Choice::default(),
-        parameters: Map::new(),
-        source: None,
-        annotations: Map::new(),
-        labels: Map::new(),
+        ..CreateDisk::named(name(disk))
+    }
+}
+
+pub fn destroy_disk(name: AssetName, now: bool) -> Request {
+    Request::DestroyDisk {
+        name,
+        if_volume_id: None,
+        now,
     }
 }
 
@@ -172,8 +186,8 @@ impl World {
         self.rng.choice(candidates)
     }
 
-    fn any_asset(&mut self) -> Option<(AssetKind, AssetName)> {
-        self.any(|asset: &Asset| Some((asset.at.kind, asset.at.name.clone())))
+    pub(super) fn any_asset(&mut self) -> Option<(AssetKind, AssetName)> {
+        self.any(|asset: &Asset| Some((asset.at.kind.for_users(), asset.at.name.clone())))
     }
 
     pub(super) fn any_disk(&mut self) -> Option<AssetName> {
@@ -186,9 +200,11 @@ impl World {
 
     /// Anything in the node's plugin, whether or not it is ours.
     pub(super) fn any_object(&mut self, node: usize) -> Option<(AssetKind, BackendId)> {
-        let (id, made) = self
-            .rng
-            .choice(Vec::from_iter(self.backend.seen_from(node)))?;
+        let (id, made) = self.rng.choice(Vec::from_iter(
+            self.backend
+                .seen_from(node)
+                .filter(|(_, it)| it.kind != AssetKind::Group && it.group.is_none()),
+        ))?;
         Some((made.kind, id.clone()))
     }
 
@@ -228,15 +244,12 @@ impl World {
                 parameters: Map::new(),
             },
             RequestKind::Destroy => match self.any_asset()? {
-                (AssetKind::Snapshot, name) => Request::DestroySnapshot { name },
-                (AssetKind::Disk, name) => Request::DestroyDisk {
-                    name,
-                    if_volume_id: None,
-                },
+                (AssetKind::Disk, name) => destroy_disk(name, self.chance(25)),
+                (_, name) => Request::DestroySnapshot { name },
             },
             RequestKind::Forget => match self.any_asset()? {
-                (AssetKind::Snapshot, name) => Request::ForgetSnapshot { name },
                 (AssetKind::Disk, name) => Request::ForgetDisk { name },
+                (_, name) => Request::ForgetSnapshot { name },
             },
             RequestKind::Publish => Request::PublishDisk(PublishDisk {
                 read_only: self.chance(15),
@@ -287,8 +300,8 @@ impl World {
             RequestKind::Protect => match (self.any_asset()?, self.chance(25)) {
                 ((AssetKind::Disk, name), true) => Request::ProtectDisk { name },
                 ((AssetKind::Disk, name), false) => Request::UnprotectDisk { name },
-                ((AssetKind::Snapshot, name), true) => Request::ProtectSnapshot { name },
-                ((AssetKind::Snapshot, name), false) => Request::UnprotectSnapshot { name },
+                ((_, name), true) => Request::ProtectSnapshot { name },
+                ((_, name), false) => Request::UnprotectSnapshot { name },
             },
             RequestKind::Adopt => {
                 let (kind, volume_id) = self.any_object(node)?;
@@ -300,14 +313,17 @@ impl World {
                         volume_id,
                         Choice::default(),
                     )),
-                    AssetKind::Snapshot => Request::AdoptSnapshot(AdoptSnapshot {
-                        disk: self
-                            .any(|it: &Asset| (heads && is_here(&it)).then(|| it.at.name.clone())),
-                        name: name(new_name),
-                        snapshot_id: volume_id,
-                        choice: Choice::default(),
-                        size: None,
-                    }),
+                    AssetKind::Snapshot | AssetKind::Group => {
+                        Request::AdoptSnapshot(AdoptSnapshot {
+                            disk: self.any(|it: &Asset| {
+                                (heads && is_here(&it)).then(|| it.at.name.clone())
+                            }),
+                            name: name(new_name),
+                            snapshot_id: volume_id,
+                            choice: Choice::default(),
+                            size: None,
+                        })
+                    }
                 }
             }
             RequestKind::Untracked => {
@@ -318,6 +334,13 @@ impl World {
                 }
             }
             RequestKind::Leftover => self.leftover_repair()?,
+            RequestKind::Rename
+            | RequestKind::Restore
+            | RequestKind::Move
+            | RequestKind::Export
+            | RequestKind::Import
+            | RequestKind::Trash
+            | RequestKind::Group => self.data_request(kind, new_name)?,
             RequestKind::Pause if heads => Request::PausePlugin { name: plugin() },
             RequestKind::Pause => Request::ResumePlugin { name: plugin() },
             RequestKind::Retire => Request::RetireFramework {
@@ -374,6 +397,9 @@ impl World {
                 if let Some(next) = accepted.next {
                     let (id, begun) = (next.intent.id, Ok(Some(next)));
                     self.report_to_worker(node, id, rules::worker::Event::Committed(begun));
+                }
+                if submission.request.has_steps() {
+                    self.advance_soon(node, accepted.operation.key.clone());
                 }
                 accepted.operation
             }

@@ -55,6 +55,7 @@ pub struct World {
     pub(super) sequences: Sequences,
     pub(super) oracle: Oracle,
     pub(super) holders: Holders,
+    pub(super) data: super::data::Expected,
     pub(super) binds: super::binds::Binds,
     /// The size that each disk first grew to by itself.
     pub(super) grown_to:
@@ -97,6 +98,7 @@ impl World {
             sequences: Sequences::default(),
             oracle: Oracle::default(),
             holders: Holders::default(),
+            data: Default::default(),
             binds: Default::default(),
             grown_to: Default::default(),
             events: BTreeMap::new(),

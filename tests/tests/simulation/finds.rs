@@ -48,6 +48,7 @@ fn clone(from: &str, disk: &str) -> Request {
 
 fn destroy(disk: &str) -> Request {
     Request::DestroyDisk {
+        now: false,
         name: name(disk),
         if_volume_id: None,
     }

@@ -37,6 +37,17 @@ const SITUATIONS: &[(&str, &str)] = &[
     ("REMOVE_MEMBER", "finished"),
     ("DETACH_DISK", "finished"),
     ("CREATE_SCRATCH_DISK", "finished"),
+    ("RENAME_DISK", "finished"),
+    ("RENAME_SNAPSHOT", "finished"),
+    ("RESTORE_DISK", "finished, failed, cancelled"),
+    ("MOVE_DISK", "finished, failed, cancelled"),
+    ("EXPORT_DISK", "finished, failed, cancelled"),
+    ("IMPORT_DISK", "finished, failed, cancelled"),
+    ("CREATE_GROUP_SNAPSHOT", "finished, failed, cancelled"),
+    ("RESTORE_TRASH", "finished"),
+    ("PURGE_TRASH", "finished, failed"),
+    ("trash", "destroyed, replaced, unfinished, pruned"),
+    ("copy", "broke off"),
     ("UNKNOWN", "dropped"),
     ("call", "stopped by the lease"),
     ("create", "sent after its lease"),
@@ -211,6 +222,21 @@ fn a_lost_wake_up_is_caught_as_work_that_never_ends() {
 #[test]
 fn a_skipped_undo_is_caught_leaving_a_sequence_half_done() {
     assert_caught(Mutant::UndoSkipped, Guarantee::AllOrNothing);
+}
+
+#[test]
+fn a_half_copy_that_passes_for_whole_is_caught() {
+    assert_caught(Mutant::CopyErrorDropped, Guarantee::RightData);
+}
+
+#[test]
+fn a_believed_clock_is_caught_emptying_the_trash_early() {
+    assert_caught(Mutant::ClockTrusted, Guarantee::NoLoss);
+}
+
+#[test]
+fn a_purge_from_under_a_tied_snapshot_is_caught() {
+    assert_caught(Mutant::SnapshotsAlwaysOutlive, Guarantee::NoLoss);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Somebody sets the date. libfaketime shows the jump to the sidecar alone.
 
+mod keeping;
 mod leases;
 mod pruning;
 

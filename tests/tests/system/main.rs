@@ -19,6 +19,7 @@ mod hosting;
 mod images;
 mod importing;
 mod install;
+mod keeping;
 mod limits;
 mod local;
 mod mesos;

@@ -17,7 +17,6 @@ use crate::{
         wording::{self, Told},
     },
     client::Client,
-    front::api::replies::copy_progress,
     host::transfer::{self, Meter, Root},
     model::{CopyProgress, Text},
     proto::{
@@ -121,7 +120,7 @@ impl Copy {
     fn report(&self, progress: Option<CopyProgress>) -> ReportCopyRequest {
         ReportCopyRequest {
             operation: Some((&self.operation).into()),
-            progress: progress.map(copy_progress),
+            progress: progress.map(Into::into),
             ..Default::default()
         }
     }
@@ -162,7 +161,7 @@ impl Copy {
         let line = output::live_line("{spinner} {elapsed} {wide_msg}");
         let show = async {
             loop {
-                line.set_message(wording::copying(&copy_progress(read())));
+                line.set_message(wording::copying(&read().into()));
                 line.tick();
                 sleep(if line.is_hidden() {
                     Duration::MAX

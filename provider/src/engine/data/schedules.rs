@@ -111,20 +111,17 @@ impl Engine {
             let engine = self.clone();
             async move {
                 let (key, mut report) = (shot.submission.key(), Report::on(&shot, None));
-                let take = async {
-                    engine
-                        .submit(shot.submission, Mode::Wait(Duration::ZERO))
-                        .await?;
-                    match deadline {
-                        Some(_) => engine.wait_until_cut(key).await,
-                        None => Ok(()),
+                let submit = engine.submit(shot.submission, Mode::Wait(Duration::ZERO));
+                let taken = match deadline {
+                    None => Ok(submit.await.map(drop)),
+                    Some(at) => {
+                        timeout_at(at, async {
+                            submit.await?;
+                            engine.wait_until_cut(key).await
+                        })
+                        .await
                     }
                 };
-                let taken = timeout_at(
-                    deadline.unwrap_or(Instant::now() + LONGEST_PAUSE * 60),
-                    take,
-                )
-                .await;
                 report.error = match taken {
                     Ok(taken) => taken.err().map(|it| Text::new(it.to_string())),
                     Err(_) => Some(Text::new(
@@ -169,18 +166,22 @@ impl Engine {
         let fail_all = |why: String| {
             Vec::from_iter(shots.iter().map(|it| Report::on(it, Some(Text::new(&why)))))
         };
-        let (quiesced, mut reports) =
-            match Quiesced::begin(config.quiesce_dir().join(format!("{name}.json")), duty).await {
-                Err(error) => return fail_all(error.to_string()),
-                Ok((quiesced, Some(why))) => (quiesced, fail_all(why)),
-                Ok((quiesced, None)) => {
-                    crash::point("quiesced");
-                    let deadline = Instant::now()
-                        .checked_add(hooks.timeout)
-                        .unwrap_or_else(Instant::now);
-                    (quiesced, self.shoot(shots, Some(deadline)).await)
-                }
-            };
+        let (quiesced, mut reports) = match Quiesced::begin(
+            config.quiesce_dir().join(format!("{}.json", name.as_str())),
+            duty,
+        )
+        .await
+        {
+            Err(error) => return fail_all(error.to_string()),
+            Ok((quiesced, Some(why))) => (quiesced, fail_all(why)),
+            Ok((quiesced, None)) => {
+                crash::point("quiesced");
+                let deadline = Instant::now()
+                    .checked_add(hooks.timeout)
+                    .unwrap_or_else(Instant::now);
+                (quiesced, self.shoot(shots, Some(deadline)).await)
+            }
+        };
         let ran = quiesced.end().await;
         let too_early = ran
             .was_early

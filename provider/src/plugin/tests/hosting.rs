@@ -47,7 +47,16 @@ async fn another_driver_on_the_same_socket_gets_no_call() {
     impostor.reply::<csi::DeleteVolumeRequest>(Default::default());
     until_down(&plugin, "vetoed").await;
     let (kind, id) = (AssetKind::Disk, id());
-    let outcome = plugin.call(&Call::Delete { kind, id }, &OWN_SECRETS).await;
+    let outcome = plugin
+        .call(
+            &Call::Delete {
+                members: Vec::new(),
+                kind,
+                id,
+            },
+            &OWN_SECRETS,
+        )
+        .await;
     assert!(matches!(outcome, Err(Failure::NotSent(_))));
     assert!(impostor.received::<csi::DeleteVolumeRequest>().is_empty());
 

@@ -6,10 +6,7 @@ use diskward::{
     ledger::{Ledger, Tx, sqlite::Sqlite},
     metrics::Metrics,
     model::{Result, Time},
-    rules::{
-        calendar::{self, Watched},
-        retention,
-    },
+    rules::calendar::{self, Watched},
 };
 use diskward_tests::harness::*;
 

@@ -3,6 +3,7 @@
 mod copies;
 mod damage;
 mod disks;
+mod groups;
 mod kills;
 mod postgres;
 mod setup;

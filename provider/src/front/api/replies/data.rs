@@ -57,12 +57,14 @@ pub fn copy_place(end: Option<End>) -> proto::ReportCopyResponse {
     end.map(place).unwrap_or_default()
 }
 
-pub fn copy_progress(it: CopyProgress) -> proto::CopyProgress {
-    proto::CopyProgress {
-        bytes: it.bytes,
-        total_bytes: it.total_bytes,
-        bytes_per_second: it.bytes_per_second,
-        seconds_left: it.seconds_left(),
-        verifying: it.is_verifying,
+impl From<CopyProgress> for proto::CopyProgress {
+    fn from(it: CopyProgress) -> Self {
+        Self {
+            bytes: it.bytes,
+            total_bytes: it.total_bytes,
+            bytes_per_second: it.bytes_per_second,
+            seconds_left: it.seconds_left(),
+            verifying: it.is_verifying,
+        }
     }
 }

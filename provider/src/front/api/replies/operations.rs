@@ -82,7 +82,7 @@ pub fn summary(view: OperationView) -> proto::Operation {
         member: text(operation.member.as_ref()),
         dry_run: false,
         has_room: None,
-        progress: operation.progress.map(super::copy_progress),
+        progress: operation.progress.map(Into::into),
         part_of: text(operation.part_of.as_ref().map(|it| &it.id)),
         replays: (operation.replays.iter())
             .map(|replay| proto::Replay {
