@@ -131,6 +131,13 @@ impl Asset {
         self.node_expansion_guessed = disk.node_expansion_guessed;
     }
 
+    /// For a snapshot: the record that now has the volume which it was taken of.
+    pub fn volume_record(&self) -> Option<AssetId> {
+        self.cut_from
+            .or(self.source.map(|it| it.id))
+            .filter(|_| self.at.kind == AssetKind::Snapshot)
+    }
+
     pub fn is_draft(&self) -> bool {
         self.reservation.as_ref().is_some_and(|it| it.is_draft)
     }

@@ -204,7 +204,8 @@ impl World {
 
     /// A disk gets another volume, or a draft becomes a disk, only with the right data.
     fn audit_switch(&mut self, before: &Asset, after: &Asset) {
-        let is_exchanged = before.backend_id.is_some() && before.backend_id != after.backend_id;
+        let is_exchanged =
+            before.state != AssetState::Creating && before.backend_id != after.backend_id;
         if is_exchanged {
             self.oracle.follow_volume(after);
         }

@@ -95,9 +95,7 @@ pub fn commit(
         Asset::BY_NAME,
         &AssetKind::Snapshot.prefix(),
         |it: Asset| {
-            snapshots.extend(
-                Some(it).filter(|it| it.source == Some(disk.at.key()) && it.cut_from.is_none()),
-            );
+            snapshots.extend(Some(it).filter(|it| it.volume_record() == Some(disk.at.id)));
             Ok(())
         },
     )?;

@@ -139,11 +139,7 @@ impl Dependents {
 fn by_volume(tx: &impl Read) -> Result<BTreeMap<AssetId, Vec<AssetName>>> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
     let mut add = |it: Asset| {
-        if let Some(volume) = it
-            .cut_from
-            .or(it.source.map(|it| it.id))
-            .filter(|_| it.at.kind == AssetKind::Snapshot)
-        {
+        if let Some(volume) = it.volume_record() {
             all.entry(volume).or_default().push(it.at.name);
         }
         Ok(())

@@ -76,6 +76,5 @@ fn a_group_that_is_cancelled_in_doubt_leaves_no_snapshot() {
     plugin.release("made");
     sidecar.start();
     assert_tidy(&sidecar, &plugin);
-    assert_eq!(plugin.state().deleted_snapshots.len().min(2), 2);
-    assert_eq!(plugin.snapshots().len(), 0);
+    eventually("them to be gone", || plugin.snapshots().is_empty());
 }

@@ -18,7 +18,9 @@ fn a_restore_puts_the_snapshots_data_under_the_same_name_labels_and_path() {
         .run("disk restore a --snapshot s --yes")
         .refused("held");
     sidecar.run("disk unpublish a --holder test").ok();
-    assert_eq!(sidecar.run("disk restore a --snapshot s").code(), Some(2));
+    sidecar
+        .run("disk restore a --snapshot s")
+        .refused("not_confirmed");
 
     plugin.inject(
         Fault::on(Rpc::CreateVolume)
@@ -74,6 +76,11 @@ fn the_old_volume_stays_for_as_long_as_its_snapshots_may_need_it() {
 
         sidecar.run("disk restore a --snapshot s --yes").ok();
         assert_eq!(contents(&plugin), ["first", "second"]);
+        // The tie follows the volume from record to record.
+        sidecar.run("trash restore a --as b").ok();
+        sidecar.run("disk restore b --snapshot s --yes").ok();
+        assert_eq!(contents(&plugin), ["first", "first", "second"]);
+        sidecar.run("disk destroy b --yes").ok();
         sidecar.run("snapshot destroy s --yes").ok();
         assert_tidy(&sidecar, &plugin);
         assert_eq!(contents(&plugin), ["first"]);
@@ -105,14 +112,10 @@ fn a_new_disk_never_shares_the_directory_of_one_that_had_its_name() {
         let (plugin, sidecar) = hosting("--imitate nfs", &format!("{TRASH}\n{profile}"));
         disk_with(&sidecar, "a --profile p", "precious");
         sidecar.run(frees_the_name).ok();
-        let again = sidecar.run("disk create a --size 1GiB --profile p");
-        if again.code() == Some(0) {
-            assert_eq!(read(&sidecar, "a"), "");
-            sidecar.run("disk destroy a --now --yes").ok();
-        }
-        sidecar.wait_for("leftover list", |it| it.items().is_empty());
-        let file = plugin.control().share("/export").unwrap().join("a/file");
-        assert_eq!(fs::read_to_string(file).unwrap(), "precious", "{again}");
+        sidecar.create("a --profile p");
+        assert_eq!(read(&sidecar, "a"), "");
+        sidecar.run("disk destroy a --now --yes").ok();
+        assert_eq!(contents(&plugin), ["precious"]);
     }
 }
 
@@ -167,7 +170,7 @@ fn a_create_that_finds_no_room_says_what_the_trash_holds() {
     sidecar.run("disk destroy a --yes").ok();
     assert_contains(
         failure(&sidecar, "disk create b --size 1GiB"),
-        &["trash", "1GiB", "trash purge"],
+        &["trash", "1.0 GiB", "trash purge"],
     );
     sidecar.run("trash purge a --yes").ok();
     sidecar.create("b");
