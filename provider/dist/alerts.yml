@@ -93,11 +93,17 @@ groups:
         annotations:
           summary: "Plugin {{ $labels.plugin }} has lost a volume or a snapshot"
       - alert: DiskwardFindings
-        expr: diskward_findings{kind!~"missing|at_cap|cannot_grow"} > 0
+        expr: diskward_findings{kind!~"missing|at_cap|cannot_grow|schedule_failing"} > 0
         for: 1h
         labels: { severity: warning }
         annotations:
           summary: "Plugin {{ $labels.plugin }} has findings of the kind {{ $labels.kind }}"
+      - alert: DiskwardScheduleFailing
+        expr: diskward_schedule_failing_disks > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Schedule {{ $labels.schedule }} is not taking its snapshots"
       - alert: DiskwardOperationStuck
         expr: diskward_oldest_pending_seconds > 1800
         labels: { severity: warning }

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AssetId, AssetKey, AssetKind, AssetName, AssetRef, BackendId, CsiName, FrameworkName, Growth,
-    IntentId, KeyPart, Map, Object, OperationKey, Record, Scheduled, Site, Size, Spec, Stall, Time,
-    Trash, Volume, is_default, join_key,
+    IntentId, KeyPart, Map, Object, OperationKey, Record, Scheduled, Selection, Site, Size, Spec,
+    Stall, Time, Trash, Volume, has_labels, is_default, join_key,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -136,6 +136,14 @@ impl Asset {
         self.cut_from
             .or(self.source.map(|it| it.id))
             .filter(|_| self.at.kind == AssetKind::Snapshot)
+    }
+
+    pub fn is_among(&self, selection: &Selection) -> bool {
+        let is_chosen = match selection {
+            Selection::Disks(names) => names.contains(&self.at.name),
+            Selection::Labels(wanted) => has_labels(&self.labels, wanted),
+        };
+        is_chosen && self.trash.is_none() && !self.is_draft()
     }
 
     pub fn is_draft(&self) -> bool {

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asset, AssetId, AssetName, Incarnation, Map, Moment, OperationId, Record, ScheduleName,
-    Setback, Text, Time, has_labels, join_key, pairs,
+    AssetId, AssetName, Incarnation, Map, Moment, OperationId, Record, ScheduleName, Setback, Text,
+    Time, join_key, pairs,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,16 +49,6 @@ pub enum Selection {
     Disks(BTreeSet<AssetName>),
     #[display("{}", pairs(_0))]
     Labels(Map),
-}
-
-impl Selection {
-    pub fn has(&self, disk: &Asset) -> bool {
-        let is_chosen = match self {
-            Self::Disks(names) => names.contains(&disk.at.name),
-            Self::Labels(wanted) => has_labels(&disk.labels, wanted),
-        };
-        is_chosen && disk.trash.is_none() && !disk.is_draft()
-    }
 }
 
 /// The commands that quiesce an application. One that is empty is not run.

@@ -11,7 +11,7 @@ use crate::{
         Read, Reason, Reservation, Result, TrashCause, Write, refuse,
     },
     rules::{
-        core::{Admission, Ending, Env, Start, claims, lookup, queue},
+        core::{Admission, Ending, Env, Start, claims, lookup, operations, queue},
         volume::{record, sources, trash},
     },
 };
@@ -78,7 +78,25 @@ pub fn commit(
     // An operator has just unprotected it, and only another profile's word counts against that.
     disk.protected = protected && draft.spec.profile != disk.spec.profile;
     disk.exchange_volumes(&mut draft);
-    (disk.reservation, draft.at.name) = (None, name.clone());
+    // The operation that replaced the volume says whose it is, which a step does not.
+    if let Some(whole) = disk.reservation.take() {
+        let step = std::mem::replace(&mut draft.created_by, whole.by);
+        operations::annotate(
+            tx,
+            env,
+            &step,
+            false,
+            format!("its volume went to {}", disk.at),
+        )?;
+        operations::annotate(
+            tx,
+            env,
+            &draft.created_by,
+            true,
+            "switched to the new volume",
+        )?;
+    }
+    draft.at.name = name.clone();
     draft.labels = disk.labels.clone();
     for it in [&mut disk, &mut draft] {
         it.changed_at = env.now;

@@ -20,6 +20,10 @@ pub fn restore(
     let disk = cx.own_subject(AssetKind::Disk, name)?;
     record::check_settled(&disk)?;
     let snapshot = snapshot_for(cx, &disk, snapshot)?;
+    // A schedule's snapshots are no framework's, but their data is the disk's.
+    if snapshot.source != Some(disk.at.key()) {
+        lookup::check_owner(cx.caller, &snapshot)?;
+    }
     check_replaceable(cx.tx, &disk, "restoring")?;
     cx.operation.source_disk = lookup::source(cx.tx, &snapshot).map(|it| it.name);
     if snapshot.site != disk.site {
@@ -81,7 +85,7 @@ pub fn restore(
 
 /// Of a group, the one that was taken of this disk.
 fn snapshot_for(cx: &Admission<'_, impl Read>, disk: &Asset, name: &AssetName) -> Result<Asset> {
-    let named = lookup::owned(cx.tx, cx.caller, AssetKind::Snapshot, name)?;
+    let named = lookup::named(cx.tx, AssetKind::Snapshot, name)?;
     lookup::ready(&named)?;
     if named.at.kind != AssetKind::Group {
         return Ok(named);

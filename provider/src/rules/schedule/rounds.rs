@@ -29,7 +29,7 @@ pub struct Plan {
 pub fn select(tx: &impl Read, schedule: &Schedule) -> Result<BTreeSet<AssetId>> {
     let mut ids = BTreeSet::new();
     let mut add = |disk: Asset| {
-        ids.extend(schedule.selection.has(&disk).then_some(disk.at.id));
+        ids.extend(disk.is_among(&schedule.selection).then_some(disk.at.id));
         Ok(())
     };
     match &schedule.selection {
@@ -75,7 +75,7 @@ pub fn plan(
     let (mut shots, mut wakes) = (Vec::new(), Vec::new());
     for mut standing in standings {
         if standing.attempt.is_none() {
-            match lookup::asset(tx, standing.disk)?.filter(|it| schedule.selection.has(it)) {
+            match lookup::asset(tx, standing.disk)?.filter(|it| it.is_among(&schedule.selection)) {
                 Some(disk) => shots.extend(claim(tx, env, schedule, &round, &mut standing, disk)?),
                 None => tx.delete::<Standing>(&standing.key())?,
             }

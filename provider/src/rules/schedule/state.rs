@@ -48,7 +48,8 @@ pub fn state(
     };
     state.next_round = schedule.timing.next_after(round.at);
     tx.each(KEY, &Standing::prefix(name), |standing: Standing| {
-        let Some(disk) = lookup::asset(tx, standing.disk)?.filter(|it| schedule.selection.has(it))
+        let Some(disk) =
+            lookup::asset(tx, standing.disk)?.filter(|it| it.is_among(&schedule.selection))
         else {
             return Ok(());
         };

@@ -9,20 +9,15 @@ pub enum Target {
 }
 
 #[derive(Default)]
-pub struct Figures(BTreeMap<&'static str, f64>);
+pub struct Figures(BTreeMap<String, f64>);
 
 impl Figures {
     /// Prints and keeps the median of some runs, with their range.
-    pub fn report(&mut self, key: &'static str, runs: impl IntoIterator<Item = f64>) {
+    pub fn report(&mut self, key: &str, runs: impl IntoIterator<Item = f64>) {
         println!("{}", self.line(key, runs).1);
     }
 
-    pub fn judge(
-        &mut self,
-        key: &'static str,
-        runs: impl IntoIterator<Item = f64>,
-        target: Target,
-    ) {
+    pub fn judge(&mut self, key: &str, runs: impl IntoIterator<Item = f64>, target: Target) {
         let (median, line) = self.line(key, runs);
         let (words, bound, met) = match target {
             Target::AtLeast(bound) => ("at least", bound, median >= bound),
@@ -34,10 +29,10 @@ impl Figures {
         );
     }
 
-    fn line(&mut self, key: &'static str, runs: impl IntoIterator<Item = f64>) -> (f64, String) {
+    fn line(&mut self, key: &str, runs: impl IntoIterator<Item = f64>) -> (f64, String) {
         let mut runs: Vec<f64> = runs.into_iter().collect();
         let median = quantile(&mut runs, 0.5);
-        self.0.insert(key, median);
+        self.0.insert(key.into(), median);
         let digits = if median < 10.0 {
             3
         } else {

@@ -94,7 +94,7 @@ fn destroy(sidecar: &Sidecar, name: &str) {
 }
 
 /// Once the host has finished with whatever came before.
-fn timed<T>(work: impl FnOnce() -> T) -> f64 {
+pub fn timed<T>(work: impl FnOnce() -> T) -> f64 {
     rustix::fs::sync();
     let began = Instant::now();
     work();

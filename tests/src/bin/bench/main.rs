@@ -17,6 +17,7 @@ mod rig;
 mod scale;
 mod speed;
 mod stress;
+mod transfer;
 
 use std::{env, process::ExitCode};
 
@@ -35,6 +36,7 @@ const PARTS: &[Part] = &[
     ("reboot", reboot::come_back),
     ("checks", checks::run),
     ("local", local::run),
+    ("transfer", transfer::run),
     ("reconcile", scale::reconcile),
     ("large", scale::large_ledger),
     ("migration", migration::million),

@@ -64,7 +64,7 @@ pub fn scrape(port: u16) -> String {
     page
 }
 
-fn number_after(text: &str, start: &str) -> f64 {
+pub fn number_after(text: &str, start: &str) -> f64 {
     let rest = text
         .lines()
         .find_map(|line| line.strip_prefix(start))

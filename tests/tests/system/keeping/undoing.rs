@@ -175,3 +175,23 @@ fn a_create_that_finds_no_room_says_what_the_trash_holds() {
     sidecar.run("trash purge a --yes").ok();
     sidecar.create("b");
 }
+
+#[test]
+fn a_framework_restores_its_disk_from_an_operators_snapshot_and_keeps_the_old_volume() {
+    let (plugin, sidecar) = hosting("", TRASH);
+    let (web, other) = ("--framework web --epoch 1", "--framework other --epoch 1");
+    sidecar.create(format!("a {web}"));
+    sidecar.create(format!("b {other}"));
+    sidecar.run("snapshot create s --disk a").ok();
+    sidecar
+        .run(format!("disk restore b --snapshot s --yes {other}"))
+        .refused("forbidden");
+    sidecar
+        .run(format!("disk restore a --snapshot s --yes {web}"))
+        .ok();
+    sidecar
+        .run(format!("trash restore a --as c {other}"))
+        .refused("forbidden");
+    sidecar.run(format!("trash purge a --yes {web}")).ok();
+    assert_eq!(plugin.volumes().len(), 2);
+}
