@@ -26,7 +26,7 @@ impl Command {
                 it.keep.to_string(),
                 output::relative(it.last_success_at),
                 output::relative(it.next_run_at),
-                it.problems.join("; "),
+                [&it.problems[..], &it.retrying].concat().join("; "),
             ]
         })
     }

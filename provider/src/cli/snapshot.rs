@@ -1,7 +1,6 @@
 //! `diskward snapshot`.
 
 use clap::{Subcommand, builder::NonEmptyStringValueParser};
-use std::collections::BTreeSet;
 
 use super::{
     Context, Outcome,
@@ -138,8 +137,7 @@ impl Command {
                 start,
             } => {
                 let (name, parameters) = (name.to_string(), args::map(parameters)?);
-                let disks =
-                    Vec::from_iter(BTreeSet::from_iter(disk.iter().map(ToString::to_string)));
+                let disks = Vec::from_iter(disk.iter().map(ToString::to_string));
                 match <[_; 1]>::try_from(disks) {
                     Ok([disk]) => (
                         start,

@@ -106,7 +106,10 @@ pub fn confirm() -> Result<(), Failure> {
 impl Start {
     pub async fn run(self, context: &Context, request: Request) -> Outcome {
         if self.asks && !self.dry_run {
-            check_terminal("this cannot be undone")?;
+            check_terminal(match request {
+                Request::RestoreDisk(_) => "this replaces the disk's data",
+                _ => "this cannot be undone",
+            })?;
             let preview = SubmitRequest {
                 dry_run: true,
                 ..self.submission(request.clone())

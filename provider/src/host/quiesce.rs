@@ -21,16 +21,22 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     process::{Child, ChildStdout, Command},
 };
 
-use super::{tied, tools::Output};
+use super::{process, tied, tools::Output};
 use crate::model::Hooks;
 
 const BOTH: &str = "--quiesce";
 const AFTER_ALONE: &str = "--resume";
+/// The variable by which `before` and all that it starts can be found.
+const MARK: &str = "DISKWARD_QUIESCING";
 
 #[derive(Serialize, Deserialize)]
 pub struct Duty {
@@ -180,23 +186,34 @@ fn discharge(path: &Path, with_before: bool) -> io::Result<Ran> {
     };
     let duty: Duty = serde_json::from_reader(io::BufReader::new(&file))?;
     let mut was_early = false;
+    // It is there while `before` may be running.
+    let mark = path.with_extension("before");
     if with_before {
-        say(&Ran {
-            error: duty.run("before", &duty.hooks.before),
-            was_early,
-        });
         let (closed, is_closed) = mpsc::channel();
-        thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
-        was_early = is_closed.recv_timeout(duty.hooks.timeout).is_err();
+        let (mut signals, told) = (Signals::new([SIGTERM, SIGINT, SIGHUP])?, closed.clone());
+        thread::spawn(move || signals.forever().try_for_each(|_| told.send(true)));
+        File::create(&mark)?;
+        let error = duty.run("before", &duty.hooks.before, Some(&mark));
+        fs::remove_file(&mark)?;
+        say(&Ran { error, was_early });
+        thread::spawn(move || {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            closed.send(false)
+        });
+        was_early = is_closed.recv_timeout(duty.hooks.timeout).unwrap_or(true);
+    } else if mark.exists() {
+        // What it has started could otherwise take effect after `after`.
+        let _ = process::terminate(|it| it.env_var(MARK).is_some_and(|it| it == mark));
+        let _ = fs::remove_file(&mark);
     }
-    let error = duty.run("after", &duty.hooks.after);
+    let error = duty.run("after", &duty.hooks.after, None);
     fs::remove_file(path)?;
     Ok(Ran { error, was_early })
 }
 
 impl Duty {
     /// Returns why it failed, if it did.
-    fn run(&self, name: &str, words: &[String]) -> Option<String> {
+    fn run(&self, name: &str, words: &[String], mark: Option<&Path>) -> Option<String> {
         let (program, arguments) = words.split_first()?;
         let (dir, timeout) = (&self.hooks.dir, self.hooks.timeout);
         let run = || {
@@ -204,6 +221,7 @@ impl Duty {
             let mut child = tied::command(program)
                 .args(arguments)
                 .envs(&self.env)
+                .envs(mark.map(|it| (MARK, it)))
                 .current_dir(if dir.is_dir() { dir } else { Path::new("/") })
                 .stdin(Stdio::null())
                 .stdout(output.stream()?)

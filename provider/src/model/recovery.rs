@@ -50,13 +50,15 @@ impl InventoryEntry {
 
     /// Whether it knows something that must not be lost, and that a restore has taken from
     /// the record: that its create has finished, that it is protected, or that it is in use
-    /// under another name or with another volume.
+    /// under another name, or with another volume than it or its disk had.
     pub fn is_ahead_of(&self, record: &Asset, restored_at: Option<Time>) -> bool {
         let is_made = |it: &Asset| it.state != AssetState::Creating;
         let kept = &self.asset;
         let is_in_use = kept.trash.is_none() && !kept.is_draft();
         let has_changed = (kept.protected && !record.protected)
-            || (is_in_use && (kept.at != record.at || kept.backend_id != record.backend_id));
+            || (is_in_use
+                && (&kept.at, &kept.backend_id, kept.cut_from)
+                    != (&record.at, &record.backend_id, record.cut_from));
         (is_made(kept) && !is_made(record)) || (has_changed && self.restored_at != restored_at)
     }
 }

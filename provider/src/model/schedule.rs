@@ -70,12 +70,15 @@ pub struct Scheduled {
     pub serial: u64,
 }
 
-/// The latest time that a schedule fell due.
+/// The latest time that a schedule fell due. Members that give it different timings have one each.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Round {
     pub schedule: ScheduleName,
-    /// Zero until it first has.
+    pub timing: String,
+    /// Zero until it first has. It rises across all the schedule's timings.
     pub number: u64,
+    /// Those of the last few before it.
+    pub earlier: Vec<u64>,
     pub at: Time,
     /// The latest round that is known not to have come early. Only such a one prunes.
     pub trusted: Moment,
@@ -83,8 +86,23 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn key_of(schedule: &ScheduleName) -> String {
-        join_key(&[&"round", schedule])
+    pub const REMEMBERED: usize = 3;
+
+    pub fn prefix(schedule: &ScheduleName) -> String {
+        join_key(&[&"round", schedule, &""])
+    }
+
+    pub fn key_of(schedule: &ScheduleName, timing: &impl ToString) -> String {
+        Self::prefix(schedule) + &timing.to_string()
+    }
+
+    /// How many have come since that one, as far as it remembers.
+    pub fn count_since(&self, number: u64) -> usize {
+        self.earlier
+            .iter()
+            .chain([&self.number])
+            .filter(|it| **it > number)
+            .count()
     }
 }
 
@@ -92,7 +110,7 @@ impl Record for Round {
     const TABLE: &'static str = "schedules";
 
     fn key(&self) -> String {
-        Self::key_of(&self.schedule)
+        Self::key_of(&self.schedule, &self.timing)
     }
 }
 

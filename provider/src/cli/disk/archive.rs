@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, ErrorKind, IsTerminal, Read, Seek, Write},
+    io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Seek, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::{FileTypeExt, OpenOptionsExt},
@@ -12,7 +12,7 @@ use std::{
     thread,
 };
 
-use flate2::{read::MultiGzDecoder, write::GzEncoder};
+use flate2::{bufread::GzDecoder, write::GzEncoder};
 use rustix::fs::{AtFlags, CWD, OFlags, linkat};
 use tempfile::TempPath;
 
@@ -30,6 +30,7 @@ const SPOILER: &[u8] = b"diskward: this export failed, and is not whole\n";
 
 /// More than a block, and no whole number of them.
 const SPOILER_LINES: usize = 23;
+const BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 enum Compression {
@@ -70,10 +71,23 @@ impl Compression {
         }
     }
 
-    fn decompress(self, from: File, mut to: impl Write) -> io::Result<u64> {
-        match self {
-            Self::Zstd => io::copy(&mut zstd::Decoder::new(from)?, &mut to),
-            Self::Gzip => io::copy(&mut MultiGzDecoder::new(from), &mut to),
+    /// One frame after another. bsdtar pads what it writes to a pipe with zeros.
+    fn decompress(self, from: File, mut to: impl Write) -> io::Result<()> {
+        let mut from = BufReader::with_capacity(BUFFER_BYTES, from);
+        loop {
+            match self {
+                Self::Zstd => io::copy(
+                    &mut zstd::Decoder::with_buffer(&mut from)?.single_frame(),
+                    &mut to,
+                )?,
+                Self::Gzip => io::copy(&mut GzDecoder::new(&mut from), &mut to)?,
+            };
+            if from.fill_buf()?.first().is_none_or(|it| *it == 0) {
+                return match from.bytes().find(|it| !matches!(it, Ok(0))) {
+                    None => Ok(()),
+                    Some(_) => Err(io::Error::other("something follows its end")),
+                };
+            }
         }
     }
 }
@@ -101,7 +115,9 @@ impl Output {
             (Compression::of(path)?, path == "-" || path == "/dev/stdout");
         let open = || match path.metadata() {
             _ if is_stdout => Ok((own_copy(io::stdout())?, None)),
-            Ok(it) if it.is_dir() => Err(io::Error::other("it is a directory; name a file")),
+            _ if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                Err(io::Error::other("it is a directory; name a file"))
+            }
             Ok(it) if it.file_type().is_fifo() || it.file_type().is_char_device() => {
                 Ok((File::options().write(true).open(path)?, None))
             }
@@ -220,6 +236,11 @@ impl Input {
             compression,
             directory,
         })
+    }
+
+    /// Whether nothing shows that it has come to its end, rather than broken off.
+    pub fn is_bare_pipe(&self) -> bool {
+        self.compression.is_none() && self.gauge().is_none()
     }
 
     /// For a plain file: its size, and a way to ask how much of it has been read.

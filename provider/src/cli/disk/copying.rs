@@ -47,10 +47,11 @@ pub async fn export(context: &Context, request: ExportDisk, output: Output) -> O
         };
         is_whole = copy.run(work, || shown.read()).await?;
     }
-    if let Some(output) = Arc::into_inner(output).filter(|_| is_whole) {
-        output.keep().map_err(|it| Failure::io(it.to_string()))?;
-    }
+    let kept = Arc::into_inner(output)
+        .filter(|_| is_whole)
+        .map(Output::keep);
     let (ended, told) = copy.end().await?;
+    kept.transpose().map_err(|it| Failure::io(it.to_string()))?;
     match ended.state() {
         // Standard output has the archive alone.
         OperationState::Finished if is_stdout => output::note(wording::summary(&ended)),
@@ -60,6 +61,11 @@ pub async fn export(context: &Context, request: ExportDisk, output: Output) -> O
 }
 
 pub async fn import(context: &Context, disk: CreateDisk, input: Input) -> Outcome {
+    let least_image = if input.is_bare_pipe() {
+        disk.size_bytes
+    } else {
+        0
+    };
     let mut copy = Copy::submit(context, Request::ImportDisk(disk)).await?;
     if let Some((path, is_mount)) = copy.wait_for_disk().await? {
         let (meter, gauge) = (Meter::start(), input.gauge());
@@ -75,7 +81,14 @@ pub async fn import(context: &Context, disk: CreateDisk, input: Input) -> Outcom
                     "the new disk is mounted within that directory, which would be copied without end",
                 ));
             }
-            input.drain(|from| transfer::import(from, &Root::disk(&path, true, is_mount)?, &meter))
+            input.drain(|from| {
+                transfer::import(
+                    from,
+                    &Root::disk(&path, true, is_mount)?,
+                    least_image,
+                    &meter,
+                )
+            })
         };
         let read = || {
             gauge

@@ -80,6 +80,9 @@ impl Engine {
             .transact(move |tx, env| schedule::plan(tx, env, &of, &how, &ids))
             .await?;
         self.purge_due.notify_one();
+        plan.taken
+            .into_iter()
+            .for_each(|it| self.inventory.changed(it));
         let until = plan.next_round.map_or(until, |at| at.min(until));
         *selected = Some((disks, until));
         if plan.shots.is_empty() {

@@ -40,7 +40,9 @@ impl Engine {
         let record = self.read(move |tx| match (rules::by_id(tx, &id)?, kind) {
             (Some(_repeat), _) => Ok(None),
             (None, Some(kind)) => rules::by_name(tx, kind, &name),
-            (None, None) => rules::trash::find(tx, &name).map(Some),
+            (None, None) => {
+                rules::trash::find(tx, &name, Some(model::TrashCause::Destroyed)).map(Some)
+            }
         });
         // These harm nothing, unless they would show a volume that the disk has left.
         let only_reads = matches!(submission.request, PublishDisk(_) | ExportDisk { .. });

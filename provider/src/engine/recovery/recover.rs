@@ -129,6 +129,8 @@ impl Engine {
             failures += usize::from(matches!(presence, Presence::Unknown(_)));
             checked.push((entry.clone(), presence));
         }
+        // A disk gives up its old volume before the trash can have that.
+        checked.sort_by_key(|(it, _)| it.asset.trash.is_some());
         let restore = move |tx: &mut Tx<'_>, env: &Env<'_>| {
             let mut holders = Holders::default();
             let restore = |(entry, presence): &(InventoryEntry, Presence)| {

@@ -229,7 +229,7 @@ impl Viewer {
             .transpose()?
             .flatten();
         let Some((intent, request)) = intent.zip(step.request) else {
-            return Ok(Wait::new("its data to be copied", step.submitted_at));
+            return Ok(Wait::new("its copy", step.submitted_at));
         };
         let wait = self.wait(tx, &intent)?;
         let undo = if sequence.failure().is_some() {

@@ -52,7 +52,7 @@ pub fn write(device: &Root, mut to: &File, may_seek: bool, meter: &Meter) -> io:
     }
 }
 
-pub fn read(image: &File, device: &Root, meter: &Meter) -> io::Result<()> {
+pub fn read(image: &File, device: &Root, least: u64, meter: &Meter) -> io::Result<()> {
     let (room, device, mut there) = (device.len()?, device.file(), vec![0; CHUNK_BYTES]);
     let len = each_chunk(image, meter, |chunk, at| {
         if at + chunk.len() as u64 > room {
@@ -67,6 +67,11 @@ pub fn read(image: &File, device: &Root, meter: &Meter) -> io::Result<()> {
         }
         device.write_all_at(chunk, at)
     })?;
+    if len < least {
+        return Err(io::Error::other(format!(
+            "the pipe gave {len} of the {least} bytes of --size, so the image may be truncated; if it is whole, give its own size, and expand the disk afterwards"
+        )));
+    }
     if len == 0 || !len.is_multiple_of(SECTOR_BYTES) {
         return Err(io::Error::other(format!(
             "the image has {len} bytes, which is no whole number of sectors, so it is truncated or is not a raw image"

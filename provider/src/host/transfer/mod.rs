@@ -34,12 +34,13 @@ pub fn export(
     }
 }
 
-pub fn import(from: Source, disk: &Root, meter: &Meter) -> io::Result<()> {
+/// An image has no end mark, so one with less than `least_image` bytes is taken to be truncated.
+pub fn import(from: Source, disk: &Root, least_image: u64, meter: &Meter) -> io::Result<()> {
     disk.check_empty()?;
     match (from, disk.is_tree()) {
         (Source::Directory(dir), true) => tar::copy(&dir, disk, meter),
         (Source::Stream(archive), true) => tar::read(archive, disk, meter),
-        (Source::Stream(image), false) => image::read(&image, disk, meter),
+        (Source::Stream(image), false) => image::read(&image, disk, least_image, meter),
         (Source::Directory(_), false) => Err(io::Error::other(
             "a directory cannot be put on a block device; leave out --block",
         )),
@@ -54,7 +55,7 @@ fn duplicate(from: &Root, to: &Root, meter: &Meter) -> io::Result<()> {
     }
     match from.is_tree() {
         true => tar::copy(from, to, meter),
-        false => image::read(from.file(), to, meter),
+        false => image::read(from.file(), to, 0, meter),
     }?;
     to.sync()?;
     meter.begin_verifying();

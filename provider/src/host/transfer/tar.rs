@@ -2,15 +2,15 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write},
+    os::unix::{fs::MetadataExt, process::ExitStatusExt},
     process::{Child, Command, Stdio},
     sync::mpsc::{self, RecvTimeoutError, TryRecvError},
     thread,
     time::Duration,
 };
 
-use rustix::{fs::fgetxattr, io::Errno, pipe::fcntl_setpipe_size};
+use rustix::{fs::fgetxattr, io::Errno, pipe::fcntl_setpipe_size, process::Signal};
 
 use super::{Meter, Root, root::LOST_AND_FOUND};
 use crate::host::tied;
@@ -19,6 +19,8 @@ const BLOCK_BYTES: u64 = 512;
 const RECORD_BLOCKS: u64 = 128;
 const CHECKPOINT_RECORDS: u64 = 16;
 const CHECKPOINT: &str = "checkpoint";
+/// It names the extended headers, which no reader shows, and so marks our own archives.
+const OUR_HEADERS: &str = "PaxHeaders.diskward";
 const PIPE_BYTES: usize = 1 << 20;
 /// A copy that ends sooner needs no estimate.
 const MEASURE_AFTER: Duration = Duration::from_secs(2);
@@ -57,6 +59,7 @@ fn packing(root: &Root, to: impl Into<Stdio>) -> Command {
         "--sort=inode",
         "--warning=no-file-ignored",
     ]);
+    tar.arg(format!("--pax-option=exthdr.name=%d/{OUR_HEADERS}/%f"));
     if root.has_empty_lost_and_found() {
         tar.arg("--anchored")
             .arg(format!("--exclude=./{LOST_AND_FOUND}"));
@@ -85,6 +88,10 @@ fn unpacking(root: &Root, from: impl Into<Stdio>) -> Command {
 fn acls(root: &Root) -> Option<&'static str> {
     let answer = fgetxattr(root.file(), "system.posix_acl_access", &mut [0u8; 0]);
     (answer != Err(Errno::OPNOTSUPP)).then_some("--acls")
+}
+
+fn wide_pipe() -> io::Result<(PipeReader, PipeWriter)> {
+    io::pipe().inspect(|it| _ = fcntl_setpipe_size(&it.1, PIPE_BYTES))
 }
 
 /// Dropping the command closes our ends of its pipes.
@@ -118,6 +125,9 @@ fn finish(mut tar: Child, meter: Option<&Meter>, is_forgiving: bool) -> io::Resu
         (Some(0), None) => Ok(()),
         (Some(0 | 1), _) if is_forgiving => Ok(()),
         (_, Some(complaint)) => Err(io::Error::other(explain(&complaint))),
+        _ if status.signal() == Some(Signal::PIPE.as_raw()) => Err(io::Error::other(
+            "whatever read the archive has closed the pipe",
+        )),
         (_, None) => Err(io::Error::other(format!("tar failed ({status})"))),
     }
 }
@@ -140,6 +150,9 @@ fn lines(stream: Option<impl Read>) -> impl Iterator<Item = String> {
 }
 
 fn explain(complaint: &str) -> String {
+    const OUTSIDE: &str = "an entry's name leads outside the disk; if that is meant, unpack the archive and import the directory";
+    const FULL_OUTPUT: &str = "the output takes no more";
+    const FULL_DISK: &str = "the data does not fit; give a larger --size";
     let meanings = [
         (
             "Archive is compressed",
@@ -154,13 +167,20 @@ fn explain(complaint: &str) -> String {
             "Skipping to next header",
             "the archive is damaged, or was not written to its end",
         ),
-        ("Removing leading", "an entry would land outside the disk"),
-        ("contains '..'", "an entry would land outside the disk"),
+        ("Removing leading", OUTSIDE),
+        ("contains '..'", OUTSIDE),
         (
-            "No space left",
-            "the data does not fit; give a larger --size",
+            "acl_from_text",
+            "an ACL names a user or group that this machine lacks",
         ),
-        ("Wrote only", "the data does not fit where it is written"),
+        (
+            "setxattr",
+            "the disk's file system cannot keep an xattr or ACL",
+        ),
+        ("-: Cannot write", FULL_OUTPUT),
+        ("-: Wrote only", FULL_OUTPUT),
+        ("No space left", FULL_DISK),
+        ("Wrote only", FULL_DISK),
         (
             "cannot run tar",
             "it takes GNU tar; install the package tar",
@@ -200,22 +220,38 @@ fn measuring<T>(root: &Root, meter: &Meter, work: impl FnOnce() -> T) -> T {
 }
 
 pub fn write(root: &Root, to: File, is_live: bool, meter: &Meter) -> io::Result<()> {
+    let _ = fcntl_setpipe_size(&to, PIPE_BYTES);
     let mut tar = packing(root, to);
     tar.args(acls(root));
     measuring(root, meter, || finish(start(tar)?, Some(meter), is_live))
 }
 
-pub fn read(archive: File, root: &Root, meter: &Meter) -> io::Result<()> {
+pub fn read(mut archive: File, root: &Root, meter: &Meter) -> io::Result<()> {
     let _ = fcntl_setpipe_size(&archive, PIPE_BYTES);
-    let mut tar = unpacking(root, archive);
-    // bsdtar does not keep a directory's entries together.
-    tar.args([
-        "--ignore-zeros",
-        "--block-number",
-        "--delay-directory-restore",
-    ])
-    .args(acls(root))
-    .stdout(Stdio::piped());
+    let mut head = Vec::new();
+    (&archive).take(BLOCK_BYTES).read_to_end(&mut head)?;
+    if head.iter().all(|it| *it == 0) {
+        return Err(io::Error::other(
+            "the archive is empty, or begins with zeros instead of a tar's first entry",
+        ));
+    }
+    let is_ours = head.starts_with(format!("./{OUR_HEADERS}/").as_bytes());
+    let (reader, mut writer) = wide_pipe()?;
+    // It is not waited for, since its input may stall. An error shows as an early end.
+    thread::spawn(move || {
+        writer
+            .write_all(&head)
+            .and_then(|()| io::copy(&mut archive, &mut writer))
+    });
+
+    let mut tar = unpacking(root, reader);
+    tar.args(["--ignore-zeros", "--block-number"])
+        .stdout(Stdio::piped());
+    // Ours have each ACL as an xattr too, in numbers, which mean the same on every machine.
+    if !is_ours {
+        // bsdtar does not keep a directory's entries together.
+        tar.arg("--delay-directory-restore").args(acls(root));
+    }
     let mut tar = start(tar)?;
     let blocks = tar.stdout.take();
     let is_whole = thread::spawn(|| ends_in_zeros(lines(blocks)));
@@ -250,9 +286,7 @@ fn ends_in_zeros(lines: impl Iterator<Item = String>) -> bool {
 
 /// ACLs go as the xattrs that they are, in numbers.
 pub fn copy(from: &Root, to: &Root, meter: &Meter) -> io::Result<()> {
-    let (reader, writer) = io::pipe()?;
-    let _ = fcntl_setpipe_size(&writer, PIPE_BYTES);
-    let (writer, reader) = (OwnedFd::from(writer), OwnedFd::from(reader));
+    let (reader, writer) = wide_pipe()?;
     measuring(from, meter, || {
         let (packer, unpacker) = (start(packing(from, writer))?, start(unpacking(to, reader))?);
         let packed = thread::spawn(|| finish(packer, None, false));

@@ -4,11 +4,11 @@ use super::{drafts, steps::Steps};
 use crate::{
     model::{
         Asset, AssetKind, AssetName, Capability, Choice, Copier, CreateDisk, Driver, Form, KeyPart,
-        MoveDisk, ProcessId, Read, Reason, Request, Result, Text, Write, refuse,
+        Map, MoveDisk, ProcessId, Read, Reason, Request, Result, Text, Write, refuse,
     },
     rules::{
         core::{Admission, Start, lookup},
-        volume::{destroy, group, names, record, sources, spec},
+        volume::{destroy, group, names, parameters, record, sources, spec},
     },
 };
 
@@ -73,12 +73,7 @@ pub fn restore(
             is_relative: false,
         })?;
     }
-    if !disk.mutable_parameters.is_empty() {
-        steps.if_supported(Request::ModifyDisk {
-            name: draft,
-            parameters: disk.mutable_parameters.clone(),
-        })?;
-    }
+    steps.modify_like(&disk)?;
     drafts::reserve(cx, disk)?;
     steps.switch(cx.env, name)
 }
@@ -110,12 +105,8 @@ pub fn move_disk(cx: &mut Admission<'_, impl Write>, request: &MoveDisk) -> Resu
     lookup::ready(&disk)?;
     check_here(cx, &disk)?;
     check_replaceable(cx.tx, &disk, "moving")?;
-    let choice = Choice {
-        plugin: request.plugin.clone(),
-        profile: request.profile.clone(),
-        block: is_block(&disk),
-    };
-    let (site, new, _) = spec::resolve(cx.env, &choice, &request.parameters, None)?;
+    let (choice, parameters) = settings_after(&disk, request)?;
+    let (site, new, _) = spec::resolve(cx.env, &choice, &parameters, None)?;
     let (at, size) = (&disk.at, request.size.or(disk.size.max(disk.may_hold)));
     if site == disk.site
         && (new.profile.is_none() || new.profile == disk.spec.profile)
@@ -146,14 +137,23 @@ pub fn move_disk(cx: &mut Admission<'_, impl Write>, request: &MoveDisk) -> Resu
             new.access.mode
         );
     }
+    if let Some(profile) = disk.spec.profile.as_ref().filter(|_| new.profile.is_none()) {
+        cx.operation.message = Some(Text::new(format!(
+            "it has none of the settings of profile {profile}, which is for plugin {}",
+            disk.site
+        )));
+    }
     let mut steps = Steps::new(cx.env, "move")?;
     let draft = steps.draft.clone();
     steps.create(CreateDisk {
         size,
         choice,
-        parameters: request.parameters.clone(),
+        parameters,
         ..CreateDisk::named(draft.clone())
     })?;
+    if site == disk.site && request.profile.is_none() {
+        steps.modify_like(&disk)?;
+    }
     // In this order an undo frees the disk first, whatever has become of the other plugin.
     steps.publish(&draft, false)?;
     steps.publish(&at.name, true)?;
@@ -162,6 +162,34 @@ pub fn move_disk(cx: &mut Admission<'_, impl Write>, request: &MoveDisk) -> Resu
     steps.unpublish(&draft)?;
     drafts::reserve(cx, disk)?;
     steps.switch(cx.env, &request.name)
+}
+
+/// Within its plugin a disk keeps its settings, unless it is given a profile. No other plugin knows them.
+fn settings_after(disk: &Asset, request: &MoveDisk) -> Result<(Choice, Map)> {
+    let mut choice = Choice {
+        plugin: request.plugin.clone(),
+        profile: request.profile.clone(),
+        block: is_block(disk),
+    };
+    let mut kept = disk.spec.parameters.clone();
+    let is_encrypted = |(key, value): (&String, &String)| {
+        key.to_lowercase().contains("encrypt") && value != "false"
+    };
+    match (&request.profile, &request.plugin) {
+        (None, plugin) if plugin.as_ref().is_none_or(|it| *it == disk.site.plugin) => {
+            (choice.plugin, choice.profile) =
+                (Some(disk.site.plugin.clone()), disk.spec.profile.clone());
+            kept.retain(|key, _| !parameters::is_metadata(key));
+        }
+        (None, _) if request.parameters.is_empty() && kept.iter().any(is_encrypted) => refuse!(
+            Reason::InvalidArgument,
+            "{} is encrypted, and its new volume might not be; choose that one's settings with --profile or --param",
+            disk.at
+        ),
+        _ => kept.clear(),
+    }
+    kept.extend(request.parameters.clone());
+    Ok((choice, kept))
 }
 
 pub fn export(

@@ -2,8 +2,9 @@
 
 use crate::{
     model::{
-        Action, AssetId, AssetName, Copier, CreateDisk, HoldKind, HolderName, Map, OperationId,
-        PublishDisk, Release, Request, Result, Sequence, SequenceStep, Terms, Transfer,
+        Action, Asset, AssetId, AssetName, Copier, CreateDisk, HoldKind, HolderName, Map,
+        OperationId, PublishDisk, Release, Request, Result, Sequence, SequenceStep, Terms,
+        Transfer,
     },
     rules::{
         core::{Env, Start},
@@ -59,6 +60,15 @@ impl Steps {
 
     pub fn if_supported(&mut self, request: Request) -> Result<()> {
         self.add(request, None, |it| it.if_unsupported = Some(Vec::new()))
+    }
+
+    /// Gives the draft what `disk modify` has given the disk.
+    pub fn modify_like(&mut self, disk: &Asset) -> Result<()> {
+        let (name, parameters) = (self.draft.clone(), disk.mutable_parameters.clone());
+        match parameters.is_empty() {
+            true => Ok(()),
+            false => self.if_supported(Request::ModifyDisk { name, parameters }),
+        }
     }
 
     pub fn create(&mut self, disk: CreateDisk) -> Result<()> {

@@ -165,6 +165,12 @@ fn placed(
         None => {}
     }
     if let Some(holder) = holders.of(tx, &object)? {
+        if asset.trash.is_some() {
+            refuse!(
+                Reason::VolumeTaken,
+                "{holder} is yet to be given the volume that replaced {object}; recover again"
+            );
+        }
         refuse!(
             Reason::VolumeTaken,
             "{object} is on record as {holder}, which it was earlier; `diskward {kind} forget {}` frees it",

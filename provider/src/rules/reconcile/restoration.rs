@@ -75,7 +75,8 @@ pub fn follow(
 ) -> Result<Option<&'static str>> {
     let (kept, id) = (&entry.asset, record.at.id);
     let has_moved = kept.backend_id != record.backend_id;
-    if kept.trash.is_some() || kept.is_draft() || (kept.at == record.at && !has_moved) {
+    let is_the_same = kept.at == record.at && kept.cut_from == record.cut_from && !has_moved;
+    if kept.trash.is_some() || kept.is_draft() || is_the_same {
         return Ok(None);
     }
     if kept.at != record.at {
@@ -104,6 +105,7 @@ pub fn follow(
     }
     (asset.at, asset.trash) = (kept.at.clone(), None);
     asset.protected |= kept.protected;
+    (asset.cut_from, asset.scheduled) = (kept.cut_from, kept.scheduled.clone());
     tx.put(&asset)?;
     record::rebind_origin(tx, &asset)?;
     Ok(Some(

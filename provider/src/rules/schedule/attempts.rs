@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::pruning::{self, Kept};
 use crate::{
     model::{
-        AssetId, AssetName, AssetState, Caller, EventKind, Intent, KeyPart, Operation, OperationId,
-        OperationState, Policy, Read, Result, Round, Schedule, ScheduleName, Setback,
+        AssetId, AssetName, AssetRef, AssetState, Caller, EventKind, Intent, KeyPart, Operation,
+        OperationId, OperationState, Policy, Read, Result, Round, Schedule, ScheduleName, Setback,
         SnapshotAttempt, Standing, Submission, Text, TrashCause, Write,
     },
     rules::{
@@ -80,15 +80,15 @@ pub fn report(
     tx.put(&standing)
 }
 
-/// Ends the attempts whose operations have ended, or whose processes have.
-pub fn conclude(
+/// Ends the attempts whose operations have ended, or whose processes have. Returns what they took.
+pub fn conclude<'a>(
     tx: &mut impl Write,
     env: &Env<'_>,
     schedule: &Schedule,
     round: &Round,
-    standings: &mut [Standing],
-) -> Result<()> {
-    let mut kept = Kept::new(&round.schedule);
+    standings: impl Iterator<Item = &'a mut Standing>,
+) -> Result<Vec<AssetRef>> {
+    let (mut kept, mut taken) = (Kept::new(&round.schedule), Vec::new());
     for standing in standings {
         let Some(attempt) = standing.attempt.clone() else {
             continue;
@@ -113,6 +113,7 @@ pub fn conclude(
                 None => {
                     (standing.round, standing.taken_at, standing.setback) =
                         (attempt.round, operation.ended_at, None);
+                    taken.extend(operation.asset.clone());
                     kept.add(
                         tx,
                         env,
@@ -125,7 +126,7 @@ pub fn conclude(
         standing.attempt = None;
         tx.put(standing)?;
     }
-    Ok(())
+    Ok(taken)
 }
 
 pub fn operation_of(tx: &impl Read, attempt: &SnapshotAttempt) -> Result<Option<Operation>> {

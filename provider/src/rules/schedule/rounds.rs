@@ -5,9 +5,10 @@ use std::{collections::BTreeSet, time::Duration};
 use super::attempts::{self, Shot};
 use crate::{
     model::{
-        Asset, AssetId, AssetKind, AssetName, Caller, Error, KEY, KeyPart, Map, Member,
-        MemberState, Moment, OperationId, Pause, Read, Record, Request, Result, Round, Schedule,
-        ScheduleName, Selection, SnapshotAttempt, Standing, Submission, Text, Time, Timing, Write,
+        Asset, AssetId, AssetKind, AssetName, AssetRef, Caller, Capability, Error, KEY, KeyPart,
+        Map, Member, MemberState, Moment, OperationId, Pause, Read, Record, Request, Result, Round,
+        Schedule, ScheduleName, Selection, SnapshotAttempt, Standing, Submission, Text, Time,
+        Timing, Write,
     },
     rules::core::{Env, calendar, formats, lookup},
 };
@@ -20,6 +21,8 @@ const STEM_BYTES: usize = 96;
 pub struct Plan {
     /// To submit now, and then to [`report`](super::report) on.
     pub shots: Vec<Shot>,
+    /// The snapshots that have just become the schedule's.
+    pub taken: Vec<AssetRef>,
     pub next_round: Option<Time>,
     /// When there may be more to do before that.
     pub look_again: Option<Time>,
@@ -53,7 +56,15 @@ pub fn plan(
 ) -> Result<Plan> {
     let round = advance(tx, env, name, &schedule.timing)?;
     let mut standings = tx.all::<Standing>(KEY, &Standing::prefix(name))?;
-    attempts::conclude(tx, env, schedule, &round, &mut standings)?;
+    // Other disks are left alone: another member's schedule of this name may have them.
+    let is_own = |it: &Standing| selected.contains(&it.disk);
+    let taken = attempts::conclude(
+        tx,
+        env,
+        schedule,
+        &round,
+        standings.iter_mut().filter(|it| is_own(it)),
+    )?;
     let known = BTreeSet::from_iter(standings.iter().map(|it| it.disk));
     for id in selected.difference(&known) {
         let Some(disk) = lookup::asset(tx, *id)? else {
@@ -74,10 +85,16 @@ pub fn plan(
     }
     let (mut shots, mut wakes) = (Vec::new(), Vec::new());
     for mut standing in standings {
+        if !is_own(&standing) {
+            if lookup::asset(tx, standing.disk)?.is_none() {
+                tx.delete::<Standing>(&standing.key())?;
+            }
+            continue;
+        }
         if standing.attempt.is_none() {
-            match lookup::asset(tx, standing.disk)?.filter(|it| it.is_among(&schedule.selection)) {
-                Some(disk) => shots.extend(claim(tx, env, schedule, &round, &mut standing, disk)?),
-                None => tx.delete::<Standing>(&standing.key())?,
+            let disk = lookup::asset(tx, standing.disk)?;
+            if let Some(disk) = disk.filter(|it| it.is_among(&schedule.selection)) {
+                shots.extend(claim(tx, env, schedule, &round, &mut standing, disk)?);
             }
         }
         let [soon, seldom] = POLL_EVERY;
@@ -95,6 +112,7 @@ pub fn plan(
     }
     Ok(Plan {
         shots,
+        taken,
         next_round: schedule.timing.next_after(round.at),
         look_again: wakes.into_iter().min(),
     })
@@ -107,12 +125,20 @@ fn advance(
     timing: &Timing,
 ) -> Result<Round> {
     let (stored, now) = (
-        tx.get::<Round>(&Round::key_of(name))?,
+        tx.get::<Round>(&Round::key_of(name, timing))?,
         calendar::moment(tx, env),
     );
+    let all = tx.all::<Round>(KEY, &Round::prefix(name))?;
+    let next_number = all.iter().map(|it| it.number).max().unwrap_or(0) + 1;
     let mut round = stored.clone().unwrap_or(Round {
         schedule: name.clone(),
-        number: matches!(timing, Timing::Every(_)).into(),
+        timing: timing.to_string(),
+        earlier: Vec::new(),
+        number: if matches!(timing, Timing::Every(_)) {
+            next_number
+        } else {
+            0
+        },
         at: env.now,
         trusted: now,
         is_trusted: false,
@@ -125,7 +151,10 @@ fn advance(
         // A short delay does not shift the rounds that follow. After a long one they start afresh.
         let is_prompt = env.now.since(due) < due.since(round.at) / 10;
         round.at = if is_prompt { due } else { env.now };
-        round.number += 1;
+        round
+            .earlier
+            .insert(0, std::mem::replace(&mut round.number, next_number));
+        round.earlier.truncate(Round::REMEMBERED);
         let gap = timing
             .next_after(round.trusted.at)
             .unwrap_or(due)
@@ -218,8 +247,17 @@ fn obstacle(
         Err(Error::Refused(why)) => return Ok(Some(why.to_string())),
         checked => drop(checked?),
     }
-    let is_away = env.host.facts(&site.plugin).is_none() || tx.get::<Pause>(&site.key())?.is_some();
-    Ok((schedule.hooks.is_some() && is_away).then(|| format!("plugin {site} is down or paused")))
+    let (facts, is_paused) = (
+        env.host.facts(&site.plugin),
+        tx.get::<Pause>(&site.key())?.is_some(),
+    );
+    Ok(match facts.filter(|_| !is_paused) {
+        Some(it) if !it.capabilities.contains(&Capability::CreateDeleteSnapshot) => {
+            Some(format!("plugin {site} takes no snapshots"))
+        }
+        None if schedule.hooks.is_some() => Some(format!("plugin {site} is down or paused")),
+        Some(_) | None => None,
+    })
 }
 
 /// As `db-nightly-20270131-023000`, in UTC.

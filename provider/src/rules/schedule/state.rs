@@ -6,7 +6,7 @@ use super::attempts;
 use crate::{
     model::{
         Asset, AssetKind, AssetName, KEY, PluginName, Read, Result, Round, Schedule, ScheduleName,
-        Selection, Standing, Time,
+        Selection, Setback, Standing, Time,
     },
     rules::core::lookup,
 };
@@ -22,6 +22,8 @@ pub struct ScheduleState {
     /// Every disk that has been taken has a snapshot from then, or a later one.
     pub taken_at: Option<Time>,
     pub failing: Vec<Failing>,
+    /// For the other disks whose last attempt failed.
+    pub retrying: Vec<(AssetName, Setback)>,
 }
 
 pub struct Failing {
@@ -42,8 +44,9 @@ pub fn state(
         disks: 0,
         taken_at: None,
         failing: Vec::new(),
+        retrying: Vec::new(),
     };
-    let Some(round) = tx.get::<Round>(&Round::key_of(name))? else {
+    let Some(round) = tx.get::<Round>(&Round::key_of(name, &schedule.timing))? else {
         return Ok(state);
     };
     state.next_round = schedule.timing.next_after(round.at);
@@ -55,9 +58,11 @@ pub fn state(
         };
         state.disks += 1;
         state.taken_at = state.taken_at.into_iter().chain(standing.taken_at).min();
-        state
-            .failing
-            .extend(failing(tx, now, &round, &standing, disk)?);
+        let name = disk.at.name.clone();
+        match failing(tx, now, &round, &standing, disk)? {
+            Some(it) => state.failing.push(it),
+            None => state.retrying.extend(Some(name).zip(standing.setback)),
+        }
         Ok(())
     })?;
     if let Selection::Disks(names) = &schedule.selection {
@@ -89,18 +94,17 @@ fn failing(
         .transpose()?
         .flatten();
     let is_cut = operation.as_ref().is_some_and(|it| it.backend_id.is_some());
-    let owed = round.number.saturating_sub(standing.round);
-    let is_overdue = owed > FAILURES.into()
+    let owed = round.count_since(standing.round);
+    let is_overdue = owed > Round::REMEMBERED
         || (owed > 0 && !is_cut && now.since(attempt.map_or(round.at, |it| it.since)) > PATIENCE);
     let (since, why) = match (&standing.after_error, &standing.setback, operation) {
         (Some(why), ..) => (
             round.at,
             format!("{why}, so its application may still be quiesced"),
         ),
-        (_, Some(it), _) if it.count >= FAILURES || is_overdue => (
-            it.since,
-            format!("it has failed {} times in a row: {}", it.count, it.why),
-        ),
+        (_, Some(it), _) if it.count >= FAILURES || is_overdue => {
+            (it.since, format!("attempt {} failed: {}", it.count, it.why))
+        }
         (_, _, Some(it)) if is_overdue => (
             it.submitted_at,
             format!(

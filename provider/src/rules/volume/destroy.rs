@@ -40,10 +40,12 @@ pub fn start(
     if asset.state == AssetState::Creating {
         return interrupt(cx, asset);
     }
-    let is_worth_keeping = kind == AssetKind::Disk
-        && asset.state == AssetState::Ready
-        && !asset.scratch
-        && asset.trash.is_none();
+    if asset.trash.is_some() && !now {
+        return purge(cx, name, false);
+    }
+    // A volume that is missing may only be out of reach.
+    let is_worth_keeping =
+        kind == AssetKind::Disk && asset.state != AssetState::Destroying && !asset.scratch;
     match cx
         .env
         .catalog
@@ -70,7 +72,7 @@ fn put_in_trash(cx: &mut Admission<'_, impl Write>, disk: Asset, span: Duration)
 
 /// Deletes what is in the trash.
 pub fn purge(cx: &mut Admission<'_, impl Write>, name: &AssetName, if_due: bool) -> Result<Start> {
-    let asset = trash::subject(cx, name)?;
+    let asset = trash::subject(cx, name, None)?;
     if asset.state != AssetState::Destroying {
         trash::check_purge(cx.tx, cx.env, &asset, if_due)?;
     }

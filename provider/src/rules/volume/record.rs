@@ -51,13 +51,23 @@ fn difference(made: &Asset, original: &Operation, operation: &Operation) -> Opti
     match (&original.request, &operation.request) {
         (Some(CreateDisk(was)), Some(CreateDisk(now)))
         | (Some(CreateScratchDisk(was)), Some(CreateScratchDisk(now))) => {
-            let differences = differences(made, was, now).join(", and ");
+            let differences = differences(made, &as_moved(made, was, now), now).join(", and ");
             (!differences.is_empty()).then(|| format!("it was asked for with {differences}"))
         }
         (was, now) if was == now => None,
         (Some(was), _) => Some(format!("it came from a different request, to {was}")),
         (None, _) => Some("it came from a different request".to_owned()),
     }
+}
+
+/// The first request, with the plugin and the profile that a move may have given the disk since.
+fn as_moved(made: &Asset, was: &CreateDisk, now: &CreateDisk) -> CreateDisk {
+    let mut was = was.clone();
+    was.choice.plugin = (now.choice.plugin.as_ref()).map(|_| made.site.plugin.clone());
+    if was.choice.profile.is_some() || was.source.is_none() {
+        was.choice.profile.clone_from(&made.spec.profile);
+    }
+    was
 }
 
 /// The name and the labels can be changed, so those that the disk has now are what counts.

@@ -35,8 +35,8 @@ pub fn put(
     tx.put(&asset)
 }
 
-/// By its id, or by the name that it had if only one disk in the trash had that.
-pub fn find(tx: &impl Read, name: &AssetName) -> Result<Asset> {
+/// By its id, or by the name that it had if only one had that, or only one for the preferred cause.
+pub fn find(tx: &impl Read, name: &AssetName, preferred: Option<TrashCause>) -> Result<Asset> {
     if let Some(found) = lookup::trashed(tx, name)? {
         return Ok(found);
     }
@@ -45,13 +45,17 @@ pub fn find(tx: &impl Read, name: &AssetName) -> Result<Asset> {
         found.extend(Some(it).filter(|it| it.as_known().name == *name));
         Ok(())
     })?;
+    let is_preferred = |it: &Asset| it.trash.as_ref().map(|it| it.cause) == preferred;
+    if found.iter().filter(|it| is_preferred(it)).count() == 1 {
+        found.retain(is_preferred);
+    }
     if found.len() > 1 {
         let since = |it: &Asset| it.trash.as_ref().map(|it| it.since.at).unwrap_or_default();
         found.sort_by_key(since);
-        let each = found
-            .iter()
-            .rev()
-            .map(|it| format!("{} (since {})", it.at.id, since(it)));
+        let each = found.iter().rev().map(|it| {
+            let cause = lookup::listed(it.trash.iter().map(|it| it.cause));
+            format!("{} ({cause} at {})", it.at.id, since(it))
+        });
         refuse!(
             Reason::WrongState,
             "the trash has {} that were called {name}; give the id of the one that you mean: {}",
@@ -68,8 +72,12 @@ pub fn find(tx: &impl Read, name: &AssetName) -> Result<Asset> {
     }
 }
 
-pub fn subject(cx: &mut Admission<'_, impl Read>, name: &AssetName) -> Result<Asset> {
-    let asset = find(cx.tx, name)?;
+pub fn subject(
+    cx: &mut Admission<'_, impl Read>,
+    name: &AssetName,
+    preferred: Option<TrashCause>,
+) -> Result<Asset> {
+    let asset = find(cx.tx, name, preferred)?;
     lookup::check_owner(cx.caller, &asset)?;
     start::bind(cx.operation, &asset);
     Ok(asset)
@@ -80,7 +88,7 @@ pub fn restore(
     name: &AssetName,
     new_name: Option<&AssetName>,
 ) -> Result<Start> {
-    let mut asset = subject(cx, name)?;
+    let mut asset = subject(cx, name, Some(TrashCause::Destroyed))?;
     let was = asset.as_known();
     if asset.state == AssetState::Destroying {
         refuse!(

@@ -87,6 +87,10 @@ fn it_imports_what_other_programs_wrote() {
             "{name}"
         );
     }
+    succeeds(
+        &sidecar,
+        "bsdtar -czf - -C from deep | cat > padded.tgz; diskward disk import padded --input padded.tgz --size 1GiB",
+    );
     // The last is as `docker export` writes: no root, no `./`, and no padding after the end.
     for (name, packs) in [
         ("old", "tar --format=gnu -C from ."),
@@ -108,6 +112,25 @@ fn it_imports_what_other_programs_wrote() {
 }
 
 #[test]
+fn an_acl_means_the_same_on_a_machine_with_other_users() {
+    let (plugin, sidecar) = started();
+    if !need_root() || Need::ACL.meet().is_none() {
+        return;
+    }
+    succeeds(&sidecar, "mkdir from; touch from/file; setfacl -m u:daemon:r from/file
+        diskward disk import a --input from --size 1GiB
+        diskward disk export a --output - | LC_ALL=C sed s/user:daemon:/user:nosuch:/ | diskward disk import b --input - --size 1GiB");
+    for volume in plugin.state().volumes {
+        assert_contains(
+            sidecar
+                .world()
+                .shell("getfacl $1/file", &[volume.data_path.unwrap()]),
+            &["user:daemon:r--"],
+        );
+    }
+}
+
+#[test]
 fn an_archive_that_is_cut_short_or_reaches_outside_leaves_no_disk() {
     if !need_root() {
         return;
@@ -126,7 +149,7 @@ fn an_archive_that_is_cut_short_or_reaches_outside_leaves_no_disk() {
         ("within.tar", "truncated"),
         ("between.tar", "truncated"),
         ("short.tar.gz", "truncated"),
-        ("empty.tar", "tar"),
+        ("empty.tar", "empty"),
         ("from/a", "not a tar"),
         ("disguised.tar", "compressed"),
         ("up.tar", "outside the disk"),
@@ -219,6 +242,11 @@ fn a_block_disk_travels_as_a_raw_image() {
             &[words],
         );
     }
+    let cut = script(
+        &sidecar,
+        "head -c 8M raw | diskward disk import c --block --input - --size 32MiB",
+    );
+    assert_contains(cut.stderr, &["truncated"]);
     assert_eq!(sidecar.run("disk list").ok().column("name"), ["a", "b"]);
 }
 

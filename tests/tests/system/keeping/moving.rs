@@ -137,3 +137,43 @@ fn a_disk_that_is_held_or_protected_does_not_move_and_the_trash_keeps_a_source()
         (vec!["data".into()], vec!["data".into()])
     );
 }
+
+#[test]
+fn a_move_keeps_the_disks_settings_within_its_plugin_and_drops_no_encryption_unasked() {
+    if !need_root() {
+        return;
+    }
+    let (plugin, _other, mut sidecar) = two_plugins();
+    sidecar
+        .configure("profiles.safe = { plugin = 'fake', parameters = { encrypted = 'true' } }")
+        .run("reload")
+        .ok();
+    sidecar.create("a --profile safe --param tier=gold");
+    let before = plugin.state().volumes.remove(0);
+    sidecar.run("disk move a --plugin fake --size 2GiB").ok();
+    let after = plugin.state().volumes.remove(0);
+    assert_eq!(
+        (after.parameters, after.capacity_bytes),
+        (before.parameters, 2 << 30)
+    );
+    assert_contains(
+        sidecar
+            .run("disk move a --plugin other")
+            .error(2, "invalid_argument"),
+        &["encrypted"],
+    );
+    assert_contains(
+        sidecar
+            .run("disk move a --plugin other --param encrypted=false")
+            .ok()
+            .text("message"),
+        &["profile safe"],
+    );
+
+    sidecar.create("b --plugin fake");
+    sidecar.run("disk move b --plugin other").ok();
+    sidecar.create("b --plugin other");
+    sidecar
+        .run("disk create b --size 1GiB --plugin fake")
+        .refused("name_taken");
+}

@@ -197,6 +197,63 @@ fn after_runs_when_the_sidecar_is_killed_and_even_if_its_helper_is_too() {
 }
 
 #[test]
+fn a_before_whose_helper_is_killed_cannot_take_effect_after_after() {
+    let (_plugin, mut sidecar) = started();
+    let world = sidecar.world().clone();
+    sidecar.create("a");
+    let gate = world.write("gate", "");
+    let toml = hooks(
+        &sidecar,
+        &format!(r#"sh -c "while test -e \$0; do sleep 0.05; done" {gate:?}; true"#),
+    );
+    sidecar.configure(toml).run("reload").ok();
+    let first = eventually_some("it to run", || world.pids_with(&gate).pop());
+    let helpers = world.pids_with(sidecar.state_dir().join("quiesced/s.json"));
+    world.shell("kill -9 $1", &[helpers[0].to_string()]);
+    eventually("after", || lines(&world, "hooks").len() >= 2);
+    assert!(!world.pids_with(&gate).contains(&first));
+    fs::remove_file(gate).unwrap();
+}
+
+#[test]
+fn members_that_give_one_schedule_different_disks_and_times_each_keep_to_their_own() {
+    let Some(mut cluster) = Cluster::started("10s") else {
+        return;
+    };
+    let [slow, _] = ["a", "b"].map(|it| cluster.members[0].create(it));
+    schedule(
+        &mut cluster.members[0],
+        "every = '1h'\nkeep = 1\ndisks = ['a']",
+    );
+    schedule(
+        &mut cluster.members[1],
+        "every = '100ms'\nkeep = 1\ndisks = ['b']",
+    );
+    for rounds in [2, 4, 6] {
+        eventually("more rounds", || pruned(&cluster.plugin) >= rounds);
+        cluster.members[0].run("reload").ok();
+    }
+    let listed =
+        cluster.members[0].wait_for("schedule list", |it| !it[0]["last_success_at"].is_null());
+    assert!(listed[0]["problems"].items().is_empty(), "{listed}");
+    let state = cluster.plugin.state();
+    assert_eq!(
+        state
+            .snapshots
+            .iter()
+            .filter(|it| it.source_volume_id == slow)
+            .count(),
+        1
+    );
+    assert!(
+        state
+            .deleted_snapshots
+            .iter()
+            .all(|it| it.record.source_volume_id != slow)
+    );
+}
+
+#[test]
 fn a_schedule_that_cannot_be_kept_as_written_is_refused_by_its_key() {
     let (_plugin, mut sidecar) = started();
     for (keys, words) in [

@@ -67,6 +67,8 @@ fn the_old_volume_stays_for_as_long_as_its_snapshots_may_need_it() {
         write(&sidecar, "a", "second");
         sidecar.run("disk restore a --snapshot s --yes").ok();
         sidecar.run("trash purge a --yes").refused("in_use");
+        let id = sidecar.run("trash list").ok()[0].text("id");
+        sidecar.run(format!("disk destroy {id}")).refused("in_use");
         sidecar.run("reconcile").ok();
         assert_eq!(contents(&plugin), ["first", "second"]);
         assert_contains(
@@ -194,4 +196,49 @@ fn a_framework_restores_its_disk_from_an_operators_snapshot_and_keeps_the_old_vo
         .refused("forbidden");
     sidecar.run(format!("trash purge a --yes {web}")).ok();
     assert_eq!(plugin.volumes().len(), 2);
+}
+
+#[test]
+fn a_disk_that_only_seems_to_be_missing_goes_to_the_trash_too() {
+    let (plugin, sidecar) = hosting("", TRASH);
+    let id = disk_with(&sidecar, "a", "data");
+    plugin.control().remove(&id).unwrap();
+    sidecar.run("reconcile").exits(3);
+    plugin.control().restore(&id).unwrap();
+    sidecar.run("disk destroy a").ok();
+    sidecar.run("reconcile").ok();
+    sidecar.run("trash restore a").ok();
+    assert_eq!(read(&sidecar, "a"), "data");
+}
+
+#[test]
+fn a_ledger_from_before_a_restore_and_a_rename_is_recovered_with_nothing_deleted() {
+    let (plugin, mut sidecar) = hosting(
+        "--driver-name tied.example --quirk snapshots-go-with-source",
+        "",
+    );
+    disk_with(&sidecar, "a", "good");
+    sidecar
+        .configure("schedules.s = { every = '1h', keep = 1, disks = ['a'] }")
+        .run("reload")
+        .ok();
+    let taken = sidecar.wait_for("snapshot list", |it| it[0]["schedule"] == "s")[0].text("name");
+    let backup = sidecar.world().path("backup");
+    sidecar.run(format!("backup {}", backup.display())).ok();
+    write(&sidecar, "a", "bad");
+    sidecar.run(format!("snapshot rename {taken} keeper")).ok();
+    sidecar.run("disk restore a --snapshot keeper --yes").ok();
+    sidecar.stop();
+    sidecar
+        .world()
+        .shell("rm -f $2-wal $2-shm; cp $1 $2", &[backup, sidecar.ledger()]);
+    sidecar.start_unhealthy();
+    sidecar.wait_for("plugin list", |it| it[0]["driver"] == "tied.example");
+    sidecar.run("recover --yes").ok();
+    sidecar.run("plugin resume fake").ok();
+
+    assert_eq!(read(&sidecar, "a"), "good");
+    assert!(sidecar.run("snapshot show keeper").ok()["schedule"].is_null());
+    sidecar.run("trash purge a --yes").refused("in_use");
+    assert_eq!((contents(&plugin).len(), plugin.snapshots().len()), (2, 1));
 }

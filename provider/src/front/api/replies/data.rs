@@ -39,6 +39,9 @@ pub fn schedule(
         selection: schedule.selection.to_string(),
         keep: schedule.keep as u64,
         disks: state.disks,
+        retrying: (state.retrying.iter())
+            .map(|(disk, it)| format!("{disk}: {}; next attempt at {}", it.why, it.retry_at))
+            .collect(),
         last_success_at: state.taken_at.and_then(timestamp),
         next_run_at: state.next_round.and_then(timestamp),
         problems: state
