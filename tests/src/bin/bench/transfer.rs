@@ -25,21 +25,29 @@ const KEEPING: [&str; 2] = [
     "--format=posix --sparse --xattrs --acls --numeric-owner",
     "--xattrs --xattrs-include='*' --acls --numeric-owner",
 ];
-const DATA: [(&str, &str); 3] = [
-    ("tiny", "head -c 8M /dev/urandom > file"),
-    (
-        "large",
-        "head -c 512M /dev/urandom > 0; for n in 1 2 3; do cp 0 $n; done",
-    ),
-    (
-        "small",
-        "for n in $(seq 100); do mkdir $n; head -c 2000K /dev/urandom | split -b 2K -a 3 - $n/; done",
-    ),
-];
 
 struct Rig(Sidecar);
 
-pub fn run(figures: &mut Figures) {
+pub fn large_files(figures: &mut Figures) {
+    run(
+        figures,
+        &[
+            ("tiny", "head -c 8M /dev/urandom > file"),
+            (
+                "large",
+                "head -c 512M /dev/urandom > 0; for n in 1 2 3; do cp 0 $n; done",
+            ),
+        ],
+    );
+}
+
+pub fn small_files(figures: &mut Figures) {
+    let fill = "for n in $(seq 100); do mkdir $n; head -c 2000K /dev/urandom | split -b 2K -a 3 - $n/; done";
+    run(figures, &[("small", fill)]);
+}
+
+/// For each name, and the script that makes its files.
+fn run(figures: &mut Figures, sets: &[(&str, &str)]) {
     if !Pool::is_possible() {
         return;
     }
@@ -47,7 +55,7 @@ pub fn run(figures: &mut Figures) {
     let _pools = ["one", "two"].map(|name| Pool::configure(&mut sidecar, name));
     sidecar.configure("trash_for = '24h'").start();
     let mut rig = Rig(sidecar);
-    for (data, fill) in DATA {
+    for &(data, fill) in sets {
         rig.0
             .run(format!("disk create from {SIZE} --plugin one"))
             .ok();
