@@ -117,7 +117,10 @@ impl Engine {
             Progress::Submit(step) => {
                 crash::point(format_args!("step:{}", step.request.kind()));
                 let mode = Mode::Wait(Duration::ZERO);
-                match self.submit_for(Some(key.clone()), step.clone(), mode).await {
+                match self
+                    .submit_for(Some(key.clone()), (*step).clone(), mode)
+                    .await
+                {
                     Err(Error::Refused(refusal)) if refusal.reason.retry_after().is_none() => {
                         (self.transact(move |tx, _| sequence::refused(tx, &key, &step, &refusal)))
                             .await?;

@@ -25,7 +25,7 @@ use crate::{
 /// What a driver does next.
 pub enum Progress {
     /// Pass it to [`accept()`], and a refusal to [`refused`].
-    Submit(Submission),
+    Submit(Box<Submission>),
     /// Advance again when this operation has ended.
     Wait(OperationKey),
     /// Likewise, but it is for the driver to see that it does.
@@ -92,7 +92,7 @@ pub fn advance(tx: &mut impl Write, env: &Env<'_>, key: &OperationKey) -> Result
             Some(known) if known.request.as_ref() == Some(&submission.request) => {
                 wait_for(tx, &mut sequence, &known.key)?;
             }
-            Some(_) | None => break Progress::Submit(submission),
+            Some(_) | None => break Progress::Submit(submission.into()),
         }
     };
     if sequence.procedure.is_some() && sequence.has_ended() {

@@ -80,7 +80,8 @@ pub fn record_doubt(
     }
     let me = &env.me.member;
     let note = format!("member {me} may have sent its create after losing its lease");
-    operations::annotate(tx, env, origin, true, note)?;
+    // A record or a leftover that has the doubt already keeps its own origin.
+    operations::annotate(tx, env, origin, (!is_recorded).then_some(true), note)?;
     if is_recorded {
         return Ok(());
     }

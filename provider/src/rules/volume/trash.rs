@@ -193,12 +193,15 @@ pub fn refused(tx: &mut impl Write, env: &Env<'_>, id: &AssetName, why: &Text) -
     tx.put(&asset)
 }
 
+/// With the name that its subject goes by.
+pub type Purge = (AssetName, Submission);
+
 /// A page of the purges that this member should submit now, and when the next may be due.
 pub fn due(
     tx: &impl Read,
     env: &Env<'_>,
     after: Option<&str>,
-) -> Result<(Page<(AssetName, Submission)>, Option<Time>)> {
+) -> Result<(Page<Purge>, Option<Time>)> {
     let rows = tx.scan_each::<Asset>(Range::of(Asset::BY_PURGE, "").after(after))?;
     let mut page = Page {
         items: Vec::new(),
