@@ -9,7 +9,7 @@ mod look_ups;
 use diskward_tests::harness::*;
 
 /// A plugin with these flags, and a sidecar with this configuration.
-fn hosting(flags: &str, toml: &str) -> (Plugin, Sidecar) {
+pub fn hosting(flags: &str, toml: &str) -> (Plugin, Sidecar) {
     let world = World::new();
     let mut plugin = world.plugin("fake");
     plugin.flags(flags).start();
@@ -29,7 +29,7 @@ fn rename_driver(plugin: &mut Plugin, sidecar: &mut Sidecar, name: &str) {
 }
 
 #[track_caller]
-fn publish(sidecar: &Sidecar, disk: &str) -> std::path::PathBuf {
+pub fn publish(sidecar: &Sidecar, disk: &str) -> std::path::PathBuf {
     let line = format!("disk publish {disk} --holder test");
     sidecar.run(line).ok().text("path").into()
 }

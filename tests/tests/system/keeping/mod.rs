@@ -7,22 +7,11 @@ mod moving;
 mod schedules;
 mod undoing;
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use diskward_tests::harness::*;
 
-/// A plugin with these flags, and a sidecar with this configuration.
-fn hosting(flags: &str, toml: &str) -> (Plugin, Sidecar) {
-    let world = World::new();
-    let mut plugin = world.plugin("fake");
-    plugin.flags(flags).start();
-    let mut sidecar = world.sidecar("sidecar");
-    sidecar.attach(&plugin).configure(toml).start();
-    (plugin, sidecar)
-}
+use crate::drivers::{hosting, publish};
 
 /// With the plugins `fake` and `other`.
 fn two_plugins() -> (Plugin, Plugin, Sidecar) {
@@ -31,15 +20,6 @@ fn two_plugins() -> (Plugin, Plugin, Sidecar) {
     other.start();
     sidecar.attach(&other).start();
     (plugin, other, sidecar)
-}
-
-#[track_caller]
-fn publish(sidecar: &Sidecar, disk: &str) -> PathBuf {
-    sidecar
-        .run(format!("disk publish {disk} --holder test"))
-        .ok()
-        .text("path")
-        .into()
 }
 
 #[track_caller]
