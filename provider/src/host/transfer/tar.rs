@@ -10,7 +10,12 @@ use std::{
     time::Duration,
 };
 
-use rustix::{fs::fgetxattr, io::Errno, pipe::fcntl_setpipe_size, process::Signal};
+use rustix::{
+    fs::{fgetxattr, flistxattr},
+    io::Errno,
+    pipe::fcntl_setpipe_size,
+    process::Signal,
+};
 
 use super::{Meter, Root, root::LOST_AND_FOUND};
 use crate::host::tied;
@@ -60,6 +65,10 @@ fn packing(root: &Root, to: impl Into<Stdio>) -> Command {
         "--warning=no-file-ignored",
     ]);
     tar.arg(format!("--pax-option=exthdr.name=%d/{OUR_HEADERS}/%f"));
+    // Or tar complains of every file, as on many FUSE file systems.
+    if flistxattr(root.file(), &mut [0u8; 0]) == Err(Errno::OPNOTSUPP) {
+        tar.arg("--no-xattrs");
+    }
     if root.has_empty_lost_and_found() {
         tar.arg("--anchored")
             .arg(format!("--exclude=./{LOST_AND_FOUND}"));

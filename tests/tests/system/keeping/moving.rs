@@ -177,3 +177,26 @@ fn a_move_keeps_the_disks_settings_within_its_plugin_and_drops_no_encryption_una
         .run("disk create b --size 1GiB --plugin fake")
         .refused("name_taken");
 }
+
+#[test]
+fn a_disk_whose_file_system_has_no_xattrs_can_be_exported_and_moved() {
+    if !need_root() {
+        return;
+    }
+    if !Path::new("/dev/fuse").exists() {
+        return not_run_even_under_ci("it needs /dev/fuse");
+    }
+    let (plugin, other, sidecar) = two_plugins();
+    plugin
+        .control()
+        .configure(|it| it.quirks.push(fake_plugin::Quirk::Fuse))
+        .unwrap();
+    disk_with(&sidecar, "a --plugin fake", "data");
+    let file = sidecar.world().path("a.tar");
+    sidecar
+        .run(format!("disk export a --output {}", file.display()))
+        .ok();
+    assert_eq!(sidecar.world().shell("tar -xOf $1 ./file", &[file]), "data");
+    sidecar.run("disk move a --plugin other").ok();
+    assert_eq!(contents(&other), ["data"]);
+}
