@@ -77,7 +77,7 @@ fn without_the_drivers_figures_it_has_the_kernels_but_never_the_hosts_for_a_lost
 
 #[test]
 fn each_mounted_disk_has_metrics_up_to_the_limit_and_the_fullest_come_first() {
-    let (_plugin, sidecar, port) = with_metrics("limits.disk_metrics = 2");
+    let (_plugin, mut sidecar, port) = with_metrics("limits.disk_metrics = 2");
     for (name, mebibytes) in [("a", 0), ("b", 30), ("c", 15)] {
         sidecar.create(name);
         fs::write(
@@ -98,6 +98,12 @@ fn each_mounted_disk_has_metrics_up_to_the_limit_and_the_fullest_come_first() {
     assert_eq!(value(&page, "disks_without_metrics"), 1.0);
 
     // The manual, the alerts and the dashboard name only metrics that exist.
+    sidecar
+        .configure("schedules.s = { every = '1h', keep = 1, disks = ['a'] }")
+        .run("reload")
+        .ok();
+    sidecar.wait_for("schedule list", |it| !it[0]["last_success_at"].is_null());
+    let page = page + &scrape(port);
     let texts = [
         include_str!("../../../../docs/operations.md"),
         ALERTS,

@@ -127,6 +127,7 @@ fn every_call_takes_an_operator_unless_it_is_listed_here() {
         "GetSnapshot",
         "ListSnapshots",
         "ListPools",
+        "ListTrash",
         "GetStatus",
         "Subscribe",
         "Acknowledge",
