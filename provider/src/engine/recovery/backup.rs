@@ -53,5 +53,8 @@ impl Engine {
 }
 
 fn write(store: &dyn Store, to: &Path, sites: &[Site], now: Time) -> Result<u64> {
-    store.back_up(to, &|tx| rules::plugins::pause_for_backup(tx, sites, now))
+    store.back_up(to, &|tx| {
+        rules::plugins::halt_procedures(tx)?;
+        rules::plugins::pause_for_backup(tx, sites, now)
+    })
 }

@@ -42,7 +42,6 @@ fn put_pause(tx: &mut impl Write, site: &Site, why: &str, since: Time) -> Result
 /// so it opens with every plugin paused.
 pub fn pause_for_backup(tx: &mut impl Write, configured: &[Site], now: Time) -> Result<()> {
     let why = format!("the ledger was restored from a backup taken at {now}; {REVIEW}");
-    halt_procedures(tx)?;
     let sites = every_site(tx, configured)?;
     (sites.values()).try_for_each(|site| put_pause(tx, site, &why, now))
 }
@@ -65,7 +64,8 @@ pub fn pause_restored(
 }
 
 /// One that went on after the copy was taken would write over a disk that is in use by now.
-fn halt_procedures(tx: &mut impl Write) -> Result<()> {
+/// A SQLite ledger of format 1 has no table for them.
+pub fn halt_procedures(tx: &mut impl Write) -> Result<()> {
     let mut running = Vec::new();
     tx.each_intact(|mut it: Sequence| {
         if let Some(procedure) = it
