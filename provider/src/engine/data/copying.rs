@@ -96,7 +96,6 @@ impl Engine {
                 let key = step.key.clone();
                 self.transact(move |tx, env| copying::begin_attempt(tx, env, &key))
                     .await?;
-                crash::hold("copy").await;
                 ended = self
                     .run_helper(
                         step,

@@ -178,7 +178,6 @@ impl Engine {
             Err(error) => return fail_all(error.to_string()),
             Ok((quiesced, Some(why))) => (quiesced, fail_all(why)),
             Ok((quiesced, None)) => {
-                crash::point("quiesced");
                 let deadline = Instant::now()
                     .checked_add(hooks.timeout)
                     .unwrap_or_else(Instant::now);
