@@ -22,7 +22,7 @@ $(TARGET)/released/debug/diskward:
 		--manifest-path $(TARGET)/released/source/Cargo.toml --target-dir $(TARGET)/released
 
 .PHONY: bench
-bench: ## Measure speed and memory into target/bench.json; takes ONLY=part and KEYS=random
+bench: ## Measure speed and memory into target/bench.json; takes ONLY=part and KEYS=rising
 	$(CARGO) build --locked --release --workspace
 	$(TARGET)/release/bench $(ONLY)
 

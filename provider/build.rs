@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_server(false)
         .client_mod_attribute(".", "#[doc(hidden)]")
         .btree_map(".")
+        .boxed(".diskward.v1.TaggedAnswer.answer.operation")
         .type_attribute(".", "#[derive(serde::Serialize)]")
         .enum_attribute(".", "#[non_exhaustive]")
         .enum_attribute(".", r#"#[serde(rename_all = "snake_case")]"#);

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     env,
     fmt::Display,
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     sync::LazyLock,
 };
 
@@ -20,14 +20,19 @@ use crate::model::{Map, Text};
 const GAP: u16 = 2;
 /// The least width in which wrapped prose can be read.
 const MIN_PROSE_WIDTH: usize = 16;
+const MAX_FITTED_ROWS: usize = 1000;
 
 /// The live lines on standard error, which notes must not run into.
 static LIVE: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Writes a line to standard output, and says whether anybody still reads it.
 pub fn deliver(text: impl Display) -> Result<bool, Failure> {
-    let mut stdout = io::stdout().lock();
-    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+    write(|out| writeln!(out, "{text}"))
+}
+
+fn write(text: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool, Failure> {
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    match text(&mut stdout).and_then(|()| stdout.flush()) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(Failure::io(format!(
@@ -42,7 +47,23 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    print(safe_json(&serde_json::to_string_pretty(value)?))
+    /// It is given whole characters.
+    struct Safe<'a>(&'a mut dyn Write);
+    impl Write for Safe<'_> {
+        fn write(&mut self, json: &[u8]) -> io::Result<usize> {
+            let safe = safe_json(&String::from_utf8_lossy(json));
+            self.0.write_all(safe.as_bytes()).map(|()| json.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            self.0.flush()
+        }
+    }
+    let written = write(|out| {
+        serde_json::to_writer_pretty(Safe(out), value)?;
+        writeln!(out)
+    });
+    written.map(drop)
 }
 
 /// The same value. JSON lets a string hold some of what controls a terminal, but need not.
@@ -110,10 +131,7 @@ pub fn table<const N: usize>(
     }));
     let rows: Vec<_> = rows.into_iter().collect();
     for row in &rows {
-        table.add_row(
-            row.iter()
-                .map(|it| Text::new(if it.is_empty() { "-" } else { it })),
-        );
+        table.add_row(row.iter().map(|it| cell(it)));
     }
     let mut widths = column_widths(&table);
     let needed = widths.pop().unwrap_or(0).min(MIN_PROSE_WIDTH) + widths.iter().sum::<usize>();
@@ -124,6 +142,38 @@ pub fn table<const N: usize>(
         return phrase(blocks, "\n\n");
     }
     render(table)
+}
+
+/// Prints a [`table`]. One that is far too long for a screen is only aligned, a row at a time,
+/// since fitting it would take a kilobyte for each.
+pub fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl ExactSizeIterator<Item = [String; N]> + Clone,
+) -> Result<(), Failure> {
+    if rows.len() <= MAX_FITTED_ROWS {
+        return print(table(header, rows));
+    }
+    let rows =
+        std::iter::once(header.map(Text::new)).chain(rows.map(|row| row.map(|it| cell(&it))));
+    let mut widths = [0; N];
+    for row in rows.clone() {
+        for (width, it) in widths.iter_mut().zip(row).take(N - 1) {
+            *width = it.as_str().chars().count().max(*width);
+        }
+    }
+    let written = write(|out| {
+        rows.into_iter().try_for_each(|row| {
+            let padded = row.iter().zip(widths.map(|it| it + usize::from(GAP)));
+            let line =
+                String::from_iter(padded.map(|(it, width)| format!("{:width$}", it.as_str())));
+            writeln!(out, "{}", line.trim_end())
+        })
+    });
+    written.map(drop)
+}
+
+fn cell(text: &str) -> Text {
+    Text::new(if text.is_empty() { "-" } else { text })
 }
 
 /// Labelled values, one a line. Empty ones are left out.

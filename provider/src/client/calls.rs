@@ -2,8 +2,6 @@
 
 use std::{pin::Pin, vec};
 
-use uuid::Uuid;
-
 use super::{Client, Error, link::Retries};
 use crate::proto::{
     AcknowledgeRequest, BackupRequest, BackupResponse, ControlPluginRequest, ControlPluginResponse,
@@ -47,20 +45,19 @@ impl Client {
     /// A caller that must survive its own crash chooses and stores the id itself.
     pub async fn submit(&self, mut request: SubmitRequest) -> Result<Operation, Error> {
         if request.id.is_empty() {
-            // Random from its first character, so that it can be abbreviated.
-            request.id = Uuid::new_v4().to_string();
+            request.id = self.new_id().to_string();
         }
         // Ask something harmless first, so that a wrong address is not reported as unconfirmed.
         if !self.has_answered()
             && let Err(error @ Error::Unreachable { .. }) =
-                self.attempt(self.stub().get_status(ping())).await
+                Box::pin(self.attempt(self.stub().get_status(ping()))).await
         {
             return Err(error);
         }
         let mut retries = Retries::new();
         let mut may_be_accepted = false;
         loop {
-            let error = match self.attempt(self.stub().submit(request.clone())).await {
+            let error = match self.attempt_submit(request.clone()).await {
                 Err(error) if error.is_transient() => error,
                 answer => return answer,
             };

@@ -5,7 +5,7 @@ use std::{error::Error as _, iter, time::Duration};
 use tonic::{Code, Status};
 
 use crate::{
-    proto::{CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY},
+    proto::{CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY, Refusal},
     support::text::Text,
 };
 
@@ -74,19 +74,15 @@ impl Error {
         let entry = |key: &str| status.metadata().get(key)?.to_str().ok();
         let number = |key: &str| entry(key)?.parse::<u64>().ok();
         let message = Text::new(status.message()).to_string();
-        match (entry(CODE_KEY), number(RETRY_AFTER_KEY)) {
-            (Some(code), Some(millis)) => Self::NotNow {
-                code: Text::new(code).to_string(),
-                message,
-                retry_after: Duration::from_millis(millis),
-            },
-            (Some(code), None) => Self::Refused {
-                code: Text::new(code).to_string(),
-                message,
+        match entry(CODE_KEY) {
+            Some(code) => Self::from_refusal(Refusal {
+                code: code.to_owned(),
+                message: status.message().to_owned(),
+                retry_after_ms: number(RETRY_AFTER_KEY),
                 current_epoch: number(EPOCH_KEY),
-            },
+            }),
             // A status with a source was made by the transport, whatever its code.
-            (None, _) => match status.source() {
+            None => match status.source() {
                 Some(source) => Self::unreachable(address, root_cause(source)),
                 None if matches!(status.code(), Code::Unavailable | Code::Cancelled) => {
                     Self::unreachable(address, message)
@@ -98,6 +94,22 @@ impl Error {
                     current_epoch: None,
                 },
                 None => Self::Protocol(format!("{:?}: {message}", status.code())),
+            },
+        }
+    }
+
+    pub(super) fn from_refusal(refusal: Refusal) -> Self {
+        let [code, message] = [refusal.code, refusal.message].map(|it| Text::new(it).to_string());
+        match refusal.retry_after_ms.map(Duration::from_millis) {
+            Some(retry_after) => Self::NotNow {
+                code,
+                message,
+                retry_after,
+            },
+            None => Self::Refused {
+                code,
+                message,
+                current_epoch: refusal.current_epoch,
             },
         }
     }

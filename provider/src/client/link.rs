@@ -11,15 +11,22 @@ use std::{
 };
 
 use hyper_util::rt::TokioIo;
+use prost::Message;
 use tokio::{net::UnixStream, time::Instant};
 use tonic::{
     Response, Status,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
-use super::{Error, error::root_cause};
+use uuid::Uuid;
+
+use super::{
+    Error,
+    error::root_cause,
+    pipeline::{MAX_PIPELINED_BYTES, Pipeline},
+};
 use crate::{
-    proto::diskward_client::DiskwardClient,
+    proto::{Operation, SubmitRequest, diskward_client::DiskwardClient},
     support::{
         backoff::{Doubling, doubling, jitter, spread},
         parse::check_socket_length,
@@ -57,6 +64,7 @@ pub struct Client {
     patience: Duration,
     observer: Arc<dyn Fn(&Connection) + Send + Sync>,
     state: Arc<LinkState>,
+    pipeline: Option<Arc<Pipeline>>,
 }
 
 #[derive(Default)]
@@ -117,6 +125,7 @@ impl Client {
             patience: DEFAULT_PATIENCE,
             observer: Arc::new(log),
             state: Arc::default(),
+            pipeline: None,
         }
     }
 
@@ -133,6 +142,32 @@ impl Client {
     pub fn on_connection(mut self, observer: impl Fn(&Connection) + Send + Sync + 'static) -> Self {
         self.observer = Arc::new(observer);
         self
+    }
+
+    /// Has this client and its clones send their submissions over one stream, which is much
+    /// faster if many are under way at once. [`Self::submit`] behaves as it does without.
+    #[must_use]
+    pub fn pipelined(mut self) -> Self {
+        self.pipeline = Some(Pipeline::new(self.stub(), self.address.clone()).into());
+        self
+    }
+
+    /// One that is random from its first character can be abbreviated. Ids that rise cost the
+    /// ledger less, which counts where there are many.
+    pub(super) fn new_id(&self) -> Uuid {
+        match self.pipeline {
+            Some(_) => Uuid::now_v7(),
+            None => Uuid::new_v4(),
+        }
+    }
+
+    pub(super) async fn attempt_submit(&self, request: SubmitRequest) -> Result<Operation, Error> {
+        match &self.pipeline {
+            Some(pipeline) if request.encoded_len() <= MAX_PIPELINED_BYTES => {
+                self.note(pipeline.submit(request).await)
+            }
+            Some(_) | None => Box::pin(self.attempt(self.stub().submit(request))).await,
+        }
     }
 
     /// Makes a call that is safe to repeat, retrying while patience lasts.
@@ -159,7 +194,12 @@ impl Client {
         &self,
         call: impl Future<Output = Result<Response<Reply>, Status>>,
     ) -> Result<Reply, Error> {
-        let result = call.await.map_err(|status| self.error(&status));
+        let result = call.await.map(Response::into_inner);
+        self.note(result.map_err(|status| self.error(&status)))
+    }
+
+    /// Keeps track of the connection, by how an attempt ended.
+    fn note<Reply>(&self, result: Result<Reply, Error>) -> Result<Reply, Error> {
         if !matches!(result, Err(Error::Unreachable { .. })) {
             self.state.answered.store(true, Ordering::Relaxed);
         }
@@ -168,7 +208,7 @@ impl Client {
         } else if !self.state.up.swap(true, Ordering::Relaxed) {
             (self.observer)(&Connection::Up);
         }
-        result.map(Response::into_inner)
+        result
     }
 
     pub(super) fn worth_retrying(&self, error: &Error, retries: &mut Retries) -> bool {

@@ -23,6 +23,7 @@ mod calls;
 mod error;
 mod history;
 mod link;
+mod pipeline;
 mod streams;
 #[cfg(test)]
 mod tests;

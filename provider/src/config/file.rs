@@ -6,6 +6,7 @@ use std::{
     fmt,
     fs::File,
     io::Read,
+    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -54,6 +55,8 @@ impl std::error::Error for Error {}
 pub struct Document {
     path: PathBuf,
     text: String,
+    /// If it is an excerpt: where each piece starts in `text`, and its line in the file.
+    pieces: Vec<(usize, usize)>,
 }
 
 impl Document {
@@ -94,7 +97,22 @@ impl Document {
         Ok(Self {
             path: path.to_owned(),
             text: text.replace("\r\n", "\n").replace('\r', "\n"),
+            pieces: Vec::new(),
         })
+    }
+
+    /// Some of its lines: for each run of them, the first one's number and their bytes.
+    pub(super) fn excerpt(&self, runs: impl Iterator<Item = (usize, Range<usize>)>) -> Self {
+        let (mut text, mut pieces) = (String::new(), Vec::new());
+        for (line, bytes) in runs {
+            pieces.push((text.len(), line));
+            text.push_str(self.text.get(bytes).unwrap_or_default());
+        }
+        Self {
+            path: self.path.clone(),
+            text,
+            pieces,
+        }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -113,9 +131,13 @@ impl Document {
     }
 
     /// An error at a byte offset, or about the whole file.
-    pub(super) fn error(&self, offset: Option<usize>, problem: impl AsRef<str>) -> Error {
-        let before = |offset| self.text.bytes().take(offset);
-        let line_at = |offset| before(offset).filter(|b| *b == b'\n').count() + 1;
+    pub fn error(&self, offset: Option<usize>, problem: impl AsRef<str>) -> Error {
+        let line_at = |offset| {
+            let piece = self.pieces.iter().rfind(|(start, _)| *start <= offset);
+            let (start, line) = piece.copied().unwrap_or((0, 1));
+            let before = self.text.bytes().take(offset).skip(start);
+            line + before.filter(|b| *b == b'\n').count()
+        };
         Error::new(&self.path, offset.map(line_at), problem)
     }
 }

@@ -10,6 +10,7 @@ pub mod file;
 pub mod import;
 mod loose_json;
 pub mod mesos;
+mod parts;
 mod plugins;
 mod profile_matrix;
 mod profiles;
@@ -36,6 +37,7 @@ pub use self::{
     container::{Bind, BindMode, Container, Image},
     docker::DockerConfig,
     file::Error,
+    parts::Parts,
     plugins::{Lifetime, PluginConfig},
     program::find_program,
     remote::Remote,

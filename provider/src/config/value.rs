@@ -68,7 +68,7 @@ impl Document {
         })
     }
 
-    fn check_size(&self) -> Result<(), Error> {
+    pub(super) fn check_size(&self) -> Result<(), Error> {
         use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
         let mut tables = 0;
         for (tokens, token) in Source::new(self.text()).lex().enumerate() {

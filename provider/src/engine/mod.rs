@@ -61,6 +61,7 @@ pub struct Engine {
     setup: Mutex<Arc<Setup>>,
     workers: run::Workers,
     intake: run::Intake,
+    peer_news: run::PeerNews,
     guard: LeaseGuard,
     inventory: LiveInventory,
     owners: mounts::Owners,
@@ -138,6 +139,7 @@ impl Engine {
             setup: Mutex::new(Setup::new(joined, config.clone())),
             workers: run::Workers::default(),
             intake: run::Intake::default(),
+            peer_news: run::PeerNews::default(),
             operations: Watchers::default(),
             frameworks: Watchers::default(),
             stopping: CancellationToken::new(),
@@ -147,6 +149,7 @@ impl Engine {
             let writer = engine.ledger.lease_writer()?;
             engine.spawn(engine.clone().keep_leases(writer, cluster.lease));
             engine.spawn(engine.clone().follow_members(cluster.lease));
+            engine.spawn(engine.clone().follow_peers());
             engine.spawn(engine.clone().report_strays_regularly());
             engine.spawn(engine.clone().migrate_when_possible());
         } else if let Err(error) = engine.find_moved_mounts().await {

@@ -52,6 +52,14 @@ impl<K: Clone + Eq + Hash, V: Clone + Default> Watchers<K, V> {
         }
     }
 
+    /// As [`Self::tell`], except that a change which has not been taken stays.
+    pub fn remind(&self, key: &K, change: V) {
+        for mailbox in lock(&self.0).get(key).into_iter().flatten() {
+            lock(&mailbox.change).get_or_insert_with(|| change.clone());
+            mailbox.arrived.notify_one();
+        }
+    }
+
     /// For when signals may have been lost.
     pub fn tell_all(&self) {
         for mailbox in lock(&self.0).values().flatten() {

@@ -1,65 +1,98 @@
-//! The records that a connection has lately read or written, which spares it reading them again.
+//! The rows that a connection has lately read or written, which spares it reading them again.
 
-use std::{any::Any, mem};
+use std::{mem, sync::Arc};
 
 use foldhash::HashMap;
 
-use crate::model::Record;
+use super::row::{Found, Row, Span, TableName};
 
-/// Room for the work in flight. The cache holds up to twice this.
-const GENERATION: usize = 512;
-/// A larger record is not kept, so that the cache's size is bounded too.
-const MAX_BODY_BYTES: usize = 4096;
+/// Room for the work in flight. The cache holds up to twice this, and as much again of spans.
+const GENERATION_BYTES: usize = 2 << 20;
+const ENTRY_BYTES: usize = 160;
 
-/// One table's. Each value is a [`Row`], or `None` for a key that has no record.
-type Rows = HashMap<String, Option<Box<dyn Any + Send>>>;
+type Generation = HashMap<TableName, HashMap<String, Entry>>;
 
-/// True only while nobody else writes and nothing is rolled back: its owner drops it then.
 #[derive(Default)]
 pub struct Cache {
-    young: HashMap<&'static str, Rows>,
-    old: HashMap<&'static str, Rows>,
-    added: usize,
+    young: Generation,
+    old: Generation,
+    young_bytes: usize,
+    /// Only an entry of this era is known to be true.
+    era: u64,
+    /// These last only until the next write.
+    spans: HashMap<Span, Arc<[Found]>>,
+    span_bytes: usize,
 }
 
-pub struct Row<R> {
-    pub record: R,
-    /// As stored, if we stored them.
-    pub indexes: Option<Vec<Option<String>>>,
+struct Entry {
+    /// `None` if the key has no row.
+    row: Option<Arc<Row>>,
+    era: u64,
 }
 
 impl Cache {
-    /// `Some(None)` if the key is known to have no record.
-    pub fn get<R: Record>(&self, key: &str) -> Option<Option<&Row<R>>> {
+    /// For when somebody else may have written, or something was rolled back.
+    pub fn distrust(&mut self) {
+        self.era += 1;
+        self.forget_spans();
+    }
+
+    /// `Some(None)` if the key is known to have no row.
+    pub fn known(&self, table: TableName, key: &str) -> Option<&Option<Arc<Row>>> {
+        let entry = self.entry(table, key).filter(|it| it.era == self.era);
+        entry.map(|it| &it.row)
+    }
+
+    /// The row as it was last seen, however long ago.
+    pub fn last_seen(&self, table: TableName, key: &str) -> Option<Arc<Row>> {
+        self.entry(table, key)?.row.clone()
+    }
+
+    fn entry(&self, table: TableName, key: &str) -> Option<&Entry> {
         let mut generations = [&self.young, &self.old].into_iter();
-        match generations.find_map(|tables| tables.get(R::TABLE)?.get(key))? {
-            Some(row) => row.downcast_ref().map(Some),
-            None => Some(None),
-        }
+        generations.find_map(|tables| tables.get(table)?.get(key))
     }
 
-    /// `bytes` is the size of the stored body.
-    pub fn set<R: Record>(&mut self, key: String, row: Option<Row<R>>, bytes: usize) {
-        if bytes > MAX_BODY_BYTES {
-            return self.forget::<R>(&key);
-        }
-        if self.added == GENERATION {
+    pub fn set(&mut self, table: TableName, key: String, row: Option<Arc<Row>>) {
+        if self.young_bytes >= GENERATION_BYTES {
             mem::swap(&mut self.young, &mut self.old);
-            self.young.values_mut().for_each(Rows::clear);
-            self.added = 0;
+            self.young.values_mut().for_each(HashMap::clear);
+            self.young_bytes = 0;
         }
-        let rows = self.young.entry(R::TABLE).or_default();
-        let is_new = rows
-            .insert(key, row.map(|row| Box::new(row) as _))
-            .is_none();
-        self.added += usize::from(is_new);
+        self.young_bytes += weight(row.as_deref());
+        let entry = Entry { row, era: self.era };
+        if let Some(earlier) = self.young.entry(table).or_default().insert(key, entry) {
+            self.young_bytes -= weight(earlier.row.as_deref());
+        }
     }
 
-    pub fn forget<R: Record>(&mut self, key: &str) {
-        for tables in [&mut self.young, &mut self.old] {
-            if let Some(rows) = tables.get_mut(R::TABLE) {
-                rows.remove(key);
-            }
+    /// Takes in the rows that another connection has seen. [`Self::distrust`] must follow.
+    pub fn learn(&mut self, other: Self) {
+        for (table, entries) in other.old.into_iter().chain(other.young) {
+            (entries.into_iter()).for_each(|(key, entry)| self.set(table, key, entry.row));
         }
     }
+
+    pub fn span(&self, span: &Span) -> Option<Arc<[Found]>> {
+        self.spans.get(span).cloned()
+    }
+
+    pub fn set_span(&mut self, span: Span, rows: Arc<[Found]>) {
+        if self.span_bytes >= GENERATION_BYTES {
+            self.forget_spans();
+        }
+        let weights = rows.iter().map(|it| weight(Some(&it.row)));
+        self.span_bytes += ENTRY_BYTES + weights.sum::<usize>();
+        self.spans.insert(span, rows);
+    }
+
+    pub fn forget_spans(&mut self) {
+        self.spans.clear();
+        self.span_bytes = 0;
+    }
+}
+
+/// A row is held both as text and decoded.
+fn weight(row: Option<&Row>) -> usize {
+    ENTRY_BYTES + row.map_or(0, |it| 3 * it.body.len())
 }

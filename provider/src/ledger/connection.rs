@@ -1,5 +1,10 @@
 //! What a connection to a database must provide.
 
+use super::{
+    changes::Changes,
+    row::{Found, Lookup},
+    sql,
+};
 use crate::model::{Error, Result, Signal, Text, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +46,11 @@ pub trait Connection: Send {
         false
     }
 
+    /// Whether it pays to read many rows together, which [`Self::find_all`] then can.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     /// A number that stays the same until another connection commits, if the store has one.
     fn version(&self) -> Result<Option<i64>, Fault> {
         Ok(None)
@@ -56,12 +66,36 @@ pub trait Connection: Send {
 
     fn execute(&self, sql: &str, parameters: &[Option<&str>]) -> Result<(), Fault>;
 
-    /// Every query selects two text columns.
+    fn write(&self, changes: &Changes) -> Result<(), Fault> {
+        changes.one_by_one(|table, verb, parameters| {
+            self.execute(&sql::text(table.name, table.indexes, verb), parameters)
+        })
+    }
+
+    fn write_and_commit(&self, changes: &Changes, signals: &[Signal]) -> Result<(), Fault> {
+        let kind = FaultKind::Change;
+        self.write(changes)
+            .map_err(|fault| Fault { kind, ..fault })?;
+        self.commit(signals)
+    }
+
+    fn find(&self, lookup: &Lookup) -> Result<Vec<Found>, Fault> {
+        let ((verb, parameters), mut rows) = (sql::of(lookup), Vec::new());
+        let sql = sql::text(lookup.table(), &[], verb);
+        self.query(&sql, &parameters, &mut |row| rows.push(Found::new(row)))?;
+        Ok(rows)
+    }
+
+    fn find_all(&self, lookups: &[Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
+        lookups.iter().map(|it| self.find(it)).collect()
+    }
+
+    /// A query selects up to three text columns. Any that it lacks is empty.
     fn query(
         &self,
         sql: &str,
         parameters: &[&str],
-        row: &mut dyn FnMut(&str, &str),
+        row: &mut dyn FnMut([&str; 3]),
     ) -> Result<(), Fault>;
 }
 
@@ -69,15 +103,23 @@ pub trait Connection: Send {
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub message: Text,
+    pub kind: FaultKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
     /// It lost a race with another transaction, and can simply be run again.
-    pub is_conflict: bool,
+    Conflict,
+    /// One of the changes that were held back has failed, so nothing was committed.
+    Change,
+    Other,
 }
 
 impl Fault {
     pub fn new(message: impl AsRef<str>) -> Self {
         Self {
             message: Text::new(message),
-            is_conflict: false,
+            kind: FaultKind::Other,
         }
     }
 }

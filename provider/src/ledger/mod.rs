@@ -2,16 +2,19 @@
 //! [`Write`](crate::model::Write); a [`Store`] supplies the connections behind them.
 
 mod cache;
+mod changes;
 mod connection;
 pub mod inventory;
 mod mark;
 mod migrate;
 pub mod postgres;
 mod restore_check;
+mod row;
 mod sql;
 pub mod sqlite;
 mod store;
 mod tx;
+mod view;
 mod writer;
 
 use std::sync::{Arc, Mutex};
@@ -151,6 +154,18 @@ impl Ledger {
             result
         };
         tokio::task::spawn_blocking(read).await.map_err(stopped)?
+    }
+
+    /// As [`Self::read`]. What it has read ahead also spares the next writes their wrong guesses.
+    pub async fn read_for_writer<T: Send + 'static>(
+        &self,
+        body: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (result, seen) = self.read(|tx| Ok((body(tx)?, tx.take_cache()))).await?;
+        if let Some(seen) = seen {
+            self.writer.send(Message::Seen(seen.into())).await;
+        }
+        Ok(result)
     }
 
     /// Why the last write failed, until one succeeds.

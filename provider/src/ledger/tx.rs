@@ -1,31 +1,58 @@
-//! Records as SQL rows.
+//! Records as SQL rows. A transaction reads its own changes, which the store gets all together.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use super::{
-    cache::{Cache, Row},
+    cache::Cache,
+    changes::Changes,
     connection::{Connection, Fault},
     migrate::mixed,
+    row::{Found, Lookup, Row, Span},
     sql::{self, Verb},
+    view::{Guessed, View},
 };
 use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 
 /// An open transaction.
 pub struct Tx<'a> {
     connection: &'a dyn Connection,
-    /// Only a writer has one.
-    pub(super) cache: Option<RefCell<Cache>>,
+    view: RefCell<View<'a>>,
+    changes: RefCell<Changes>,
+    /// How many changes may be held back.
+    room: usize,
+    /// How often the store has been sent some.
+    sendings: Cell<usize>,
     pub(super) signals: Vec<Signal>,
     pub(super) writes: usize,
     /// Kept here, so that a rule that drops an error cannot commit half a change.
     pub(super) fault: RefCell<Option<Fault>>,
 }
 
+/// Where a transaction stood.
+pub(super) struct Savepoint {
+    sendings: usize,
+    signals: usize,
+    writes: usize,
+}
+
 impl<'a> Tx<'a> {
+    /// Each change goes to the store at once.
     pub(super) fn new(connection: &'a dyn Connection) -> Self {
+        Self::holding_back(connection, None, 0)
+    }
+
+    /// It must end with [`Self::commit`].
+    pub(super) fn holding_back(
+        connection: &'a dyn Connection,
+        cache: Option<Cache>,
+        room: usize,
+    ) -> Self {
         Self {
             connection,
-            cache: None,
+            view: View::new(connection, cache).into(),
+            changes: RefCell::default(),
+            room,
+            sendings: Cell::new(0),
             signals: Vec::new(),
             writes: 0,
             fault: RefCell::new(None),
@@ -34,50 +61,142 @@ impl<'a> Tx<'a> {
 
     /// The time by the store's own clock.
     pub fn clock(&self) -> Result<Time> {
+        self.leave_guessing()?;
         self.check(self.connection.clock())
     }
 
     /// How many records a table holds. This reads the whole of its index.
     pub fn count<R: Record>(&self) -> Result<u64> {
-        let mut count = 0;
-        self.query::<R>(Verb::Count, &[], &mut |_, text| {
-            count = text.parse().unwrap_or(0)
-        })?;
+        self.send_changes()?;
+        let (sql, mut count) = (sql::text(R::TABLE, &[], Verb::Count), 0);
+        let mut read = |[text, ..]: [&str; 3]| count = text.parse().unwrap_or(0);
+        self.check(self.connection.query(&sql, &[], &mut read))?;
         Ok(count)
     }
 
+    /// Reads records that are about to be asked for, where that saves round trips.
+    pub fn read_ahead<R: Record>(&self, keys: impl IntoIterator<Item = String>) -> Result<()> {
+        if !self.connection.is_remote() {
+            return Ok(());
+        }
+        let lookups = keys.into_iter().map(|key| Lookup::Key(R::TABLE, key));
+        let loaded = self.view.borrow_mut().load(lookups.collect());
+        self.check(loaded.map(drop))
+    }
+
     pub(super) fn place(&self) -> Result<Option<String>> {
+        self.send_changes()?;
         self.check(self.connection.place())
     }
 
-    fn query<R: Record>(
-        &self,
-        verb: Verb,
-        parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
-    ) -> Result<()> {
-        let db = self.connection;
-        self.check(match self.is_mixed::<R>() {
-            true => mixed::query(db, R::TABLE, verb, parameters, visit),
-            false => db.query(&sql::text::<R>(verb), parameters, visit),
-        })
+    /// Replaces any earlier savepoint.
+    pub(super) fn savepoint(&mut self) -> Savepoint {
+        self.changes.get_mut().keep();
+        Savepoint {
+            sendings: self.sendings.get(),
+            signals: self.signals.len(),
+            writes: self.writes,
+        }
     }
 
-    fn is_mixed<R: Record>(&self) -> bool {
-        self.connection.is_in_format_1() && mixed::differs(R::TABLE)
+    /// Says whether it could, which it cannot once the store has some of the changes.
+    pub(super) fn undo(&mut self, to: Savepoint) -> bool {
+        if self.writes > to.writes && self.sendings.get() > to.sendings {
+            return false;
+        }
+        self.changes.get_mut().undo();
+        self.signals.truncate(to.signals);
+        self.writes = to.writes;
+        true
     }
 
-    fn execute<R: Record>(&mut self, verb: Verb, parameters: &[Option<&str>]) -> Result<()> {
+    /// Runs `body` on guesses until they are right, or for `tries` runs and then on the truth.
+    pub(super) fn guessing<T>(
+        &mut self,
+        tries: usize,
+        mut body: impl FnMut(&mut Self) -> T,
+    ) -> Result<T, Fault> {
+        for _ in 0..tries {
+            self.view.get_mut().start_guessing();
+            let outcome = body(self);
+            let guessed = self.view.get_mut().check_guesses()?;
+            if let Guessed::Right = guessed {
+                return Ok(outcome);
+            }
+            (self.changes, self.signals, self.writes) = Default::default();
+            if let Guessed::NotEnough = guessed {
+                break;
+            }
+        }
+        Ok(body(self))
+    }
+
+    pub(super) fn commit(&mut self) -> Result<(), Fault> {
+        let changes = self.changes.take();
+        self.connection.write_and_commit(&changes, &self.signals)?;
+        self.view.get_mut().take_in(changes);
+        Ok(())
+    }
+
+    pub(super) fn take_cache(&self) -> Option<Cache> {
+        self.view.borrow_mut().cache.take()
+    }
+
+    fn leave_guessing(&self) -> Result<()> {
+        match self.view.borrow_mut().leave_guessing() {
+            true => Ok(()),
+            false => Err(Error::Store(Text::new("the transaction must run again"))),
+        }
+    }
+
+    fn send_changes(&self) -> Result<()> {
+        self.leave_guessing()?;
+        let (db, changes) = (self.connection, self.changes.take());
+        if changes.made() == 0 {
+            return Ok(());
+        }
+        self.sendings.update(|count| count + 1);
+        self.check(match db.is_in_format_1() {
+            true => mixed::write(db, &changes),
+            false => db.write(&changes),
+        })?;
+        self.view.borrow_mut().take_in(changes);
+        Ok(())
+    }
+
+    fn change<R: Record>(&mut self, key: String, row: Option<Row>) -> Result<()> {
         self.writes += 1;
-        let db = self.connection;
-        self.check(match self.is_mixed::<R>() {
-            true => mixed::execute(db, R::TABLE, R::INDEXES, verb, parameters),
-            false => db.execute(&sql::text::<R>(verb), parameters),
-        })
+        let (cache, changes) = (self.view.get_mut().cache.as_ref(), self.changes.get_mut());
+        let stored = cache.and_then(|it| it.known(R::TABLE, &key)?.as_deref());
+        changes.set::<R>(key, row, stored);
+        match changes.made() > self.room {
+            true => self.send_changes(),
+            false => Ok(()),
+        }
     }
 
-    fn cached<T>(&self, visit: impl FnOnce(&mut Cache) -> T) -> Option<T> {
-        Some(visit(&mut self.cache.as_ref()?.borrow_mut()))
+    /// A span's rows, as the changes leave them.
+    fn rows(&self, mut span: Span) -> Result<Vec<Found>> {
+        let (changes, wanted) = (self.changes.borrow(), span.limit);
+        let (mut changed, mut rows) = (Vec::from_iter(changes.within(&span)), Vec::new());
+        // The row that has just been changed is often the first, and would cost another read.
+        span.limit = wanted.saturating_add(usize::from(self.room > 0));
+        while rows.len() < wanted {
+            let stored = self.view.borrow_mut().span(&span);
+            let stored = self.check(stored)?;
+            let last = stored.last().filter(|_| stored.len() == span.limit);
+            let next = last.map(|it| Range::past(&it.at));
+            let is_unchanged = |it: &Found| changes.get(span.table, &it.key).is_none();
+            rows.extend(stored.into_iter().filter(is_unchanged));
+            let Some(next) = next else { break };
+            span.start = next;
+        }
+        if !changed.is_empty() {
+            rows.append(&mut changed);
+            rows.sort_by(|a, b| a.at.cmp(&b.at));
+        }
+        rows.truncate(wanted);
+        Ok(rows)
     }
 
     fn check<T>(&self, result: Result<T, Fault>) -> Result<T> {
@@ -85,56 +204,27 @@ impl<'a> Tx<'a> {
     }
 }
 
-fn encode(record: &impl Record) -> serde_json::Result<String> {
-    /// Most records fit, and growing the buffer would cost as much as filling it.
-    const USUAL_BYTES: usize = 768;
-    let mut body = Vec::with_capacity(USUAL_BYTES);
-    serde_json::to_writer(&mut body, record)?;
-    String::from_utf8(body).map_err(serde::ser::Error::custom)
-}
-
-fn decode<R: Record>(key: &str, body: &str) -> Result<R> {
-    serde_json::from_str(body).map_err(|error| damaged::<R>(key, &error))
-}
-
-fn damaged<R: Record>(key: &str, error: &serde_json::Error) -> Error {
-    Error::Store(Text::new(format!(
-        "record {key:?} of table {} is damaged: {error}",
-        R::TABLE
-    )))
-}
-
 impl Read for Tx<'_> {
     fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
-        let known = self.cached(|cache| Some(cache.get::<R>(key)?.map(|row| row.record.clone())));
-        if let Some(known) = known.flatten() {
-            return Ok(known);
-        }
-        let (mut found, mut bytes) = (None, 0);
-        self.query::<R>(Verb::Get, &[key], &mut |_, body| {
-            (found, bytes) = (Some(decode::<R>(key, body)), body.len());
-        })?;
-        let found = found.transpose()?;
-        self.cached(|cache| {
-            let row = found.clone().map(|record| Row {
-                record,
-                indexes: None,
-            });
-            cache.set(key.to_owned(), row, bytes);
-        });
-        Ok(found)
+        let changed = self.changes.borrow().get(R::TABLE, key).cloned();
+        let row = changed.map_or_else(|| self.view.borrow_mut().row(R::TABLE, key), Ok);
+        self.check(row)?.map(|row| row.record(key)).transpose()
     }
 
     fn scan_each<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, Result<R>)>> {
-        let (start, end) = range.bounds();
-        let Range { index, limit, .. } = range;
-        let mut rows = Vec::new();
-        self.query::<R>(
-            Verb::Scan { index, limit },
-            &[&start, &end],
-            &mut |at, body| rows.push((at.to_owned(), decode(at, body))),
-        )?;
-        Ok(rows)
+        let ((start, end), Range { index, limit, .. }) = (range.bounds(), range);
+        let rows = self.rows(Span {
+            table: R::TABLE,
+            index,
+            start,
+            end,
+            limit,
+        })?;
+        let decode = |Found { at, row, .. }| {
+            let record = row.record(&at);
+            (at, record)
+        };
+        Ok(rows.into_iter().map(decode).collect())
     }
 
     fn scan<R: Record>(&self, range: Range<'_>) -> Result<Vec<(String, R)>> {
@@ -145,32 +235,13 @@ impl Read for Tx<'_> {
 
 impl Write for Tx<'_> {
     fn put<R: Record>(&mut self, record: &R) -> Result<()> {
-        let (key, indexes) = (record.key(), record.indexes());
-        let body = encode(record).map_err(|error| damaged::<R>(&key, &error))?;
-        let is_indexed = self.cached(|cache| {
-            let stored = cache.get::<R>(&key).flatten();
-            stored.is_some_and(|row| row.indexes.as_ref() == Some(&indexes))
-        });
-        if is_indexed == Some(true) {
-            self.execute::<R>(Verb::Rewrite, &[Some(&body), Some(&key)])?;
-        } else {
-            let indexes = indexes.iter().map(Option::as_deref);
-            let parameters: Vec<_> = [Some(&*key), Some(&*body)]
-                .into_iter()
-                .chain(indexes)
-                .collect();
-            self.execute::<R>(Verb::Put, &parameters)?;
-        }
-        self.cached(|cache| {
-            let (record, indexes) = (record.clone(), Some(indexes));
-            cache.set(key, Some(Row { record, indexes }), body.len());
-        });
-        Ok(())
+        let key = record.key();
+        let row = Row::of(&key, record)?;
+        self.change::<R>(key, Some(row))
     }
 
     fn delete<R: Record>(&mut self, key: &str) -> Result<()> {
-        self.cached(|cache| cache.forget::<R>(key));
-        self.execute::<R>(Verb::Delete, &[Some(key)])
+        self.change::<R>(key.to_owned(), None)
     }
 
     fn signal(&mut self, signal: Signal) {

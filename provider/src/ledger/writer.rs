@@ -1,10 +1,9 @@
 //! Group commit: writes that queue during one sync share the next, and nothing waits on a timer.
 //!
-//! Records go straight to their tables. A journal table folded in later would be only a tenth
-//! faster, and would give every record two homes.
+//! The jobs of a batch run one after another on its changes, which the store gets at the end.
 
 use std::{
-    cell::RefCell,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Instant,
@@ -15,7 +14,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::{
     RestoreCheck, Shared, SignalBatch, Tx,
     cache::Cache,
-    connection::{Access, Connection, Fault},
+    connection::{Access, Connection, Fault, FaultKind},
+    restore_check::Found,
     stopped,
 };
 use crate::{
@@ -26,6 +26,10 @@ use crate::{
 /// Callers wait for a place, so those who give up on a stalled disk leave nothing behind.
 const MAX_QUEUED: usize = 1024;
 const MAX_CONFLICTS: usize = 32;
+/// A larger transaction sends its changes as it goes, which bounds its memory.
+const MAX_HELD_BACK: usize = 2048;
+/// Each run on guesses gets at least one read further. After this many, reads go one by one.
+const MAX_GUESSES: usize = 5;
 
 /// What to do with the writes of one job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +83,8 @@ pub(super) enum Message {
     Job(Box<dyn Job>),
     RestoreCheck(Box<RestoreCheck>),
     CheckFiles(oneshot::Sender<()>),
+    /// Rows that a reader has seen.
+    Seen(Box<Cache>),
     Close,
 }
 
@@ -96,7 +102,8 @@ impl Writer {
             shared,
             access,
             connection: None,
-            cache: None,
+            cache: Cache::default(),
+            version: None,
             restore_check: None,
             fault: report,
         };
@@ -146,16 +153,25 @@ struct Thread {
     shared: Arc<Shared>,
     access: Access,
     connection: Option<Box<dyn Connection>>,
-    /// Left by the last transaction if it committed, with the version that it is true of.
-    cache: Option<(i64, Cache)>,
+    cache: Cache,
+    /// The one that the cache is true of, if the last transaction committed.
+    version: Option<i64>,
     restore_check: Option<Box<RestoreCheck>>,
     fault: watch::Sender<Option<Text>>,
 }
 
 enum Pass {
     Committed,
-    /// This job's writes must be undone, which takes running the others again without it.
+    /// The store has writes of this job that must be undone, so the others run again without it.
     Without(usize),
+}
+
+/// What the earlier passes over a batch have met.
+#[derive(Clone, Copy, Default)]
+struct Setbacks {
+    conflicts: usize,
+    /// Then no change is held back, which shows whose it was.
+    has_failed_change: bool,
 }
 
 impl Thread {
@@ -172,6 +188,7 @@ impl Thread {
                         self.check_files();
                         let _ = done.send(());
                     }
+                    Message::Seen(rows) => self.cache.learn(*rows),
                     Message::Close => open = false,
                 }
             }
@@ -196,7 +213,7 @@ impl Thread {
     /// If another ledger has taken this one's place, the mark has the next start pause it.
     fn disconnect(&mut self) {
         // Its version means nothing to another connection.
-        self.cache = None;
+        self.version = None;
         if self.connection.take().map(drop).is_some() {
             self.renew_mark();
         }
@@ -212,21 +229,23 @@ impl Thread {
         self.shared.store.connect(self.access)
     }
 
-    /// Refusals nearly always come before any write, so undoing a job by running the
-    /// batch again is cheaper than a savepoint for each. Even a refusal is answered only
-    /// after the commit, since it may rest on what an earlier job wrote.
+    /// Even a refusal is answered only after the commit, since it may rest on what an earlier
+    /// job wrote.
     fn commit(&mut self, mut jobs: Vec<Box<dyn Job>>) {
         let mut undone = Vec::new();
-        let mut conflicts = 0;
+        let mut met = Setbacks::default();
         let outcome = loop {
             if jobs.is_empty() {
                 break Ok(());
             }
-            match self.pass(&mut jobs, conflicts > 0) {
+            match self.pass(&mut jobs, met) {
                 Ok(Pass::Committed) => break Ok(()),
                 Ok(Pass::Without(index)) => undone.push(jobs.remove(index)),
-                Err(fault) if fault.is_conflict && conflicts < MAX_CONFLICTS => conflicts += 1,
-                Err(fault) => break Err(fault),
+                Err(fault) => match fault.kind {
+                    FaultKind::Conflict if met.conflicts < MAX_CONFLICTS => met.conflicts += 1,
+                    FaultKind::Change if !met.has_failed_change => met.has_failed_change = true,
+                    _ => break Err(fault),
+                },
             }
         };
         for job in jobs.into_iter().chain(undone) {
@@ -235,13 +254,13 @@ impl Thread {
     }
 
     /// A connection that has failed is dropped: a failed sync leaves its cache untrustworthy.
-    fn pass(&mut self, jobs: &mut [Box<dyn Job>], again: bool) -> Result<Pass, Fault> {
+    fn pass(&mut self, jobs: &mut [Box<dyn Job>], met: Setbacks) -> Result<Pass, Fault> {
         let connection = self.connection.take().map_or_else(|| self.connect(), Ok);
         let connection = connection.inspect_err(|fault| self.report(Some(fault)))?;
-        let pass = self.transact(&*connection, jobs, again);
+        let pass = self.transact(&*connection, jobs, met);
         let reusable = match &pass {
             Ok(Pass::Committed) => true,
-            Err(fault) if !fault.is_conflict => {
+            Err(fault) if fault.kind == FaultKind::Other => {
                 self.report(Some(fault));
                 false
             }
@@ -258,42 +277,37 @@ impl Thread {
         &mut self,
         connection: &dyn Connection,
         jobs: &mut [Box<dyn Job>],
-        again: bool,
+        met: Setbacks,
     ) -> Result<Pass, Fault> {
-        let (started, kept) = (Instant::now(), self.cache.take());
-        match again {
-            true => connection.begin_again()?,
-            false => connection.begin()?,
+        let (started, cached) = (Instant::now(), self.version.take());
+        match met.conflicts {
+            0 => connection.begin()?,
+            _ => connection.begin_again()?,
         }
-        let (mut tx, version) = (Tx::new(connection), connection.version()?);
-        let kept = kept.filter(|(at, _)| Some(*at) == version);
-        tx.cache = Some(kept.map(|(_, cache)| cache).unwrap_or_default().into());
-        let found = self.restore_check.as_mut().map(|it| it.begin(&mut tx));
-        let mut found = unless_broken(&tx, found.transpose())?;
-        for (index, job) in jobs.iter_mut().enumerate() {
-            let (writes, signals) = (tx.writes, tx.signals.len());
-            let ending = job.run(&mut tx);
-            match tx.fault.take() {
-                Some(fault) if fault.is_conflict => return Err(fault),
-                // The fault may be this job's alone, and must not fail its neighbours for ever.
-                Some(fault) => {
-                    self.report(Some(&fault));
-                    return Ok(Pass::Without(index));
-                }
-                None if ending == Ending::Commit => {}
-                None if tx.writes > writes => return Ok(Pass::Without(index)),
-                None => tx.signals.truncate(signals),
-            }
+        let version = connection.version()?;
+        if version.is_none() || version != cached {
+            self.cache.distrust();
         }
-        if let (Some(check), Some(found), 1..) = (&self.restore_check, &mut found, tx.writes) {
-            let counted = check.count(&mut tx, found);
-            unless_broken(&tx, counted)?;
+        let (room, tries) = match self.access {
+            _ if met.has_failed_change || connection.is_in_format_1() => (0, 0),
+            Access::Write if connection.is_remote() => (MAX_HELD_BACK, MAX_GUESSES),
+            _ => (MAX_HELD_BACK, 0),
+        };
+        let mut tx = Tx::holding_back(connection, Some(mem::take(&mut self.cache)), room);
+        let ran = tx.guessing(tries, |tx| self.run_jobs(tx, jobs)).flatten();
+        let ran = ran.and_then(|ran| match ran {
+            (Pass::Committed, _) => tx.commit().map(|()| ran),
+            (Pass::Without(_), _) => Ok(ran),
+        });
+        self.cache = tx.take_cache().unwrap_or_default();
+        let (pass, found) = ran?;
+        if let Pass::Without(_) = pass {
+            return Ok(pass);
         }
-        connection.commit(&tx.signals)?;
+        self.version = version;
         if let (Some(check), Some(found)) = (&mut self.restore_check, found) {
             check.committed(found);
         }
-        self.cache = version.zip(tx.cache.take().map(RefCell::into_inner));
         if tx.writes > 0 && self.access == Access::Write {
             self.shared.metrics.commit(started.elapsed(), jobs.len());
             self.report(None);
@@ -301,7 +315,34 @@ impl Thread {
         if !tx.signals.is_empty() {
             let _ = self.shared.signals.send(SignalBatch::Ours(tx.signals));
         }
-        Ok(Pass::Committed)
+        Ok(pass)
+    }
+
+    /// All of a pass but its commit.
+    fn run_jobs(
+        &mut self,
+        tx: &mut Tx<'_>,
+        jobs: &mut [Box<dyn Job>],
+    ) -> Result<(Pass, Option<Found>), Fault> {
+        let found = self.restore_check.as_mut().map(|it| it.begin(tx));
+        let mut found = unless_broken(tx, found.transpose())?;
+        for (index, job) in jobs.iter_mut().enumerate() {
+            let before = tx.savepoint();
+            let ending = job.run(tx);
+            match tx.fault.take() {
+                Some(fault) if fault.kind == FaultKind::Conflict => return Err(fault),
+                // The fault may be this job's alone, and must not fail its neighbours for ever.
+                Some(fault) => self.report(Some(&fault)),
+                None if ending == Ending::Commit || tx.undo(before) => continue,
+                None => {}
+            }
+            return Ok((Pass::Without(index), None));
+        }
+        if let (Some(check), Some(found), 1..) = (&self.restore_check, &mut found, tx.writes) {
+            let counted = check.count(tx, found);
+            unless_broken(tx, counted)?;
+        }
+        Ok((Pass::Committed, found))
     }
 
     fn report(&self, fault: Option<&Fault>) {

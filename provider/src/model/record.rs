@@ -8,7 +8,7 @@ pub const KEY: &str = "key";
 pub const BY_AGE: &str = "settled";
 
 /// A row of the ledger. Keys are paths, such as `lvm/disk/vol-1`, and sort bytewise.
-pub trait Record: Clone + Serialize + DeserializeOwned + Send + 'static {
+pub trait Record: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
     const TABLE: &'static str;
     /// The names of the further unique keys.
     const INDEXES: &'static [&'static str] = &[];

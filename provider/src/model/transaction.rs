@@ -38,10 +38,15 @@ impl<'a> Range<'a> {
         Self { limit, ..self }
     }
 
+    /// The least value that is greater.
+    pub fn past(value: &str) -> String {
+        [value, "\u{1}"].concat()
+    }
+
     /// The inclusive start and exclusive end. Keys hold no NUL, and no prefix ends in DEL.
     pub fn bounds(&self) -> (String, String) {
         let start = match self.after {
-            Some(after) if after >= self.prefix => [after, "\u{1}"].concat(),
+            Some(after) if after >= self.prefix => Self::past(after),
             _ => self.prefix.to_owned(),
         };
         let mut end = self.prefix.to_owned();

@@ -13,8 +13,12 @@ pub struct Text(Arc<str>);
 
 impl Text {
     pub fn new(raw: impl AsRef<str>) -> Self {
-        let mut line = String::with_capacity(raw.as_ref().len().min(MAX_BYTES));
-        for c in raw.as_ref().chars() {
+        let raw = raw.as_ref();
+        if raw.len() <= MAX_BYTES && raw.bytes().all(|it| matches!(it, b' '..=b'~')) {
+            return Self(raw.into());
+        }
+        let mut line = String::with_capacity(raw.len().min(MAX_BYTES));
+        for c in raw.chars() {
             if line.len() >= MAX_BYTES {
                 line.push('…');
                 break;

@@ -1,11 +1,15 @@
 //! The file that `apply` reads.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Display,
+    path::Path,
+};
 
 use super::plan::{DEFAULT_HOLDER, Mount, Wishes};
 use crate::{
     cli::{disk, output::optional},
-    config::{Error, Table, Toml, Value},
+    config::{Error, Parts, Table, Value, file::Document},
     model::{
         AssetName, FileMode, HolderName, Map, MemberName, MountPoint, PluginName, ProfileName,
         Size, check_labels,
@@ -26,25 +30,161 @@ const DEFAULT_KEYS: [&str; 8] = [
 const OWN_KEYS: [&str; 3] = ["from_snapshot", "from_disk", "mount"];
 const MOUNT_KEYS: &[&str] = &["at", "holder", "owner", "mode", "read_only", "member"];
 
-pub struct File<'a> {
-    pub entries: Vec<Entry<'a>>,
+/// It has been checked whole. Its entries are read again when they are needed, a part at a time.
+pub struct File {
+    parts: Parts,
+    pub outlines: Vec<Outline>,
     /// Those of `[defaults]`, which mark the disks that the file is about.
     pub labels: Map,
+    /// Every mount, with its entry's index. `None` if no entry has that key.
+    pub mounts: Option<Vec<(usize, Mount)>>,
 }
 
-/// One `[disks.NAME]` table.
-pub struct Entry<'a> {
-    pub create: CreateDisk,
-    pub wishes: Wishes,
-    /// The index of the entry that this one clones.
-    pub source: Option<usize>,
+/// What is kept of one `[disks.NAME]` table.
+pub struct Outline {
+    pub name: Box<str>,
+    part: usize,
     /// How many clones of clones lead here. An entry is created after all shallower ones.
     pub depth: usize,
-    /// Where it was written, for errors.
-    pub place: Value<'a>,
 }
 
-pub fn read<'a>(toml: &'a Toml<'_>) -> Result<File<'a>, Error> {
+impl File {
+    pub fn read(document: Document) -> Result<Self, Error> {
+        let parts = Parts::new(document, "disks")?;
+        let (mut outlines, mut labels, mut mounts) = (Vec::new(), Map::new(), None::<Vec<_>>);
+        let mut clones = Vec::new();
+        for part in 0..parts.count() {
+            labels = each_entry(&parts, part, |(create, wishes), _| {
+                let index = outlines.len();
+                if let Some(Source::FromDisk(source)) = create.source {
+                    clones.push((index, source));
+                }
+                if let Some(own) = wishes.mounts {
+                    mounts
+                        .get_or_insert_default()
+                        .extend(own.into_iter().map(|it| (index, it)));
+                }
+                outlines.push(Outline {
+                    name: create.name.into(),
+                    part,
+                    depth: 0,
+                });
+                Ok(())
+            })?;
+        }
+        let mut file = Self {
+            parts,
+            outlines,
+            labels,
+            mounts,
+        };
+        file.check_directories()?;
+        file.order(&clones).map(|()| file)
+    }
+
+    /// The entries at these indexes, which rise.
+    pub fn entries(
+        &self,
+        indexes: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Result<(usize, Settings), Error>> {
+        let mut read = HashMap::new();
+        indexes.map(move |index| {
+            let Outline { name, part, .. } = &self.outlines[index];
+            if !read.contains_key(&**name) {
+                read.clear();
+                each_entry(&self.parts, *part, |entry, _| {
+                    read.insert(entry.0.name.clone(), entry);
+                    Ok(())
+                })?;
+            }
+            let entry = read.remove(&**name).map(|it| (index, it));
+            entry.ok_or_else(|| {
+                self.error(index, "it cannot be read again; this is a bug in diskward")
+            })
+        })
+    }
+
+    /// An error at the line of an entry.
+    pub fn error(&self, index: usize, problem: impl Display) -> Error {
+        let Outline { name, part, .. } = &self.outlines[index];
+        let found = each_entry(&self.parts, *part, |(create, _), place| {
+            match *create.name == **name {
+                true => Err(place.error(&problem)),
+                false => Ok(()),
+            }
+        });
+        (found.err()).unwrap_or_else(|| self.parts.get(*part).error(None, problem.to_string()))
+    }
+
+    /// Sets the depths. `clones` has the index of each clone, and the name of its source.
+    fn order(&mut self, clones: &[(usize, String)]) -> Result<(), Error> {
+        let mut indexes = HashMap::<_, _>::from_iter(clones.iter().map(|it| (it.1.as_str(), None)));
+        for (index, outline) in self.outlines.iter().enumerate() {
+            indexes
+                .get_mut(&*outline.name)
+                .into_iter()
+                .for_each(|it| *it = Some(index));
+        }
+        // The clones whose sources are in the file, until their depths are known.
+        let listed = clones
+            .iter()
+            .filter_map(|(at, source)| Some((*at, indexes[source.as_str()]?)));
+        let mut sources = BTreeMap::from_iter(listed);
+        while let Some(first) = sources.first_key_value().map(|(at, source)| (*at, *source)) {
+            let next = |(_, at): &(usize, usize)| Some((*at, *sources.get(at)?));
+            let chain =
+                Vec::from_iter(std::iter::successors(Some(first), next).take(sources.len() + 1));
+            if chain.len() > sources.len() {
+                let problem =
+                    "the from_disk keys form a cycle; one of these disks needs another source";
+                return Err(self.error(first.0, problem));
+            }
+            for (at, source) in chain.into_iter().rev() {
+                self.outlines[at].depth = self.outlines[source].depth + 1;
+                sources.remove(&at);
+            }
+        }
+        Ok(())
+    }
+
+    /// Two disks on one member cannot be mounted at the same directory, or one within the other.
+    fn check_directories(&self) -> Result<(), Error> {
+        let mut taken = BTreeMap::<&Path, Vec<&Mount>>::new();
+        let mounts = || self.mounts.iter().flatten();
+        for (_, mount) in mounts().filter(|(_, it)| !it.publish.at.is_empty()) {
+            taken
+                .entry(mount.publish.at.as_ref())
+                .or_default()
+                .push(mount);
+        }
+        for (index, mount) in mounts() {
+            let above = Path::new(&mount.publish.at)
+                .ancestors()
+                .filter_map(|it| taken.get(it));
+            let clashes =
+                |it: &&&Mount| it.publish.name != mount.publish.name && !it.is_apart_from(mount);
+            if let Some(Mount { publish: other, .. }) = above.flatten().find(clashes) {
+                let (at, disk) = (&other.at, &other.name);
+                return Err(self.error(
+                    *index,
+                    format!(
+                        "{at} is the directory of disk {disk}; choose one that is not that or in it"
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Visits a part's entries, each with where it was written. Returns the default labels.
+fn each_entry(
+    parts: &Parts,
+    part: usize,
+    mut visit: impl FnMut(Settings, &Value<'_>) -> Result<(), Error>,
+) -> Result<Map, Error> {
+    let document = parts.get(part);
+    let toml = document.toml()?;
     let root = toml.table(&["defaults", "disks"])?;
     let defaults = root.get("defaults", |it| it.table(&DEFAULT_KEYS))?;
     // A mistake there is one even if no entry relies on it.
@@ -53,85 +193,13 @@ pub fn read<'a>(toml: &'a Toml<'_>) -> Result<File<'a>, Error> {
         .transpose()?
         .unwrap_or_default();
     let keys = [&DEFAULT_KEYS[..], &OWN_KEYS].concat();
-    let mut entries = Vec::new();
     for (name, place) in root.get_or_default("disks", Value::entries::<AssetName>)? {
-        let (create, wishes) = entry(&name, &place.table(&keys)?, &defaults)?;
-        entries.push(Entry {
-            create,
-            wishes,
-            source: None,
-            depth: 0,
-            place,
-        });
+        visit(entry(&name, &place.table(&keys)?, &defaults)?, &place)?;
     }
-    check_directories(&entries)?;
-    let indices: BTreeMap<_, _> = entries
-        .iter()
-        .map(|e| e.create.name.clone())
-        .zip(0..)
-        .collect();
-    for entry in &mut entries {
-        if let Some(Source::FromDisk(name)) = &entry.create.source {
-            entry.source = indices.get(name).copied();
-        }
-    }
-    let mut is_known = vec![false; entries.len()];
-    for index in 0..entries.len() {
-        let sources = std::iter::successors(Some(index), |at| entries[*at].source);
-        let unknown = sources.take_while(|at| !is_known[*at]);
-        let chain: Vec<_> = unknown.take(entries.len() + 1).collect();
-        if chain.len() > entries.len() {
-            let problem =
-                "the from_disk keys form a cycle; one of these disks needs another source";
-            return Err(entries[index].place.error(problem));
-        }
-        for at in chain.into_iter().rev() {
-            entries[at].depth = entries[at].source.map_or(0, |it| entries[it].depth + 1);
-            is_known[at] = true;
-        }
-    }
-    Ok(File {
-        entries,
-        labels: defaults.0.labels,
-    })
+    Ok(defaults.0.labels)
 }
 
-/// Two disks on one member cannot be mounted at the same directory, or one within the other.
-fn check_directories(entries: &[Entry<'_>]) -> Result<(), Error> {
-    let mut taken = BTreeMap::<&Path, Vec<&Mount>>::new();
-    let mounts = || {
-        entries.iter().flat_map(|entry| {
-            entry
-                .wishes
-                .mounts
-                .iter()
-                .flatten()
-                .map(move |it| (entry, it))
-        })
-    };
-    for (_, mount) in mounts().filter(|(_, it)| !it.publish.at.is_empty()) {
-        taken
-            .entry(mount.publish.at.as_ref())
-            .or_default()
-            .push(mount);
-    }
-    for (entry, mount) in mounts() {
-        let above = Path::new(&mount.publish.at)
-            .ancestors()
-            .filter_map(|it| taken.get(it));
-        let clashes =
-            |it: &&&Mount| it.publish.name != mount.publish.name && !it.is_apart_from(mount);
-        if let Some(Mount { publish: other, .. }) = above.flatten().find(clashes) {
-            let (at, disk) = (&other.at, &other.name);
-            return Err(entry.place.error(format!(
-                "{at} is the directory of disk {disk}; choose one that is not that or in it"
-            )));
-        }
-    }
-    Ok(())
-}
-
-type Settings = (CreateDisk, Wishes);
+pub type Settings = (CreateDisk, Wishes);
 
 /// A table's keys, over `base`. Maps are merged key by key.
 fn settings(table: &Table<'_>, base: &Settings) -> Result<Settings, Error> {
@@ -242,13 +310,11 @@ fn mounts(disk: &AssetName, value: &Value<'_>) -> Result<Vec<Mount>, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::file::Document;
 
     fn depths(text: &str) -> Result<Vec<usize>, String> {
         let document = Document::decode("f.toml".as_ref(), text.as_bytes()).unwrap();
-        let toml = document.toml().unwrap();
-        let entries = read(&toml).map_err(|error| error.to_string())?.entries;
-        Ok(entries.iter().map(|entry| entry.depth).collect())
+        let file = File::read(document).map_err(|error| error.to_string())?;
+        Ok(file.outlines.iter().map(|it| it.depth).collect())
     }
 
     #[test]

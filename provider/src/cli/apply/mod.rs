@@ -14,7 +14,7 @@ use std::{
 use tokio::task::JoinSet;
 
 use self::{
-    file::{Entry, File},
+    file::{File, Settings},
     task::{Mode, Row, Status, Task},
 };
 use super::{
@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     /// How many disks to work on at once
-    #[arg(long, short, default_value = "32", value_name = "N")]
+    #[arg(long, short, default_value = "128", value_name = "N")]
     jobs: NonZeroUsize,
     /// Give each create the id PREFIX/DISK; repeating the command with it joins them
     #[arg(long, value_name = "PREFIX")]
@@ -59,26 +59,26 @@ pub struct Args {
 
 impl Args {
     pub async fn run(mut self, context: &Context) -> Outcome {
-        let document = Document::read(args::or_stdin(&self.file))?;
-        let toml = document.toml()?;
-        let file = file::read(&toml)?;
-        let entries = &file.entries;
-        for entry in entries {
-            if let Some(Err(why)) = self.id_of(entry).map(|id| id.parse::<OperationId>()) {
-                return Err(entry.place.error(format!("--id is too long: {why}")).into());
+        let file = File::read(Document::read(args::or_stdin(&self.file))?)?;
+        for (index, outline) in file.outlines.iter().enumerate() {
+            if let Some(Err(why)) = self
+                .id_of(&outline.name)
+                .map(|id| id.parse::<OperationId>())
+            {
+                return Err(file.error(index, format!("--id is too long: {why}")).into());
             }
         }
-        let client = context.client()?;
+        let client = context.client()?.pipelined();
         let deadline = self.wait.deadline();
-        if entries.iter().any(|it| it.wishes.mounts.is_some()) {
+        if file.mounts.is_some() {
             self.member = client.status().await?.member;
-            self.note_other_members(entries);
+            self.note_other_members(&file);
         }
-        let mut rows = self.compare(&client, entries).await?;
+        let mut rows = self.compare(&client, &file).await?;
         let unlisted = self.unlisted(&client, &file).await?;
         if !self.dry_run {
             tokio::select! {
-            done = self.carry_out(&client, entries, &mut rows) => done?,
+            done = self.carry_out(&client, &file, &mut rows) => done?,
             () = submit::stop(deadline) => {}
             }
         }
@@ -101,7 +101,10 @@ impl Args {
             output::note(format!("not in the file, and left as they are: {names}"));
         }
 
-        context.show(&rows, |rows| self.describe(rows))?;
+        match context.json {
+            true => output::print_json(&rows)?,
+            false => self.print(&rows)?,
+        }
         let any = |status| rows.iter().any(|row| row.result == status);
         let is_unfinished = !self.dry_run
             && (any(Status::Absent)
@@ -125,12 +128,10 @@ impl Args {
     }
 
     /// A mistyped member would otherwise go unnoticed.
-    fn note_other_members(&self, entries: &[Entry<'_>]) {
-        let mounts = entries
-            .iter()
-            .flat_map(|it| it.wishes.mounts.iter().flatten());
+    fn note_other_members(&self, file: &File) {
+        let mounts = file.mounts.iter().flatten();
         let mut others =
-            BTreeSet::from_iter(mounts.filter_map(|it| Some(it.member.as_ref()?.to_string())));
+            BTreeSet::from_iter(mounts.filter_map(|(_, it)| Some(it.member.as_ref()?.to_string())));
         others.remove(&self.member);
         if !others.is_empty() && !self.member.is_empty() {
             let others = output::phrase(others, ", ");
@@ -142,8 +143,8 @@ impl Args {
     }
 
     /// The disks that could have come from this file, and are not in it.
-    async fn unlisted(&self, client: &Client, file: &File<'_>) -> Result<Vec<String>, Failure> {
-        let listed = BTreeSet::from_iter(file.entries.iter().map(|it| &it.create.name));
+    async fn unlisted(&self, client: &Client, file: &File) -> Result<Vec<String>, Failure> {
+        let listed = BTreeSet::from_iter(file.outlines.iter().map(|it| &*it.name));
         let framework = self.leader.leader().map(|it| it.framework);
         let mut disks = client.disks(ListRequest {
             labels: file.labels.clone(),
@@ -153,7 +154,7 @@ impl Args {
         let mut names = Vec::new();
         while let Some(disk) = disks.next().await? {
             let is_anothers = disk.framework != framework || disk.made_by.is_some() || disk.scratch;
-            if !is_anothers && !listed.contains(&disk.name) {
+            if !is_anothers && !listed.contains(&*disk.name) {
                 names.push(disk.name);
             }
         }
@@ -161,24 +162,26 @@ impl Args {
     }
 
     /// One row for each entry, or the reasons why the file cannot be applied.
-    async fn compare(&self, client: &Client, entries: &[Entry<'_>]) -> Result<Vec<Row>, Failure> {
-        let mut tasks = entries.iter().enumerate().map(|(index, entry)| {
-            let mode = Mode {
-                update: self.update,
-                dry_run: self.dry_run,
-            };
+    async fn compare(&self, client: &Client, file: &File) -> Result<Vec<Row>, Failure> {
+        let mode = Mode {
+            update: self.update,
+            dry_run: self.dry_run,
+        };
+        let mut tasks = file.entries(0..file.outlines.len()).map(|entry| {
+            let (index, entry) = entry?;
             let compared = self
                 .task(client, entry)
-                .compare(entry.source.is_some(), mode);
-            async move { (index, compared.await) }
+                .compare(file.outlines[index].depth > 0, mode);
+            Ok(async move { (index, compared.await) })
         });
-        let (mut rows, mut problems) = (BTreeMap::new(), BTreeMap::new());
+        let mut rows = vec![Row::new(String::new(), Status::Absent, None); file.outlines.len()];
+        let mut problems = BTreeMap::new();
         let mut running = JoinSet::new();
         while let Some((index, compared)) = self.next(&mut running, &mut tasks).await? {
             match compared {
-                Ok(row) => drop(rows.insert(index, row)),
+                Ok(row) => rows[index] = row,
                 Err(error) if matches!(error.code(), "invalid_argument" | "not_found") => {
-                    problems.insert(index, entries[index].place.error(error).to_string());
+                    problems.insert(index, file.error(index, error).to_string());
                     if problems.len() == MAX_PROBLEMS {
                         let more = "The entries after these were not checked.";
                         problems.insert(usize::MAX, more.to_owned());
@@ -187,13 +190,13 @@ impl Args {
                 }
                 Err(error) => {
                     let mut failure = Failure::from(error);
-                    failure.message = entries[index].place.error(&failure.message).to_string();
+                    failure.message = file.error(index, &failure.message).to_string();
                     return Err(failure);
                 }
             }
         }
         if problems.is_empty() {
-            return Ok(rows.into_values().collect());
+            return Ok(rows);
         }
         let problems = output::phrase(problems.into_values(), "\n");
         Err(Failure::usage(format!("{problems}\nNothing was created.")))
@@ -203,16 +206,16 @@ impl Args {
     async fn carry_out(
         &self,
         client: &Client,
-        entries: &[Entry<'_>],
+        file: &File,
         rows: &mut [Row],
     ) -> Result<(), Failure> {
         let mut waves = BTreeMap::<_, Vec<_>>::new();
-        for (index, (entry, row)) in entries.iter().zip(&*rows).enumerate() {
+        for (index, (outline, row)) in file.outlines.iter().zip(&*rows).enumerate() {
             if matches!(
                 row.result,
                 Status::Absent | Status::Outdated | Status::Pending
             ) {
-                waves.entry(entry.depth).or_default().push(index);
+                waves.entry(outline.depth).or_default().push(index);
             }
         }
         let bar = output::live_line("applying {wide_bar} {pos}/{len} {elapsed}");
@@ -221,15 +224,16 @@ impl Args {
         while let Some((_, wave)) = waves.pop_first() {
             // Clones need their sources ready, even with --no-wait.
             let wait = !self.no_wait || !waves.is_empty();
-            let mut wave = wave.into_iter();
+            let mut wave = file.entries(wave.into_iter());
             let mut running = JoinSet::new();
             loop {
-                let mut tasks = wave.by_ref().map(|index| {
+                let mut tasks = wave.by_ref().map(|entry| {
+                    let (index, entry) = entry?;
                     let done = self
-                        .task(client, &entries[index])
+                        .task(client, entry)
                         .carry_out(rows[index].clone(), wait);
                     rows[index].result = Status::Pending;
-                    async move { (index, done.await) }
+                    Ok(async move { (index, done.await) })
                 });
                 let Some((index, row)) = self.next(&mut running, &mut tasks).await? else {
                     break;
@@ -250,39 +254,39 @@ impl Args {
     async fn next<T: Send + 'static>(
         &self,
         running: &mut JoinSet<T>,
-        tasks: &mut impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
+        tasks: &mut impl Iterator<Item = Result<impl Future<Output = T> + Send + 'static, Failure>>,
     ) -> Result<Option<T>, Failure> {
         for task in tasks.take(self.jobs.get() - running.len()) {
-            running.spawn(task);
+            running.spawn(task?);
         }
         let result = running.join_next().await.transpose();
         result.map_err(|error| Failure::io(format!("{error}; run the same command again")))
     }
 
     /// No disk's name has a slash, so two prefixes never give the same id.
-    fn id_of(&self, entry: &Entry<'_>) -> Option<String> {
-        Some(format!("{}/{}", self.id.as_ref()?, entry.create.name))
+    fn id_of(&self, name: &str) -> Option<String> {
+        Some(format!("{}/{name}", self.id.as_ref()?))
     }
 
-    fn task(&self, client: &Client, entry: &Entry<'_>) -> Task {
+    fn task(&self, client: &Client, (create, wishes): Settings) -> Task {
         Task {
             client: client.clone(),
-            id: self.id_of(entry),
+            id: self.id_of(&create.name),
             leader: self.leader.leader(),
-            create: entry.create.clone(),
-            wishes: entry.wishes.clone(),
+            create,
+            wishes,
             member: self.member.clone(),
         }
     }
 
-    fn describe(&self, rows: &[Row]) -> String {
+    fn print(&self, rows: &[Row]) -> Result<(), Failure> {
         let result = |status| match status {
             Status::Absent if self.dry_run => "to create".to_owned(),
             Status::Outdated if self.dry_run => "to update".to_owned(),
             status => word(status),
         };
         if rows.is_empty() {
-            return "The file lists no disks.".to_owned();
+            return output::print("The file lists no disks.");
         }
         let counts = output::tally(rows.iter().map(|row| row.result), result);
         let cells = rows.iter().map(|row| {
@@ -298,7 +302,7 @@ impl Args {
             let detail = output::phrase(detail.chain(forecast), "; ");
             [row.name.clone(), result(row.result), detail]
         });
-        let table = output::table(["DISK", "RESULT", "DETAIL"], cells);
-        format!("{table}\n\n{counts}")
+        output::print_table(["DISK", "RESULT", "DETAIL"], cells)?;
+        output::print(format!("\n{counts}"))
     }
 }

@@ -18,6 +18,8 @@ use crate::{
 
 /// Stands in for the size of a source that does not exist yet.
 const TRIAL_SIZE_BYTES: u64 = 1 << 30;
+/// An operation that ends within this needs no call to follow it.
+const QUIET_WAIT_MS: u32 = 500;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -94,8 +96,13 @@ pub struct Task {
 impl Task {
     /// Finds out, by dry runs, what applying the entry would do.
     pub async fn compare(mut self, source_is_listed: bool, mode: Mode) -> Result<Row, Error> {
-        let Some(disk) = self.find(&self.create.name).await? else {
-            let mut row = self.compare_absent(source_is_listed).await?;
+        let tried = self.as_new().await?;
+        let found = match tried {
+            Some(_) => None,
+            None => self.find(&self.create.name).await?,
+        };
+        let Some(disk) = found else {
+            let mut row = self.compare_absent(source_is_listed, tried).await?;
             if !mode.dry_run {
                 (row.member, row.has_room) = (None, None);
             }
@@ -155,6 +162,15 @@ impl Task {
         Ok(row)
     }
 
+    /// The dry run of its create, if that would make a disk. It spares most entries another call.
+    async fn as_new(&self) -> Result<Option<Operation>, Error> {
+        match self.try_out(Request::CreateDisk(self.create.clone())).await {
+            Ok(tried) => Ok(Some(tried).filter(|it| it.joins.is_none())),
+            Err(Error::Refused { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Fails the row if a change would be refused, so that no mount is taken down for one that
     /// cannot be made. A mistake in the file is an error.
     async fn try_changes(
@@ -190,7 +206,11 @@ impl Task {
         Ok(())
     }
 
-    async fn compare_absent(mut self, source_is_listed: bool) -> Result<Row, Error> {
+    async fn compare_absent(
+        mut self,
+        source_is_listed: bool,
+        tried: Option<Operation>,
+    ) -> Result<Row, Error> {
         let new = Disk {
             name: self.create.name.clone(),
             size_bytes: u64::MAX,
@@ -203,6 +223,10 @@ impl Task {
             ..self.row(Status::Absent, None)
         };
         self.try_changes(changes, &mut row, false).await?;
+        if let Some(tried) = tried {
+            row.foresee(tried);
+            return Ok(row);
+        }
         if let Some(Source::FromDisk(source)) = &self.create.source
             && source_is_listed
             && self
@@ -254,7 +278,7 @@ impl Task {
         if is_new && (row.result != Status::Created || !self.wishes.go_beyond_create()) {
             return row;
         }
-        let disk = match self.client.disk(&self.create.name).await {
+        let disk = match Box::pin(self.client.disk(&self.create.name)).await {
             Ok(disk) => disk,
             Err(error) => return self.unfinished(&error, Status::Outdated),
         };
@@ -360,6 +384,7 @@ impl Task {
             .client
             .submit(SubmitRequest {
                 id,
+                wait_ms: if wait { QUIET_WAIT_MS } else { 0 },
                 ..self.submission(request)
             })
             .await?;
@@ -367,7 +392,7 @@ impl Task {
         let (mut told, mut is_first) = (Told::default(), true);
         while wait
             && operation.state() == OperationState::Pending
-            && let Some(latest) = following.next().await?
+            && let Some(latest) = Box::pin(following.next()).await?
         {
             let is_heartbeat = latest == operation && !is_first;
             (operation, is_first) = (latest, false);
@@ -399,7 +424,7 @@ impl Task {
     }
 
     async fn find(&self, name: &str) -> Result<Option<Disk>, Error> {
-        match self.client.disk(name).await {
+        match Box::pin(self.client.disk(name)).await {
             Err(error) if error.code() == "not_found" => Ok(None),
             disk => disk.map(Some),
         }

@@ -6,6 +6,7 @@ use crate::{
     engine::Engine,
     model::{Access, Capability, Map, PluginName, Profile, ProfileName, Result, Text},
     plugin::{Capacity, Plugin},
+    support::sync::lock,
 };
 
 /// What a profile has left.
@@ -16,21 +17,30 @@ pub struct Pool {
 }
 
 impl Engine {
-    /// What is left for disks of one profile.
+    /// What is left for disks of one profile. Those who ask together share one call.
     pub(in crate::engine) async fn capacity(
         &self,
         plugin: &PluginName,
         profile: Option<&ProfileName>,
     ) -> Result<Capacity, Text> {
         let setup = self.setup();
-        let plugin = setup
-            .plugin(plugin)
-            .ok_or_else(|| Text::new("this member lacks the plugin"))?;
-        capacity(
-            plugin,
-            profile.and_then(|it| setup.config.catalog.profiles.get(it)),
-        )
-        .await
+        let hosted = setup.plugins.get(plugin);
+        let hosted = hosted.ok_or_else(|| Text::new("this member lacks the plugin"))?;
+        let (plugin, profile) = (hosted.plugin.clone(), profile.cloned());
+        let question = lock(&hosted.capacities)
+            .entry(profile.clone())
+            .or_default()
+            .clone();
+        let answer = question.get(move || async move {
+            capacity(
+                &plugin,
+                profile.and_then(|it| setup.config.catalog.profiles.get(&it)),
+            )
+            .await
+        });
+        answer
+            .await
+            .unwrap_or_else(|| Err(Text::new("asking met a bug in diskward")))
     }
 
     /// Of one plugin, or of all.

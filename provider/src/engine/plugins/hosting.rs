@@ -1,5 +1,6 @@
 //! The set of plugins: starting them, reloading them, and reacting when one connects.
 
+use crate::support::shared::Shared;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, Weak},
@@ -11,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     config::Config,
     engine::{Engine, Report},
-    model::{AssetKind, Site, Text},
-    plugin::{self, DriverCheck, Plugin, Supervision},
+    model::{AssetKind, ProfileName, Site, Text},
+    plugin::{self, Capacity, DriverCheck, Plugin, Supervision},
     rules,
 };
 
@@ -28,6 +29,8 @@ pub struct Hosted {
     pub last_round: Mutex<Option<Report>>,
     /// The findings that the history has been told of.
     pub announced: Mutex<BTreeSet<String>>,
+    /// The questions about each profile's capacity.
+    pub capacities: Mutex<BTreeMap<Option<ProfileName>, Arc<Shared<Result<Capacity, Text>>>>>,
     removed: CancellationToken,
 }
 
@@ -71,6 +74,7 @@ impl Engine {
                     round: Default::default(),
                     last_round: Mutex::default(),
                     announced: Mutex::default(),
+                    capacities: Mutex::default(),
                     removed: CancellationToken::new(),
                 });
                 started.push(hosted.clone());

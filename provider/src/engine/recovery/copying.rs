@@ -16,8 +16,8 @@ use crate::{
     engine::Engine,
     ledger::{RestoreCheck, SignalBatch, inventory::Change},
     model::{
-        Asset, AssetRef, InventoryEntry, KEY, Operation, OperationKey, OperationState, Range, Read,
-        Request, Result, Signal,
+        Asset, AssetRef, InventoryEntry, KEY, KeyPart, Operation, OperationKey, OperationState,
+        Range, Read, Request, Result, Signal,
     },
     rules::{
         self,
@@ -30,7 +30,7 @@ use crate::{
 pub const PAGE: u32 = 250;
 /// Past this, hints are dropped and a sweep makes up for them.
 const MAX_HINTS: usize = 20_000;
-/// While there is more to do, it rests this many times as long as it works.
+/// It rests this many times as long as it works, so that changes which follow closely share a copy.
 const REST: u32 = 8;
 const LONGEST_REST: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_hours(6);
@@ -129,7 +129,7 @@ impl Engine {
                 drop(turn);
                 self.inventory.sweep_due.notify_one();
                 sleep(LONGEST_REST).await;
-            } else if !lock(&self.inventory.hints).is_empty() {
+            } else {
                 rest(began).await;
             }
         }
@@ -152,6 +152,10 @@ impl Engine {
     async fn copy(&self, hints: Vec<Hint>) -> Result<()> {
         let read = self.read(move |tx| {
             let (mut ended, mut records) = (BTreeMap::new(), BTreeMap::new());
+            tx.read_ahead::<Operation>(hints.iter().filter_map(|hint| match hint {
+                Hint::Operation(key) => Some(key.key()),
+                Hint::Ended(_) | Hint::Record(_) => None,
+            }))?;
             for hint in hints {
                 match hint {
                     Hint::Ended(operation) => drop(ended.insert(operation.key.key(), operation)),
@@ -167,6 +171,7 @@ impl Engine {
             }
             let subjects = ended.values().flat_map(|it| it.records().cloned());
             records.extend(subjects.map(|at| (at.id, at)));
+            tx.read_ahead::<Asset>(records.keys().map(KeyPart::key))?;
             let (mut changes, restored_at) = (Vec::new(), rules::restored_at(tx)?);
             for at in records.into_values() {
                 let Some(asset) = rules::asset(tx, at.id)? else {

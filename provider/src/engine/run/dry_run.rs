@@ -50,7 +50,10 @@ impl Engine {
         }
         operation.message = Some(Text::new(what));
         Ok(OperationView {
-            forecast: Some(Forecast { has_room }),
+            forecast: Some(Forecast {
+                has_room,
+                joins: !is_new,
+            }),
             ..OperationView::bare(operation.into())
         })
     }

@@ -3,6 +3,7 @@
 mod calls;
 mod dry_run;
 mod operations;
+mod peers;
 mod prune;
 mod resume;
 mod sequences;
@@ -12,6 +13,7 @@ mod worker;
 
 pub use self::{
     operations::{Change, Follower, Intake, Mode},
+    peers::PeerNews,
     updates::{Delivery, HEARTBEAT, Subscription},
     worker::Workers,
 };

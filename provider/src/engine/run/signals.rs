@@ -50,27 +50,33 @@ impl Engine {
         self.ledger.after_close(move || lock(&rest).log_the_rest());
         while let Some(batch) = poll_fn(|cx| lock(&unlogged).commits.poll_recv(cx)).await {
             self.inventory.listen(&batch);
-            let (signals, change) = match batch {
-                SignalBatch::Ours(signals) => (signals, Change::StillPending),
-                SignalBatch::Theirs(signals) => (signals, Change::Unknown),
+            let (signals, is_ours) = match batch {
+                SignalBatch::Ours(signals) => (signals, true),
+                SignalBatch::Theirs(signals) => (signals, false),
                 SignalBatch::Missed => {
                     self.operations.tell_all();
                     self.frameworks.tell_all();
-                    (vec![Signal::Members], Change::Unknown)
+                    (vec![Signal::Members], false)
                 }
             };
             for signal in signals {
                 match signal {
                     Signal::Intent(id) => self.wake(id),
                     Signal::Offered(plugin, id) if self.setup().proposes_me(&plugin, id) => {
-                        self.wake(id)
+                        self.peer_news.offer(id)
                     }
                     Signal::Offered(..) => {}
                     Signal::TakenOver(intent, from) => {
                         self.metrics.took_over();
                         tracing::info!(%intent, %from, "took over");
                     }
-                    Signal::Operation(key) => self.operations.tell(&key, change.clone()),
+                    Signal::Operation(key) if is_ours => {
+                        self.operations.tell(&key, Change::StillPending)
+                    }
+                    Signal::Operation(key) if self.operations.is_watched(&key) => {
+                        self.peer_news.change(key)
+                    }
+                    Signal::Operation(_) => {}
                     Signal::Ended(operation) => {
                         self.gauges.notice(&operation);
                         self.review_trash(&operation);

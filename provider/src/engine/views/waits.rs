@@ -29,6 +29,8 @@ pub struct OperationView {
 pub struct Forecast {
     /// `None` if it takes no space, or the plugin cannot say.
     pub has_room: Option<bool>,
+    /// The request would only join the operation.
+    pub joins: bool,
 }
 
 impl OperationView {

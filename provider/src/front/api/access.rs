@@ -59,6 +59,29 @@ impl Role {
         }
     }
 
+    /// See [`confined`].
+    pub fn changing<M: Confined>(&self, message: M) -> Result<M> {
+        self.check_may_change()?;
+        self.reading(message)
+    }
+
+    fn reading<M: Confined>(&self, mut message: M) -> Result<M> {
+        if let Some(own) = self.confinement()? {
+            message.confine(own)?;
+        }
+        Ok(message)
+    }
+
+    fn check_may_change(&self) -> Result {
+        if *self == Self::ReadOnly {
+            refuse!(
+                Reason::Forbidden,
+                "your access is read-only; run this as root, or as another operator"
+            );
+        }
+        Ok(())
+    }
+
     pub fn check_sees(&self, asset: &Asset) -> Result {
         match self.confinement()? {
             Some(own) if asset.framework() != Some(own) => refuse!(
@@ -73,7 +96,7 @@ impl Role {
 
 /// The message of a call for operators only.
 pub fn operator<M>(request: Request<M>) -> Result<M> {
-    check_may_change(&request)?;
+    Role::of(&request).check_may_change()?;
     observer(request)
 }
 
@@ -87,28 +110,12 @@ pub fn observer<M>(request: Request<M>) -> Result<M> {
 
 /// The message of a call that frameworks may make too.
 pub fn confined<M: Confined>(request: Request<M>) -> Result<M> {
-    check_may_change(&request)?;
-    reader(request)
-}
-
-fn check_may_change<M>(request: &Request<M>) -> Result {
-    if Role::of(request) == Role::ReadOnly {
-        refuse!(
-            Reason::Forbidden,
-            "your access is read-only; run this as root, or as another operator"
-        );
-    }
-    Ok(())
+    Role::of(&request).changing(request.into_inner())
 }
 
 /// The message of a call that changes nothing, and that any role may make.
 pub fn reader<M: Confined>(request: Request<M>) -> Result<M> {
-    let role = Role::of(&request);
-    let mut message = request.into_inner();
-    if let Some(own) = role.confinement()? {
-        message.confine(own)?;
-    }
-    Ok(message)
+    Role::of(&request).reading(request.into_inner())
 }
 
 pub trait Confined {

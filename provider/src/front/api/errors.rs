@@ -1,4 +1,4 @@
-//! A refusal as a gRPC status.
+//! A refusal as a gRPC status, or as a message.
 
 use std::{error::Error as _, sync::Arc};
 
@@ -9,22 +9,23 @@ use tonic::{
 
 use crate::{
     model::{Error, Reason, Refusal},
-    proto::{CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY},
+    proto::{self, CODE_KEY, EPOCH_KEY, RETRY_AFTER_KEY},
 };
 
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
-        let reason = refusal.reason;
+        let (reason, said) = (refusal.reason, message(&refusal));
         let mut metadata = MetadataMap::new();
         metadata.insert(CODE_KEY, MetadataValue::from_static(reason.into()));
-        if let Some(wait) = reason.retry_after() {
-            let millis = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX);
-            metadata.insert(RETRY_AFTER_KEY, millis.into());
+        for (key, number) in [
+            (RETRY_AFTER_KEY, said.retry_after_ms),
+            (EPOCH_KEY, said.current_epoch),
+        ] {
+            if let Some(number) = number {
+                metadata.insert(key, number.into());
+            }
         }
-        if let Reason::StaleEpoch { current } = reason {
-            metadata.insert(EPOCH_KEY, current.into());
-        }
-        let mut status = Self::with_metadata(code(reason), refusal.message.as_str(), metadata);
+        let mut status = Self::with_metadata(code(reason), said.message, metadata);
         status.set_source(Arc::new(refusal));
         status
     }
@@ -33,6 +34,24 @@ impl From<Refusal> for Status {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         Refusal::from(error).into()
+    }
+}
+
+/// For an answer in a stream, which has no status of its own.
+pub fn message(
+    Refusal {
+        reason, message, ..
+    }: &Refusal,
+) -> proto::Refusal {
+    let wait = reason.retry_after();
+    proto::Refusal {
+        code: <&str>::from(*reason).to_owned(),
+        message: message.to_string(),
+        retry_after_ms: wait.map(|it| u64::try_from(it.as_millis()).unwrap_or(u64::MAX)),
+        current_epoch: match reason {
+            Reason::StaleEpoch { current } => Some(*current),
+            _ => None,
+        },
     }
 }
 

@@ -15,6 +15,7 @@ mod service;
 mod slots;
 mod status;
 mod streams;
+mod submit;
 #[cfg(test)]
 mod tests;
 pub mod tls;

@@ -1,7 +1,5 @@
 //! Answering a repeated publish from its existing mount, while the ledger is unavailable.
 
-use tonic::Request;
-
 use super::{access::Role, replies, requests};
 use crate::{
     front::gate::Gate,
@@ -17,10 +15,9 @@ pub struct OfflinePublish {
 
 impl OfflinePublish {
     /// A framework is owed a status update, which only the ledger can give.
-    pub fn asked_by(request: &Request<proto::SubmitRequest>) -> Option<Box<Self>> {
-        let message = request.get_ref();
+    pub fn asked_by(role: &Role, message: &proto::SubmitRequest) -> Option<Box<Self>> {
         let is_publish = matches!(&message.request, Some(Wire::PublishDisk(it)) if !it.until_exit);
-        let is_operator = || message.leader.is_none() && Role::of(request) == Role::Operator;
+        let is_operator = || message.leader.is_none() && *role == Role::Operator;
         if !is_publish || message.dry_run || !is_operator() {
             return None;
         }

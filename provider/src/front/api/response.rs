@@ -26,7 +26,8 @@ pub enum Kind {
     Listing,
     Subscription,
     Stream,
-    /// The one call whose requests are a stream too.
+    /// The requests of these two are streams too.
+    Submissions,
     Reflection,
     Other,
 }
@@ -36,6 +37,7 @@ impl Kind {
         match method {
             "GetStatus" | "Check" | "Reload" => Self::Exempt,
             "Subscribe" => Self::Subscription,
+            "SubmitStream" => Self::Submissions,
             "FollowOperation" | "ReadBackup" | "Watch" => Self::Stream,
             "ServerReflectionInfo" => Self::Reflection,
             // These are small, and have no pages.
@@ -86,7 +88,7 @@ impl ChargedBody {
 
     fn charged(&mut self, data: Bytes) -> Bytes {
         let (awaiting, queued) = match self.kind {
-            Kind::Exempt | Kind::Listing | Kind::Other => {
+            Kind::Exempt | Kind::Listing | Kind::Submissions | Kind::Other => {
                 let charge = self.peer.charge(Awaiting::Reader, CALL_BYTES + data.len());
                 return gate::until_sent(data, charge);
             }

@@ -89,23 +89,35 @@ async fn call_diskward(
     kind: Kind,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
-    let (mut request, charge, bytes) = read_request(&peer, request).await?;
+    let (mut request, charge) = if kind == Kind::Submissions {
+        // They are read as they come, so no more than one is unread.
+        (
+            request,
+            peer.charge(Awaiting::Work, UNCOUNTED_BYTES + MAX_REQUEST_BYTES),
+        )
+    } else {
+        let (request, charge, bytes) = read_request(&peer, request).await?;
+        // From here on, any other call counts against `limits.calls`.
+        let uncounted = if kind == Kind::Exempt {
+            UNCOUNTED_BYTES
+        } else {
+            0
+        };
+        charge.set(Awaiting::Work, uncounted + bytes);
+        (request, charge)
+    };
     let charged = begin(&peer, kind)?;
     if let Some(pager) = charged.pager() {
         request.extensions_mut().insert(pager);
     }
-    // From here on, any other call counts against `limits.calls`.
-    let uncounted = match kind {
-        Kind::Exempt => UNCOUNTED_BYTES,
-        _ => 0,
-    };
-    charge.set(Awaiting::Work, uncounted + bytes);
+    request.extensions_mut().insert(peer.clone());
     let method = request.uri().path().rsplit('/').next().map(str::to_owned);
     let Ok(response) = diskward.call(request).await;
     if let Some((method, refusal)) = method.zip(errors::refusal_in(&response)) {
         peer.gate().refused(&method, refusal);
     }
-    Ok(response.map(|body| charged.wrap(body, None)))
+    let lasting = (kind == Kind::Submissions).then_some(charge);
+    Ok(response.map(|body| charged.wrap(body, lasting)))
 }
 
 async fn call_other(

@@ -1,30 +1,27 @@
 //! The calls of `diskward.v1`. Each checks its message, asks the engine and builds the reply.
 //! The router logs whatever they refuse.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
-use tonic::{Request, Response, Status};
-use uuid::Uuid;
+use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     access::{self, Role},
     filters,
     generated::diskward_server::Diskward,
     identity::Identity,
-    offline_publish::OfflinePublish,
     pager::Pager,
     replies,
     requests::{self, optional},
     slots::{Slot, Slots},
     status::status,
     streams::{self, Stream},
+    submit::{Answers, Submitter},
 };
 use crate::{
-    engine::{Engine, Mode, Recovery},
+    engine::{Engine, Recovery},
     front::gate::Gate,
-    model::{
-        AssetName, OperationId, OperationKey, Page, Reason, Refusal, Result, Submission, refuse,
-    },
+    model::{AssetName, OperationKey, Page, Reason, Refusal, Result, refuse},
     proto::{self, MAX_RECONCILED_IDS, OperationState},
     support::shared::Shared,
 };
@@ -64,36 +61,8 @@ impl Service {
         self.streams.reserve(engine.config().catalog.limits.streams)
     }
 
-    async fn try_submit(&self, request: Request<proto::SubmitRequest>) -> Result<proto::Operation> {
-        let identity = Identity::of(&request);
-        let (message, engine, _slot) = self.admit(access::confined(request))?;
-        let mut submission = Submission {
-            caller: requests::caller(message.leader.as_ref())?,
-            id: optional(&message.id)?.unwrap_or_else(|| OperationId::generated(Uuid::now_v7())),
-            request: requests::request(message.request)?,
-            requested_by: identity.name().await,
-        };
-        identity
-            .complete(&mut submission.request, || engine.config())
-            .await?;
-        let limit = engine.config().catalog.limits.streams;
-        let (mode, _waiting) = self.mode(message.dry_run, message.wait_ms, limit);
-        Ok(replies::operation(engine.submit(submission, mode).await?))
-    }
-
-    /// A wait counts as a stream. At that limit it is skipped, so that waits cannot use up the
-    /// calls that would end them.
-    fn mode(&self, dry_run: bool, wait_ms: u32, limit: u64) -> (Mode, Option<Slot>) {
-        if dry_run {
-            return (Mode::DryRun, None);
-        }
-        if wait_ms > 0
-            && let Ok(slot) = self.streams.reserve(limit)
-        {
-            let wait = Duration::from_millis(wait_ms.into());
-            return (Mode::Wait(wait), Some(slot));
-        }
-        (Mode::Wait(Duration::ZERO), None)
+    fn submitter<M>(&self, request: &Request<M>) -> Submitter {
+        Submitter::new(request, &self.gate, &self.calls, &self.streams)
     }
 }
 
@@ -115,22 +84,25 @@ fn split<T, U>(page: Page<T>, convert: impl FnMut(T) -> U) -> (Vec<U>, String) {
 impl Diskward for Service {
     type FollowOperationStream = Stream<proto::Operation>;
     type ReadBackupStream = Stream<proto::BackupChunk>;
+    type SubmitStreamStream = Answers;
     type SubscribeStream = Stream<proto::Event>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<proto::Operation> {
-        let offline_publish = OfflinePublish::asked_by(&request);
-        let refusal: Refusal = match self.try_submit(request).await {
-            Ok(operation) => return Ok(operation.into()),
-            Err(error) => error.into(),
-        };
-        if let Some(publish) = offline_publish
-            && let Some(operation) = Box::pin(publish.answer(&self.gate, refusal.reason)).await
-        {
-            // The router sees only the answer, and the outage must still be logged and counted.
-            self.gate.refused("Submit", &refusal);
-            return Ok(operation.into());
-        }
-        Err(refusal.into())
+        let submitter = self.submitter(&request);
+        Ok(submitter.submit(request.into_inner()).await?.into())
+    }
+
+    async fn submit_stream(
+        &self,
+        request: Request<Streaming<proto::TaggedRequest>>,
+    ) -> Answer<Answers> {
+        Role::of(&request).confinement()?;
+        let peer = request.extensions().get().cloned();
+        let peer = peer.ok_or_else(|| Status::internal("the connection is unknown"))?;
+        Ok(self
+            .submitter(&request)
+            .serve(peer, request.into_inner())
+            .into())
     }
 
     async fn get_operation(

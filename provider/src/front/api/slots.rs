@@ -7,6 +7,7 @@ use std::sync::{
 
 use crate::model::{Reason, Refusal, refuse};
 
+#[derive(Clone)]
 pub struct Slots {
     key: &'static str,
     taken: Arc<AtomicU64>,

@@ -8,7 +8,9 @@ use serde_json::Value;
 use super::{TABLES, lost_fields, rows, select_all};
 use crate::{
     ledger::{
+        changes::Changes,
         connection::{Connection, Fault},
+        row::{Found, Lookup},
         sql::{self, Verb},
     },
     model::KEY,
@@ -76,31 +78,30 @@ fn column<'a>(table: &str, name: &'a str) -> &'a str {
     }
 }
 
-/// Runs one of [`sql`]'s queries.
-pub fn query(
-    db: &dyn Connection,
-    table: &str,
-    verb: Verb,
-    parameters: &[&str],
-    visit: &mut dyn FnMut(&str, &str),
-) -> Result<(), Fault> {
-    let sql = match verb {
-        Verb::Get => sql::get(table, column(table, KEY), BODIES),
-        Verb::Scan { index, limit } => sql::scan(table, column(table, index), BODIES, limit),
-        _ => return db.query(&sql::spell(table, &[], verb), parameters, visit),
+/// The rows have no keys, which only changes that are held back would need.
+pub fn find(db: &dyn Connection, lookup: &Lookup) -> Result<Vec<Found>, Fault> {
+    let table = lookup.table();
+    let sql = match lookup {
+        Lookup::Key(..) => sql::get(table, column(table, KEY), BODIES),
+        Lookup::Span(it) => sql::scan(table, column(table, it.index), BODIES, it.limit),
     };
-    for (at, stored) in select_all(db, &sql, parameters)? {
+    let upgrade = |(at, stored): (String, String)| {
         let (body, kept) = split(&stored, true);
-        match read(db, table, body, kept)? {
-            Some(row) => visit(&at, &row.to_string()),
-            None => visit(&at, body),
-        }
-    }
-    Ok(())
+        let upgraded = read(db, table, body, kept)?.map(|it| it.to_string());
+        Ok(Found::new([&at, upgraded.as_deref().unwrap_or(body), ""]))
+    };
+    let rows = select_all(db, &sql, &sql::of(lookup).1)?;
+    rows.into_iter().map(upgrade).collect()
 }
 
-/// Runs one of [`sql`]'s changes.
-pub fn execute(
+pub fn write(db: &dyn Connection, changes: &Changes) -> Result<(), Fault> {
+    changes.one_by_one(|table, verb, parameters| match differs(table.name) {
+        true => execute(db, table.name, table.indexes, verb, parameters),
+        false => db.execute(&sql::text(table.name, table.indexes, verb), parameters),
+    })
+}
+
+fn execute(
     db: &dyn Connection,
     table: &str,
     indexes: &[&str],

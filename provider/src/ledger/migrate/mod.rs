@@ -62,7 +62,9 @@ pub(super) fn rewrite(
     let mut total = 0;
     for table in TABLES {
         let count = sql::spell(table, &[], Verb::Count);
-        db.query(&count, &[], &mut |_, it| total += it.parse().unwrap_or(0))?;
+        db.query(&count, &[], &mut |[it, ..]| {
+            total += it.parse().unwrap_or(0)
+        })?;
     }
     let (mut done, mut reported) = (0, Instant::now());
     for table in TABLES {
@@ -144,7 +146,7 @@ fn select_all(
     parameters: &[&str],
 ) -> Result<Vec<(String, String)>, Fault> {
     let mut rows = Vec::new();
-    let mut keep = |key: &str, body: &str| rows.push((key.to_owned(), body.to_owned()));
+    let mut keep = |[key, body, _]: [&str; 3]| rows.push((key.to_owned(), body.to_owned()));
     db.query(sql, parameters, &mut keep)?;
     Ok(rows)
 }

@@ -116,6 +116,7 @@ impl Dialler {
             "SET idle_in_transaction_session_timeout = {frozen}; SET tcp_user_timeout = {frozen};
              SET statement_timeout = {patience}; SET client_min_messages = error;
              SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
+             SET plan_cache_mode = force_generic_plan;
              SELECT set_config('synchronous_commit', 'on', false)
                  WHERE current_setting('synchronous_commit') <> 'remote_apply'"
         )

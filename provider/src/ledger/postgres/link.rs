@@ -8,22 +8,26 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::{OptionFuture, join_all, join3};
 use tokio::{
     runtime::{Builder, Runtime},
     sync::mpsc,
     time::timeout,
 };
-use tokio_postgres::{
-    Client, Error, Notification, Row, SimpleQueryMessage, Statement,
-    error::SqlState,
-    types::{ToSql, Type},
-};
+use tokio_postgres::{Client, Error, Notification, Row, SimpleQueryMessage, error::SqlState};
 
-use super::{OpenError, dial::Dialler, signals};
+use super::{
+    OpenError,
+    dial::Dialler,
+    signals,
+    statements::{self, Statement},
+};
 use crate::{
     ledger::{
-        connection::{Access, Connection, Fault},
+        changes::Changes,
+        connection::{Access, Connection, Fault, FaultKind},
         restore_check::ORIGIN,
+        row::{Found, Lookup},
     },
     model::{FORMAT, Format, Signal, Text, Time},
 };
@@ -36,6 +40,10 @@ pub const SCHEMA_LOCK: &str = "hashtext('diskward')";
 /// For one statement of such a change, which may index a whole table.
 const LONG_PATIENCE: Duration = Duration::from_hours(1);
 const MIGRATION_POLL: Duration = Duration::from_millis(50);
+/// How long a writer goes on taking turns after it has lost a race. While several are busy, any
+/// two of their transactions meet on the last pages of an index.
+const TURNS_FOR: Duration = Duration::from_secs(1);
+const COMMIT: &str = "SET LOCAL lock_timeout = 0; COMMIT";
 
 pub struct Link {
     dialler: Arc<Dialler>,
@@ -43,6 +51,9 @@ pub struct Link {
     patience: Duration,
     /// As the last transaction found it.
     format: Cell<Option<u32>>,
+    /// What begins the transaction, until it goes out with the first statements.
+    opening: Cell<Option<&'static str>>,
+    lost_race_at: Cell<Option<Instant>>,
     /// Absent once it has timed out, since nobody knows what state it is in.
     session: RefCell<Option<Session>>,
     /// Its own, so that the calling thread drives the socket, and a busy engine cannot
@@ -52,13 +63,33 @@ pub struct Link {
 
 struct Session {
     client: Client,
-    statements: HashMap<String, Statement>,
+    statements: HashMap<String, tokio_postgres::Statement>,
     /// The connection ends when this is dropped.
     _notifications: mpsc::UnboundedReceiver<Notification>,
 }
 
-/// How a request failed, and whether that was only a lost race.
-struct Failed(OpenError, bool);
+impl Session {
+    async fn prepare(
+        &mut self,
+        statement: &Statement<'_>,
+    ) -> Result<tokio_postgres::Statement, Error> {
+        if let Some(prepared) = self.statements.get(&statement.sql) {
+            return Ok(prepared.clone());
+        }
+        if self.statements.len() >= MAX_STATEMENTS {
+            self.statements.clear();
+        }
+        let prepared = self
+            .client
+            .prepare_typed(&statement.sql, &statement.types())
+            .await?;
+        self.statements
+            .insert(statement.sql.clone(), prepared.clone());
+        Ok(prepared)
+    }
+}
+
+struct Failed(OpenError, FaultKind);
 
 impl Link {
     pub fn open(dialler: Arc<Dialler>, access: Access) -> Result<Self, OpenError> {
@@ -73,6 +104,8 @@ impl Link {
             dialler,
             access,
             format: Cell::new(None),
+            opening: Cell::new(None),
+            lost_race_at: Cell::new(None),
             session: RefCell::new(None),
             runtime: Some(runtime),
         };
@@ -99,22 +132,29 @@ impl Link {
         &self,
         request: impl AsyncFnOnce(&mut Session) -> Result<T, Error>,
     ) -> Result<T, Failed> {
-        let silent = || Failed(self.dialler.silent(self.patience), false);
+        let silent = || Failed(self.dialler.silent(self.patience), FaultKind::Other);
         let mut session = self.session.take().ok_or_else(silent)?;
-        let runtime = self.runtime().map_err(|error| Failed(error, false))?;
+        let runtime = self
+            .runtime()
+            .map_err(|error| Failed(error, FaultKind::Other))?;
         let answer =
             runtime.block_on(async { timeout(self.patience, request(&mut session)).await });
         let answer = answer.map_err(|_| silent())?;
         self.session.replace(Some(session));
-        answer.map_err(|error| {
-            let races = [
-                SqlState::T_R_SERIALIZATION_FAILURE,
-                SqlState::T_R_DEADLOCK_DETECTED,
-                SqlState::LOCK_NOT_AVAILABLE,
-            ];
-            let is_conflict = error.code().is_some_and(|code| races.contains(code));
-            Failed(self.dialler.explain(&error), is_conflict)
-        })
+        answer.map_err(|error| self.failed(&error))
+    }
+
+    fn failed(&self, error: &Error) -> Failed {
+        let races = [
+            SqlState::T_R_SERIALIZATION_FAILURE,
+            SqlState::T_R_DEADLOCK_DETECTED,
+            SqlState::LOCK_NOT_AVAILABLE,
+        ];
+        let kind = match error.code().is_some_and(|code| races.contains(code)) {
+            true => FaultKind::Conflict,
+            false => FaultKind::Other,
+        };
+        Failed(self.dialler.explain(error), kind)
     }
 
     fn batch(&self, sql: &str) -> Result<(), Failed> {
@@ -122,53 +162,80 @@ impl Link {
     }
 
     fn rows(&self, sql: &str, values: &[Option<&str>]) -> Result<Vec<Row>, Failed> {
-        self.wait(async |session| {
-            let (client, statements) = (&session.client, &mut session.statements);
-            let statement = match statements.get(sql) {
-                Some(statement) => statement.clone(),
-                None => {
-                    if statements.len() >= MAX_STATEMENTS {
-                        statements.clear();
-                    }
-                    let types = vec![Type::TEXT; values.len()];
-                    let statement = client.prepare_typed(sql, &types).await?;
-                    statements.insert(sql.to_owned(), statement.clone());
-                    statement
+        let mut answers = self.send(&[Statement::new(sql, values)])?;
+        Ok(answers.pop().unwrap_or_default())
+    }
+
+    /// The server may have restarted since the last transaction, so the first try of each may fail.
+    fn send(&self, statements: &[Statement<'_>]) -> Result<Vec<Vec<Row>>, Failed> {
+        let (opening, asked) = (self.opening.take(), Instant::now());
+        match self.round_trip(opening, statements, false) {
+            Err(Failed(_, FaultKind::Other)) if opening.is_some() => {
+                let other = |error| Failed(error, FaultKind::Other);
+                if asked.elapsed() >= self.patience {
+                    return Err(other(self.dialler.silent(self.patience)));
                 }
-            };
-            let values: Vec<_> = values.iter().map(|it| it as &(dyn ToSql + Sync)).collect();
-            client.query(&statement, &values).await
-        })
+                self.dial().map_err(other)?;
+                self.round_trip(opening, statements, false)
+            }
+            answers => answers,
+        }
+    }
+
+    /// Sends everything before it waits for any answer. After a failed statement the server
+    /// runs no other, and takes a commit for a rollback.
+    fn round_trip(
+        &self,
+        opening: Option<&str>,
+        statements: &[Statement<'_>],
+        commits: bool,
+    ) -> Result<Vec<Vec<Row>>, Failed> {
+        let opening = opening.map(|it| with_format(&format!("{it};")));
+        let (opened, answers, committed) = self.wait(async |session| {
+            let mut prepared = Vec::new();
+            for statement in statements {
+                prepared.push((session.prepare(statement).await?, statement.values()));
+            }
+            let client = &session.client;
+            Ok(join3(
+                OptionFuture::from(opening.as_ref().map(|it| client.simple_query(it))),
+                join_all(prepared.iter().map(|(it, values)| client.query(it, values))),
+                OptionFuture::from(commits.then(|| client.batch_execute(COMMIT))),
+            )
+            .await)
+        })?;
+        if let Some(opened) = opened {
+            let format = self.format_in(&opened.map_err(|it| self.failed(&it))?)?;
+            if self.format.replace(format) == Some(FORMAT) && format != Some(FORMAT) {
+                let why = away("the ledger has gone back to an earlier format");
+                return Err(Failed(why, FaultKind::Conflict));
+            }
+        }
+        let answers = answers.into_iter().collect::<Result<_, _>>();
+        let answers = answers.map_err(|error| match self.failed(&error) {
+            Failed(why @ OpenError::Unusable(_), _) if commits && error.code().is_some() => {
+                Failed(why, FaultKind::Change)
+            }
+            failed => failed,
+        })?;
+        committed.transpose().map_err(|it| self.failed(&it))?;
+        Ok(answers)
     }
 
     /// Begins a transaction. It reads the format in its own snapshot, so it cannot use the
-    /// wrong layout. The server may have restarted since the connection was last used.
-    fn start(&self, sql: &str) -> Result<(), Fault> {
-        let (asked, sql) = (Instant::now(), format!("{sql};"));
+    /// wrong layout. Only if that may be an old one does it wait to be told.
+    fn start(&self, opening: &'static str) -> Result<(), Fault> {
         if self.access == Access::Write {
             self.wait_out_migration()?;
         }
-        let format = match self.ask_format(&sql) {
-            Ok(format) => format,
-            Err(_) if asked.elapsed() >= self.patience => {
-                return Err(self.dialler.silent(self.patience).into());
-            }
-            Err(_) => {
-                self.dial()?;
-                self.ask_format(&sql)?
-            }
-        };
-        self.format.set(format);
-        Ok(())
+        self.opening.set(Some(opening));
+        match self.format.get() {
+            Some(FORMAT) => Ok(()),
+            _ => Ok(self.send(&[]).map(drop)?),
+        }
     }
 
-    /// Runs some statements, and reads the ledger's format in the same round trip.
-    fn ask_format(&self, before: &str) -> Result<Option<u32>, Failed> {
-        let sql = format!(
-            "{before} SELECT body FROM formats WHERE key = '{}'",
-            Format::KEY
-        );
-        let answer = self.wait(async |session| session.client.simple_query(&sql).await)?;
+    fn format_in(&self, answer: &[SimpleQueryMessage]) -> Result<Option<u32>, Failed> {
         let body = answer.iter().find_map(|message| match message {
             SimpleQueryMessage::Row(row) => row.get(0),
             _ => None,
@@ -181,11 +248,19 @@ impl Link {
             Ok(format) => return Ok(format.map(|it| it.version)),
             Err(error) => format!("the format of the ledger in {location} is damaged: {error}"),
         };
-        Err(Failed(OpenError::Unusable(Text::new(why)), false))
+        Err(Failed(
+            OpenError::Unusable(Text::new(why)),
+            FaultKind::Other,
+        ))
     }
 
+    /// Runs some statements, and reads the ledger's format in the same round trip.
     pub fn format_after(&self, statements: &str) -> Result<Option<u32>, OpenError> {
-        self.ask_format(statements).map_err(|failed| failed.0)
+        let sql = with_format(statements);
+        let answer = self.wait(async |session| session.client.simple_query(&sql).await);
+        answer
+            .and_then(|it| self.format_in(&it))
+            .map_err(|failed| failed.0)
     }
 
     /// Says why a write cannot begin, where waiting for its turn would only time out.
@@ -225,10 +300,31 @@ impl Link {
 
     /// The one text that a query selects.
     pub fn value(&self, sql: &str) -> Result<String, OpenError> {
-        let rows = self.rows(sql, &[]).map_err(|failed| failed.0)?;
-        let value = rows.first().and_then(|row| row.try_get(0).ok());
-        value.ok_or_else(|| away(format!("the database has no answer to {sql}")))
+        self.text(sql).map_err(|failed| failed.0)
     }
+
+    fn text(&self, sql: &str) -> Result<String, Failed> {
+        let rows = self.rows(sql, &[])?;
+        let value = rows.first().and_then(|row| row.try_get(0).ok());
+        value.ok_or_else(|| {
+            Failed(
+                away(format!("the database has no answer to {sql}")),
+                FaultKind::Other,
+            )
+        })
+    }
+}
+
+fn with_format(statements: &str) -> String {
+    format!(
+        "{statements} SELECT body FROM formats WHERE key = '{}'",
+        Format::KEY
+    )
+}
+
+/// The first three columns, as far as they are text.
+fn texts(row: &Row) -> [&str; 3] {
+    [0, 1, 2].map(|column| row.try_get(column).unwrap_or_default())
 }
 
 fn away(why: impl AsRef<str>) -> OpenError {
@@ -242,6 +338,9 @@ impl Connection for Link {
         self.start(match self.access {
             Access::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
             Access::Lease => "BEGIN ISOLATION LEVEL SERIALIZABLE",
+            Access::Write if (self.lost_race_at.get()).is_some_and(|it| it.elapsed() < TURNS_FOR) => {
+                "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN EXCLUSIVE MODE"
+            }
             // Waiting for a row nearly always ends in a conflict, or in a deadlock.
             Access::Write => {
                 "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN ROW SHARE MODE; SET LOCAL lock_timeout = 50"
@@ -250,12 +349,12 @@ impl Connection for Link {
     }
 
     fn begin_again(&self) -> Result<(), Fault> {
-        match self.access {
-            Access::Read | Access::Lease => self.begin(),
-            Access::Write => {
-                self.start("BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN EXCLUSIVE MODE")
-            }
-        }
+        self.lost_race_at.set(Some(Instant::now()));
+        self.begin()
+    }
+
+    fn is_remote(&self) -> bool {
+        self.format.get() == Some(FORMAT)
     }
 
     fn is_in_format_1(&self) -> bool {
@@ -263,22 +362,65 @@ impl Connection for Link {
     }
 
     fn commit(&self, signals: &[Signal]) -> Result<(), Fault> {
-        for payload in signals::encode(self.dialler.sender, signals) {
-            let values = [Some(signals::CHANNEL), Some(&payload)];
-            self.rows("SELECT pg_notify($1, $2)", &values)?;
+        self.write_and_commit(&Changes::default(), signals)
+    }
+
+    fn write(&self, changes: &Changes) -> Result<(), Fault> {
+        Ok(self.send(&statements::writes(changes)).map(drop)?)
+    }
+
+    fn write_and_commit(&self, changes: &Changes, signals: &[Signal]) -> Result<(), Fault> {
+        // What may be sent twice must not commit.
+        if self.opening.get().is_some() {
+            self.send(&[])?;
         }
-        Ok(self.batch("SET LOCAL lock_timeout = 0; COMMIT")?)
+        let payloads = signals::encode(self.dialler.sender, signals);
+        let mut statements = statements::writes(changes);
+        statements.extend(payloads.iter().map(|payload| {
+            Statement::new(
+                "SELECT pg_notify($1, $2)",
+                [Some(signals::CHANNEL), Some(payload)],
+            )
+        }));
+        Ok(self.round_trip(None, &statements, true).map(drop)?)
     }
 
     fn rollback(&self) -> Result<(), Fault> {
-        Ok(self.batch("ROLLBACK")?)
+        match self.opening.take() {
+            Some(_never_sent) => Ok(()),
+            None => Ok(self.batch("ROLLBACK")?),
+        }
+    }
+
+    fn find_all(&self, lookups: &[Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
+        let (statements, places) = statements::reads(lookups);
+        let mut found = vec![Vec::new(); lookups.len()];
+        if statements.is_empty() {
+            return Ok(found);
+        }
+        for (rows, places) in self.send(&statements)?.iter().zip(places) {
+            for row in rows {
+                let nth = row
+                    .try_get::<_, i64>("n")
+                    .ok()
+                    .and_then(|it| usize::try_from(it - 1).ok());
+                let own = nth.and_then(|it| found.get_mut(*places.get(it)?));
+                let own =
+                    own.ok_or_else(|| Fault::new("the database gave a row that nobody asked for"))?;
+                own.push(Found::new(texts(row)));
+            }
+        }
+        found
+            .iter_mut()
+            .for_each(|rows| rows.sort_by(|a, b| a.at.cmp(&b.at)));
+        Ok(found)
     }
 
     /// A restore writes the row in a transaction of its own, and mostly into another table or
     /// server. A restart or a standby keeps all three.
     fn place(&self) -> Result<Option<String>, Fault> {
         let may_ask = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')::text";
-        let server = match self.value(may_ask)?.as_str() {
+        let server = match self.text(may_ask)?.as_str() {
             "true" => "(SELECT system_identifier FROM pg_control_system())",
             _ => "0",
         };
@@ -291,7 +433,7 @@ impl Connection for Link {
 
     fn clock(&self) -> Result<Time, Fault> {
         let sql = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint::text";
-        let micros = self.value(sql)?.parse();
+        let micros = self.text(sql)?.parse();
         Ok(Time(micros.map_err(|_| {
             away("the database's clock is before 1970")
         })?))
@@ -305,13 +447,10 @@ impl Connection for Link {
         &self,
         sql: &str,
         parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
+        visit: &mut dyn FnMut([&str; 3]),
     ) -> Result<(), Fault> {
         let values: Vec<_> = parameters.iter().copied().map(Some).collect();
-        for row in self.rows(sql, &values)? {
-            let text = |column: usize| row.try_get(column).map_err(|it| self.dialler.explain(&it));
-            visit(text(0)?, text(1)?);
-        }
+        self.rows(sql, &values)?.iter().map(texts).for_each(visit);
         Ok(())
     }
 }
@@ -326,9 +465,9 @@ impl Drop for Link {
 }
 
 impl From<Failed> for Fault {
-    fn from(Failed(error, is_conflict): Failed) -> Self {
+    fn from(Failed(error, kind): Failed) -> Self {
         Self {
-            is_conflict,
+            kind,
             ..error.into()
         }
     }

@@ -5,6 +5,7 @@ mod hosts;
 mod link;
 mod passfile;
 mod signals;
+mod statements;
 mod tls;
 mod upgrade;
 
@@ -25,7 +26,7 @@ use crate::{
 };
 
 /// A long transaction is the likelier to lose a race, and the dearer to run again.
-const BATCH: usize = 32;
+const BATCH: usize = 128;
 
 pub struct Postgres(Arc<Dialler>);
 

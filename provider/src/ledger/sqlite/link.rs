@@ -246,7 +246,7 @@ impl Connection for Link {
         &self,
         sql: &str,
         parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
+        visit: &mut dyn FnMut([&str; 3]),
     ) -> Result<(), Fault> {
         self.with(|db| db.select(sql, parameters, visit))
     }
@@ -299,14 +299,17 @@ impl Db {
         &self,
         sql: &str,
         parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
+        visit: &mut dyn FnMut([&str; 3]),
     ) -> rusqlite::Result<()> {
         let mut statement = self.0.prepare_cached(sql)?;
         let mut rows = statement.query(params_from_iter(parameters))?;
         while let Some(row) = rows.next()? {
             // A body that is not even text is one damaged record, and not a failed query.
-            let body = row.get_ref(1)?.as_str().unwrap_or_default();
-            visit(row.get_ref(0)?.as_str()?, body);
+            let text = |column: usize| {
+                let value = row.get_ref(column).ok();
+                value.and_then(|it| it.as_str().ok()).unwrap_or_default()
+            };
+            visit([row.get_ref(0)?.as_str()?, text(1), text(2)]);
         }
         Ok(())
     }
@@ -338,7 +341,7 @@ impl Connection for Db {
         &self,
         sql: &str,
         parameters: &[&str],
-        visit: &mut dyn FnMut(&str, &str),
+        visit: &mut dyn FnMut([&str; 3]),
     ) -> Result<(), Fault> {
         Ok(self.select(sql, parameters, visit)?)
     }

@@ -71,9 +71,9 @@ impl Sqlite {
     }
 
     fn format(&self) -> Result<u32, Fault> {
-        let sql = "SELECT '', CAST(user_version AS TEXT) FROM pragma_user_version";
+        let sql = "SELECT CAST(user_version AS TEXT) FROM pragma_user_version";
         let mut format = 0;
-        let mut read = |_: &str, text: &str| format = text.parse().unwrap_or(0);
+        let mut read = |[text, ..]: [&str; 3]| format = text.parse().unwrap_or(0);
         self.connect(Access::Read)?.query(sql, &[], &mut read)?;
         Ok(format)
     }

@@ -3,7 +3,7 @@
 use super::{env::Env, job::Job, lookup};
 use crate::model::{
     AssetKind, AssetRef, BackendId, Catalog, Claim, ClaimState, Driver, Finding, IntentId, KEY,
-    Object, Read, Reason, Result, SecretsRef, Site, Write, refuse,
+    KeyPart, Object, Range, Read, Reason, Result, SecretsRef, Site, Write, refuse,
 };
 
 pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
@@ -12,7 +12,7 @@ pub fn get(tx: &impl Read, object: &Object) -> Result<Option<Claim>> {
 
 /// Any finding about its object described the old claim.
 fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
-    tx.delete::<Finding>(&claim.object.key())?;
+    drop_finding(tx, &claim.object)?;
     tx.put(claim)?;
     // A group's snapshots share its fate, unless a record holds them.
     for object in members(claim).filter(|_| !matches!(claim.state, ClaimState::Held(_))) {
@@ -22,11 +22,23 @@ fn write(tx: &mut impl Write, claim: &Claim) -> Result<()> {
             .is_some_and(|it| matches!(it.state, ClaimState::Held(_)))
         {
             let spared = claim.spared || own.is_some_and(|it| it.spared);
-            tx.delete::<Finding>(&object.key())?;
+            drop_finding(tx, &object)?;
             tx.put(&new(&object, claim.state.clone(), spared))?;
         }
     }
     Ok(())
+}
+
+/// Most sites have none, which one look shows for a whole batch.
+fn drop_finding(tx: &mut impl Write, object: &Object) -> Result<()> {
+    let site = object.site.prefix();
+    match tx
+        .scan_each::<Finding>(Range::of(KEY, &site).limit(1))?
+        .is_empty()
+    {
+        true => Ok(()),
+        false => tx.delete::<Finding>(&object.key()),
+    }
 }
 
 fn members(group: &Claim) -> impl Iterator<Item = Object> {

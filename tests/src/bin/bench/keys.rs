@@ -11,7 +11,7 @@ use std::{
 
 pub static KEYS: LazyLock<Keys> = LazyLock::new(|| match env::var("KEYS") {
     Ok(word) => word.parse().expect("KEYS must be rising or random"),
-    Err(_) => Keys::Rising,
+    Err(_) => Keys::Random,
 });
 
 #[derive(Clone, Copy, strum::EnumString, strum::Display)]

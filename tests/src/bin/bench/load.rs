@@ -1,5 +1,4 @@
-//! The load generator. The sidecar and the bare plugin get the same one: a
-//! generated tonic client, on one connection and one thread.
+//! The load generator. Each caller has one connection, and all share one thread.
 
 use std::{
     path::Path,
@@ -11,7 +10,10 @@ use std::{
 };
 
 use csi_proto::{self as csi, controller_client::ControllerClient, volume_capability};
-use diskward::proto::{self, diskward_client::DiskwardClient, submit_request::Request};
+use diskward::{
+    client::Client,
+    proto::{self, diskward_client::DiskwardClient, submit_request::Request},
+};
 use tokio::{runtime::Runtime, task::JoinSet};
 use tonic::transport::{Channel, Endpoint};
 
@@ -35,6 +37,8 @@ pub enum Caller {
         plugin: &'static str,
         wait: bool,
     },
+    /// The Rust client, which waits for each disk to be finished.
+    Pipelined(Client, &'static str),
 }
 
 pub struct Timing {
@@ -61,6 +65,11 @@ impl Caller {
         }
     }
 
+    pub fn pipelined(socket: &Path, plugin: &'static str) -> Self {
+        let _inside = RUNTIME.enter();
+        Self::Pipelined(Client::unix(socket).unwrap().pipelined(), plugin)
+    }
+
     /// Waits only for each to be accepted.
     pub fn submitter(channel: Channel, plugin: &'static str) -> Self {
         Self::Api {
@@ -79,21 +88,20 @@ impl Caller {
                 plugin,
                 wait,
             } => {
-                let disk = proto::CreateDisk {
-                    name,
-                    size_bytes: DISK_BYTES.into(),
-                    plugin: (*plugin).to_owned(),
-                    ..Default::default()
-                };
-                let wait_ms = if *wait { 60_000 } else { 0 };
-                let request = proto::SubmitRequest {
-                    wait_ms,
-                    request: Some(Request::CreateDisk(disk)),
-                    ..Default::default()
-                };
-                let operation = client.submit(request).await?.into_inner();
+                let operation = client
+                    .submit(create(name, plugin, *wait))
+                    .await?
+                    .into_inner();
                 assert!(
                     !*wait || operation.state() == proto::OperationState::Finished,
+                    "{operation:?}"
+                );
+            }
+            Self::Pipelined(client, plugin) => {
+                let operation = client.submit(create(name, plugin, true)).await.unwrap();
+                assert_eq!(
+                    operation.state(),
+                    proto::OperationState::Finished,
                     "{operation:?}"
                 );
             }
@@ -138,7 +146,21 @@ pub fn millis(span: Duration) -> f64 {
     span.as_secs_f64() * 1e3
 }
 
-fn volume(name: String) -> csi::CreateVolumeRequest {
+pub fn create(name: String, plugin: &str, wait: bool) -> proto::SubmitRequest {
+    let disk = proto::CreateDisk {
+        name,
+        size_bytes: DISK_BYTES.into(),
+        plugin: plugin.to_owned(),
+        ..Default::default()
+    };
+    proto::SubmitRequest {
+        wait_ms: if wait { 60_000 } else { 0 },
+        request: Some(Request::CreateDisk(disk)),
+        ..Default::default()
+    }
+}
+
+pub fn volume(name: String) -> csi::CreateVolumeRequest {
     let mode = volume_capability::access_mode::Mode::SingleNodeWriter.into();
     csi::CreateVolumeRequest {
         name,

@@ -5,13 +5,16 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
 
+mod bare_node;
 mod checks;
 mod cluster;
+mod commands;
 mod figures;
 mod keys;
 mod load;
 mod local;
 mod migration;
+mod mounts;
 mod reboot;
 mod rig;
 mod scale;
@@ -30,9 +33,14 @@ type Part = (&'static str, fn(&mut Figures));
 const PARTS: &[Part] = &[
     ("throughput", speed::throughput),
     ("latency", speed::latency),
+    ("apply", commands::apply),
+    ("cli", commands::show),
     ("idle", speed::idle),
     ("hung", stress::hung_neighbour),
     ("recovery", stress::recovery),
+    ("publish", mounts::publish),
+    ("mounts", mounts::growth),
+    ("remount", reboot::remount),
     ("reboot", reboot::come_back),
     ("checks", checks::run),
     ("local", local::run),

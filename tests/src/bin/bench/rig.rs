@@ -29,7 +29,7 @@ pub fn sidecar(world: &World, name: &str, plugin: &Plugin) -> Sidecar {
 pub fn start(sidecar: &mut Sidecar) -> Caller {
     sidecar.start();
     wait_reconciled(sidecar);
-    Caller::api(&sidecar.socket(), PLUGIN)
+    Caller::pipelined(&sidecar.socket(), PLUGIN)
 }
 
 pub fn wait_reconciled(sidecar: &Sidecar) {

@@ -29,23 +29,30 @@ pub fn throughput(figures: &mut Figures) {
         let (before, commits) = (bare.load(CREATES, 64), rig::metric(port, COMMITS));
         let ours = api.load(CREATES, 64);
         let commits = (rig::metric(port, COMMITS) - commits) / CREATES as f64;
-        (
-            ours,
-            before
-                .per_second
-                .midpoint(bare.load(CREATES, 64).per_second),
-            commits,
-        )
+        let bare = before
+            .per_second
+            .midpoint(bare.load(CREATES, 64).per_second);
+        drop(sidecar);
+        let world = World::new();
+        let plugin = rig::plugin(&world, PLUGIN, "");
+        let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
+        rig::start(&mut sidecar);
+        let unary = Caller::api(&sidecar.socket(), PLUGIN).load(CREATES, 64);
+        (ours, bare, unary.per_second, commits)
     });
     figures.report(
         "creates_per_second_64",
         runs.iter().map(|(ours, ..)| ours.per_second),
     );
-    figures.report("bare_per_second_64", runs.iter().map(|(_, bare, _)| *bare));
+    figures.report("bare_per_second_64", runs.iter().map(|(_, bare, ..)| *bare));
     figures.judge(
         "create_ratio",
-        runs.iter().map(|(ours, bare, _)| ours.per_second / bare),
+        runs.iter().map(|(ours, bare, ..)| ours.per_second / bare),
         Target::AtLeast(0.30),
+    );
+    figures.report(
+        "create_unary_ratio",
+        runs.iter().map(|(_, bare, unary, _)| unary / bare),
     );
     figures.report(
         "create_p99_ms_64",
@@ -107,7 +114,7 @@ pub fn latency(figures: &mut Figures) {
 }
 
 /// The median commit of one 256-byte row under a random key, in WAL mode with full sync.
-fn commit_ms(path: &Path, commits: u64) -> f64 {
+pub fn commit_ms(path: &Path, commits: u64) -> f64 {
     let db = rusqlite::Connection::open(path).unwrap();
     db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (key TEXT PRIMARY KEY, body BLOB)").unwrap();
     let mut insert = db.prepare("INSERT INTO rows VALUES ($1, $2)").unwrap();

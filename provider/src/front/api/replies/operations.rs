@@ -82,6 +82,7 @@ pub fn summary(view: OperationView) -> proto::Operation {
         member: text(operation.member.as_ref()),
         dry_run: false,
         has_room: None,
+        joins: None,
         progress: operation.progress.map(Into::into),
         part_of: text(operation.part_of.as_ref().map(|it| &it.id)),
         replays: (operation.replays.iter())
@@ -99,6 +100,7 @@ pub fn summary(view: OperationView) -> proto::Operation {
             state: proto::OperationState::DryRun.into(),
             dry_run: true,
             has_room: forecast.has_room,
+            joins: forecast.joins.then(|| operation.key.id.to_string()),
             csi_name: None,
             submitted_at: None,
             ended_at: None,
