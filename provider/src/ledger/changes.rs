@@ -8,7 +8,7 @@ use super::{
     row::{Found, Row, Span, TableName},
     sql::Verb,
 };
-use crate::model::{KEY, Record};
+use crate::model::Record;
 
 #[derive(Default)]
 pub struct Changes {
@@ -93,25 +93,24 @@ impl Changes {
     }
 
     /// The changed rows that lie in a span, in no order and whatever its limit.
-    pub fn within<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = Found> + 'a {
-        self.tables
-            .get(span.table)
-            .into_iter()
-            .flat_map(move |table| {
-                let column = table.indexes.iter().position(|it| *it == span.index);
-                table.changes.iter().filter_map(move |(key, change)| {
-                    let row = change.row.as_ref()?;
-                    let at = match span.index {
-                        KEY => key,
-                        _ => row.indexes.as_ref()?.get(column?)?.as_ref()?,
-                    };
-                    (span.start <= *at && *at < span.end).then(|| Found {
-                        at: at.clone(),
-                        key: key.clone(),
-                        row: row.clone(),
-                    })
-                })
-            })
+    pub fn within(&self, span: &Span) -> Vec<Found> {
+        self.tables.get(span.table).map_or(Vec::new(), |table| {
+            let find =
+                |(key, it): (&String, &Change)| span.find(table.indexes, key, it.row.as_ref()?);
+            table.changes.iter().filter_map(find).collect()
+        })
+    }
+
+    /// Likewise, as they were when they were `last_seen`.
+    pub fn formerly_within(
+        &self,
+        span: &Span,
+        last_seen: impl Fn(&str) -> Option<Arc<Row>>,
+    ) -> Vec<Found> {
+        self.tables.get(span.table).map_or(Vec::new(), |table| {
+            let find = |key: &String| span.find(table.indexes, key, &last_seen(key)?);
+            table.changes.keys().filter_map(find).collect()
+        })
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &Table> {

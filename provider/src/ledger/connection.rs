@@ -2,7 +2,7 @@
 
 use super::{
     changes::Changes,
-    row::{Found, Lookup},
+    row::{Found, Guess, Lookup},
     sql,
 };
 use crate::model::{Error, Result, Signal, Text, Time};
@@ -79,6 +79,17 @@ pub trait Connection: Send {
         self.commit(signals)
     }
 
+    /// Whether others are likely to wait for this transaction, so that [`Self::commit_if`] pays.
+    fn holds_up_others(&self) -> bool {
+        false
+    }
+
+    /// All of a transaction in one round trip. Says whether the guesses were right; if not, it has
+    /// changed nothing.
+    fn commit_if(&self, _: &[Guess], _: &Changes, _: &[Signal]) -> Result<bool, Fault> {
+        Ok(false)
+    }
+
     fn find(&self, lookup: &Lookup) -> Result<Vec<Found>, Fault> {
         let ((verb, parameters), mut rows) = (sql::of(lookup), Vec::new());
         let sql = sql::text(lookup.table(), &[], verb);
@@ -86,7 +97,7 @@ pub trait Connection: Send {
         Ok(rows)
     }
 
-    fn find_all(&self, lookups: &[Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
+    fn find_all(&self, lookups: &[&Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
         lookups.iter().map(|it| self.find(it)).collect()
     }
 

@@ -22,7 +22,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 pub use self::{
-    connection::Fault, restore_check::RestoreCheck, store::Store, tx::Tx, writer::Writer,
+    connection::Fault, restore_check::RestoreCheck, row::Lookup, store::Store, tx::Tx,
+    writer::Writer,
 };
 use self::{
     connection::{Access, Connection},
@@ -51,6 +52,20 @@ struct Shared {
     signals: mpsc::UnboundedSender<SignalBatch>,
     metrics: Arc<Metrics>,
     idle_readers: Mutex<Vec<Box<dyn Connection>>>,
+}
+
+impl Shared {
+    fn begin_reading(&self) -> Result<Box<dyn Connection>, Fault> {
+        let pooled = lock(&self.idle_readers).pop().filter(|it| it.is_reusable());
+        let connection = pooled.map_or_else(|| self.store.connect(Access::Read), Ok)?;
+        connection.begin().map(|()| connection)
+    }
+
+    fn end_reading(&self, connection: Box<dyn Connection>) {
+        if connection.rollback().is_ok() && connection.is_reusable() {
+            lock(&self.idle_readers).push(connection);
+        }
+    }
 }
 
 /// The signals of one commit.
@@ -140,20 +155,24 @@ impl Ledger {
     ) -> Result<T> {
         let turn = self.reading.clone().acquire_owned().await;
         let (turn, shared) = (turn.map_err(stopped)?, self.shared.clone());
-        let read = move || {
+        let (caller, answer) = oneshot::channel();
+        tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            let pooled = lock(&shared.idle_readers)
-                .pop()
-                .filter(|it| it.is_reusable());
-            let connection = pooled.map_or_else(|| shared.store.connect(Access::Read), Ok)?;
-            connection.begin()?;
+            let connection = match shared.begin_reading() {
+                Ok(connection) => connection,
+                Err(fault) => return drop(caller.send(Err(fault.into()))),
+            };
             let result = body(&Tx::new(&*connection));
-            if connection.rollback().is_ok() && connection.is_reusable() {
-                lock(&shared.idle_readers).push(connection);
+            // Only a round trip is not worth the caller's waiting for.
+            if connection.is_remote() {
+                let _ = caller.send(result);
+                shared.end_reading(connection);
+            } else {
+                shared.end_reading(connection);
+                let _ = caller.send(result);
             }
-            result
-        };
-        tokio::task::spawn_blocking(read).await.map_err(stopped)?
+        });
+        answer.await.map_err(stopped)?
     }
 
     /// As [`Self::read`]. What it has read ahead also spares the next writes their wrong guesses.

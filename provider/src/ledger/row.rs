@@ -40,6 +40,27 @@ pub struct Span {
     pub limit: usize,
 }
 
+/// What a look-up is taken to find, until the store has been asked.
+pub struct Guess {
+    pub lookup: Lookup,
+    pub rows: Vec<Arc<Row>>,
+}
+
+impl Span {
+    /// The row as this would find it. `indexes` are those of the table.
+    pub fn find(&self, indexes: &[&str], key: &str, row: &Arc<Row>) -> Option<Found> {
+        let at = match indexes.iter().position(|it| *it == self.index) {
+            Some(column) => row.indexes.as_ref()?.get(column)?.as_deref()?,
+            None => key,
+        };
+        (*self.start <= *at && *at < *self.end).then(|| Found {
+            at: at.to_owned(),
+            key: key.to_owned(),
+            row: row.clone(),
+        })
+    }
+}
+
 impl Found {
     pub fn new([at, body, key]: [&str; 3]) -> Self {
         let row = Row {
@@ -56,7 +77,11 @@ impl Found {
 }
 
 impl Lookup {
-    pub fn table(&self) -> TableName {
+    pub fn of<R: Record>(key: String) -> Self {
+        Self::Key(R::TABLE, key)
+    }
+
+    pub(super) fn table(&self) -> TableName {
         match self {
             Self::Key(table, _) | Self::Span(Span { table, .. }) => table,
         }

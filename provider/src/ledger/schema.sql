@@ -41,7 +41,7 @@ CREATE TABLE pauses (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT 
 CREATE TABLE members (key TEXT NOT NULL PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- The history, by time and by disk.
-CREATE TABLE events (key TEXT NOT NULL PRIMARY KEY, disk TEXT, body TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE events (key TEXT NOT NULL PRIMARY KEY, disk TEXT, body TEXT NOT NULL);
 CREATE UNIQUE INDEX events_disk ON events (disk) WHERE disk IS NOT NULL;
 
 -- How far each snapshot schedule has got, and each of its disks.

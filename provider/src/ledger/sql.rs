@@ -42,7 +42,7 @@ pub fn text(table: TableName, indexes: &[&str], verb: Verb) -> Rc<str> {
 }
 
 pub fn get(table: &str, key: &str, body: &str) -> String {
-    format!("SELECT {key}, {body} FROM {table} WHERE {key} = $1")
+    format!("SELECT {key}, {body}, {KEY} FROM {table} WHERE {key} = $1")
 }
 
 pub fn scan(table: &str, index: &str, body: &str, limit: usize) -> String {

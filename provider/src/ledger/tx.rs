@@ -9,7 +9,7 @@ use super::{
     migrate::mixed,
     row::{Found, Lookup, Row, Span},
     sql::{self, Verb},
-    view::{Guessed, View},
+    view::View,
 };
 use crate::model::{Error, Range, Read, Record, Result, Signal, Text, Time, Write};
 
@@ -24,6 +24,7 @@ pub struct Tx<'a> {
     sendings: Cell<usize>,
     pub(super) signals: Vec<Signal>,
     pub(super) writes: usize,
+    pub(super) has_misguessed: bool,
     /// Kept here, so that a rule that drops an error cannot commit half a change.
     pub(super) fault: RefCell<Option<Fault>>,
 }
@@ -55,6 +56,7 @@ impl<'a> Tx<'a> {
             sendings: Cell::new(0),
             signals: Vec::new(),
             writes: 0,
+            has_misguessed: false,
             fault: RefCell::new(None),
         }
     }
@@ -75,13 +77,12 @@ impl<'a> Tx<'a> {
     }
 
     /// Reads records that are about to be asked for, where that saves round trips.
-    pub fn read_ahead<R: Record>(&self, keys: impl IntoIterator<Item = String>) -> Result<()> {
+    pub fn read_ahead(&self, lookups: impl IntoIterator<Item = Lookup>) -> Result<()> {
         if !self.connection.is_remote() {
             return Ok(());
         }
-        let lookups = keys.into_iter().map(|key| Lookup::Key(R::TABLE, key));
-        let loaded = self.view.borrow_mut().load(lookups.collect());
-        self.check(loaded.map(drop))
+        let loaded = self.view.borrow_mut().load(Vec::from_iter(lookups));
+        self.check(loaded)
     }
 
     pub(super) fn place(&self) -> Result<Option<String>> {
@@ -119,16 +120,38 @@ impl<'a> Tx<'a> {
         for _ in 0..tries {
             self.view.get_mut().start_guessing();
             let outcome = body(self);
-            let guessed = self.view.get_mut().check_guesses()?;
-            if let Guessed::Right = guessed {
+            let (guesses, were_enough) = self.view.get_mut().stop_guessing();
+            if self.view.get_mut().check(guesses)? && were_enough {
                 return Ok(outcome);
             }
             (self.changes, self.signals, self.writes) = Default::default();
-            if let Guessed::NotEnough = guessed {
+            self.has_misguessed = true;
+            if !were_enough {
                 break;
             }
         }
         Ok(body(self))
+    }
+
+    /// Runs `body` on guesses, and has the store commit if it finds them right. `None` if nothing
+    /// was committed.
+    pub(super) fn commit_on_guesses<T>(
+        &mut self,
+        body: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Result<Option<T>, Fault> {
+        self.view.get_mut().start_guessing();
+        let (outcome, changes) = (body(self), self.changes.take());
+        let (guesses, were_enough) = self.view.get_mut().stop_guessing();
+        self.has_misguessed = outcome.is_none()
+            || !were_enough
+            || !self
+                .connection
+                .commit_if(&guesses, &changes, &self.signals)?;
+        if self.has_misguessed {
+            return Ok(None);
+        }
+        self.view.get_mut().take_in(changes);
+        Ok(outcome)
     }
 
     pub(super) fn commit(&mut self) -> Result<(), Fault> {
@@ -178,11 +201,11 @@ impl<'a> Tx<'a> {
     /// A span's rows, as the changes leave them.
     fn rows(&self, mut span: Span) -> Result<Vec<Found>> {
         let (changes, wanted) = (self.changes.borrow(), span.limit);
-        let (mut changed, mut rows) = (Vec::from_iter(changes.within(&span)), Vec::new());
+        let (mut changed, mut rows) = (changes.within(&span), Vec::new());
         // The row that has just been changed is often the first, and would cost another read.
         span.limit = wanted.saturating_add(usize::from(self.room > 0));
         while rows.len() < wanted {
-            let stored = self.view.borrow_mut().span(&span);
+            let stored = self.view.borrow_mut().span(&span, &changes);
             let stored = self.check(stored)?;
             let last = stored.last().filter(|_| stored.len() == span.limit);
             let next = last.map(|it| Range::past(&it.at));

@@ -1,17 +1,17 @@
 //! The store as one transaction sees it, apart from the changes that it has yet to send.
 //!
 //! Where each read is a round trip, a writer *guesses*: a key has the row that it last had, and a
-//! span is empty. It then reads all that it has guessed at once, inside the transaction. If any
-//! guess was wrong, the rules run again with the truth, so nothing is ever committed on a guess.
+//! span has none but those that the transaction changes. All the guesses are then checked at once,
+//! inside the transaction. If any was wrong, the rules run again, so nothing is committed on one.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     cache::Cache,
     changes::Changes,
     connection::{Connection, Fault},
     migrate::mixed,
-    row::{Found, Lookup, Row, Span, TableName},
+    row::{Found, Guess, Lookup, Row, Span, TableName},
 };
 
 pub struct View<'a> {
@@ -24,18 +24,9 @@ pub struct View<'a> {
 
 #[derive(Default)]
 struct Guesses {
-    lookups: Vec<Lookup>,
-    /// For each of those.
-    rows: Vec<Option<Arc<Row>>>,
+    made: Vec<Guess>,
+    /// Something was needed that cannot be guessed.
     were_not_enough: bool,
-}
-
-/// How a run's guesses turned out.
-pub enum Guessed {
-    Right,
-    Wrong,
-    /// It needed something that cannot be guessed.
-    NotEnough,
 }
 
 impl<'a> View<'a> {
@@ -54,7 +45,10 @@ impl<'a> View<'a> {
         let lookup = Lookup::Key(table, key.to_owned());
         if let (Some(guesses), Some(cache)) = (&mut self.guesses, &mut self.cache) {
             let row = cache.last_seen(table, key);
-            guesses.add(lookup, row.clone());
+            guesses.made.push(Guess {
+                lookup,
+                rows: Vec::from_iter(row.clone()),
+            });
             cache.set(table, key.to_owned(), row.clone());
             return Ok(row);
         }
@@ -65,15 +59,26 @@ impl<'a> View<'a> {
         Ok(row)
     }
 
-    pub fn span(&mut self, span: &Span) -> Result<Vec<Found>, Fault> {
+    pub fn span(&mut self, span: &Span, changes: &Changes) -> Result<Vec<Found>, Fault> {
         if let Some(known) = self.cache.as_ref().and_then(|it| it.span(span)) {
             return Ok(known.to_vec());
         }
-        let (lookup, mut rows) = (Lookup::Span(span.clone()), Vec::new());
-        match &mut self.guesses {
-            Some(guesses) => guesses.add(Lookup::Span(span.clone()), None),
-            None => rows = self.find(&lookup)?,
-        }
+        let lookup = Lookup::Span(span.clone());
+        let rows = match (&mut self.guesses, &self.cache) {
+            (Some(guesses), Some(cache)) => {
+                let mut found =
+                    changes.formerly_within(span, |key| cache.last_seen(span.table, key));
+                found.sort_by(|a, b| a.at.cmp(&b.at));
+                found.truncate(span.limit);
+                let rows = found.iter().map(|it| it.row.clone()).collect();
+                guesses.made.push(Guess {
+                    lookup: Lookup::Span(span.clone()),
+                    rows,
+                });
+                found
+            }
+            _ => self.find(&lookup)?,
+        };
         if let (Some(cache), Lookup::Span(span)) = (&mut self.cache, lookup) {
             cache.set_span(span, rows.as_slice().into());
         }
@@ -87,27 +92,31 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Reads into the cache, in one round trip. Returns the first row of each.
-    pub fn load(&mut self, lookups: Vec<Lookup>) -> Result<Vec<Option<Arc<Row>>>, Fault> {
-        let (found, cache) = (
-            self.connection.find_all(&lookups)?,
-            self.cache.get_or_insert_default(),
-        );
-        let note = |(lookup, rows): (Lookup, Vec<Found>)| {
-            let first = rows.first().map(|it| it.row.clone());
+    /// Reads into the cache, in one round trip.
+    pub fn load(&mut self, lookups: Vec<Lookup>) -> Result<(), Fault> {
+        let guesses = lookups.into_iter().map(|lookup| Guess {
+            lookup,
+            rows: Vec::new(),
+        });
+        self.check(guesses.collect()).map(drop)
+    }
+
+    /// Says whether all were right, and corrects the cache.
+    pub fn check(&mut self, guesses: Vec<Guess>) -> Result<bool, Fault> {
+        let lookups = Vec::from_iter(guesses.iter().map(|it| &it.lookup));
+        let truth = self.connection.find_all(&lookups)?;
+        let (cache, mut all_right) = (self.cache.get_or_insert_default(), true);
+        for (Guess { lookup, mut rows }, mut found) in guesses.into_iter().zip(truth) {
+            let is_right = (rows.iter().map(|it| &it.body)).eq(found.iter().map(|it| &it.row.body));
+            all_right &= is_right;
             match lookup {
-                Lookup::Key(table, key) => {
-                    // The row that we have may be decoded already.
-                    let seen = cache
-                        .last_seen(table, &key)
-                        .filter(|it| is_same(Some(it), first.as_ref()));
-                    cache.set(table, key, seen.or(first.clone()));
-                }
-                Lookup::Span(span) => cache.set_span(span, rows.into()),
+                // Ours is decoded already.
+                Lookup::Key(table, key) if is_right => cache.set(table, key, rows.pop()),
+                Lookup::Key(table, key) => cache.set(table, key, found.pop().map(|it| it.row)),
+                Lookup::Span(span) => cache.set_span(span, found.into()),
             }
-            first
-        };
-        Ok(lookups.into_iter().zip(found).map(note).collect())
+        }
+        Ok(all_right)
     }
 
     pub fn start_guessing(&mut self) {
@@ -122,23 +131,10 @@ impl<'a> View<'a> {
         self.guesses.is_none()
     }
 
-    /// Ends the guessing.
-    pub fn check_guesses(&mut self) -> Result<Guessed, Fault> {
-        let Guesses {
-            lookups,
-            rows,
-            were_not_enough,
-        } = mem::take(&mut self.guesses).unwrap_or_default();
-        if lookups.is_empty() && !were_not_enough {
-            return Ok(Guessed::Right);
-        }
-        let truth = self.load(lookups)?;
-        let are_right = (rows.iter().zip(&truth)).all(|(a, b)| is_same(a.as_ref(), b.as_ref()));
-        Ok(match (were_not_enough, are_right) {
-            (true, _) => Guessed::NotEnough,
-            (false, true) => Guessed::Right,
-            (false, false) => Guessed::Wrong,
-        })
+    /// Returns the guesses, and whether the run needed nothing else.
+    pub fn stop_guessing(&mut self) -> (Vec<Guess>, bool) {
+        let guesses = self.guesses.take().unwrap_or_default();
+        (guesses.made, !guesses.were_not_enough)
     }
 
     /// For changes that the store has been told of.
@@ -148,15 +144,4 @@ impl<'a> View<'a> {
             (changes.into_rows()).for_each(|(table, key, row)| cache.set(table, key, row));
         }
     }
-}
-
-impl Guesses {
-    fn add(&mut self, lookup: Lookup, row: Option<Arc<Row>>) {
-        self.lookups.push(lookup);
-        self.rows.push(row);
-    }
-}
-
-fn is_same(a: Option<&Arc<Row>>, b: Option<&Arc<Row>>) -> bool {
-    a.map(|it| &it.body) == b.map(|it| &it.body)
 }

@@ -104,6 +104,7 @@ impl Writer {
             connection: None,
             cache: Cache::default(),
             version: None,
+            guesses_well: false,
             restore_check: None,
             fault: report,
         };
@@ -156,6 +157,8 @@ struct Thread {
     cache: Cache,
     /// The one that the cache is true of, if the last transaction committed.
     version: Option<i64>,
+    /// The last transaction needed no second guess.
+    guesses_well: bool,
     restore_check: Option<Box<RestoreCheck>>,
     fault: watch::Sender<Option<Text>>,
 }
@@ -164,7 +167,12 @@ enum Pass {
     Committed,
     /// The store has writes of this job that must be undone, so the others run again without it.
     Without(usize),
+    /// It ran on a wrong guess, and nothing was written.
+    Again,
 }
+
+/// With what the restore check found.
+type Ran = (Pass, Option<Found>);
 
 /// What the earlier passes over a batch have met.
 #[derive(Clone, Copy, Default)]
@@ -240,6 +248,7 @@ impl Thread {
             }
             match self.pass(&mut jobs, met) {
                 Ok(Pass::Committed) => break Ok(()),
+                Ok(Pass::Again) => {}
                 Ok(Pass::Without(index)) => undone.push(jobs.remove(index)),
                 Err(fault) => match fault.kind {
                     FaultKind::Conflict if met.conflicts < MAX_CONFLICTS => met.conflicts += 1,
@@ -264,7 +273,7 @@ impl Thread {
                 self.report(Some(fault));
                 false
             }
-            Ok(Pass::Without(_)) | Err(_) => connection.rollback().is_ok(),
+            Ok(Pass::Without(_) | Pass::Again) | Err(_) => connection.rollback().is_ok(),
         };
         self.connection = Some(connection);
         if !reusable {
@@ -294,14 +303,11 @@ impl Thread {
             _ => (MAX_HELD_BACK, 0),
         };
         let mut tx = Tx::holding_back(connection, Some(mem::take(&mut self.cache)), room);
-        let ran = tx.guessing(tries, |tx| self.run_jobs(tx, jobs)).flatten();
-        let ran = ran.and_then(|ran| match ran {
-            (Pass::Committed, _) => tx.commit().map(|()| ran),
-            (Pass::Without(_), _) => Ok(ran),
-        });
+        let ran = self.run_and_commit(connection, &mut tx, jobs, tries);
         self.cache = tx.take_cache().unwrap_or_default();
+        self.guesses_well = !tx.has_misguessed;
         let (pass, found) = ran?;
-        if let Pass::Without(_) = pass {
+        if !matches!(pass, Pass::Committed) {
             return Ok(pass);
         }
         self.version = version;
@@ -318,12 +324,27 @@ impl Thread {
         Ok(pass)
     }
 
-    /// All of a pass but its commit.
-    fn run_jobs(
+    fn run_and_commit(
         &mut self,
+        connection: &dyn Connection,
         tx: &mut Tx<'_>,
         jobs: &mut [Box<dyn Job>],
-    ) -> Result<(Pass, Option<Found>), Fault> {
+        tries: usize,
+    ) -> Result<Ran, Fault> {
+        let is_whole = |ran: &Ran| matches!(ran.0, Pass::Committed);
+        if tries > 0 && self.guesses_well && connection.holds_up_others() {
+            let ran = tx.commit_on_guesses(|tx| self.run_jobs(tx, jobs).ok().filter(is_whole))?;
+            return Ok(ran.unwrap_or((Pass::Again, None)));
+        }
+        let ran = tx.guessing(tries, |tx| self.run_jobs(tx, jobs))??;
+        if is_whole(&ran) {
+            tx.commit()?;
+        }
+        Ok(ran)
+    }
+
+    /// All of a pass but its commit.
+    fn run_jobs(&mut self, tx: &mut Tx<'_>, jobs: &mut [Box<dyn Job>]) -> Result<Ran, Fault> {
         let found = self.restore_check.as_mut().map(|it| it.begin(tx));
         let mut found = unless_broken(tx, found.transpose())?;
         for (index, job) in jobs.iter_mut().enumerate() {

@@ -122,12 +122,17 @@ impl Naming {
     /// Whether two ids are one volume's. A server has many names, so those count only if
     /// the directory's own name could be on another server too.
     pub fn is_same(self, a: &BackendId, b: &BackendId) -> bool {
-        let names = [a, b].map(|id| CsiName::generated_in(id.as_str()));
-        let were_made_apart = matches!(names, [Some(a), Some(b)] if a != b);
+        let were_made_apart = || {
+            let names = [a, b].map(|id| CsiName::generated_in(id.as_str()));
+            matches!(names, [Some(a), Some(b)] if a != b)
+        };
         let is_one_directory = |(a, b): (Directory, Directory)| {
             a.path == b.path && (a.host == b.host || CsiName::generated_in(&a.path).is_some())
         };
-        a == b || (!were_made_apart && self.directories(a, b).is_some_and(is_one_directory))
+        a == b
+            || (self.0.is_some()
+                && !were_made_apart()
+                && self.directories(a, b).is_some_and(is_one_directory))
     }
 
     /// Whether deleting one could erase files in the other's directory.

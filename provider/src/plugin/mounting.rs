@@ -17,8 +17,7 @@ impl Caller<'_> {
         staging: &Path,
     ) -> Outcome {
         let must_mount = self.plugin.config().verify_mounts;
-        let before = steps::prepare(staging, true).await?;
-        seal::lift(staging).await;
+        let before = steps::prepare_stage(staging).await?;
         let answer = self.send(request).await.map(drop);
         steps::verify_mount(staging, before, None, must_mount, answer).await
     }
@@ -34,10 +33,7 @@ impl Caller<'_> {
         let has_ro = (flags.flat_map(|it| it.split(','))).any(|it| it.trim() == "ro");
         let read_only = Some(request.readonly).filter(|asked| *asked || !has_ro);
         let must_mount = self.plugin.config().verify_mounts;
-        let before = steps::prepare(target, false).await?;
-        if let Some(staging) = staging {
-            steps::guard_staging(staging).await;
-        }
+        let before = steps::prepare_publish(target, staging.map(Path::to_owned)).await?;
         let mut answer = self.send(request.clone()).await.map(drop);
         if answer.as_ref().is_err_and(may_be_the_seal) && seal::lift(target).await {
             answer = self.send(request.clone()).await.map(drop);

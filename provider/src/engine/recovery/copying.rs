@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::LiveInventory;
 use crate::{
     engine::Engine,
-    ledger::{RestoreCheck, SignalBatch, inventory::Change},
+    ledger::{Lookup, RestoreCheck, SignalBatch, inventory::Change},
     model::{
         Asset, AssetRef, InventoryEntry, KEY, KeyPart, Operation, OperationKey, OperationState,
         Range, Read, Request, Result, Signal,
@@ -152,10 +152,15 @@ impl Engine {
     async fn copy(&self, hints: Vec<Hint>) -> Result<()> {
         let read = self.read(move |tx| {
             let (mut ended, mut records) = (BTreeMap::new(), BTreeMap::new());
-            tx.read_ahead::<Operation>(hints.iter().filter_map(|hint| match hint {
+            let theirs = hints.iter().filter_map(|hint| match hint {
                 Hint::Operation(key) => Some(key.key()),
                 Hint::Ended(_) | Hint::Record(_) => None,
-            }))?;
+            });
+            tx.read_ahead(
+                BTreeSet::from_iter(theirs)
+                    .into_iter()
+                    .map(Lookup::of::<Operation>),
+            )?;
             for hint in hints {
                 match hint {
                     Hint::Ended(operation) => drop(ended.insert(operation.key.key(), operation)),
@@ -171,7 +176,7 @@ impl Engine {
             }
             let subjects = ended.values().flat_map(|it| it.records().cloned());
             records.extend(subjects.map(|at| (at.id, at)));
-            tx.read_ahead::<Asset>(records.keys().map(KeyPart::key))?;
+            tx.read_ahead(records.keys().map(|id| Lookup::of::<Asset>(id.key())))?;
             let (mut changes, restored_at) = (Vec::new(), rules::restored_at(tx)?);
             for at in records.into_values() {
                 let Some(asset) = rules::asset(tx, at.id)? else {

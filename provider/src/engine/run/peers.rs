@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::operations::Change;
 use crate::{
     engine::Engine,
-    ledger::Tx,
+    ledger::{Lookup, Tx},
     model::{Asset, Intent, IntentId, KeyPart, Operation, OperationKey, Read, Result},
     support::sync::lock,
 };
@@ -69,12 +69,17 @@ impl Engine {
 
 /// Reads ahead what the intents' workers will need, and returns the operations in their order.
 fn read(tx: &Tx<'_>, named: &Named) -> Result<Vec<Option<Operation>>> {
-    tx.read_ahead::<Intent>(named.intents.iter().map(KeyPart::key))?;
-    let intents = named.intents.iter().map(|id| tx.get::<Intent>(&id.key()));
-    let intents = Vec::from_iter(intents.flatten().flatten());
-    let theirs = intents.iter().flat_map(|it| &it.operation);
-    tx.read_ahead::<Operation>(theirs.chain(&named.operations).map(OperationKey::key))?;
-    tx.read_ahead::<Asset>(intents.iter().flat_map(|it| it.asset).map(|it| it.id.key()))?;
+    let operation = |key: &OperationKey| Lookup::of::<Operation>(key.key());
+    let intents = named.intents.iter().map(KeyPart::key);
+    let watched = named.operations.iter().map(operation);
+    tx.read_ahead(intents.clone().map(Lookup::of::<Intent>).chain(watched))?;
+    let intents = intents.flat_map(|key| tx.get::<Intent>(&key)).flatten();
+    tx.read_ahead(intents.flat_map(|it| {
+        let asset = it.asset.map(|it| Lookup::of::<Asset>(it.id.key()));
+        asset
+            .into_iter()
+            .chain(it.operation.as_ref().map(operation))
+    }))?;
     named
         .operations
         .iter()

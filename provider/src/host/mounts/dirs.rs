@@ -7,12 +7,14 @@ use std::{
     cell::OnceCell,
     collections::BTreeMap,
     fs::{self, DirBuilder, File, Permissions},
+    hash::BuildHasher,
     io::{self, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard},
 };
 
+use foldhash::fast::FixedState;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +94,7 @@ impl Note {
 
     /// Says whether it had to make the directory. No mount outlives a power cut, so it is not synced.
     pub fn write(&self, dir: &Path, may_make: bool) -> io::Result<bool> {
-        let _writing = write_lock();
+        let _writing = write_lock(dir);
         if !may_make && !dir.exists() {
             return Ok(false);
         }
@@ -104,19 +106,25 @@ impl Note {
 
 /// Writes a private JSON file by way of a draft, so that no reader sees half of it.
 pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_vec(value)?;
+    if fs::read(file).is_ok_and(|it| it == text) {
+        return Ok(());
+    }
     let write = || {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
-        (options.open(draft)?).write_all(&serde_json::to_vec(value)?)?;
+        (options.open(draft)?).write_all(&text)?;
         fs::rename(draft, file)
     };
     write().inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
-/// Keeps the writers of the files in a disk's directory, and its removal, apart.
-pub fn write_lock() -> MutexGuard<'static, ()> {
-    static WRITING: Mutex<()> = Mutex::new(());
-    lock(&WRITING)
+/// Keeps the writers of the files in a disk's directory, and its removal, apart. It goes by the
+/// last name, since one directory may have several paths.
+pub fn write_lock(dir: &Path) -> MutexGuard<'static, ()> {
+    static WRITING: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+    let hash = FixedState::default().hash_one(dir.file_name());
+    lock(&WRITING[hash as usize % WRITING.len()])
 }
 
 /// Returns the directories that it made, outermost first.
@@ -142,7 +150,7 @@ pub fn make(dir: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Removes a disk's directory if there is nothing in it but our own files.
 pub fn remove_if_unused(dir: &Path) {
-    let _writing = write_lock();
+    let _writing = write_lock(dir);
     let names = [NOTE, DRAFT].into_iter().chain(RECORD_FILES);
     let ours: Vec<_> = names.map(|name| dir.join(name)).collect();
     if children(dir).is_ok_and(|found| found.iter().all(|path| ours.contains(path))) {

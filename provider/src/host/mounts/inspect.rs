@@ -226,15 +226,20 @@ impl Inspection {
     async fn examine_top(&self) -> io::Result<(Condition, Option<PathBuf>)> {
         let this = self.clone();
         let (found, records) = blocking(move || {
-            Ok((
+            let (found, records) = (
                 path::find(&this.path(), this.part)?,
                 MountRecords::read(&this.dir),
+            );
+            Ok((
+                found.ok_or_else(|| this.nothing_there(records.of(this.part))),
+                records,
             ))
         })
         .await?;
         let record = records.of(self.part);
-        let Some((path, at)) = found else {
-            return Ok((self.nothing_there(record.cloned()).await?, None));
+        let (path, at) = match found {
+            Ok(found) => found,
+            Err(condition) => return Ok((condition, None)),
         };
         let flawed = |flaw, must_unmount: bool| {
             (Condition::Flawed(flaw), must_unmount.then(|| path.clone()))
@@ -274,10 +279,14 @@ impl Inspection {
         }
         // An earlier release mounted it, or its driver has mounted it again.
         if self.may_change || self.expected.mark == StepState::Up {
-            if self.part != Part::Staging {
-                seal::apply(&self.path()).await;
-            }
-            records::save(&self.dir, self.part, found).await;
+            let (path, part) = (self.path(), self.part);
+            let note = move |dir: &Path| {
+                if part != Part::Staging {
+                    seal::seal(&path);
+                }
+                records::save(dir, part, found);
+            };
+            let _ = with_path(&self.dir, note).await;
         }
         Ok((Condition::Sound, None))
     }
@@ -323,20 +332,18 @@ impl Inspection {
         Ok(Some(Flaw::Replaced))
     }
 
-    async fn nothing_there(&self, record: Option<MountRecord>) -> io::Result<Condition> {
+    /// Blocks.
+    fn nothing_there(&self, record: Option<&MountRecord>) -> Condition {
         if record.is_none() && (self.part == Part::Staging || !self.must_mount) {
-            return Ok(Condition::Bare);
+            return Condition::Bare;
         }
         if self.may_change && self.part != Part::Staging {
-            let guard = |path: &Path| {
-                if let Some(record) = record.filter(|it| !it.is_link) {
-                    seal::put_placeholder(path, record.fingerprint.is_dir);
-                }
-                seal::seal(path);
-            };
-            with_path(&self.path(), guard).await?;
+            if let Some(record) = record.filter(|it| !it.is_link) {
+                seal::put_placeholder(&self.path(), record.fingerprint.is_dir);
+            }
+            seal::seal(&self.path());
         }
-        Ok(Condition::Flawed(Flaw::Lost))
+        Condition::Flawed(Flaw::Lost)
     }
 }
 

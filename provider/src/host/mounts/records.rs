@@ -81,7 +81,7 @@ impl MountRecords {
 
     /// Makes no directory. No records are better than old ones, so a failure removes them.
     fn change(dir: &Path, change: impl FnOnce(&mut Self)) {
-        let _writing = dirs::write_lock();
+        let _writing = dirs::write_lock(dir);
         let [file, draft] = RECORD_FILES.map(|name| dir.join(name));
         let mut records = Self::read(dir);
         change(&mut records);
@@ -136,7 +136,8 @@ impl MountRecord {
     }
 }
 
-pub async fn save(dir: &Path, part: Part, mut record: MountRecord) {
+/// Blocks, on a thread of the runtime.
+pub fn save(dir: &Path, part: Part, mut record: MountRecord) {
     let insert = move |records: &mut MountRecords| {
         let fingerprint = record.fingerprint.clone();
         record.location = records.known_location(part, &fingerprint);
@@ -147,7 +148,7 @@ pub async fn save(dir: &Path, part: Part, mut record: MountRecord) {
         let excess = records.earlier.len().saturating_sub(MAX_EARLIER);
         records.earlier.drain(..excess);
     };
-    let _ = with_path(dir, |dir| MountRecords::change(dir, insert)).await;
+    MountRecords::change(dir, insert);
     let mut unlocated = lock(&UNLOCATED);
     if unlocated.is_none() {
         tokio::spawn(locate_all());

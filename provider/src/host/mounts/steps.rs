@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::{fs::AtFlags, mount::UnmountFlags};
@@ -36,12 +36,33 @@ fn unchecked(path: &Path, error: &io::Error) -> Failure {
     unusable(format!("{} could not be checked: {error}", path.display()))
 }
 
-/// Makes the directory that a stage or a publish needs, and says what is at its path now.
-pub async fn prepare(path: &Path, is_staging: bool) -> Result<PathKind, Failure> {
+/// Makes the staging directory, writable, and says what is there now.
+pub async fn prepare_stage(staging: &Path) -> Result<PathKind, Failure> {
+    let make = |staging: &Path| {
+        dirs::make(staging)?;
+        seal::unseal(staging);
+        Ok(())
+    };
+    prepare(staging, make).await
+}
+
+/// Makes the directory that a target will be in, and says what is at the target now.
+pub async fn prepare_publish(target: &Path, staging: Option<PathBuf>) -> Result<PathKind, Failure> {
+    let make = move |target: &Path| {
+        dirs::make(target.parent().unwrap_or(target))?;
+        staging.as_deref().into_iter().for_each(guard_staging);
+        Ok(())
+    };
+    prepare(target, make).await
+}
+
+async fn prepare(
+    path: &Path,
+    make: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
+) -> Result<PathKind, Failure> {
     let prepare = move |path: &Path| {
-        let dir = path.parent().unwrap_or(path);
-        seal::seal_directory(dir, false);
-        dirs::make(if is_staging { path } else { dir })?;
+        seal::seal_directory(path.parent().unwrap_or(path), false);
+        make(path)?;
         path::kind(path)
     };
     with_path(path, prepare).await.flatten().map_err(|error| {
@@ -55,14 +76,11 @@ pub async fn prepare(path: &Path, is_staging: bool) -> Result<PathKind, Failure>
 /// Before a publish. If the staging mount is lost just then, the driver binds the host's directory
 /// under it, at a path that a holder may already have. A driver that stages further down needs the
 /// directory writable.
-pub async fn guard_staging(staging: &Path) {
-    let guard = |staging: &Path| {
-        let records = MountRecords::read(staging.parent().unwrap_or(staging));
-        if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
-            seal::seal(staging);
-        }
-    };
-    let _ = with_path(staging, guard).await;
+fn guard_staging(staging: &Path) {
+    let records = MountRecords::read(staging.parent().unwrap_or(staging));
+    if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
+        seal::seal(staging);
+    }
 }
 
 /// After a read-only publish. Drivers bind a target and then remount it, and in a container only
@@ -93,7 +111,7 @@ pub async fn without_placeholder<T>(target: &Path, publish: impl Future<Output =
 }
 
 /// After a stage or a publish, whatever its `answer`: seals the path, and checks that an OK is
-/// true. `read_only` is what a target must be, if that is known. `before` is what [`prepare`] found.
+/// true. `read_only` is what a target must be, if that is known. `before` is what was there before the call.
 pub async fn verify_mount(
     path: &Path,
     before: PathKind,
@@ -101,7 +119,7 @@ pub async fn verify_mount(
     must_mount: bool,
     answer: Result<(), Failure>,
 ) -> Outcome {
-    let Some((dir, part)) = split(path) else {
+    let Some((_, part)) = split(path) else {
         return answer.map(|()| Reply::Done(None));
     };
     let find = move |path: &Path| {
@@ -149,10 +167,10 @@ pub async fn verify_mount(
                 "something other than the disk is mounted at {shown}; unmount it"
             )));
         }
+        records::save(dir, part, record);
         Ok(())
     };
     (with_path(path, check).await).map_err(|it| unchecked(path, &it))??;
-    records::save(dir, part, record).await;
     Ok(Reply::Done(None))
 }
 

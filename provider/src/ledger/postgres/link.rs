@@ -20,20 +20,20 @@ use super::{
     OpenError,
     dial::Dialler,
     signals,
-    statements::{self, Statement},
+    statements::{self, Statement, When},
 };
 use crate::{
     ledger::{
         changes::Changes,
         connection::{Access, Connection, Fault, FaultKind},
         restore_check::ORIGIN,
-        row::{Found, Lookup},
+        row::{self, Found, Guess, Lookup},
     },
     model::{FORMAT, Format, Signal, Text, Time},
 };
 
-/// Scans name their limits, which callers choose.
-const MAX_STATEMENTS: usize = 128;
+/// A statement names the tables that its batch uses, and the limits of its scans.
+const MAX_STATEMENTS: usize = 256;
 
 /// The advisory lock of whoever changes the schema or the format.
 pub const SCHEMA_LOCK: &str = "hashtext('diskward')";
@@ -43,6 +43,9 @@ const MIGRATION_POLL: Duration = Duration::from_millis(50);
 /// How long a writer goes on taking turns after it has lost a race. While several are busy, any
 /// two of their transactions meet on the last pages of an index.
 const TURNS_FOR: Duration = Duration::from_secs(1);
+/// A connection that has been idle for longer may have been closed, which must not be found out
+/// with a commit.
+const SURELY_OPEN_FOR: Duration = Duration::from_millis(100);
 const COMMIT: &str = "SET LOCAL lock_timeout = 0; COMMIT";
 
 pub struct Link {
@@ -54,6 +57,7 @@ pub struct Link {
     /// What begins the transaction, until it goes out with the first statements.
     opening: Cell<Option<&'static str>>,
     lost_race_at: Cell<Option<Instant>>,
+    answered_at: Cell<Instant>,
     /// Absent once it has timed out, since nobody knows what state it is in.
     session: RefCell<Option<Session>>,
     /// Its own, so that the calling thread drives the socket, and a busy engine cannot
@@ -106,6 +110,7 @@ impl Link {
             format: Cell::new(None),
             opening: Cell::new(None),
             lost_race_at: Cell::new(None),
+            answered_at: Cell::new(Instant::now()),
             session: RefCell::new(None),
             runtime: Some(runtime),
         };
@@ -141,6 +146,7 @@ impl Link {
             runtime.block_on(async { timeout(self.patience, request(&mut session)).await });
         let answer = answer.map_err(|_| silent())?;
         self.session.replace(Some(session));
+        self.answered_at.set(Instant::now());
         answer.map_err(|error| self.failed(&error))
     }
 
@@ -233,6 +239,10 @@ impl Link {
             Some(FORMAT) => Ok(()),
             _ => Ok(self.send(&[]).map(drop)?),
         }
+    }
+
+    fn takes_turns(&self) -> bool {
+        (self.lost_race_at.get()).is_some_and(|it| it.elapsed() < TURNS_FOR)
     }
 
     fn format_in(&self, answer: &[SimpleQueryMessage]) -> Result<Option<u32>, Failed> {
@@ -338,7 +348,7 @@ impl Connection for Link {
         self.start(match self.access {
             Access::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
             Access::Lease => "BEGIN ISOLATION LEVEL SERIALIZABLE",
-            Access::Write if (self.lost_race_at.get()).is_some_and(|it| it.elapsed() < TURNS_FOR) => {
+            Access::Write if self.takes_turns() => {
                 "BEGIN ISOLATION LEVEL SERIALIZABLE; LOCK TABLE turns IN EXCLUSIVE MODE"
             }
             // Waiting for a row nearly always ends in a conflict, or in a deadlock.
@@ -366,7 +376,9 @@ impl Connection for Link {
     }
 
     fn write(&self, changes: &Changes) -> Result<(), Fault> {
-        Ok(self.send(&statements::writes(changes)).map(drop)?)
+        Ok(self
+            .send(&statements::write(changes, &[], When::Always))
+            .map(drop)?)
     }
 
     fn write_and_commit(&self, changes: &Changes, signals: &[Signal]) -> Result<(), Fault> {
@@ -375,14 +387,43 @@ impl Connection for Link {
             self.send(&[])?;
         }
         let payloads = signals::encode(self.dialler.sender, signals);
-        let mut statements = statements::writes(changes);
-        statements.extend(payloads.iter().map(|payload| {
-            Statement::new(
-                "SELECT pg_notify($1, $2)",
-                [Some(signals::CHANNEL), Some(payload)],
-            )
-        }));
+        let statements = statements::write(changes, &payloads, When::Always);
         Ok(self.round_trip(None, &statements, true).map(drop)?)
+    }
+
+    fn holds_up_others(&self) -> bool {
+        self.takes_turns() && self.answered_at.get().elapsed() < SURELY_OPEN_FOR
+    }
+
+    fn commit_if(
+        &self,
+        guesses: &[Guess],
+        changes: &Changes,
+        signals: &[Signal],
+    ) -> Result<bool, Fault> {
+        // The commit goes out before we have seen the format.
+        let format = row::Row::of(Format::KEY, &Format { version: FORMAT });
+        let format = Guess {
+            lookup: Lookup::of::<Format>(Format::KEY.into()),
+            rows: Vec::from_iter(format.ok().map(Arc::new)),
+        };
+        let payloads = signals::encode(self.dialler.sender, signals);
+        let mut statements = vec![statements::check(&Vec::from_iter(
+            guesses.iter().chain([&format]),
+        ))];
+        statements.extend(statements::write(changes, &payloads, When::GuessedRight));
+        let opening = self.opening.take();
+        let answers = self.round_trip(opening, &statements, true)?;
+        match answers.iter().flatten().next().map(texts) {
+            Some(["true", ..]) => Ok(true),
+            Some(["false", ..]) => {
+                self.opening.set(opening);
+                Ok(false)
+            }
+            _ => Err(Fault::new(
+                "the database does not say whether it has committed",
+            )),
+        }
     }
 
     fn rollback(&self) -> Result<(), Fault> {
@@ -392,23 +433,17 @@ impl Connection for Link {
         }
     }
 
-    fn find_all(&self, lookups: &[Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
-        let (statements, places) = statements::reads(lookups);
+    fn find_all(&self, lookups: &[&Lookup]) -> Result<Vec<Vec<Found>>, Fault> {
         let mut found = vec![Vec::new(); lookups.len()];
-        if statements.is_empty() {
+        if lookups.is_empty() {
             return Ok(found);
         }
-        for (rows, places) in self.send(&statements)?.iter().zip(places) {
-            for row in rows {
-                let nth = row
-                    .try_get::<_, i64>("n")
-                    .ok()
-                    .and_then(|it| usize::try_from(it - 1).ok());
-                let own = nth.and_then(|it| found.get_mut(*places.get(it)?));
-                let own =
-                    own.ok_or_else(|| Fault::new("the database gave a row that nobody asked for"))?;
-                own.push(Found::new(texts(row)));
-            }
+        for row in self.send(&[statements::read(lookups)])?.iter().flatten() {
+            let place = row.try_get::<_, i32>("place").ok();
+            let own = place.and_then(|it| found.get_mut(usize::try_from(it).ok()?));
+            let own =
+                own.ok_or_else(|| Fault::new("the database gave a row that nobody asked for"))?;
+            own.push(Found::new(texts(row)));
         }
         found
             .iter_mut()

@@ -1,113 +1,174 @@
 //! Statements that each read or change any number of rows.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use tokio_postgres::types::{ToSql, Type};
 
+use super::signals::CHANNEL;
 use crate::{
-    ledger::{changes::Changes, row::Lookup, sql},
+    ledger::{
+        changes::Changes,
+        row::{Guess, Lookup},
+        sql::{self, Verb},
+    },
     model::KEY,
 };
 
+/// A setting of the transaction, in which [`check`] leaves its verdict.
+const GUESSED: &str = "diskward.guessed";
+
+type List<'a> = Vec<Option<Cow<'a, str>>>;
+
+/// Its parameters are the texts, or else the lists.
+#[derive(Default)]
 pub struct Statement<'a> {
     pub sql: String,
-    values: Values<'a>,
+    texts: Vec<Option<&'a str>>,
+    lists: Vec<List<'a>>,
 }
 
-enum Values<'a> {
-    Texts(Vec<Option<&'a str>>),
-    Lists(Vec<Vec<Option<&'a str>>>),
+/// When changes take effect.
+#[derive(Clone, Copy)]
+pub enum When {
+    Always,
+    GuessedRight,
 }
 
 impl<'a> Statement<'a> {
-    pub fn new(sql: &str, values: impl Into<Vec<Option<&'a str>>>) -> Self {
+    pub fn new(sql: &str, texts: &[Option<&'a str>]) -> Self {
         Self {
             sql: sql.to_owned(),
-            values: Values::Texts(values.into()),
-        }
-    }
-
-    fn with_lists(sql: String, lists: Vec<Vec<Option<&'a str>>>) -> Self {
-        Self {
-            sql,
-            values: Values::Lists(lists),
+            texts: texts.into(),
+            lists: Vec::new(),
         }
     }
 
     pub fn types(&self) -> Vec<Type> {
-        match &self.values {
-            Values::Texts(texts) => vec![Type::TEXT; texts.len()],
-            Values::Lists(lists) => vec![Type::TEXT_ARRAY; lists.len()],
-        }
+        let texts = self.texts.iter().map(|_| Type::TEXT);
+        texts
+            .chain(self.lists.iter().map(|_| Type::TEXT_ARRAY))
+            .collect()
     }
 
     pub fn values(&self) -> Vec<&(dyn ToSql + Sync)> {
-        match &self.values {
-            Values::Texts(texts) => texts.iter().map(|it| it as _).collect(),
-            Values::Lists(lists) => lists.iter().map(|it| it as _).collect(),
+        let texts = self.texts.iter().map(|it| it as _);
+        texts.chain(self.lists.iter().map(|it| it as _)).collect()
+    }
+
+    /// Adds a parameter, and returns its name.
+    fn list<T: Into<Cow<'a, str>>>(
+        &mut self,
+        values: impl IntoIterator<Item = Option<T>>,
+    ) -> String {
+        self.lists
+            .push(values.into_iter().map(|it| it.map(Into::into)).collect());
+        format!("${}", self.lists.len())
+    }
+
+    /// Adds a parameter for each column, and returns the table that they make. `None` if it is empty.
+    fn table(
+        &mut self,
+        rows: impl IntoIterator<Item = impl IntoIterator<Item = Option<Cow<'a, str>>>>,
+    ) -> Option<String> {
+        let mut columns = Vec::<List<'a>>::new();
+        for (column, value) in rows.into_iter().flat_map(|row| row.into_iter().enumerate()) {
+            columns.resize(columns.len().max(column + 1), List::new());
+            columns[column].push(value);
         }
+        let names = Vec::from_iter(columns.into_iter().map(|it| self.list(it)));
+        (!names.is_empty()).then(|| format!("unnest({})", names.join(", ")))
     }
 }
 
-/// One statement for the look-ups of each shape, with their places in `lookups`. It selects
-/// the columns of a [`Found`](crate::ledger::row::Found), and which of them found it, from 1.
-pub fn reads(lookups: &[Lookup]) -> (Vec<Statement<'_>>, Vec<Vec<usize>>) {
-    let mut shapes = BTreeMap::<_, (Vec<usize>, Vec<Vec<_>>)>::new();
+/// Selects the columns of each [`Found`](crate::ledger::row::Found), and the `place` in `lookups`
+/// of the one that found it.
+pub fn read<'a>(lookups: &[&'a Lookup]) -> Statement<'a> {
+    let (mut shapes, mut statement) = (BTreeMap::<_, Vec<_>>::new(), Statement::default());
     for (place, lookup) in lookups.iter().enumerate() {
         let (verb, parameters) = sql::of(lookup);
-        let (places, lists) = shapes.entry((lookup.table(), verb)).or_default();
-        places.push(place);
-        append(lists, parameters.into_iter().map(Some));
+        let row = [Cow::from(place.to_string())]
+            .into_iter()
+            .chain(parameters.into_iter().map(Cow::from));
+        shapes
+            .entry((lookup.table(), verb))
+            .or_default()
+            .push(row.map(Some));
     }
-    let statement = |((table, verb), (places, lists)): ((_, sql::Verb), (_, Vec<_>))| {
-        let each = sql::spell(table, &[], verb).replace('$', "asked.p");
-        let (asked, names) = match verb {
-            sql::Verb::Get => (unnest(1), "p1"),
-            _ => (unnest(2), "p1, p2"),
-        };
-        // OFFSET keeps the planner from making a join of it, which could read a whole index.
-        let sql = format!(
-            "SELECT found.*, asked.n FROM {asked} WITH ORDINALITY AS asked ({names}, n), \
-             LATERAL ({each} OFFSET 0) AS found"
+    let select = |((table, verb), rows): ((_, Verb), Vec<_>)| {
+        let (asked, each) = (
+            statement.table(rows)?,
+            sql::spell(table, &[], verb).replace('$', "asked.p"),
         );
-        (Statement::with_lists(sql, lists), places)
+        let names = if verb == Verb::Get { "p1" } else { "p1, p2" };
+        // OFFSET keeps the planner from making a join of it, which could read a whole index.
+        Some(format!(
+            "SELECT found.*, asked.place::int FROM {asked} AS asked (place, {names}), \
+             LATERAL ({each} OFFSET 0) AS found (at, body, key)"
+        ))
     };
-    shapes.into_iter().map(statement).unzip()
+    let sql = Vec::from_iter(shapes.into_iter().filter_map(select)).join(" UNION ALL ");
+    Statement { sql, ..statement }
 }
 
-/// At most two for each table. The server leaves alone the indexes whose values have not changed.
-pub fn writes(changes: &Changes) -> Vec<Statement<'_>> {
-    let mut statements = Vec::new();
+/// Selects whether the guesses are right, for which there must be some.
+pub fn check<'a>(guesses: &[&'a Guess]) -> Statement<'a> {
+    let mut statement = read(&Vec::from_iter(guesses.iter().map(|it| &it.lookup)));
+    let rows = (guesses.iter().enumerate())
+        .flat_map(|(place, it)| it.rows.iter().map(move |row| (place, row)));
+    let places = statement.list(rows.clone().map(|(place, _)| Some(place.to_string())));
+    let bodies = statement.list(rows.map(|(_, row)| Some(&*row.body)));
+    let are =
+        |column, list| format!("COALESCE(array_agg({column} ORDER BY place, at), '{{}}') = {list}");
+    let sql = format!(
+        "SELECT set_config('{GUESSED}', ({} AND {})::text, true) FROM ({}) AS truth",
+        are("place::text", places),
+        are("body", bodies),
+        statement.sql
+    );
+    Statement { sql, ..statement }
+}
+
+/// One statement deletes, and a second puts and notifies. The server leaves alone the indexes
+/// whose values have not changed.
+pub fn write<'a>(changes: &'a Changes, payloads: &'a [String], when: When) -> Vec<Statement<'a>> {
+    let condition = match when {
+        When::Always => "true".to_owned(),
+        When::GuessedRight => format!("current_setting('{GUESSED}') = 'true'"),
+    };
+    let [mut deleting, mut putting] = [(); 2].map(|()| (Statement::default(), Vec::new()));
     for table in changes.tables() {
-        let deleted = Vec::from_iter(table.deleted().map(Some));
-        if !deleted.is_empty() {
-            let sql = format!("DELETE FROM {} WHERE {KEY} = ANY($1)", table.name);
-            statements.push(Statement::with_lists(sql, vec![deleted]));
-        }
-        let mut lists = Vec::new();
-        table.rows().for_each(|row| append(&mut lists, row));
-        if !lists.is_empty() {
-            let rows = format!("SELECT * FROM {}", unnest(lists.len()));
-            statements.push(Statement::with_lists(
-                sql::upsert(table.name, table.indexes, &rows),
-                lists,
+        let name = table.name;
+        if table.deleted().next().is_some() {
+            let keys = deleting.0.list(table.deleted().map(Some));
+            (deleting.1).push(format!(
+                "DELETE FROM {name} WHERE {KEY} = ANY({keys}) AND {condition}"
             ));
         }
-    }
-    statements
-}
-
-/// Adds a row's values to their columns' lists.
-fn append<T>(lists: &mut Vec<Vec<T>>, row: impl Iterator<Item = T>) {
-    for (column, value) in row.enumerate() {
-        match lists.get_mut(column) {
-            Some(list) => list.push(value),
-            None => lists.push(vec![value]),
+        if let Some(rows) = putting
+            .0
+            .table(table.rows().map(|row| row.map(|it| it.map(Cow::from))))
+        {
+            let rows = format!("SELECT * FROM {rows} WHERE {condition}");
+            putting.1.push(sql::upsert(name, table.indexes, &rows));
         }
     }
-}
-
-fn unnest(lists: usize) -> String {
-    let numbers = Vec::from_iter((1..=lists).map(|it| format!("${it}")));
-    format!("unnest({})", numbers.join(", "))
+    let notifying = (putting
+        .0
+        .table(payloads.iter().map(|it| [Some(Cow::from(it))])))
+    .map(|all| format!("pg_notify('{CHANNEL}', payload) FROM {all} AS payload WHERE {condition}"));
+    let join = |((statement, parts), selected): ((Statement<'a>, Vec<String>), Option<String>)| {
+        let named = parts
+            .iter()
+            .enumerate()
+            .map(|(n, it)| format!("change{n} AS ({it})"));
+        let sql = match (Vec::from_iter(named).join(", "), selected) {
+            (with, selected) if with.is_empty() => format!("SELECT {}", selected?),
+            (with, selected) => format!("WITH {with} SELECT {}", selected.unwrap_or_default()),
+        };
+        Some(Statement { sql, ..statement })
+    };
+    [(deleting, None), (putting, notifying)]
+        .into_iter()
+        .filter_map(join)
+        .collect()
 }

@@ -67,6 +67,8 @@ impl Shared {
             }
             let db = Db::open(&self.main.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
             db.batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
+            // The longer the log, the more writes of one page share its copying.
+            db.batch("PRAGMA wal_autocheckpoint = 4000")?;
             db.open_log().map(|()| db)
         };
         let db = open().map_err(|error| self.fault(error))?;

@@ -45,7 +45,7 @@ pub fn apply(figures: &mut Figures) {
 pub fn show(figures: &mut Figures) {
     let runs = fresh(|sidecar, client| {
         client.load(1000, 64);
-        sidecar.create("data --size 1MiB");
+        sidecar.create("data");
         let mut commands = ["disk show data", "--version"].map(|line| sidecar.command(line));
         [(); RUNS].map(|()| {
             let turns = [(); 100].map(|()| {
