@@ -105,3 +105,33 @@ fn an_id_is_the_prefix_of_every_create_and_a_rerun_starts_none_twice() {
     let rows = sidecar.run("apply disks.toml --id next").ok();
     assert_eq!(rows.column("result"), ["created", "exists"]);
 }
+
+#[test]
+fn a_long_file_is_read_as_a_short_one_is_however_its_tables_are_spread() {
+    let (plugin, sidecar) = started();
+    let middle: String = (0..1100).map(|n| format!("[disks.d{n}]\n")).collect();
+    let file = format!(
+        "[disks.copy]\nfrom_disk = 'd1099'\n{middle}[disks.d0.labels]\nk = 'v'\n[defaults]\nsize = '1MiB'\n"
+    );
+    sidecar.world().write(
+        "disks.toml",
+        format!("{file}[disks.d700.parameters]\n[disks.z]\nprofile = 'nope'"),
+    );
+    let message = sidecar.run("apply disks.toml").error(2, "invalid_argument");
+    assert_contains(message, &["disks.toml, line 1108: disks.z:", "nope"]);
+    assert!(plugin.calls(Rpc::CreateVolume).is_empty());
+
+    sidecar.world().write("disks.toml", file);
+    let table = sidecar.run_plain("apply disks.toml --dry-run").stdout;
+    let lines = Vec::from_iter(table.lines());
+    assert!(
+        lines[0].starts_with("DISK   RESULT     DETAIL")
+            && lines[2].starts_with("d0     to create  "),
+        "{table}"
+    );
+    assert_eq!((lines.len(), lines[1103]), (1104, "to create: 1101"));
+    assert!(
+        plugin.calls(Rpc::GetCapacity).len() < 1100,
+        "dry runs share their calls"
+    );
+}

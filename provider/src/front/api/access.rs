@@ -72,7 +72,7 @@ impl Role {
         Ok(message)
     }
 
-    fn check_may_change(&self) -> Result {
+    pub fn check_may_change(&self) -> Result {
         if *self == Self::ReadOnly {
             refuse!(
                 Reason::Forbidden,

@@ -96,7 +96,8 @@ impl Diskward for Service {
         &self,
         request: Request<Streaming<proto::TaggedRequest>>,
     ) -> Answer<Answers> {
-        Role::of(&request).confinement()?;
+        let role = Role::of(&request);
+        role.check_may_change().and(role.confinement())?;
         let peer = request.extensions().get().cloned();
         let peer = peer.ok_or_else(|| Status::internal("the connection is unknown"))?;
         Ok(self
@@ -589,20 +590,5 @@ impl Diskward for Service {
             frameworks,
             next_page_token,
         }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_submission_that_waits_counts_as_a_stream() {
-        let service = Service::new(Arc::new(Gate::new(Arc::default())));
-        let _under_way = [service.mode(true, 500, 1), service.mode(false, 0, 1)];
-        let waiting = service.mode(false, 500, 1);
-        assert!(matches!(waiting, (Mode::Wait(wait), Some(_)) if wait.as_millis() == 500));
-        let crowded_out = service.mode(false, 500, 1);
-        assert!(matches!(crowded_out, (Mode::Wait(Duration::ZERO), None)));
     }
 }

@@ -143,3 +143,19 @@ impl Submitter {
         (answer, charge)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_submission_that_waits_counts_as_a_stream() {
+        let (gate, slots) = (Arc::new(Gate::new(Arc::default())), Slots::new("streams"));
+        let submitter = Submitter::new(&Request::new(()), &gate, &slots, &slots);
+        let _under_way = [submitter.mode(true, 500, 1), submitter.mode(false, 0, 1)];
+        let waiting = submitter.mode(false, 500, 1);
+        assert!(matches!(waiting, (Mode::Wait(wait), Some(_)) if wait.as_millis() == 500));
+        let crowded_out = submitter.mode(false, 500, 1);
+        assert!(matches!(crowded_out, (Mode::Wait(Duration::ZERO), None)));
+    }
+}

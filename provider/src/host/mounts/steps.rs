@@ -311,7 +311,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let disk = root.path().join("mounts/disk");
         let (staging, file) = (disk.join("staging"), disk.join("staging/data"));
-        prepare(&staging, true).await.unwrap();
+        prepare_stage(&staging).await.unwrap();
         let mode = disk.metadata().unwrap().permissions().mode();
         assert_eq!(mode & 0o777, dirs::MODE);
         fs::write(&file, "precious").unwrap();

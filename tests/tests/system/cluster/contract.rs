@@ -22,25 +22,25 @@ use diskward_tests::{
 };
 use tokio::{runtime::Runtime, task::JoinSet, time::timeout};
 
-struct Bed {
+pub(super) struct Bed {
     store: Arc<dyn Store>,
     runtime: Runtime,
-    shared: Option<(config::Cluster, Database)>,
-    _world: World,
+    pub(super) shared: Option<(config::Cluster, Database)>,
+    pub(super) world: World,
 }
 
 impl Bed {
-    fn sqlite() -> Option<Self> {
+    pub(super) fn sqlite() -> Option<Self> {
         let world = World::new();
         Some(Self {
             store: Arc::new(Sqlite::open_or_create(&world.path("")).unwrap()),
             runtime: Runtime::new().unwrap(),
             shared: None,
-            _world: world,
+            world,
         })
     }
 
-    fn postgres() -> Option<Self> {
+    pub(super) fn postgres() -> Option<Self> {
         Self::postgres_with_lease("1m")
     }
 
@@ -57,12 +57,12 @@ impl Bed {
             store: Arc::new(open(&cluster).unwrap()),
             runtime: Runtime::new().unwrap(),
             shared: Some((cluster, database)),
-            _world: world,
+            world,
         })
     }
 
     /// With PostgreSQL, each is as another member's.
-    fn ledger(&self) -> (Arc<Ledger>, Signals) {
+    pub(super) fn ledger(&self) -> (Arc<Ledger>, Signals) {
         let store = match &self.shared {
             Some((cluster, _)) => Arc::new(open(cluster).unwrap()),
             None => self.store.clone(),
@@ -72,7 +72,7 @@ impl Bed {
         (Arc::new(ledger), signals)
     }
 
-    fn wait<T>(&self, future: impl Future<Output = T>) -> T {
+    pub(super) fn wait<T>(&self, future: impl Future<Output = T>) -> T {
         self.runtime
             .block_on(async { timeout(PATIENCE, future).await.unwrap() })
     }
@@ -100,7 +100,7 @@ fn open(cluster: &config::Cluster) -> Result<Postgres, String> {
     opened.map_err(|error| error.to_string())
 }
 
-fn framework(called: &str, epoch: u64) -> Framework {
+pub(super) fn framework(called: &str, epoch: u64) -> Framework {
     Framework {
         name: name(called),
         epoch,
@@ -110,7 +110,7 @@ fn framework(called: &str, epoch: u64) -> Framework {
     }
 }
 
-fn epochs(tx: &impl Read) -> Result<Vec<u64>> {
+pub(super) fn epochs(tx: &impl Read) -> Result<Vec<u64>> {
     Ok(tx
         .all::<Framework>(KEY, "")?
         .iter()

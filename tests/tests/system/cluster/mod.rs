@@ -1,5 +1,6 @@
 //! Real sidecars on a throwaway PostgreSQL.
 
+mod batches;
 mod contract;
 mod failures;
 mod mounts;

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod example;
+mod pipelining;
 mod readiness;
 mod remote;
 mod stories;

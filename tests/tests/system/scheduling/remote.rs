@@ -117,6 +117,7 @@ fn every_call_takes_an_operator_unless_it_is_listed_here() {
     };
     let for_frameworks = [
         "Submit",
+        "SubmitStream",
         "GetOperation",
         "FollowOperation",
         "ListOperations",
