@@ -81,7 +81,9 @@ impl<'a> Tx<'a> {
         if !self.connection.is_remote() {
             return Ok(());
         }
-        let loaded = self.view.borrow_mut().load(Vec::from_iter(lookups));
+        // Making them may take reads.
+        let lookups = Vec::from_iter(lookups);
+        let loaded = self.view.borrow_mut().load(lookups);
         self.check(loaded)
     }
 

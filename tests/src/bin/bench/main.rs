@@ -32,6 +32,7 @@ type Part = (&'static str, fn(&mut Figures));
 
 const PARTS: &[Part] = &[
     ("throughput", speed::throughput),
+    ("costs", speed::costs),
     ("latency", speed::latency),
     ("apply", commands::apply),
     ("cli", commands::show),

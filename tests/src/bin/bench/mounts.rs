@@ -37,12 +37,13 @@ pub fn publish(figures: &mut Figures) {
         let volumes = BareVolume::many(world, &plugin, PUBLISHES);
         let calls = quantile(&mut Vec::from_iter(volumes.into_iter().map(bare)), 0.5);
         let commit = speed::commit_ms(&world.path(format!("floor{run}.db")), 2000);
-        [publish_ms(&sidecar), calls, commit]
+        [publish_ms(&sidecar, PUBLISHES), calls, commit]
     });
     figures.report("publish_ms", runs.map(|[ours, ..]| ours));
     figures.report("publish_calls_ms", runs.map(|[_, calls, _]| calls));
     // One before each of the three calls, and one for the result.
     let ratios = runs.map(|[ours, calls, commit]| ours / (calls + 4.0 * commit));
+    figures.report("publish_commit_ms", runs.map(|[.., commit]| commit));
     figures.judge("publish_ratio", ratios, Target::AtMost(1.5));
 }
 
@@ -56,7 +57,8 @@ pub fn growth(figures: &mut Figures) {
         let lacking = (mounts - sidecar.world().mounts().len()) / 2;
         reboot::hold(&sidecar, lacking.try_into().unwrap());
         assert!(sidecar.world().mounts().len() >= mounts - 1);
-        [(); RUNS].map(|()| publish_ms(&sidecar))
+        // Fewer, since each unpublish reads the whole mount table.
+        [(); RUNS].map(|()| publish_ms(&sidecar, PUBLISHES / 5))
     });
     figures.report("publish_20_mounts_ms", few);
     figures.report("publish_2000_mounts_ms", many);
@@ -65,7 +67,7 @@ pub fn growth(figures: &mut Figures) {
 }
 
 /// The median first publish of a disk, each of which is unpublished again.
-fn publish_ms(sidecar: &Sidecar) -> f64 {
+fn publish_ms(sidecar: &Sidecar, count: usize) -> f64 {
     let _inside = RUNTIME.enter();
     let client = Client::unix(sidecar.socket()).unwrap();
     let perform = |request| {
@@ -95,5 +97,5 @@ fn publish_ms(sidecar: &Sidecar) -> f64 {
         })));
         took
     };
-    quantile(&mut Vec::from_iter((0..PUBLISHES).map(once)), 0.5)
+    quantile(&mut Vec::from_iter((0..count).map(once)), 0.5)
 }

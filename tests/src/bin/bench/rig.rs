@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::TcpStream,
 };
 
@@ -46,10 +46,20 @@ pub fn memory_mib(sidecar: &mut Sidecar, field: &str) -> f64 {
 
 /// The time that all its threads have spent on a processor.
 pub fn cpu_ms(sidecar: &mut Sidecar) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{}/task", sidecar.process().pid())).unwrap();
-    let stats =
-        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-    stats.map(|stat| number_after(&stat, "") / 1e6).sum()
+    threads_cpu_ms(&format!("/proc/{}", sidecar.process().pid()), "")
+}
+
+/// Likewise for the threads of any process whose names start with `name`.
+pub fn threads_cpu_ms(process: &str, name: &str) -> f64 {
+    let of_thread = |thread: io::Result<fs::DirEntry>| {
+        let read = |file| fs::read_to_string(thread.as_ref().ok()?.path().join(file)).ok();
+        read("comm").filter(|it| it.starts_with(name))?;
+        Some(number_after(&read("schedstat")?, "") / 1e6)
+    };
+    fs::read_dir(format!("{process}/task"))
+        .unwrap()
+        .filter_map(of_thread)
+        .sum()
 }
 
 pub fn metric(port: u16, name: &str) -> f64 {

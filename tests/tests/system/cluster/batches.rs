@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use diskward::{
-    ledger::{Ledger, Tx},
+    ledger::{Ledger, Lookup, Tx},
     model::{BY_AGE, Claim, Framework, KEY, Range, Read, Reason, Record, Result, Write},
 };
 use diskward_tests::harness::eventually;
@@ -150,6 +150,31 @@ fn a_transaction_takes_one_statement_to_read_and_one_to_write_whatever_its_size(
     let mut counts = bed.wait(ledger.read(|tx| epochs(tx))).unwrap();
     counts.dedup();
     assert_eq!(counts, [6, 3]);
+}
+
+#[test]
+fn what_a_reader_has_read_ahead_spares_the_writer_its_wrong_guesses() {
+    let Some(bed) = Bed::postgres() else { return };
+    let (ledger, other) = (bed.ledger().0, bed.ledger().0);
+    bed.wait(count_up(&ledger, vec!["own".into()]));
+    bed.wait(count_up(&other, vec!["a".into(), "a1".into()]));
+    let next = |tx: &Tx<'_>| Some(format!("a{}", tx.get::<Framework>("a").ok()??.epoch));
+    let read = ledger.read_for_writer(move |tx| {
+        tx.read_ahead([Lookup::of::<Framework>("a".into())])?;
+        tx.read_ahead(
+            [tx].into_iter()
+                .filter_map(next)
+                .map(Lookup::of::<Framework>),
+        )
+    });
+    bed.wait(read).unwrap();
+    let mut runs = 0;
+    let written = ledger.write(move |tx| {
+        runs += 1;
+        let last = tx.get::<Framework>(&next(tx).unwrap_or_default())?;
+        Ok((runs, last.map(|it| it.epoch)))
+    });
+    assert_eq!(bed.wait(written).unwrap(), (1, Some(1)));
 }
 
 #[test]

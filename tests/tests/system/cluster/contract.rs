@@ -86,6 +86,8 @@ impl Bed {
         let ledger = self.ledger().0;
         let held = move |tx: &mut Tx<'_>| {
             let result = body(tx);
+            // So that the store has the changes.
+            tx.count::<Claim>()?;
             let _ = (written.send(()), released.recv());
             result
         };
