@@ -145,7 +145,8 @@ impl Client {
     }
 
     /// Has this client and its clones send their submissions over one stream, which is much
-    /// faster if many are under way at once. [`Self::submit`] behaves as it does without.
+    /// faster if many are under way at once. [`Self::submit`] retries as it does without, and the
+    /// ids that it generates rise with time.
     #[must_use]
     pub fn pipelined(mut self) -> Self {
         self.pipeline = Some(Pipeline::new(self.stub(), self.address.clone()).into());

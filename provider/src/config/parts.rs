@@ -56,13 +56,14 @@ impl Parts {
             if statement.is_header {
                 header.clone_from(&statement.key);
             }
-            let below = statement.key.iter().filter(|_| !statement.is_header);
-            let mut path = header.iter().chain(below);
+            let under_header = statement.key.iter().filter(|_| !statement.is_header);
+            let mut path = header.iter().chain(under_header);
             let entry = path.next().filter(|it| *it == table).and(path.next());
-            let new = entries.len() / ENTRIES_IN_A_PART;
-            let its = entry.map(|it| *entries.entry(it.clone()).or_insert(new));
-            if its != part {
-                close(std::mem::replace(&mut part, its), statement.start);
+            let open_part = entries.len() / ENTRIES_IN_A_PART;
+            let entry_part = entry.map(|it| *entries.entry(it.clone()).or_insert(open_part));
+            if entry_part != part {
+                close(part, statement.start);
+                part = entry_part;
             }
         }
         close(part, text.len());
@@ -72,6 +73,12 @@ impl Parts {
     /// At least one.
     pub fn count(&self) -> usize {
         self.own.len()
+    }
+
+    /// The first part that is not TOML. An open bracket there can take lines from the other parts,
+    /// so it is the cause of whatever is wrong with those.
+    pub fn syntax_error(&self) -> Option<Error> {
+        (0..self.count()).find_map(|part| self.get(part).toml().err())
     }
 
     /// Its errors have the lines of the whole file.
@@ -173,8 +180,7 @@ mod tests {
             "size = 1",
         ] {
             let text = filler() + last;
-            let parts = parts(&text);
-            let error = (0..parts.count()).find_map(|n| parts.get(n).toml().err());
+            let error = parts(&text).syntax_error();
             let line = format!("f.toml, line {}:", text.lines().count());
             assert!(error.unwrap().to_string().starts_with(&line), "{last}");
         }

@@ -66,11 +66,12 @@ impl Cache {
         }
     }
 
-    /// Takes in the rows that another connection has seen. [`Self::distrust`] must follow.
+    /// Takes in the rows that another connection has seen, as guesses.
     pub fn learn(&mut self, other: Self) {
         for (table, entries) in other.old.into_iter().chain(other.young) {
             (entries.into_iter()).for_each(|(key, entry)| self.set(table, key, entry.row));
         }
+        self.distrust();
     }
 
     pub fn span(&self, span: &Span) -> Option<Arc<[Found]>> {

@@ -73,7 +73,7 @@ pub trait Connection: Send {
     }
 
     fn write_and_commit(&self, changes: &Changes, signals: &[Signal]) -> Result<(), Fault> {
-        let kind = FaultKind::Change;
+        let kind = FaultKind::Batched;
         self.write(changes)
             .map_err(|fault| Fault { kind, ..fault })?;
         self.commit(signals)
@@ -121,8 +121,8 @@ pub struct Fault {
 pub enum FaultKind {
     /// It lost a race with another transaction, and can simply be run again.
     Conflict,
-    /// One of the changes that were held back has failed, so nothing was committed.
-    Change,
+    /// It failed among the reads or the changes of many jobs, and nothing was committed.
+    Batched,
     Other,
 }
 

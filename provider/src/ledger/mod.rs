@@ -61,7 +61,8 @@ impl Shared {
         connection.begin().map(|()| connection)
     }
 
-    fn end_reading(&self, connection: Box<dyn Connection>) {
+    /// Lets go of the store too, which a command that is about to exit must clean up.
+    fn end_reading(self: Arc<Self>, connection: Box<dyn Connection>) {
         if connection.rollback().is_ok() && connection.is_reusable() {
             lock(&self.idle_readers).push(connection);
         }
@@ -182,7 +183,7 @@ impl Ledger {
     ) -> Result<T> {
         let (result, seen) = self.read(|tx| Ok((body(tx)?, tx.take_cache()))).await?;
         if let Some(seen) = seen {
-            self.writer.send(Message::Seen(seen.into())).await;
+            self.writer.hint(seen);
         }
         Ok(result)
     }

@@ -25,6 +25,7 @@ use crate::{
 
 /// Callers wait for a place, so those who give up on a stalled disk leave nothing behind.
 const MAX_QUEUED: usize = 1024;
+const MAX_HINTED_BEHIND: usize = 256;
 const MAX_CONFLICTS: usize = 32;
 /// A larger transaction sends its changes as it goes, which bounds its memory.
 const MAX_HELD_BACK: usize = 2048;
@@ -144,6 +145,13 @@ impl Writer {
         let _ = self.queue.send(message).await;
     }
 
+    /// A writer that is far behind does without.
+    pub(super) fn hint(&self, seen: Cache) {
+        if self.queue.capacity() > MAX_QUEUED - MAX_HINTED_BEHIND {
+            let _ = self.queue.try_send(Message::Seen(seen.into()));
+        }
+    }
+
     pub(super) async fn close(&self) {
         self.send(Message::Close).await;
         self.queue.closed().await;
@@ -178,8 +186,8 @@ type Ran = (Pass, Option<Found>);
 #[derive(Clone, Copy, Default)]
 struct Setbacks {
     conflicts: usize,
-    /// Then no change is held back, which shows whose it was.
-    has_failed_change: bool,
+    /// Then nothing is guessed or held back, which shows whose it was.
+    has_batched_fault: bool,
 }
 
 impl Thread {
@@ -252,8 +260,12 @@ impl Thread {
                 Ok(Pass::Without(index)) => undone.push(jobs.remove(index)),
                 Err(fault) => match fault.kind {
                     FaultKind::Conflict if met.conflicts < MAX_CONFLICTS => met.conflicts += 1,
-                    FaultKind::Change if !met.has_failed_change => met.has_failed_change = true,
-                    _ => break Err(fault),
+                    FaultKind::Batched if !met.has_batched_fault => met.has_batched_fault = true,
+                    FaultKind::Batched => {
+                        self.report(Some(&fault));
+                        break Err(fault);
+                    }
+                    FaultKind::Conflict | FaultKind::Other => break Err(fault),
                 },
             }
         };
@@ -262,7 +274,7 @@ impl Thread {
         }
     }
 
-    /// A connection that has failed is dropped: a failed sync leaves its cache untrustworthy.
+    /// A connection whose commit has failed is dropped: a failed sync leaves its cache untrustworthy.
     fn pass(&mut self, jobs: &mut [Box<dyn Job>], met: Setbacks) -> Result<Pass, Fault> {
         let connection = self.connection.take().map_or_else(|| self.connect(), Ok);
         let connection = connection.inspect_err(|fault| self.report(Some(fault)))?;
@@ -298,7 +310,7 @@ impl Thread {
             self.cache.distrust();
         }
         let (room, tries) = match self.access {
-            _ if met.has_failed_change || connection.is_in_format_1() => (0, 0),
+            _ if met.has_batched_fault || connection.is_in_format_1() => (0, 0),
             Access::Write if connection.is_remote() => (MAX_HELD_BACK, MAX_GUESSES),
             _ => (MAX_HELD_BACK, 0),
         };

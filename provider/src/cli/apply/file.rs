@@ -54,7 +54,7 @@ impl File {
         let (mut outlines, mut labels, mut mounts) = (Vec::new(), Map::new(), None::<Vec<_>>);
         let mut clones = Vec::new();
         for part in 0..parts.count() {
-            labels = each_entry(&parts, part, |(create, wishes), _| {
+            let read = each_entry(&parts, part, |Settings { create, wishes }, _| {
                 let index = outlines.len();
                 if let Some(Source::FromDisk(source)) = create.source {
                     clones.push((index, source));
@@ -70,7 +70,8 @@ impl File {
                     depth: 0,
                 });
                 Ok(())
-            })?;
+            });
+            labels = read.map_err(|error| parts.syntax_error().unwrap_or(error))?;
         }
         let mut file = Self {
             parts,
@@ -93,7 +94,7 @@ impl File {
             if !read.contains_key(&**name) {
                 read.clear();
                 each_entry(&self.parts, *part, |entry, _| {
-                    read.insert(entry.0.name.clone(), entry);
+                    read.insert(entry.create.name.clone(), entry);
                     Ok(())
                 })?;
             }
@@ -107,12 +108,15 @@ impl File {
     /// An error at the line of an entry.
     pub fn error(&self, index: usize, problem: impl Display) -> Error {
         let Outline { name, part, .. } = &self.outlines[index];
-        let found = each_entry(&self.parts, *part, |(create, _), place| {
-            match *create.name == **name {
+        // The visit ends with the error, at the entry that it is about.
+        let found = each_entry(
+            &self.parts,
+            *part,
+            |Settings { create, .. }, place| match *create.name == **name {
                 true => Err(place.error(&problem)),
                 false => Ok(()),
-            }
-        });
+            },
+        );
         (found.err()).unwrap_or_else(|| self.parts.get(*part).error(None, problem.to_string()))
     }
 
@@ -120,10 +124,9 @@ impl File {
     fn order(&mut self, clones: &[(usize, String)]) -> Result<(), Error> {
         let mut indexes = HashMap::<_, _>::from_iter(clones.iter().map(|it| (it.1.as_str(), None)));
         for (index, outline) in self.outlines.iter().enumerate() {
-            indexes
-                .get_mut(&*outline.name)
-                .into_iter()
-                .for_each(|it| *it = Some(index));
+            if let Some(wanted) = indexes.get_mut(&*outline.name) {
+                *wanted = Some(index);
+            }
         }
         // The clones whose sources are in the file, until their depths are known.
         let listed = clones
@@ -196,14 +199,22 @@ fn each_entry(
     for (name, place) in root.get_or_default("disks", Value::entries::<AssetName>)? {
         visit(entry(&name, &place.table(&keys)?, &defaults)?, &place)?;
     }
-    Ok(defaults.0.labels)
+    Ok(defaults.create.labels)
 }
 
-pub type Settings = (CreateDisk, Wishes);
+/// What an entry says, or the defaults.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub create: CreateDisk,
+    pub wishes: Wishes,
+}
 
 /// A table's keys, over `base`. Maps are merged key by key.
 fn settings(table: &Table<'_>, base: &Settings) -> Result<Settings, Error> {
-    let (mut create, mut wishes) = base.clone();
+    let Settings {
+        mut create,
+        mut wishes,
+    } = base.clone();
     table.set(
         "size",
         |it| it.size().map(Size::bytes),
@@ -236,7 +247,7 @@ fn settings(table: &Table<'_>, base: &Settings) -> Result<Settings, Error> {
         check_labels(&create.labels).map_err(|why| table.error("labels", why))?;
         wishes.labels = Some(create.labels.clone());
     }
-    Ok((create, wishes))
+    Ok(Settings { create, wishes })
 }
 
 fn entry(name: &AssetName, table: &Table<'_>, defaults: &Settings) -> Result<Settings, Error> {
@@ -246,21 +257,20 @@ fn entry(name: &AssetName, table: &Table<'_>, defaults: &Settings) -> Result<Set
         return Err(table.error("from_disk", "give from_snapshot or from_disk, not both"));
     }
     let source = disk::source(from_snapshot, from_disk);
-    let (mut create, mut wishes) = match source {
+    let Settings {
+        mut create,
+        mut wishes,
+    } = match source {
         // A copy takes after its source.
         Some(_) => {
-            let labels = defaults.0.labels.clone();
-            settings(
-                table,
-                &(
-                    CreateDisk {
-                        labels,
-                        source,
-                        ..Default::default()
-                    },
-                    defaults.1.clone(),
-                ),
-            )?
+            let labels = defaults.create.labels.clone();
+            let create = CreateDisk {
+                labels,
+                source,
+                ..Default::default()
+            };
+            let wishes = defaults.wishes.clone();
+            settings(table, &Settings { create, wishes })?
         }
         None => settings(table, defaults)?,
     };
@@ -277,7 +287,7 @@ fn entry(name: &AssetName, table: &Table<'_>, defaults: &Settings) -> Result<Set
     if create.block && wishes.mounts.iter().flatten().any(needs_files) {
         return Err(table.error("mount", "a block disk takes no at, owner or mode"));
     }
-    Ok((create, wishes))
+    Ok(Settings { create, wishes })
 }
 
 fn mounts(disk: &AssetName, value: &Value<'_>) -> Result<Vec<Mount>, Error> {
@@ -321,6 +331,19 @@ mod tests {
     fn a_clone_comes_after_its_source_wherever_it_is_written() {
         let text = "[disks]\nc.from_disk = 'b'\nb.from_disk = 'a'\na.from_disk = 'elsewhere'";
         assert_eq!(depths(text).unwrap(), [2, 1, 0]);
+    }
+
+    #[test]
+    fn a_bracket_that_swallows_the_defaults_is_the_error() {
+        let entries: String = (0..300).map(|n| format!("[disks.d{n}]\n")).collect();
+        let error = depths(&format!(
+            "{entries}labels = {{ a = 'b'\n[defaults]\nsize = '1MiB'"
+        ))
+        .unwrap_err();
+        assert!(
+            error.starts_with("f.toml, line 30") && error.contains("not valid TOML"),
+            "{error}"
+        );
     }
 
     proptest::proptest! {

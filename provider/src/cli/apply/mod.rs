@@ -268,7 +268,7 @@ impl Args {
         Some(format!("{}/{name}", self.id.as_ref()?))
     }
 
-    fn task(&self, client: &Client, (create, wishes): Settings) -> Task {
+    fn task(&self, client: &Client, Settings { create, wishes }: Settings) -> Task {
         Task {
             client: client.clone(),
             id: self.id_of(&create.name),

@@ -95,8 +95,14 @@ pub struct Task {
 
 impl Task {
     /// Finds out, by dry runs, what applying the entry would do.
-    pub async fn compare(mut self, source_is_listed: bool, mode: Mode) -> Result<Row, Error> {
-        let tried = self.as_new().await?;
+    pub async fn compare(self, source_is_listed: bool, mode: Mode) -> Result<Row, Error> {
+        // For a new disk this one call says all, and for one that is as it was asked for, half.
+        let tried = match self.try_out(Request::CreateDisk(self.create.clone())).await {
+            Err(Error::Refused { .. }) => None,
+            tried => Some(tried?),
+        };
+        let would_join = tried.as_ref().is_some_and(|it| it.joins.is_some());
+        let tried = tried.filter(|_| !would_join);
         let found = match tried {
             Some(_) => None,
             None => self.find(&self.create.name).await?,
@@ -121,12 +127,9 @@ impl Task {
                 ));
             }
         }
-        // Labels are compared with the disk's, and not with its request's.
-        self.create.labels.clear();
-        let refusal = match self.try_out(Request::CreateDisk(self.create.clone())).await {
-            Ok(_) => None,
-            Err(error) if error.code() == "name_taken" => Some(error.to_string()),
-            Err(error) => return Err(error),
+        let refusal = match would_join {
+            true => None,
+            false => self.why_not_the_same().await?,
         };
         // An adopted or expanded disk may match the file though it came from another request.
         let mut differences = match refusal {
@@ -162,11 +165,18 @@ impl Task {
         Ok(row)
     }
 
-    /// The dry run of its create, if that would make a disk. It spares most entries another call.
-    async fn as_new(&self) -> Result<Option<Operation>, Error> {
-        match self.try_out(Request::CreateDisk(self.create.clone())).await {
-            Ok(tried) => Ok(Some(tried).filter(|it| it.joins.is_none())),
-            Err(Error::Refused { .. }) => Ok(None),
+    /// How the request that made the disk differs. Labels are left to be compared with the disk's.
+    async fn why_not_the_same(&self) -> Result<Option<String>, Error> {
+        let labels = Default::default();
+        match self
+            .try_out(Request::CreateDisk(CreateDisk {
+                labels,
+                ..self.create.clone()
+            }))
+            .await
+        {
+            Ok(_) => Ok(None),
+            Err(error) if error.code() == "name_taken" => Ok(Some(error.to_string())),
             Err(error) => Err(error),
         }
     }
@@ -206,6 +216,7 @@ impl Task {
         Ok(())
     }
 
+    /// `tried` is the dry run of its create, if that has succeeded already.
     async fn compare_absent(
         mut self,
         source_is_listed: bool,

@@ -1,6 +1,5 @@
 //! The set of plugins: starting them, reloading them, and reacting when one connects.
 
-use crate::support::shared::Shared;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, Weak},
@@ -15,6 +14,7 @@ use crate::{
     model::{AssetKind, ProfileName, Site, Text},
     plugin::{self, Capacity, DriverCheck, Plugin, Supervision},
     rules,
+    support::shared::Shared,
 };
 
 /// The claim that each kind's look-ups last reached.
@@ -30,9 +30,11 @@ pub struct Hosted {
     /// The findings that the history has been told of.
     pub announced: Mutex<BTreeSet<String>>,
     /// The questions about each profile's capacity.
-    pub capacities: Mutex<BTreeMap<Option<ProfileName>, Arc<Shared<Result<Capacity, Text>>>>>,
+    pub capacities: Mutex<BTreeMap<Option<ProfileName>, CapacityQuestion>>,
     removed: CancellationToken,
 }
+
+type CapacityQuestion = Arc<Shared<Result<Capacity, Text>>>;
 
 impl Engine {
     /// Takes a new configuration. Work under way keeps its stored requests.

@@ -2,7 +2,7 @@
 //! together, since each read is a round trip.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     mem,
     sync::{Arc, Mutex},
 };
@@ -51,10 +51,10 @@ impl Engine {
             let wanted = named.clone();
             let read = self.ledger.read_for_writer(move |tx| read(tx, &wanted));
             // After a failure, each reads for itself and meets it there.
-            let mut found = read.await.unwrap_or_default().into_iter();
+            let mut found = read.await.unwrap_or_default();
             named.intents.into_iter().for_each(|id| self.wake(id));
             for key in &named.operations {
-                match found.next().flatten() {
+                match found.remove(key) {
                     // It may have ended here since, which this must not hide.
                     Some(it) if it.is_pending() => {
                         self.operations.remind(key, Change::StillPending)
@@ -67,8 +67,8 @@ impl Engine {
     }
 }
 
-/// Reads ahead what the intents' workers will need, and returns the operations in their order.
-fn read(tx: &Tx<'_>, named: &Named) -> Result<Vec<Option<Operation>>> {
+/// Reads ahead what the intents' workers will need, and returns the operations.
+fn read(tx: &Tx<'_>, named: &Named) -> Result<HashMap<OperationKey, Operation>> {
     let operation = |key: &OperationKey| Lookup::of::<Operation>(key.key());
     let intents = named.intents.iter().map(KeyPart::key);
     let watched = named.operations.iter().map(operation);
@@ -80,9 +80,7 @@ fn read(tx: &Tx<'_>, named: &Named) -> Result<Vec<Option<Operation>>> {
             .into_iter()
             .chain(it.operation.as_ref().map(operation))
     }))?;
-    named
-        .operations
-        .iter()
-        .map(|it| tx.get(&it.key()))
-        .collect()
+    let found =
+        (named.operations.iter()).filter_map(|key| tx.get::<Operation>(&key.key()).transpose());
+    found.map(|it| it.map(|it| (it.key.clone(), it))).collect()
 }

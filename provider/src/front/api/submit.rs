@@ -4,7 +4,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures_util::stream::FuturesUnordered;
 use prost::Message;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::{Stream, StreamExt, wrappers::UnboundedReceiverStream};
 use tonic::{Request, Status, Streaming};
 use uuid::Uuid;
@@ -21,9 +21,12 @@ use super::{
 use crate::{
     engine::{Mode, shutting_down},
     front::gate::{Awaiting, CALL_BYTES, Charge, Gate, Peer},
-    model::{OperationId, Refusal, Result, Submission},
+    model::{OperationId, Reason, Refusal, Result, Submission},
     proto::{self, tagged_answer::Answer},
 };
+
+/// A stream with nothing to do is ended after this, since it keeps its connection from being idle.
+const IDLE: Duration = Duration::from_secs(30);
 
 pub type Answers = Pin<Box<dyn Stream<Item = Result<proto::TaggedAnswer, Status>> + Send>>;
 
@@ -111,6 +114,10 @@ impl Submitter {
                         Ok(Some(request)) => running.push(self.answer(&peer, request)),
                         end => ending = Some(end.map(drop)),
                     },
+                    () = sleep(IDLE), if running.is_empty() => {
+                        let idle = Reason::Busy.because("the stream was idle; open another");
+                        ending = Some(Err(idle.into()));
+                    }
                     () = caller.closed() => return,
                 }
             }

@@ -95,6 +95,16 @@ impl Session {
 
 struct Failed(OpenError, FaultKind);
 
+impl Failed {
+    /// For a statement of many jobs. Unless it is an outage, the cause may be one job's.
+    fn batched(self) -> Self {
+        match self {
+            Self(why @ OpenError::Unusable(_), _) => Self(why, FaultKind::Batched),
+            outage => outage,
+        }
+    }
+}
+
 impl Link {
     pub fn open(dialler: Arc<Dialler>, access: Access) -> Result<Self, OpenError> {
         let runtime = Builder::new_current_thread().enable_all().build();
@@ -182,7 +192,8 @@ impl Link {
                     return Err(other(self.dialler.silent(self.patience)));
                 }
                 self.dial().map_err(other)?;
-                self.round_trip(opening, statements, false)
+                // The statements may be those of a layout that the ledger no longer has.
+                (self.round_trip(opening, statements, false)).inspect_err(|_| self.format.set(None))
             }
             answers => answers,
         }
@@ -218,11 +229,9 @@ impl Link {
             }
         }
         let answers = answers.into_iter().collect::<Result<_, _>>();
-        let answers = answers.map_err(|error| match self.failed(&error) {
-            Failed(why @ OpenError::Unusable(_), _) if commits && error.code().is_some() => {
-                Failed(why, FaultKind::Change)
-            }
-            failed => failed,
+        let answers = answers.map_err(|error| match commits && error.code().is_some() {
+            true => self.failed(&error).batched(),
+            false => self.failed(&error),
         })?;
         committed.transpose().map_err(|it| self.failed(&it))?;
         Ok(answers)
@@ -395,6 +404,8 @@ impl Connection for Link {
         self.takes_turns() && self.answered_at.get().elapsed() < SURELY_OPEN_FOR
     }
 
+    /// However late this arrives, it cannot commit after a later transaction of this member's has:
+    /// the member's count of commits is among the guesses.
     fn commit_if(
         &self,
         guesses: &[Guess],
@@ -438,7 +449,8 @@ impl Connection for Link {
         if lookups.is_empty() {
             return Ok(found);
         }
-        for row in self.send(&[statements::read(lookups)])?.iter().flatten() {
+        let answers = self.send(&[statements::read(lookups)]);
+        for row in answers.map_err(Failed::batched)?.iter().flatten() {
             let place = row.try_get::<_, i32>("place").ok();
             let own = place.and_then(|it| found.get_mut(usize::try_from(it).ok()?));
             let own =
