@@ -287,6 +287,7 @@ impl Inspection {
                 records::save(dir, part, found);
             };
             let _ = with_path(&self.dir, note).await;
+            records::locate_soon(&self.dir);
         }
         Ok((Condition::Sound, None))
     }

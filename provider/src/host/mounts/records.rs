@@ -136,7 +136,7 @@ impl MountRecord {
     }
 }
 
-/// Blocks, on a thread of the runtime.
+/// Blocks. [`locate_soon`] must follow.
 pub fn save(dir: &Path, part: Part, mut record: MountRecord) {
     let insert = move |records: &mut MountRecords| {
         let fingerprint = record.fingerprint.clone();
@@ -149,6 +149,10 @@ pub fn save(dir: &Path, part: Part, mut record: MountRecord) {
         records.earlier.drain(..excess);
     };
     MountRecords::change(dir, insert);
+}
+
+/// Has the locations of a directory's mounts filled in.
+pub fn locate_soon(dir: &Path) {
     let mut unlocated = lock(&UNLOCATED);
     if unlocated.is_none() {
         tokio::spawn(locate_all());

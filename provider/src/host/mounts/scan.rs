@@ -2,8 +2,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs,
-    io::{self, ErrorKind},
+    fs::{self, File},
+    io::{self, BufRead, BufReader, ErrorKind, Read},
     path::{Path, PathBuf},
 };
 
@@ -89,31 +89,40 @@ fn mapped_files(process: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 fn every_mount() -> io::Result<MountIndex> {
-    // Threads with the same namespace and root have the same table.
-    let view = |thread: &Path| {
-        let link = |name| fs::read_link(thread.join(name)).ok();
-        link("ns/mnt").zip(link("root"))
-    };
     let mut mounts = MountIndex::ours()?;
-    let mut views: HashSet<_> = view(Path::new("/proc/self")).into_iter().collect();
+    let mut views = HashSet::from([first_line(Path::new("/proc/self"))?.0]);
     for pid in process::pids()? {
         // `docker cp` mounts a volume in the namespace of a single thread.
         for thread in children(process::dir(pid).join("task")) {
-            let view = view(&thread);
-            if view.as_ref().is_some_and(|view| views.contains(view)) {
-                continue;
-            }
-            match fs::read(thread.join("mountinfo")) {
-                Ok(table) => {
-                    mounts.add(table::parse(&table).collect(), Some(pid));
-                    views.extend(view);
-                }
+            match new_table(&thread, &mut views) {
+                Ok(table) => mounts.add(table::parse(&table).collect(), Some(pid)),
                 Err(error) if is_out_of_reach(&error) => {}
                 Err(error) => return Err(error),
             }
         }
     }
     Ok(mounts)
+}
+
+/// A thread's mount table, or nothing if its first line is among `views`. That line has the id of
+/// a mount, which is in one namespace, and its path from the thread's root. The links in `/proc`
+/// say as much, but they are closed to us for some threads, and a table is dear to read.
+fn new_table(thread: &Path, views: &mut HashSet<Vec<u8>>) -> io::Result<Vec<u8>> {
+    let (view, mut rest) = first_line(thread)?;
+    if views.contains(&view) {
+        return Ok(Vec::new());
+    }
+    let mut table = view.clone();
+    rest.read_to_end(&mut table)?;
+    views.insert(view);
+    Ok(table)
+}
+
+fn first_line(thread: &Path) -> io::Result<(Vec<u8>, impl Read + use<>)> {
+    // The kernel writes only as many lines as are asked for.
+    let mut table = BufReader::with_capacity(128, File::open(thread.join("mountinfo"))?);
+    let mut line = Vec::new();
+    table.read_until(b'\n', &mut line).map(|_| (line, table))
 }
 
 /// The thread has ended, or is another user's.
@@ -133,4 +142,25 @@ pub fn mounts_of_device(device: u64) -> Vec<PathBuf> {
     };
     let devices = devices::with_partitions(device);
     devices.into_iter().filter_map(path).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_read_once_for_all_the_threads_that_share_it() {
+        let (dir, mut views) = (tempfile::tempdir().unwrap(), HashSet::new());
+        let mut read = |first: &str| {
+            let table = format!("{first} rw - ext4 /dev/a rw\n{}\n", "x".repeat(1000));
+            fs::write(dir.path().join("mountinfo"), &table).unwrap();
+            let found = new_table(dir.path(), &mut views).unwrap();
+            assert!(found.is_empty() || found == table.as_bytes());
+            !found.is_empty()
+        };
+        let (ours, other_root, other_namespace) =
+            ("7 1 8:1 / /a/b", "7 1 8:1 / /b", "9 8 8:1 / /a/b");
+        let threads = [ours, ours, other_root, other_namespace, ours];
+        assert_eq!(threads.map(&mut read), [true, false, true, true, false]);
+    }
 }

@@ -119,7 +119,7 @@ pub async fn verify_mount(
     must_mount: bool,
     answer: Result<(), Failure>,
 ) -> Outcome {
-    let Some((_, part)) = split(path) else {
+    let Some((dir, part)) = split(path) else {
         return answer.map(|()| Reply::Done(None));
     };
     let find = move |path: &Path| {
@@ -171,6 +171,10 @@ pub async fn verify_mount(
         Ok(())
     };
     (with_path(path, check).await).map_err(|it| unchecked(path, &it))??;
+    // A publish follows a stage at once, and one reading of the mount table does for both.
+    if part != Part::Staging {
+        records::locate_soon(dir);
+    }
     Ok(Reply::Done(None))
 }
 
