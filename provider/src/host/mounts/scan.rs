@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
-    io::{self, BufRead, BufReader, ErrorKind, Read},
+    io::{self, BufRead, BufReader, ErrorKind},
     path::{Path, PathBuf},
 };
 
@@ -90,7 +90,8 @@ fn mapped_files(process: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn every_mount() -> io::Result<MountIndex> {
     let mut mounts = MountIndex::ours()?;
-    let mut views = HashSet::from([first_line(Path::new("/proc/self"))?.0]);
+    let ours = Path::new("/proc/self");
+    let mut views = HashSet::from([View::of(ours)?, View::by_first_line(ours)?]);
     for pid in process::pids()? {
         // `docker cp` mounts a volume in the namespace of a single thread.
         for thread in children(process::dir(pid).join("task")) {
@@ -104,25 +105,41 @@ fn every_mount() -> io::Result<MountIndex> {
     Ok(mounts)
 }
 
-/// A thread's mount table, or nothing if its first line is among `views`. That line has the id of
-/// a mount, which is in one namespace, and its path from the thread's root. The links in `/proc`
-/// say as much, but they are closed to us for some threads, and a table is dear to read.
-fn new_table(thread: &Path, views: &mut HashSet<Vec<u8>>) -> io::Result<Vec<u8>> {
-    let (view, mut rest) = first_line(thread)?;
+/// What threads with the same mount table have in common.
+#[derive(PartialEq, Eq, Hash)]
+enum View {
+    NamespaceAndRoot(PathBuf, PathBuf),
+    /// For a thread whose links are closed to us. It has the id of a mount, which is in one
+    /// namespace, and that mount's path from the thread's root.
+    FirstLine(Vec<u8>),
+}
+
+impl View {
+    fn of(thread: &Path) -> io::Result<Self> {
+        match ["ns/mnt", "root"].map(|name| fs::read_link(thread.join(name))) {
+            [Ok(namespace), Ok(root)] => Ok(Self::NamespaceAndRoot(namespace, root)),
+            _ => Self::by_first_line(thread),
+        }
+    }
+
+    fn by_first_line(thread: &Path) -> io::Result<Self> {
+        // The kernel writes only as many lines as are asked for.
+        let mut table = BufReader::with_capacity(128, File::open(thread.join("mountinfo"))?);
+        let mut line = Vec::new();
+        table.read_until(b'\n', &mut line)?;
+        Ok(Self::FirstLine(line))
+    }
+}
+
+/// A thread's mount table, or nothing if it is that of one of `views`.
+fn new_table(thread: &Path, views: &mut HashSet<View>) -> io::Result<Vec<u8>> {
+    let view = View::of(thread)?;
     if views.contains(&view) {
         return Ok(Vec::new());
     }
-    let mut table = view.clone();
-    rest.read_to_end(&mut table)?;
+    let table = fs::read(thread.join("mountinfo"))?;
     views.insert(view);
     Ok(table)
-}
-
-fn first_line(thread: &Path) -> io::Result<(Vec<u8>, impl Read + use<>)> {
-    // The kernel writes only as many lines as are asked for.
-    let mut table = BufReader::with_capacity(128, File::open(thread.join("mountinfo"))?);
-    let mut line = Vec::new();
-    table.read_until(b'\n', &mut line).map(|_| (line, table))
 }
 
 /// The thread has ended, or is another user's.
@@ -149,7 +166,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_table_is_read_once_for_all_the_threads_that_share_it() {
+    fn a_table_is_read_once_for_all_who_share_it_though_their_links_are_closed() {
         let (dir, mut views) = (tempfile::tempdir().unwrap(), HashSet::new());
         let mut read = |first: &str| {
             let table = format!("{first} rw - ext4 /dev/a rw\n{}\n", "x".repeat(1000));
