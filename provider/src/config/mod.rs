@@ -41,7 +41,7 @@ pub use self::{
     plugins::{Lifetime, PluginConfig},
     program::find_program,
     remote::Remote,
-    value::{Table, Toml, Value},
+    value::{Table, Value},
 };
 use crate::{
     model::{Catalog, Limits, PluginName},
