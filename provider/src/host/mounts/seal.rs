@@ -13,7 +13,8 @@ use std::{
 
 use rustix::{
     fs::{
-        CWD, FileType, IFlags, Mode, OFlags, fstat, ioctl_getflags, ioctl_setflags, open, openat,
+        AtFlags, CWD, FileType, IFlags, Mode, OFlags, StatxAttributes, fstat, ioctl_getflags,
+        ioctl_setflags, open, openat,
     },
     mount::{OpenTreeFlags, open_tree},
 };
@@ -28,7 +29,9 @@ const READING: OFlags = (OFlags::RDONLY.union(OFlags::NOFOLLOW))
 /// The host's directory or file at the path, even if a mount covers it.
 fn placeholder(path: &Path) -> io::Result<Option<OwnedFd>> {
     match (path::kind(path)?, path.parent().zip(path.file_name())) {
-        (PathKind::Bare, _) => Ok(Some(open(path, READING, Mode::empty())?)),
+        (PathKind::Bare, _) => {
+            open_bare(path)?.map_or_else(|| placeholder(path), |it| Ok(Some(it)))
+        }
         (PathKind::Mount, Some((dir, name))) => {
             // A copy of the directory's mount has none of the mounts below it.
             let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -43,6 +46,13 @@ fn placeholder(path: &Path) -> io::Result<Option<OwnedFd>> {
         }
         _ => Ok(None),
     }
+}
+
+/// `None` if a late call has just mounted over it. Sealing that would stop writes to the volume.
+fn open_bare(path: &Path) -> io::Result<Option<OwnedFd>> {
+    let file = open(path, READING, Mode::empty())?;
+    let found = path::cached_in(&file, "".as_ref(), AtFlags::EMPTY_PATH)?;
+    Ok((!found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)).then_some(file))
 }
 
 pub(super) fn put_placeholder(path: &Path, is_dir: bool) {
@@ -108,5 +118,17 @@ pub async fn lift(path: &Path) -> bool {
 pub(super) fn seal_directory(dir: &Path, sealed: bool) {
     if let Ok(dir) = open(dir, READING | OFlags::DIRECTORY, Mode::empty()) {
         let _ = set(dir, sealed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_is_never_taken_for_the_directory_under_it() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(open_bare(dir.path()).unwrap().is_some());
+        assert!(open_bare("/proc".as_ref()).unwrap().is_none());
     }
 }
