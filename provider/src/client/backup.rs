@@ -8,8 +8,9 @@ use crate::proto::{BackupChunk, ReadBackupRequest};
 impl Client {
     /// Has the sidecar send a consistent copy of its SQLite ledger.
     pub async fn read_backup(&self) -> Result<Backup, Error> {
-        let send =
-            |mut stub: super::link::Stub, request| async move { stub.read_backup(request).await };
+        let send = |mut stub: super::pipeline::Stub, request| async move {
+            stub.read_backup(request).await
+        };
         Ok(Backup {
             chunks: Some(self.call(ReadBackupRequest {}, send).await?),
             client: self.clone(),

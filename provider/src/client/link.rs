@@ -23,10 +23,10 @@ use uuid::Uuid;
 use super::{
     Error,
     error::root_cause,
-    pipeline::{MAX_PIPELINED_BYTES, Pipeline},
+    pipeline::{MAX_PIPELINED_BYTES, Pipeline, Stub},
 };
 use crate::{
-    proto::{Operation, SubmitRequest, diskward_client::DiskwardClient},
+    proto::{Operation, SubmitRequest},
     support::{
         backoff::{Doubling, doubling, jitter, spread},
         parse::check_socket_length,
@@ -42,8 +42,6 @@ const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Pings, not deadlines, notice a dead peer, because a reconciliation may rightly take minutes.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
-
-pub(super) type Stub = DiskwardClient<Channel>;
 
 /// A change in the connection, as told to [`Client::on_connection`].
 #[derive(Clone, Debug)]

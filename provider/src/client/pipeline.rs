@@ -17,7 +17,7 @@ use crate::{
     support::sync::lock,
 };
 
-type Stub = DiskwardClient<tonic::transport::Channel>;
+pub type Stub = DiskwardClient<tonic::transport::Channel>;
 type Caller = oneshot::Sender<Result<Box<Operation>, Error>>;
 type Queued = (SubmitRequest, Caller);
 

@@ -71,16 +71,13 @@ impl<'a> View<'a> {
                 found.sort_by(|a, b| a.at.cmp(&b.at));
                 found.truncate(span.limit);
                 let rows = found.iter().map(|it| it.row.clone()).collect();
-                guesses.made.push(Guess {
-                    lookup: Lookup::Span(span.clone()),
-                    rows,
-                });
+                guesses.made.push(Guess { lookup, rows });
                 found
             }
             _ => self.find(&lookup)?,
         };
-        if let (Some(cache), Lookup::Span(span)) = (&mut self.cache, lookup) {
-            cache.set_span(span, rows.as_slice().into());
+        if let Some(cache) = &mut self.cache {
+            cache.set_span(span.clone(), rows.as_slice().into());
         }
         Ok(rows)
     }

@@ -87,9 +87,10 @@ async fn call_diskward(
     mut diskward: Diskward,
     peer: Peer,
     kind: Kind,
-    request: Request<Body>,
+    mut request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     let (mut request, charge) = if kind == Kind::Submissions {
+        request.extensions_mut().insert(peer.clone());
         // They are read as they come, so no more than one is unread.
         (
             request,
@@ -110,7 +111,7 @@ async fn call_diskward(
     if let Some(pager) = charged.pager() {
         request.extensions_mut().insert(pager);
     }
-    request.extensions_mut().insert(peer.clone());
+
     let method = request.uri().path().rsplit('/').next().map(str::to_owned);
     let Ok(response) = diskward.call(request).await;
     if let Some((method, refusal)) = method.zip(errors::refusal_in(&response)) {

@@ -55,6 +55,16 @@ impl<'a> Statement<'a> {
         texts.chain(self.lists.iter().map(|it| it as _)).collect()
     }
 
+    /// Has it make several changes, and select something. `None` if there is nothing to do.
+    fn of_parts(self, changes: &[String], selected: Option<String>) -> Option<Self> {
+        let named = (changes.iter().enumerate()).map(|(n, it)| format!("change{n} AS ({it})"));
+        let sql = match Vec::from_iter(named).join(", ") {
+            with if with.is_empty() => format!("SELECT {}", selected?),
+            with => format!("WITH {with} SELECT {}", selected.unwrap_or_default()),
+        };
+        Some(Self { sql, ..self })
+    }
+
     /// Adds a parameter, and returns its name.
     fn list<T: Into<Cow<'a, str>>>(
         &mut self,
@@ -135,40 +145,37 @@ pub fn write<'a>(changes: &'a Changes, payloads: &'a [String], when: When) -> Ve
         When::Always => "true".to_owned(),
         When::GuessedRight => format!("current_setting('{GUESSED}') = 'true'"),
     };
-    let [mut deleting, mut putting] = [(); 2].map(|()| (Statement::default(), Vec::new()));
+    [
+        delete(changes, &condition),
+        put(changes, payloads, &condition),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+fn delete<'a>(changes: &'a Changes, condition: &str) -> Option<Statement<'a>> {
+    let (mut statement, mut parts) = (Statement::default(), Vec::new());
+    for table in changes.tables().filter(|it| it.deleted().next().is_some()) {
+        let (name, keys) = (table.name, statement.list(table.deleted().map(Some)));
+        parts.push(format!(
+            "DELETE FROM {name} WHERE {KEY} = ANY({keys}) AND {condition}"
+        ));
+    }
+    statement.of_parts(&parts, None)
+}
+
+fn put<'a>(changes: &'a Changes, payloads: &'a [String], condition: &str) -> Option<Statement<'a>> {
+    let (mut statement, mut parts) = (Statement::default(), Vec::new());
     for table in changes.tables() {
-        let name = table.name;
-        if table.deleted().next().is_some() {
-            let keys = deleting.0.list(table.deleted().map(Some));
-            (deleting.1).push(format!(
-                "DELETE FROM {name} WHERE {KEY} = ANY({keys}) AND {condition}"
-            ));
-        }
-        if let Some(rows) = putting
-            .0
-            .table(table.rows().map(|row| row.map(|it| it.map(Cow::from))))
-        {
+        let rows = table.rows().map(|row| row.map(|it| it.map(Cow::from)));
+        if let Some(rows) = statement.table(rows) {
             let rows = format!("SELECT * FROM {rows} WHERE {condition}");
-            putting.1.push(sql::upsert(name, table.indexes, &rows));
+            parts.push(sql::upsert(table.name, table.indexes, &rows));
         }
     }
-    let notifying = (putting
-        .0
-        .table(payloads.iter().map(|it| [Some(Cow::from(it))])))
-    .map(|all| format!("pg_notify('{CHANNEL}', payload) FROM {all} AS payload WHERE {condition}"));
-    let join = |((statement, parts), selected): ((Statement<'a>, Vec<String>), Option<String>)| {
-        let named = parts
-            .iter()
-            .enumerate()
-            .map(|(n, it)| format!("change{n} AS ({it})"));
-        let sql = match (Vec::from_iter(named).join(", "), selected) {
-            (with, selected) if with.is_empty() => format!("SELECT {}", selected?),
-            (with, selected) => format!("WITH {with} SELECT {}", selected.unwrap_or_default()),
-        };
-        Some(Statement { sql, ..statement })
-    };
-    [(deleting, None), (putting, notifying)]
-        .into_iter()
-        .filter_map(join)
-        .collect()
+    let payloads = statement.table(payloads.iter().map(|it| [Some(Cow::from(it))]));
+    let notify =
+        |all| format!("pg_notify('{CHANNEL}', payload) FROM {all} AS payload WHERE {condition}");
+    statement.of_parts(&parts, payloads.map(notify))
 }
