@@ -19,6 +19,7 @@ mod watchers;
 
 use std::{
     collections::BTreeMap,
+    pin::Pin,
     sync::{Arc, Mutex},
 };
 
@@ -221,8 +222,8 @@ impl Engine {
 
     /// Runs a task until it ends or the engine stops.
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Boxed, or each wrapper below would copy the whole of it.
-        let task = Box::pin(task);
+        // Boxed, or each wrapper below would copy the whole of it, and be compiled again for it.
+        let task: Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(task);
         self.tasks
             .spawn(self.stopping.clone().run_until_cancelled_owned(task));
     }

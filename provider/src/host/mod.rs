@@ -23,7 +23,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::time::timeout;
 
 pub use self::mounts::{
     binds::cannot_mount,
@@ -35,6 +35,7 @@ pub use self::mounts::{
     seal,
     users::{Use, Users},
 };
+use crate::support;
 
 /// How long a file system has to answer.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,9 +46,9 @@ pub async fn blocking_for<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
     let span = tracing::Span::current();
-    let ended = timeout(limit, spawn_blocking(move || span.in_scope(work))).await;
+    let ended = timeout(limit, support::blocking::start(move || span.in_scope(work))).await;
     let hung = |_| io::Error::other(format!("a file system does not answer (waited {limit:?})"));
-    Ok(ended.map_err(hung)??)
+    ended.map_err(hung)?
 }
 
 /// [`blocking_for`] the usual time, for work that can fail.

@@ -32,7 +32,7 @@ use self::{
 use crate::{
     metrics::Metrics,
     model::{Error, Result, Signal, Text},
-    support::sync::lock,
+    support::{blocking, sync::lock},
 };
 
 const SCHEMA: &str = include_str!("schema.sql");
@@ -157,7 +157,7 @@ impl Ledger {
         let turn = self.reading.clone().acquire_owned().await;
         let (turn, shared) = (turn.map_err(stopped)?, self.shared.clone());
         let (caller, answer) = oneshot::channel();
-        tokio::task::spawn_blocking(move || {
+        blocking::detach(Box::new(move || {
             let _turn = turn;
             let connection = match shared.begin_reading() {
                 Ok(connection) => connection,
@@ -172,7 +172,7 @@ impl Ledger {
                 shared.end_reading(connection);
                 let _ = caller.send(result);
             }
-        });
+        }));
         answer.await.map_err(stopped)?
     }
 

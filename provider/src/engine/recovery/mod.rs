@@ -23,7 +23,6 @@ use std::{
 
 use tokio::{
     sync::Notify,
-    task::spawn_blocking,
     time::{Instant, timeout},
 };
 
@@ -35,6 +34,7 @@ use crate::{
     config::Config,
     ledger::inventory::{self, Inventory},
     model::{InventoryEntry, MemberName, Page, Reason, Result, Unexplained, refuse},
+    support::blocking,
 };
 
 /// A hung file system costs one thread, and holds nobody up for longer than this.
@@ -96,7 +96,7 @@ impl LiveInventory {
         let dirs = self.dirs.clone();
         let run = async {
             let mut slot = self.file.clone().lock_owned().await;
-            spawn_blocking(move || {
+            blocking::start(move || {
                 let mut inventory = slot.take().map_or_else(|| Inventory::open(&dirs), Ok)?;
                 let result = work(&mut inventory);
                 match &result {
