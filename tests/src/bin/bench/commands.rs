@@ -14,16 +14,16 @@ use crate::{
     RUNS,
     figures::{Figures, Target, quantile},
     keys::KEYS,
-    load::{Caller, millis},
-    rig::{self, PLUGIN},
+    load::millis,
+    rig,
 };
 
 pub fn apply(figures: &mut Figures) {
     const DISKS: u32 = 10_000;
-    let by_client = || fresh(|_, client| client.load(DISKS.into(), 64).per_second);
+    let by_client = || rig::fresh(|_, _, client| client.load(DISKS.into(), 64).per_second);
     let runs = [(); RUNS].map(|()| {
         let before = by_client();
-        let took = fresh(|sidecar, _| {
+        let took = rig::fresh(|_, sidecar, _| {
             let mut command = applying(sidecar, DISKS);
             let took = run_ms(&mut command);
             assert_created(sidecar.world(), DISKS);
@@ -34,7 +34,7 @@ pub fn apply(figures: &mut Figures) {
     figures.report("apply_per_second", runs.map(|(apply, _)| apply));
     let ratios = runs.map(|(apply, client)| apply / client);
     figures.judge("apply_ratio", ratios, Target::AtLeast(0.8));
-    let peak = fresh(|sidecar, _| {
+    let peak = rig::fresh(|_, sidecar, _| {
         let peak = peak_mib(&mut applying(sidecar, 10 * DISKS));
         assert_created(sidecar.world(), 10 * DISKS);
         peak
@@ -43,7 +43,7 @@ pub fn apply(figures: &mut Figures) {
 }
 
 pub fn show(figures: &mut Figures) {
-    let runs = fresh(|sidecar, client| {
+    let runs = rig::fresh(|_, sidecar, client| {
         client.load(1000, 64);
         sidecar.create("data");
         let mut commands = ["disk show data", "--version"].map(|line| sidecar.command(line));
@@ -60,15 +60,6 @@ pub fn show(figures: &mut Figures) {
     figures.report("version_ms", runs.map(|[_, version]| version));
     let ratios = runs.map(|[show, version]| show / version);
     figures.judge("cli_ratio", ratios, Target::AtMost(2.0));
-}
-
-/// With a new sidecar and plugin.
-fn fresh<T>(measure: impl FnOnce(&Sidecar, Caller) -> T) -> T {
-    let world = World::new();
-    let plugin = rig::plugin(&world, PLUGIN, "");
-    let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
-    let client = rig::start(&mut sidecar);
-    measure(&sidecar, client)
 }
 
 fn applying(sidecar: &Sidecar, disks: u32) -> Command {

@@ -9,7 +9,9 @@ mod bare_node;
 mod checks;
 mod cluster;
 mod commands;
+mod costs;
 mod figures;
+mod holder;
 mod keys;
 mod load;
 mod local;
@@ -32,7 +34,7 @@ type Part = (&'static str, fn(&mut Figures));
 
 const PARTS: &[Part] = &[
     ("throughput", speed::throughput),
-    ("costs", speed::costs),
+    ("costs", costs::run),
     ("latency", speed::latency),
     ("apply", commands::apply),
     ("cli", commands::show),

@@ -2,19 +2,15 @@
 
 use std::time::Instant;
 
-use diskward::{
-    client::Client,
-    proto::{OperationState, PublishDisk, SubmitRequest, UnpublishDisk, submit_request::Request},
-};
 use diskward_tests::harness::{Sidecar, need_root, started};
 
 use crate::{
     RUNS,
     bare_node::BareVolume,
     figures::{Figures, Target, quantile},
-    keys::KEYS,
-    load::{self, RUNTIME, millis},
-    reboot, rig, speed,
+    holder::Holder,
+    load::{RUNTIME, millis},
+    reboot, speed,
 };
 
 /// In each run.
@@ -68,33 +64,12 @@ pub fn growth(figures: &mut Figures) {
 
 /// The median first publish of a disk, each of which is unpublished again.
 fn publish_ms(sidecar: &Sidecar, count: usize) -> f64 {
-    let _inside = RUNTIME.enter();
-    let client = Client::unix(sidecar.socket()).unwrap();
-    let perform = |request| {
-        let submission = SubmitRequest {
-            wait_ms: 60_000,
-            request,
-            ..Default::default()
-        };
-        let started = Instant::now();
-        let operation = RUNTIME.block_on(client.submit(submission)).unwrap();
-        assert_eq!(operation.state(), OperationState::Finished, "{operation:?}");
-        millis(started.elapsed())
-    };
+    let holder = Holder::new(sidecar);
     let once = |_| {
-        let (name, holder) = (KEYS.new_name(), "bench".to_owned());
-        perform(load::create(name.clone(), rig::PLUGIN, true).request);
-        let publish = PublishDisk {
-            name: name.clone(),
-            holder: holder.clone(),
-            ..Default::default()
-        };
-        let took = perform(Some(Request::PublishDisk(publish)));
-        perform(Some(Request::UnpublishDisk(UnpublishDisk {
-            name,
-            holder,
-            ..Default::default()
-        })));
+        let (name, started) = (holder.create(), Instant::now());
+        holder.publish(&name);
+        let took = millis(started.elapsed());
+        holder.unpublish(&name);
         took
     };
     quantile(&mut Vec::from_iter((0..count).map(once)), 0.5)

@@ -8,10 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskward::proto::{
-    CreateDisk, PublishDisk, SubmitRequest, diskward_client::DiskwardClient,
-    submit_request::Request,
-};
 use diskward_tests::harness::{PATIENCE, Plugin, Sidecar, need_root, started};
 
 use tokio::task::JoinSet;
@@ -20,8 +16,8 @@ use crate::{
     RUNS,
     bare_node::BareVolume,
     figures::{Figures, Target},
-    keys::KEYS,
-    load::{RUNTIME, connect, millis},
+    holder::Holder,
+    load::{RUNTIME, millis},
 };
 
 /// Disks, and the keys of the whole time and of the time for each.
@@ -97,36 +93,16 @@ pub fn remount(figures: &mut Figures) {
 
 /// Publishes new disks, and returns a file in each.
 pub fn hold(sidecar: &Sidecar, disks: u32) -> Vec<PathBuf> {
-    let mut client = DiskwardClient::new(connect(&sidecar.socket()).unwrap());
-    let mut perform = |request| {
-        let submission = SubmitRequest {
-            wait_ms: 60_000,
-            request: Some(request),
-            ..Default::default()
-        };
-        let answer = RUNTIME.block_on(client.submit(submission));
-        answer.unwrap().into_inner()
-    };
+    let holder = Holder::new(sidecar);
     let hold_one = |_| {
-        let name = KEYS.new_name();
-        perform(Request::CreateDisk(CreateDisk {
-            name: name.clone(),
-            size_bytes: 1 << 20,
-            ..Default::default()
-        }));
-        let published = perform(Request::PublishDisk(PublishDisk {
-            name,
-            holder: "bench".into(),
-            ..Default::default()
-        }));
-        let file = PathBuf::from(published.path.unwrap()).join("file");
+        let file = holder.publish(&holder.create()).join("file");
         fs::write(&file, "").unwrap();
         file
     };
     (0..disks).map(hold_one).collect()
 }
 
-fn lose_mounts(plugin: &Plugin, sidecar: &mut Sidecar, files: &[PathBuf]) {
+pub fn lose_mounts(plugin: &Plugin, sidecar: &mut Sidecar, files: &[PathBuf]) {
     sidecar.wait_for("status", |status| status["plugins"][0]["pending"] == 0);
     sidecar.kill();
     plugin.control().reboot().unwrap();
@@ -134,7 +110,7 @@ fn lose_mounts(plugin: &Plugin, sidecar: &mut Sidecar, files: &[PathBuf]) {
 }
 
 /// From starting the process until every disk shows its file again.
-fn come_back_ms(sidecar: &mut Sidecar, files: &[PathBuf]) -> f64 {
+pub fn come_back_ms(sidecar: &mut Sidecar, files: &[PathBuf]) -> f64 {
     let started = Instant::now();
     sidecar.launch();
     for file in files {

@@ -32,6 +32,15 @@ pub fn start(sidecar: &mut Sidecar) -> Caller {
     Caller::pipelined(&sidecar.socket(), PLUGIN)
 }
 
+/// With a new plugin and sidecar.
+pub fn fresh<T>(measure: impl FnOnce(&Plugin, &mut Sidecar, Caller) -> T) -> T {
+    let world = World::new();
+    let plugin = plugin(&world, PLUGIN, "");
+    let mut sidecar = sidecar(&world, "sidecar", &plugin);
+    let client = start(&mut sidecar);
+    measure(&plugin, &mut sidecar, client)
+}
+
 pub fn wait_reconciled(sidecar: &Sidecar) {
     sidecar.wait_for("status", |status| {
         !status["plugins"][0]["reconciled"].is_null()

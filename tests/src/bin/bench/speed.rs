@@ -1,7 +1,6 @@
 //! What a create costs beside the bare call, and what idling costs.
 
 use std::{
-    fs,
     path::Path,
     thread,
     time::{Duration, Instant},
@@ -34,11 +33,8 @@ pub fn throughput(figures: &mut Figures) {
             .per_second
             .midpoint(bare.load(CREATES, 64).per_second);
         drop(sidecar);
-        let world = World::new();
-        let plugin = rig::plugin(&world, PLUGIN, "");
-        let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
-        rig::start(&mut sidecar);
-        let unary = Caller::api(&sidecar.socket(), PLUGIN).load(CREATES, 64);
+        let unary =
+            rig::fresh(|_, sidecar, _| Caller::api(&sidecar.socket(), PLUGIN).load(CREATES, 64));
         (ours, bare, unary.per_second, commits)
     });
     figures.report(
@@ -63,49 +59,6 @@ pub fn throughput(figures: &mut Figures) {
         "commits_per_create_64",
         runs.iter().map(|(.., commits)| *commits),
     );
-}
-
-/// Where a create's time goes, at 64 in flight.
-pub fn costs(figures: &mut Figures) {
-    const CREATES: u64 = 20_000;
-    const KEYS: [&str; 6] = [
-        "create_elapsed_us",
-        "create_sidecar_cpu_us",
-        "create_ledger_cpu_us",
-        "create_plugin_cpu_us",
-        "create_client_cpu_us",
-        "create_written_kib",
-    ];
-    let runs = [(); RUNS].map(|()| {
-        let world = World::new();
-        let plugin = rig::plugin(&world, PLUGIN, "");
-        let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
-        let (api, started) = (rig::start(&mut sidecar), Instant::now());
-        let [ours, plugins] =
-            [sidecar.process().pid(), plugin.pids()[0]].map(|it| format!("/proc/{it}"));
-        let totals = || {
-            let io = fs::read_to_string(format!("{ours}/io")).unwrap();
-            [
-                1e3 * millis(started.elapsed()),
-                1e3 * rig::threads_cpu_ms(&ours, ""),
-                1e3 * rig::threads_cpu_ms(&ours, "ledger"),
-                1e3 * rig::threads_cpu_ms(&plugins, ""),
-                1e3 * rig::threads_cpu_ms("/proc/self", ""),
-                rig::number_after(&io, "write_bytes:") / 1024.0,
-            ]
-        };
-        let before = totals();
-        api.load(CREATES, 64);
-        Vec::from_iter(
-            totals()
-                .iter()
-                .zip(before)
-                .map(|(now, was)| (now - was) / CREATES as f64),
-        )
-    });
-    for (n, key) in KEYS.iter().enumerate() {
-        figures.report(key, runs.iter().map(|it| it[n]));
-    }
 }
 
 pub fn latency(figures: &mut Figures) {
@@ -173,14 +126,13 @@ pub fn commit_ms(path: &Path, commits: u64) -> f64 {
 pub fn idle(figures: &mut Figures) {
     const WATCHED: Duration = Duration::from_secs(2);
     let runs = [(); RUNS].map(|()| {
-        let world = World::new();
-        let plugin = rig::plugin(&world, PLUGIN, "");
-        let mut sidecar = rig::sidecar(&world, "sidecar", &plugin);
-        rig::start(&mut sidecar).load(100, 1);
-        let before = rig::cpu_ms(&mut sidecar);
-        thread::sleep(WATCHED);
-        let cpu = (rig::cpu_ms(&mut sidecar) - before) / WATCHED.as_secs_f64();
-        (rig::memory_mib(&mut sidecar, "VmRSS"), cpu)
+        rig::fresh(|_, sidecar, client| {
+            client.load(100, 1);
+            let before = rig::cpu_ms(sidecar);
+            thread::sleep(WATCHED);
+            let cpu = (rig::cpu_ms(sidecar) - before) / WATCHED.as_secs_f64();
+            (rig::memory_mib(sidecar, "VmRSS"), cpu)
+        })
     });
     figures.judge(
         "idle_rss_mib",
