@@ -1,6 +1,6 @@
 //! Calls to a plugin and their outcomes, free of generated CSI types.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use strum::{Display, FromRepr, IntoStaticStr, VariantArray};
 
@@ -82,6 +82,16 @@ pub enum Call {
         id: BackendId,
         parameters: Map,
     },
+}
+
+impl Call {
+    /// The disk's directory, if this mounts something in it.
+    pub fn mounts_in(&self) -> Option<&Path> {
+        match self {
+            Self::Stage { staging: path, .. } | Self::Publish { target: path, .. } => path.parent(),
+            _ => None,
+        }
+    }
 }
 
 /// What becomes of the guard against writes under a target, while that is unpublished. It also

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Asset, AssetRef, AssetState, BackendId, FORMAT, Form, Hold, HolderName, MemberName, MountPoint,
-    Object, Record, Request, Slot, Text, Time, is_default, join_key,
+    Object, Publication, Record, Request, Slot, Text, Time, is_default, join_key,
 };
 
 /// All that it takes to put a disk or a snapshot on record again.
@@ -25,6 +25,13 @@ pub struct InventoryEntry {
     /// The ledger's latest [`Restoration`] when this was copied from it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restored_at: Option<Time>,
+}
+
+/// What the ledger has for the note beside a disk's mounts.
+#[derive(Clone, Debug)]
+pub struct Noted {
+    pub entry: InventoryEntry,
+    pub publication: Option<Publication>,
 }
 
 impl InventoryEntry {

@@ -21,8 +21,8 @@ pub use self::{
     core::{
         Env, Host, calendar, formats,
         lookup::{
-            asset, by_id, by_name, check_live, is_live, listed, name, named, operation,
-            publications, ready, restored_at, source, subject,
+            asset, by_id, by_name, check_live, entry, is_live, listed, name, named, noted,
+            operation, publications, ready, restored_at, source, subject,
         },
         plugins, queue,
         turns::ahead as call_ahead,

@@ -10,7 +10,7 @@ use diskward::{
     },
     rules::{
         Env, replay,
-        worker::{Action, Event, Rule, Transaction, Worker},
+        worker::{Action, Event, PlannedInspection, Rule, Transaction, Worker},
     },
 };
 
@@ -81,7 +81,7 @@ impl World {
         match action {
             Action::Commit(transaction) => self.run_transaction(node, id, &transaction),
             Action::Call(it) => self.start_call(node, it.intent, it.flight, *it.call),
-            Action::Inspect(intent, query) => {
+            Action::Inspect(PlannedInspection { intent, query, .. }) => {
                 let delay = self.a_moment();
                 self.in_process(node, delay, move |world| {
                     let (report, delay) = (world.inspect(node, &intent, query), world.a_moment());

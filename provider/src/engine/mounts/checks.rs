@@ -13,11 +13,10 @@ use crate::{
     engine::{Engine, Hosted},
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetId, AssetKind, AssetName, Condition, HolderName, Intent, KeyPart, MountQuery,
-        MountReport, Part, PluginName, Publication, Read, Reason, Request, Result, StepState,
-        Submission, refuse,
+        Asset, AssetId, AssetKind, AssetName, Condition, HolderName, KeyPart, MountReport, Part,
+        PluginName, Publication, Read, Reason, Request, Result, StepState, Submission, refuse,
     },
-    rules::{self, mounts},
+    rules::{self, mounts, worker::PlannedInspection},
 };
 
 /// So that a finding goes soon after a mount has come back by itself.
@@ -47,14 +46,15 @@ impl Engine {
     }
 
     /// Inspects the mounts of a disk for the work that is at the head of its queue.
-    pub(in crate::engine) async fn inspect(
-        &self,
-        intent: &Intent,
-        query: MountQuery,
-    ) -> MountReport {
-        if let Some(disk) = &intent.asset {
-            self.refresh_note(disk.id).await;
-        } else {
+    pub(in crate::engine) async fn inspect(&self, planned: PlannedInspection) -> MountReport {
+        let PlannedInspection {
+            intent,
+            query,
+            noted,
+        } = planned;
+        if let Some(noted) = noted {
+            self.note_holders(&noted).await;
+        } else if intent.asset.is_none() {
             // An eviction: its holders have lost the disk.
             let dir = query.dir.clone();
             let _ = on_disk(move || Note::drop_holders(&dir)).await;
@@ -113,7 +113,7 @@ impl Engine {
             let engine = self.clone();
             async move {
                 let report = engine.look_at(&disk, &here).await;
-                let is_flawed = engine.record_flaws(&here, &report).await;
+                let is_flawed = engine.record_flaws(&disk, &here, &report).await;
                 engine.tend(disk, &here, &report).await;
                 is_flawed
             }
@@ -140,7 +140,12 @@ impl Engine {
     }
 
     /// Has a mount that is flawed withdrawn and repaired. Says whether the record may have changed.
-    async fn record_flaws(&self, publication: &Publication, report: &MountReport) -> bool {
+    async fn record_flaws(
+        &self,
+        disk: &Asset,
+        publication: &Publication,
+        report: &MountReport,
+    ) -> bool {
         if !mounts::is_news(publication, report) {
             return false;
         }
@@ -155,9 +160,8 @@ impl Engine {
             .flawed_binds
             .iter()
             .map(|(at, flaw)| (at.path().to_owned(), *flaw));
-        for (path, flaw) in Vec::from_iter(of_parts.chain(of_binds)) {
-            let disk = self.name_of(publication.disk).await;
-            tracing::warn!(%disk, "{} {flaw}", path.display());
+        for (path, flaw) in of_parts.chain(of_binds) {
+            tracing::warn!(disk = %disk.at.name, "{} {flaw}", path.display());
         }
         let report = report.clone();
         let (disk, dir) = (publication.disk.id, publication.dir.clone());
@@ -173,7 +177,7 @@ impl Engine {
             return Ok(false);
         };
         let report = self.look_at(&disk, &here).await;
-        Ok(self.record_flaws(&here, &report).await)
+        Ok(self.record_flaws(&disk, &here, &report).await)
     }
 
     pub(super) async fn here(&self, disk: AssetId) -> Result<Option<(Asset, Publication)>> {

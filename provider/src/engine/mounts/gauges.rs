@@ -216,7 +216,7 @@ impl Engine {
             })
         };
         let looks = Vec::from_iter(disks.iter().filter_map(look));
-        // A probe that is dropped would not be known to hang.
+        // A task, so that a reading which comes late is there for the next list.
         let all = tokio::spawn(async { start_checks(looks).await.1.join_all().await });
         let _ = timeout(
             if is_patient {

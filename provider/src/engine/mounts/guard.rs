@@ -17,7 +17,7 @@ use crate::{
         Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
         Text, refuse,
     },
-    rules::{self, UNRECORDED, spellings},
+    rules::{self, UNRECORDED, spellings, worker::PlannedCall},
 };
 
 impl Engine {
@@ -175,27 +175,32 @@ impl Engine {
     /// Makes a call unless a mount is in its way, and leaves a note where it mounts.
     pub(in crate::engine) async fn guarded(
         &self,
-        intent: &Intent,
-        disk: Option<&AssetRef>,
-        call: &Call,
+        planned: &PlannedCall,
         calling: impl Future<Output = Outcome>,
     ) -> Outcome {
-        let obstacle = self.obstacle(intent, disk, call).await;
+        let PlannedCall {
+            intent,
+            subject,
+            call,
+            noted,
+            ..
+        } = planned;
+        let obstacle = self.obstacle(intent, subject.as_ref(), call).await;
         if let Some(why) = obstacle.unwrap_or_else(|error| Some(error.to_string())) {
             return Err(Failure::NotSent(Text::new(why)));
         }
-        let dir = match call {
-            Call::Stage { staging: path, .. } | Call::Publish { target: path, .. } => path.parent(),
-            _ => None,
-        };
-        let (Some(dir), Some(disk)) = (dir, disk) else {
+        let (Some(dir), Some(noted)) = (call.mounts_in(), noted) else {
             return calling.await;
         };
         // The inventory still tells whose the directory is.
-        let is_new = self.renew_note(dir, disk.id, true).await.unwrap_or_else(|error| {
-            tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
-            false
-        });
+        let is_new = self
+            .write_note(dir, noted, true)
+            .await
+            .unwrap_or_else(|error| {
+                let disk = &noted.entry.asset.at.name;
+                tracing::warn!(%disk, "cannot write the note in {}: {error}", dir.display());
+                false
+            });
         let outcome = calling.await;
         // Such a call is never undone, so what was made for it goes now.
         let is_void = matches!(

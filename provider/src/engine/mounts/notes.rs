@@ -11,65 +11,61 @@ use crate::{
     engine::Engine,
     host::mount_dirs::Note,
     model::{
-        AssetId, AssetKey, AssetKind, AssetName, Claim, ClaimState, HolderName, InventoryEntry,
-        Publication, Read, Reason, Result, Stray, refuse,
+        AssetId, AssetKind, AssetName, AssetRef, Claim, ClaimState, Error, HolderName,
+        InventoryEntry, Noted, Publication, Read, Reason, Result, Stray, refuse,
     },
     rules::{self, recovery},
 };
 
 impl Engine {
     /// Says whether it had to make the directory.
-    pub(super) async fn renew_note(
+    pub(super) async fn write_note(
         &self,
         dir: &Path,
-        disk: AssetId,
+        noted: &Noted,
         may_make: bool,
     ) -> Result<bool> {
-        let Some((entry, publication)) = self.to_note(disk).await? else {
-            return Ok(false);
-        };
         // Nothing else knows of those holders.
-        if entry.restored_at.is_some() && !self.later_holders(dir).await?.is_empty() {
+        if noted.entry.restored_at.is_some() && !self.later_holders(dir).await?.is_empty() {
             return Ok(false);
         }
-        self.set_owner(dir, &entry.asset);
-        let dir = dir.to_owned();
-        on_disk(move || Note::new(entry, publication, Note::read(&dir)).write(&dir, may_make)).await
+        self.set_owner(dir, &noted.entry.asset);
+        let (dir, noted) = (dir.to_owned(), noted.clone());
+        on_disk(move || Note::new(noted, Note::read(&dir)).write(&dir, may_make)).await
+    }
+
+    /// As [`Self::note_holders`], with what the ledger has now.
+    pub(in crate::engine) async fn refresh_note(&self, disk: &AssetRef) {
+        match self.noted(disk.id).await {
+            Ok(Some(noted)) => self.note_holders(&noted).await,
+            Ok(None) => {}
+            Err(error) => warn_unwritten(disk, &error),
+        }
     }
 
     /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
-    pub(in crate::engine) async fn refresh_note(&self, disk: AssetId) {
+    pub(super) async fn note_holders(&self, noted: &Noted) {
+        let Some(here) = &noted.publication else {
+            return;
+        };
         let refresh = async {
-            let Some((_, here)) = self.here(disk).await? else {
-                return Ok(());
-            };
             let dir = here.dir.clone();
-            let noted = on_disk(move || Ok(Note::read(&dir))).await?;
-            if noted.is_some_and(|note| {
+            let note = on_disk(move || Ok(Note::read(&dir))).await?;
+            if note.is_some_and(|note| {
                 !note.holds.iter().eq(here.active()) || !note.binds.keys().eq(here.binds.keys())
             }) {
-                self.renew_note(&here.dir, disk, false).await?;
+                self.write_note(&here.dir, noted, false).await?;
             }
             Ok(())
         };
-        let refreshed: Result<()> = refresh.await;
-        if let Err(error) = refreshed {
-            let disk = self.name_of(AssetKey::disk(disk)).await;
-            tracing::warn!(%disk, "cannot write the note beside its mount: {error}");
+        if let Err(error) = refresh.await {
+            warn_unwritten(&noted.entry.asset.at, &error);
         }
     }
 
-    async fn to_note(
-        &self,
-        disk: AssetId,
-    ) -> Result<Option<(InventoryEntry, Option<Publication>)>> {
+    async fn noted(&self, disk: AssetId) -> Result<Option<Noted>> {
         let me = self.member();
-        self.read(move |tx| {
-            let publication = tx.get::<Publication>(&Publication::key_of(disk, &me))?;
-            let entry = rules::asset(tx, disk)?.map(|it| recovery::entry(tx, it));
-            Ok(entry.transpose()?.flatten().map(|it| (it, publication)))
-        })
-        .await
+        self.read(move |tx| rules::noted(tx, disk, &me)).await
     }
 
     /// Earlier releases wrote none.
@@ -79,12 +75,13 @@ impl Engine {
             for Publication { disk, dir, .. } in self.publications_here().await? {
                 let looked_at = dir.clone();
                 if on_disk(move || Ok(lacks_note(&looked_at))).await?
-                    && let Some((entry, publication @ Some(_))) = self.to_note(disk.id).await?
+                    && let Some(noted) = self.noted(disk.id).await?
+                    && noted.publication.is_some()
                 {
                     // A publish may have written it meanwhile, or a teardown have ended.
                     let write = move || {
                         if lacks_note(&dir) {
-                            Note::new(entry, publication, None).write(&dir, false)?;
+                            Note::new(noted, None).write(&dir, false)?;
                         }
                         Ok(())
                     };
@@ -155,9 +152,13 @@ impl Engine {
                 disk.at
             );
         }
-        match dry_run {
-            true => Ok(()),
-            false => self.renew_note(&at.dir, disk.at.id, true).await.map(drop),
+        match self.noted(disk.at.id).await?.filter(|_| !dry_run) {
+            Some(noted) => self.write_note(&at.dir, &noted, true).await.map(drop),
+            None => Ok(()),
         }
     }
+}
+
+fn warn_unwritten(disk: &AssetRef, error: &Error) {
+    tracing::warn!(disk = %disk.name, "cannot write the note beside its mount: {error}");
 }

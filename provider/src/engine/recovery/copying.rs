@@ -185,7 +185,7 @@ impl Engine {
                 };
                 let entry = match ended.get(&asset.created_by.key()) {
                     Some(origin) => InventoryEntry::new(asset, origin.request.clone(), restored_at),
-                    None => recovery::entry(tx, asset)?,
+                    None => rules::entry(tx, asset)?,
                 };
                 changes.extend(entry.map(Change::Recorded));
             }

@@ -50,7 +50,7 @@ impl Engine {
             // Boxed, so that a task which only waits does not carry the state of a call.
             Box::pin(plugin.call(call, &secrets)).await
         };
-        let calling = Box::pin(self.guarded(intent, subject, call, calling));
+        let calling = Box::pin(self.guarded(planned, calling));
         let owner = intent.owner.clone().unwrap_or_else(|| self.me());
         let answer = self.guard.within(&owner, calling).await;
         let outcome = answer.unwrap_or_else(|| {

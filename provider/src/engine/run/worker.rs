@@ -79,8 +79,8 @@ impl Task {
                     called = Some(planned.flight.step.method());
                     Event::Answered(engine.call(&planned, permit.take()).await)
                 }
-                Action::Inspect(intent, query) => {
-                    Event::Inspected(Box::pin(engine.inspect(&intent, query)).await)
+                Action::Inspect(planned) => {
+                    Event::Inspected(Box::pin(engine.inspect(planned)).await)
                 }
                 Action::Sleep(until) => {
                     self.unless_woken(engine.clock.sleep_until(until)).await;

@@ -3,6 +3,7 @@
 //! Each has a note that names its disk, written before anything is mounted there, so that
 //! a mount can be told from the others when the ledger has lost it. Every call blocks.
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::{
     cell::OnceCell,
     collections::BTreeMap,
@@ -24,8 +25,8 @@ use super::{
 };
 use crate::{
     model::{
-        AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, MountPoint, Part,
-        Publication, Slot,
+        AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, MountPoint, Noted, Part,
+        Slot,
     },
     support::sync::lock,
 };
@@ -51,11 +52,7 @@ pub struct Note {
 
 impl Note {
     /// The holders of targets that nobody has taken over yet are only in the `earlier` note.
-    pub fn new(
-        entry: InventoryEntry,
-        publication: Option<Publication>,
-        earlier: Option<Self>,
-    ) -> Self {
+    pub fn new(Noted { entry, publication }: Noted, earlier: Option<Self>) -> Self {
         let (mut holds, mut targets, mut binds) = earlier
             .map(|it| (it.holds, it.targets, it.binds))
             .unwrap_or_default();
@@ -114,7 +111,11 @@ pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
         (options.open(draft)?).write_all(&text)?;
-        fs::rename(draft, file)
+        // ext4 writes out a file that is renamed over another, which costs more than all the rest.
+        match renameat_with(CWD, draft, CWD, file, RenameFlags::EXCHANGE) {
+            Ok(()) => fs::remove_file(draft),
+            Err(_) => fs::rename(draft, file),
+        }
     };
     write().inspect_err(|_| drop(fs::remove_file(draft)))
 }

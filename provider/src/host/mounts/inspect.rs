@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokio::task::JoinSet;
+use futures_util::future::join_all;
 
 use super::{
     binds::{self, Found},
@@ -169,8 +169,7 @@ async fn examine_all(
     driver: &Driver,
     may_change: bool,
 ) -> BTreeMap<Part, Condition> {
-    let mut examining = JoinSet::new();
-    for (&part, &expected) in &query.parts {
+    let examine = |(&part, &expected)| async move {
         let inspection = Inspection {
             dir: query.dir.clone(),
             part,
@@ -179,15 +178,13 @@ async fn examine_all(
             may_change,
             is_undone_next: query.before.and_then(Part::of) == Some(part),
         };
-        examining.spawn(async move {
-            let condition = inspection.examine().await.unwrap_or_else(|error| {
-                tracing::warn!("cannot check {}: {error}", inspection.path().display());
-                Condition::Flawed(Flaw::Hung)
-            });
-            (part, condition)
+        let condition = inspection.examine().await.unwrap_or_else(|error| {
+            tracing::warn!("cannot check {}: {error}", inspection.path().display());
+            Condition::Flawed(Flaw::Hung)
         });
-    }
-    examining.join_all().await.into_iter().collect()
+        (part, condition)
+    };
+    BTreeMap::from_iter(join_all(query.parts.iter().map(examine)).await)
 }
 
 #[derive(Clone)]

@@ -6,6 +6,7 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::{self, ErrorKind},
+    ops::ControlFlow,
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Mutex,
@@ -20,7 +21,7 @@ use rustix::{
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::time::{Instant, timeout};
 
 use super::{
     helper::{self, timed_out},
@@ -29,12 +30,9 @@ use super::{
     scan,
 };
 use crate::{
-    host::{
-        devices::{self, generation, has_sysfs},
-        with_path,
-    },
+    host::devices::{self, generation, has_sysfs},
     model::{Inodes, Ownership, Part, Space},
-    support::sync::lock,
+    support::{blocking, sync::lock},
 };
 
 /// How long a mount has to answer.
@@ -43,8 +41,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(25);
 const FUSE_MAGIC: u32 = 0x6573_5546;
 
-/// The mounts that a probe is stuck in, by path and mount id. One each is enough.
-static STUCK: Mutex<BTreeSet<(PathBuf, u64)>> = Mutex::new(BTreeSet::new());
+/// The probes under way, by path, mount id and start.
+static UNDER_WAY: Mutex<BTreeSet<(PathBuf, u64, Instant)>> = Mutex::new(BTreeSet::new());
 
 /// What identifies the volume at a path. It is stored in a disk's mount records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,30 +203,57 @@ fn classify(path: &Path) -> (u64, bool) {
     }
 }
 
+/// A probe's place in [`UNDER_WAY`].
+struct Probing((PathBuf, u64, Instant));
+
+impl Probing {
+    /// `None` if an earlier probe is stuck in the same mount, since one each is enough.
+    fn begin(path: &Path, mount: u64, since: Instant) -> Option<Self> {
+        let (key, mut all) = ((path.to_owned(), mount, since), lock(&UNDER_WAY));
+        let earlier = all.range(..&key).rev();
+        let oldest = earlier
+            .take_while(|it| it.0 == path && it.1 == mount)
+            .last();
+        if oldest.is_some_and(|it| since - it.2 >= PROBE_TIMEOUT) {
+            return None;
+        }
+        all.insert(key.clone());
+        Some(Self(key))
+    }
+}
+
+impl Drop for Probing {
+    fn drop(&mut self) {
+        lock(&UNDER_WAY).remove(&self.0);
+    }
+}
+
 pub async fn probe(path: &Path) -> Answer {
+    let (since, owned) = (Instant::now(), path.to_owned());
+    let here = blocking::start(move || {
+        let (mount, is_local) = classify(&owned);
+        let probing = Probing::begin(&owned, mount, since)?;
+        Some(match is_local {
+            true => ControlFlow::Break(touch(&owned, is_local)),
+            false => ControlFlow::Continue((probing, owned)),
+        })
+    });
     let asking = async {
-        let (mount, is_local) = with_path(path, classify).await?;
-        let (owned, key) = (path.to_owned(), (path.to_owned(), mount));
-        if lock(&STUCK).contains(&key) {
-            return Err(timed_out(PROBE_TIMEOUT));
-        }
-        let mut touching = tokio::spawn(async move {
-            match is_local {
-                true => Ok(spawn_blocking(move || touch(&owned, is_local)).await?),
-                false => helper::ask(Job::Probe, &owned, PROBE_TIMEOUT).await,
+        match here.await?.ok_or_else(|| timed_out(PROBE_TIMEOUT))? {
+            ControlFlow::Break(answer) => Ok(answer),
+            // A task, since the helper may outlast the time limit.
+            ControlFlow::Continue((probing, path)) => {
+                tokio::spawn(async move {
+                    let _probing = probing;
+                    helper::ask(Job::Probe, &path, PROBE_TIMEOUT).await
+                })
+                .await?
             }
-        });
-        if let Ok(answer) = timeout(PROBE_TIMEOUT, &mut touching).await {
-            return answer?;
         }
-        lock(&STUCK).insert(key.clone());
-        tokio::spawn(async move {
-            let _ = touching.await;
-            lock(&STUCK).remove(&key);
-        });
-        Err(timed_out(PROBE_TIMEOUT))
     };
-    (asking.await).unwrap_or_else(|error| Answer::Unresponsive(error.to_string()))
+    let answer = timeout(PROBE_TIMEOUT, asking).await;
+    (answer.unwrap_or_else(|_| Err(timed_out(PROBE_TIMEOUT))))
+        .unwrap_or_else(|error| Answer::Unresponsive(error.to_string()))
 }
 
 /// Writes out what the kernel holds for a volume. A device may have a file system of its user's.
@@ -298,4 +323,23 @@ pub fn serve_as_helper() -> Option<ExitCode> {
         Job::Flush => outcome(flush_here(path)),
         Job::Own(root, wanted) => outcome(ownership::set(path, root, wanted)),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_mount_that_a_probe_is_stuck_in_takes_no_other_until_that_ends() {
+        let (path, start) = (Path::new("/stuck"), Instant::now());
+        let stuck = Probing::begin(path, 1, start).unwrap();
+        let overlapping = Probing::begin(path, 1, start + PROBE_TIMEOUT / 2);
+        assert!(overlapping.is_some());
+        let late = start + PROBE_TIMEOUT;
+        assert!(Probing::begin(path, 1, late).is_none());
+        assert!(Probing::begin(path, 2, late).is_some());
+        assert!(Probing::begin(Path::new("/stuck-not"), 1, late).is_some());
+        drop(stuck);
+        assert!(Probing::begin(path, 1, late).is_some());
+    }
 }

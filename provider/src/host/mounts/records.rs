@@ -61,11 +61,14 @@ pub struct MountRecords {
 
 impl MountRecords {
     pub fn read(dir: &Path) -> Self {
-        let text = fs::read(dir.join(RECORD_FILES[0])).unwrap_or_default();
+        let Ok(text) = fs::read(dir.join(RECORD_FILES[0])) else {
+            return Self::default();
+        };
         match serde_json::from_slice::<Self>(&text) {
             Ok(records) if records.boot == *BOOT => records,
-            found => Self {
-                is_from_earlier_boot: found.is_ok(),
+            // Only a power cut leaves it unreadable.
+            Ok(_) | Err(_) => Self {
+                is_from_earlier_boot: true,
                 ..Self::default()
             },
         }
@@ -203,5 +206,26 @@ async fn locate_all() {
         // One that stays without a location gets it when its users are looked for.
         let _ = blocking(locate).await;
         sleep(began.elapsed() * 9).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_that_a_power_cut_has_emptied_are_from_an_earlier_boot() {
+        let dir = tempfile::tempdir().unwrap();
+        let [file, draft] = RECORD_FILES.map(|name| dir.path().join(name));
+        assert!(!MountRecords::read(dir.path()).is_from_earlier_boot);
+        fs::write(&file, "").unwrap();
+        assert!(MountRecords::read(dir.path()).is_from_earlier_boot);
+
+        let records = MountRecords {
+            boot: BOOT.clone(),
+            ..MountRecords::default()
+        };
+        dirs::replace(&file, &draft, &records).unwrap();
+        assert!(!MountRecords::read(dir.path()).is_from_earlier_boot && !draft.exists());
     }
 }

@@ -3,9 +3,9 @@
 use super::env::Env;
 use crate::model::{
     Alias, Asset, AssetId, AssetKey, AssetKind, AssetName, AssetRef, AssetState, BackendId, Caller,
-    Driver, Error, Incarnation, Intent, KEY, KeyPart, Member, MemberName, MemberState, Offer,
-    Operation, OperationKey, PluginName, Publication, Quirks, Read, Reason, Request, Restoration,
-    Result, Site, Size, Text, Time, Volume, refuse,
+    Driver, Error, Incarnation, Intent, InventoryEntry, KEY, KeyPart, Member, MemberName,
+    MemberState, Noted, Offer, Operation, OperationKey, PluginName, Publication, Quirks, Read,
+    Reason, Request, Restoration, Result, Site, Size, Text, Time, Volume, refuse,
 };
 use bytesize::ByteSize;
 
@@ -126,6 +126,20 @@ pub fn subject(tx: &impl Read, intent: &Intent) -> Option<AssetRef> {
         let origin = tx.get::<Operation>(&intent.leftover()?.origin.key());
         Some(origin.ok()??.asset?.name)
     }))
+}
+
+/// The inventory's entry for a record.
+pub fn entry(tx: &impl Read, asset: Asset) -> Result<Option<InventoryEntry>> {
+    let origin = tx.get::<Operation>(&asset.created_by.key())?;
+    let (request, restored_at) = (origin.and_then(|it| it.request), restored_at(tx)?);
+    Ok(InventoryEntry::new(asset, request, restored_at))
+}
+
+/// What the note beside a disk's mounts on one member should say.
+pub fn noted(tx: &impl Read, disk: AssetId, member: &MemberName) -> Result<Option<Noted>> {
+    let publication = tx.get(&Publication::key_of(disk, member))?;
+    let entry = asset(tx, disk)?.map(|it| entry(tx, it)).transpose()?;
+    Ok(entry.flatten().map(|entry| Noted { entry, publication }))
 }
 
 /// What an asset was made from. If that is gone, it has the name that the request gave.

@@ -25,13 +25,6 @@ pub enum RecordState {
     Lost,
 }
 
-/// The inventory's entry for a record.
-pub fn entry(tx: &impl Read, asset: Asset) -> Result<Option<InventoryEntry>> {
-    let origin = tx.get::<Operation>(&asset.created_by.key())?;
-    let (request, restored_at) = (origin.and_then(|it| it.request), lookup::restored_at(tx)?);
-    Ok(InventoryEntry::new(asset, request, restored_at))
-}
-
 /// A record that is absent has ended only if the ledger shows that it once knew of it.
 pub fn record_state(
     tx: &impl Read,
@@ -44,7 +37,7 @@ pub fn record_state(
     if let Some(asset) = lookup::asset(tx, was.at.id)? {
         return Ok(match kept.is_ahead_of(&asset, lookup::restored_at(tx)?) {
             true => RecordState::Behind,
-            false => RecordState::Recorded(entry(tx, asset)?.map(Box::new)),
+            false => RecordState::Recorded(lookup::entry(tx, asset)?.map(Box::new)),
         });
     }
     let origin = tx.get::<Operation>(&was.created_by.key())?;

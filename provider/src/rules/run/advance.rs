@@ -3,8 +3,8 @@
 use super::kinds;
 use crate::{
     model::{
-        AssetRef, Error, Flight, Intent, KeyPart, MountReport, NextAttempt, Pause, Result, Signal,
-        Write,
+        AssetRef, Error, Flight, Intent, KeyPart, MountReport, NextAttempt, Noted, Pause, Read,
+        Result, Signal, Write,
     },
     rules::core::{
         Abilities, Cx, Decision, Env, Job, Kind, Plan, Seen, Then, lookup, queue, turns,
@@ -16,6 +16,8 @@ use crate::{
 pub struct Next {
     /// What the intent works on, for the log.
     pub subject: Option<AssetRef>,
+    /// If the plan mounts or inspects. It is read here, where the records are at hand.
+    pub noted: Option<Box<Noted>>,
     pub intent: Box<Intent>,
     pub plan: Plan,
 }
@@ -58,9 +60,23 @@ pub fn advance(
     };
     Ok(intent.zip(plan).map(|(intent, plan)| Next {
         subject: lookup::subject(tx, &intent),
+        noted: noted(tx, env, &intent, &plan),
         intent: Box::new(intent),
         plan,
     }))
+}
+
+/// A damaged record costs the note, and not the step.
+fn noted(tx: &impl Read, env: &Env<'_>, intent: &Intent, plan: &Plan) -> Option<Box<Noted>> {
+    let is_needed = match plan {
+        Plan::Call(_, call) => call.mounts_in().is_some(),
+        Plan::Inspect(_) => true,
+        Plan::Sleep(_) | Plan::AwaitPermit => false,
+    };
+    let disk = intent.asset.filter(|_| is_needed)?;
+    lookup::noted(tx, disk.id, &env.me.member)
+        .ok()?
+        .map(Box::new)
 }
 
 pub fn is_mine(env: &Env<'_>, intent: &Intent) -> bool {

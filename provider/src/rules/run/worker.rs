@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{advance::Next, attempts};
 use crate::{
     model::{
-        AssetRef, Call, Error, Flight, Intent, IntentId, MountQuery, MountReport, Outcome,
+        AssetRef, Call, Error, Flight, Intent, IntentId, MountQuery, MountReport, Noted, Outcome,
         PluginName, Result, Time, Write,
     },
     rules::{
@@ -44,7 +44,7 @@ pub enum Action {
     /// Call the plugin, and report [`Event::Answered`].
     Call(PlannedCall),
     /// Ask the kernel, and report [`Event::Inspected`].
-    Inspect(Box<Intent>, MountQuery),
+    Inspect(PlannedInspection),
     /// Report [`Event::Ready`] at this time, or sooner if the worker is woken.
     Sleep(Time),
     /// Likewise, when the plugin can take another call.
@@ -61,6 +61,13 @@ pub struct PlannedCall {
     pub subject: Option<AssetRef>,
     pub flight: Flight,
     pub call: Box<Call>,
+    pub noted: Option<Box<Noted>>,
+}
+
+pub struct PlannedInspection {
+    pub intent: Box<Intent>,
+    pub query: MountQuery,
+    pub noted: Option<Box<Noted>>,
 }
 
 pub enum Event {
@@ -152,8 +159,20 @@ impl Worker {
     }
 
     fn follow(&mut self, next: Option<Next>, failures: u32) -> Action {
-        match next.map(|next| (next.plan, next.intent, next.subject)) {
-            Some((Plan::Call(flight, call), intent, subject)) => {
+        let Some(Next {
+            subject,
+            noted,
+            intent,
+            plan,
+        }) = next
+        else {
+            return match self.is_woken {
+                true => self.commit(Rule::Begin, 0),
+                false => Action::Stop,
+            };
+        };
+        match plan {
+            Plan::Call(flight, call) => {
                 let intent = Arc::<Intent>::from(intent);
                 self.state = State::Calling(intent.clone(), flight);
                 Action::Call(PlannedCall {
@@ -161,17 +180,21 @@ impl Worker {
                     subject,
                     flight,
                     call,
+                    noted,
                 })
             }
-            Some((Plan::Inspect(query), intent, _)) => {
+            Plan::Inspect(query) => {
                 // The transaction that takes the answer reads the intent again.
                 (self.state, self.is_woken) = (State::Inspecting { failures }, false);
-                Action::Inspect(intent, query)
+                Action::Inspect(PlannedInspection {
+                    intent,
+                    query,
+                    noted,
+                })
             }
             _ if self.is_woken => self.commit(Rule::Begin, 0),
-            Some((Plan::Sleep(until), ..)) => Action::Sleep(until),
-            Some((Plan::AwaitPermit, intent, _)) => Action::AwaitPermit(intent.site.plugin),
-            None => Action::Stop,
+            Plan::Sleep(until) => Action::Sleep(until),
+            Plan::AwaitPermit => Action::AwaitPermit(intent.site.plugin),
         }
     }
 
@@ -197,7 +220,7 @@ impl Action {
     pub fn needs_permit(&self) -> bool {
         match self {
             Self::Call(_) | Self::Commit(_) => true,
-            Self::Inspect(_, query) => query.before.is_some(),
+            Self::Inspect(planned) => planned.query.before.is_some(),
             Self::Sleep(_) | Self::AwaitPermit(_) | Self::AwaitLedger { .. } | Self::Stop => false,
         }
     }
