@@ -28,6 +28,14 @@ impl Step {
         matches!(self, Self::Unpublish(_) | Self::Unstage | Self::Detach)
     }
 
+    /// Whether the same work usually makes another call straight after it.
+    pub fn leads_on(self) -> bool {
+        matches!(
+            self,
+            Self::Attach | Self::Stage | Self::Unpublish(_) | Self::Unstage
+        )
+    }
+
     pub fn method(self) -> Method {
         match self {
             Self::Create(AssetKind::Disk) => Method::CreateVolume,

@@ -16,7 +16,7 @@ impl Engine {
     pub(super) async fn call(
         self: &Arc<Self>,
         planned: &PlannedCall,
-        permit: Option<CallPermit>,
+        permit: Option<&CallPermit>,
     ) -> Outcome {
         let (intent, step) = (&planned.intent, planned.flight.step);
         let busy = || Failure::NotSent(Text::new("the plugin had too many calls under way"));

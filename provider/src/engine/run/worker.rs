@@ -76,8 +76,12 @@ impl Task {
             event = match action {
                 Action::Commit(transaction) => self.commit(transaction, &mut permit).await,
                 Action::Call(planned) => {
-                    called = Some(planned.flight.step.method());
-                    Event::Answered(engine.call(&planned, permit.take()).await)
+                    let step = planned.flight.step;
+                    called = Some(step.method());
+                    let outcome = engine.call(&planned, permit.as_ref()).await;
+                    // Queueing again would cost each step a commit, and put it behind all waiting work.
+                    permit = permit.filter(|_| outcome.is_ok() && step.leads_on());
+                    Event::Answered(outcome)
                 }
                 Action::Inspect(planned) => {
                     Event::Inspected(Box::pin(engine.inspect(planned)).await)

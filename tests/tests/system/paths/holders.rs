@@ -118,3 +118,23 @@ fn cancelling_one_publish_does_not_fail_another_of_the_same_holder() {
     sidecar.run("plugin resume fake").ok();
     assert_down(&sidecar, &plugin);
 }
+
+#[test]
+fn a_mount_keeps_its_place_at_a_busy_plugin_until_it_is_done() {
+    let (plugin, sidecar) = started_with("max_in_flight = 1");
+    let disks = ["a", "b"];
+    disks.iter().for_each(|disk| drop(sidecar.create(disk)));
+    plugin.inject(Fault::on(Rpc::ControllerPublishVolume).before(Step::hold("first")));
+    for disk in disks {
+        (sidecar.run(format!(
+            "disk publish {disk} --holder web --id {disk} --no-wait"
+        )))
+        .ok();
+        plugin.wait_held("first");
+    }
+    plugin.release("first");
+    disks
+        .iter()
+        .for_each(|disk| drop(sidecar.run(format!("op wait {disk}")).ok()));
+    assert_eq!(steps(&plugin), [UP, UP].concat());
+}
