@@ -52,9 +52,9 @@ impl Engine {
             query,
             noted,
         } = planned;
-        if let Some(noted) = noted {
-            self.note_holders(&noted).await;
-        } else if intent.asset.is_none() {
+        if let Some(disk) = &intent.asset {
+            self.refresh_note(disk.id, noted.as_deref()).await;
+        } else {
             // An eviction: its holders have lost the disk.
             let dir = query.dir.clone();
             let _ = on_disk(move || Note::drop_holders(&dir)).await;

@@ -189,16 +189,13 @@ impl Engine {
         if let Some(why) = obstacle.unwrap_or_else(|error| Some(error.to_string())) {
             return Err(Failure::NotSent(Text::new(why)));
         }
-        let (Some(dir), Some(noted)) = (call.mounts_in(), noted) else {
+        let (Some(dir), Some(disk)) = (call.mounts_in(), subject) else {
             return calling.await;
         };
         // The inventory still tells whose the directory is.
-        let is_new = self
-            .write_note(dir, noted, true)
-            .await
-            .unwrap_or_else(|error| {
-                let disk = &noted.entry.asset.at.name;
-                tracing::warn!(%disk, "cannot write the note in {}: {error}", dir.display());
+        let left = self.leave_note(dir, disk.id, noted.as_deref()).await;
+        let is_new = left.unwrap_or_else(|error| {
+tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
                 false
             });
         let outcome = calling.await;

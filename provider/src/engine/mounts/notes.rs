@@ -2,65 +2,87 @@
 
 use std::{
     collections::BTreeSet,
+    hash::BuildHasher,
     path::{Path, PathBuf},
     sync::Arc,
 };
+
+use foldhash::fast::FixedState;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::{on_disk, strays::Counting};
 use crate::{
     engine::Engine,
     host::mount_dirs::Note,
     model::{
-        AssetId, AssetKind, AssetName, AssetRef, Claim, ClaimState, Error, HolderName,
-        InventoryEntry, Noted, Publication, Read, Reason, Result, Stray, refuse,
+        AssetId, AssetKey, AssetKind, AssetName, Claim, ClaimState, HolderName, InventoryEntry,
+        Noted, Publication, Read, Reason, Result, Stray, refuse,
     },
     rules::{self, recovery},
 };
 
+/// Keeps a note's writers in the order in which they have read the ledger.
+async fn turn(disk: AssetId) -> MutexGuard<'static, ()> {
+    static TURNS: [Mutex<()>; 64] = [const { Mutex::const_new(()) }; 64];
+    let hash = FixedState::default().hash_one(disk);
+    TURNS[hash as usize % TURNS.len()].lock().await
+}
+
 impl Engine {
-    /// Says whether it had to make the directory.
-    pub(super) async fn write_note(
+    /// Sees that a directory has its note before a mount. Says whether it had to make the directory.
+    ///
+    /// The ledger may have moved on since `planned`, so that is compared, and never written.
+    pub(super) async fn leave_note(
         &self,
         dir: &Path,
-        noted: &Noted,
-        may_make: bool,
+        disk: AssetId,
+        planned: Option<&Noted>,
     ) -> Result<bool> {
+        if let Some(noted) = planned.filter(|_| self.owners.knows(dir)) {
+            let (dir, noted) = (dir.to_owned(), noted.clone());
+            if on_disk(move || Ok(Note::says(&dir, noted))).await? {
+                return Ok(false);
+            }
+        }
+        let _turn = turn(disk).await;
+        match self.noted(disk).await? {
+            Some(noted) => self.write_note(dir, noted, true).await,
+            None => Ok(false),
+        }
+    }
+
+    /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
+    /// `planned` is as for [`Self::leave_note`].
+    pub(in crate::engine) async fn refresh_note(&self, disk: AssetId, planned: Option<&Noted>) {
+        let refresh = async {
+            if let Some(noted) = planned
+                && outdated_dir(noted).await?.is_none()
+            {
+                return Ok(());
+            }
+            let _turn = turn(disk).await;
+            if let Some(noted) = self.noted(disk).await?
+                && let Some(dir) = outdated_dir(&noted).await?
+            {
+                self.write_note(&dir, noted, false).await?;
+            }
+            Ok(())
+        };
+        let refreshed: Result<()> = refresh.await;
+        if let Err(error) = refreshed {
+            let disk = self.name_of(AssetKey::disk(disk)).await;
+            tracing::warn!(%disk, "cannot write the note beside its mount: {error}");
+        }
+    }
+
+    async fn write_note(&self, dir: &Path, noted: Noted, may_make: bool) -> Result<bool> {
         // Nothing else knows of those holders.
         if noted.entry.restored_at.is_some() && !self.later_holders(dir).await?.is_empty() {
             return Ok(false);
         }
         self.set_owner(dir, &noted.entry.asset);
-        let (dir, noted) = (dir.to_owned(), noted.clone());
+        let dir = dir.to_owned();
         on_disk(move || Note::new(noted, Note::read(&dir)).write(&dir, may_make)).await
-    }
-
-    /// As [`Self::note_holders`], with what the ledger has now.
-    pub(in crate::engine) async fn refresh_note(&self, disk: &AssetRef) {
-        match self.noted(disk.id).await {
-            Ok(Some(noted)) => self.note_holders(&noted).await,
-            Ok(None) => {}
-            Err(error) => warn_unwritten(disk, &error),
-        }
-    }
-
-    /// Keeps the holders in a directory's note current, for [`crate::host::held_path`].
-    pub(super) async fn note_holders(&self, noted: &Noted) {
-        let Some(here) = &noted.publication else {
-            return;
-        };
-        let refresh = async {
-            let dir = here.dir.clone();
-            let note = on_disk(move || Ok(Note::read(&dir))).await?;
-            if note.is_some_and(|note| {
-                !note.holds.iter().eq(here.active()) || !note.binds.keys().eq(here.binds.keys())
-            }) {
-                self.write_note(&here.dir, noted, false).await?;
-            }
-            Ok(())
-        };
-        if let Err(error) = refresh.await {
-            warn_unwritten(&noted.entry.asset.at, &error);
-        }
     }
 
     async fn noted(&self, disk: AssetId) -> Result<Option<Noted>> {
@@ -152,13 +174,22 @@ impl Engine {
                 disk.at
             );
         }
-        match self.noted(disk.at.id).await?.filter(|_| !dry_run) {
-            Some(noted) => self.write_note(&at.dir, &noted, true).await.map(drop),
-            None => Ok(()),
+        match dry_run {
+            true => Ok(()),
+            false => self.leave_note(&at.dir, disk.at.id, None).await.map(drop),
         }
     }
 }
 
-fn warn_unwritten(disk: &AssetRef, error: &Error) {
-    tracing::warn!(disk = %disk.name, "cannot write the note beside its mount: {error}");
+/// The disk's directory, if it has a note with other holders than these.
+async fn outdated_dir(noted: &Noted) -> Result<Option<PathBuf>> {
+    let Some(here) = &noted.publication else {
+        return Ok(None);
+    };
+    let dir = here.dir.clone();
+    let note = on_disk(move || Ok(Note::read(&dir))).await?;
+    let differs = |note: &Note| {
+        !note.holds.iter().eq(here.active()) || !note.binds.keys().eq(here.binds.keys())
+    };
+    Ok(note.filter(differs).map(|_| here.dir.clone()))
 }

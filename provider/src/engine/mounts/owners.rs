@@ -25,6 +25,12 @@ pub struct Owners {
     moved: OnceLock<Vec<PathBuf>>,
 }
 
+impl Owners {
+    pub(super) fn knows(&self, dir: &Path) -> bool {
+        lock(&self.known).contains_key(dir)
+    }
+}
+
 pub struct Owner {
     pub disk: AssetRef,
     pub volume: Option<Object>,

@@ -99,7 +99,7 @@ impl Engine {
         let mut operation = self.accept(sequence, submission, stray).await?;
         match (&operation.request, &operation.asset) {
             (Some(Request::UnpublishDisk { .. }), Some(disk)) => {
-                Box::pin(self.refresh_note(disk)).await;
+                Box::pin(self.refresh_note(disk.id, None)).await;
             }
             _ => drop(Box::pin(self.check_path(&operation)).await),
         }

@@ -90,7 +90,7 @@ impl Engine {
                             && let Some(disk) = operation.asset.clone()
                         {
                             let engine = self.clone();
-                            self.spawn(async move { engine.refresh_note(&disk).await });
+                            self.spawn(async move { engine.refresh_note(disk.id, None).await });
                         }
                         lock(&unlogged).ended.push(operation);
                     }

@@ -81,6 +81,13 @@ impl Note {
         serde_json::from_slice(&fs::read(dir.join(NOTE)).ok()?).ok()
     }
 
+    /// Whether writing it would change nothing.
+    pub fn says(dir: &Path, noted: Noted) -> bool {
+        let text = fs::read(dir.join(NOTE)).unwrap_or_default();
+        let now = Self::new(noted, serde_json::from_slice(&text).ok());
+        serde_json::to_vec(&now).is_ok_and(|it| it == text)
+    }
+
     pub fn drop_holders(dir: &Path) -> io::Result<()> {
         let Some(mut note) = Self::read(dir).filter(|it| !it.holds.is_empty()) else {
             return Ok(());
@@ -96,13 +103,25 @@ impl Note {
             return Ok(false);
         }
         let is_new = !make(dir)?.is_empty();
-        replace(&dir.join(NOTE), &dir.join(DRAFT), self)?;
+        replace(&dir.join(NOTE), &dir.join(DRAFT), self, Outlives::Crash)?;
         Ok(is_new)
     }
 }
 
+/// What a file that is being replaced comes through whole.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outlives {
+    Crash,
+    PowerCut,
+}
+
 /// Writes a private JSON file by way of a draft, so that no reader sees half of it.
-pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<()> {
+pub fn replace(
+    file: &Path,
+    draft: &Path,
+    value: &impl Serialize,
+    outlives: Outlives,
+) -> io::Result<()> {
     let text = serde_json::to_vec(value)?;
     if fs::read(file).is_ok_and(|it| it == text) {
         return Ok(());
@@ -110,7 +129,11 @@ pub fn replace(file: &Path, draft: &Path, value: &impl Serialize) -> io::Result<
     let write = || {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
-        (options.open(draft)?).write_all(&text)?;
+        let mut written = options.open(draft)?;
+        written.write_all(&text)?;
+        if outlives == Outlives::PowerCut {
+            written.sync_all()?;
+        }
         // ext4 writes out a file that is renamed over another, which costs more than all the rest.
         match renameat_with(CWD, draft, CWD, file, RenameFlags::EXCHANGE) {
             Ok(()) => fs::remove_file(draft),

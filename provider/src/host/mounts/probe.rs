@@ -6,7 +6,6 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::{self, ErrorKind},
-    ops::ControlFlow,
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Mutex,
@@ -228,32 +227,44 @@ impl Drop for Probing {
     }
 }
 
+/// How far a probe gets in this process.
+enum Begun {
+    Answered(Answer),
+    ForHelper(Probing),
+    Stuck,
+}
+
+/// Blocks.
+fn begin(path: &Path, since: Instant) -> Begun {
+    let (mount, is_local) = classify(path);
+    match Probing::begin(path, mount, since) {
+        Some(_probing) if is_local => Begun::Answered(touch(path, is_local)),
+        Some(probing) => Begun::ForHelper(probing),
+        None => Begun::Stuck,
+    }
+}
+
 pub async fn probe(path: &Path) -> Answer {
-    let (since, owned) = (Instant::now(), path.to_owned());
-    let here = blocking::start(move || {
-        let (mount, is_local) = classify(&owned);
-        let probing = Probing::begin(&owned, mount, since)?;
-        Some(match is_local {
-            true => ControlFlow::Break(touch(&owned, is_local)),
-            false => ControlFlow::Continue((probing, owned)),
-        })
-    });
+    let (since, [here, there]) = (Instant::now(), [path; 2].map(Path::to_owned));
     let asking = async {
-        match here.await?.ok_or_else(|| timed_out(PROBE_TIMEOUT))? {
-            ControlFlow::Break(answer) => Ok(answer),
+        match blocking::start(move || begin(&here, since)).await? {
+            Begun::Answered(answer) => Ok(answer),
             // A task, since the helper may outlast the time limit.
-            ControlFlow::Continue((probing, path)) => {
+            Begun::ForHelper(probing) => {
                 tokio::spawn(async move {
                     let _probing = probing;
-                    helper::ask(Job::Probe, &path, PROBE_TIMEOUT).await
+                    helper::ask(Job::Probe, &there, PROBE_TIMEOUT).await
                 })
                 .await?
             }
+            Begun::Stuck => Err(timed_out(PROBE_TIMEOUT)),
         }
     };
-    let answer = timeout(PROBE_TIMEOUT, asking).await;
-    (answer.unwrap_or_else(|_| Err(timed_out(PROBE_TIMEOUT))))
-        .unwrap_or_else(|error| Answer::Unresponsive(error.to_string()))
+    match timeout(PROBE_TIMEOUT, asking).await {
+        Ok(Ok(answer)) => answer,
+        Ok(Err(error)) => Answer::Unresponsive(error.to_string()),
+        Err(_) => Answer::Unresponsive(timed_out(PROBE_TIMEOUT).to_string()),
+    }
 }
 
 /// Writes out what the kernel holds for a volume. A device may have a file system of its user's.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    dirs::{self, RECORD_FILES},
+    dirs::{self, Outlives, RECORD_FILES},
     index::{Location, MountIndex},
     path::{self, PathKind},
     probe::Fingerprint,
@@ -66,7 +66,8 @@ impl MountRecords {
         };
         match serde_json::from_slice::<Self>(&text) {
             Ok(records) if records.boot == *BOOT => records,
-            // Only a power cut leaves it unreadable.
+            Err(error) if error.is_data() => Self::default(),
+            // Only a power cut leaves less than JSON.
             Ok(_) | Err(_) => Self {
                 is_from_earlier_boot: true,
                 ..Self::default()
@@ -89,7 +90,7 @@ impl MountRecords {
         let mut records = Self::read(dir);
         change(&mut records);
         records.boot.clone_from(&BOOT);
-        let write = || dirs::replace(&file, &draft, &records);
+        let write = || dirs::replace(&file, &draft, &records, Outlives::Crash);
         if (records.parts.is_empty() && records.earlier.is_empty()) || write().is_err() {
             let _ = [&file, &draft].map(fs::remove_file);
         }
@@ -218,6 +219,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let [file, draft] = RECORD_FILES.map(|name| dir.path().join(name));
         assert!(!MountRecords::read(dir.path()).is_from_earlier_boot);
+        fs::write(&file, "[\"another shape\"]").unwrap();
+        assert!(!MountRecords::read(dir.path()).is_from_earlier_boot);
         fs::write(&file, "").unwrap();
         assert!(MountRecords::read(dir.path()).is_from_earlier_boot);
 
@@ -225,7 +228,7 @@ mod tests {
             boot: BOOT.clone(),
             ..MountRecords::default()
         };
-        dirs::replace(&file, &draft, &records).unwrap();
+        dirs::replace(&file, &draft, &records, Outlives::Crash).unwrap();
         assert!(!MountRecords::read(dir.path()).is_from_earlier_boot && !draft.exists());
     }
 }

@@ -33,7 +33,12 @@ use tokio::{
 use self::source::{Manifest, Source};
 use crate::{
     config::Image,
-    host::{blocking, mount_dirs::replace, permissions::make_private_dir, process::POLL},
+    host::{
+        blocking,
+        mount_dirs::{Outlives, replace},
+        permissions::make_private_dir,
+        process::POLL,
+    },
     model::PluginName,
 };
 
@@ -67,8 +72,9 @@ impl Record {
     }
 
     fn write(&self, dir: &Path) -> io::Result<()> {
-        replace(&dir.join(RECORD), &dir.join("image.json.partial"), self)?;
-        File::open(dir.join(RECORD))?.sync_all()
+        let draft = dir.join("image.json.partial");
+        replace(&dir.join(RECORD), &draft, self, Outlives::PowerCut)?;
+        File::open(dir)?.sync_all()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{
 pub struct Next {
     /// What the intent works on, for the log.
     pub subject: Option<AssetRef>,
-    /// If the plan mounts or inspects. It is read here, where the records are at hand.
+    /// If the plan mounts or inspects. It spares the engine a read while the note is current.
     pub noted: Option<Box<Noted>>,
     pub intent: Box<Intent>,
     pub plan: Plan,
@@ -66,7 +66,7 @@ pub fn advance(
     }))
 }
 
-/// A damaged record costs the note, and not the step.
+/// A damaged record is reported when the engine reads it for itself.
 fn noted(tx: &impl Read, env: &Env<'_>, intent: &Intent, plan: &Plan) -> Option<Box<Noted>> {
     let is_needed = match plan {
         Plan::Call(_, call) => call.mounts_in().is_some(),

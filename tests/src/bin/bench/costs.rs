@@ -29,7 +29,7 @@ pub fn run(figures: &mut Figures) {
     report("create", [(); RUNS].map(|()| creates(20_000, 64)));
     report("lone_create", [(); RUNS].map(|()| creates(2000, 1)));
     if need_root() {
-        report("publish", [(); RUNS].map(|()| publishes(200)));
+        report("publish", [(); RUNS].map(|()| publishes(1000)));
         report("remount", remounts(1000));
     }
 }
