@@ -33,9 +33,12 @@ impl Caller<'_> {
         let has_ro = (flags.flat_map(|it| it.split(','))).any(|it| it.trim() == "ro");
         let read_only = Some(request.readonly).filter(|asked| *asked || !has_ro);
         let must_mount = self.plugin.config().verify_mounts;
-        let before = steps::prepare_publish(target, staging.map(Path::to_owned)).await?;
+        let (before, mut guarded) =
+            steps::prepare_publish(target, staging.map(Path::to_owned)).await?;
         let mut answer = self.send(request.clone()).await.map(drop);
-        if answer.as_ref().is_err_and(may_be_the_seal) && seal::lift(target).await {
+        if answer.as_ref().is_err_and(may_be_the_seal)
+            && (guarded.lift().await | seal::lift(target).await)
+        {
             answer = self.send(request.clone()).await.map(drop);
         }
         if answer.as_ref().is_err_and(may_be_the_placeholder) {
@@ -48,7 +51,9 @@ impl Caller<'_> {
         if answer.is_ok() && read_only == Some(true) && self.plugin.config().command.is_some() {
             steps::make_read_only(target).await;
         }
-        steps::verify_mount(target, before, read_only, must_mount, answer).await
+        let reply = steps::verify_mount(target, before, read_only, must_mount, answer).await?;
+        guarded.lift().await;
+        Ok(reply)
     }
 
     pub(super) async fn unpublish(&self, id: &BackendId, target: &Path, guard: Guard) -> Outcome {
@@ -78,7 +83,7 @@ impl Caller<'_> {
             // It has succeeded before, so only the answer to the unstage counts.
             let _ = self.send(unpublish_request(id, target)?).await;
         }
-        seal::lift(staging).await;
+        steps::prepare_unstage(staging).await;
         if by_hand {
             steps::unmount(staging).await?;
         } else {

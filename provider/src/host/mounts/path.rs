@@ -14,7 +14,7 @@ use rustix::{
 };
 
 use super::table::{self, Entry};
-use crate::model::Part;
+use crate::{host::children, model::Part};
 
 /// Past this many entries in a directory that is not a mount, the table is the cheaper way.
 const MAX_WALKED: usize = 64;
@@ -123,14 +123,14 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
     }
     let (mut dirs, mut walked) = (vec![path.to_owned()], 0);
     while let Some(dir) = dirs.pop() {
-        let children = match fs::read_dir(dir) {
+        let entries = match fs::read_dir(dir) {
             Err(it) if matches!(it.kind(), ErrorKind::NotADirectory | ErrorKind::NotFound) => {
                 continue;
             }
             Err(_) => return listed_in(path),
-            Ok(children) => children,
+            Ok(entries) => entries,
         };
-        for child in children {
+        for child in entries {
             let child = child?.path();
             walked += 1;
             match kind(&child)? {
@@ -142,6 +142,24 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
         }
     }
     Ok(None)
+}
+
+/// Where a volume is mounted at or under a staging path, or may have been: its mounts and its
+/// empty directories.
+pub fn staging_points(staging: &Path) -> Vec<(PathBuf, PathKind)> {
+    let (mut left, mut points) = (vec![staging.to_owned()], Vec::new());
+    for _ in 0..MAX_WALKED {
+        let Some(path) = left.pop() else { break };
+        match kind(&path) {
+            Ok(PathKind::Mount) => points.push((path, PathKind::Mount)),
+            Ok(PathKind::Bare) if path.is_dir() => match Vec::from_iter(children(&path)) {
+                inside if inside.is_empty() => points.push((path, PathKind::Bare)),
+                inside => left.extend(inside),
+            },
+            Ok(_) | Err(_) => {}
+        }
+    }
+    points
 }
 
 fn listed_in(path: &Path) -> io::Result<Option<PathBuf>> {

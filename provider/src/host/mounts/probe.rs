@@ -79,9 +79,16 @@ impl Fingerprint {
     /// Drivers bind whatever is at the staging path, even a bare directory of the host. Blocks.
     pub fn is_bare_staging(&self, target: &Path) -> bool {
         let staging = target.with_file_name(Part::Staging.file_name());
-        path::kind(&staging).is_ok_and(|it| it == PathKind::Bare)
-            && path::cached(&staging, AtFlags::empty())
+        let is_this = |dir: &Path| {
+            path::cached(dir, AtFlags::empty())
                 .is_ok_and(|it| (path::device(&it), it.stx_ino) == (self.device, self.inode))
+        };
+        let is_this_below = |(dir, kind): (PathBuf, _)| kind == PathKind::Bare && is_this(&dir);
+        path::kind(&staging).is_ok_and(|it| it == PathKind::Bare)
+            && (is_this(&staging)
+                || path::staging_points(&staging)
+                    .into_iter()
+                    .any(is_this_below))
     }
 
     /// A link to a directory enforces nothing, and is all that an unprivileged driver can give.
@@ -339,6 +346,20 @@ pub fn serve_as_helper() -> Option<ExitCode> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_empty_directory_of_a_lost_staging_is_no_volume_at_any_depth() {
+        let dir = tempfile::tempdir().unwrap();
+        let [target, staging, below] =
+            ["target", "staging", "staging/volume"].map(|it| dir.path().join(it));
+        (std::fs::create_dir_all(&below).and(std::fs::write(staging.join("meta.json"), "{}")))
+            .unwrap();
+        let is_bare = |shown| fingerprint(shown, true).unwrap().0.is_bare_staging(&target);
+        assert_eq!(
+            [&*staging, &below, dir.path()].map(is_bare),
+            [true, true, false]
+        );
+    }
 
     #[test]
     fn only_the_mount_that_a_probe_is_stuck_in_takes_no_other_until_that_ends() {

@@ -40,47 +40,90 @@ fn unchecked(path: &Path, error: &io::Error) -> Failure {
 pub async fn prepare_stage(staging: &Path) -> Result<PathKind, Failure> {
     let make = |staging: &Path| {
         dirs::make(staging)?;
-        seal::unseal(staging);
+        unseal_staging(staging);
         Ok(())
     };
-    prepare(staging, make).await
+    Ok(prepare(staging, make).await?.0)
 }
 
 /// Makes the directory that a target will be in, and says what is at the target now.
-pub async fn prepare_publish(target: &Path, staging: Option<PathBuf>) -> Result<PathKind, Failure> {
+pub async fn prepare_publish(
+    target: &Path,
+    staging: Option<PathBuf>,
+) -> Result<(PathKind, Guarded), Failure> {
     let make = move |target: &Path| {
         dirs::make(target.parent().unwrap_or(target))?;
-        staging.as_deref().into_iter().for_each(guard_staging);
-        Ok(())
+        let guarded = staging.map(|it| guard_staging(&it, target)).transpose()?;
+        Ok(Guarded(guarded.unwrap_or_default()))
     };
     prepare(target, make).await
 }
 
-async fn prepare(
+async fn prepare<T: Send + 'static>(
     path: &Path,
-    make: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
-) -> Result<PathKind, Failure> {
+    make: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<(PathKind, T), Failure> {
     let prepare = move |path: &Path| {
         seal::seal_directory(path.parent().unwrap_or(path), false);
-        make(path)?;
-        path::kind(path)
+        let made = make(path)?;
+        Ok((path::kind(path)?, made))
     };
-    with_path(path, prepare).await.flatten().map_err(|error| {
-        let path = path.display();
-        Failure::NotSent(Text::new(format!(
-            "cannot create {path}: {error}; check mount_root"
-        )))
-    })
+    with_path(path, prepare)
+        .await
+        .flatten()
+        .map_err(|error: io::Error| {
+            let path = path.display();
+            Failure::NotSent(Text::new(format!(
+                "cannot create {path}: {error}; check mount_root"
+            )))
+        })
 }
 
 /// Before a publish. If the staging mount is lost just then, the driver binds the host's directory
-/// under it, at a path that a holder may already have. A driver that stages further down needs the
-/// directory writable.
-fn guard_staging(staging: &Path) {
+/// under it, at a path that a holder may already have. Returns what is sealed only for this call.
+fn guard_staging(staging: &Path, target: &Path) -> io::Result<Vec<PathBuf>> {
     let records = MountRecords::read(staging.parent().unwrap_or(staging));
     if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
         seal::seal(staging);
+        return Ok(Vec::new());
     }
+    if path::kind(target)? == PathKind::Nothing {
+        return Ok(Vec::new());
+    }
+    // The driver stages further down or mounts nothing, or its mount was lost before we saw it.
+    let mut points = path::staging_points(staging);
+    if points.iter().any(|it| it.1 == PathKind::Mount) {
+        points.retain(|it| it.1 == PathKind::Mount);
+    }
+    points.iter().for_each(|(point, _)| seal::seal(point));
+    Ok(points.into_iter().map(|(point, _)| point).collect())
+}
+
+/// Directories under a staging path that are sealed for a publish, and that its driver may need.
+pub struct Guarded(Vec<PathBuf>);
+
+impl Guarded {
+    /// Says whether any was sealed. After a publish that fails, the next stage or unstage does it.
+    pub async fn lift(&mut self) -> bool {
+        let mut was_sealed = false;
+        for point in self.0.drain(..) {
+            was_sealed |= seal::lift(&point).await;
+        }
+        was_sealed
+    }
+}
+
+fn unseal_staging(staging: &Path) {
+    seal::unseal(staging);
+    let below = path::staging_points(staging)
+        .into_iter()
+        .filter(|it| it.0 != staging);
+    below.for_each(|(point, _)| _ = seal::unseal(&point));
+}
+
+/// Lets the driver remove what it has made there.
+pub async fn prepare_unstage(staging: &Path) {
+    let _ = with_path(staging, unseal_staging).await;
 }
 
 /// After a read-only publish. Drivers bind a target and then remount it, and in a container only
