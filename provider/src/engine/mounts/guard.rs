@@ -195,9 +195,10 @@ impl Engine {
         // The inventory still tells whose the directory is.
         let left = self.leave_note(dir, disk.id, noted.as_deref()).await;
         let is_new = left.unwrap_or_else(|error| {
-tracing::warn!(disk = %disk.name, "cannot write the note in {}: {error}", dir.display());
-                false
-            });
+            let dir = dir.display();
+            tracing::warn!(disk = %disk.name, "cannot write the note in {dir}: {error}");
+            false
+        });
         let outcome = calling.await;
         // Such a call is never undone, so what was made for it goes now.
         let is_void = matches!(

@@ -150,13 +150,16 @@ pub fn staging_points(staging: &Path) -> Vec<(PathBuf, PathKind)> {
     let (mut left, mut points) = (vec![staging.to_owned()], Vec::new());
     for _ in 0..MAX_WALKED {
         let Some(path) = left.pop() else { break };
-        match kind(&path) {
-            Ok(PathKind::Mount) => points.push((path, PathKind::Mount)),
-            Ok(PathKind::Bare) if path.is_dir() => match Vec::from_iter(children(&path)) {
-                inside if inside.is_empty() => points.push((path, PathKind::Bare)),
-                inside => left.extend(inside),
-            },
-            Ok(_) | Err(_) => {}
+        let is_bare_dir = kind(&path).is_ok_and(|it| it == PathKind::Bare) && path.is_dir();
+        let inside = is_bare_dir.then(|| Vec::from_iter(children(&path)));
+        // Asked again, since what is inside is the volume's if a late call has just mounted it.
+        match (kind(&path), inside) {
+            (Ok(PathKind::Mount), _) => points.push((path, PathKind::Mount)),
+            (Ok(PathKind::Bare), Some(inside)) if inside.is_empty() => {
+                points.push((path, PathKind::Bare))
+            }
+            (Ok(PathKind::Bare), Some(inside)) => left.extend(inside),
+            _ => {}
         }
     }
     points
