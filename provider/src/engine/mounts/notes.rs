@@ -2,12 +2,10 @@
 
 use std::{
     collections::BTreeSet,
-    hash::BuildHasher,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use foldhash::fast::FixedState;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{on_disk, strays::Counting};
@@ -19,13 +17,13 @@ use crate::{
         Noted, Publication, Read, Reason, Result, Stray, refuse,
     },
     rules::{self, recovery},
+    support::sync::stripe,
 };
 
 /// Keeps a note's writers in the order in which they have read the ledger.
 async fn turn(disk: AssetId) -> MutexGuard<'static, ()> {
     static TURNS: [Mutex<()>; 64] = [const { Mutex::const_new(()) }; 64];
-    let hash = FixedState::default().hash_one(disk);
-    TURNS[hash as usize % TURNS.len()].lock().await
+    stripe(&TURNS, disk).lock().await
 }
 
 impl Engine {

@@ -3,20 +3,18 @@
 //! Each has a note that names its disk, written before anything is mounted there, so that
 //! a mount can be told from the others when the ledger has lost it. Every call blocks.
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use std::{
     cell::OnceCell,
     collections::BTreeMap,
     fs::{self, DirBuilder, File, Permissions},
-    hash::BuildHasher,
     io::{self, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard},
 };
 
-use foldhash::fast::FixedState;
 use percent_encoding::percent_decode_str;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -28,7 +26,7 @@ use crate::{
         AssetId, BackendId, CsiName, Hold, HolderName, InventoryEntry, MountPoint, Noted, Part,
         Slot,
     },
-    support::sync::lock,
+    support::sync::{lock, stripe},
 };
 
 /// A workload of another user can reach its own volume, but cannot list the others.
@@ -147,8 +145,7 @@ pub fn replace(
 /// last name, since one directory may have several paths.
 pub fn write_lock(dir: &Path) -> MutexGuard<'static, ()> {
     static WRITING: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
-    let hash = FixedState::default().hash_one(dir.file_name());
-    lock(&WRITING[hash as usize % WRITING.len()])
+    lock(stripe(&WRITING, dir.file_name()))
 }
 
 /// Returns the directories that it made, outermost first.
