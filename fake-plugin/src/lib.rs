@@ -45,6 +45,7 @@ pub use self::{
     rpc::{Capability, Rpc},
     script::{ActiveFault, Fault, HANG, Quirk, Settings, Step},
     state::{
-        Access, Attachment, Deleted, Deleter, Publication, Snapshot, Source, Staging, State, Volume,
+        Access, Attachment, Deleted, Deleter, Layout, Publication, Snapshot, Source, Staging,
+        State, Volume,
     },
 };

@@ -131,6 +131,39 @@ pub struct Staging {
     pub volume_id: String,
     pub node: String,
     pub path: PathBuf,
+    #[serde(default)]
+    pub layout: Layout,
+}
+
+/// How a staging path is used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Layout {
+    /// A mount volume is mounted on it.
+    #[default]
+    Direct,
+    /// A volume of either kind is mounted on an entry in it.
+    Below,
+    /// It holds only the driver's files.
+    Scratch,
+}
+
+impl Staging {
+    /// Where its volume is mounted, if anywhere.
+    pub(crate) fn point(&self) -> PathBuf {
+        match self.layout {
+            Layout::Below => self.path.join(&self.volume_id),
+            Layout::Direct | Layout::Scratch => self.path.clone(),
+        }
+    }
+
+    pub(crate) fn mounts(&self, access: Access) -> bool {
+        match self.layout {
+            Layout::Direct => access == Access::Mount,
+            Layout::Below => true,
+            Layout::Scratch => false,
+        }
+    }
 }
 
 /// The result of NodePublishVolume.

@@ -40,7 +40,7 @@ fn backed_by(file: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 /// Detaches the devices of `file` that none of `targets` shows.
-pub(super) fn detach_unused(file: &Path, targets: &[&Path]) -> Result<(), Error> {
+pub(super) fn detach_unused(file: &Path, targets: &[PathBuf]) -> Result<(), Error> {
     for device in backed_by(file)? {
         if !targets.iter().any(|path| number(path) == number(&device)) {
             run(losetup().arg("--detach").arg(device))?;

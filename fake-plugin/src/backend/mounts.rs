@@ -16,8 +16,11 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{fuse, loop_device};
-use crate::{Access, Error, Publication, Quirk, Volume, script::Quirks};
+use super::{Usage, fuse, loop_device};
+use crate::{Access, Error, Layout, Publication, Quirk, Staging, Volume, script::Quirks};
+
+/// What the driver keeps for itself in a staging path that it does not mount on.
+const OWN_FILE: &str = "driver.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mounter {
@@ -83,54 +86,96 @@ impl Mounter {
         self.mounts() && volume.access == Access::Block && loop_device::available()
     }
 
-    fn mounts_at_staging(self, volume: &Volume) -> bool {
+    fn mounts_files(self, volume: &Volume) -> bool {
         self.mounts() && volume.access == Access::Mount
     }
 
-    pub fn stage(self, volume: &Volume, path: &Path) -> Result<(), Error> {
-        match self.data(volume) {
-            Some(data) if self.mounts_at_staging(volume) && !self.shows(data, path) => {
-                self.mount(data, path)
+    pub fn stage(self, volume: &Volume, staging: &Staging) -> Result<(), Error> {
+        let Some(data) = self
+            .data(volume)
+            .filter(|_| !self.is_staged(volume, staging))
+        else {
+            return Ok(());
+        };
+        let point = &staging.point();
+        if staging.layout == Layout::Below {
+            write_own_file(staging)?;
+        }
+        match volume.access {
+            Access::Mount => {
+                fs::create_dir_all(point).map_err(Error::at(point))?;
+                self.mount(data, point)
             }
-            Some(_) | None => Ok(()),
+            Access::Block => {
+                File::create(point).map_err(Error::at(point))?;
+                Self::Bind.mount(&loop_device::attach(data, false)?, point)
+            }
         }
     }
 
     /// Whether a recorded staging is really there.
-    pub fn is_staged(self, volume: &Volume, path: &Path) -> bool {
-        !self.mounts_at_staging(volume) || self.data(volume).is_none_or(|it| self.shows(it, path))
+    pub fn is_staged(self, volume: &Volume, staging: &Staging) -> bool {
+        match self.data(volume).filter(|_| staging.mounts(volume.access)) {
+            Some(_) if self.uses_loop(volume) => loop_device::number(&staging.point()).is_some(),
+            Some(data) if self.mounts_files(volume) => self.shows(data, &staging.point()),
+            Some(_) | None => true,
+        }
     }
 
-    pub fn unstage(self, path: &Path, quirks: Quirks<'_>) -> Result<(), Error> {
-        self.unmount(path, unmount_flags(quirks))
+    pub fn unstage(self, staging: &Staging, quirks: Quirks<'_>) -> Result<(), Error> {
+        self.unmount(&staging.point(), unmount_flags(quirks))
     }
 
-    /// Shows the volume at the target, or the bare `staging` directory if it is hollow.
+    /// Removes what the driver has made in a staging path.
+    pub fn clear(self, staging: &Staging) -> Result<(), Error> {
+        let made = match staging.layout {
+            _ if self == Self::Inert => vec![],
+            Layout::Direct => vec![],
+            Layout::Below => vec![staging.point(), staging.path.join(OWN_FILE)],
+            Layout::Scratch => vec![staging.path.join(OWN_FILE)],
+        };
+        made.iter().filter(|it| it.exists()).try_for_each(|path| {
+            match path.is_dir() {
+                true => fs::remove_dir(path),
+                false => fs::remove_file(path),
+            }
+            .map_err(Error::at(path))
+        })
+    }
+
+    /// Shows the volume at the target, or what is under the staging mount if it is hollow.
     pub fn publish(
         self,
         volume: &Volume,
         publication: &Publication,
-        staging: Option<&Path>,
+        staging: Option<&Staging>,
         quirks: Quirks<'_>,
     ) -> Result<(), Error> {
         let Some(data) = self.data(volume) else {
             return Ok(());
         };
+        if let Some(staging) = staging.filter(|it| it.layout == Layout::Scratch) {
+            write_own_file(staging)?;
+        }
+        let staging = staging.map(Staging::point);
         let staged_fuse = |path: &&Path| self == Self::Fuse && is_mount(path);
-        let instead = staging.filter(|path| publication.hollow || staged_fuse(path));
+        let instead = (staging.as_deref()).filter(|path| publication.hollow || staged_fuse(path));
         let (source, target) = (instead.unwrap_or(data), publication.path.as_path());
         if self.uses_loop(volume) {
-            if loop_device::number(target).is_none() {
+            if loop_device::number(target).is_none() && !same_file(source, target) {
                 // The host may have made it, and made it immutable.
                 if !target.is_file() {
                     File::create(target).map_err(Error::at(target))?;
                 }
                 // A read-only bind would not stop writes to a device node.
                 let read_only = publication.read_only && !quirks.has(&Quirk::WritableDevice);
-                let device = loop_device::attach(data, read_only)?;
+                let device = match instead {
+                    Some(staged) => staged.to_owned(),
+                    None => loop_device::attach(data, read_only)?,
+                };
                 mount::mount_bind(device, target).map_err(Error::at(target))?;
             }
-        } else if self.mounts_at_staging(volume) {
+        } else if self.mounts_files(volume) {
             if !self.shows(source, target) {
                 match quirks.has(&Quirk::MustMakeTarget) {
                     true => fs::create_dir(target),
@@ -199,11 +244,14 @@ impl Mounter {
         replace().map_err(Error::at(path))
     }
 
-    /// Frees the loop devices that none of the `remaining` publications uses.
-    pub fn free_devices(self, volume: &Volume, remaining: &[Publication]) -> Result<(), Error> {
-        let targets: Vec<_> = remaining.iter().map(|it| it.path.as_path()).collect();
+    /// Frees the loop devices that nothing in the `remaining` usage has.
+    pub fn free_devices(self, volume: &Volume, remaining: &Usage) -> Result<(), Error> {
+        let targets = remaining.publications.iter().map(|it| it.path.clone());
+        let paths = targets.chain(remaining.stagings.iter().map(Staging::point));
         match self.data(volume) {
-            Some(data) if self.uses_loop(volume) => loop_device::detach_unused(data, &targets),
+            Some(data) if self.uses_loop(volume) => {
+                loop_device::detach_unused(data, &Vec::from_iter(paths))
+            }
             Some(_) | None => Ok(()),
         }
     }
@@ -228,6 +276,11 @@ impl Mounter {
             }
         }
     }
+}
+
+fn write_own_file(staging: &Staging) -> Result<(), Error> {
+    let path = staging.path.join(OWN_FILE);
+    fs::write(&path, "{}\n").map_err(Error::at(&path))
 }
 
 fn unmount_flags(quirks: Quirks<'_>) -> UnmountFlags {

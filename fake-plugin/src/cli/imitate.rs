@@ -47,6 +47,8 @@ impl Driver {
                     Q::DefaultFsType("ext2".into()),
                     Q::ConfirmAnyId,
                     Q::ConfirmOnlySingleWriter,
+                    Q::StageBelow,
+                    Q::MustRemoveTarget,
                 ],
                 &[C::ListVolumes, C::GetVolume],
             ),

@@ -188,11 +188,12 @@ fn lose(plugin: &Plugin, only: Option<&str>, node: Option<&str>, loss: Loss) -> 
         for publication in usage.publications.extract_if(.., |it| meant(&it.node)) {
             plugin.mounter.lose(&publication.path, volume.access)?;
         }
-        plugin.mounter.free_devices(volume, &usage.publications)?;
+
         for staging in usage.stagings.extract_if(.., |it| meant(&it.node)) {
-            plugin.mounter.lose(&staging.path, Access::Mount)?;
+            plugin.mounter.lose(&staging.point(), Access::Mount)?;
             usage.lost_stagings.push(staging);
         }
+        plugin.mounter.free_devices(volume, &usage)?;
         if loss == Loss::Attachments {
             usage.attachments.retain(|it| !meant(&it.node));
         }

@@ -13,7 +13,7 @@ use super::{
     volumes::SIZE_KEY,
 };
 use crate::{
-    Access, Capability, Publication, Quirk, Staging, Volume,
+    Capability, Layout, Publication, Quirk, Staging, Volume,
     backend::{Change, Usage},
     script::quirk_value,
     state::Map,
@@ -123,6 +123,22 @@ fn volume_to_release(cx: &Context<'_>, id: &str) -> Reply<Volume> {
     volume.cloned().ok_or_else(|| not_found("volume", id))
 }
 
+fn staging(cx: &Context<'_>, id: &str, path: &Path) -> Staging {
+    let layout = if cx.quirks.has(&Quirk::StageBelow) {
+        Layout::Below
+    } else if cx.quirks.has(&Quirk::StageScratch) {
+        Layout::Scratch
+    } else {
+        Layout::Direct
+    };
+    Staging {
+        volume_id: id.into(),
+        node: cx.node.id.clone(),
+        path: path.into(),
+        layout,
+    }
+}
+
 pub(super) fn stage(
     cx: &mut Context<'_>,
     request: &csi::NodeStageVolumeRequest,
@@ -146,11 +162,7 @@ pub(super) fn stage(
         }))?;
     }
 
-    let staging = Staging {
-        volume_id: id.clone(),
-        node: cx.node.id.clone(),
-        path: path.into(),
-    };
+    let staging = staging(cx, id, path);
     let mut usage = before.clone();
     if usage.stagings.contains(&staging) {
         check_repeat(cx, id, path)?;
@@ -162,10 +174,10 @@ pub(super) fn stage(
             ))?;
         }
         usage.lost_stagings.retain(|it| it.node != staging.node);
-        usage.stagings.push(staging);
+        usage.stagings.push(staging.clone());
         cx.commit_usage(id, &usage)?;
     }
-    if let Err(error) = cx.mounter.stage(&volume, path) {
+    if let Err(error) = cx.mounter.stage(&volume, &staging) {
         cx.commit_usage(id, &before)?;
         return Err(error.into());
     }
@@ -179,7 +191,7 @@ pub(super) fn unstage(
     let (id, node) = (&request.volume_id, cx.node.id.clone());
     required("volume_id", id)?;
     let path = checks::path("staging_target_path", &request.staging_target_path)?;
-    volume_to_release(cx, id)?;
+    let (volume, staging) = (volume_to_release(cx, id)?, staging(cx, id, path));
 
     let mut usage = cx.backend.usage(id);
     let meant = |it: &Staging| it.node == node && it.path == path;
@@ -190,26 +202,31 @@ pub(super) fn unstage(
                 left.path.display()
             ))?;
         }
-        cx.mounter.unstage(path, cx.quirks)?;
+        cx.mounter.unstage(&staging, cx.quirks)?;
     }
+    cx.mounter.clear(&staging)?;
     usage.stagings.retain(|it| !meant(it));
     usage.lost_stagings.retain(|it| !meant(it));
+    if staging.layout == Layout::Below {
+        cx.mounter.free_devices(&volume, &usage)?;
+    }
     cx.commit_usage(id, &usage)?;
     Ok(csi::NodeUnstageVolumeResponse {})
 }
 
 /// Whether the staging directory has lost its mount. Like most real
 /// drivers, this one then publishes whatever is there, and answers OK.
-fn is_bare(cx: &mut Context<'_>, volume: &Volume, usage: &Usage, path: &Path) -> Reply<bool> {
+fn is_bare(cx: &mut Context<'_>, volume: &Volume, usage: &Usage, staging: &Staging) -> Reply<bool> {
     if !cx.has(Capability::StageUnstageVolume) {
         return Ok(false);
     }
-    let meant = |it: &Staging| it.node == cx.node.id && it.path == path;
+    let path = &staging.path;
+    let meant = |it: &Staging| it.node == staging.node && it.path == *path;
     let recorded = usage.stagings.iter().any(meant);
-    if recorded && cx.mounter.is_staged(volume, path) {
+    if recorded && cx.mounter.is_staged(volume, staging) {
         return Ok(false);
     }
-    if volume.access == Access::Mount && (recorded || usage.lost_stagings.iter().any(meant)) {
+    if staging.mounts(volume.access) && (recorded || usage.lost_stagings.iter().any(meant)) {
         cx.notes.out_of_order = true;
         return Ok(true);
     }
@@ -234,7 +251,7 @@ pub(super) fn publish(
     {
         check_repeat(cx, id, target)?;
     }
-    let staging = Path::new(&request.staging_target_path);
+    let staging = &staging(cx, id, Path::new(&request.staging_target_path));
     let hollow = is_bare(cx, &volume, &before, staging)?;
     check_directory(cx, target.parent().unwrap_or(target))?;
     check_unshared(cx, id, target)?;
@@ -283,7 +300,7 @@ pub(super) fn publish(
     {
         if usage != before {
             cx.mounter.unpublish(target, cx.quirks)?;
-            cx.mounter.free_devices(&volume, &before.publications)?;
+            cx.mounter.free_devices(&volume, &before)?;
             cx.commit_usage(id, &before)?;
         }
         return Err(error.into());
@@ -308,7 +325,7 @@ pub(super) fn unpublish(
     };
     usage.publications.remove(index);
     cx.mounter.unpublish(target, cx.quirks)?;
-    cx.mounter.free_devices(&volume, &usage.publications)?;
+    cx.mounter.free_devices(&volume, &usage)?;
     if cx.quirks.has(&Quirk::MustRemoveTarget) && target.exists() {
         std::fs::remove_dir(target).map_err(crate::Error::at(target))?;
     }

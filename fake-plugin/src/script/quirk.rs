@@ -121,6 +121,10 @@ pub enum Quirk {
     MustRemoveTarget,
     /// NodePublishVolume fails if its target is there already, unless the volume is mounted on it.
     MustMakeTarget,
+    /// Stage on a directory or file in the staging path, beside a file of the driver's own.
+    StageBelow,
+    /// Staging mounts nothing, and NodePublishVolume writes in the staging path.
+    StageScratch,
     /// Probe answers `ready = false`.
     NotReady,
     /// Probe leaves `ready` unset.
