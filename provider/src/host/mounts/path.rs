@@ -144,14 +144,18 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
     Ok(None)
 }
 
-/// Where a volume is mounted at or under a staging path, or may have been: its mounts and its
-/// empty directories.
+/// Where a volume is mounted at or under a staging path, or may have been: its mounts, its empty
+/// directories, and the empty files that a device is bound on.
 pub fn staging_points(staging: &Path) -> Vec<(PathBuf, PathKind)> {
     let (mut left, mut points) = (vec![staging.to_owned()], Vec::new());
     for _ in 0..MAX_WALKED {
         let Some(path) = left.pop() else { break };
-        let is_bare_dir = kind(&path).is_ok_and(|it| it == PathKind::Bare) && path.is_dir();
-        let inside = is_bare_dir.then(|| Vec::from_iter(children(&path)));
+        let is_bare = kind(&path).is_ok_and(|it| it == PathKind::Bare);
+        let inside = match is_bare.then(|| fs::symlink_metadata(&path)) {
+            Some(Ok(it)) if it.is_dir() => Some(Vec::from_iter(children(&path))),
+            Some(Ok(it)) if it.is_file() && it.len() == 0 => Some(Vec::new()),
+            _ => None,
+        };
         // Asked again, since what is inside is the volume's if a late call has just mounted it.
         match (kind(&path), inside) {
             (Ok(PathKind::Mount), _) => points.push((path, PathKind::Mount)),

@@ -76,7 +76,7 @@ impl Fingerprint {
         generation(self.node.unwrap_or(self.device)) == self.generation
     }
 
-    /// Drivers bind whatever is at the staging path, even a bare directory of the host. Blocks.
+    /// Drivers bind whatever is at the staging path, even the host's own directory or file. Blocks.
     pub fn is_bare_staging(&self, target: &Path) -> bool {
         let staging = target.with_file_name(Part::Staging.file_name());
         let is_this = |dir: &Path| {
@@ -348,17 +348,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_empty_directory_of_a_lost_staging_is_no_volume_at_any_depth() {
+    fn what_is_under_a_lost_staging_is_no_volume_at_any_depth() {
         let dir = tempfile::tempdir().unwrap();
-        let [target, staging, below] =
-            ["target", "staging", "staging/volume"].map(|it| dir.path().join(it));
-        (std::fs::create_dir_all(&below).and(std::fs::write(staging.join("meta.json"), "{}")))
-            .unwrap();
+        let [target, staging, below, device, own] = [
+            "target",
+            "staging",
+            "staging/volume",
+            "staging/device",
+            "staging/meta.json",
+        ]
+        .map(|it| dir.path().join(it));
+        std::fs::create_dir_all(&below).unwrap();
+        std::fs::write(&device, "").unwrap();
+        std::fs::write(&own, "{}").unwrap();
         let is_bare = |shown| fingerprint(shown, true).unwrap().0.is_bare_staging(&target);
-        assert_eq!(
-            [&*staging, &below, dir.path()].map(is_bare),
-            [true, true, false]
-        );
+        assert_eq!([&*staging, &below, &device].map(is_bare), [true; 3]);
+        assert_eq!([&*own, dir.path()].map(is_bare), [false; 2]);
     }
 
     #[test]

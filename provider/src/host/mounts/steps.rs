@@ -79,8 +79,8 @@ async fn prepare<T: Send + 'static>(
         })
 }
 
-/// Before a publish. If the staging mount is lost just then, the driver binds the host's directory
-/// under it, at a path that a holder may already have. Returns what is sealed only for this call.
+/// Before a publish. If the staging mount is lost just then, the driver binds what is under
+/// it, at a path that a holder may already have. Returns what is sealed only for this call.
 fn guard_staging(staging: &Path, target: &Path) -> io::Result<Vec<PathBuf>> {
     let records = MountRecords::read(staging.parent().unwrap_or(staging));
     if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
@@ -99,7 +99,7 @@ fn guard_staging(staging: &Path, target: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(points.into_iter().map(|(point, _)| point).collect())
 }
 
-/// Directories under a staging path that are sealed for a publish, and that its driver may need.
+/// What is sealed under a staging path for a publish, and its driver may need.
 pub struct Guarded(Vec<PathBuf>);
 
 impl Guarded {
@@ -231,7 +231,7 @@ fn fault(
     let shown = target.display();
     if fingerprint.is_bare_staging(target) {
         return Some(unusable(format!(
-            "{shown} shows the empty staging directory, and not the volume"
+            "{shown} shows the empty staging path, and not the volume"
         )));
     }
     let why = match (read_only?, fingerprint.is_writable(at), fingerprint.node) {
