@@ -130,7 +130,13 @@ impl Plugin {
         let span = tracing::info_span!(parent: None, "plugin", plugin = %name);
         metrics.set_up(&name, false);
         metrics.add_restarts(&name, 0);
-        let unanswered = format!("{} has not answered yet", config.endpoint.display());
+        let unanswered = Down {
+            why: Text::new(format!(
+                "{} has not answered yet",
+                config.endpoint.display()
+            )),
+            is_starting: config.command.is_some(),
+        };
         let plugin = Arc::new(Self {
             name,
             metrics,
@@ -138,7 +144,7 @@ impl Plugin {
             limiter: Limiter::new(config.max_in_flight),
             health: watch::Sender::new(Health {
                 since: SystemTime::now(),
-                facts: Err(Text::new(unanswered).into()),
+                facts: Err(unanswered),
             }),
             configured: config.clone(),
             supervision,

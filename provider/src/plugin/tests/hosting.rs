@@ -13,6 +13,16 @@ fn is_running(pid: &str) -> bool {
 }
 
 #[tokio::test]
+async fn a_plugin_that_we_run_counts_as_starting_before_it_has_a_process() {
+    for (host, expected) in [(supervising("exec sleep 600"), true), (Host::new(), false)] {
+        let plugin = host.start();
+        let down = plugin.health().borrow().facts.clone().unwrap_err();
+        assert_eq!(down.is_starting, expected);
+        plugin.stop().await;
+    }
+}
+
+#[tokio::test]
 async fn a_missing_socket_is_waited_for() {
     let host = Host::new();
     let plugin = host.start();
