@@ -64,7 +64,7 @@ pub async fn import(
         settings: settings::of(&config.catalog, &BTreeMap::new(), config.mesos.is_some()),
         catalog: config.catalog.clone(),
     });
-    let source = old.readable()?;
+    let (source, _scratch) = old.readable()?;
     let plan = plan(&config, &source, &joining).await?;
     let plan = Imported { dry_run, ..plan };
     announce(&plan);
@@ -103,7 +103,7 @@ async fn plan(
         })
     };
     let (ledger, (records, tallies)) = match open(config).await {
-        Ok(store) => {
+        Ok((store, _)) => {
             let (ledger, _) = Ledger::start(store.clone(), Arc::new(Metrics::default()))?;
             let simulated = ledger.read(move |to| simulate(Some(to))).await;
             ledger.close().await;

@@ -219,7 +219,7 @@ pub async fn reconcile_offline(
     if only.is_none() {
         plugin::reclaim_strays(&config).await;
     }
-    let store = store::open(&config).await?;
+    let (store, _scratch) = store::open(&config).await?;
     let (reports, problems) = engine::reconcile_offline(&config, store, only).await?;
     Ok((
         reports.into_iter().map(api::replies::listing).collect(),

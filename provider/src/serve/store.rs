@@ -11,7 +11,7 @@ use crate::{
     ledger::{
         Store, Tx,
         postgres::{self, Postgres},
-        sqlite::{OpenError, Sqlite},
+        sqlite::{OpenError, Scratch, Sqlite},
     },
     model,
     rules::plugins,
@@ -45,12 +45,14 @@ fn upgrade(store: &Sqlite, gate: &Gate) -> Result<(), OpenError> {
     })
 }
 
-/// Opens the configured store, and changes no record.
-pub async fn open(config: &Config) -> Result<Arc<dyn Store>, Error> {
-    Ok(match config.cluster.clone() {
-        Some(it) => Arc::new(blocking(move || Postgres::open(&it.database, it.lease)).await?),
-        None => Arc::new(Sqlite::open(&config.state_dir)?.readable()?),
-    })
+/// Opens the configured store, and changes no record. It may be a copy, in that directory.
+pub async fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<Scratch>), Error> {
+    let Some(it) = config.cluster.clone() else {
+        let (store, scratch) = Sqlite::open(&config.state_dir)?.readable()?;
+        return Ok((Arc::new(store), scratch));
+    };
+    let store = blocking(move || Postgres::open(&it.database, it.lease)).await?;
+    Ok((Arc::new(store), None))
 }
 
 pub async fn prepare(cluster: &Cluster) -> Result<Postgres, postgres::OpenError> {

@@ -8,7 +8,6 @@ use std::{
 };
 
 use rusqlite::{ErrorCode, OpenFlags, config::DbConfig, params_from_iter};
-use tempfile::TempDir;
 
 use super::{
     CORRUPT_REMEDY,
@@ -31,8 +30,6 @@ pub struct Shared {
     damage: Mutex<Option<Text>>,
     /// After the connections, so that it is closed after them.
     pub main: Main,
-    /// Holds a copy that is removed when it is no longer used.
-    pub scratch: Mutex<Option<TempDir>>,
 }
 
 impl Shared {
@@ -42,7 +39,6 @@ impl Shared {
             log: Mutex::default(),
             damage: Mutex::default(),
             main,
-            scratch: Mutex::default(),
         }
     }
 

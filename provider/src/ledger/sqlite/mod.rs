@@ -3,6 +3,7 @@
 mod files;
 mod header;
 mod link;
+mod scratch;
 mod upgrade;
 
 use std::{
@@ -15,6 +16,7 @@ use std::{
 use rusqlite::OpenFlags;
 
 pub(super) use self::link::is_corruption;
+pub use self::scratch::Scratch;
 use self::{
     files::{Main, log_path},
     link::{Db, Shared},

@@ -2,7 +2,10 @@
 
 use std::{fs, io, path::Path};
 
-use super::{FILE_NAME, OpenError, Sqlite};
+use super::{
+    FILE_NAME, OpenError, Sqlite,
+    scratch::{self, Scratch},
+};
 use crate::{
     ledger::{
         Tx,
@@ -11,7 +14,6 @@ use crate::{
         store::Store,
     },
     model::{self, FORMAT},
-    support::sync::lock,
 };
 
 impl Sqlite {
@@ -34,7 +36,9 @@ impl Sqlite {
                 copy.display()
             ))?;
             // Any earlier copy or draft is from an attempt that the ledger may have outlived.
-            remove_all(self.dir(), &name).map_err(|error| Fault::new(error.to_string()))?;
+            remove_all(self.dir(), &name)
+                .and_then(|()| scratch::remove_abandoned(self.dir()))
+                .map_err(|error| Fault::new(error.to_string()))?;
             self.back_up(&copy, prepare)?;
             self.migrate_in_place(progress)?;
             tracing::info!("the ledger is now in format {FORMAT}");
@@ -43,27 +47,25 @@ impl Sqlite {
         upgrade().map_err(|error| self.explain(&error))
     }
 
-    /// This ledger, or a migrated copy of it if it is old, for those that must not change it. Blocks.
-    pub fn readable(&self) -> Result<Self, OpenError> {
+    /// This ledger, or a migrated copy of it if it is old, for those that must not change it. The copy
+    /// lasts as long as its directory is held. Blocks.
+    pub fn readable(&self) -> Result<(Self, Option<Scratch>), OpenError> {
         let copy = || {
             if self.format()? == FORMAT {
                 return Ok(None);
             }
-            let dir = tempfile::Builder::new()
-                .prefix("migrated-")
-                .tempdir_in(self.dir());
-            let dir = dir.map_err(|error| Fault::new(error.to_string()))?;
+            let dir = Scratch::new(self.dir()).map_err(|error| Fault::new(error.to_string()))?;
             self.back_up(&dir.path().join(FILE_NAME), &|_| Ok(()))?;
             Ok(Some(dir))
         };
         let Some(dir) = copy().map_err(|error| self.explain(&error))? else {
-            return Ok(self.clone());
+            return Ok((self.clone(), None));
         };
         let (copy, _) = Self::open_any(dir.path())?;
-        *lock(&copy.0.scratch) = Some(dir);
+
         let migrated = copy.migrate_in_place(&|_| Ok(()));
         migrated.map_err(|fault| self.explain(&fault.into()))?;
-        Ok(copy)
+        Ok((copy, Some(dir)))
     }
 
     fn dir(&self) -> &Path {
