@@ -51,7 +51,7 @@ pub use self::{
     sidecar::Sidecar,
     strace::Strace,
     volume_driver::VolumeDriver,
-    wait::{PATIENCE, eventually, eventually_some},
+    wait::{PATIENCE, eventually, eventually_eq, eventually_some},
     world::{World, binary, free_port, unseal},
 };
 

@@ -299,6 +299,9 @@ impl Sidecar {
 
     /// Asserts that all work ends, leaving the plugin with exactly the volumes and snapshots
     /// on record, and that the plugin was never called out of order.
+    ///
+    /// If a create went unanswered and its volume or snapshot has been deleted, a final leftover
+    /// may yet make it again for a moment. So look at the plugin with [`super::eventually_eq`].
     #[track_caller]
     pub fn assert_settled(&self, plugin: &Plugin) {
         for list in ["op list --state pending", "leftover list"] {

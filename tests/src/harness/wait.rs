@@ -1,6 +1,7 @@
 //! Waiting on a condition, never for a fixed time.
 
 use std::{
+    fmt::Debug,
     thread,
     time::{Duration, Instant},
 };
@@ -18,6 +19,15 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     until(|| look().ok_or_else(|| what.to_owned()))
+}
+
+/// Waits until `look` gives what is `expected`.
+#[track_caller]
+pub fn eventually_eq<T: PartialEq<U> + Debug, U: Debug>(mut look: impl FnMut() -> T, expected: U) {
+    until(|| match look() {
+        found if found == expected => Ok(()),
+        found => Err(format!("{found:?} to become {expected:?}")),
+    });
 }
 
 /// Waits until `look` succeeds. Its error says what is still awaited.

@@ -254,7 +254,7 @@ fn already_exists_for_our_own_volume_stays_visible_until_an_operator_gives_the_i
         .run(format!("{settle} {bystander} --yes"))
         .refused("volume_taken");
     repair(&plugin, &sidecar, &format!("{settle} {}", made.unwrap().id));
-    assert_eq!(plugin.volumes(), [bystander]);
+    eventually_eq(|| plugin.volumes(), [bystander]);
 }
 
 #[test]

@@ -109,7 +109,7 @@ fn a_snapshot_that_never_becomes_ready_is_deleted_however_it_ends() {
         end(&id);
         sidecar.run(format!("op wait {id}")).exits(1);
         sidecar.assert_settled(&plugin);
-        assert!(plugin.snapshots().is_empty());
+        eventually_eq(|| plugin.snapshots().len(), 0);
     }
 }
 
@@ -152,7 +152,7 @@ fn a_kill_around_any_snapshot_call_orphans_nothing() {
             drop(caller);
             sidecar.run(format!("snapshot {line} --id {point}")).ok();
             sidecar.assert_settled(&plugin);
-            eventually("the snapshots", || plugin.snapshots().len() == count);
+            eventually_eq(|| plugin.snapshots().len(), count);
         }
     }
 }
@@ -193,7 +193,7 @@ fn a_source_outlives_the_operation_and_the_leftover_that_read_it() {
             sidecar.run(destroy).code() == Some(0)
         });
         sidecar.assert_settled(&plugin);
-        assert_eq!(held(), 1);
+        eventually_eq(held, 1);
     }
 }
 

@@ -19,6 +19,8 @@ const MOUNTING: &str = "ControllerPublishVolume NodeStageVolume NodePublishVolum
 
 /// Has the sidecar die at the point, starts it again, and waits for the work to end.
 fn survive(sidecar: &mut Sidecar, point: &str, line: &str) {
+    // A failing test's output then shows which point it had reached.
+    println!("dying at {point} of `{line}`");
     sidecar.stop();
     sidecar.start_crashing_at(point);
     let command = sidecar.spawn(line);
@@ -40,7 +42,7 @@ fn a_restore() {
         write(&sidecar, "a", "bad");
         survive(&mut sidecar, &point, "disk restore a --snapshot s --yes");
         assert_tidy(&sidecar, &plugin);
-        assert_eq!(contents(&plugin), ["good"], "{point}");
+        eventually_eq(|| contents(&plugin), ["good"]);
     }
 }
 
@@ -61,10 +63,9 @@ fn a_move() {
         );
         assert_tidy(&sidecar, from);
         assert_tidy(&sidecar, to);
-        assert_eq!(
-            (from.volumes().len(), contents(to)),
-            (0, vec!["data".into()]),
-            "{point}"
+        eventually_eq(
+            || (from.volumes().len(), contents(to)),
+            (0, vec!["data".to_owned()]),
         );
         (from, to) = (to, from);
     }
@@ -94,10 +95,9 @@ fn an_export_of_a_held_disk() {
             "data"
         );
         sidecar.assert_settled(&plugin);
-        assert_eq!(
-            (plugin.volumes().len(), plugin.snapshots().len()),
+        eventually_eq(
+            || (plugin.volumes().len(), plugin.snapshots().len()),
             (1, 0),
-            "{point}"
         );
     }
 }
@@ -121,7 +121,7 @@ fn an_import() {
             &format!("disk import a --size 1GiB --input {}", dir.display()),
         );
         assert_tidy(&sidecar, &plugin);
-        assert_eq!(contents(&plugin), ["data"], "{point}");
+        eventually_eq(|| contents(&plugin), ["data"]);
         sidecar.run("disk destroy a --yes").ok();
     }
 }
@@ -135,9 +135,9 @@ fn a_group_and_its_destroy() {
         around("CreateVolumeGroupSnapshot").zip(around("DeleteVolumeGroupSnapshot"))
     {
         survive(&mut sidecar, &create, "snapshot create g --disk a --disk b");
-        assert_eq!(plugin.snapshots().len(), 2);
+        eventually_eq(|| plugin.snapshots().len(), 2);
         survive(&mut sidecar, &destroy, "snapshot destroy g --yes");
-        assert_eq!(plugin.snapshots().len(), 0);
+        eventually_eq(|| plugin.snapshots().len(), 0);
         assert_tidy(&sidecar, &plugin);
     }
 }

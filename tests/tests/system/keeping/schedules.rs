@@ -192,7 +192,10 @@ fn after_runs_when_the_sidecar_is_killed_and_even_if_its_helper_is_too() {
             lines(&world, "hooks"),
             ["before s a", "after", "before s a", "after"]
         );
-        assert!(matches!(&plugin.snapshots()[..], [only] if *only != late));
+        eventually(
+            "only the later snapshot to be left",
+            || matches!(&plugin.snapshots()[..], [only] if *only != late),
+        );
     }
 }
 

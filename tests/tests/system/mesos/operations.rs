@@ -80,7 +80,7 @@ fn a_failed_create_leaves_neither_a_volume_nor_a_hole_in_the_pool() {
     );
     site.plugin.control().clear_faults().unwrap();
     site.assert_settled();
-    assert!(site.plugin.volumes().is_empty());
+    eventually_eq(|| site.plugin.volumes().len(), 0);
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn an_operator_can_cancel_a_create_that_stays_pending() {
     site.agent.wait_status(&create, "FAILED");
     site.plugin.control().clear_faults().unwrap();
     site.assert_settled();
-    assert!(site.plugin.volumes().is_empty());
+    eventually_eq(|| site.plugin.volumes().len(), 0);
 }
 
 #[test]
