@@ -125,3 +125,17 @@ fn a_stream_that_its_caller_has_closed_answers_all_that_it_was_sent() {
     assert_eq!(seen, ["7 a", "8 invalid_argument", "9 b"]);
     assert_eq!(plugin.volumes().len(), 2);
 }
+
+#[test]
+fn an_idle_stream_is_ended_and_the_client_opens_another() {
+    let (plugin, sidecar) = started();
+    let client = client(&sidecar).pipelined();
+    block_on(client.submit(waiting("a"))).unwrap();
+    // Opened later, so it ends later.
+    let idle = block_on(stub(&sidecar).submit_stream(tokio_stream::pending()));
+    let mut idle = idle.unwrap().into_inner();
+    let end = block_on(async { tokio::time::timeout(PATIENCE, idle.message()).await });
+    assert_contains(end.unwrap().unwrap_err().message(), &["idle"]);
+    block_on(client.submit(waiting("b"))).unwrap();
+    assert_eq!(plugin.volumes().len(), 2);
+}
