@@ -52,6 +52,20 @@ pub struct MountQuery {
     pub task: Option<Task>,
 }
 
+impl MountQuery {
+    /// Whether this holder's directory is to be unmounted, for the task or ahead of the step.
+    pub fn removes(&self, at: &MountPoint) -> bool {
+        self.binds
+            .get(at)
+            .is_some_and(|slot| match (&self.task, self.before) {
+                (Some(Task::Place { .. }), _) => false,
+                (Some(Task::Remove(spare)), _) => spare.contains(at),
+                (None, Some(Step::Unpublish(undone))) => undone == *slot,
+                (None, step) => step.is_some(),
+            })
+    }
+}
+
 /// A change that takes no plugin. It looks before it acts, so it can be repeated at any time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Task {

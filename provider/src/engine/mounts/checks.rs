@@ -13,8 +13,9 @@ use crate::{
     engine::{Engine, Hosted},
     host::{self, Driver, mount_dirs::Note},
     model::{
-        Asset, AssetId, AssetKind, AssetName, Condition, HolderName, KeyPart, MountReport, Part,
-        PluginName, Publication, Read, Reason, Request, Result, StepState, Submission, refuse,
+        Asset, AssetId, AssetKind, AssetName, Condition, Hold, HolderName, Intent, KeyPart,
+        MountQuery, MountReport, Part, PluginName, Publication, Read, Reason, Request, Result,
+        StepState, Submission, Text, refuse,
     },
     rules::{self, mounts, worker::PlannedInspection},
 };
@@ -59,8 +60,35 @@ impl Engine {
             let dir = query.dir.clone();
             let _ = on_disk(move || Note::drop_holders(&dir)).await;
         }
-        let is_repair = intent.work.is_publish();
-        host::inspect_and_clear(query, &self.driver(&intent.site.plugin), is_repair).await
+        let driver = self.driver(&intent.site.plugin);
+        match self.in_the_way_of_unbinding(&intent, &query).await {
+            None => host::inspect_and_clear(query, &driver, intent.work.is_publish()).await,
+            user => MountReport {
+                user,
+                ..host::inspect(query, &driver).await
+            },
+        }
+    }
+
+    /// An unpublish takes down holders' directories ahead of its call, and so ahead of its guard.
+    async fn in_the_way_of_unbinding(&self, intent: &Intent, query: &MountQuery) -> Option<Text> {
+        let mut going = query.binds.clone();
+        going.retain(|at, _| query.removes(at));
+        if going.is_empty() || !intent.work.is_unpublish() {
+            return None;
+        }
+        let needs = move |_: &Publication, hold: &Hold| {
+            (hold.terms.at.as_ref()).is_some_and(|at| going.get(at) == Some(&hold.slot))
+        };
+        Some(Text::new(
+            match self.later_holder(intent, &query.dir, needs).await {
+                Ok(holder) => format!(
+                    "{} (which came after the ledger's copy was taken; `diskward recover` puts that on record)",
+                    holder?
+                ),
+                Err(error) => format!("a possible holder (the check for holders failed: {error})"),
+            },
+        ))
     }
 
     /// A round follows every connection, since a plugin that has restarted may have taken its

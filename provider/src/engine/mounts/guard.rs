@@ -13,9 +13,9 @@ use crate::{
         mount_dirs::{self, Note, Table},
     },
     model::{
-        AssetKind, AssetRef, BackendId, Call, Code, Failure, Intent, Mounted, MoveDisk, Naming,
-        Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray, Submission,
-        Text, refuse,
+        AssetKind, AssetRef, BackendId, Call, Code, Failure, Hold, Intent, Mounted, MoveDisk,
+        Naming, Outcome, Part, PluginName, Publication, Read, Reason, Request, Result, Stray,
+        Submission, Text, refuse,
     },
     rules::{self, UNRECORDED, spellings, worker::PlannedCall},
 };
@@ -234,9 +234,9 @@ impl Engine {
         match call {
             Call::Create(order) => self.why_not_replay(intent, order).await,
             Call::Unpublish { target, .. } if intent.work.is_unpublish() => {
-                let dir = target.parent().unwrap_or(target);
-                let later = self.later_holders(dir).await?;
-                Ok(later.first().map(|holder| {
+                let (dir, path) = (target.parent().unwrap_or(target), target.clone());
+                let needs = move |it: &Publication, hold: &Hold| it.target_path(hold.slot) == path;
+                Ok(self.later_holder(intent, dir, needs).await?.map(|holder| {
                     format!("it was published for {holder} after the ledger's copy was taken; `diskward recover` puts that on record")
                 }))
             }

@@ -10,11 +10,11 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use super::{on_disk, strays::Counting};
 use crate::{
-    engine::Engine,
+    engine::{Engine, crash},
     host::mount_dirs::Note,
     model::{
-        AssetId, AssetKey, AssetKind, AssetName, Claim, ClaimState, HolderName, InventoryEntry,
-        Noted, Publication, Read, Reason, Result, Stray, refuse,
+        AssetId, AssetKey, AssetKind, AssetName, Claim, ClaimState, Hold, HolderName, Intent,
+        InventoryEntry, Noted, Publication, Read, Reason, Result, Stray, refuse,
     },
     rules::{self, recovery},
     support::sync::stripe,
@@ -122,6 +122,35 @@ impl Engine {
         }
         let strays = self.strays(vec![dir.to_owned()], None, Counting::Unexplained);
         Ok(strays.await?.pop().map(|it| it.later).unwrap_or_default())
+    }
+
+    /// A holder that an unpublish from an old copy of the ledger must spare: one that only the note
+    /// knows, or one that `needs` what is to go, and was put on record after that was planned.
+    pub(super) async fn later_holder(
+        &self,
+        intent: &Intent,
+        dir: &Path,
+        needs: impl Fn(&Publication, &Hold) -> bool + Send + 'static,
+    ) -> Result<Option<HolderName>> {
+        crash::hold("unpublishing").await;
+        // In this order, since `recover` moves a holder from the first to the second.
+        if let Some(holder) = self.later_holders(dir).await?.pop_first() {
+            return Ok(Some(holder));
+        }
+        let Some(disk) = &intent.asset else {
+            return Ok(None);
+        };
+        let key = Publication::key_of(disk.id, &self.member());
+        self.read(move |tx| {
+            if rules::restored_at(tx)?.is_none() {
+                return Ok(None);
+            }
+            Ok(tx.get::<Publication>(&key)?.and_then(|it| {
+                let (holder, _) = it.active().find(|(_, hold)| needs(&it, hold))?;
+                Some(holder.clone())
+            }))
+        })
+        .await
     }
 
     /// The records in the notes of stray mounts, less those that an operator has given up.

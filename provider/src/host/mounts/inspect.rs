@@ -20,7 +20,7 @@ use super::{
 use crate::{
     host::{blocking, with_path},
     model::{
-        Condition, Expected, Flaw, MountPoint, MountQuery, MountReport, Part, Slot, Space, Step,
+        Condition, Expected, Flaw, MountPoint, MountQuery, MountReport, Part, Slot, Space,
         StepState, Task, Text,
     },
 };
@@ -103,12 +103,7 @@ pub async fn inspect_and_clear(of: MountQuery, driver: &Driver, is_repair: bool)
         }
         return report;
     }
-    let goes = |at: &MountPoint, slot: &Slot| match (&of.task, of.before) {
-        (Some(Task::Remove(spare)), _) => spare.contains(at),
-        (_, Some(Step::Unpublish(undone))) => undone == *slot,
-        (_, step) => step.is_some(),
-    };
-    found.retain(|at, _| of.binds.get(at).is_some_and(|slot| goes(at, slot)));
+    found.retain(|at, _| of.removes(at));
     let mut user = user(&report, &found, driver, is_repair)
         .await
         .unwrap_or_else(|error| {

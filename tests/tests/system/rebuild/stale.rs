@@ -1,6 +1,10 @@
 //! Records that a restored ledger has as they were, when the inventory or a note knows better.
 
 use fake_plugin::{Fault, Rpc, Step};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use super::*;
 use crate::using::*;
@@ -38,30 +42,86 @@ fn a_holder_that_came_after_the_backup_keeps_its_mount() {
     }
 }
 
-#[test]
-fn an_unpublish_that_was_pending_in_the_backup_spares_a_later_mount() {
-    let (plugin, mut sidecar) = started();
+/// Restores a ledger in which `db` is leaving, although it has since come back and written to the
+/// disk. Returns that unpublish, and the path.
+fn leaving_in_the_backup(sidecar: &mut Sidecar, options: &str) -> (String, PathBuf) {
     sidecar.create("data");
-    publish(&sidecar, "data", "db");
+    let holder = format!("db {options}");
+    publish(sidecar, "data", &holder);
     sidecar.run("plugin pause fake").ok();
     let stale = sidecar.begin("disk unpublish data --holder db");
-    let backup = back_up(&sidecar);
+    let backup = back_up(sidecar);
     sidecar.run("plugin resume fake").ok();
     sidecar.run(format!("op wait {stale}")).ok();
-    let path = publish(&sidecar, "data", "db");
+    let path = publish(sidecar, "data", &holder);
     write(&path).unwrap();
-    restore(&mut sidecar, &backup);
-    sidecar.run("plugin resume fake").ok();
-    sidecar.wait_for(format!("op show {stale}"), |it| {
-        it["last_error"].to_string().contains("diskward recover")
-    });
-    sidecar.run("recover --yes").ok();
+    if !options.is_empty() {
+        // A mark that a mount which is taken down and made again would lack.
+        let mark = r#"mount -o remount,bind,nodiratime "$1""#;
+        sidecar.world().shell(mark, &[&path]);
+    }
+    restore(sidecar, &backup);
+    (stale, path)
+}
+
+/// Asserts that the unpublish ends without having touched the mount.
+#[track_caller]
+fn assert_spared(plugin: &Plugin, sidecar: &Sidecar, stale: &str, path: &Path) {
     let overtaken = sidecar.run(format!("op wait {stale}")).exits(1);
     assert_eq!(overtaken["state"], "cancelled");
     assert_eq!(plugin.calls(Rpc::NodeUnpublishVolume).len(), 1);
-    assert!(holds_data(&path));
-    unpublish(&sidecar, "data", "db");
-    assert_down(&sidecar, &plugin);
+    assert!(holds_data(path));
+    if !path.starts_with(sidecar.state_dir()) {
+        let flags = sidecar
+            .world()
+            .shell(r#"findmnt -no OPTIONS "$1""#, &[path]);
+        assert_contains(flags, &["nodiratime"]);
+    }
+    unpublish(sidecar, "data", "db");
+    assert_down(sidecar, plugin);
+}
+
+/// No option, and as root also a directory of the holder's own.
+fn with_and_without_at(mut test: impl FnMut(Plugin, Sidecar, &str)) {
+    for has_at in [false, true] {
+        if !has_at || need_root() {
+            let (plugin, sidecar) = started();
+            let at = format!("--at {}", sidecar.world().path("db").display());
+            test(plugin, sidecar, if has_at { &at } else { "" });
+        }
+    }
+}
+
+#[test]
+fn an_unpublish_that_was_pending_in_the_backup_spares_a_later_mount() {
+    with_and_without_at(|plugin, mut sidecar, options| {
+        let (stale, path) = leaving_in_the_backup(&mut sidecar, options);
+        sidecar.run("plugin resume fake").ok();
+        sidecar.wait_for(format!("op show {stale}"), |it| {
+            it.to_string().contains("diskward recover")
+        });
+        assert!(holds_data(&path), "{options}");
+        sidecar.run("recover --yes").ok();
+        assert_spared(&plugin, &sidecar, &stale, &path);
+    });
+}
+
+#[test]
+fn it_spares_a_holder_that_is_put_on_record_just_before_its_step() {
+    with_and_without_at(|plugin, mut sidecar, options| {
+        let holds = sidecar.world().path("sidecar");
+        sidecar.env("DISKWARD_HOLDS", holds.to_str().unwrap());
+        let (stale, path) = leaving_in_the_backup(&mut sidecar, options);
+        let hold = holds.join("unpublishing");
+        fs::write(&hold, "").unwrap();
+        sidecar.run("plugin resume fake").ok();
+        eventually("the step to be planned", || {
+            fs::metadata(&hold).unwrap().len() > 0
+        });
+        sidecar.begin(format!("disk publish data --holder db {options}"));
+        fs::remove_file(hold).unwrap();
+        assert_spared(&plugin, &sidecar, &stale, &path);
+    });
 }
 
 #[test]
