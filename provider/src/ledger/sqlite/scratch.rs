@@ -8,9 +8,8 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::FILE_NAME;
-
-const PREFIX: &str = "migrated-";
+/// Nothing that an operator would call a backup.
+const PREFIX: &str = ".migrated-scratch-";
 
 /// Removed when it is dropped. The command itself must hold it, since a process does not wait for
 /// its other threads before it exits.
@@ -46,11 +45,7 @@ pub(super) fn remove_abandoned(parent: &Path) -> io::Result<()> {
 
 fn remove_if_abandoned(dir: &Path) -> io::Result<()> {
     // An empty one may be new, and not locked yet.
-    let mut inside = fs::read_dir(dir)?.peekable();
-    let is_ours = |it: io::Result<fs::DirEntry>| {
-        it.is_ok_and(|it| it.file_name().to_string_lossy().starts_with(FILE_NAME))
-    };
-    if inside.peek().is_some() && inside.all(is_ours) {
+    if fs::read_dir(dir)?.next().is_some() {
         let lock = File::open(dir)?;
         lock.try_lock()?;
         fs::remove_dir_all(dir)?;
@@ -60,18 +55,19 @@ fn remove_if_abandoned(dir: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::FILE_NAME, *};
 
     #[test]
     fn only_the_copy_of_a_command_that_has_gone_is_removed() {
         let parent = tempfile::tempdir().unwrap();
         let in_use = Scratch::new(parent.path()).unwrap();
-        let [abandoned, foreign] = ["migrated-1", "migrated-2"].map(|it| parent.path().join(it));
+        let [abandoned, foreign] =
+            [&format!("{PREFIX}1"), "migrated-2"].map(|it| parent.path().join(it));
         for dir in [in_use.path(), &abandoned, &foreign] {
             fs::create_dir_all(dir).unwrap();
             fs::write(dir.join(FILE_NAME), "").unwrap();
         }
-        fs::write(foreign.join("notes"), "").unwrap();
+
         Scratch::new(parent.path()).unwrap();
         let left = [in_use.path(), &abandoned, &foreign].map(|it| it.join(FILE_NAME).exists());
         assert_eq!(left, [true, false, true]);

@@ -115,7 +115,7 @@ fn an_offline_reconcile_and_an_import_read_an_old_ledger_without_migrating_it() 
     assert!(again.field("records").is_null());
     let files = fs::read_dir(sidecar.state_dir()).unwrap();
     let mut names = files.map(|it| it.unwrap().file_name().into_string().unwrap());
-    assert!(!names.any(|name| name.starts_with("migrated-")));
+    assert!(!names.any(|name| name.contains("migrated")));
     sidecar.start();
     assert_whole(&sidecar, &plugin, &agent);
 }
