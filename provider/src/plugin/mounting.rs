@@ -7,7 +7,7 @@ use csi_proto as csi;
 use super::{convert, session::Caller};
 use crate::{
     host::{mounts::steps, seal},
-    model::{Access, BackendId, Failure, Guard, Outcome},
+    model::{Access, BackendId, Failure, Form, Guard, Outcome},
 };
 
 impl Caller<'_> {
@@ -33,8 +33,9 @@ impl Caller<'_> {
         let has_ro = (flags.flat_map(|it| it.split(','))).any(|it| it.trim() == "ro");
         let read_only = Some(request.readonly).filter(|asked| *asked || !has_ro);
         let must_mount = self.plugin.config().verify_mounts;
+        let is_block = matches!(access.form, Form::Block);
         let (before, mut guarded) =
-            steps::prepare_publish(target, staging.map(Path::to_owned)).await?;
+            steps::prepare_publish(target, staging.map(Path::to_owned), is_block).await?;
         let mut answer = self.send(request.clone()).await.map(drop);
         if answer.as_ref().is_err_and(may_be_the_seal)
             && (guarded.lift().await | seal::lift(target).await)

@@ -145,7 +145,7 @@ pub fn mount_in(path: &Path) -> io::Result<Option<PathBuf>> {
 }
 
 /// Where a volume is mounted at or under a staging path, or may have been: its mounts, its empty
-/// directories, and the empty files that a device is bound on.
+/// directories, and its files, since a device is bound on one.
 pub fn staging_points(staging: &Path) -> Vec<(PathBuf, PathKind)> {
     let (mut left, mut points) = (vec![staging.to_owned()], Vec::new());
     for _ in 0..MAX_WALKED {
@@ -153,7 +153,7 @@ pub fn staging_points(staging: &Path) -> Vec<(PathBuf, PathKind)> {
         let is_bare = kind(&path).is_ok_and(|it| it == PathKind::Bare);
         let inside = match is_bare.then(|| fs::symlink_metadata(&path)) {
             Some(Ok(it)) if it.is_dir() => Some(Vec::from_iter(children(&path))),
-            Some(Ok(it)) if it.is_file() && it.len() == 0 => Some(Vec::new()),
+            Some(Ok(it)) if it.is_file() => Some(Vec::new()),
             _ => None,
         };
         // Asked again, since what is inside is the volume's if a late call has just mounted it.

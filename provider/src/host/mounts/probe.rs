@@ -26,6 +26,7 @@ use super::{
     helper::{self, timed_out},
     ownership::{self, Root},
     path::{self, PathKind},
+    records::MountRecords,
     scan,
 };
 use crate::{
@@ -83,12 +84,15 @@ impl Fingerprint {
             path::cached(dir, AtFlags::empty())
                 .is_ok_and(|it| (path::device(&it), it.stx_ino) == (self.device, self.inode))
         };
-        let is_this_below = |(dir, kind): (PathBuf, _)| kind == PathKind::Bare && is_this(&dir);
-        path::kind(&staging).is_ok_and(|it| it == PathKind::Bare)
-            && (is_this(&staging)
-                || path::staging_points(&staging)
-                    .into_iter()
-                    .any(is_this_below))
+        if !path::kind(&staging).is_ok_and(|it| it == PathKind::Bare) {
+            return false;
+        }
+        // What a stray write has gone to is no longer empty, but the record still names it.
+        let records = MountRecords::read(staging.parent().unwrap_or(&staging));
+        let recorded = records.of(Part::Staging).map(|it| it.path.clone());
+        let below = path::staging_points(&staging).into_iter().map(|it| it.0);
+        (below.chain(recorded).chain([staging]))
+            .any(|it| is_this(&it) && path::kind(&it).is_ok_and(|it| it == PathKind::Bare))
     }
 
     /// A link to a directory enforces nothing, and is all that an unprivileged driver can give.
@@ -350,20 +354,23 @@ mod tests {
     #[test]
     fn what_is_under_a_lost_staging_is_no_volume_at_any_depth() {
         let dir = tempfile::tempdir().unwrap();
-        let [target, staging, below, device, own] = [
+        let [target, staging, below, device, written] = [
             "target",
             "staging",
             "staging/volume",
             "staging/device",
-            "staging/meta.json",
+            "staging/written",
         ]
         .map(|it| dir.path().join(it));
         std::fs::create_dir_all(&below).unwrap();
         std::fs::write(&device, "").unwrap();
-        std::fs::write(&own, "{}").unwrap();
+        std::fs::write(&written, "lost").unwrap();
         let is_bare = |shown| fingerprint(shown, true).unwrap().0.is_bare_staging(&target);
-        assert_eq!([&*staging, &below, &device].map(is_bare), [true; 3]);
-        assert_eq!([&*own, dir.path()].map(is_bare), [false; 2]);
+        assert_eq!(
+            [&*staging, &below, &device, &written].map(is_bare),
+            [true; 4]
+        );
+        assert!(!is_bare(dir.path()));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! Nothing here removes anything that is not empty.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
@@ -50,10 +51,13 @@ pub async fn prepare_stage(staging: &Path) -> Result<PathKind, Failure> {
 pub async fn prepare_publish(
     target: &Path,
     staging: Option<PathBuf>,
+    is_block: bool,
 ) -> Result<(PathKind, Guarded), Failure> {
     let make = move |target: &Path| {
         dirs::make(target.parent().unwrap_or(target))?;
-        let guarded = staging.map(|it| guard_staging(&it, target)).transpose()?;
+        let guarded = staging
+            .map(|it| guard_staging(&it, target, is_block))
+            .transpose()?;
         Ok(Guarded(guarded.unwrap_or_default()))
     };
     prepare(target, make).await
@@ -81,22 +85,30 @@ async fn prepare<T: Send + 'static>(
 
 /// Before a publish. If the staging mount is lost just then, the driver binds what is under
 /// it, at a path that a holder may already have. Returns what is sealed only for this call.
-fn guard_staging(staging: &Path, target: &Path) -> io::Result<Vec<PathBuf>> {
-    let records = MountRecords::read(staging.parent().unwrap_or(staging));
-    if (records.of(Part::Staging)).is_some_and(|it| it.path == staging) {
-        seal::seal(staging);
+fn guard_staging(staging: &Path, target: &Path, is_block: bool) -> io::Result<Vec<PathBuf>> {
+    if let Some(point) = recorded_staging(staging) {
+        seal::seal(&point);
         return Ok(Vec::new());
     }
     if path::kind(target)? == PathKind::Nothing {
         return Ok(Vec::new());
     }
-    // The driver stages further down or mounts nothing, or its mount was lost before we saw it.
+    // The driver mounts nothing there, or its mount was lost before we saw it.
     let mut points = path::staging_points(staging);
-    if points.iter().any(|it| it.1 == PathKind::Mount) {
-        points.retain(|it| it.1 == PathKind::Mount);
-    }
+    let has_mount = points.iter().any(|it| it.1 == PathKind::Mount);
+    points.retain(|(point, kind)| match has_mount {
+        true => *kind == PathKind::Mount,
+        false => fs::metadata(point).is_ok_and(|it| it.is_dir() || (is_block && it.len() == 0)),
+    });
     points.iter().for_each(|(point, _)| seal::seal(point));
     Ok(points.into_iter().map(|(point, _)| point).collect())
+}
+
+/// Where the volume was last seen mounted, at or under the staging path.
+fn recorded_staging(staging: &Path) -> Option<PathBuf> {
+    let records = MountRecords::read(staging.parent()?);
+    let point = &records.of(Part::Staging)?.path;
+    point.starts_with(staging).then(|| point.clone())
 }
 
 /// What is sealed under a staging path for a publish, and its driver may need.
@@ -114,11 +126,13 @@ impl Guarded {
 }
 
 fn unseal_staging(staging: &Path) {
-    seal::unseal(staging);
-    let below = path::staging_points(staging)
-        .into_iter()
-        .filter(|it| it.0 != staging);
-    below.for_each(|(point, _)| _ = seal::unseal(&point));
+    let below = path::staging_points(staging).into_iter().map(|it| it.0);
+    let points = below
+        .chain(recorded_staging(staging))
+        .chain([staging.to_owned()]);
+    for point in BTreeSet::from_iter(points) {
+        seal::unseal(&point);
+    }
 }
 
 /// Lets the driver remove what it has made there.
