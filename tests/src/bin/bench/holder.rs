@@ -14,7 +14,6 @@ use diskward_tests::harness::Sidecar;
 use crate::{
     keys::KEYS,
     load::{self, RUNTIME},
-    rig::PLUGIN,
 };
 
 const NAME: &str = "bench";
@@ -27,10 +26,10 @@ impl Holder {
         Self(Client::unix(sidecar.socket()).unwrap())
     }
 
-    /// Returns the disk's name.
+    /// On the sidecar's only plugin, whichever that is. Returns the disk's name.
     pub fn create(&self) -> String {
         let name = KEYS.new_name();
-        self.perform(load::create(name.clone(), PLUGIN, true).request.unwrap());
+        self.perform(load::create(name.clone(), "", true).request.unwrap());
         name
     }
 
