@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 
 use super::{
     binds::{self, Found},
+    hollow::is_bare_staging,
     index::{Location, MountIndex},
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
@@ -293,7 +294,7 @@ impl Inspection {
     ) -> io::Result<Option<Flaw>> {
         let fingerprint = found.fingerprint;
         if self.must_mount && self.part != Part::Staging {
-            if fingerprint.is_bare_staging(&found.path) {
+            if is_bare_staging(&fingerprint, &found.path) {
                 return Ok(Some(Flaw::Replaced));
             }
             if self.expected.read_only && fingerprint.is_writable(at) {

@@ -7,6 +7,7 @@ pub(super) mod binds;
 pub mod dirs;
 pub mod held_path;
 mod helper;
+mod hollow;
 mod index;
 pub(super) mod inspect;
 pub mod mount;

@@ -26,12 +26,11 @@ use super::{
     helper::{self, timed_out},
     ownership::{self, Root},
     path::{self, PathKind},
-    records::MountRecords,
     scan,
 };
 use crate::{
     host::devices::{self, generation, has_sysfs},
-    model::{Inodes, Ownership, Part, Space},
+    model::{Inodes, Ownership, Space},
     support::{blocking, sync::lock},
 };
 
@@ -75,24 +74,6 @@ impl Fingerprint {
     /// Whether the device that it had is still the same one.
     pub fn is_current(&self) -> bool {
         generation(self.node.unwrap_or(self.device)) == self.generation
-    }
-
-    /// Drivers bind whatever is at the staging path, even the host's own directory or file. Blocks.
-    pub fn is_bare_staging(&self, target: &Path) -> bool {
-        let staging = target.with_file_name(Part::Staging.file_name());
-        let is_this = |dir: &Path| {
-            path::cached(dir, AtFlags::empty())
-                .is_ok_and(|it| (path::device(&it), it.stx_ino) == (self.device, self.inode))
-        };
-        if !path::kind(&staging).is_ok_and(|it| it == PathKind::Bare) {
-            return false;
-        }
-        // What a stray write has gone to is no longer empty, but the record still names it.
-        let records = MountRecords::read(staging.parent().unwrap_or(&staging));
-        let recorded = records.of(Part::Staging).map(|it| it.path.clone());
-        let below = path::staging_points(&staging).into_iter().map(|it| it.0);
-        (below.chain(recorded).chain([staging]))
-            .any(|it| is_this(&it) && path::kind(&it).is_ok_and(|it| it == PathKind::Bare))
     }
 
     /// A link to a directory enforces nothing, and is all that an unprivileged driver can give.
@@ -144,7 +125,10 @@ fn is_fatal(error: Errno, is_local: bool) -> bool {
     gone.contains(&error) || (is_local && error == E::IO)
 }
 
-fn fingerprint(path: &Path, is_local: bool) -> rustix::io::Result<(Fingerprint, Option<Space>)> {
+pub(super) fn fingerprint(
+    path: &Path,
+    is_local: bool,
+) -> rustix::io::Result<(Fingerprint, Option<Space>)> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::NLINK | StatxFlags::MNT_ID;
     let found = match statx(CWD, path, AtFlags::STATX_FORCE_SYNC, wanted) {
         // A refusal is an answer too.
@@ -350,28 +334,6 @@ pub fn serve_as_helper() -> Option<ExitCode> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn what_is_under_a_lost_staging_is_no_volume_at_any_depth() {
-        let dir = tempfile::tempdir().unwrap();
-        let [target, staging, below, device, written] = [
-            "target",
-            "staging",
-            "staging/volume",
-            "staging/device",
-            "staging/written",
-        ]
-        .map(|it| dir.path().join(it));
-        std::fs::create_dir_all(&below).unwrap();
-        std::fs::write(&device, "").unwrap();
-        std::fs::write(&written, "lost").unwrap();
-        let is_bare = |shown| fingerprint(shown, true).unwrap().0.is_bare_staging(&target);
-        assert_eq!(
-            [&*staging, &below, &device, &written].map(is_bare),
-            [true; 4]
-        );
-        assert!(!is_bare(dir.path()));
-    }
 
     #[test]
     fn only_the_mount_that_a_probe_is_stuck_in_takes_no_other_until_that_ends() {

@@ -4,7 +4,6 @@
 //! Nothing here removes anything that is not empty.
 
 use std::{
-    collections::BTreeSet,
     fs,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
@@ -13,7 +12,9 @@ use std::{
 use rustix::{fs::AtFlags, mount::UnmountFlags};
 
 use super::{
-    dirs, mount,
+    dirs,
+    hollow::{Guarded, guard_staging, is_bare_staging, unseal_staging},
+    mount,
     path::{self, PathKind},
     probe::{Answer, Fingerprint, probe},
     records::{self, MountRecord, MountRecords},
@@ -58,7 +59,7 @@ pub async fn prepare_publish(
         let guarded = staging
             .map(|it| guard_staging(&it, target, is_block))
             .transpose()?;
-        Ok(Guarded(guarded.unwrap_or_default()))
+        Ok(guarded.unwrap_or_default())
     };
     prepare(target, make).await
 }
@@ -81,58 +82,6 @@ async fn prepare<T: Send + 'static>(
                 "cannot create {path}: {error}; check mount_root"
             )))
         })
-}
-
-/// Before a publish. If the staging mount is lost just then, the driver binds what is under
-/// it, at a path that a holder may already have. Returns what is sealed only for this call.
-fn guard_staging(staging: &Path, target: &Path, is_block: bool) -> io::Result<Vec<PathBuf>> {
-    if let Some(point) = recorded_staging(staging) {
-        seal::seal(&point);
-        return Ok(Vec::new());
-    }
-    if path::kind(target)? == PathKind::Nothing {
-        return Ok(Vec::new());
-    }
-    // The driver mounts nothing there, or its mount was lost before we saw it.
-    let mut points = path::staging_points(staging);
-    let has_mount = points.iter().any(|it| it.1 == PathKind::Mount);
-    points.retain(|(point, kind)| match has_mount {
-        true => *kind == PathKind::Mount,
-        false => fs::metadata(point).is_ok_and(|it| it.is_dir() || (is_block && it.len() == 0)),
-    });
-    points.iter().for_each(|(point, _)| seal::seal(point));
-    Ok(points.into_iter().map(|(point, _)| point).collect())
-}
-
-/// Where the volume was last seen mounted, at or under the staging path.
-fn recorded_staging(staging: &Path) -> Option<PathBuf> {
-    let records = MountRecords::read(staging.parent()?);
-    let point = &records.of(Part::Staging)?.path;
-    point.starts_with(staging).then(|| point.clone())
-}
-
-/// What is sealed under a staging path for a publish, and its driver may need.
-pub struct Guarded(Vec<PathBuf>);
-
-impl Guarded {
-    /// Says whether any was sealed. After a publish that fails, the next stage or unstage does it.
-    pub async fn lift(&mut self) -> bool {
-        let mut was_sealed = false;
-        for point in self.0.drain(..) {
-            was_sealed |= seal::lift(&point).await;
-        }
-        was_sealed
-    }
-}
-
-fn unseal_staging(staging: &Path) {
-    let below = path::staging_points(staging).into_iter().map(|it| it.0);
-    let points = below
-        .chain(recorded_staging(staging))
-        .chain([staging.to_owned()]);
-    for point in BTreeSet::from_iter(points) {
-        seal::unseal(&point);
-    }
 }
 
 /// Lets the driver remove what it has made there.
@@ -243,7 +192,7 @@ fn fault(
     read_only: Option<bool>,
 ) -> Option<Failure> {
     let shown = target.display();
-    if fingerprint.is_bare_staging(target) {
+    if is_bare_staging(fingerprint, target) {
         return Some(unusable(format!(
             "{shown} shows the empty staging path, and not the volume"
         )));
