@@ -16,6 +16,7 @@ pub struct Process {
     command: String,
     stdout: PathBuf,
     stderr: PathBuf,
+    has_faketime: bool,
     /// Keeps the directory for as long as the process may use it.
     _world: World,
 }
@@ -44,6 +45,9 @@ impl Process {
             command: line,
             stdout,
             stderr,
+            has_faketime: command
+                .get_envs()
+                .any(|(key, _)| key == "FAKETIME_TIMESTAMP_FILE"),
             _world: world.clone(),
         }
     }
@@ -91,6 +95,12 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        // libfaketime leaves these behind, and they trip up a later process with the same id.
+        if self.has_faketime {
+            for name in ["faketime_shm", "sem.faketime_sem"] {
+                let _ = fs::remove_file(format!("/dev/shm/{name}_{}", self.pid()));
+            }
+        }
     }
 }
 

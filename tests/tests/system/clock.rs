@@ -38,7 +38,11 @@ fn fake_date(sidecar: &mut Sidecar) -> Option<()> {
     let faketime = Need::new("faketime", "faketime").meet()?;
     let world = sidecar.world().clone();
     let ask = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
-    let library = world.spawn(world.command(faketime).args(ask)).wait().stdout;
+    // It fails if a process that once had its id has left libfaketime's shared memory behind.
+    let library = eventually_some("faketime to name its library", || {
+        let asked = world.spawn(world.command(&faketime).args(ask)).wait();
+        Some(asked.stdout).filter(|it| !it.is_empty())
+    });
     let offset = world.write(OFFSET, "+0");
     sidecar
         .env("LD_PRELOAD", library.trim())
