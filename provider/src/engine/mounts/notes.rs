@@ -133,6 +133,9 @@ impl Engine {
         needs: impl Fn(&Publication, &Hold) -> bool + Send + 'static,
     ) -> Result<Option<HolderName>> {
         crash::hold("unpublishing").await;
+        if self.read(|tx| rules::restored_at(tx)).await?.is_none() {
+            return Ok(None);
+        }
         // In this order, since `recover` moves a holder from the first to the second.
         if let Some(holder) = self.later_holders(dir).await?.pop_first() {
             return Ok(Some(holder));
@@ -142,9 +145,6 @@ impl Engine {
         };
         let key = Publication::key_of(disk.id, &self.member());
         self.read(move |tx| {
-            if rules::restored_at(tx)?.is_none() {
-                return Ok(None);
-            }
             Ok(tx.get::<Publication>(&key)?.and_then(|it| {
                 let (holder, _) = it.active().find(|(_, hold)| needs(&it, hold))?;
                 Some(holder.clone())

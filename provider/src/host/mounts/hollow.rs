@@ -27,11 +27,17 @@ pub fn is_bare_staging(shown: &Fingerprint, target: &Path) -> bool {
     if !path::kind(&staging).is_ok_and(|it| it == PathKind::Bare) {
         return false;
     }
-    // What a stray write has gone to is no longer empty, but the record still names it.
-    let recorded = recorded_staging(&staging);
-    let below = path::staging_points(&staging).into_iter().map(|it| it.0);
-    (below.chain(recorded).chain([staging]))
-        .any(|it| is_this(&it) && path::kind(&it).is_ok_and(|it| it == PathKind::Bare))
+    (possible_points(&staging).iter())
+        .any(|it| is_this(it) && path::kind(it).is_ok_and(|it| it == PathKind::Bare))
+}
+
+/// Everywhere that the volume may be, or have been, mounted. What a stray write has gone to is no
+/// longer empty, but the record still names it.
+fn possible_points(staging: &Path) -> BTreeSet<PathBuf> {
+    let below = path::staging_points(staging).into_iter().map(|it| it.0);
+    (below.chain(recorded_staging(staging)))
+        .chain([staging.to_owned()])
+        .collect()
 }
 
 /// Before a publish. If the staging mount is lost just then, the driver binds what is under
@@ -80,11 +86,7 @@ impl Guarded {
 }
 
 pub fn unseal_staging(staging: &Path) {
-    let below = path::staging_points(staging).into_iter().map(|it| it.0);
-    let points = below
-        .chain(recorded_staging(staging))
-        .chain([staging.to_owned()]);
-    for point in BTreeSet::from_iter(points) {
+    for point in possible_points(staging) {
         seal::unseal(&point);
     }
 }

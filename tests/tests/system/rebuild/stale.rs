@@ -97,8 +97,13 @@ fn an_unpublish_that_was_pending_in_the_backup_spares_a_later_mount() {
     with_and_without_at(|plugin, mut sidecar, options| {
         let (stale, path) = leaving_in_the_backup(&mut sidecar, options);
         sidecar.run("plugin resume fake").ok();
+        let field = if options.is_empty() {
+            "last_error"
+        } else {
+            "waiting_on"
+        };
         sidecar.wait_for(format!("op show {stale}"), |it| {
-            it.to_string().contains("diskward recover")
+            it[field].to_string().contains("diskward recover")
         });
         assert!(holds_data(&path), "{options}");
         sidecar.run("recover --yes").ok();
